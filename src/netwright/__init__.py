@@ -1,0 +1,36 @@
+"""Train, check and run convolutional networks from a config file.
+
+The names in `__all__` are the public interface; every submodule is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from netwright.engine.plugins import layer
+    from netwright.run.net import Net, load
+    from netwright.run.trainer import Trainer
+    from netwright.spec.findings import Finding, InputError, TrainingFault
+
+__all__ = ["Finding", "InputError", "Net", "Trainer", "TrainingFault", "layer", "load"]
+
+# Imported on first use, so that the commands that need no PyTorch start at once.
+_HOMES = {
+    "Finding": "spec.findings",
+    "InputError": "spec.findings",
+    "Net": "run.net",
+    "Trainer": "run.trainer",
+    "TrainingFault": "spec.findings",
+    "layer": "engine.plugins",
+    "load": "run.net",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'netwright' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"netwright.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Record stores, decoding, pre-processing, augmentation and batching."""

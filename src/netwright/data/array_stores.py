@@ -1,0 +1,132 @@
+"""Stores that are one array: IDX, NumPy and CSV."""
+
+import math
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from netwright.formats import idx
+from netwright.formats.files import damaged, read_bytes, reading, require
+from netwright.formats.table import read_table
+from netwright.data.store import Store
+from netwright.spec.feed import Feed
+from netwright.spec.findings import Place, refusal
+from netwright.spec.types import Array, Arrays, Shape, shape_text
+
+_VALUE_NAMES = ("pictures", "images", "data", "x")
+_LABEL_NAMES = ("labels", "label", "y")
+
+
+class ArrayStore(Store):
+    def __init__(
+        self,
+        path: Path,
+        values: Array,
+        labels: Array | None,
+        shape: Shape | None,
+        lines: list[int] | None = None,
+    ) -> None:
+        self.path, self._lines = path, lines
+        if values.ndim == 0 or values.dtype.kind not in "biuf":
+            raise refusal("bad-record", "it should hold rows of numbers", Place(path))
+        self._labels = np.zeros(len(values), np.float32) if labels is None else labels.reshape(-1)
+        if len(self._labels) != len(values) or self._labels.dtype.kind not in "biuf":
+            given = f"{shape_text(np.shape(labels))} {self._labels.dtype}"
+            message = f"its {len(values)} records need a number each as their label, not {given}"
+            raise refusal("bad-record", message, Place(path))
+
+        self._values = _channels_first(values, shape)
+        own = self._values.shape[1:]
+        self.shape = shape or own
+        scrambles = len(own) == len(self.shape) and own != self.shape
+        if scrambles or math.prod(own) != math.prod(self.shape):
+            raise self.wrong_shape(0, own)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def record(self, index: int) -> tuple[Array, float]:
+        return self._values[index].reshape(self.shape), float(self._labels[index])
+
+    def read(self, indices: Array) -> tuple[Array, Array]:
+        values = self._values[indices].reshape(-1, *self.shape)
+        return values, self._labels[indices].astype(np.float32)
+
+    def locate(self, index: int) -> tuple[Place, str]:
+        if self._lines:
+            return Place(self.path, self._lines[index]), "this row"
+        return super().locate(index)
+
+
+def _channels_first(values: Array, wanted: Shape | None) -> Array:
+    """Pictures may come as N x H x W or N x H x W x C, as most programs keep them."""
+    if values.ndim < 3:
+        return values.reshape(len(values), math.prod(values.shape[1:]))
+    if values.ndim == 3:
+        return values[:, None]
+    if values.ndim > 4 or values.shape[1:] == wanted:
+        return values
+    moved = np.moveaxis(values, -1, 1)
+    looks_last = values.shape[-1] in (1, 3, 4) and values.shape[1] not in (1, 3, 4)
+    return moved if moved.shape[1:] == wanted or looks_last else values
+
+
+def open_idx(path: Path, feed: Feed) -> Store:
+    return ArrayStore(path, idx.read(path), _separate_labels(path, feed), feed.shape)
+
+
+def open_numpy(path: Path, feed: Feed) -> Store:
+    arrays = read_numpy(path)
+    values = _pick(arrays, _VALUE_NAMES, path)
+    own_labels = feed.labelled and len(arrays) > 1 and not feed.labels
+    labels = _pick(arrays, _LABEL_NAMES, path) if own_labels else _separate_labels(path, feed)
+    return ArrayStore(path, values, labels, feed.shape)
+
+
+def open_csv(path: Path, feed: Feed) -> Store:
+    """The label is the column headed `label`, or else the first."""
+    table = read_table(path, feed.separators)
+    if not feed.labelled or feed.labels:
+        return ArrayStore(path, table.values, _separate_labels(path, feed), feed.shape, table.lines)
+    header = [name.strip().lower() for name in table.header]
+    column = header.index("label") if "label" in header else 0
+    values, labels = np.delete(table.values, column, axis=1), table.values[:, column]
+    return ArrayStore(path, values, labels, feed.shape, table.lines)
+
+
+def read_numpy(path: Path) -> Arrays:
+    """The arrays of an `.npz` file, or that of an `.npy` file, mapped into memory."""
+    try:
+        with reading(path):
+            loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return {"": loaded}
+            with loaded:
+                return dict(loaded)
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        cause = "it holds pickled objects" if "pickle" in str(error) else str(error)
+        raise damaged(path, "NumPy arrays", cause) from error
+
+
+def _pick(arrays: Arrays, names: tuple[str, ...], path: Path) -> Array:
+    found = [key for key in arrays if key.lower() in names or len(arrays) == 1]
+    if not found:
+        message = f"it has the arrays {', '.join(arrays)}, and none named {' or '.join(names)}"
+        raise refusal("bad-record", message, Place(path))
+    return arrays[found[0]]
+
+
+def _separate_labels(source: Path, feed: Feed) -> Array | None:
+    if not feed.labelled:
+        return None
+    if not feed.labels:
+        fix = "name their file as 'labels', or say 'labelled: false'"
+        raise refusal("missing-field", f"{source.name} holds no labels", feed.at("source"), fix=fix)
+    path = require(Path(feed.labels), feed.at("labels"))
+    if idx.recognises(read_bytes(path, 4)):
+        return idx.read(path)
+    if path.suffix in (".npy", ".npz"):
+        return _pick(read_numpy(path), _LABEL_NAMES, path)
+    return read_table(path).values

@@ -1,0 +1,129 @@
+"""Data sets that a job can name, as in `dataset:fashion-mnist/train`."""
+
+import hashlib
+import http.client
+import os
+import urllib.request
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+from netwright.formats import idx
+from netwright.formats.files import replacing
+from netwright.formats.paths import DATASET_PREFIX
+from netwright.spec.feed import Feed
+from netwright.spec.findings import NOWHERE, Place, refusal, suggestion
+
+_FASHION_CLASSES = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    classes: tuple[str, ...]
+    parts: dict[str, tuple[str, ...]]
+    """The file of each part's pictures, and that of its labels if they lie apart."""
+    installed: Path
+    """Where it may be already."""
+    url: str = ""
+    checksums: tuple[str, ...] = ()
+    """SHA-256 of each file's content once unpacked, since Debian compresses them anew."""
+
+    @property
+    def files(self) -> list[str]:
+        return [file for part in self.parts.values() for file in part]
+
+
+DATASETS = {
+    "fashion-mnist": Dataset(
+        _FASHION_CLASSES,
+        {
+            "train": ("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"),
+            "test": ("t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz"),
+        },
+        Path("/usr/share/datasets/fashion-mnist"),
+        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+        (
+            "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
+            "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
+            "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
+            "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
+        ),
+    ),
+    "fashion-sample": Dataset(
+        _FASHION_CLASSES,
+        {"train": ("fashion-sample-train.npz",), "test": ("fashion-sample-test.npz",)},
+        Path(str(resources.files("netwright"))) / "demo",
+    ),
+}
+
+
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "netwright", name)
+
+
+def classes_of(feed: Feed) -> tuple[str, ...]:
+    return DATASETS[_parse(feed)[0]].classes
+
+
+def locate(feed: Feed) -> tuple[Feed, tuple[str, ...]]:
+    """The feed with the data set's files in place of its name, and the names of the classes."""
+    name, part = _parse(feed)
+    folder = _find(name)
+    if folder is None:
+        message, fix = f"{name} is not on this machine", f"run `netwright data get {name}`"
+        raise refusal("missing-file", message, feed.at("source"), fix=fix)
+    paths = [str(folder / file) for file in DATASETS[name].parts[part]]
+    files = dict(zip(("source", "labels"), paths, strict=False))
+    return feed.but(format="auto", **files), DATASETS[name].classes
+
+
+def get(name: str, on_download: Callable[[str], None]) -> Path:
+    """The folder of a data set, which is downloaded and checked unless it is here already."""
+    dataset = _named(name)
+    if folder := _find(name):
+        return folder
+    folder = cache_folder(name)
+    for file, checksum in zip(dataset.files, dataset.checksums, strict=True):
+        if not (folder / file).exists():
+            on_download(url := dataset.url + file)
+            with replacing(folder / file) as partial:
+                partial.write_bytes(_download(url))
+                if hashlib.sha256(idx.unpacked(partial)).hexdigest() != checksum:
+                    raise refusal("damaged-file", "its checksum is wrong", Place(url))
+    return folder
+
+
+def _download(url: str) -> bytes:
+    try:
+        with urllib.request.urlopen(url, timeout=60) as response:
+            return bytes(response.read())
+    except (OSError, http.client.HTTPException) as error:
+        raise refusal("download-failed", f"cannot download it: {error}", Place(url)) from error
+
+
+def _find(name: str) -> Path | None:
+    dataset = DATASETS[name]
+    for folder in (dataset.installed, cache_folder(name)):
+        if all((folder / file).exists() for file in dataset.files):
+            return folder
+    return None
+
+
+def _named(name: str, place: Place = NOWHERE) -> Dataset:
+    if name not in DATASETS:
+        message = f"no data set is named '{name}'"
+        raise refusal("unknown-name", message, place, fix=suggestion(name, DATASETS))
+    return DATASETS[name]
+
+
+def _parse(feed: Feed) -> tuple[str, str]:
+    name, _, part = feed.source.removeprefix(DATASET_PREFIX).partition("/")
+    parts = _named(name, feed.at("source")).parts
+    if part not in parts:
+        fix = "write " + " or ".join(f"{DATASET_PREFIX}{name}/{known}" for known in parts)
+        raise refusal("unknown-name", f"{name} has no part '{part}'", feed.at("source"), fix=fix)
+    return name, part

@@ -1,0 +1,82 @@
+"""What a feed does to its records: colour changes, normalising, then cropping and mirroring."""
+
+import math
+
+import cv2
+import numpy as np
+
+from netwright.data.statistics import read_statistic
+from netwright.spec.feed import Augment, Feed
+from netwright.spec.types import Array
+
+DRAWS = 12
+"""Uniform numbers that each picture may use. A change keeps its place whichever others are on."""
+
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+class Transform:
+    def __init__(self, feed: Feed, *, training: bool) -> None:
+        self._feed, self._training = feed, training
+        self._mean, self._std = read_statistic(feed, "mean"), read_statistic(feed, "std")
+
+    def __call__(self, records: Array, draws: Array) -> Array:
+        """`draws` has a row of DRAWS uniform numbers for each record."""
+        augment = self._feed.augment
+        values = records.astype(np.float32)
+        if augment:
+            luma = _LUMA[::-1] if self._feed.channel_order == "bgr" else _LUMA
+            values = _recoloured(values, augment, 2 * draws[:, :4] - 1, luma)
+            if records.dtype == np.uint8:
+                values.clip(0, 255, out=values)
+        values -= self._mean
+        values /= self._std
+        if augment and augment.zoom > 1:
+            _zoom(values, augment.zoom, draws[:, 4:7])
+        if augment and augment.shift:
+            margin, size = (augment.shift, augment.shift), values.shape[2:]
+            padded = np.pad(values, [(0, 0), (0, 0), margin, margin], mode="edge")
+            values = _cropped(padded, size, draws[:, 7:9])
+        if crop := self._feed.crop:
+            values = _cropped(values, crop, draws[:, 9:11] if self._training else None)
+        if augment and augment.flip:
+            mirrored = draws[:, 11] < 0.5
+            values[mirrored] = values[mirrored, :, :, ::-1]
+        return values
+
+
+def _recoloured(values: Array, augment: Augment, signed: Array, luma: Array) -> Array:
+    strengths = [augment.brightness, augment.contrast, augment.saturation, augment.hue]
+    changes = (signed * strengths).astype(np.float32).T[:, :, None, None, None]
+    brightness, contrast, saturation, hue = changes
+    if augment.brightness:
+        values *= 1 + brightness
+    if augment.contrast:
+        values += contrast * (values - values.mean((1, 2, 3), keepdims=True))
+    if augment.saturation and values.shape[1] == 3:
+        values += saturation * (values - np.einsum("nchw,c->nhw", values, luma)[:, None])
+    if augment.hue and values.shape[1] == 3:
+        # Rodrigues' rotation about the grey axis.
+        angle, grey = 2 * math.pi * hue, values.mean(1, keepdims=True)
+        across = (np.roll(values, 1, axis=1) - np.roll(values, -1, axis=1)) / math.sqrt(3)
+        values = grey + (values - grey) * np.cos(angle) + across * np.sin(angle)
+    return values
+
+
+def _zoom(values: Array, most: float, draws: Array) -> None:
+    height, width = values.shape[2:]
+    for picture, (amount, down, across) in zip(values, draws.tolist(), strict=True):
+        rows, columns = (max(round(side / most**amount), 1) for side in (height, width))
+        top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
+        for plane in picture:
+            plane[:] = cv2.resize(plane[top : top + rows, left : left + columns], (width, height))
+
+
+def _cropped(values: Array, size: tuple[int, ...], draws: Array | None) -> Array:
+    """Each picture at its own place, or all at the centre."""
+    room = np.subtract(values.shape[2:], size)
+    places = np.tile(room // 2, (len(values), 1)) if draws is None else draws * (room + 1)
+    top, left = places.astype(np.intp).T
+    windows = np.lib.stride_tricks.sliding_window_view(values, size, axis=(2, 3))  # type: ignore[call-overload]
+    cropped: Array = windows[np.arange(len(values)), :, top, left]
+    return cropped

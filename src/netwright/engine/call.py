@@ -1,0 +1,71 @@
+"""What a layer knows about the pass that it is part of, its random numbers included."""
+
+import hashlib
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from netwright.spec.graph import Node
+
+
+@dataclass
+class Pass:
+    """One batch going through the net."""
+
+    training: bool = False
+    seed: int = 0
+    step: int = 0
+    first_sample: int = 0
+    """The place of the batch's first sample among all those of the step."""
+    statistics: dict[str, Tensor] = field(default_factory=dict)
+    """New running statistics. They reach the weights only once the step is known to be sound."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One layer's part in a pass."""
+
+    node: Node
+    during: Pass
+    device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def training(self) -> bool:
+        return self.during.training
+
+    def keep(self, role: str, statistic: Tensor) -> None:
+        self.during.statistics[self.node.params[role]] = statistic.detach()
+
+    def key(self) -> int:
+        """64 bits that stand for the seed, the step and the layer."""
+        text = f"{self.during.seed} {self.during.step} {self.node.layer.name}"
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+    def uniform(self, *shape: int) -> Tensor:
+        """Numbers in [0, 1), batch first: a hash of the key, the sample's place and the element's.
+
+        So they are the same on every engine and device, and however a step is cut into batches.
+        """
+        first, key = self.during.first_sample, self.key()
+        samples = torch.arange(first, first + shape[0], dtype=torch.int32, device=self.device)
+        elements = torch.arange(math.prod(shape[1:]), dtype=torch.int32, device=self.device)
+        rows, columns = _mixed(samples ^ _int32(key)), _mixed(elements ^ _int32(key >> 32))
+        bits = _mixed(rows[:, None] + columns)
+        return ((bits & 0xFFFFFF).to(self.dtype) / 2**24).reshape(shape)
+
+
+def _int32(bits: int) -> int:
+    return (bits + 2**31) % 2**32 - 2**31
+
+
+def _mixed(x: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finaliser, in place. The masks make the shifts logical ones."""
+    x ^= (x >> 16) & 0xFFFF
+    x *= _int32(0x85EBCA6B)
+    x ^= (x >> 13) & 0x7FFFF
+    x *= _int32(0xC2B2AE35)
+    x ^= (x >> 16) & 0xFFFF
+    return x

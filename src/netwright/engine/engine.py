@@ -1,0 +1,116 @@
+"""The engine: a net's stored tensors on a device, and passes over its graphs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from netwright.engine import devices
+from netwright.engine.call import Call, Pass
+from netwright.engine.fusion import tuned_operations
+from netwright.engine.plan import Operation, plain, schedule
+from netwright.spec.findings import Place, refusal, suggestion
+from netwright.spec.graph import Graph, Parameter, Value
+from netwright.spec.types import Array, Arrays
+
+ENGINES = ("auto", "tuned", "reference")
+
+Probe = Callable[[Operation, Sequence[Tensor]], None]
+"""Sees each operation with its inputs, before it runs."""
+
+
+class Engine:
+    """`reference` runs each layer's formula in turn; `tuned` runs a plan with the same answers."""
+
+    def __init__(
+        self,
+        parameters: Mapping[str, Parameter],
+        arrays: Arrays,
+        kind: str,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        if kind not in ENGINES:
+            message = f"'{kind}' is no engine"
+            raise refusal("bad-value", message, Place("--engine"), fix=suggestion(kind, ENGINES))
+        self.tuned, self.device, self.dtype = kind != "reference", device, dtype
+        self.own_kernels = self.tuned and device.type == "cpu"
+        self.parameters = parameters
+        self.tensors = {
+            name: self.tensor(np.array(arrays[name])).requires_grad_(parameter.trainable)
+            for name, parameter in parameters.items()
+        }
+        self._plans: dict[object, list[Operation]] = {}
+
+    def stage(self, array: ArrayLike) -> Tensor:
+        """The part of `tensor` that a loader's thread can do: type, layout and pinning."""
+        values = np.require(array, np.float64 if self.dtype == torch.float64 else np.float32, "CW")
+        tensor = torch.from_numpy(values)
+        if self.tuned and tensor.ndim == 4:
+            # In NumPy, because PyTorch would start a pool of its own for each loader thread.
+            pixels = np.ascontiguousarray(values.transpose(0, 2, 3, 1))
+            tensor = torch.from_numpy(pixels.reshape(-1)).view(pixels.shape).permute(0, 3, 1, 2)
+        return tensor.pin_memory() if self.device.type == "cuda" else tensor
+
+    def tensor(self, values: ArrayLike | Tensor) -> Tensor:
+        staged = values if isinstance(values, Tensor) else self.stage(values)
+        return staged.to(self.device, non_blocking=True)
+
+    def arrays(self) -> Arrays:
+        return {name: as_array(tensor) for name, tensor in self.tensors.items()}
+
+    @torch.no_grad()
+    def assign(self, values: Mapping[str, Array | Tensor]) -> None:
+        for name, value in values.items():
+            self.tensors[name].copy_(self.tensor(value).reshape(self.tensors[name].shape))
+
+    def running(self) -> AbstractContextManager[None]:
+        """The context for a forward pass and the backward pass that belongs to it."""
+        return devices.tuned_for(self.device) if self.tuned else nullcontext()
+
+    def forward(
+        self,
+        graph: Graph,
+        fed: Mapping[Value, Tensor],
+        asked: Sequence[Value],
+        during: Pass,
+        probe: Probe | None = None,
+    ) -> list[Tensor]:
+        values = dict(fed)
+        for operation in self._plan(graph, fed, asked):
+            inputs = [values[value] for value in operation.inputs]
+            if probe:
+                probe(operation, inputs)
+            values.update(zip(operation.outputs, self.run(operation, inputs, during), strict=True))
+            values.update((value, fed[value]) for value in operation.outputs if value in fed)
+            for value in operation.frees:
+                del values[value]
+        return [values[value] for value in asked]
+
+    def run(self, operation: Operation, inputs: Sequence[Tensor], during: Pass) -> Sequence[Tensor]:
+        node, stored = operation.nodes[0], {}
+        for role, name in node.params.items():
+            tensor, shape = during.statistics.get(name, self.tensors[name]), node.slots[role].shape
+            stored[role] = tensor if tensor.shape == shape else tensor.reshape(shape)
+        call = Call(node, during, self.device, self.dtype)
+        outputs = operation.run(node.layer, call, *inputs, **stored)
+        return (outputs,) if isinstance(outputs, Tensor) else outputs
+
+    def _plan(self, graph: Graph, fed: Mapping[Value, Tensor], asked: Sequence[Value]) -> list[Operation]:
+        key = graph, frozenset(fed), frozenset(asked)
+        if key not in self._plans:
+            nodes, _ = graph.between(fed, asked)
+            if self.tuned:
+                operations = tuned_operations(nodes, {*fed, *asked}, own_kernels=self.own_kernels)
+            else:
+                operations = list(map(plain, nodes))
+            self._plans[key] = schedule(operations, set(asked))
+        return self._plans[key]
+
+
+def as_array(tensor: Tensor) -> Array:
+    """A copy on the host, in row-major order."""
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format).numpy()

@@ -1,0 +1,99 @@
+"""The tuned plan: which nodes run together, in place, or on a kernel of our own."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from netwright.engine import fused
+from netwright.engine.call import Call
+from netwright.engine.ops import OPS
+from netwright.engine.plan import Operation, Readers, plain
+from netwright.spec.graph import Node, Value
+from netwright.spec.layers import Layer
+from netwright.spec.layers.activation import Relu
+from netwright.spec.layers.linear import Conv, Dense
+from netwright.spec.layers.normalization import BatchNorm, Lrn
+from netwright.spec.layers.pooling import MaxPool
+from netwright.spec.layers.routing import Add
+
+_Following = Callable[[Node], Node | None]
+"""Gives the node that may be fused behind another, if there is one."""
+
+
+def tuned_operations(
+    nodes: Sequence[Node], kept: Collection[Value], *, own_kernels: bool
+) -> list[Operation]:
+    """`kept` values are fed or asked for, so nothing is fused across them."""
+    readers = Readers(nodes, kept)
+    taken: dict[Node, Operation] = {}
+
+    def following(node: Node) -> Node | None:
+        reader = readers.only(node)
+        return None if reader in taken else reader
+
+    for node in nodes:
+        if node not in taken:
+            found = (rule(node, following, own_kernels) for rule in _RULES)
+            operation = next(filter(None, found), None) or plain(node)
+            taken.update(dict.fromkeys(operation.nodes, operation))
+    # An operation runs where its last node stood, when all of its inputs exist.
+    return [taken[node] for node in nodes if taken[node].nodes[-1] is node]
+
+
+def _is_relu(node: Node | None) -> bool:
+    return node is not None and isinstance(node.layer, Relu) and node.layer.slope == 0
+
+
+def _batch_norm(
+    node: Node, following: _Following, own_kernels: bool
+) -> Operation | None:
+    """Batch norm, then perhaps the addition of a shortcut, then perhaps ReLU."""
+    if not isinstance(node.layer, BatchNorm):
+        return None
+    nodes, inputs = [node], list(node.inputs)
+    if (add := following(node)) and isinstance(add.layer, Add) and len(add.inputs) == 2:
+        nodes.append(add)
+        inputs += [value for value in add.inputs if value not in node.outputs]
+    if (relu := following(nodes[-1])) and _is_relu(relu):
+        nodes.append(relu)
+    function = fused.batch_norm if own_kernels else fused.library_batch_norm
+    run = partial(function, relu=_is_relu(nodes[-1]))
+    kernel = "fused batch norm" if own_kernels else "torch"
+    return Operation(tuple(nodes), tuple(inputs), nodes[-1].outputs, run, kernel)
+
+
+def _lrn(node: Node, following: _Following, own_kernels: bool) -> Operation | None:
+    if not (isinstance(node.layer, Lrn) and own_kernels):
+        return None
+    return Operation((node,), node.inputs, node.outputs, fused.lrn, "fused LRN")
+
+
+def _relu_in_place(
+    node: Node, following: _Following, own_kernels: bool
+) -> Operation | None:
+    """ReLU overwrites an output that its maker's gradient does not need.
+
+    It commutes with max pooling, so where that follows, it waits and works on the smaller map.
+    """
+    relu = following(node)
+    if not isinstance(node.layer, Conv | Dense | Add | MaxPool) or not relu:
+        return None
+    if not isinstance(relu.layer, Relu) or relu.layer.slope < 0:
+        return None
+    slope, first = relu.layer.slope, OPS[type(node.layer)]
+    pool = following(relu)
+    pool = pool if pool and isinstance(pool.layer, MaxPool) else None
+
+    def run(layer: Layer, call: Call, *inputs: Tensor, **stored: Tensor) -> Tensor:
+        y = first(layer, call, *inputs, **stored)
+        y = OPS[MaxPool](pool.layer, call, y) if pool else y
+        assert isinstance(y, Tensor)
+        return F.leaky_relu_(y, slope) if slope else y.relu_()
+
+    nodes = (node, relu, pool) if pool else (node, relu)
+    return Operation(nodes, node.inputs, nodes[-1].outputs, run, "torch, in place")
+
+
+_RULES = (_batch_norm, _lrn, _relu_in_place)

@@ -1,0 +1,84 @@
+"""The first half of a step: from batches to the loss and its gradients. It changes nothing."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from netwright.engine.call import Pass
+from netwright.engine.engine import Engine
+from netwright.spec.graph import Graph, Node, Value
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: Tensor
+    """As reported: the mean over the step's batches."""
+    gradients: dict[str, Tensor]
+    """Of every trainable tensor of the graph, in that tensor's layout."""
+    statistics: dict[str, Tensor]
+
+    def non_finite(self) -> list[str]:
+        """The tensors whose gradient or new statistic holds a NaN or an infinity."""
+        tensors = self.gradients | self.statistics
+        # A sum is many times cheaper than isfinite, which only has to rule out its overflowing.
+        sums = torch.stack([self.loss.new_zeros(()), *(t.sum().double() for t in tensors.values())])
+        if sums.isfinite().all():
+            return []
+        return [name for name, tensor in tensors.items() if not tensor.isfinite().all()]
+
+
+def losses_of(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.loss_weight]
+
+
+def total_loss(losses: Sequence[Node], values: Sequence[Tensor]) -> Tensor:
+    terms = (node.loss_weight * v.sum().double() for node, v in zip(losses, values, strict=True))
+    return torch.stack(list(terms)).sum()
+
+
+def compute_gradients(
+    engine: Engine,
+    graph: Graph,
+    batches: Iterable[Mapping[Value, Tensor]],
+    during: Pass,
+    *,
+    watched: Sequence[Value] = (),
+    watch: Callable[[dict[Value, Tensor]], None] | None = None,
+) -> Outcome:
+    """Average over the batches. `watch` gets the `watched` values of each."""
+    losses = losses_of(graph)
+    asked = [*(node.outputs[0] for node in losses), *watched]
+    names = [name for name, parameter in graph.parameters.items() if parameter.trainable]
+    weights = [engine.tensors[name] for name in names]
+    sums: dict[str, Tensor] = {}
+    reported = []
+    with engine.running(), torch.enable_grad():
+        for fed in batches:
+            outputs = engine.forward(graph, fed, asked, during)
+            loss = total_loss(losses, outputs[: len(losses)])
+            if watch:
+                watch(dict(zip(watched, outputs[len(losses) :], strict=True)))
+            if loss.requires_grad:
+                parts = torch.autograd.grad(loss, weights, allow_unused=True)
+                for name, part in zip(names, parts, strict=True):
+                    if part is not None:
+                        sums[name] = sums[name] + part if name in sums else part
+            reported.append(loss.detach())
+            during.first_sample += max((len(x) for x in fed.values() if x.ndim), default=1)
+
+    count, gradients = len(reported), {}
+    for name, weight in zip(names, weights, strict=True):
+        gradient = _laid_out_as(weight, sums.pop(name, None))
+        gradients[name] = gradient / count if count > 1 else gradient
+    return Outcome(torch.stack(reported).mean(), gradients, during.statistics)
+
+
+def _laid_out_as(weight: Tensor, gradient: Tensor | None) -> Tensor:
+    if gradient is None:
+        return torch.zeros_like(weight)
+    strides = zip(weight.shape, weight.stride(), gradient.stride(), strict=True)
+    if all(size == 1 or own == other for size, own, other in strides):
+        return gradient
+    return torch.empty_like(weight).copy_(gradient)

@@ -1,0 +1,14 @@
+"""The reference: each layer kind's formula in plain PyTorch, for any device and for float64."""
+
+from netwright.engine.ops import (  # noqa: F401 (each registers its family)
+    activation,
+    linear,
+    normalization,
+    pooling,
+    random,
+    routing,
+    scoring,
+)
+from netwright.engine.ops.registry import OPS, Op
+
+__all__ = ["OPS", "Op"]

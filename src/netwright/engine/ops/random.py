@@ -1,0 +1,38 @@
+"""Layers that draw random numbers."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from netwright.engine.call import Call
+from netwright.engine.ops.registry import op
+from netwright.spec.layers.random import Crop, Dropout, Noise
+
+
+@op(Dropout)
+def dropout(layer: Dropout, call: Call, x: Tensor) -> Tensor:
+    if not call.training or not layer.ratio:
+        return x
+    return x * ((call.uniform(*x.shape) >= layer.ratio).to(x.dtype) / (1 - layer.ratio))
+
+
+@op(Crop)
+def crop(layer: Crop, call: Call, x: Tensor) -> Tensor:
+    height, width = layer.size or x.shape[2:]
+    spare_rows, spare_columns = x.shape[2] - height, x.shape[3] - width
+    if not call.training:
+        top, left = (spare_rows // 2, spare_columns // 2) if layer.anchor == "centre" else (0, 0)
+        return x[:, :, top : top + height, left : left + width]
+
+    down, across, coin = call.uniform(len(x), 3).double().T[:, :, None]
+    rows = (down * (spare_rows + 1)).long() + torch.arange(height, device=call.device)
+    columns = (across * (spare_columns + 1)).long() + torch.arange(width, device=call.device)
+    if layer.flip:
+        columns = torch.where(coin < 0.5, columns.flip(1), columns)
+    pictures = torch.arange(len(x), device=call.device)[:, None, None]
+    return x[pictures, :, rows[:, :, None], columns[:, None, :]].movedim(-1, 1)
+
+
+@op(Noise)
+def noise(layer: Noise, call: Call) -> Tensor:
+    return call.uniform(*layer.shape)

@@ -1,0 +1,137 @@
+"""Users' own layers: `torch.nn.Module`s that a job can name."""
+
+import importlib.util
+import json
+import sys
+import traceback
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from netwright.engine.call import Call
+from netwright.engine.ops.registry import op
+from netwright.spec.findings import FindingsError, Place, refusal
+from netwright.spec.layers.plugin import PLUGINS, DryRun, Plugin
+from netwright.spec.params import Slot
+from netwright.spec.types import Shape
+
+M = TypeVar("M", bound=type[nn.Module])
+
+
+def layer(name: str) -> Callable[[M], M]:
+    """Make a `torch.nn.Module` class a layer type that any job can name.
+
+    It is built with the layer's options as keywords, takes the layer's inputs as positional
+    arguments, and returns a tensor or a tuple. Its parameters are trained and stored as any
+    layer's, and so are its buffers stored. If it returns a scalar, it is a loss.
+    """
+
+    def register(cls: M) -> M:
+        if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+            raise TypeError(f"@netwright.layer({name!r}) takes a subclass of torch.nn.Module")
+        PLUGINS[name] = _Registered(cls)
+        return cls
+
+    return register
+
+
+def import_plugin(path: Path) -> None:
+    """Run a file of the user's, so that its layers are registered."""
+    name = f"netwright_plugin_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None or not path.is_file():
+        raise refusal("missing-file", "a plugin should be a .py file that exists", Place(path))
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        line = error.lineno if isinstance(error, SyntaxError) else _line_in(path, error)
+        raise refusal("plugin-failed", f"{type(error).__name__}: {error}", Place(path, line)) from error
+
+
+def _line_in(path: Path, error: Exception) -> int | None:
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if Path(frame.filename).resolve() == path.resolve()]
+    return lines[-1] if lines else None
+
+
+class _Registered:
+    """A plugin's class, with an instance for each layer. Their own tensors are never trained."""
+
+    def __init__(self, cls: type[nn.Module]) -> None:
+        self._cls = cls
+        self._instances: dict[tuple[str, str], nn.Module] = {}
+
+    def instance(self, spec: Plugin) -> nn.Module:
+        key = spec.name, json.dumps(spec.options, default=str)
+        if key not in self._instances:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(zlib.crc32(spec.name.encode()))
+                self._instances[key] = self._cls(**spec.options)
+        return self._instances[key]
+
+    def __call__(self, spec: Plugin, shapes: Sequence[Shape]) -> DryRun:
+        with self.blamed(spec), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            module = self.instance(spec).eval()
+            outputs = _as_tuple(module(*(torch.zeros(shape) for shape in shapes)))
+            learned = {name for name, tensor in module.named_parameters() if tensor.requires_grad}
+            slots = {
+                name: Slot(tuple(tensor.shape), tensor.float().numpy(), name in learned, tensor.ndim > 1)
+                for name, tensor in _tensors(module).items()
+            }
+            return DryRun([tuple(output.shape) for output in outputs], slots)
+
+    @contextmanager
+    def blamed(self, spec: Plugin) -> Iterator[None]:
+        """Turn an error in the user's code into a finding that names its line."""
+        try:
+            yield
+        except FindingsError:
+            raise
+        except Exception as error:
+            file = getattr(sys.modules.get(self._cls.__module__), "__file__", None)
+            line = _line_in(Path(file), error) if file else None
+            where = f" at {file}:{line}" if line else ""
+            message = f"{spec.module} raised {type(error).__name__}{where}: {error}"
+            raise spec.fault("plugin-failed", message) from error
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {name: t.detach() for name, t in (*module.named_parameters(), *module.named_buffers())}
+
+
+def _as_tuple(outputs: object) -> tuple[Tensor, ...]:
+    several = tuple(outputs) if isinstance(outputs, tuple | list) else (outputs,)
+    if not all(isinstance(output, Tensor) for output in several):
+        raise TypeError(f"forward returned {type(outputs).__name__}, not a tensor or a tuple of them")
+    return several
+
+
+@op(Plugin)
+def plugin(spec: Plugin, call: Call, /, *inputs: Tensor, **stored: Tensor) -> tuple[Tensor, ...]:
+    registered = PLUGINS[spec.module]
+    assert isinstance(registered, _Registered)
+    module = registered.instance(spec).train(call.training)
+    # Plain copies, since users' code may call .view() or work in place.
+    inputs = tuple(x.clone(memory_format=torch.contiguous_format) for x in inputs)
+    stored = {role: tensor.contiguous() for role, tensor in stored.items()}
+    buffers = {
+        role: stored[role].to(stored[role].dtype if own.is_floating_point() else own.dtype, copy=True)
+        for role, own in module.named_buffers()
+    }
+    devices = [call.device] if call.device.type == "cuda" else []
+    with registered.blamed(spec), torch.random.fork_rng(devices):
+        seed = (call.key() + call.during.first_sample) % 2**63
+        torch.default_generator.manual_seed(seed)
+        for device in devices:
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        tensors = stored | buffers
+        outputs = _as_tuple(torch.func.functional_call(module, tensors, inputs))
+    for role in buffers if call.training else ():
+        call.keep(role, tensors[role].to(call.dtype))
+    return outputs

@@ -1,0 +1,99 @@
+"""The second half of a step: from gradients to new weights."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from netwright.engine.engine import Engine, as_array
+from netwright.engine.gradients import Outcome
+from netwright.engine.rules import RULES, Tensors, Update
+from netwright.kernels import update as kernels
+from netwright.spec.graph import Graph
+from netwright.spec.solver import Solver
+from netwright.spec.types import Array, Arrays
+
+
+class Updater:
+    def __init__(self, engine: Engine, graph: Graph, solver: Solver) -> None:
+        self._engine, self._solver, self._rule = engine, solver, RULES[solver.optimizer]
+        users = Counter(name for node in graph.nodes for name in node.params.values())
+        self._averaged = users if solver.shared_gradients == "mean" else Counter()
+        self._groups: dict[tuple[float, float], list[str]] = defaultdict(list)
+        self.state: dict[str, Tensor] = {}
+        """Such as `velocity/conv1.weight`."""
+        for name, parameter in graph.parameters.items():
+            if parameter.trainable:
+                self._groups[parameter.settings.lr_scale, parameter.decay_scale].append(name)
+                for slot in self._rule.state:
+                    self.state[f"{slot}/{name}"] = torch.zeros_like(engine.tensors[name])
+
+    def arrays(self) -> Arrays:
+        return {name: as_array(tensor) for name, tensor in self.state.items()}
+
+    def restore(self, arrays: Arrays) -> None:
+        for name, array in arrays.items():
+            self.state[name].copy_(self._engine.tensor(array))
+
+    @torch.no_grad()
+    def apply(self, outcome: Outcome, rate: float, count: int) -> None:
+        """`count` is the number of updates since the state was 0, this one included."""
+        engine, gradients = self._engine, self._clipped(outcome.gradients)
+        with engine.running():
+            for (lr_scale, decay_scale), names in self._groups.items():
+                decay = self._solver.weight_decay * decay_scale
+                self._update(
+                    Update(self._solver, rate * lr_scale, decay, count),
+                    [engine.tensors[name] for name in names],
+                    [gradients[name] for name in names],
+                    [[self.state[f"{slot}/{name}"] for name in names] for slot in self._rule.state],
+                )
+        engine.assign(outcome.statistics)
+
+    def _clipped(self, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
+        if limits := self._solver.clip_values:
+            gradients = {name: gradient.clamp(*limits) for name, gradient in gradients.items()}
+        shared = {name: users for name, users in self._averaged.items() if users > 1}
+        gradients = {name: g / shared[name] if name in shared else g for name, g in gradients.items()}
+        if (limit := self._solver.clip_norm) and gradients:
+            norms = [torch.linalg.vector_norm(g, dtype=torch.float64) for g in gradients.values()]
+            factor = (limit / torch.linalg.vector_norm(torch.stack(norms))).clamp(max=1)
+            gradients = {name: gradient * factor for name, gradient in gradients.items()}
+        return gradients
+
+    def _update(self, update: Update, w: Tensors, g: Tensors, state: list[Tensors]) -> None:
+        optimizer = self._solver.optimizer
+        if self._engine.own_kernels and optimizer in _FUSED:
+            for tensors in zip(w, g, *state, strict=True):
+                _FUSED[optimizer](update, *map(_memory, tensors))
+            return
+        if update.decay and optimizer != "adamw":
+            g = list(torch._foreach_add(g, w, alpha=update.decay))
+        self._rule.apply(update, w, g, *state)
+
+
+def _memory(tensor: Tensor) -> Array:
+    """A dense tensor's values in the order in which they lie."""
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).numpy()
+
+
+def _fused_momentum(update: Update, w: Array, g: Array, velocity: Array) -> None:
+    options = np.array([update.decay, update.solver.momentum, *update.momentum_rates], w.dtype)
+    kernels.momentum(w, g, velocity, options, update.solver.optimizer == "nag")
+
+
+def _fused_adam(update: Update, w: Array, g: Array, average: Array, square: Array) -> None:
+    beta1, beta2 = update.solver.beta1, update.solver.beta2
+    decoupled = update.solver.optimizer == "adamw"
+    decay, shrink = (0, 1 - update.rate * update.decay) if decoupled else (update.decay, 1)
+    rate, unbias = update.rate / update.correction(beta1), 1 / update.correction(beta2)
+    options = [decay, shrink, rate, 1 - beta1, 1 - beta2, unbias, *update.epsilons]
+    kernels.adam(w, g, average, square, np.array(options, w.dtype))
+
+
+_FUSED: dict[str, Callable[..., None]] = {
+    **dict.fromkeys(["sgd", "nag"], _fused_momentum),
+    **dict.fromkeys(["adam", "adamw"], _fused_adam),
+}

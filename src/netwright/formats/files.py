@@ -1,0 +1,125 @@
+"""Reading files as people save them, and writing them so that a crash leaves no half of one."""
+
+import codecs
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from netwright.spec.findings import NOWHERE, InputError, Place, refusal
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+PARTIAL_SUFFIX = ".partial"
+
+
+def require(path: Path, named_at: Place = NOWHERE) -> Path:
+    """Refuse a path that does not exist, at the line that names it."""
+    if exists(path):
+        return path
+    if named_at == NOWHERE:
+        raise refusal("missing-file", "no such file or folder", Place(path))
+    fix = "correct the path, or replace its start with --map OLD=NEW"
+    raise refusal("missing-file", f"{path} does not exist", named_at, fix=fix)
+
+
+def exists(path: Path) -> bool:
+    """Unlike `Path.exists`, false as well for a path that is too long or out of reach."""
+    return os.access(path, os.F_OK) if "\0" not in str(path) else False
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    require(path)
+    try:
+        yield
+    except OSError as error:
+        message = f"cannot read it: {error.strerror or error}"
+        raise refusal("unreadable-file", message, Place(path)) from error
+
+
+def read_bytes(path: Path, limit: int = -1) -> bytes:
+    with reading(path), path.open("rb") as file:
+        return file.read(limit)
+
+
+def read_text(path: Path) -> str:
+    """Text in UTF-8, UTF-16 or Windows-1252, with any line ends, as a string with `\\n`."""
+    data = read_bytes(path)
+    try:
+        text = data.decode(_encoding(data))
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise refusal("not-text", "this is a binary file, where text was expected", Place(path))
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    even, odd = data[0:64:2], data[1:64:2]
+    if even and odd and all(even) != all(odd) and not (any(even) and any(odd)):
+        return "utf-16-le" if all(even) else "utf-16-be"
+    return "utf-8-sig"
+
+
+def read_lines(path: Path) -> list[tuple[int, str]]:
+    """The lines that are not blank, stripped, each with its number."""
+    lines = enumerate(read_text(path).split("\n"), start=1)
+    return [(number, stripped) for number, line in lines if (stripped := line.strip())]
+
+
+def damaged(path: Path, expected: str, cause: str) -> InputError:
+    """The error for a binary file that cannot be read, with what it seems to be instead."""
+    start = read_bytes(path, 256).lstrip().lower()
+    if not start:
+        cause = "it is empty"
+    elif start.startswith((b"<!doctype html", b"<html")):
+        cause = "it is an HTML page, as a failed download leaves"
+    elif start.startswith(b"version https://git-lfs"):
+        cause = "it is a Git LFS pointer; `git lfs pull` fetches the real file"
+    return refusal("damaged-file", f"cannot be read as {expected}: {cause}", Place(path))
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        message = f"cannot write it: {error.strerror or error}"
+        raise refusal("unwritable-file", message, Place(path)) from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path; once that is written and synced, it takes the place of `path`."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    with writing(path):
+        try:
+            yield partial
+            _sync(partial, os.O_RDWR)
+            partial.replace(path)
+            if os.name == "posix":
+                _sync(path.parent, os.O_RDONLY)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

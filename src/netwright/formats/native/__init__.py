@@ -1,0 +1,1 @@
+"""netwright's own files: YAML jobs, and safetensors for weights and checkpoints."""

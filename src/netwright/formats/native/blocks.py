@@ -1,0 +1,210 @@
+"""The `layers` list of a native job: default names and inputs, blocks, repeats and residuals."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from netwright.formats.native.yaml import Items
+from netwright.spec.document import Section
+from netwright.spec.findings import Faults, Place, refusal, suggestion
+from netwright.spec.layers import KINDS, Layer
+from netwright.spec.layers.plugin import PLUGINS
+from netwright.spec.layers.routing import Write
+from netwright.spec.layers.scoring import ClassScore, Score
+
+MAX_LAYERS = 100_000
+MAX_DEPTH = 32
+RESIDUAL = "residual"
+BLOCK_INPUT = "$input"
+
+
+@dataclass
+class _Scope:
+    """The job's own list of layers, or one use of a block."""
+
+    prefix: str = ""
+    depth: int = 0
+    names: dict[str, str] = field(default_factory=dict)
+    """The value that each name stands for here."""
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def inner(self, name: str, block_input: str) -> "_Scope":
+        return _Scope(f"{self.prefix}{name}.", self.depth + 1, self.names | {BLOCK_INPUT: block_input})
+
+    def fresh_name(self, kind: str) -> str:
+        self.counts[kind] += 1
+        return f"{kind}{self.counts[kind]}"
+
+
+def expand_layers(document: Section, first_input: str, labels: str) -> list[Section]:
+    """One section per layer, each with its type, name and inputs."""
+    expander = _Expander(document, labels)
+    expander.sequence(document, "layers", _Scope(), first_input)
+    expander.faults.raise_any()
+    return expander.layers
+
+
+class _Expander:
+    def __init__(self, document: Section, labels: str) -> None:
+        self.layers: list[Section] = []
+        self.faults = Faults()
+        self._labels = labels
+        self._entries = 0
+        self._blocks = document.get("blocks") or Section()
+        if not isinstance(self._blocks, Section):
+            message = "'blocks' should map each block's name to its layers"
+            raise refusal("bad-value", message, document.origin.of("blocks"))
+        for name in self._blocks.keys() & {*KINDS, RESIDUAL}:
+            message = f"the block '{name}' has the name of a layer type"
+            raise refusal("duplicate-name", message, self._blocks.origin.of(name))
+
+    def sequence(self, owner: Section, key: str, scope: _Scope, previous: str) -> str:
+        """Expand the list `owner[key]`, and return the name of its last output."""
+        entries, start = owner.get(key), owner.origin.of(key)
+        if not isinstance(entries, list):
+            raise refusal("bad-value", f"'{key}' should be a list of layers", start)
+        if scope.depth > MAX_DEPTH:
+            message = f"blocks are nested more than {MAX_DEPTH} deep; does one use itself?"
+            raise refusal("too-large", message, start)
+        places = entries.places if isinstance(entries, Items) else [start] * len(entries)
+        for entry, place in zip(entries, places, strict=True):
+            with self.faults.gathering():
+                previous = self._entry(*self._options(entry, place), scope, previous)
+            if self._entries > MAX_LAYERS:
+                break
+        return previous
+
+    def _options(self, entry: Any, place: Place) -> tuple[str, Section]:
+        """An entry as its type and a copy of its options."""
+        if isinstance(entry, str):
+            entry = {entry: None}
+        if not isinstance(entry, dict) or len(entry) != 1:
+            fix = "write `- relu` or `- conv: {filters: 32}`, with options indented below the type"
+            raise refusal("bad-value", "a layer should be one type with its options", place, fix=fix)
+        ((kind, given),) = entry.items()
+        known = [*KINDS, RESIDUAL, *self._blocks, *PLUGINS]
+        if kind not in known:
+            fix = suggestion(kind, known) or "for a layer of your own, name its file with --plugin"
+            raise refusal("unknown-type", f"unknown layer type '{kind}'", place, fix=fix)
+
+        options = Section(place)
+        shorthand = KINDS[kind].shorthand if kind in KINDS else kind == RESIDUAL and "layers"
+        if isinstance(given, Section):
+            options.take(given, given)
+        elif given is not None and shorthand:
+            options[shorthand] = given
+        elif given is not None:
+            raise refusal("bad-value", f"'{kind}' takes its options as 'field: value' pairs", place)
+        return kind, options
+
+    def _entry(self, kind: str, options: Section, scope: _Scope, previous: str) -> str:
+        times, stated = options.pop("repeat", 1), options.pop("name", None)
+        if type(times) is not int or times < 0:
+            message = f"repeat should be a whole number, but is {times!r:.40}"
+            raise refusal("bad-value", message, options.origin.of("repeat"))
+        written = options.pop("from", None)
+        sources = [] if written is None else written if isinstance(written, list) else [written]
+        inputs = [scope.names.get(str(source), str(source)) for source in sources]
+
+        for turn in range(1, times + 1):
+            self._entries += 1
+            if self._entries > MAX_LAYERS:
+                message = f"the job has more than {MAX_LAYERS:,} layers"
+                raise refusal("too-large", message, options.origin.place)
+            name = scope.fresh_name(kind) if stated is None else str(stated)
+            name += f"_{turn}" if stated is not None and times > 1 else ""
+            if kind == RESIDUAL or kind in self._blocks:
+                if len(inputs) > 1:
+                    raise refusal("bad-value", "a block has one input", options.origin.of("from"))
+                inner = scope.inner(name, inputs[0] if inputs else previous)
+                previous = scope.names[name] = self._group(kind, options, inner)
+            else:
+                previous = self._layer(kind, options, name, inputs, scope, previous)
+            inputs = []
+        if stated is not None and times != 1:
+            scope.names[str(stated)] = previous
+        return previous
+
+    def _layer(
+        self, kind: str, options: Section, name: str, inputs: list[str], scope: _Scope, previous: str
+    ) -> str:
+        if kind not in KINDS:
+            kind, options = "plugin", _plugin_options(kind, options)
+        if "type" in options:
+            message = f"'{kind}' has no field 'type'"
+            raise refusal("unknown-field", message, options.origin.of("type"))
+        cls = KINDS[kind]
+        layer = Section(options.origin.place, type=kind, name=scope.prefix + name)
+        layer.take(options, options)
+        layer.put("from", self._inputs(cls, inputs, previous), options.origin.of("from"))
+        self.layers.append(layer)
+
+        outputs = layer.get("outputs") or [name]
+        outputs = [str(output) for output in (outputs if isinstance(outputs, list) else [outputs])]
+        scope.names |= {output: scope.prefix + output for output in outputs}
+        if "outputs" in layer:
+            layer["outputs"] = [scope.names[output] for output in outputs]
+        return previous if issubclass(cls, Score | Write) else scope.names[outputs[0]]
+
+    def _inputs(self, cls: type[Layer], given: list[str], previous: str) -> list[str]:
+        """What a layer reads: the one before, too, wherever the job names too few."""
+        if issubclass(cls, ClassScore) and len(given) < 2:
+            return [*(given or [previous]), self._labels]
+        fewest, most = cls.arity
+        return [previous, *given] if most and len(given) < max(fewest, 1) else given
+
+    def _group(self, kind: str, options: Section, scope: _Scope) -> str:
+        start = scope.names[BLOCK_INPUT]
+        if kind != RESIDUAL:
+            return self.sequence(self._filled(kind, options), "layers", scope, start)
+
+        for key in options.keys() - {"layers", "shortcut"}:
+            fix = suggestion(key, ["layers", "shortcut", "name", "from", "repeat"])
+            raise refusal("unknown-field", f"unknown field '{key}'", options.origin.of(key), fix=fix)
+        main = self.sequence(options, "layers", scope, start)
+        if options.get("shortcut"):
+            start = self.sequence(options, "shortcut", scope.inner("shortcut", start), start)
+        return self._layer("add", Section(options.origin.place), "sum", [main, start], scope, main)
+
+    def _filled(self, name: str, arguments: Section) -> Section:
+        """A block's definition, with each `$argument` replaced by its value."""
+        block = self._blocks[name]
+        if not isinstance(block, Section):
+            block = Section(self._blocks.origin.of(name), layers=block)
+        defaults = block.get("defaults") or {}
+        if not isinstance(defaults, dict) or block.keys() - {"layers", "defaults"}:
+            message = f"the block '{name}' should be a list, or have 'layers' and 'defaults'"
+            raise refusal("bad-value", message, block.origin.place)
+        values, used = {**defaults, **arguments}, set()
+
+        def fill(value: Any) -> Any:
+            if isinstance(value, Section):
+                filled = Section(value.origin.place).take(value, value)
+                filled.update({key: fill(item) for key, item in value.items()})
+                return filled
+            if isinstance(value, Items):
+                items = Items(map(fill, value))
+                items.places = value.places
+                return items
+            if isinstance(value, list):
+                return list(map(fill, value))
+            if not isinstance(value, str) or not value.startswith("$") or value == BLOCK_INPUT:
+                return value
+            used.add(value[1:])
+            if value[1:] not in values:
+                message = f"the block '{name}' needs a value for '{value[1:]}'"
+                raise refusal("missing-field", message, arguments.origin.place)
+            return values[value[1:]]
+
+        filled = Section(block.origin.of("layers"), layers=fill(block.get("layers")))
+        for key in arguments.keys() - used:
+            message, place = f"the block '{name}' has no '${key}'", arguments.origin.of(key)
+            raise refusal("unknown-field", message, place, fix=suggestion(key, used))
+        return filled
+
+
+def _plugin_options(module: str, options: Section) -> Section:
+    """Tell the options that every layer has from the plugin's own."""
+    common = [key for key in options if key in Layer.model_fields]
+    own = {key: value for key, value in options.items() if key not in common}
+    return Section(options.origin.place, module=module, options=own).take(options, common)

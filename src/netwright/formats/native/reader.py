@@ -1,0 +1,91 @@
+"""Native jobs: the short forms that people write, spelled out as a job's document."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from netwright.formats.files import exists
+from netwright.formats.native import yaml
+from netwright.formats.native.blocks import expand_layers
+from netwright.spec.document import Section
+from netwright.spec.feed import Feed
+from netwright.spec.findings import Place, refusal, suggestion
+from netwright.spec.job import FORMAT_VERSION
+from netwright.spec.types import PHASES
+
+# SINGA and Caffe may write `layers: {`, which a native job never does.
+_SIGN = re.compile(r"""^ ?(netwright\s*:|layers\s*:\s*[^\s{<])|"layers"\s*:\s*\[""", re.MULTILINE)
+
+
+def recognises(text: str) -> bool:
+    return _SIGN.search(text) is not None
+
+
+def read(text: str, path: Path) -> Section:
+    document = yaml.parse(text, path)
+    if not isinstance(document, Section):
+        message = "a job should be a mapping with fields such as 'data', 'layers' and 'solver'"
+        raise refusal("bad-value", message, Place(path, 1))
+    document.setdefault("name", path.stem)
+    return spell_out(document, path.absolute().parent)
+
+
+def spell_out(document: Section, folder: Path) -> Section:
+    version = document.get("netwright", FORMAT_VERSION)
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        message = f"it has format version {version}, and this netwright reads {FORMAT_VERSION}"
+        raise refusal("newer-format", message, document.origin.of("netwright"), fix="upgrade")
+
+    if isinstance(document.get("data"), Section):
+        document["data"] = _feeds(document["data"], folder)
+    if "weights" in document:
+        document["weights"] = [_beside(path, folder) for path in _as_list(document["weights"])]
+    if isinstance(document.get("layers"), list):
+        document["layers"] = expand_layers(document, *_first_names(document))
+    document.pop("blocks", None)
+    return document
+
+
+def _feeds(data: Section, folder: Path) -> Section:
+    """Give each feed the fields that stand directly under `data`."""
+    shared = [key for key in data if key not in PHASES]
+    for key in shared:
+        if key not in Feed.model_fields:
+            fix = suggestion(key, [*PHASES, *Feed.model_fields])
+            message = f"unknown field 'data.{key}'"
+            raise refusal("unknown-field", message, data.origin.of(key), fix=fix)
+
+    spelled = Section(data.origin.place)
+    for phase in [phase for phase in PHASES if phase in data] or ["train"]:
+        place, feeds = data.origin.of(phase), []
+        for given in _as_list(data.get(phase, Section(place))):
+            own = given if isinstance(given, Section) else Section(place, source=given)
+            feed = Section(own.origin.place)
+            feed.take(data, (key for key in shared if key != "augment" or phase == "train"))
+            feed.take(own, own)
+            feed.update({key: _beside(feed[key], folder) for key in Feed.path_fields if key in feed})
+            feeds.append(feed)
+        spelled.put(phase, feeds, place)
+    return spelled
+
+
+def _beside(path: Any, folder: Path) -> Any:
+    """A path that starts with `./` is looked for beside the job first."""
+    if isinstance(path, str) and path.startswith("./") and exists(folder / path):
+        return str(folder / path)
+    return path
+
+
+def _first_names(document: Section) -> tuple[str, str]:
+    """What the first layer reads, and what a loss takes for the labels."""
+    data, inputs = document.get("data"), document.get("inputs")
+    feeds = [feed for of_phase in data.values() for feed in of_phase] if type(data) is Section else []
+    if feeds:
+        return feeds[0].get("name", "data"), feeds[0].get("label_name", "label")
+    return next(iter(inputs), "data") if isinstance(inputs, dict) else "data", "label"
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]

@@ -1,0 +1,32 @@
+"""A job as native YAML, with every name spelled out and every default left unwritten."""
+
+from pathlib import Path
+from typing import Any
+
+from netwright.formats.files import write_text
+from netwright.formats.native import yaml
+from netwright.spec.feed import Feed
+from netwright.spec.job import FORMAT_VERSION, Job
+
+
+def write(path: Path, job: Job) -> None:
+    """Files in the job's own folder are named relative to it, so that the folder can move."""
+    folder = path.absolute().parent
+    document: dict[str, Any] = {"netwright": FORMAT_VERSION, "name": job.name} | job.document()
+    document["layers"] = [{layer.pop("type"): layer} for layer in document["layers"]]
+    for phase, feeds in document.get("data", {}).items():
+        for feed in feeds:
+            feed.update({key: _near(feed[key], folder) for key in Feed.path_fields if key in feed})
+        document["data"][phase] = feeds[0] if len(feeds) == 1 else feeds
+    if job.weights:
+        document["weights"] = [_near(file, folder) for file in job.weights]
+
+    levels = {"solver": 2}
+    parts = (yaml.dump({k: v}, indented_levels=levels.get(k, 3)) for k, v in document.items())
+    write_text(path, "".join(parts))
+
+
+def _near(path: Any, folder: Path) -> Any:
+    if isinstance(path, str) and Path(path).is_relative_to(folder):
+        return f"./{Path(path).relative_to(folder).as_posix()}"
+    return path

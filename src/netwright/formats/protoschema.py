@@ -1,0 +1,170 @@
+"""Field tables for protocol-buffer text, and trees checked against them.
+
+A table maps each field to its default, whose type is the field's: `0`, `1.0`, `""`, `False`, an
+`Enum` or another `Table`. A list around one marks a repeated field, `Required` a required one.
+"""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from netwright.formats.prototext import Entry, Scalar
+from netwright.spec.document import Section
+from netwright.spec.findings import Faults, InputError, Place, refusal, suggestion
+
+Table = dict[str, Any]
+
+EXTENSIONS = "[]"
+"""A table with this key accepts `[extension] { ... }` fields, and keeps them unchecked."""
+
+_BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Enum:
+    numbers: Mapping[str, int]
+    default: str = ""
+
+
+@dataclass(frozen=True)
+class Required:
+    field: Any
+
+
+class Message:
+    """A checked block. An absent field reads as its default, an absent block as an empty one."""
+
+    def __init__(self, table: Table, place: Place) -> None:
+        self.place = place
+        self.extensions: list[Entry] = []
+        self._table = table
+        self._given: dict[str, list[tuple[Any, Place]]] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        field = self._table[name]
+        values = [value for value, _ in self._given.get(name, [])]
+        if isinstance(field, list):
+            return values
+        if values:
+            return values[0]
+        field = _element(field)
+        if isinstance(field, dict):
+            return Message(field, self.place)
+        return field.default if isinstance(field, Enum) else field
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._given
+
+    def at(self, name: str, index: int = 0) -> Place:
+        return self._given[name][index][1] if name in self._given else self.place
+
+    def into(self, section: Section, **sources: str) -> Section:
+        """Copy fields into a document, each under a new name: `into(layer, filters="count")`."""
+        for key, name in sources.items():
+            section.put(key, self[name], self.at(name))
+        return section
+
+    def add(self, name: str, value: Any, place: Place) -> None:
+        self._given.setdefault(name, []).append((value, place))
+
+
+def bind(entries: list[Entry], table: Table, place: Place) -> Message:
+    """Check a parsed file against its table. Raises InputError with every fault in it."""
+    faults = Faults()
+    message = _bind(entries, table, place, "the file", faults)
+    faults.raise_any()
+    return message
+
+
+def _bind(entries: list[Entry], table: Table, place: Place, owner: str, faults: Faults) -> Message:
+    message, seen = Message(table, place), set()
+    for entry in entries:
+        with faults.gathering():
+            if entry.name.startswith("[") and EXTENSIONS in table:
+                message.extensions.append(entry)
+                continue
+            if entry.name not in table:
+                text = f"{owner} has no field '{entry.name}'"
+                raise refusal("unknown-field", text, entry.place, fix=suggestion(entry.name, table))
+            field = table[entry.name]
+            if entry.name in seen and not isinstance(field, list):
+                raise refusal("duplicate-field", f"'{entry.name}' is given twice", entry.place)
+            seen.add(entry.name)
+            message.add(entry.name, _value(entry, _element(field), faults), entry.place)
+    for name, field in table.items():
+        if isinstance(field, Required) and name not in seen:
+            faults.add(refusal("missing-field", f"{owner} needs the field '{name}'", place))
+    return message
+
+
+def _element(field: Any) -> Any:
+    if isinstance(field, Required):
+        return field.field
+    return field[0] if isinstance(field, list) else field
+
+
+def _value(entry: Entry, field: Any, faults: Faults) -> Any:
+    if isinstance(field, dict):
+        if isinstance(entry.value, Scalar):
+            raise _wrong(entry, "a { block }")
+        return _bind(entry.value, field, entry.place, f"'{entry.name}'", faults)
+    if not isinstance(entry.value, Scalar):
+        raise _wrong(entry, "a single value")
+    text, quoted = entry.value
+    if isinstance(field, str):
+        if not quoted:
+            raise _wrong(entry, "text in quotes")
+        return text
+    if isinstance(field, Enum):
+        names = {str(number): name for name, number in field.numbers.items()}
+        if quoted or names.get(text, text) not in field.numbers:
+            raise _wrong(entry, "a known name without quotes", suggestion(text, field.numbers))
+        return names.get(text, text)
+
+    convert, wanted = _CONVERTERS[type(field)]
+    with contextlib.suppress(KeyError, ValueError):
+        if not quoted:
+            return convert(text)
+    raise _wrong(entry, wanted)
+
+
+def _integer(text: str) -> int:
+    number = int(text, 8) if re.fullmatch(r"-?0\d+", text) else int(text, 0)
+    if not -(2**63) <= number < 2**63:
+        raise ValueError
+    return number
+
+
+def _real(text: str) -> float:
+    return float(re.sub(r"(?<=[\d.])[fF]$", "", text))
+
+
+_CONVERTERS: dict[type, tuple[Any, str]] = {
+    bool: (lambda text: _BOOLEANS[text.lower()], "true or false"),
+    int: (_integer, "a whole number"),
+    float: (_real, "a number"),
+}
+
+
+def _wrong(entry: Entry, wanted: str, fix: str | None = None) -> InputError:
+    given = "a block"
+    if isinstance(entry.value, Scalar):
+        given = f'"{entry.value.text:.60}"' if entry.value.quoted else f"{entry.value.text:.60}"
+    message = f"'{entry.name}' should be {wanted}, but is {given}"
+    return refusal("bad-value", message, entry.place, fix=fix)
+
+
+def untyped(value: Scalar | list[Entry]) -> Any:
+    """A tree for which there is no table, as plain data. Repeated fields become lists."""
+    if not isinstance(value, Scalar):
+        fields: dict[str, list[Any]] = {}
+        for entry in value:
+            fields.setdefault(entry.name, []).append(untyped(entry.value))
+        return {name: items if len(items) > 1 else items[0] for name, items in fields.items()}
+    if not value.quoted:
+        for convert in (_integer, _real, _CONVERTERS[bool][0]):
+            with contextlib.suppress(KeyError, ValueError):
+                return convert(value.text)
+    return value.text

@@ -1,0 +1,44 @@
+"""Message classes for binary protocol buffers, built at run time from field tables."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+from netwright.spec.types import Array
+
+_Field = descriptor_pb2.FieldDescriptorProto
+
+# Packed floats have the wire form of bytes. Reading them as such costs one copy, not one Python
+# object per value.
+PACKED = "bytes*"
+
+
+def message_classes(**tables: Mapping[str, tuple[int, str]]) -> dict[str, Any]:
+    """A class for each table of `field: (number, type)`. A type with `*` is repeated."""
+    file = descriptor_pb2.FileDescriptorProto(name="tables.proto", syntax="proto2")
+    for name, table in tables.items():
+        message = file.message_type.add(name=name)
+        for field_name, (number, written) in table.items():
+            kind = written.removesuffix("*")
+            label = _Field.LABEL_OPTIONAL if kind == written else _Field.LABEL_REPEATED
+            field = message.field.add(name=field_name, number=number, label=label)
+            if kind in tables:
+                field.type, field.type_name = _Field.TYPE_MESSAGE, f".{kind}"
+            else:
+                field.type = _Field.Type.Value(f"TYPE_{kind.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return {
+        name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in tables
+    }
+
+
+def unpack_floats(chunks: Any) -> Array:
+    """The values of a PACKED field. Raises ValueError if its length is no multiple of 4."""
+    return np.frombuffer(b"".join(chunks), "<f4")
+
+
+def pack_floats(values: Array) -> list[bytes]:
+    return [np.asarray(values, "<f4").tobytes()]

@@ -1,0 +1,1 @@
+"""Apache SINGA up to 0.3: job.conf, checkpoints and kvfile stores."""

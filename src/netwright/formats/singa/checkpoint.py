@@ -1,0 +1,117 @@
+"""SINGA's checkpoints: tensors by `param` name, without any state of the updater."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from netwright.formats.files import damaged, read_bytes, replacing
+from netwright.formats.protowire import pack_floats, unpack_floats
+from netwright.formats.singa.wire import Checkpoint
+from netwright.formats.stored import Stored
+from netwright.spec.findings import Place, warn
+from netwright.spec.graph import Parameter, as_matrix
+from netwright.spec.layers.normalization import BatchNorm
+from netwright.spec.types import Array, Arrays, Shape
+
+FILE_NAME = re.compile(r"step(\d+)-worker(\d+)")
+
+
+def plain_name(name: str) -> str:
+    """Since 0.2.0 SINGA puts the unroll index in front of each name."""
+    return name.removeprefix("0#")
+
+
+def read(path: Path, parameters: Mapping[str, Parameter]) -> Stored:
+    """A file `step<N>-worker<K>` is completed from those of the other workers beside it."""
+    own = _read_blobs(path)
+    workers = [own if file == path else _read_blobs(file) for file in _worker_files(path)]
+    stored = Stored(unused={name: blob.shape for name, blob in own.items()})
+    for parameter in parameters.values():
+        name = _stored_name(parameter)
+        parts = [blobs[name] for blobs in workers if name in blobs]
+        if parts:
+            blob = _fitted(own.get(name, parts[0]), parts, parameter.shape)
+            stored.arrays[parameter.name] = _from_singa(blob, parameter, path)
+            stored.unused.pop(name, None)
+    return stored
+
+
+def write(path: Path, arrays: Arrays, parameters: Mapping[str, Parameter], step: int = 1) -> None:
+    checkpoint = Checkpoint()
+    for name, parameter in parameters.items():
+        array = _to_singa(arrays[name], parameter)
+        checkpoint.name.append(f"0#{_stored_name(parameter)}")
+        checkpoint.version.append(max(step, 1))  # SINGA 0.3 skips entries of version 0
+        checkpoint.blob.add(shape=array.shape, data=pack_floats(array))
+    with replacing(path) as partial:
+        partial.write_bytes(checkpoint.SerializeToString())
+
+
+def _stored_name(parameter: Parameter) -> str:
+    return parameter.settings.stored_as or parameter.name
+
+
+def _worker_files(path: Path) -> list[Path]:
+    if not (own := FILE_NAME.fullmatch(path.name)):
+        return [path]
+    matches = (FILE_NAME.fullmatch(file.name) for file in path.parent.iterdir())
+    numbered = sorted((int(m[2]), m[0]) for m in matches if m and m[1] == own[1])
+    return [path.with_name(name) for _, name in numbered]
+
+
+def _read_blobs(path: Path) -> Arrays:
+    expected = "weights (safetensors or a SINGA checkpoint)"
+    try:
+        checkpoint = Checkpoint.FromString(read_bytes(path))
+    except DecodeError:
+        cause = f"its {path.stat().st_size} bytes are cut short, or of another format"
+        raise damaged(path, expected, cause) from None
+    if not checkpoint.blob or len(checkpoint.name) != len(checkpoint.blob):
+        cause = f"it has {len(checkpoint.name)} names and {len(checkpoint.blob)} tensors"
+        raise damaged(path, expected, cause)
+    blobs = {}
+    for name, blob in zip(checkpoint.name, checkpoint.blob, strict=True):
+        try:
+            blobs[plain_name(name)] = unpack_floats(blob.data).reshape(blob.shape)
+        except (TypeError, ValueError):
+            cause = f"the values of {name!r} do not fill its shape, {list(blob.shape)}"
+            raise damaged(path, expected, cause) from None
+    return blobs
+
+
+def _fitted(blob: Array, parts: list[Array], shape: Shape) -> Array:
+    """The blob, or the workers' blocks of it joined, in the parameter's shape if either fits."""
+
+    def fits(array: Array) -> bool:
+        is_vector = len(shape) == 1 and array.squeeze().ndim <= 1 and array.size == shape[0]
+        return is_vector or as_matrix(array.shape) == as_matrix(shape)
+
+    if fits(blob):
+        return blob.reshape(shape)
+    if len({part.shape for part in parts}) == 1:
+        for axis in range(blob.ndim):
+            if fits(joined := np.concatenate(parts, axis)):
+                return joined.reshape(shape)
+    return blob
+
+
+def _from_singa(blob: Array, parameter: Parameter, path: Path) -> Array:
+    """Batch norm stores 1 / sqrt(variance + epsilon)."""
+    if not (isinstance(parameter.layer, BatchNorm) and parameter.role == "variance"):
+        return blob
+    if unfilled := int(np.sum(blob <= 0)):
+        message = f"{unfilled} of its inverse deviations were never filled, and start at 1"
+        warn("unfilled-statistics", message, Place(path), layer=parameter.layer.name)
+    inverse = np.where(blob <= 0, 1, blob).astype(np.float64)
+    return (inverse**-2 - parameter.layer.epsilon).astype(np.float32)
+
+
+def _to_singa(array: Array, parameter: Parameter) -> Array:
+    if not isinstance(parameter.layer, BatchNorm):
+        return array.reshape(as_matrix(array.shape)) if array.ndim > 2 else array
+    if parameter.role == "variance":
+        array = (array.astype(np.float64) + parameter.layer.epsilon) ** -0.5
+    return array.reshape(1, -1, 1, 1)

@@ -1,0 +1,172 @@
+"""A `neuralnet` block as feeds and layers: phases, order and wiring."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from graphlib import CycleError, TopologicalSorter
+from heapq import heappop, heappush
+
+from netwright.formats.protoschema import Message
+from netwright.formats.singa.layers import Source, Wiring, refuse_unsupported, translate_layer
+from netwright.formats.singa.params import Owners
+from netwright.formats.singa.stores import STORE_TYPES, translate_store
+from netwright.spec.document import Section
+from netwright.spec.findings import Faults, refusal, suggestion
+from netwright.spec.types import Phase
+
+_PHASE_NAMES: dict[Phase, str] = {"train": "kTrain", "val": "kVal", "test": "kTest"}
+
+
+def translate_net(conf: Message) -> tuple[Section, list[Section]]:
+    net: Message = conf["neuralnet"]
+    if net["unroll_len"] > 1 or net["layer_group"]:
+        place = net.at("layer_group" if net["layer_group"] else "unroll_len")
+        raise refusal("unsupported", "unrolled nets (kBPTT) are not supported", place)
+    written = list(_flattened(net["layer"]))
+    _check(written)
+    ordered = _in_running_order(written)
+
+    faults = Faults()
+    owners = Owners(written, faults)
+    labels = _label_names(written)
+    data, versions = Section(net.place), defaultdict(list)
+    for phase in _phases_in_use(conf, written):
+        present = [layer for layer in written if phase in _phases(layer)]
+        wire = _Wirer(present, labels)
+        for layer in present:
+            with faults.gathering():
+                if layer["type"] in STORE_TYPES:
+                    feed = translate_store(layer, labels[layer["name"]])
+                    data.setdefault(phase, []).append(feed)
+                else:
+                    versions[id(layer)].append((phase, wire(layer)))
+
+    layers = []
+    for layer in ordered:
+        # A layer is translated once for each way in which the phases wire it.
+        for wiring in dict.fromkeys(wiring for _, wiring in versions[id(layer)]):
+            phases = [phase for phase, other in versions[id(layer)] if other == wiring]
+            with faults.gathering():
+                for part in translate_layer(layer, wiring, owners):
+                    _place(part, layer, phases, net)
+                    layers.append(part)
+    faults.raise_any()
+    return data, layers
+
+
+def _flattened(layers: list[Message]) -> Iterator[Message]:
+    """kPrefetch only runs its sublayers ahead of time, which every feed does here."""
+    for layer in layers:
+        if layer["type"] != "kPrefetch":
+            yield layer
+            continue
+        for inner in _flattened(layer["prefetch_conf"]["sublayers"]):
+            if "include" not in inner and "exclude" not in inner:
+                for rule in ("include", "exclude"):
+                    for phase in layer[rule]:
+                        inner.add(rule, phase, layer.at(rule))
+            yield inner
+
+
+def _check(layers: list[Message]) -> None:
+    faults, names = Faults(), {layer["name"] for layer in layers}
+    includes = any("include" in layer for layer in layers)
+    for layer in layers:
+        with faults.gathering():
+            refuse_unsupported(layer)
+        for index, source in enumerate(layer["srclayers"]):
+            if source not in names:
+                message, place = f"its source '{source}' does not exist", layer.at("srclayers", index)
+                fix = suggestion(source, sorted(names))
+                faults.add(refusal("unknown-name", message, place, layer=layer["name"], fix=fix))
+        if includes and "exclude" in layer:
+            message = "a job uses 'include' or 'exclude', not both"
+            faults.add(refusal("bad-value", message, layer.at("exclude"), layer=layer["name"]))
+    faults.raise_any()
+
+
+def _phases(layer: Message) -> list[Phase]:
+    included = layer["include"] or _PHASE_NAMES.values()
+    return [p for p, name in _PHASE_NAMES.items() if name in included and name not in layer["exclude"]]
+
+
+def _phases_in_use(conf: Message, layers: list[Message]) -> list[Phase]:
+    """Nearly every layer is part of kVal, but few jobs mean to have such a net."""
+    stores = (layer for layer in layers if layer["type"] in STORE_TYPES)
+    validates = conf["validate_steps"] > 0 or any("kVal" in layer["include"] for layer in stores)
+    return [phase for phase in _PHASE_NAMES if phase != "val" or validates]
+
+
+def _in_running_order(layers: list[Message]) -> list[Message]:
+    """The file's order, except that a layer waits for its sources."""
+    positions = defaultdict(list)
+    for position, layer in enumerate(layers):
+        positions[layer["name"]].append(position)
+    sorter: TopologicalSorter[int] = TopologicalSorter()
+    for position, layer in enumerate(layers):
+        sources = (index for name in layer["srclayers"] for index in positions[name])
+        phases = set(_phases(layer))
+        sorter.add(position, *(index for index in sources if phases & set(_phases(layers[index]))))
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        cycle = [layers[index] for index in error.args[1]]
+        message = "the layers form a cycle: " + " -> ".join(layer["name"] for layer in cycle)
+        raise refusal("cycle", message, cycle[0].at("srclayers"), layer=cycle[0]["name"]) from None
+
+    ready: list[int] = []
+    ordered = []
+    while sorter.is_active():
+        for position in sorter.get_ready():
+            heappush(ready, position)
+        sorter.done(position := heappop(ready))
+        ordered.append(layers[position])
+    return ordered
+
+
+def _label_names(layers: list[Message]) -> dict[str, str]:
+    """SINGA's labels have no name. The first store's become `label`, any other's `<store>.label`."""
+    stores = dict.fromkeys(layer["name"] for layer in layers if layer["type"] in STORE_TYPES)
+    names = {store: f"{store}.label" for store in stores}
+    if stores and all(layer["name"] != "label" for layer in layers):
+        names[next(iter(stores))] = "label"
+    return names
+
+
+class _Wirer:
+    """Works out what each layer of one phase really reads."""
+
+    def __init__(self, layers: list[Message], labels: dict[str, str]) -> None:
+        self._layers = {layer["name"]: layer for layer in layers}
+        self._labels = labels
+        self._readers: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        for layer in layers:
+            for index, source in enumerate(layer["srclayers"]):
+                self._readers[source].append((id(layer), index))
+
+    def __call__(self, layer: Message) -> Wiring:
+        sources = tuple(self._source(layer, index) for index in range(len(layer["srclayers"])))
+        return Wiring(sources, is_read=bool(self._readers[layer["name"]]))
+
+    def _source(self, reader: Message, index: int) -> Source:
+        name = reader["srclayers"][index]
+        source = self._layers.get(name)
+        if source is None:  # not in this phase, which is an error only if the phase is used
+            return Source(name, self._labels.get(name))
+        if source["type"] == "kSlice":
+            part = self._readers[name].index((id(reader), index))
+            if part >= source["slice_conf"]["num_slices"]:
+                message = f"it is reader {part + 1} of '{name}', which has only {part} part(s)"
+                place = reader.at("srclayers", index)
+                raise refusal("bad-value", message, place, layer=reader["name"])
+            return Source(f"{name}.{part}" if part else name)
+        labelled = source["type"] in STORE_TYPES and source["store_conf"]["has_label"]
+        return Source(name, self._labels[name] if labelled else None)
+
+
+def _place(part: Section, layer: Message, phases: list[Phase], net: Message) -> None:
+    """Say in which phases a layer runs, and how workers would divide it."""
+    without_val = [phase for phase in _phases(layer) if phase != "val"]
+    part["phases"] = _phases(layer) if phases == without_val else phases
+    own = layer["partition_dim"]
+    if (own if "partition_dim" in layer else net["partition_dim"]) == 1:
+        part["partition"] = "feature"

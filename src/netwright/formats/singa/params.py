@@ -1,0 +1,87 @@
+"""SINGA's `param` entries as the settings of a layer's tensors."""
+
+import math
+from collections.abc import Sequence
+
+from netwright.formats.protoschema import Message
+from netwright.formats.singa.checkpoint import plain_name
+from netwright.formats.singa.solver import builtin_type
+from netwright.spec.document import Section
+from netwright.spec.findings import Faults, refusal, suggestion
+
+# The draw, the fan and a further factor.
+_INITS = {
+    "kConstant": ("constant", "none", 1.0),
+    "kGaussian": ("normal", "none", 1.0),
+    "kUniform": ("uniform", "none", 1.0),
+    "kGaussianSqrtFanIn": ("normal", "columns", 1.0),
+    "kUniformSqrtFanIn": ("uniform", "columns", math.sqrt(3)),
+    "kUniformSqrtFanInOut": ("uniform", "rows_and_columns", 1.0),
+}
+ROLES = ("weight", "bias", "mean", "variance")
+"""The tensors that a built-in layer's `param` entries stand for, in order."""
+
+
+class Owners:
+    """Which layer owns each named parameter."""
+
+    def __init__(self, layers: Sequence[Message], faults: Faults) -> None:
+        self._entries: dict[str, tuple[Message, int]] = {}
+        for layer in layers:
+            for position, param in enumerate(layer["param"]):
+                name = plain_name(param["name"])
+                first, at = self._entries.setdefault(name, (layer, position))
+                if name and (first["name"], at) != (layer["name"], position) and _meet(first, layer):
+                    message = f"the param name '{name}' is already used by layer {first['name']}"
+                    place = param.at("name")
+                    faults.add(refusal("duplicate-name", message, place, layer=layer["name"]))
+
+    def shared_by(self, param: Message) -> str:
+        """The tensor that a chain of `share_from` ends at."""
+        place, seen = param.at("share_from"), set()
+        while True:
+            name = plain_name(param["share_from"])
+            if name not in self._entries:
+                message = f"share_from names '{name}', which is no param"
+                raise refusal("unknown-name", message, place, fix=suggestion(name, self._entries))
+            if name in seen:
+                raise refusal("cycle", f"share_from leads back to '{name}'", place)
+            seen.add(name)
+            layer, position = self._entries[name]
+            param = layer["param"][position]
+            if not param["share_from"]:
+                return f"{layer['name']}.{ROLES[min(position, len(ROLES) - 1)]}"
+
+
+def _meet(one: Message, other: Message) -> bool:
+    """Whether two layers can be in one net."""
+    return not (one["include"] and other["include"]) or bool({*one["include"]} & {*other["include"]})
+
+
+def translate_params(layer: Message, roles: Sequence[str], owners: Owners) -> Section:
+    params = Section(layer.at("param"))
+    for role, param in zip(roles, layer["param"], strict=False):
+        if param["user_type"] or param["type"] == "kUser":
+            raise refusal("unsupported", "a user's C++ param cannot be run", param.place)
+        params[role] = settings = Section(param.place)
+        if param["share_from"]:
+            settings.put("share", owners.shared_by(param), param.at("share_from"))
+            continue
+        settings["stored_as"] = plain_name(param["name"]) or None
+        if role in ("mean", "variance"):
+            continue
+        param.into(settings, lr_scale="lr_scale", decay_scale="wd_scale")
+        if "type" in param["init"] or param["init"]["user_type"]:
+            settings["init"] = _init(param["init"], role)
+        else:
+            settings["pretrained"] = not role.isdigit()  # a plugin starts its own tensors
+    return params
+
+
+def _init(init: Message, role: str) -> Section:
+    kind = builtin_type(init, "init")
+    draw, fan, factor = _INITS[kind]
+    if fan != "none" and role == "bias":
+        raise refusal("bad-value", f"{kind} needs a matrix, and this is a bias", init.at("type"))
+    section = Section(init.place, type=draw, fan=fan, value=init["value"] * factor)
+    return init.into(section, mean="mean", std="std", low="low", high="high")

@@ -1,0 +1,77 @@
+"""A job.conf as a job's document."""
+
+import re
+from pathlib import Path
+
+from netwright.formats import prototext
+from netwright.formats.protoschema import Message, bind
+from netwright.formats.singa.fields import JOB
+from netwright.formats.singa.net import translate_net
+from netwright.formats.singa.solver import translate_solver
+from netwright.spec.document import Section
+from netwright.spec.findings import Faults, Place, note, refusal
+
+_SIGN = re.compile(r"^[^#\n]*\b(neuralnet|train_one_batch|train_steps)\b", re.MULTILINE)
+_ALGORITHMS = {"kCD": "contrastive divergence, for RBMs", "kBPTT": "recurrent nets"}
+
+
+def recognises(text: str) -> bool:
+    return _SIGN.search(text) is not None
+
+
+def parse(text: str, path: Path) -> Message:
+    entries = prototext.parse(text, path)
+    for entry in entries:
+        if entry.name == "model":
+            message = "a top-level 'model' block is from before SINGA 0.1, and is not supported"
+            raise refusal("unsupported", message, entry.place)
+    return bind(entries, JOB, Place(path, 1))
+
+
+def read(text: str, path: Path) -> Section:
+    conf = parse(text, path)
+    _require_backpropagation(conf)
+    job = Section(conf.place, name=conf["name"] or path.stem, cluster=_cluster(conf))
+    conf.into(job, weights="checkpoint_path")
+
+    faults = Faults()
+    with faults.gathering():
+        job["solver"] = translate_solver(conf)
+    with faults.gathering():
+        job["data"], layers = translate_net(conf)
+        job.put("layers", layers, conf.at("neuralnet"))
+    for extension in conf.extensions:
+        message = f"{extension.name} belongs to user C++ code, which cannot be run"
+        faults.add(refusal("unsupported", message, extension.place))
+    faults.raise_any()
+
+    if conf["debug"]:
+        note("no-effect", "debug has no effect: no layer statistics are written", conf.at("debug"))
+    return job
+
+
+def _require_backpropagation(conf: Message) -> None:
+    batch = conf["train_one_batch"]
+    algorithm, place = batch["alg"], batch.at("alg")
+    if algorithm in _ALGORITHMS:
+        message = f"alg {algorithm} ({_ALGORITHMS[algorithm]}) is not supported, only kBP"
+        raise refusal("unsupported", message, place)
+    if batch["user_alg"]:
+        message = f"user_alg '{batch['user_alg']}' is user C++ code, which cannot be run"
+        raise refusal("unsupported", message, batch.at("user_alg"))
+    if algorithm != "kBP":
+        fix = "add train_one_batch { alg: kBP }"
+        raise refusal("missing-field", "the job names no algorithm", place, fix=fix)
+
+
+def _cluster(conf: Message) -> Section:
+    cluster = conf.into(Section(conf.at("cluster")), gpus="gpu")
+    conf["cluster"].into(
+        cluster,
+        workers="nworkers_per_group",
+        groups="nworker_groups",
+        servers="nservers_per_group",
+        server_groups="nserver_groups",
+        sync_every="sync_freq",
+    )
+    return cluster

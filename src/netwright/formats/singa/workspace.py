@@ -1,0 +1,30 @@
+"""A job's workspace: the folder in which SINGA keeps its checkpoints."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from netwright.formats.files import read_text
+from netwright.formats.paths import Finder
+from netwright.formats.singa import reader
+from netwright.formats.singa.checkpoint import FILE_NAME
+
+
+@dataclass(frozen=True)
+class Workspace:
+    folder: Path
+    resumes: bool
+    """Whether the job itself says `resume: true`."""
+
+    @classmethod
+    def of(cls, job: Path, finder: Finder) -> "Workspace":
+        conf = reader.parse(read_text(job), job)
+        return cls(finder.find(conf["cluster"]["workspace"] or "."), conf["resume"])
+
+    def checkpoint(self, step: int) -> Path:
+        return self.folder / "checkpoint" / f"step{step}-worker0"
+
+    def newest(self) -> tuple[int, Path] | None:
+        """The highest step that has a checkpoint, and its first worker's file."""
+        files = self.checkpoint(0).parent.glob("step*")
+        found = [(int(m[1]), -int(m[2]), file) for file in files if (m := FILE_NAME.fullmatch(file.name))]
+        return (max(found)[0], max(found)[2]) if found else None

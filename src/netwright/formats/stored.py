@@ -1,0 +1,15 @@
+"""What a weights file holds, in the net's own names and layouts."""
+
+from dataclasses import dataclass, field
+
+from netwright.spec.types import Arrays, Shape
+
+
+@dataclass
+class Stored:
+    arrays: Arrays = field(default_factory=dict)
+    """By parameter name. An array that does not fit its parameter has the file's shape."""
+    unused: dict[str, Shape] = field(default_factory=dict)
+    """The file's tensors for which the net has no place, by the file's names."""
+    step: int | None = None
+    """The step from which training goes on, if the file counts steps."""

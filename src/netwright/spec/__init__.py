@@ -1,0 +1,1 @@
+"""The typed description of a job. It knows no file format and no PyTorch."""

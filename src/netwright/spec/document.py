@@ -1,0 +1,180 @@
+"""Documents: plain data that remembers its lines, and the way between them and typed specs.
+
+Every reader produces a document in the native vocabulary. Validation happens here, once, so each
+dialect gets the same checks, reported at its own lines.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self, TypeVar
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+
+from netwright.spec.findings import NOWHERE, Faults, InputError, Place, refusal, suggestion
+
+
+@dataclass
+class Origin:
+    """Where a section and each of its fields stand. It has no part in comparing specs."""
+
+    place: Place = field(default=NOWHERE, compare=False)
+    fields: dict[str, Place] = field(default_factory=dict, compare=False)
+
+    def of(self, name: str | None) -> Place:
+        return self.fields.get(name or "", self.place)
+
+
+class Section(dict[str, Any]):
+    """A mapping that knows its lines."""
+
+    known: Iterable[str] = ()
+    """The fields that it may have, noted during validation for the sake of suggestions."""
+
+    def __init__(self, place: Place = NOWHERE, /, **fields: Any) -> None:
+        super().__init__(fields)
+        self.origin = Origin(place)
+
+    def put(self, key: str, value: Any, place: Place) -> None:
+        self[key] = value
+        self.origin.fields[key] = place
+
+    def take(self, other: "Section", keys: Iterable[str]) -> Self:
+        """Copy fields from another section, with their lines."""
+        for key in keys:
+            self.put(key, other[key], other.origin.of(key))
+        return self
+
+
+def as_document(value: Any, place: Place) -> Any:
+    """Nested dicts and lists as a document in which everything stands at one place."""
+    if isinstance(value, Mapping):
+        return Section(place, **{str(key): as_document(item, place) for key, item in value.items()})
+    if isinstance(value, list | tuple):
+        return [as_document(item, place) for item in value]
+    return str(value) if hasattr(value, "__fspath__") else value
+
+
+class Spec(BaseModel):
+    """A part of a job: typed, immutable, and aware of where it was written."""
+
+    model_config = ConfigDict(
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        defer_build=True,
+        extra="forbid",
+        frozen=True,
+        populate_by_name=True,
+        use_attribute_docstrings=True,
+    )
+
+    kind: ClassVar[str | None] = None
+    """What a document calls this class, under `type`, where several classes could stand."""
+    shorthand: ClassVar[str | None] = None
+    """The field that a bare value fills, as in `dropout: 0.3`."""
+
+    _origin: Origin = PrivateAttr(default_factory=Origin)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_origin(cls, data: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(data, dict | Spec) and cls.shorthand:
+            data = {cls.shorthand: data}
+        if not isinstance(data, Section):
+            return handler(data)
+        data.known = [info.alias or name for name, info in cls.model_fields.items()]
+        spec = handler({key: data[key] for key in data if not (cls.kind and key == "type")})
+        spec._origin = data.origin
+        return spec
+
+    def at(self, name: str | None = None) -> Place:
+        """Where a field was written, or else this spec itself."""
+        return self._origin.of(name)
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def document(self) -> Section:
+        """The fields that differ from their defaults, with their lines."""
+        section = Section(self.at(), **({"type": self.kind} if self.kind else {}))
+        for name, info in type(self).model_fields.items():
+            value, key = getattr(self, name), info.alias or name
+            if value != info.get_default(call_default_factory=True):
+                section.put(key, _plain(value, self.at(key)), self.at(key))
+        return section
+
+
+def _plain(value: Any, place: Place) -> Any:
+    if isinstance(value, Spec):
+        return value.document()
+    if isinstance(value, dict):
+        return Section(place, **{key: _plain(item, place) for key, item in value.items()})
+    return [_plain(item, place) for item in value] if isinstance(value, list | tuple) else value
+
+
+S = TypeVar("S", bound=Spec)
+
+
+def choose(kinds: Mapping[str, type[S]], data: Any) -> S | Any:
+    """Validate a section as the class that its `type` names. A bare word is a type alone."""
+    if isinstance(data, Spec):
+        return data
+    section = data if isinstance(data, Section) else Section(type=data)
+    kind = str(section.get("type", ""))
+    if kind not in kinds:
+        problem = f"has the unknown type '{kind}'" if kind else "needs a type"
+        raise ValueError(f"{problem}; {suggestion(kind, kinds) or 'see docs/layers.md'}")
+    return kinds[kind].model_validate(section)
+
+
+def validate(cls: type[S], document: Section) -> S:
+    """The spec that a document describes. Raises InputError with every fault in it."""
+    try:
+        return cls.model_validate(document)
+    except ValidationError as error:
+        faults = Faults()
+        for details in error.errors():
+            faults.add(_explain(details, document))
+        faults.raise_any()
+        raise
+
+
+def _explain(details: ErrorDetails, document: Section) -> InputError:
+    section, place, layer = document, document.origin.place, None
+    path: list[str] = []
+    node: Any = document
+    for step in details["loc"]:
+        if isinstance(node, Section) and isinstance(step, str):
+            section, place = node, node.origin.of(step)
+            path.append(step)
+            node = node.get(step)
+        elif isinstance(node, list) and isinstance(step, int) and step < len(node):
+            node = node[step]
+            if isinstance(node, Section):
+                place = node.origin.place
+                if path == ["layers"]:
+                    layer, path = str(node.get("name")), []
+    name = ".".join(path)
+
+    match details["type"]:
+        case "extra_forbidden":
+            fix = suggestion(path[-1], section.known)
+            return refusal("unknown-field", f"unknown field '{name}'", place, layer=layer, fix=fix)
+        case "missing":
+            name = ".".join(dict.fromkeys([*path, str(details["loc"][-1])]))
+            return refusal("missing-field", f"'{name}' is missing", place, layer=layer)
+        case "value_error":
+            message = f"{name} {details['ctx']['error']}".strip()
+        case "model_type" | "dict_type":
+            message = f"{name} should hold 'field: value' pairs, not {details['input']!r:.60}"
+        case _:
+            problem = details["msg"].removeprefix("Input ").removeprefix("Tuple ")
+            message = f"{name} {problem}, but is {details['input']!r:.60}"
+    return refusal("bad-value", message, place, layer=layer)

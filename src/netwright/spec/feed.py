@@ -1,0 +1,127 @@
+"""Where a net's data comes from, and what is done to it on the way in."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from netwright.spec.document import Spec
+from netwright.spec.types import (
+    Count,
+    Fraction,
+    Many,
+    Natural,
+    Pair,
+    Phase,
+    Shape,
+    either,
+    shape_text,
+)
+
+Statistic = Annotated[
+    float | tuple[float, ...] | str, either("a number, a number per channel, or a file")
+]
+StoreFormat = Literal["auto", "folder", "list", "idx", "csv", "numpy", "kvfile"]
+
+
+class Augment(Spec):
+    """Random changes, drawn for each picture. Edges that a shift uncovers are repeated."""
+
+    flip: bool = False
+    """Mirror left to right half of the time."""
+    shift: Natural = 0
+    """Move by up to this many pixels along each axis: padding, then a random crop."""
+    zoom: Annotated[float, Field(ge=1)] = 1.0
+    """Enlarge a random part by a factor between 1 and this."""
+    brightness: Fraction = 0.0
+    """Multiply all values by a factor within 1 ± this."""
+    contrast: Fraction = 0.0
+    """Scale the distance from the picture's mean by a factor within 1 ± this."""
+    saturation: Fraction = 0.0
+    """Scale the distance from grey by a factor within 1 ± this."""
+    hue: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    """Turn the colours by up to this share of a full circle."""
+
+
+class Feed(Spec):
+    """A source of batches. Each value reaches the net as `(x - mean) / std`."""
+
+    shorthand: ClassVar[str] = "source"
+    path_fields: ClassVar[tuple[str, ...]] = ("source", "labels", "root", "mean", "std")
+
+    source: str
+    """A file or folder, or a known data set such as `dataset:fashion-mnist/train`."""
+    format: StoreFormat = "auto"
+    """What the source is. `auto` tells from its suffix and content."""
+    labels: str | None = None
+    """The file of labels, for IDX and `.npy` sources."""
+    labelled: bool = True
+    """False if the records have no labels."""
+    separators: str | None = None
+    """For CSV: each of these characters ends a value. By default the file shows which it uses."""
+    root: str | None = None
+    """For a list: the folder that its paths start from."""
+    shape: Many[Count] | None = None
+    """Of one record, channels first. Pictures are resized to it. By default, the first record's."""
+    resize: Literal["stretch", "fill"] = "stretch"
+    """How a picture gets that shape: `fill` keeps its aspect and cuts off what overhangs."""
+    channel_order: Literal["rgb", "bgr"] = "rgb"
+    """The order in which the net gets the channels of a picture file."""
+    mean: Statistic = 0.0
+    """A number, one per channel, or a file from `netwright data mean`. Pixels run to 255."""
+    std: Statistic = 1.0
+    """In the same forms as `mean`."""
+    crop: Pair[Count] | None = None
+    """Cut to this size: at a random place in training, otherwise at the centre."""
+    augment: Augment | None = None
+    """Written directly under `data`, it applies to training alone."""
+    batch: Count = 64
+    """Records per forward pass."""
+    shuffle: bool | None = None
+    """A new order on each pass over the data. By default, only in training."""
+    random_skip: Natural = 0
+    """Start up to this many records in."""
+    name: str = "data"
+    """The name by which layers read the values."""
+    label_name: str = "label"
+    """The name by which layers read the labels."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if 0 in (self.std if isinstance(self.std, tuple) else (self.std,)):
+            raise ValueError("has a std of 0, and values are divided by it")
+        if self.shape is None:
+            return self
+        record = f"records of shape {shape_text(self.shape)}"
+        if (self.crop or self.augment) and len(self.shape) != 3:
+            raise ValueError(f"cannot crop or augment {record}: pictures have three axes")
+        if self.crop and (self.crop[0] > self.shape[1] or self.crop[1] > self.shape[2]):
+            raise ValueError(f"cannot crop {shape_text(self.crop)} out of {record}")
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if isinstance(values, tuple) and len(values) not in (1, *self.shape[:1]):
+                raise ValueError(f"has a {name} of {len(values)} values for {record}")
+        return self
+
+    @property
+    def record_shape(self) -> Shape:
+        assert self.shape is not None, "the shape is filled in when a job is opened"
+        return self.shape
+
+    def output_shapes(self) -> dict[str, Shape]:
+        record = (self.record_shape[0], *self.crop) if self.crop else self.record_shape
+        labels = {self.label_name: (self.batch,)} if self.labelled else {}
+        return {self.name: (self.batch, *record), **labels}
+
+
+class Data(Spec):
+    """The feeds of each phase. A feed's fields that stand directly under `data` apply to all."""
+
+    train: Many[Feed] = ()
+    """What the net learns from: a path, a feed, or a list of feeds that run side by side."""
+    val: Many[Feed] = ()
+    """What `solver.validation` measures."""
+    test: Many[Feed] = ()
+    """What `solver.test` and `netwright test` measure."""
+
+    def of(self, phase: Phase) -> tuple[Feed, ...]:
+        feeds: tuple[Feed, ...] = getattr(self, phase)
+        return feeds

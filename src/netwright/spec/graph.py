@@ -1,0 +1,241 @@
+"""The net of one phase: layers joined by their values, with every shape worked out."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from netwright.spec.feed import Feed
+from netwright.spec.findings import Faults, InputError, refusal, suggestion
+from netwright.spec.job import Job
+from netwright.spec.layers import Layer
+from netwright.spec.layers.scoring import Score
+from netwright.spec.params import Param, Slot
+from netwright.spec.types import Phase, Shape, shape_text
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor that flows through the net. A name that is written twice names two values."""
+
+    name: str
+    shape: Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """A stored tensor, named `<layer>.<role>` after the layer that owns it."""
+
+    layer: Layer
+    role: str
+    slot: Slot
+    settings: Param
+
+    @property
+    def name(self) -> str:
+        return f"{self.layer.name}.{self.role}"
+
+    @property
+    def shape(self) -> Shape:
+        return self.slot.shape
+
+    @property
+    def trainable(self) -> bool:
+        return self.slot.learned and self.settings.lr_scale > 0
+
+    @property
+    def decay_scale(self) -> float:
+        stated = self.settings.decay_scale
+        return float(self.slot.decays) if stated is None else stated
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A layer in its place."""
+
+    layer: Layer
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    slots: dict[str, Slot]
+    params: dict[str, str]
+    """The name of the parameter that fills each slot."""
+
+    @property
+    def is_score(self) -> bool:
+        """Whether it judges the net, as a loss or an accuracy does, instead of being part of it."""
+        return isinstance(self.layer, Score) or self._is_loss
+
+    @property
+    def loss_weight(self) -> float:
+        stated = self.layer.loss_weight if self.outputs else None
+        return float(self._is_loss) if stated is None else stated
+
+    @property
+    def _is_loss(self) -> bool:
+        return bool(self.outputs) and self.layer.is_loss(self.outputs[0].shape)
+
+
+class Graph:
+    """Built from a job. Raises InputError with every layer that does not fit."""
+
+    def __init__(self, job: Job, phase: Phase) -> None:
+        self.job, self.phase = job, phase
+        self.nodes: list[Node] = []
+        self.parameters: dict[str, Parameter] = {}
+        self.sources: dict[Value, Feed | None] = {}
+        """The values that no layer makes, each with the feed that can supply it."""
+        self._versions: dict[str, list[Value]] = {}
+
+        faults = Faults()
+        for name, shape in job.inputs.items():
+            self.sources[self._define(name, shape)] = None
+        for feed in job.feeds(phase):
+            for name, shape in feed.output_shapes().items():
+                if name in self._versions:
+                    fix = "give each feed its own name and label_name"
+                    message = f"two inputs of the {phase} net are named '{name}'"
+                    faults.add(refusal("duplicate-name", message, feed.at(), fix=fix))
+                self.sources[self._define(name, shape)] = feed
+        self._add_layers([layer for layer in job.layers if phase in layer.phases], faults)
+        faults.raise_any()
+        self._share_parameters(faults)
+        faults.raise_any()
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: values[-1].shape for name, values in self._versions.items()}
+
+    def fed(self, name: str) -> Value:
+        """The value that a name means when it is fed: the first that carries it."""
+        return self._named(name)[0]
+
+    def asked(self, name: str) -> Value:
+        """The value that a name means when it is asked for: the last that carries it."""
+        return self._named(name)[-1]
+
+    def between(
+        self, fed: Collection[Value], asked: Iterable[Value]
+    ) -> tuple[list[Node], list[Value]]:
+        """The nodes that lead to the asked values, and the sources they need beyond those fed."""
+        wanted, nodes = set(asked).difference(fed), []
+        for node in reversed(self.nodes):
+            if not wanted.isdisjoint(node.outputs):
+                nodes.append(node)
+                wanted.update(value for value in node.inputs if value not in fed)
+        return nodes[::-1], [value for value in self.sources if value in wanted]
+
+    def ends(self, *, scores: bool) -> list[Value]:
+        """The values that nothing reads; without `scores`, as if losses and accuracies were cut."""
+        nodes = [n for n in self.nodes if n.outputs and (scores or not n.is_score)]
+        read = {value for node in nodes for value in node.inputs}
+        return [value for node in nodes for value in node.outputs if value not in read]
+
+    def check_shapes(self, nodes: Iterable[Node], fed: Mapping[Value, Shape]) -> None:
+        """Refuse fed shapes that the layers, or their weights, do not allow."""
+        shapes = dict(fed)
+        for node in nodes:
+            inputs = [shapes.get(value, value.shape) for value in node.inputs]
+            outputs, slots = _infer(node.layer, inputs)
+            for role, slot in slots.items():
+                if slot.shape != node.slots[role].shape:
+                    raise node.layer.misfit(
+                        f"its {role} was made for an input of {shape_text(node.inputs[0].shape)} "
+                        f"and does not fit one of {shape_text(inputs[0])}"
+                    )
+            for value, shape in zip(node.outputs, outputs, strict=True):
+                shapes.setdefault(value, shape)
+
+    def _named(self, name: str) -> list[Value]:
+        if name not in self._versions:
+            message = f"the {self.phase} net has no value named '{name}'"
+            fix = suggestion(name, self._versions)
+            raise refusal("unknown-name", message, self.job.at(), fix=fix)
+        return self._versions[name]
+
+    def _define(self, name: str, shape: Shape) -> Value:
+        self._versions.setdefault(name, []).append(value := Value(name, shape))
+        return value
+
+    def _add_layers(self, layers: Sequence[Layer], faults: Faults) -> None:
+        seen: set[str] = set()
+        lost: set[str] = set()  # outputs of faulty layers: their readers are not blamed as well
+        for layer in layers:
+            try:
+                if layer.name in seen:
+                    raise layer.fault("duplicate-name", "another layer has this name", "name")
+                seen.add(layer.name)
+                if lost.isdisjoint(layer.inputs):
+                    self._add(layer)
+                    continue
+            except InputError as error:
+                faults.add(error)
+            lost.update(layer.output_names)
+
+    def _add(self, layer: Layer) -> None:
+        for name in layer.inputs:
+            if name not in self._versions:
+                raise self._unknown_input(layer, name)
+        for name in layer.output_names:
+            if name in self._versions and name not in layer.inputs:
+                message = f"its output '{name}' has the name of an earlier value"
+                raise layer.fault("duplicate-name", message, "name")
+        inputs = tuple(self._versions[name][-1] for name in layer.inputs)
+        shapes, slots = _infer(layer, [value.shape for value in inputs])
+
+        params = {}
+        for role, settings in layer.settings_for(list(slots)).items():
+            parameter = Parameter(layer, role, slots[role], settings)
+            params[role] = settings.share or parameter.name
+            if not settings.share:
+                self.parameters[parameter.name] = parameter
+        outputs = tuple(map(self._define, layer.output_names, shapes))
+        self.nodes.append(Node(layer, inputs, outputs, slots, params))
+
+    def _unknown_input(self, layer: Layer, name: str) -> InputError:
+        makers = [other for other in self.job.layers if name in other.output_names]
+        fix = None
+        if not makers:
+            message, fix = f"its input '{name}' does not exist", suggestion(name, self._versions)
+        elif any(self.phase in maker.phases for maker in makers):
+            message = f"its input '{name}' is made later, so the layers form a cycle"
+        else:
+            message = f"its input '{name}' is not part of the {self.phase} net"
+        return layer.fault("unknown-name", message, "from", fix=fix)
+
+    def _share_parameters(self, faults: Faults) -> None:
+        layers = {layer.name: layer for layer in self.job.layers}
+        for node in self.nodes:
+            for role, name in node.params.items():
+                slot = node.slots[role]
+                owner_name, _, owner_role = name.rpartition(".")
+                owner = layers.get(owner_name)
+                if name not in self.parameters and owner and self.phase not in owner.phases:
+                    settings = owner.params.get(owner_role, Param())
+                    self.parameters[name] = Parameter(owner, owner_role, slot, settings)
+
+                if name not in self.parameters:
+                    message = f"its {role} shares '{name}', which no layer owns"
+                    fix = suggestion(name, self.parameters)
+                    faults.add(node.layer.fault("unknown-name", message, "params", fix=fix))
+                elif as_matrix(owned := self.parameters[name].shape) != as_matrix(slot.shape):
+                    message = (
+                        f"its {role} is {shape_text(slot.shape)}, so it cannot share "
+                        f"'{name}', which is {shape_text(owned)}"
+                    )
+                    faults.add(node.layer.misfit(message, "params"))
+
+
+def as_matrix(shape: Shape) -> tuple[int, int]:
+    """Rows and columns of a tensor whose axes after the first are folded into one."""
+    return math.prod(shape[:1]), math.prod(shape[1:])
+
+
+def _infer(layer: Layer, inputs: Sequence[Shape]) -> tuple[list[Shape], dict[str, Slot]]:
+    fewest, most = layer.arity
+    if not fewest <= len(inputs) <= most:
+        wanted = f"{fewest}" if fewest == most else f"at least {fewest}"
+        raise layer.misfit(f"it takes {wanted} input(s), but has {len(inputs)}", "from")
+    shapes = layer.shapes(inputs)
+    if len(shapes) != len(layer.output_names):
+        message = f"it has {len(shapes)} output(s), but names {len(layer.output_names)}"
+        raise layer.misfit(message, "outputs")
+    return shapes, layer.slots(inputs)

@@ -1,0 +1,97 @@
+"""The job: everything a file says about a net, its data and its training."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field
+
+from netwright.spec.document import Spec, choose
+from netwright.spec.feed import Data, Feed
+from netwright.spec.findings import refusal, suggestion
+from netwright.spec.layers import KINDS, Layer
+from netwright.spec.solver import Solver
+from netwright.spec.types import PHASES, Count, Many, Natural, Phase, Shape, shape_text
+
+FORMAT_VERSION: Literal[1] = 1
+
+
+class Cluster(Spec):
+    """The machines that the job was written for. It trains on one worker whatever they are."""
+
+    gpus: Many[Natural] = ()
+    """The CUDA devices to prefer when the device is `auto`."""
+    workers: Count = 1
+    """Workers that share each batch."""
+    groups: Count = 1
+    """Groups of workers that each train a replica."""
+    servers: Count = 1
+    """Servers that share the updater's state."""
+    server_groups: Count = 1
+    """Groups of servers that each hold all parameters."""
+    sync_every: Count = 1
+    """Steps between exchanges among the groups."""
+
+
+class Job(Spec):
+    """A net with its data and its training."""
+
+    netwright: Literal[1] = FORMAT_VERSION
+    """The version of this file format."""
+    name: str = "job"
+    """Names the run folder. By default, the file's name."""
+    classes: tuple[str, ...] = ()
+    """The name of each label. By default, those that the training data gives."""
+    inputs: dict[str, tuple[Count, ...]] = Field(default_factory=dict)
+    """Values that the caller feeds, with their shapes, batch first: for a net without `data`."""
+    data: Data = Field(default_factory=Data)
+    """The feeds."""
+    layers: Annotated[
+        tuple[Annotated[Layer, BeforeValidator(partial(choose, KINDS))], ...], Field(min_length=1)
+    ]
+    """The layers, in the order in which they run."""
+    solver: Solver = Field(default_factory=Solver)
+    """The training."""
+    cluster: Cluster = Field(default_factory=Cluster)
+    """Devices and workers."""
+    weights: Many[str] = ()
+    """Files to start from; later ones win. `--weights` replaces them."""
+    fine_tune: bool = False
+    """Ignore the step counter in those files, and start afresh where a shape has changed."""
+    path_map: dict[str, str] = Field(default_factory=dict)
+    """Path prefixes to replace, as `--map OLD=NEW` does."""
+
+    def feeds(self, phase: Phase) -> tuple[Feed, ...]:
+        """A phase's feeds. One without any borrows another's, so that its net has shapes."""
+        if own := self.data.of(phase):
+            return own
+        borrowed = self.data.test or self.data.val or self.data.train
+        return tuple(feed.but(augment=None, shuffle=None) for feed in borrowed)
+
+    def with_feeds(self, change: Callable[[Feed], Feed]) -> Self:
+        feeds = {phase: tuple(map(change, self.data.of(phase))) for phase in PHASES}
+        return self.but(data=self.data.but(**feeds))
+
+    def with_shapes(self, shapes: Mapping[str, Shape], phase: Phase) -> Self:
+        """Override the shapes of inputs and feeds. Other phases keep their batch size."""
+        feeds = self.feeds(phase)
+        known = [*self.inputs, *(name for feed in feeds for name in (feed.name, feed.label_name))]
+        for name, shape in shapes.items():
+            if name not in known:
+                message = f"a shape is given for '{name}', which is no input of the net"
+                raise refusal("unknown-name", message, self.at(), fix=suggestion(name, known))
+            if not shape or min(shape) < 1:
+                message = f"the shape given for '{name}' is {shape_text(shape)}"
+                raise refusal("bad-value", message, fix="give positive sizes, the batch first")
+
+        def resized(feed: Feed) -> Feed:
+            if feed.name not in shapes:
+                return feed
+            batch, record = shapes[feed.name][0], shapes[feed.name][1:]
+            if feed.shape is None or record != feed.output_shapes()[feed.name][1:]:
+                feed = feed.but(shape=record, crop=None)
+            own = any(feed.at() == other.at() and feed.source == other.source for other in feeds)
+            return feed.but(batch=batch) if own else feed
+
+        inputs = {name: shapes.get(name, shape) for name, shape in self.inputs.items()}
+        return self.with_feeds(resized).but(inputs=inputs)

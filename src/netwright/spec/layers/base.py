@@ -1,0 +1,99 @@
+"""What all layers have in common."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from netwright.spec.document import Spec
+from netwright.spec.findings import InputError, refusal, suggestion
+from netwright.spec.params import Param, Slot
+from netwright.spec.types import PHASES, Many, Phase, Shape, shape_text
+
+KINDS: dict[str, type["Layer"]] = {}
+"""Every subclass of Layer that states a `kind`."""
+
+
+class Layer(Spec):
+    """The options of every layer."""
+
+    kind: ClassVar[str]
+    arity: ClassVar[tuple[int, float]] = (1, 1)
+    """The fewest and the most inputs."""
+
+    name: str
+    """By default its type with a number: `conv1`, `conv2`."""
+    inputs: Many[str] = Field(default=(), alias="from")
+    """The values that it reads. By default, the output of the layer before."""
+    outputs: Many[str] = ()
+    """The names of its outputs. By default, its own name."""
+    phases: Many[Phase] = PHASES
+    """The nets that it is part of."""
+    params: dict[str, Param] = Field(default_factory=dict)
+    """Settings for its tensors, by their role or their position."""
+    loss_weight: float | None = None
+    """The sum of its first output, times this, is added to the loss. 1 for losses, otherwise 0."""
+    partition: Literal["sample", "feature"] = "sample"
+    """How several workers would divide it. It has no effect on one worker."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        if "kind" in vars(cls):
+            KINDS[cls.kind] = cls
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        """The shape of each output. Raises InputError for inputs that do not fit."""
+        return [inputs[0]]
+
+    def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
+        """The tensors that it stores, by role."""
+        return {}
+
+    def multiply_adds(self, inputs: Sequence[Shape]) -> int:
+        """Those of its matrix products, in one forward pass."""
+        return 0
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return self.outputs or (self.name,)
+
+    def is_loss(self, output: Shape) -> bool:
+        """Whether a first output of this shape counts in the loss when `loss_weight` is unset."""
+        return False
+
+    def settings_for(self, roles: Sequence[str]) -> dict[str, Param]:
+        settings = dict.fromkeys(roles, Param())
+        by_position = {str(position): role for position, role in enumerate(roles)}
+        for key, param in self.params.items():
+            role = by_position.get(key, key)
+            if role not in settings:
+                message = f"it has no tensor '{key}'"
+                raise self.fault("unknown-name", message, "params", fix=suggestion(key, roles))
+            settings[role] = param
+        return settings
+
+    def fault(
+        self, code: str, message: str, field: str | None = None, *, fix: str | None = None
+    ) -> InputError:
+        return refusal(code, message, self.at(field), layer=self.name, fix=fix)
+
+    def misfit(self, message: str, field: str | None = None) -> InputError:
+        return self.fault("shape-mismatch", message, field)
+
+    def pictures(self, shape: Shape) -> tuple[int, int, int, int]:
+        """An input as batch, channels, height and width."""
+        if len(shape) != 4:
+            raise self.misfit(f"it needs an input of N x C x H x W, but gets {shape_text(shape)}")
+        return shape[0], shape[1], shape[2], shape[3]
+
+    def samples(self, shape: Shape) -> tuple[int, int]:
+        """An input as its batch size and the number of values in each sample."""
+        if not shape:
+            raise self.misfit("it needs a batch, but gets a scalar")
+        return shape[0], math.prod(shape[1:])
+
+    def axis_of(self, shape: Shape, axis: int) -> int:
+        if not -len(shape) <= axis < len(shape):
+            raise self.misfit(f"its input of {shape_text(shape)} has no axis {axis}", "axis")
+        return axis % len(shape)

@@ -1,0 +1,53 @@
+"""Layers that draw random numbers."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from netwright.spec.layers.base import Layer
+from netwright.spec.types import Count, Pair, Shape, shape_text
+
+
+class Dropout(Layer):
+    """In training, zeroes each value with probability `ratio` and divides the rest by 1 - ratio."""
+
+    kind = "dropout"
+    shorthand = "ratio"
+
+    ratio: Annotated[float, Field(ge=0, lt=1)] = 0.5
+
+
+class Crop(Layer):
+    """Cuts each picture to a size: in training at a place of its own, otherwise at `anchor`."""
+
+    kind = "crop"
+    shorthand = "size"
+
+    size: Pair[Count] | None = None
+    """By default, the whole picture."""
+    flip: bool = False
+    """In training, also mirror half of the pictures."""
+    anchor: Literal["centre", "top_left"] = "centre"
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        batch, channels, height, width = self.pictures(inputs[0])
+        size = self.size or (height, width)
+        if size[0] > height or size[1] > width:
+            message = f"it cannot cut {shape_text(size)} out of {shape_text(inputs[0])}"
+            raise self.misfit(message, "size")
+        return [(batch, channels, *size)]
+
+
+class Noise(Layer):
+    """Uniform numbers from 0 to 1. It has no input."""
+
+    kind = "noise"
+    shorthand = "shape"
+    arity = (0, 0)
+
+    shape: Annotated[tuple[Count, ...], Field(min_length=1)]
+    """The batch size first."""
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        return [self.shape]

@@ -1,0 +1,81 @@
+"""How a layer's stored tensors start, learn and are shared."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from netwright.spec.document import Spec
+from netwright.spec.types import Array, NonNegative, Shape
+
+
+class Init(Spec):
+    """Starting values: `value * draw / sqrt(fan)`. A bare number is a constant."""
+
+    shorthand: ClassVar[str] = "value"
+
+    type: Literal["constant", "normal", "uniform"] = "constant"
+    """What is drawn: 1, a normal number, or a uniform one."""
+    value: float = 1.0
+    """The factor on the draw."""
+    mean: float = 0.0
+    """Of a normal draw."""
+    std: NonNegative = 1.0
+    """Of a normal draw."""
+    low: float = -1.0
+    """Of a uniform draw."""
+    high: float = 1.0
+    """Of a uniform draw."""
+    fan: Literal["none", "columns", "rows_and_columns"] = "none"
+    """1, or a count on the tensor seen as a matrix whose rows are its first axis. Unless a dense
+    layer is transposed, the columns are its fan-in."""
+
+    def draw(self, shape: Shape, random: np.random.Generator) -> Array:
+        if self.type == "constant":
+            values = np.ones(shape, np.float32)
+        elif self.type == "normal":
+            values = random.standard_normal(shape, np.float32) * self.std + self.mean
+        else:
+            values = random.random(shape, np.float32) * (self.high - self.low) + self.low
+        rows, columns = math.prod(shape[:1]), math.prod(shape[1:])
+        fan = {"none": 1, "columns": columns, "rows_and_columns": rows + columns}[self.fan]
+        values *= self.value / math.sqrt(fan)
+        return values
+
+
+class Param(Spec):
+    """Settings for one of a layer's tensors, under `params: {weight: ..., bias: ...}`."""
+
+    init: Init | None = None
+    """Its starting values, if not the layer's usual ones."""
+    lr_scale: NonNegative = 1.0
+    """The factor on the learning rate. 0 freezes the tensor."""
+    decay_scale: NonNegative | None = None
+    """The factor on weight decay: by default 1 for filters and matrices, 0 for the rest."""
+    share: str | None = None
+    """Use this tensor of another layer, such as `encode.weight`, with its settings."""
+    stored_as: str | None = None
+    """Its name in another framework's weight files."""
+    pretrained: bool = False
+    """Refuse to train unless a weights file supplies it."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A tensor that a layer needs."""
+
+    shape: Shape
+    init: Init | Array
+    """How it starts unless the job says otherwise."""
+    learned: bool = True
+    """False for running statistics, which the layer keeps up itself."""
+    decays: bool = False
+
+
+def constant(shape: Shape, value: float, *, learned: bool = True) -> Slot:
+    return Slot(shape, Init(value=value), learned)
+
+
+def matrix(shape: Shape, std: float) -> Slot:
+    return Slot(shape, Init(type="normal", std=std), decays=True)

@@ -1,0 +1,110 @@
+"""Learning-rate schedules. In the formulas `t` counts steps from the end of the warm-up."""
+
+import math
+from typing import ClassVar, Self
+
+from pydantic import model_validator
+
+from netwright.spec.document import Spec
+from netwright.spec.types import Count, Many, Natural, NonNegative
+
+
+class Schedule(Spec):
+    kind: ClassVar[str]
+    needs_length: ClassVar[bool] = False
+
+    def rate(self, lr: float, t: int, length: int) -> float:
+        """The rate at step `t` of `length`, where `lr` is the solver's."""
+        raise NotImplementedError
+
+
+class Constant(Schedule):
+    """`lr` throughout."""
+
+    kind = "constant"
+
+    def rate(self, lr: float, t: int, length: int) -> float:
+        return lr
+
+
+class Cosine(Schedule):
+    """From `lr` down to `final_lr` at the job's last step, along half a cosine wave."""
+
+    kind = "cosine"
+    needs_length = True
+
+    final_lr: NonNegative = 0.0
+
+    def rate(self, lr: float, t: int, length: int) -> float:
+        progress = min(t / max(length, 1), 1)
+        return self.final_lr + (lr - self.final_lr) * (1 + math.cos(math.pi * progress)) / 2
+
+
+class Linear(Schedule):
+    """From `lr` to `final_lr` in a straight line, reached after `over` steps and then kept."""
+
+    kind = "linear"
+
+    final_lr: NonNegative = 0.0
+    over: Count
+
+    def rate(self, lr: float, t: int, length: int) -> float:
+        return lr + (self.final_lr - lr) * min(t / self.over, 1)
+
+
+class Step(Schedule):
+    """`lr * gamma ^ floor(t / every)`."""
+
+    kind = "step"
+
+    gamma: NonNegative = 0.1
+    every: Count
+
+    def rate(self, lr: float, t: int, length: int) -> float:
+        return lr * self.gamma ** (t // self.every)
+
+
+class Exponential(Schedule):
+    """`lr * gamma ^ (t / every)`."""
+
+    kind = "exponential"
+
+    gamma: NonNegative
+    every: Count = 1
+
+    def rate(self, lr: float, t: int, length: int) -> float:
+        return lr * math.pow(self.gamma, t / self.every)
+
+
+class Inverse(Schedule):
+    """`lr / (1 + gamma * t) ^ power`."""
+
+    kind = "inverse"
+
+    gamma: NonNegative
+    power: float = 1.0
+
+    def rate(self, lr: float, t: int, length: int) -> float:
+        return lr * math.pow(1 + self.gamma * t, -self.power)
+
+
+class Piecewise(Schedule):
+    """`lr * factors[i]` for the last `i` with `steps[i] <= t`, and `lr` before the first."""
+
+    kind = "piecewise"
+
+    steps: Many[Natural]
+    factors: Many[NonNegative]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.steps) != len(self.factors):
+            raise ValueError(f"has {len(self.steps)} steps but {len(self.factors)} factors")
+        return self
+
+    def rate(self, lr: float, t: int, length: int) -> float:
+        reached = [f for step, f in zip(self.steps, self.factors, strict=True) if step <= t]
+        return lr * (reached[-1] if reached else 1)
+
+
+SCHEDULES = {schedule.kind: schedule for schedule in Schedule.__subclasses__()}

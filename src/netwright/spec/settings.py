@@ -1,0 +1,82 @@
+"""Settings: `KEY=VALUE` changes to any field of a job, whichever dialect it came from."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from netwright.spec.document import Section, as_document, validate
+from netwright.spec.findings import Place, refusal, suggestion
+from netwright.spec.job import Job
+from netwright.spec.types import PHASES
+
+_RIVALS = {"solver.steps": "epochs", "solver.epochs": "steps"}
+
+
+def apply_settings(job: Job, settings: Mapping[str, Any]) -> Job:
+    """Keys are paths such as `solver.lr`, `data.train.batch` or `layers.conv1.filters`."""
+    if not settings:
+        return job
+    document = job.document()
+    for key, value in settings.items():
+        place = Place(f"--set {key}")
+        for section, path in _targets(document, key, place):
+            _assign(section, path, value, place)
+        if key in _RIVALS and value is not None:
+            document["solver"].pop(_RIVALS[key], None)
+    return validate(Job, document)
+
+
+def _targets(document: Section, key: str, place: Place) -> Iterator[tuple[Section, list[str]]]:
+    """The sections that a key reaches into, each with the rest of the key's path."""
+    match key.split("."):
+        case ["layers", _, *_]:
+            # Names may hold dots themselves, and layers of different phases may share a name.
+            rest = key.removeprefix("layers.")
+            names = [layer["name"] for layer in document["layers"]]
+            name = max((n for n in names if rest.startswith(f"{n}.")), key=len, default=None)
+            if name is None:
+                wanted = rest.rsplit(".", 1)[0]
+                message = f"expected layers.NAME.FIELD, and no layer is named '{wanted}'"
+                raise refusal("unknown-name", message, place, fix=suggestion(wanted, names))
+            path = rest.removeprefix(f"{name}.").split(".")
+            yield from ((layer, path) for layer in document["layers"] if layer["name"] == name)
+        case ["data", phase, *path] if phase in PHASES and path:
+            data = document.setdefault("data", Section(place))
+            if not data.get(phase):
+                data[phase] = [_new_feed(data, place)]
+            yield from ((feed, path) for feed in _feeds(data, phase))
+        case ["data", *path] if path and path[0] not in PHASES:
+            phases = ["train"] if path[0] == "augment" else PHASES
+            feeds = [feed for phase in phases for feed in _feeds(document.get("data", {}), phase)]
+            if not feeds:
+                fix = "set data.train.source first"
+                raise refusal("unknown-name", "the job has no data to change", place, fix=fix)
+            yield from ((feed, path) for feed in feeds)
+        case path:
+            yield document, path
+
+
+def _feeds(data: dict[str, Any], phase: str) -> list[Section]:
+    """A phase's feeds as sections, even if an earlier setting gave them in a short form."""
+    feeds = data.get(phase) or []
+    feeds = feeds if isinstance(feeds, list) else [feeds]
+    data[phase] = [feed if isinstance(feed, Section) else Section(source=feed) for feed in feeds]
+    return list(data[phase])
+
+
+def _new_feed(data: Section, place: Place) -> Section:
+    """A phase that gets its first feed from settings prepares its data as the other phases do."""
+    feed = Section(place)
+    for other in (feed for phase in PHASES for feed in _feeds(data, phase)[:1]):
+        own = {"source", "labels", "augment", "shuffle", "random_skip"}
+        feed.take(other, other.keys() - own)
+    return feed
+
+
+def _assign(section: Section, path: list[str], value: Any, place: Place) -> None:
+    for step in path[:-1]:
+        if not isinstance(section.get(step), Section):
+            # `solver.schedule=step` leaves a bare word, which `solver.schedule.every=5` extends.
+            kind = {"type": section[step]} if isinstance(section.get(step), str) else {}
+            section.put(step, Section(place, **kind), place)
+        section = section[step]
+    section.put(path[-1], as_document(value, place), place)

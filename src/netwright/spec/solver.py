@@ -1,0 +1,111 @@
+"""How a job trains: the update rule, its length, and what happens along the way."""
+
+from functools import partial
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from netwright.spec.document import Spec, choose
+from netwright.spec.schedules import SCHEDULES, Constant, Schedule
+from netwright.spec.types import Count, Fraction, Natural, NonNegative, Positive, either
+
+Optimizer = Literal["sgd", "nag", "adagrad", "rmsprop", "adadelta", "adam", "adamw", "adamax"]
+Span = Annotated[
+    Natural | Annotated[str, Field(pattern=r"^\d+(\.\d+)? ?epochs?$")],
+    either("a number of steps, or of epochs as in '2 epochs'"),
+]
+
+
+class Cadence(Spec):
+    """When something happens: at step `after`, and then `every` so often."""
+
+    shorthand: ClassVar[str] = "every"
+
+    every: Span = 0
+    """Steps, or epochs as in `1 epoch`. 0 is never."""
+    after: Natural | None = None
+    """The first step at which it happens; by default, `every`."""
+
+
+class Evaluation(Cadence):
+    """When the net is measured, and on how much data. A test also follows the last step."""
+
+    batches: Count | None = None
+    """Read this many batches, going on where the last time ended. By default, all records once."""
+
+
+class Checkpoints(Cadence):
+    """When checkpoints are saved. Those of this cadence stay; of all others, the newest two."""
+
+    minutes: Positive | None = 10.0
+    """Also save one whenever this much time has passed since the last."""
+
+
+class Solver(Spec):
+    """The update rule and the course of the run."""
+
+    optimizer: Optimizer = "sgd"
+    """The update rule. `nag` is Nesterov's momentum."""
+    lr: NonNegative = 0.01
+    """The learning rate, before the schedule."""
+    schedule: Annotated[Schedule, BeforeValidator(partial(choose, SCHEDULES))] = Field(
+        default_factory=Constant
+    )
+    """How the rate changes: a name such as `cosine`, or `{type: step, every: 1000}`."""
+    warmup: Span = 0
+    """Raise the rate in a straight line to `lr` over this long, before the schedule starts."""
+    epochs: Positive | None = None
+    """How many times to pass over the training data."""
+    steps: Natural | None = None
+    """The step at which training ends, in place of `epochs`."""
+    first_step: Natural | None = None
+    """The step to start at. By default 0, or the step of a checkpoint given as the weights."""
+    accumulate: Count = 1
+    """Batches per step; their gradients are averaged."""
+    seed: Natural = 0
+    """Decides starting values, the order of the data, augmentation and dropout."""
+
+    weight_decay: NonNegative = 0.0
+    """Adds this times the weight to its gradient; `adamw` shrinks the weight directly."""
+    momentum: NonNegative = 0.0
+    """For `sgd` and `nag`."""
+    rate_in_velocity: bool = False
+    """Multiply by the rate before the momentum, not after. It matters once the rate changes."""
+    beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """The memory of the gradient's average, for `adam`, `adamw` and `adamax`."""
+    beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    """The memory of the gradient's size, for the same three."""
+    bias_correction: bool = True
+    """Make up for those two averages starting at 0."""
+    rho: Fraction = 0.9
+    """The memory of the squared gradient, for `rmsprop` and `adadelta`."""
+    epsilon: NonNegative = 1e-8
+    """Keeps the divisors of the adaptive rules above 0."""
+    epsilon_under_root: bool = False
+    """Divide by `sqrt(v + epsilon)` instead of `sqrt(v) + epsilon`."""
+    clip_values: tuple[float, float] | None = None
+    """Clamp each element of the gradient to this range."""
+    clip_norm: Positive | None = None
+    """Scale all gradients down together where their joint L2 norm exceeds this."""
+    shared_gradients: Literal["sum", "mean"] = "sum"
+    """How a shared tensor's gradients from its layers are joined."""
+
+    log: Cadence = Field(default_factory=lambda: Cadence(every=50))
+    """When the mean loss since the last time is written to `metrics.jsonl`."""
+    test: Evaluation = Field(default_factory=Evaluation)
+    """When to measure on `data.test`."""
+    validation: Evaluation = Field(default_factory=Evaluation)
+    """When to measure on `data.val`."""
+    checkpoint: Checkpoints = Field(default_factory=Checkpoints)
+    """When to save a checkpoint. The last step, Ctrl-C and SIGTERM always save one."""
+    keep_best: bool = True
+    """Keep the weights with the best accuracy, or else loss, as `best.safetensors`: by the
+    validation where there is one, otherwise by the test."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.epochs is not None and self.steps is not None:
+            raise ValueError("has both 'epochs' and 'steps'; keep one")
+        if self.clip_values and self.clip_values[0] >= self.clip_values[1]:
+            raise ValueError("needs clip_values as [low, high], with low below high")
+        return self

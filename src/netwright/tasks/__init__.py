@@ -1,0 +1,1 @@
+"""From a net's outputs to answers and scores."""
