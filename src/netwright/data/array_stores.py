@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from netwright.data.store import Store
 from netwright.formats import idx
 from netwright.formats.files import damaged, read_bytes, reading, require
 from netwright.formats.table import read_table
-from netwright.data.store import Store
 from netwright.spec.feed import Feed
 from netwright.spec.findings import Place, refusal
 from netwright.spec.types import Array, Arrays, Shape, shape_text

@@ -54,7 +54,9 @@ class Loader:
         """The batch that starts at a position, cut short at `end`. Those after it are begun."""
         size = self.feed.batch
         stop = position + (_AHEAD + 1) * size if end is None else end
-        spans = [(start, min(start + size, stop)) for start in range(position, stop, size)[: _AHEAD + 1]]
+        spans = [
+            (start, min(start + size, stop)) for start in range(position, stop, size)[: _AHEAD + 1]
+        ]
         begun, self._ahead = self._ahead, {}
         for span in spans:
             self._ahead[span] = begun.pop(span, None) or self._pool.submit(self.batch, *span)
@@ -63,7 +65,9 @@ class Loader:
         return self._ahead.pop(spans[0]).result()
 
     def batch(self, start: int, stop: int) -> Batch:
-        epochs, indices = np.divmod(np.arange(start, stop) + self._skip % len(self.store), len(self.store))
+        epochs, indices = np.divmod(
+            np.arange(start, stop) + self._skip % len(self.store), len(self.store)
+        )
         if self._shuffles:
             for epoch in np.unique(epochs).tolist():
                 order = _order(self._seed, epoch, len(self.store))

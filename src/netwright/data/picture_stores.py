@@ -131,7 +131,11 @@ def list_entries(path: Path, *, labelled: bool) -> list[Entry]:
     """Lines of `path label`. Those that start with `#` are comments."""
     entries: list[Entry] = []
     for number, line in read_lines(path):
-        if line.startswith("#") or not line.strip(",;") or (not entries and _HEADER.fullmatch(line)):
+        if (
+            line.startswith("#")
+            or not line.strip(",;")
+            or (not entries and _HEADER.fullmatch(line))
+        ):
             continue
         match = next(filter(None, (form.fullmatch(line) for form in _LINE_FORMS)), None)
         if not labelled:

@@ -58,7 +58,7 @@ def format_of(path: Path) -> StoreFormat:
     if kvfile.recognises(start):
         return "kvfile"
     rows = [line for _, line in read_lines(path) if line.strip(",;\t ")]
-    is_numbers = rows and not set(rows[-1]) - set("0123456789+-.eE,;|\t \"")
+    is_numbers = rows and not set(rows[-1]) - set('0123456789+-.eE,;|\t "')
     return "csv" if is_numbers else "list"
 
 
@@ -68,7 +68,9 @@ def completed(job: Job) -> Job:
     for feed in job.feeds("train")[:1]:
         if feed.source.startswith(DATASET_PREFIX):
             classes = classes or datasets.classes_of(feed)
-        elif not classes and feed.format in ("auto", "folder", "list") and exists(Path(feed.source)):
+        elif (
+            not classes and feed.format in ("auto", "folder", "list") and exists(Path(feed.source))
+        ):
             named = format_of(Path(feed.source)) in ("folder", "list")
             classes = open_store(feed, (), job.path_map).classes if named else ()
 

@@ -7,11 +7,11 @@ from typing import Literal
 
 import numpy as np
 
+from netwright.data.array_stores import read_numpy
 from netwright.data.sources import format_of, open_store
 from netwright.data.store import Store
 from netwright.formats.files import replacing, require
 from netwright.formats.singa import kvfile
-from netwright.data.array_stores import read_numpy
 from netwright.spec.feed import Feed
 from netwright.spec.findings import refusal
 from netwright.spec.types import Array, shape_text
@@ -39,7 +39,9 @@ def read_statistic(feed: Feed, name: Literal["mean", "std"]) -> Array:
         raise refusal("shape-mismatch", message, feed.at(name))
     if not np.isfinite(values).all() or (name == "std" and not values.all()):
         kinds = "0, infinite or NaN" if name == "std" else "infinite or NaN"
-        raise refusal("bad-value", f"the {name} in {path} has values that are {kinds}", feed.at(name))
+        raise refusal(
+            "bad-value", f"the {name} in {path} has values that are {kinds}", feed.at(name)
+        )
     return values.reshape(shape)
 
 

@@ -21,10 +21,14 @@ def choose_device(wanted: str | torch.device, cluster: Cluster) -> torch.device:
     present = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if wanted == "auto":
         usable = [gpu for gpu in cluster.gpus if gpu < present]
-        device = torch.device("cuda", usable[0] if usable else 0) if present else torch.device("cpu")
+        device = (
+            torch.device("cuda", usable[0] if usable else 0) if present else torch.device("cpu")
+        )
         if cluster.gpus and not usable:
             asked = ", ".join(map(str, cluster.gpus))
-            message = f"the job asks for GPU {asked}, and this machine has {present}: using {device}"
+            message = (
+                f"the job asks for GPU {asked}, and this machine has {present}: using {device}"
+            )
             note("device-changed", message, cluster.at("gpus"))
         return device
 
@@ -35,7 +39,9 @@ def choose_device(wanted: str | torch.device, cluster: Cluster) -> torch.device:
         raise refusal("bad-value", f"'{wanted}' is no device", place, fix=fix) from None
     if device.type == "cuda":
         if (device.index or 0) >= present:
-            raise refusal("bad-value", f"{device} is not among this machine's {present} GPU(s)", place)
+            raise refusal(
+                "bad-value", f"{device} is not among this machine's {present} GPU(s)", place
+            )
         return torch.device("cuda", device.index or 0)
     if device.type not in ("cpu", "meta"):
         raise refusal("unsupported", f"{device} is not supported", place, fix=fix)

@@ -99,7 +99,9 @@ class Engine:
         outputs = operation.run(node.layer, call, *inputs, **stored)
         return (outputs,) if isinstance(outputs, Tensor) else outputs
 
-    def _plan(self, graph: Graph, fed: Mapping[Value, Tensor], asked: Sequence[Value]) -> list[Operation]:
+    def _plan(
+        self, graph: Graph, fed: Mapping[Value, Tensor], asked: Sequence[Value]
+    ) -> list[Operation]:
         key = graph, frozenset(fed), frozenset(asked)
         if key not in self._plans:
             nodes, _ = graph.between(fed, asked)

@@ -32,7 +32,10 @@ class _Lrn(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, layer: Lrn) -> Tensor:
         pixels = _pixels(x)
         rows, y = pixels.numpy().reshape(-1, x.shape[1]), torch.empty_like(pixels)
-        ctx.options = layer.size, np.array([layer.alpha / layer.size, layer.beta, layer.k], rows.dtype)
+        ctx.options = (
+            layer.size,
+            np.array([layer.alpha / layer.size, layer.beta, layer.k], rows.dtype),
+        )
         lrn_kernels.forward(rows, *ctx.options, _rows(y, rows))
         ctx.save_for_backward(pixels)
         return y
@@ -166,12 +169,16 @@ def library_batch_norm(
 ) -> Tensor:
     """The same through PyTorch's own, which on CUDA is cuDNN's."""
     if call.training and x.numel() == x.shape[1]:  # PyTorch refuses a single value per channel
-        y = normalization.batch_norm(layer, call, x, weight=weight, bias=bias, mean=mean, variance=variance)
+        y = normalization.batch_norm(
+            layer, call, x, weight=weight, bias=bias, mean=mean, variance=variance
+        )
     else:
         if call.training:
             mean, variance = mean.clone(), variance.clone()
             call.keep("mean", mean)
             call.keep("variance", variance)
-        y = F.batch_norm(x, mean, variance, weight, bias, call.training, layer.momentum, layer.epsilon)
+        y = F.batch_norm(
+            x, mean, variance, weight, bias, call.training, layer.momentum, layer.epsilon
+        )
     y = y if shortcut is None else y.add_(shortcut)
     return y.relu_() if relu else y

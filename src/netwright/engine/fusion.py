@@ -46,9 +46,7 @@ def _is_relu(node: Node | None) -> bool:
     return node is not None and isinstance(node.layer, Relu) and node.layer.slope == 0
 
 
-def _batch_norm(
-    node: Node, following: _Following, own_kernels: bool
-) -> Operation | None:
+def _batch_norm(node: Node, following: _Following, own_kernels: bool) -> Operation | None:
     """Batch norm, then perhaps the addition of a shortcut, then perhaps ReLU."""
     if not isinstance(node.layer, BatchNorm):
         return None
@@ -70,9 +68,7 @@ def _lrn(node: Node, following: _Following, own_kernels: bool) -> Operation | No
     return Operation((node,), node.inputs, node.outputs, fused.lrn, "fused LRN")
 
 
-def _relu_in_place(
-    node: Node, following: _Following, own_kernels: bool
-) -> Operation | None:
+def _relu_in_place(node: Node, following: _Following, own_kernels: bool) -> Operation | None:
     """ReLU overwrites an output that its maker's gradient does not need.
 
     It commutes with max pooling, so where that follows, it waits and works on the smaller map.

@@ -41,10 +41,17 @@ class NetModule(nn.Module):
         during = Pass(self.training, seed=int(torch.randint(2**31, ())) if self.training else 0)
 
         for node in self._nodes:
-            stored = {role: self._tensor(name).reshape(node.slots[role].shape) for role, name in node.params.items()}
+            stored = {
+                role: self._tensor(name).reshape(node.slots[role].shape)
+                for role, name in node.params.items()
+            }
             call = Call(node, during, like.device, like.dtype)
-            made = OPS[type(node.layer)](node.layer, call, *(values[v] for v in node.inputs), **stored)
-            values.update(zip(node.outputs, (made,) if isinstance(made, Tensor) else made, strict=True))
+            made = OPS[type(node.layer)](
+                node.layer, call, *(values[v] for v in node.inputs), **stored
+            )
+            values.update(
+                zip(node.outputs, (made,) if isinstance(made, Tensor) else made, strict=True)
+            )
         for name, statistic in during.statistics.items():
             path, role = self._places[name]
             setattr(self.get_submodule(path), role, statistic)

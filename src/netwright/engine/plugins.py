@@ -51,7 +51,9 @@ def import_plugin(path: Path) -> None:
         spec.loader.exec_module(module)
     except Exception as error:
         line = error.lineno if isinstance(error, SyntaxError) else _line_in(path, error)
-        raise refusal("plugin-failed", f"{type(error).__name__}: {error}", Place(path, line)) from error
+        raise refusal(
+            "plugin-failed", f"{type(error).__name__}: {error}", Place(path, line)
+        ) from error
 
 
 def _line_in(path: Path, error: Exception) -> int | None:
@@ -81,7 +83,9 @@ class _Registered:
             outputs = _as_tuple(module(*(torch.zeros(shape) for shape in shapes)))
             learned = {name for name, tensor in module.named_parameters() if tensor.requires_grad}
             slots = {
-                name: Slot(tuple(tensor.shape), tensor.float().numpy(), name in learned, tensor.ndim > 1)
+                name: Slot(
+                    tuple(tensor.shape), tensor.float().numpy(), name in learned, tensor.ndim > 1
+                )
                 for name, tensor in _tensors(module).items()
             }
             return DryRun([tuple(output.shape) for output in outputs], slots)
@@ -108,7 +112,9 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
 def _as_tuple(outputs: object) -> tuple[Tensor, ...]:
     several = tuple(outputs) if isinstance(outputs, tuple | list) else (outputs,)
     if not all(isinstance(output, Tensor) for output in several):
-        raise TypeError(f"forward returned {type(outputs).__name__}, not a tensor or a tuple of them")
+        raise TypeError(
+            f"forward returned {type(outputs).__name__}, not a tensor or a tuple of them"
+        )
     return several
 
 
@@ -121,7 +127,9 @@ def plugin(spec: Plugin, call: Call, /, *inputs: Tensor, **stored: Tensor) -> tu
     inputs = tuple(x.clone(memory_format=torch.contiguous_format) for x in inputs)
     stored = {role: tensor.contiguous() for role, tensor in stored.items()}
     buffers = {
-        role: stored[role].to(stored[role].dtype if own.is_floating_point() else own.dtype, copy=True)
+        role: stored[role].to(
+            stored[role].dtype if own.is_floating_point() else own.dtype, copy=True
+        )
         for role, own in module.named_buffers()
     }
     devices = [call.device] if call.device.type == "cuda" else []

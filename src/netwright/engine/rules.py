@@ -65,7 +65,9 @@ def _rmsprop(update: Update, w: Tensors, g: Tensors, square: Tensors) -> None:
     torch._foreach_addcdiv_(w, g, _root(update, square), -update.rate)
 
 
-def _adadelta(update: Update, w: Tensors, g: Tensors, square: Tensors, step_square: Tensors) -> None:
+def _adadelta(
+    update: Update, w: Tensors, g: Tensors, square: Tensors, step_square: Tensors
+) -> None:
     solver = update.solver
     _average_squares(square, g, solver.rho)
     steps = list(torch._foreach_add(step_square, solver.epsilon))

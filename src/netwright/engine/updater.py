@@ -56,7 +56,9 @@ class Updater:
         if limits := self._solver.clip_values:
             gradients = {name: gradient.clamp(*limits) for name, gradient in gradients.items()}
         shared = {name: users for name, users in self._averaged.items() if users > 1}
-        gradients = {name: g / shared[name] if name in shared else g for name, g in gradients.items()}
+        gradients = {
+            name: g / shared[name] if name in shared else g for name, g in gradients.items()
+        }
         if (limit := self._solver.clip_norm) and gradients:
             norms = [torch.linalg.vector_norm(g, dtype=torch.float64) for g in gradients.values()]
             factor = (limit / torch.linalg.vector_norm(torch.stack(norms))).clamp(max=1)

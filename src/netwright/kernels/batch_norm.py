@@ -47,7 +47,9 @@ def normalise(x: Array, terms: Array, shortcut: Array, floor: float, y: Array) -
 
 
 @serial
-def _normalise_rows(x: Array, terms: Array, shortcut: Array, floor: float, y: Array, rows: range) -> None:
+def _normalise_rows(
+    x: Array, terms: Array, shortcut: Array, floor: float, y: Array, rows: range
+) -> None:
     mean, gain, bias = terms[0], terms[1], terms[2]
     nothing = np.zeros(x.shape[1], x.dtype)
     for row in rows:
@@ -73,7 +75,14 @@ def gradient_sums(
 
 @serial
 def _gradient_sum_rows(
-    x: Array, y: Array, dy: Array, mean: Array, passed: Array, sums: Array, products: Array, rows: range
+    x: Array,
+    y: Array,
+    dy: Array,
+    mean: Array,
+    passed: Array,
+    sums: Array,
+    products: Array,
+    rows: range,
 ) -> None:
     zero = x.dtype.type(0)
     for row in rows:

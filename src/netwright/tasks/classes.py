@@ -51,7 +51,10 @@ def best_classes(
         rows /= rows.sum(1, keepdims=True)
     best = np.argsort(rows, axis=1, kind="stable")[:, ::-1][:, :top].tolist()
     return [
-        [Answer(label=i, name=names[i] if i < len(names) else str(i), score=float(row[i])) for i in labels]
+        [
+            Answer(label=i, name=names[i] if i < len(names) else str(i), score=float(row[i]))
+            for i in labels
+        ]
         for row, labels in zip(rows, best, strict=True)
     ]
 

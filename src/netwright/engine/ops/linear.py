@@ -10,12 +10,16 @@ from netwright.spec.layers.linear import Conv, Dense, Embedding, OneHot
 
 
 @op(Conv)
-def conv(layer: Conv, call: Call, x: Tensor, *, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def conv(
+    layer: Conv, call: Call, x: Tensor, *, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
     return F.conv2d(x, weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups)
 
 
 @op(Dense)
-def dense(layer: Dense, call: Call, x: Tensor, *, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def dense(
+    layer: Dense, call: Call, x: Tensor, *, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
     return F.linear(x.reshape(len(x), -1), weight.T if layer.transpose else weight, bias)
 
 

@@ -11,7 +11,14 @@ from netwright.spec.layers.normalization import BatchNorm, Lrn
 
 @op(BatchNorm)
 def batch_norm(
-    layer: BatchNorm, call: Call, x: Tensor, *, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor
+    layer: BatchNorm,
+    call: Call,
+    x: Tensor,
+    *,
+    weight: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
 ) -> Tensor:
     """In float64, where neither a square nor a difference of float32 values overflows."""
     wide = x.double().movedim(1, -1)
@@ -24,12 +31,19 @@ def batch_norm(
 
 
 def keep_statistics(
-    layer: BatchNorm, call: Call, x: Tensor, stored: tuple[Tensor, Tensor], batch: tuple[Tensor, Tensor]
+    layer: BatchNorm,
+    call: Call,
+    x: Tensor,
+    stored: tuple[Tensor, Tensor],
+    batch: tuple[Tensor, Tensor],
 ) -> None:
     """Move the stored mean and variance towards those of the batch `x`, whose variance is biased."""
     count, largest = x.numel() // x.shape[1], torch.finfo(x.dtype).max
     unbiased = batch[1].detach() * (count / max(count - 1, 1))
-    for role, old, new in (("mean", stored[0], batch[0].detach()), ("variance", stored[1], unbiased)):
+    for role, old, new in (
+        ("mean", stored[0], batch[0].detach()),
+        ("variance", stored[1], unbiased),
+    ):
         moved = old.to(new.dtype).lerp(new, layer.momentum)
         call.keep(role, moved.clamp(max=largest).to(old.dtype))
 

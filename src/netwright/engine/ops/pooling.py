@@ -22,7 +22,9 @@ def max_pool(layer: MaxPool, call: Call, x: Tensor) -> Tensor:
 @op(AvgPool)
 def avg_pool(layer: AvgPool, call: Call, x: Tensor) -> Tensor:
     if _is_narrow(layer):
-        return F.avg_pool2d(x, layer.kernel, layer.step, layer.pad, _ceils(layer), layer.count_padding)
+        return F.avg_pool2d(
+            x, layer.kernel, layer.step, layer.pad, _ceils(layer), layer.count_padding
+        )
     means = _over_padded(layer, x, F.avg_pool2d, fill=0)
     if layer.count_padding:
         return means

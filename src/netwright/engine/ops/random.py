@@ -1,7 +1,6 @@
 """Layers that draw random numbers."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from netwright.engine.call import Call

@@ -1,7 +1,6 @@
 """Joining, splitting and passing on."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from netwright.engine.call import Call

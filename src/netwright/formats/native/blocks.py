@@ -29,7 +29,9 @@ class _Scope:
     counts: Counter[str] = field(default_factory=Counter)
 
     def inner(self, name: str, block_input: str) -> "_Scope":
-        return _Scope(f"{self.prefix}{name}.", self.depth + 1, self.names | {BLOCK_INPUT: block_input})
+        return _Scope(
+            f"{self.prefix}{name}.", self.depth + 1, self.names | {BLOCK_INPUT: block_input}
+        )
 
     def fresh_name(self, kind: str) -> str:
         self.counts[kind] += 1
@@ -80,7 +82,9 @@ class _Expander:
             entry = {entry: None}
         if not isinstance(entry, dict) or len(entry) != 1:
             fix = "write `- relu` or `- conv: {filters: 32}`, with options indented below the type"
-            raise refusal("bad-value", "a layer should be one type with its options", place, fix=fix)
+            raise refusal(
+                "bad-value", "a layer should be one type with its options", place, fix=fix
+            )
         ((kind, given),) = entry.items()
         known = [*KINDS, RESIDUAL, *self._blocks, *PLUGINS]
         if kind not in known:
@@ -126,7 +130,13 @@ class _Expander:
         return previous
 
     def _layer(
-        self, kind: str, options: Section, name: str, inputs: list[str], scope: _Scope, previous: str
+        self,
+        kind: str,
+        options: Section,
+        name: str,
+        inputs: list[str],
+        scope: _Scope,
+        previous: str,
     ) -> str:
         if kind not in KINDS:
             kind, options = "plugin", _plugin_options(kind, options)
@@ -160,7 +170,9 @@ class _Expander:
 
         for key in options.keys() - {"layers", "shortcut"}:
             fix = suggestion(key, ["layers", "shortcut", "name", "from", "repeat"])
-            raise refusal("unknown-field", f"unknown field '{key}'", options.origin.of(key), fix=fix)
+            raise refusal(
+                "unknown-field", f"unknown field '{key}'", options.origin.of(key), fix=fix
+            )
         main = self.sequence(options, "layers", scope, start)
         if options.get("shortcut"):
             start = self.sequence(options, "shortcut", scope.inner("shortcut", start), start)

@@ -63,7 +63,9 @@ def _feeds(data: Section, folder: Path) -> Section:
             feed = Section(own.origin.place)
             feed.take(data, (key for key in shared if key != "augment" or phase == "train"))
             feed.take(own, own)
-            feed.update({key: _beside(feed[key], folder) for key in Feed.path_fields if key in feed})
+            feed.update(
+                {key: _beside(feed[key], folder) for key in Feed.path_fields if key in feed}
+            )
             feeds.append(feed)
         spelled.put(phase, feeds, place)
     return spelled
@@ -79,7 +81,9 @@ def _beside(path: Any, folder: Path) -> Any:
 def _first_names(document: Section) -> tuple[str, str]:
     """What the first layer reads, and what a loss takes for the labels."""
     data, inputs = document.get("data"), document.get("inputs")
-    feeds = [feed for of_phase in data.values() for feed in of_phase] if type(data) is Section else []
+    feeds = (
+        [feed for of_phase in data.values() for feed in of_phase] if type(data) is Section else []
+    )
     if feeds:
         return feeds[0].get("name", "data"), feeds[0].get("label_name", "label")
     return next(iter(inputs), "data") if isinstance(inputs, dict) else "data", "label"

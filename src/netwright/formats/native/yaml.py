@@ -81,7 +81,9 @@ class _Builder:
             if key.value in section:
                 raise refusal("duplicate-field", f"'{key.value}' is given twice", place)
             if str(key.tag) == _MERGE_TAG:
-                merged += [(part, place) for part in (value if isinstance(value, list) else [value])]
+                merged += [
+                    (part, place) for part in (value if isinstance(value, list) else [value])
+                ]
             else:
                 section.put(key.value, value, place)
         for part, place in merged:

@@ -64,7 +64,9 @@ class KvFile:
         data = self._file.read(_LENGTH_BYTES)
         length, left = int.from_bytes(data, "little"), self._size - self._file.tell()
         if len(data) < _LENGTH_BYTES or length > left:
-            raise self._damaged(index, f"is cut short: it needs {length} bytes, and {left} are left")
+            raise self._damaged(
+                index, f"is cut short: it needs {length} bytes, and {left} are left"
+            )
         return length
 
     def _damaged(self, index: int, problem: str) -> InputError:

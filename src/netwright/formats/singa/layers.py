@@ -96,7 +96,9 @@ def refuse_unsupported(layer: Message) -> None:
     if user_type:
         if user_type not in PLUGINS:
             message = f"user_type '{user_type}' is a C++ user layer, which cannot be run"
-            fix = f"write it as a torch.nn.Module with @netwright.layer('{user_type}'), and --plugin"
+            fix = (
+                f"write it as a torch.nn.Module with @netwright.layer('{user_type}'), and --plugin"
+            )
             raise refusal("unsupported", message, layer.at("user_type"), layer=name, fix=fix)
     elif kind in _UNSUPPORTED:
         fix = "use kRecordInput and kImagePreprocess" if _UNSUPPORTED[kind] == _DEPRECATED else None
@@ -131,7 +133,9 @@ def _convolution(given: _Given) -> list[Section]:
     layer = given.make("conv", bias=len(given.conf["param"]) > 1)
     if not layer["bias"]:
         given.differs("it has no bias param, on which SINGA crashed", given.conf.place)
-    return given.with_params(_with_window(options.into(layer, filters="num_filters"), options), 1, 2)
+    return given.with_params(
+        _with_window(options.into(layer, filters="num_filters"), options), 1, 2
+    )
 
 
 @_translates("kInnerProduct")
@@ -189,7 +193,9 @@ def _activation(given: _Given) -> list[Section]:
     layer, relu = given.make(function.lower()), given.conf["relu_conf"]
     if kind == "kReLU" and relu["negative_slope"]:
         relu.into(layer, slope="negative_slope")
-        given.differs("negative_slope is honoured here; SINGA ignored it", relu.at("negative_slope"))
+        given.differs(
+            "negative_slope is honoured here; SINGA ignored it", relu.at("negative_slope")
+        )
     return [layer]
 
 

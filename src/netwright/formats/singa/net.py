@@ -75,7 +75,10 @@ def _check(layers: list[Message]) -> None:
             refuse_unsupported(layer)
         for index, source in enumerate(layer["srclayers"]):
             if source not in names:
-                message, place = f"its source '{source}' does not exist", layer.at("srclayers", index)
+                message, place = (
+                    f"its source '{source}' does not exist",
+                    layer.at("srclayers", index),
+                )
                 fix = suggestion(source, sorted(names))
                 faults.add(refusal("unknown-name", message, place, layer=layer["name"], fix=fix))
         if includes and "exclude" in layer:
@@ -86,7 +89,9 @@ def _check(layers: list[Message]) -> None:
 
 def _phases(layer: Message) -> list[Phase]:
     included = layer["include"] or _PHASE_NAMES.values()
-    return [p for p, name in _PHASE_NAMES.items() if name in included and name not in layer["exclude"]]
+    return [
+        p for p, name in _PHASE_NAMES.items() if name in included and name not in layer["exclude"]
+    ]
 
 
 def _phases_in_use(conf: Message, layers: list[Message]) -> list[Phase]:

@@ -31,7 +31,11 @@ class Owners:
             for position, param in enumerate(layer["param"]):
                 name = plain_name(param["name"])
                 first, at = self._entries.setdefault(name, (layer, position))
-                if name and (first["name"], at) != (layer["name"], position) and _meet(first, layer):
+                if (
+                    name
+                    and (first["name"], at) != (layer["name"], position)
+                    and _meet(first, layer)
+                ):
                     message = f"the param name '{name}' is already used by layer {first['name']}"
                     place = param.at("name")
                     faults.add(refusal("duplicate-name", message, place, layer=layer["name"]))
@@ -55,7 +59,9 @@ class Owners:
 
 def _meet(one: Message, other: Message) -> bool:
     """Whether two layers can be in one net."""
-    return not (one["include"] and other["include"]) or bool({*one["include"]} & {*other["include"]})
+    return not (one["include"] and other["include"]) or bool(
+        {*one["include"]} & {*other["include"]}
+    )
 
 
 def translate_params(layer: Message, roles: Sequence[str], owners: Owners) -> Section:

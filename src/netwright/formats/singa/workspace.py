@@ -26,5 +26,7 @@ class Workspace:
     def newest(self) -> tuple[int, Path] | None:
         """The highest step that has a checkpoint, and its first worker's file."""
         files = self.checkpoint(0).parent.glob("step*")
-        found = [(int(m[1]), -int(m[2]), file) for file in files if (m := FILE_NAME.fullmatch(file.name))]
+        found = [
+            (int(m[1]), -int(m[2]), file) for file in files if (m := FILE_NAME.fullmatch(file.name))
+        ]
         return (max(found)[0], max(found)[2]) if found else None
