@@ -59,7 +59,8 @@ class Loader:
         ]
         begun, self._ahead = self._ahead, {}
         for span in spans:
-            self._ahead[span] = begun.pop(span, None) or self._pool.submit(self.batch, *span)
+            future = begun.pop(span) if span in begun else self._pool.submit(self.batch, *span)
+            self._ahead[span] = future
         for unwanted in begun.values():
             unwanted.cancel()
         return self._ahead.pop(spans[0]).result()

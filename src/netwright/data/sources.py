@@ -63,7 +63,7 @@ def format_of(path: Path) -> StoreFormat:
 
 
 def completed(job: Job) -> Job:
-    """The job with what it leaves to its data: the shape of the records, the names of the classes."""
+    """The job with what it leaves to its data: the shape of the records and the class names."""
     classes = job.classes
     for feed in job.feeds("train")[:1]:
         if feed.source.startswith(DATASET_PREFIX):

@@ -17,7 +17,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def choose_device(wanted: str | torch.device, cluster: Cluster) -> torch.device:
-    """`auto` is the job's first GPU, else any GPU, else the CPU. A device named outright must exist."""
+    """`auto` is the job's first GPU, else any GPU, else the CPU. Any other device must exist."""
     present = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if wanted == "auto":
         usable = [gpu for gpu in cluster.gpus if gpu < present]

@@ -47,7 +47,8 @@ class Engine:
 
     def stage(self, array: ArrayLike) -> Tensor:
         """The part of `tensor` that a loader's thread can do: type, layout and pinning."""
-        values = np.require(array, np.float64 if self.dtype == torch.float64 else np.float32, "CW")
+        dtype = np.float64 if self.dtype == torch.float64 else np.float32
+        values = np.require(array, dtype, ["C", "W"])
         tensor = torch.from_numpy(values)
         if self.tuned and tensor.ndim == 4:
             # In NumPy, because PyTorch would start a pool of its own for each loader thread.

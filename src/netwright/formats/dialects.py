@@ -38,3 +38,14 @@ def read_weights(path: Path, parameters: Parameters) -> Stored:
     if tensors.recognises(read_bytes(path, 16)):
         return tensors.read_weights(path, parameters)
     return checkpoint.read(path, parameters)
+
+
+def read_checkpoint(path: Path, parameters: Parameters) -> Stored:
+    """As `read_weights`, for a run that goes on from the file: it has to tell its step."""
+    stored = read_weights(path, parameters)
+    if stored.step is None and (named := checkpoint.FILE_NAME.fullmatch(path.name)):
+        stored.step = int(named[1])
+    if stored.step is None:
+        message, fix = "it holds weights, but no step to resume at", "give it as --weights"
+        raise refusal("no-checkpoint", message, Place(path), fix=fix)
+    return stored

@@ -1,6 +1,7 @@
 """What a weights file holds, in the net's own names and layouts."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from netwright.spec.types import Arrays, Shape
 
@@ -13,3 +14,7 @@ class Stored:
     """The file's tensors for which the net has no place, by the file's names."""
     step: int | None = None
     """The step from which training goes on, if the file counts steps."""
+    state: Arrays = field(default_factory=dict)
+    """A checkpoint's tensors of the update rule, such as `velocity/conv1.weight`."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What else a checkpoint says about its run."""

@@ -36,6 +36,6 @@ def set_threads(count: int) -> None:
 
 
 @serial
-def share(part: int, parts: int, count: int) -> range:
+def share(part: Any, parts: int, count: int) -> range:
     """One of several nearly equal runs of `range(count)`."""
     return range(part * count // parts, (part + 1) * count // parts)

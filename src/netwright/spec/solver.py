@@ -35,7 +35,7 @@ class Evaluation(Cadence):
 
 
 class Checkpoints(Cadence):
-    """When checkpoints are saved. Those of this cadence stay; of all others, the newest two."""
+    """When checkpoints are saved. Those of the cadence and the last step stay; of others, two."""
 
     minutes: Positive | None = 10.0
     """Also save one whenever this much time has passed since the last."""

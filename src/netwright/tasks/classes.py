@@ -10,7 +10,8 @@ from netwright.spec.findings import refusal
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers.activation import Softmax
 from netwright.spec.layers.linear import Lookup
-from netwright.spec.layers.scoring import Accuracy, ClassScore, TopClasses
+from netwright.spec.layers.routing import Concat, Flatten, Identity, Slice
+from netwright.spec.layers.scoring import ClassScore, TopClasses
 from netwright.spec.types import Array
 
 
@@ -24,10 +25,6 @@ def main_score(graph: Graph) -> Node | None:
     """The loss or accuracy that speaks for the net: the last of the heaviest losses, if any."""
     nodes = [node for node in reversed(graph.nodes) if isinstance(node.layer, ClassScore)]
     return max(nodes, key=lambda node: node.loss_weight, default=None)
-
-
-def has_top_1(graph: Graph) -> bool:
-    return any(isinstance(node.layer, Accuracy) and node.layer.top == 1 for node in graph.nodes)
 
 
 def answer_value(graph: Graph) -> tuple[Value, bool]:
@@ -59,11 +56,30 @@ def best_classes(
     ]
 
 
+def top_1_accuracy(scores: Array, labels: Array) -> float:
+    """Of equal scores the higher class wins, and a sample with a NaN is wrong."""
+    rows = scores.reshape(len(scores), -1)
+    best = rows.shape[1] - 1 - rows[:, ::-1].argmax(1)
+    return float(np.mean((best == labels.ravel()) & ~np.isnan(rows).any(1)))
+
+
+def cross_entropy(scores: Array, labels: Array, *, are_probabilities: bool) -> float:
+    rows = scores.reshape(len(scores), -1).astype(np.float64)
+    if are_probabilities:
+        logs = np.log(np.maximum(rows, np.finfo(np.float32).tiny))
+    else:
+        logs = rows - np.logaddexp.reduce(rows, axis=1, keepdims=True)
+    return float(-logs[np.arange(len(rows)), labels.ravel().astype(np.intp)].mean())
+
+
 def index_limits(graph: Graph) -> dict[Value, tuple[Node, int]]:
     """The inputs that are read as indices, each with its strictest reader and that one's count."""
-    limits = []
-    for node in graph.nodes:
-        if isinstance(node.layer, ClassScore):
+    limits: list[tuple[Value, Node, int]] = []
+    for node in reversed(graph.nodes):
+        if isinstance(node.layer, Concat | Flatten | Identity | Slice):
+            passed = [(reader, count) for value, reader, count in limits if value in node.outputs]
+            limits += [(value, reader, count) for value in node.inputs for reader, count in passed]
+        elif isinstance(node.layer, ClassScore):
             limits.append((node.inputs[1], node, math.prod(node.inputs[0].shape[1:])))
         elif isinstance(node.layer, Lookup):
             limits.append((node.inputs[0], node, node.layer.entries))

@@ -1,7 +1,8 @@
 """Weights and checkpoints: safetensors, with one JSON object as their metadata."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,25 +33,33 @@ def write(path: Path, arrays: Arrays, facts: Mapping[str, Any] | None = None) ->
         partial.write_bytes(safetensors.numpy.save(dense, metadata))
 
 
-def read(path: Path) -> tuple[Arrays, dict[str, Any]]:
-    """The tensors of a file and its facts, which are empty if another program wrote it."""
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
     try:
         with reading(path), safetensors.safe_open(path, "numpy") as file:
             facts = dict(json.loads((file.metadata() or {}).get("netwright", "{}")))
-            if int(facts.get("version", 0)) > FORMAT_VERSION:
-                message = f"it has format version {facts['version']}, newer than this netwright"
+            if int(facts.pop("version", 0)) > FORMAT_VERSION:
+                message = "it has a newer format version than this netwright reads"
                 raise refusal("newer-format", message, Place(path), fix="upgrade")
-            return {name: file.get_tensor(name) for name in file.keys()}, facts  # noqa: SIM118
+            yield file, facts
     except (safetensors.SafetensorError, TypeError, ValueError) as error:
         raise damaged(path, "safetensors", str(error)) from error
 
 
+def read_facts(path: Path) -> dict[str, Any]:
+    """Empty if another program wrote the file."""
+    with _opened(path) as (_, facts):
+        return facts
+
+
 def read_weights(path: Path, parameters: Mapping[str, Parameter]) -> Stored:
-    arrays, facts = read(path)
-    stored = Stored(step=facts.get("step"))
-    for name, array in arrays.items():
-        if name in parameters:
-            stored.arrays[name] = array
-        elif not name.startswith(STATE_PREFIX):
-            stored.unused[name] = array.shape
+    with _opened(path) as (file, facts):
+        stored = Stored(step=int(facts.pop("step")) if "step" in facts else None, facts=facts)
+        for name in list(file.keys()):
+            if name in parameters:
+                stored.arrays[name] = file.get_tensor(name)
+            elif name.startswith(STATE_PREFIX):
+                stored.state[name.removeprefix(STATE_PREFIX)] = file.get_tensor(name)
+            else:
+                stored.unused[name] = tuple(file.get_slice(name).get_shape())
     return stored

@@ -1,0 +1,91 @@
+"""The layout of a run folder."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from netwright.formats.files import PARTIAL_SUFFIX, damaged, exists, read_text
+from netwright.formats.native import tensors
+from netwright.spec.findings import InputError, Place, warn
+
+_CHECKPOINT = re.compile(r"step-(\d+)(-interim)?\.safetensors")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def job(self) -> Path:
+        return self.path / "job.yaml"
+
+    @property
+    def settings(self) -> Path:
+        return self.path / "settings.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def weights(self) -> Path:
+        return self.path / "weights.safetensors"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best.safetensors"
+
+    def checkpoint(self, step: int, *, interim: bool = False) -> Path:
+        """An interim checkpoint gives way to later ones; the others stay."""
+        return self.path / "checkpoints" / f"step-{step:08d}{'-interim' * interim}.safetensors"
+
+    def holds_run(self) -> bool:
+        return exists(self.job) and exists(self.settings)
+
+    def is_free(self) -> bool:
+        """Whether it is missing, or holds nothing but what a killed write left."""
+        if not self.path.is_dir():
+            return not exists(self.path)
+        return all(file.name.endswith(PARTIAL_SUFFIX) for file in self.path.iterdir())
+
+    def checkpoints(self, *, interim_only: bool = False) -> list[Path]:
+        """Newest first."""
+        folder = self.checkpoint(0).parent
+        matches = (_CHECKPOINT.fullmatch(file.name) for file in folder.glob("step-*"))
+        found = [(int(m[1]), m[0]) for m in matches if m and (m[2] or not interim_only)]
+        return [folder / name for _, name in sorted(found, reverse=True)]
+
+    def newest_checkpoint(self) -> Path | None:
+        """A damaged one is passed over with a warning, as long as an older one is left."""
+        files = self.checkpoints()
+        for file in files:
+            try:
+                tensors.read_facts(file)
+                return file
+            except InputError as error:
+                cause = error.findings[0]
+                if file == files[-1] or cause.code != "damaged-file":
+                    raise
+                warn(cause.code, f"{cause.message}; taking the one before", Place(file))
+        return None
+
+    def newest_weights(self) -> Path | None:
+        return self.newest_checkpoint() or (self.weights if exists(self.weights) else None)
+
+    def read_settings(self) -> dict[str, Any]:
+        """The settings that the run was started with."""
+        try:
+            return dict(json.loads(read_text(self.settings))) if exists(self.settings) else {}
+        except (TypeError, ValueError) as error:
+            raise damaged(self.settings, "a JSON object", str(error)) from None
+
+    def partial_files(self) -> list[Path]:
+        folders = self.path, self.checkpoint(0).parent
+        return [file for folder in folders for file in folder.glob(f".*{PARTIAL_SUFFIX}")]
+
+    def files(self) -> list[Path]:
+        """All that a run has written."""
+        named = self.weights, self.best, self.metrics, self.job, self.settings
+        return [*self.checkpoints(), *filter(exists, named)]

@@ -1,0 +1,1 @@
+"""Running a job: `Net` and `Trainer`, the loop and its checkpoints."""

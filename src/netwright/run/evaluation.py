@@ -1,0 +1,123 @@
+"""Measuring a net on the data of one phase."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from netwright.engine.call import Pass
+from netwright.engine.engine import Engine, as_array
+from netwright.engine.gradients import losses_of, total_loss
+from netwright.run.feeding import Fed, Feeder
+from netwright.run.observer import Observer
+from netwright.run.sinks import Sinks
+from netwright.spec.findings import InputError, refusal
+from netwright.spec.graph import Graph, Value
+from netwright.spec.job import Job
+from netwright.spec.layers.scoring import Accuracy
+from netwright.spec.types import Phase
+from netwright.tasks import classes
+
+Scores = dict[str, float]
+
+
+def test_phase(job: Job) -> Phase:
+    """The phase whose data a test reads."""
+    if not job.data.test and not job.data.val:
+        fix = "add data.test, or give it with --set data.test.source=PATH"
+        raise refusal("missing-data", "the job has no test data", job.at(), fix=fix)
+    return "test" if job.data.test else "val"
+
+
+class Evaluator:
+    """Gives `loss`, top-1 `accuracy`, and the value of each other accuracy layer."""
+
+    def __init__(self, graph: Graph, engine: Engine, sinks: Sinks) -> None:
+        self._graph, self._engine, self._sinks = graph, engine, sinks
+        self._feeder = Feeder(graph, engine)
+        self._losses, self._main = losses_of(graph), classes.main_score(graph)
+        self._others: dict[str, Value] = {}
+        for node in graph.nodes:
+            if isinstance(node.layer, Accuracy) and self._main:
+                if node.inputs != self._main.inputs:
+                    self._others[node.layer.name] = node.outputs[0]
+                elif node.layer.top > 1:
+                    self._others[f"top{node.layer.top}"] = node.outputs[0]
+        self._asked = [
+            *(node.outputs[0] for node in self._losses),
+            *(self._main.inputs if self._main else ()),
+            *self._others.values(),
+            *sinks.values(graph),
+        ]
+        if not self._asked:
+            message = f"the {graph.phase} net has no loss or accuracy to measure"
+            raise refusal("no-loss", message, graph.job.at("layers"))
+        self.nodes, self._sources = graph.between((), self._asked)
+        solver = graph.job.solver
+        self.cadence = solver.test if graph.phase == "test" else solver.validation
+
+    def open(self) -> None:
+        self._feeder.open(self._sources)
+
+    def measure(self, observer: Observer, turn: int = 0, *, writing: bool = True) -> Scores:
+        """`turn` counts the earlier times, after whose records this one goes on."""
+        spans = self._spans(turn, writing and bool(self._sinks.values(self._graph)))
+        sums: Scores = defaultdict(float)
+        total, done, records = 0, 0, sum(len(span) for span, _ in spans)
+        for span, repeats in spans:
+            for fed, size in self._batches(span):
+                during = Pass(seed=self._graph.job.solver.seed, first_sample=done)
+                with torch.no_grad(), self._engine.running():
+                    outputs = self._engine.forward(self._graph, fed, self._asked, during)
+                values = dict(zip(self._asked, outputs, strict=True))
+                for name, score in self._scores(values).items():
+                    sums[name] += score * size * repeats
+                if writing:
+                    self._sinks.add(self._graph, values)
+                total, done = total + size * repeats, done + size
+                observer.measuring(self._graph.phase, done, records)
+        return {name: score / total for name, score in sums.items()}
+
+    def _spans(self, turn: int, in_full: bool) -> list[tuple[range, int]]:
+        """Stretches of the stream, each with the number of times that it counts."""
+        records = self._feeder.records()
+        if self.cadence.batches is None:
+            return [(range(records), 1)]
+        wanted = self.cadence.batches * self._feeder.batch
+        start, (rounds, rest) = turn * wanted, divmod(wanted, records)
+        if in_full or not rounds or len(self._feeder.feeds) > 1 or self._feeder.feeds[0].shuffle:
+            return [(range(start, start + wanted), 1)]
+        # The batches go round the store: reading each record once gives the same means.
+        middle = start + rest
+        return [(range(start, middle), rounds + 1), (range(middle, start + records), rounds)]
+
+    def _batches(self, span: range) -> Iterator[tuple[Fed, int]]:
+        batch = self._feeder.batch
+        for position in span[::batch]:
+            size = min(batch, span.stop - position)
+            fed = self._feeder.take(self._sources, position, span.stop)
+            if size < batch and not self._takes(fed):
+                fed = self._feeder.take(self._sources, position, position + batch)
+            yield fed, size
+
+    def _takes(self, fed: Fed) -> bool:
+        """A net that slices its batch may need it whole."""
+        try:
+            self._graph.check_shapes(self.nodes, {v: tuple(x.shape) for v, x in fed.items()})
+        except InputError:
+            return False
+        return True
+
+    def _scores(self, values: Mapping[Value, Tensor]) -> Scores:
+        scores = {}
+        if self._losses:
+            terms = [values[node.outputs[0]] for node in self._losses]
+            scores["loss"] = float(total_loss(self._losses, terms))
+        if self._main:
+            answers, labels = (as_array(values[value]) for value in self._main.inputs)
+            if not self._losses:
+                _, softened = classes.answer_value(self._graph)
+                scores["loss"] = classes.cross_entropy(answers, labels, are_probabilities=softened)
+            scores["accuracy"] = classes.top_1_accuracy(answers, labels)
+        return scores | {n: float(values[v]) for n, v in self._others.items() if n not in scores}

@@ -1,0 +1,118 @@
+"""Getting a net its inputs: from the job's feeds, or from the caller's arrays."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from netwright.data.loader import Batch, Loader
+from netwright.data.sources import open_store
+from netwright.engine.engine import Engine
+from netwright.spec.feed import Feed
+from netwright.spec.findings import InputError, TrainingFault, finding, refusal
+from netwright.spec.graph import Graph, Value
+from netwright.spec.types import Array, shape_text
+from netwright.tasks.classes import first_bad_index, index_limits
+
+Fed = dict[Value, Tensor]
+
+
+class Feeder:
+    """The inputs of one phase's net. Positions count the records of its first feed."""
+
+    def __init__(self, graph: Graph, engine: Engine) -> None:
+        self._graph, self._engine = graph, engine
+        self._loaders: dict[str, Loader] = {}
+        self._limits = index_limits(graph)
+        self.feeds = graph.job.feeds(graph.phase)
+        self.batch = self.feeds[0].batch if self.feeds else 1
+
+    def records(self) -> int:
+        if not self.feeds:
+            fix = f"give it with --set data.{self._graph.phase}.source=PATH"
+            message = f"the job has no {self._graph.phase} data"
+            raise refusal("missing-data", message, self._graph.job.at(), fix=fix)
+        return len(self._loader(self.feeds[0]).store)
+
+    def open(self, sources: Iterable[Value]) -> None:
+        """Open the stores of these inputs now, so that a missing one shows before any work."""
+        for value in sources:
+            self._loader(self._feed_of(value))
+
+    def take(self, sources: Iterable[Value], position: int, end: int | None = None) -> Fed:
+        """The batch that starts at a position, cut short at `end`."""
+        fed, batches = {}, {}
+        for value in sources:
+            feed = self._feed_of(value)
+            if feed.name not in batches:
+                start = position * feed.batch // self.batch
+                stop = None if end is None else math.ceil(end * feed.batch / self.batch)
+                batches[feed.name] = self._loader(feed).take(start, stop)
+            batch = batches[feed.name]
+            values = batch.values if value.name == feed.name else batch.labels
+            self._check_records(value, values, batch, feed)
+            fed[value] = self._engine.tensor(values)
+        return fed
+
+    def given(self, inputs: Mapping[str, ArrayLike]) -> dict[Value, Array]:
+        """The caller's arrays, checked. Samples of the right size get the net's own axes."""
+        if not isinstance(inputs, Mapping):
+            raise TypeError(f"expected a dict of arrays by name, not {type(inputs).__name__}")
+        arrays = {}
+        for name, values in inputs.items():
+            value, array = self._graph.fed(name), _as_floats(name, values)
+            if value.shape and not (array.ndim and array.size):
+                message = f"'{name}' should be a batch, but is {shape_text(array.shape)}"
+                raise refusal("shape-mismatch", message)
+            if array.ndim != len(value.shape) and array[0].size == math.prod(value.shape[1:]):
+                array = array.reshape(-1, *value.shape[1:])
+            arrays[value] = array
+        return arrays
+
+    def check_indices(self, arrays: Mapping[Value, Array]) -> None:
+        for value, array in arrays.items():
+            if bad := self._bad_index(value, array):
+                sample, problem, layer = bad
+                message = f"sample {sample} of '{value.name}' {problem}"
+                raise refusal("bad-label", message, layer=layer)
+
+    def _check_records(self, value: Value, values: ArrayLike, batch: Batch, feed: Feed) -> None:
+        if bad := self._bad_index(value, values):
+            sample, problem, layer = bad
+            place, record = self._loader(feed).store.locate(int(batch.indices[sample]))
+            raise TrainingFault(finding("bad-label", f"{record} {problem}", place, layer=layer))
+
+    def _bad_index(self, value: Value, values: ArrayLike) -> tuple[int, str, str] | None:
+        if value not in self._limits:
+            return None
+        (node, count), indices = self._limits[value], np.asarray(values).ravel()
+        if (sample := first_bad_index(indices, count)) is None:
+            return None
+        problem = f"has the label {indices[sample]:g}, but the layer takes 0 to {count - 1}"
+        return sample, problem, node.layer.name
+
+    def _feed_of(self, value: Value) -> Feed:
+        if (feed := self._graph.sources[value]) is None:
+            message = f"the input '{value.name}' is needed, and no data supplies it"
+            raise refusal("missing-data", message, self._graph.job.at("inputs"))
+        return feed
+
+    def _loader(self, feed: Feed) -> Loader:
+        if feed.name not in self._loaders:
+            job, training = self._graph.job, self._graph.phase == "train"
+            store = open_store(feed, job.classes, job.path_map)
+            # One seed for all, so that feeds which run side by side shuffle alike.
+            self._loaders[feed.name] = Loader(
+                store, feed, job.solver.seed, training=training, stage=self._engine.stage
+            )
+        return self._loaders[feed.name]
+
+
+def _as_floats(name: str, values: ArrayLike) -> Array:
+    try:
+        return np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values, "f4")
+    except (TypeError, ValueError) as error:
+        message = f"'{name}' is no array of numbers: {error}"
+        raise InputError(finding("bad-value", message)) from None

@@ -1,0 +1,171 @@
+"""The training loop: steps, with their logs, tests and checkpoints."""
+
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TypedDict
+
+from netwright.run import signals
+from netwright.run.evaluation import Evaluator, Scores
+from netwright.run.journal import Journal
+from netwright.run.learner import Learner
+from netwright.run.observer import Observer
+from netwright.spec.findings import InputError, Place, TrainingFault, refusal, warn
+from netwright.spec.types import Phase
+
+
+class Summary(TypedDict):
+    steps: int
+    workers: int
+    loss: float | None
+    """Of the last step."""
+    accuracy: float | None
+    """Top-1, of the test after the last step."""
+
+
+class Loop:
+    """At each step: the checkpoint, the measurements, the update, the log.
+
+    So a checkpoint holds nothing of its step's measurements, and a resumed run repeats them.
+    """
+
+    def __init__(self, learner: Learner, journal: Journal | None, observer: Observer) -> None:
+        self._learner, self._journal, self._observer = learner, journal, observer
+        self._solver, self._course = learner.solver, learner.course
+        self._evaluators: dict[Phase, Evaluator] = {}
+        self._final: Scores = {}
+        self._saved_step, self._saved_time = self._step, time.monotonic()
+
+    @property
+    def _step(self) -> int:
+        return self._learner.progress.step
+
+    def summary(self) -> Summary:
+        loss, accuracy = self._learner.progress.loss, self._final.get("accuracy")
+        return Summary(steps=self._step, workers=1, loss=loss, accuracy=accuracy)
+
+    def stop_for(self, steps: int | None) -> int:
+        """The step to stop at: `steps`, which leaves the schedule as it is, or the job's last."""
+        solver, length = self._solver, self._course.length
+        stop = length if steps is None else steps
+        if stop is None:
+            fix = "set solver.epochs or solver.steps, or give --steps"
+            raise refusal("missing-field", "the job has no length", solver.at(), fix=fix)
+        if length is not None and stop > length and solver.schedule.needs_length:
+            message = f"the {solver.schedule.kind} schedule ends at step {length}"
+            fix = f"stretch it with --set solver.steps={stop}"
+            warn("schedule-ended", message, Place("--steps"), fix=fix)
+        return stop
+
+    def run(self, stop: int) -> None:
+        """Raises signals.Stopped, after a checkpoint, if Ctrl-C or SIGTERM came."""
+        self._learner.open_data()
+        self._course.rate(stop)
+        self._open_evaluators()
+        journal = self._journal
+        with signals.deferred() as check, journal.opened() if journal else nullcontext():
+            if journal:
+                journal.keep_metrics(self._is_past)
+            self._observer.started(self._step, stop)
+            try:
+                while self._step < stop:
+                    self._measure_due(check)
+                    self._observer.stepped(self._step + 1, self._learner.step())
+                    self._log_due()
+                    self._save_due(stop)
+                    check()
+            except (signals.Stopped, InputError, TrainingFault) as error:
+                if not _is_non_finite(error) and self._step != self._saved_step:
+                    self._save(interim=True)
+                raise
+            self._finish(check)
+
+    def _open_evaluators(self) -> None:
+        model, learner = self._learner.model, self._learner
+        for phase in ("val", "test"):
+            cadence = self._solver.test if phase == "test" else self._solver.validation
+            if not model.job.data.of(phase):
+                if cadence.every:
+                    message = f"the job has no {phase} data, so nothing is measured at this cadence"
+                    warn("missing-data", message, cadence.at())
+                continue
+            try:
+                evaluator = Evaluator(model.graph(phase), learner.engine, learner.sinks)
+                evaluator.open()
+                self._evaluators[phase] = evaluator
+            except InputError as error:
+                if cadence.every:
+                    raise
+                # Only the closing measurement needs it, which the job did not ask for.
+                cause = error.findings[0]
+                message = f"{cause.message}, so the run ends without a {phase} score"
+                warn(cause.code, message, Place(cause.file, cause.line), layer=cause.layer)
+
+    def _is_past(self, step: int, phase: str) -> bool:
+        was_logged = phase == "train" and self._course.due(self._solver.log, step)
+        return step < self._step or (step == self._step and was_logged)
+
+    def _measure_due(self, check: Callable[[], None]) -> None:
+        for phase, evaluator in self._evaluators.items():
+            if (turn := self._course.turn(evaluator.cadence, self._step)) is not None:
+                self._measure(phase, check, turn)
+
+    def _measure(self, phase: Phase, check: Callable[[], None], turn: int | None) -> Scores:
+        """Without a turn it is the closing measurement, which `write` layers do not see."""
+        observer = _Interruptible(self._observer, check)
+        scores = self._evaluators[phase].measure(observer, turn or 0, writing=turn is not None)
+        if self._journal:
+            self._journal.log(phase, scores)
+            if self._solver.keep_best and phase == next(iter(self._evaluators)):
+                self._journal.keep_if_best(scores)
+        self._observer.measured(self._step, phase, scores)
+        return scores
+
+    def _log_due(self) -> None:
+        if self._course.due(self._solver.log, self._step):
+            self._log()
+            self._learner.mark_logged()
+
+    def _log(self) -> None:
+        progress, rate = self._learner.progress, self._course.rate(self._step - 1)
+        loss = progress.unlogged_loss / progress.unlogged_steps
+        if self._journal:
+            self._journal.log("train", {"loss": loss, "lr": rate})
+        self._observer.logged(self._step, loss, rate)
+
+    def _save_due(self, stop: int) -> None:
+        cadence = self._solver.checkpoint
+        if self._step == stop or self._course.due(cadence, self._step):
+            self._save(interim=False)
+        elif cadence.minutes and time.monotonic() - self._saved_time > 60 * cadence.minutes:
+            self._save(interim=True)
+
+    def _save(self, *, interim: bool) -> None:
+        if self._journal:
+            self._journal.checkpoint(interim=interim)
+            self._observer.saved(self._step)
+        self._saved_step, self._saved_time = self._step, time.monotonic()
+
+    def _finish(self, check: Callable[[], None]) -> None:
+        if self._learner.progress.unlogged_steps:
+            self._log()
+        if self._journal:
+            self._journal.save_weights()
+        for phase in self._evaluators:
+            self._final = self._measure(phase, check, None)
+
+
+class _Interruptible(Observer):
+    """Lets a signal end a measurement between two batches."""
+
+    def __init__(self, observer: Observer, check: Callable[[], None]) -> None:
+        self._observer, self._check = observer, check
+
+    def measuring(self, phase: Phase, done: int, records: int) -> None:
+        self._observer.measuring(phase, done, records)
+        self._check()
+
+
+def _is_non_finite(error: BaseException) -> bool:
+    """Weights that led to a NaN are no state to resume from."""
+    return isinstance(error, TrainingFault) and error.findings[0].code == "non-finite"

@@ -1,0 +1,32 @@
+"""The files of a net's `write` layers."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import Tensor
+
+from netwright.data.outputs import Sink
+from netwright.engine.engine import as_array
+from netwright.formats.paths import Finder
+from netwright.spec.graph import Graph, Value
+from netwright.spec.layers.routing import Write
+
+
+class Sinks:
+    """Layers that name one file share it, whichever phases they are part of."""
+
+    def __init__(self, *, enabled: bool) -> None:
+        self._enabled = enabled
+        self._files: dict[Path, Sink] = {}
+
+    def values(self, graph: Graph) -> list[Value]:
+        """Those that `add` needs."""
+        nodes = [node for node in graph.nodes if self._enabled and isinstance(node.layer, Write)]
+        return [value for node in nodes for value in node.inputs]
+
+    def add(self, graph: Graph, values: Mapping[Value, Tensor]) -> None:
+        for node in graph.nodes:
+            if self._enabled and isinstance(node.layer, Write):
+                path = Path(Finder(Path(), graph.job.path_map).mapped(node.layer.path))
+                sink = self._files.setdefault(path, Sink(node.layer, path))
+                sink.add(*(as_array(values[value]) for value in node.inputs))

@@ -1,0 +1,107 @@
+"""`netwright.Trainer`."""
+
+import signal
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import ArrayLike
+
+from netwright.formats.native.folder import RunFolder
+from netwright.run.evaluation import Evaluator, test_phase
+from netwright.run.journal import Journal
+from netwright.run.loop import Loop, Summary
+from netwright.run.model import PathLike, Source, Weights, run_folder
+from netwright.run.net import Net
+from netwright.run.observer import Observer
+from netwright.run.signals import Stopped
+from netwright.run.training import Training
+from netwright.spec.findings import refusal
+
+
+class Trainer:
+    """Trains a job.
+
+    Args:
+        job: A job file of any dialect, a native job as a dict, or a run folder to go on from.
+        weights: A file to start from, or several of which later ones win.
+        resume: A run folder or a checkpoint to go on from. True means the run in `out`.
+        settings: Changes to the job, by the keys of `--set`: `{"solver.lr": 0.1}`.
+        engine: `auto`, `tuned` or `reference`.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        out: The folder that `run` writes. Without one, nothing is written.
+    """
+
+    def __init__(
+        self,
+        job: Source,
+        *,
+        weights: Weights = None,
+        resume: PathLike | bool | None = None,
+        settings: Mapping[str, Any] | None = None,
+        engine: str = "auto",
+        device: str | torch.device = "auto",
+        out: PathLike | None = None,
+    ) -> None:
+        self._training = Training(
+            job,
+            weights=weights,
+            resume=_run_in(out, job) if resume is True else resume or None,
+            settings=settings,
+            engine=engine,
+            device=device,
+            writes=out is not None,
+        )
+        self._learner = self._training.learner
+        self._journals: dict[Path, Journal] = {}
+        self._out = None if out is None else self._journal(out)
+
+    @property
+    def net(self) -> Net:
+        """The test net, on the very weights that are being trained."""
+        return Net(self._learner.model, self._learner.engine, "test")
+
+    def step(self, batch: Mapping[str, ArrayLike] | None = None) -> float:
+        """Make one update, from the job's data or from `batch`, and return the loss before it.
+
+        Raises TrainingFault, and changes nothing, if the loss or a gradient is not finite.
+        """
+        return self._learner.step(batch)
+
+    def run(self) -> Summary:
+        """Train to the job's end. Returns `steps`, `workers`, `loss` and `accuracy`.
+
+        Ctrl-C and SIGTERM take effect once a checkpoint is saved.
+        """
+        loop = Loop(self._learner, self._out, Observer())
+        try:
+            self._training.run(loop)
+        except Stopped as stopped:
+            signal.raise_signal(stopped.number)
+        return loop.summary()
+
+    def test(self) -> dict[str, float]:
+        """`loss` and top-1 `accuracy` on the test data, and `top5` or the like if the net asks."""
+        learner = self._learner
+        graph = learner.model.graph(test_phase(learner.model.job))
+        return Evaluator(graph, learner.engine, learner.sinks).measure(Observer(), writing=False)
+
+    def save(self, folder: PathLike) -> None:
+        """Write a run folder, from which `Trainer(folder)` goes on."""
+        journal = self._journal(folder)
+        with journal.opened():
+            journal.checkpoint()
+            journal.save_weights()
+
+    def _journal(self, folder: PathLike) -> Journal:
+        path = Path(folder)
+        journal = self._journals.setdefault(path.resolve(), self._training.journal(path))
+        journal.require_free()
+        return journal
+
+
+def _run_in(out: PathLike | None, job: Source) -> PathLike | None:
+    if out is None and not run_folder(job):
+        raise refusal("bad-value", "resume=True needs the run's folder as out=")
+    return None if out is None or RunFolder(Path(out)).is_free() else out

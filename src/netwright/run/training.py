@@ -1,0 +1,126 @@
+"""Setting a job up for training: afresh, from weights, or where a run left off."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from netwright.engine.devices import choose_device
+from netwright.engine.engine import Engine
+from netwright.formats import dialects
+from netwright.formats.files import require
+from netwright.formats.native.folder import RunFolder
+from netwright.run import checkpoints
+from netwright.run.journal import Journal
+from netwright.run.learner import Learner, Progress
+from netwright.run.loop import Loop
+from netwright.run.memory import require_room_for_outputs
+from netwright.run.model import (
+    Model,
+    PathLike,
+    Shapes,
+    Source,
+    Weights,
+    open_job,
+    run_folder,
+    with_weights,
+)
+from netwright.run.sinks import Sinks
+from netwright.run.weights import Start, listing
+from netwright.spec.findings import Place, note, refusal
+from netwright.spec.job import Job
+
+
+class Training:
+    """A learner, with what it takes to write its run folder.
+
+    `resume` is a run folder or a checkpoint. A run folder as the job resumes too, unless
+    `weights` are given. `writes` says whether `write` layers may.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        weights: Weights = None,
+        resume: PathLike | None = None,
+        settings: Mapping[str, Any] | None = None,
+        shapes: Shapes | None = None,
+        engine: str = "auto",
+        device: str | torch.device = "auto",
+        writes: bool = True,
+    ) -> None:
+        settings, own = dict(settings or {}), run_folder(source)
+        self.folder, checkpoint = _resumed(resume, None if weights else own)
+        self.resumed = checkpoint is not None
+        earlier = self.folder.read_settings() if self.folder else {}
+        self.settings = {key: earlier[key] for key in earlier if key not in settings} | settings
+        # A run folder's own job has its settings in it already.
+        job = open_job(source, "train", settings if own else self.settings, shapes)
+        if self.folder and not checkpoint and not weights and self.folder.holds_run():
+            job = job.but(weights=dialects.read_job(self.folder.job).weights)
+        model = Model(with_weights(job, weights), ["train"])
+        _note_workers(job)
+
+        stored = checkpoint and dialects.read_checkpoint(checkpoint, model.parameters)
+        start = Start(model) if checkpoint else Start.of(model)
+        if checkpoint and stored:
+            start.add(stored, checkpoint)
+        _check_fresh(start, resumed=self.resumed)
+        arrays = start.arrays()
+        require_room_for_outputs(model.graph("train"))
+        tensors = Engine(model.parameters, arrays, engine, choose_device(device, job.cluster))
+        self.learner = Learner(model, tensors, Sinks(enabled=writes))
+        if checkpoint and stored:
+            checkpoints.restore(self.learner, stored, checkpoint)
+        else:
+            stated = job.solver.first_step
+            self.learner.progress = Progress(step=(start.step or 0) if stated is None else stated)
+        self._first_step = self.learner.progress.step
+
+    def journal(self, out: Path) -> Journal:
+        continues = self.folder is not None and self.folder.path.resolve() == out.resolve()
+        return Journal(out, self.learner, self.settings, continues=continues)
+
+    def run(self, loop: Loop, steps: int | None = None) -> None:
+        stop, first, job = loop.stop_for(steps), self._first_step, self.learner.model.job
+        if first >= stop and self.resumed:
+            note(
+                "run-finished", f"the run is at step {first}, and stops at {stop}: no step is left"
+            )
+        elif first >= stop and first > 0:
+            message = f"it would start at step {first} and stop at {stop}, with nothing trained"
+            if job.solver.first_step is not None:
+                raise refusal("nothing-to-train", message, job.solver.at("first_step"))
+            fix = "ignore the step counter in the weights with --fine-tune"
+            raise refusal("nothing-to-train", message, Place(job.weights[-1]), fix=fix)
+        loop.run(stop)
+
+
+def _resumed(
+    resume: PathLike | None, own: RunFolder | None
+) -> tuple[RunFolder | None, Path | None]:
+    """The folder that is resumed, and the checkpoint to go on from."""
+    if resume is not None and not require(Path(resume)).is_dir():
+        return None, Path(resume)
+    folder = own if resume is None else run_folder(resume)
+    if folder is None:
+        return None, None
+    if (checkpoint := folder.newest_checkpoint()) is None:
+        note("no-checkpoint", "it has no checkpoint, so the run starts anew", Place(folder.path))
+    return folder, checkpoint
+
+
+def _check_fresh(start: Start, *, resumed: bool) -> None:
+    fresh = start.fresh(start.model.graph("train").nodes)
+    start.require(parameter for parameter in fresh if resumed or parameter.settings.pretrained)
+    if fresh and start.model.job.weights:
+        layers = listing((parameter.layer.name for parameter in fresh), 12)
+        note("fresh-weights", f"these layers start afresh: {layers}", start.model.job.at("weights"))
+
+
+def _note_workers(job: Job) -> None:
+    if (workers := job.cluster.workers * job.cluster.groups) > 1:
+        message = f"the job is written for {workers} workers, and runs as one"
+        note("single-worker", message, job.cluster.at())

@@ -1,0 +1,113 @@
+"""The weights that a net starts with: those of its files, and fresh ones for the rest."""
+
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from netwright.formats import dialects
+from netwright.formats.files import require
+from netwright.formats.stored import Stored
+from netwright.run.memory import require_room_for_weights
+from netwright.run.model import Model
+from netwright.spec.findings import Faults, Place, note, refusal
+from netwright.spec.graph import Node, Parameter
+from netwright.spec.params import Init
+from netwright.spec.types import Array, Arrays, Shape, shape_text
+
+
+@dataclass
+class Start:
+    model: Model
+    loaded: Arrays = field(default_factory=dict)
+    unused: dict[str, Shape] = field(default_factory=dict)
+    step: int | None = None
+
+    @classmethod
+    def of(cls, model: Model) -> "Start":
+        """From the job's files, of which later ones win."""
+        start = cls(model)
+        for file in model.job.weights:
+            path = require(Path(file), model.job.at("weights"))
+            start.add(dialects.read_weights(path, model.parameters), path, model.job.fine_tune)
+        return start
+
+    def add(self, stored: Stored, path: Path, fine_tune: bool = False) -> None:
+        if self.model.parameters and not stored.arrays:
+            message = (
+                f"none of its tensors ({listing(stored.unused)}) "
+                f"has a name of the net's ({listing(self.model.parameters)})"
+            )
+            raise refusal("weights-mismatch", message, Place(path))
+        faults = Faults()
+        for name, array in stored.arrays.items():
+            parameter = self.model.parameters[name]
+            if fits(array.shape, parameter.shape):
+                self.loaded[name] = array.astype(np.float32, copy=False).reshape(parameter.shape)
+            elif not fine_tune:
+                message = (
+                    f"its {parameter.role} is {shape_text(parameter.shape)}, "
+                    f"but {path} holds one of {shape_text(array.shape)}"
+                )
+                fix = "if the layer was changed on purpose, train with --fine-tune"
+                faults.add(parameter.layer.fault("weights-mismatch", message, fix=fix))
+        faults.raise_any()
+        if stored.unused:
+            message = f"the net has no place for its tensors {listing(stored.unused)}"
+            note("unused-weights", message, Place(path))
+        self.unused |= stored.unused
+        self.step = None if fine_tune else stored.step
+
+    def fresh(self, nodes: Iterable[Node]) -> list[Parameter]:
+        """The parameters of these nodes that no file supplied."""
+        names = dict.fromkeys(name for node in nodes for name in node.params.values())
+        return [self.model.parameters[name] for name in names if name not in self.loaded]
+
+    def require(self, parameters: Iterable[Parameter]) -> None:
+        """Refuse to go on with these parameters at their starting values."""
+        job, faults, blamed = self.model.job, Faults(), set()
+        for parameter in parameters:
+            if not job.weights and not self.loaded:
+                fix = "give them with --weights, or name a run folder"
+                raise refusal("missing-weights", "the net has no weights", job.at(), fix=fix)
+            if parameter.layer.name not in blamed:
+                blamed.add(parameter.layer.name)
+                message = f"no file holds its {parameter.role} ({shape_text(parameter.shape)})"
+                fix = self._stand_in(parameter)
+                faults.add(parameter.layer.fault("missing-weights", message, fix=fix))
+        faults.raise_any()
+
+    def arrays(self) -> Arrays:
+        parameters, seed = self.model.parameters, self.model.job.solver.seed
+        require_room_for_weights(list(parameters.values()))
+        return {
+            name: self.loaded[name] if name in self.loaded else _initial(parameter, seed)
+            for name, parameter in parameters.items()
+        }
+
+    def _stand_in(self, parameter: Parameter) -> str | None:
+        size = np.prod(parameter.shape)
+        alike = [name for name, shape in self.unused.items() if np.prod(shape) == size]
+        return f"was it renamed? The unused {listing(alike)} would fit" if alike else None
+
+
+def fits(given: Shape, wanted: Shape) -> bool:
+    """Axes of length 1 make no difference."""
+    return [size for size in given if size != 1] == [size for size in wanted if size != 1]
+
+
+def listing(names: Iterable[str], most: int = 6) -> str:
+    names = list(dict.fromkeys(names))
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def _initial(parameter: Parameter, seed: int) -> Array:
+    """Keyed by the name, so that adding a layer leaves the others as they were."""
+    init = parameter.settings.init or parameter.slot.init
+    if not isinstance(init, Init):
+        return init.copy()
+    random = np.random.default_rng([seed, zlib.crc32(parameter.name.encode())])
+    return init.draw(parameter.shape, random)
