@@ -33,7 +33,7 @@ class ArrayStore(Store):
             raise refusal("bad-record", "it should hold rows of numbers", Place(path))
         self._labels = np.zeros(len(values), np.float32) if labels is None else labels.reshape(-1)
         if len(self._labels) != len(values) or self._labels.dtype.kind not in "biuf":
-            given = f"{shape_text(np.shape(labels))} {self._labels.dtype}"
+            given = f"{shape_text(self._labels.shape)} {self._labels.dtype}"
             message = f"its {len(values)} records need a number each as their label, not {given}"
             raise refusal("bad-record", message, Place(path))
 

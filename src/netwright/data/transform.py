@@ -77,6 +77,6 @@ def _cropped(values: Array, size: tuple[int, ...], draws: Array | None) -> Array
     room = np.subtract(values.shape[2:], size)
     places = np.tile(room // 2, (len(values), 1)) if draws is None else draws * (room + 1)
     top, left = places.astype(np.intp).T
-    windows = np.lib.stride_tricks.sliding_window_view(values, size, axis=(2, 3))  # type: ignore[call-overload]
+    windows = np.lib.stride_tricks.sliding_window_view(values, size, axis=(2, 3))
     cropped: Array = windows[np.arange(len(values)), :, top, left]
     return cropped

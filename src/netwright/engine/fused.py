@@ -32,11 +32,9 @@ class _Lrn(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, layer: Lrn) -> Tensor:
         pixels = _pixels(x)
         rows, y = pixels.numpy().reshape(-1, x.shape[1]), torch.empty_like(pixels)
-        ctx.options = (
-            layer.size,
-            np.array([layer.alpha / layer.size, layer.beta, layer.k], rows.dtype),
-        )
-        lrn_kernels.forward(rows, *ctx.options, _rows(y, rows))
+        ctx.size = layer.size
+        ctx.options = np.array([layer.alpha / layer.size, layer.beta, layer.k], rows.dtype)
+        lrn_kernels.forward(rows, ctx.size, ctx.options, _rows(y, rows))
         ctx.save_for_backward(pixels)
         return y
 
@@ -45,12 +43,13 @@ class _Lrn(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
         (pixels,) = ctx.saved_tensors
         rows, dx = pixels.numpy().reshape(-1, pixels.shape[-1]), torch.empty_like(pixels)
-        lrn_kernels.backward(rows, _rows(dy.contiguous(), rows), *ctx.options, _rows(dx, rows))
+        dy_rows = _rows(dy.contiguous(), rows)
+        lrn_kernels.backward(rows, dy_rows, ctx.size, ctx.options, _rows(dx, rows))
         return dx.movedim(-1, 1), None
 
 
 def lrn(layer: Lrn, call: Call, x: Tensor) -> Tensor:
-    y: Tensor = _Lrn.apply(x, layer)
+    y: Tensor = _Lrn.apply(x, layer)  # type: ignore[no-untyped-call]
     return y.movedim(-1, 1)
 
 
@@ -151,7 +150,8 @@ def batch_norm(
     else:
         centre, spread = mean.double().numpy(), variance.double().numpy()
     statistics = centre, (spread + layer.epsilon) ** -0.5
-    y: Tensor = _BatchNorm.apply(pixels, shortcut, weight, bias, statistics, call.training, relu)
+    arguments = pixels, shortcut, weight, bias, statistics, call.training, relu
+    y: Tensor = _BatchNorm.apply(*arguments)  # type: ignore[no-untyped-call]
     return y.movedim(-1, 1)
 
 

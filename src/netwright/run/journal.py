@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -27,7 +28,7 @@ class Journal:
         self, path: Path, learner: Learner, settings: Mapping[str, Any], *, continues: bool
     ) -> None:
         self.folder, self._learner, self._settings = RunFolder(path.absolute()), learner, settings
-        self._shown, self._is_ours, self._replaces = path, continues, False
+        self.path, self._is_ours, self._replaces = path, continues, False
 
     def allow_replacing(self) -> None:
         """Let it delete the files of a run that is in its folder."""
@@ -41,13 +42,13 @@ class Journal:
             fix = "go on with --resume, replace it with --overwrite, or choose another folder"
         else:
             message, fix = "it exists, and is no empty folder", "choose another folder"
-        raise refusal("run-exists", message, Place(self._shown), fix=fix)
+        raise refusal("run-exists", message, Place(self.path), fix=fix)
 
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Hold the folder against other processes, with the job written in it."""
         self.require_free()
-        with writing(self.folder.job), _locked(self.folder.path, self._shown):
+        with writing(self.folder.job), _locked(self.folder.path, self.path):
             self.require_free()
             old = self.folder.files() if self._replaces and not self._is_ours else []
             for file in [*self.folder.partial_files(), *old]:
@@ -107,7 +108,6 @@ def _locked(folder: Path, shown: Path) -> Iterator[None]:
         yield
         return
     import fcntl
-    import os
 
     descriptor = os.open(folder, os.O_RDONLY)
     try:

@@ -47,6 +47,10 @@ class Learner:
         self._watched = sinks.values(self.graph)
         self._asked = [*(node.outputs[0] for node in losses_of(self.graph)), *self._watched]
 
+    @property
+    def pictures_per_step(self) -> int:
+        return self.feeder.batch * self.solver.accumulate
+
     def open_data(self) -> None:
         self._require_loss()
         self.feeder.open(self.graph.between((), self._asked)[1])

@@ -62,24 +62,24 @@ class Model:
 
 def open_model(
     source: Source,
-    phase: Phase,
+    phase: Phase | None,
     *,
     weights: Weights = None,
     settings: Mapping[str, Any] | None = None,
     shapes: Shapes | None = None,
 ) -> Model:
     """For a run folder, the weights are its newest unless others are given."""
-    if phase not in PHASES:
+    if phase and phase not in PHASES:
         raise refusal("bad-value", f"'{phase}' is no phase", fix=suggestion(str(phase), PHASES))
     job = open_job(source, phase, settings, shapes)
     if (folder := run_folder(source)) and not weights and (newest := folder.newest_weights()):
         job = job.but(weights=(str(newest),), fine_tune=False)
-    return Model(with_weights(job, weights), [phase])
+    return Model(with_weights(job, weights), [phase or job.main_phase])
 
 
 def open_job(
     source: Source,
-    phase: Phase,
+    phase: Phase | None,
     settings: Mapping[str, Any] | None = None,
     shapes: Shapes | None = None,
 ) -> Job:
@@ -92,7 +92,7 @@ def open_job(
     job = apply_settings(job, settings or {})
     job = with_found_paths(job, Finder(folder, job.path_map))
     sizes = {name: tuple(map(int, shape)) for name, shape in (shapes or {}).items()}
-    return completed(job.with_shapes(sizes, phase))
+    return completed(job.with_shapes(sizes, phase or job.main_phase))
 
 
 def run_folder(source: Source) -> RunFolder | None:

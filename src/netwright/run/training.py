@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 
-from netwright.engine.devices import choose_device
-from netwright.engine.engine import Engine
 from netwright.formats import dialects
 from netwright.formats.files import require
 from netwright.formats.native.folder import RunFolder
@@ -26,6 +24,7 @@ from netwright.run.model import (
     run_folder,
     with_weights,
 )
+from netwright.run.net import start_engine
 from netwright.run.sinks import Sinks
 from netwright.run.weights import Start, listing
 from netwright.spec.findings import Place, note, refusal
@@ -68,10 +67,8 @@ class Training:
         if checkpoint and stored:
             start.add(stored, checkpoint)
         _check_fresh(start, resumed=self.resumed)
-        arrays = start.arrays()
         require_room_for_outputs(model.graph("train"))
-        tensors = Engine(model.parameters, arrays, engine, choose_device(device, job.cluster))
-        self.learner = Learner(model, tensors, Sinks(enabled=writes))
+        self.learner = Learner(model, start_engine(start, engine, device), Sinks(enabled=writes))
         if checkpoint and stored:
             checkpoints.restore(self.learner, stored, checkpoint)
         else:

@@ -75,8 +75,8 @@ class Start:
             if parameter.layer.name not in blamed:
                 blamed.add(parameter.layer.name)
                 message = f"no file holds its {parameter.role} ({shape_text(parameter.shape)})"
-                fix = self._stand_in(parameter)
-                faults.add(parameter.layer.fault("missing-weights", message, fix=fix))
+                hint = self._stand_in(parameter)
+                faults.add(parameter.layer.fault("missing-weights", message, fix=hint))
         faults.raise_any()
 
     def arrays(self) -> Arrays:

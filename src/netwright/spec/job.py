@@ -61,6 +61,11 @@ class Job(Spec):
     path_map: dict[str, str] = Field(default_factory=dict)
     """Path prefixes to replace, as `--map OLD=NEW` does."""
 
+    @property
+    def main_phase(self) -> Phase:
+        """The net to look at when none is named."""
+        return "train" if self.data.train else "test"
+
     def feeds(self, phase: Phase) -> tuple[Feed, ...]:
         """A phase's feeds. One without any borrows another's, so that its net has shapes."""
         if own := self.data.of(phase):

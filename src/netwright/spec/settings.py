@@ -18,6 +18,8 @@ def apply_settings(job: Job, settings: Mapping[str, Any]) -> Job:
     document = job.document()
     for key, value in settings.items():
         place = Place(f"--set {key}")
+        if key == "path_map" and isinstance(value, Mapping):
+            value = {**document.get(key, {}), **value}
         for section, path in _targets(document, key, place):
             _assign(section, path, value, place)
         if key in _RIVALS and value is not None:

@@ -42,6 +42,6 @@ def multiply(layer: Multiply, call: Call, x: Tensor) -> Tensor:
 @op(Softmax)
 def softmax(layer: Softmax, call: Call, x: Tensor) -> Tensor:
     rows = x.reshape(len(x), -1) if layer.axis is None else x.movedim(layer.axis, -1)
-    y = rows.unflatten(-1, (layer.groups, -1)).softmax(-1).flatten(-2)
+    y: Tensor = rows.unflatten(-1, (layer.groups, -1)).softmax(-1).flatten(-2)
     y = y.reshape(x.shape) if layer.axis is None else y.movedim(-1, layer.axis)
     return y.reshape(len(x), -1) if layer.flatten else y

@@ -37,7 +37,7 @@ def keep_statistics(
     stored: tuple[Tensor, Tensor],
     batch: tuple[Tensor, Tensor],
 ) -> None:
-    """Move the stored mean and variance towards those of the batch `x`, whose variance is biased."""
+    """Move the stored statistics towards those of the batch `x`, whose variance is biased."""
     count, largest = x.numel() // x.shape[1], torch.finfo(x.dtype).max
     unbiased = batch[1].detach() * (count / max(count - 1, 1))
     for role, old, new in (

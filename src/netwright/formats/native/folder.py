@@ -89,3 +89,24 @@ class RunFolder:
         """All that a run has written."""
         named = self.weights, self.best, self.metrics, self.job, self.settings
         return [*self.checkpoints(), *filter(exists, named)]
+
+
+def next_run(parent: Path, name: str) -> Path:
+    """The runs of a job are `name`, `name-2`, `name-3` and so on."""
+    number = max(_runs(parent, name), default=0) + 1
+    return parent / (_stem(name) + (f"-{number}" if number > 1 else ""))
+
+
+def last_run(parent: Path, name: str) -> Path | None:
+    runs = _runs(parent, name)
+    return runs[max(runs)] if runs else None
+
+
+def _runs(parent: Path, name: str) -> dict[int, Path]:
+    pattern = re.compile(rf"{re.escape(_stem(name))}(?:-([1-9]\d*))?")
+    matches = ((pattern.fullmatch(path.name), path) for path in parent.glob("*"))
+    return {int(match[1] or 1): path for match, path in matches if match}
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", name).strip(".-")[:100] or "job"

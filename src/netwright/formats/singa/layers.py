@@ -101,9 +101,10 @@ def refuse_unsupported(layer: Message) -> None:
             )
             raise refusal("unsupported", message, layer.at("user_type"), layer=name, fix=fix)
     elif kind in _UNSUPPORTED:
-        fix = "use kRecordInput and kImagePreprocess" if _UNSUPPORTED[kind] == _DEPRECATED else None
+        is_old = _UNSUPPORTED[kind] == _DEPRECATED
+        instead = "use kRecordInput and kImagePreprocess" if is_old else None
         message = f"{kind} {_UNSUPPORTED[kind]}"
-        raise refusal("unsupported", message, layer.at("type"), layer=name, fix=fix)
+        raise refusal("unsupported", message, layer.at("type"), layer=name, fix=instead)
     elif kind not in _TRANSLATORS and kind not in STORE_TYPES:
         raise refusal("missing-field", "it needs a type", layer.place, layer=name)
     elif layer.extensions:

@@ -129,7 +129,7 @@ def _in_running_order(layers: list[Message]) -> list[Message]:
 
 
 def _label_names(layers: list[Message]) -> dict[str, str]:
-    """SINGA's labels have no name. The first store's become `label`, any other's `<store>.label`."""
+    """SINGA's labels have no name. The first store's become `label`, another's `<store>.label`."""
     stores = dict.fromkeys(layer["name"] for layer in layers if layer["type"] in STORE_TYPES)
     names = {store: f"{store}.label" for store in stores}
     if stores and all(layer["name"] != "label" for layer in layers):

@@ -1,0 +1,211 @@
+"""The grammar of the command line. Each command imports its code only when it runs."""
+
+from collections.abc import Callable
+from importlib import resources
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from netwright.cli.options import Common, Phase, Records, Run, Steps, Weights, with_groups
+from netwright.cli.output import Output
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+data_app = typer.Typer(no_args_is_help=True, help="Make and look at data.")
+app.add_typer(data_app, name="data")
+
+Job = Annotated[Path, Argument(metavar="JOB", help="A job file of any dialect, or a run folder.")]
+Model = Annotated[Path, Argument(metavar="MODEL", help="A net or job file, or a run folder.")]
+Store = Annotated[
+    str, Argument(metavar="SOURCE", help="A folder per class, a picture list, or any other store.")
+]
+Command = Callable[..., None]
+
+
+def command(group: typer.Typer = app, name: str | None = None) -> Callable[[Command], Command]:
+    return lambda function: group.command(name)(with_groups(function))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"netwright {version('netwright')}")
+        raise typer.Exit
+
+
+@app.callback()
+def netwright(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train and run convolutional networks from a config file."""
+
+
+@command()
+def demo(output: Output, run: Run, common: Common) -> None:
+    """Train the packaged example on 5,000 pictures of clothes."""
+    from netwright.cli.train import train
+
+    train(output, Path(str(resources.files("netwright")), "demo", "fashion.yaml"), run, common)
+
+
+@command()
+def init(
+    output: Output,
+    common: Common,
+    pictures: Annotated[Path, Argument(help="A folder with a subfolder of pictures per class.")],
+    out: Annotated[
+        Path | None, Option(help="The job file. By default PICTURES.yaml, here.")
+    ] = None,
+    size: Annotated[int | None, Option(min=8, help="The side that pictures are cut to.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace files that exist.")] = False,
+) -> None:
+    """Write a job for your own pictures, with a validation split."""
+    from netwright.cli.init import init
+
+    init(output, pictures, out, size, overwrite, common)
+
+
+@command()
+def train(output: Output, job: Job, run: Run, common: Common) -> None:
+    """Train a job, and write a run folder."""
+    from netwright.cli.train import train
+
+    train(output, job, run, common)
+
+
+@command()
+def test(output: Output, job: Job, common: Common, weights: Weights = None) -> None:
+    """Measure loss and accuracy on the test data."""
+    from netwright.cli.score import test
+
+    test(output, job, weights, common)
+
+
+@command()
+def predict(
+    output: Output,
+    common: Common,
+    model: Model,
+    pictures: Annotated[list[Path], Argument(help="Picture files, or folders of them.")],
+    weights: Weights = None,
+    top: Annotated[int, Option(min=1, help="How many classes to give for each.")] = 5,
+) -> None:
+    """Classify pictures, pre-processed as the model states."""
+    from netwright.cli.score import predict
+
+    predict(output, model, pictures, weights, top, common)
+
+
+@command()
+def show(output: Output, model: Model, common: Common, phase: Phase = None) -> None:
+    """List the layers, with shapes, parameters, multiply-adds and memory."""
+    from netwright.cli.show import show
+
+    show(output, model, phase, common)
+
+
+@command()
+def convert(
+    output: Output,
+    common: Common,
+    model: Model,
+    out: Annotated[Path, Argument(help="A .yaml, .safetensors or SINGA .ckpt file.")],
+    weights: Weights = None,
+    verify: Annotated[bool, Option(help="Run both, and compare their outputs.")] = True,
+) -> None:
+    """Write a model in another format, and prove that it gives the same answers."""
+    from netwright.cli.convert import convert
+
+    convert(output, model, out, weights, verify, common)
+
+
+@command()
+def bench(
+    output: Output,
+    common: Common,
+    model: Model,
+    weights: Weights = None,
+    phase: Phase = None,
+    repeats: Annotated[int, Option(min=1, help="Each time is the median of this many.")] = 5,
+) -> None:
+    """Time each layer on random inputs, and name the kernel that ran."""
+    from netwright.cli.bench import bench
+
+    bench(output, model, weights, phase, repeats, common)
+
+
+@command()
+def singa(
+    output: Output,
+    common: Common,
+    conf: Annotated[Path, Option("-conf", "--conf", help="The job.conf.")],
+    resume: Annotated[
+        bool, Option("-resume", "--resume", help="Go on from the workspace's last checkpoint.")
+    ] = False,
+    test: Annotated[bool, Option("-test", "--test", help="Test instead of training.")] = False,
+    steps: Steps = None,
+) -> None:
+    """SINGA's own command line. Checkpoints go to the job's workspace, under SINGA's names."""
+    from netwright.cli.singa import singa
+
+    singa(output, conf, resume, test, steps, common)
+
+
+@command(data_app)
+def pack(
+    output: Output,
+    records: Records,
+    common: Common,
+    source: Store,
+    out: Annotated[Path, Argument(help="The kvfile to write.")],
+    shuffle: Annotated[
+        bool | None, Option(help="Mix the records. By default, only those of a folder.")
+    ] = None,
+) -> None:
+    """Copy pictures into one file, which SINGA reads too."""
+    from netwright.cli.stores import pack
+
+    pack(output, source, out, records, shuffle, common)
+
+
+@command(data_app)
+def mean(
+    output: Output,
+    records: Records,
+    common: Common,
+    source: Store,
+    out: Annotated[Path | None, Argument(help="A .npy or .csv file, or else a kvfile.")] = None,
+) -> None:
+    """Write the mean picture, and print each channel's mean and deviation."""
+    from netwright.cli.stores import mean
+
+    mean(output, source, out, records, common)
+
+
+@command(data_app, "show")
+def show_data(
+    output: Output,
+    common: Common,
+    job: Job,
+    out: Annotated[Path, Option(help="The picture to write.")] = Path("batch.png"),
+    phase: Phase = None,
+    count: Annotated[int, Option(min=1, help="The most pictures to draw.")] = 36,
+) -> None:
+    """Draw the first batch as the net sees it: normalised, cropped and augmented."""
+    from netwright.cli.sheet import show_data
+
+    show_data(output, job, out, phase, count, common)
+
+
+@command(data_app)
+def get(
+    output: Output, common: Common, name: Annotated[str, Argument(help="fashion-mnist")]
+) -> None:
+    """Find a known data set on this machine, or download and check it."""
+    from netwright.cli.stores import get
+
+    get(output, name)

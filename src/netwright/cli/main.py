@@ -1,0 +1,68 @@
+"""The program: it runs a command, and turns whatever ends it into findings and an exit status."""
+
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
+from pathlib import Path
+
+import typer
+
+from netwright.cli.commands import app
+from netwright.cli.output import Output
+from netwright.run.signals import Stopped
+from netwright.spec.findings import Finding, FindingsError, InputError, finding, listening
+
+DONE, FAULT, REFUSED = 0, 1, 2
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: Sequence[str]) -> int:
+    # Read here, since an object is due even when the other options cannot be parsed.
+    wants_json = "--json" in arguments
+    with redirect_stdout(sys.stderr) if wants_json else nullcontext():
+        output = Output()
+        with listening(output.report):
+            status = _status_of(arguments, output)
+    if wants_json:
+        print(output.as_json())
+    return status
+
+
+def _status_of(arguments: Sequence[str], output: Output) -> int:
+    try:
+        return app(list(arguments), "netwright", standalone_mode=False, obj=output) or DONE
+    except FindingsError as error:
+        for found in error.findings:
+            output.report(found)
+        return REFUSED if isinstance(error, InputError) else FAULT
+    except typer.TyperException as error:
+        if message := error.format_message():  # without one, it has printed the help
+            context = getattr(error, "ctx", None)
+            fix = f"see `{context.command_path if context else 'netwright'} --help`"
+            output.report(finding("bad-option", message, fix=fix))
+        return REFUSED
+    except Stopped as stopped:
+        return 128 + stopped.number
+    except (KeyboardInterrupt, typer.Abort):
+        return 128 + signal.SIGINT
+    except Exception as error:
+        output.report(_unforeseen(error))
+        return FAULT
+
+
+def _unforeseen(error: Exception) -> Finding:
+    text = str(error).partition("\n")[0]
+    if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
+        fix = "lower data.batch; raising solver.accumulate makes up for it"
+        return finding("out-of-memory", f"the memory ran out: {text}", fix=fix)
+    package = Path(__file__).parents[1]
+    frames = traceback.extract_tb(error.__traceback__)
+    last = [frame for frame in frames if Path(frame.filename).is_relative_to(package)][-1]
+    where = f"{Path(last.filename).relative_to(package.parent)}:{last.lineno}"
+    fix = "this is a fault in netwright; the same call from Python gives a traceback to report"
+    return finding("internal-error", f"{type(error).__name__} at {where}: {text}", fix=fix)

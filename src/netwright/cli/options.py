@@ -1,0 +1,171 @@
+"""The options that several commands share."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from typer import Option
+
+from netwright.cli.output import Output
+from netwright.spec.findings import Place, refusal
+
+Weights = Annotated[
+    list[Path] | None,
+    Option("--weights", metavar="FILE", help="A weights file or a run folder. Later ones win."),
+]
+Steps = Annotated[int | None, Option(min=0, help="The step to stop at. The schedule is unchanged.")]
+Phase = Annotated[
+    Literal["train", "val", "test"] | None,
+    Option(help="Which of the job's nets. By default the training net, if it has training data."),
+]
+
+
+def _common(*names: str, **details: Any) -> Any:
+    return Option(*names, rich_help_panel="Common options", **details)
+
+
+@dataclass(frozen=True)
+class Common:
+    changes: Annotated[
+        list[str] | None,
+        _common("--set", metavar="KEY=VALUE", help="Change a field of the job: solver.lr=0.1."),
+    ] = None
+    maps: Annotated[
+        list[str] | None,
+        _common("--map", metavar="OLD=NEW", help="Replace the start of the job's paths."),
+    ] = None
+    shape: Annotated[
+        list[str] | None,
+        _common(metavar="NAME=SHAPE", help="The shape of an input: data=1x3x224x224."),
+    ] = None
+    plugin: Annotated[
+        list[Path] | None, _common(metavar="FILE.py", help="Load your own layers from a file.")
+    ] = None
+    engine: Annotated[
+        Literal["auto", "tuned", "reference"], _common(help="reference runs the plain formulas.")
+    ] = "auto"
+    device: Annotated[str, _common(help="auto, cpu, cuda or cuda:N.")] = "auto"
+    threads: Annotated[int | None, _common(min=1, max=4096, help="CPU threads to use.")] = None
+    json: Annotated[
+        bool, _common("--json", help="Print one JSON object, and all else to standard error.")
+    ] = False
+
+    @property
+    def path_map(self) -> dict[str, str]:
+        pairs = _pairs("--map", self.maps)
+        return {old: str(Path(new).expanduser().absolute()) for old, new in pairs.items()}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        changes = {key: _value(key, text) for key, text in _pairs("--set", self.changes).items()}
+        return changes | ({"path_map": self.path_map} if self.maps else {})
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {
+            name: sizes("--shape", text) for name, text in _pairs("--shape", self.shape).items()
+        }
+
+    def load_plugins(self) -> None:
+        if self.plugin:
+            from netwright.engine.plugins import import_plugin
+
+            for path in self.plugin:
+                import_plugin(path)
+
+    def set_threads(self) -> None:
+        if self.threads:
+            import torch
+
+            torch.set_num_threads(self.threads)
+
+
+@dataclass(frozen=True)
+class Run:
+    weights: Weights = None
+    fine_tune: Annotated[
+        bool,
+        Option(
+            "--fine-tune", help="Ignore the weights' step counter, and layers that changed size."
+        ),
+    ] = False
+    out: Annotated[
+        Path | None, Option(metavar="RUN", help="The run folder. By default a new one in runs/.")
+    ] = None
+    steps: Steps = None
+    resume: Annotated[bool, Option("--resume", help="Go on from RUN's last checkpoint.")] = False
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in RUN.")] = False
+    seed: Annotated[int | None, Option(min=0, help="Short for --set solver.seed=N.")] = None
+
+
+@dataclass(frozen=True)
+class Records:
+    """How to read a store that no job describes."""
+
+    size: Annotated[
+        str | None,
+        Option(
+            metavar="[Cx]HxW", help="Resize pictures to this. By default, the first one's size."
+        ),
+    ] = None
+    resize: Annotated[
+        Literal["stretch", "fill"], Option(help="fill keeps the aspect and cuts off the rest.")
+    ] = "stretch"
+    bgr: Annotated[bool, Option("--bgr", help="Order the channels blue, green, red.")] = False
+    labels: Annotated[Path | None, Option(help="The labels of an IDX or .npy source.")] = None
+    root: Annotated[Path | None, Option(help="The folder that a list's paths start from.")] = None
+
+
+def sizes(option: str, text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"\d+([x,]\d+)*", text):
+        message = f"expected sizes such as 3x224x224, not '{text}'"
+        raise refusal("bad-option", message, Place(option))
+    return tuple(map(int, re.split("[x,]", text)))
+
+
+def _pairs(option: str, given: list[str] | None) -> dict[str, str]:
+    pairs = {}
+    for text in given or ():
+        key, equals, value = text.partition("=")
+        if not key or not equals:
+            raise refusal("bad-option", f"expected NAME=VALUE, not '{text}'", Place(option))
+        pairs[key] = value
+    return pairs
+
+
+def _value(key: str, text: str) -> Any:
+    """A number, a list or a mapping as in YAML. Other text, such as a path, stays as it is."""
+    from netwright.formats.native import yaml
+
+    is_yaml = re.fullmatch(r"""[-+]?[\w.][\w.+-]*|[\[{"'].*""", text, re.DOTALL)
+    return yaml.parse(text, f"--set {key}") if is_yaml else text
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of a command's dataclass parameters, and pass it the Output."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)
+    }
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    shown = [inspect.Parameter("context", keyword, annotation=typer.Context)]
+    shown += [p.replace(kind=keyword) for n, p in own.items() if n not in {*groups, "output"}]
+    for group in groups.values():
+        shown += [p.replace(kind=keyword) for p in inspect.signature(group).parameters.values()]
+
+    @functools.wraps(command)
+    def run(context: typer.Context, **values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        values["common"].set_threads()
+        values["common"].load_plugins()
+        command(output=context.ensure_object(Output), **values)
+
+    run.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in shown}
+    return run

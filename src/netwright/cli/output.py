@@ -1,0 +1,88 @@
+"""What a command prints: text and tables for people, and one object for `--json`."""
+
+import json
+import math
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from netwright.spec.findings import Finding
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_STYLES = {"error": "red", "warning": "yellow", "note": "dim"}
+
+
+class Output:
+    """No text is read as markup or reaches the terminal as a control code: much of it is users'."""
+
+    def __init__(self) -> None:
+        self.findings: list[Finding] = []
+        self.results: dict[str, Any] = {}
+        """The fields of the JSON object besides `findings`."""
+        self.console = Console(markup=False, emoji=False, highlight=False)
+        self._errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+    def say(self, text: str = "", style: str | None = None) -> None:
+        self.console.print(plain(text), style=style, soft_wrap=True)
+
+    def report(self, finding: Finding) -> None:
+        if finding not in self.findings:
+            self.findings.append(finding)
+            self._errors.print(plain(str(finding)), style=_STYLES[finding.severity], soft_wrap=True)
+
+    def table(self, heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+        """A head that starts with `>` is that of a column of numbers."""
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        for head in heads:
+            side = "right" if head.startswith(">") else "left"
+            table.add_column(head.lstrip(">"), justify=side, overflow="fold")  # type: ignore[arg-type]
+        for row in rows:
+            table.add_row(*map(plain, row))
+        is_piped = not self.console.is_terminal
+        (Console(markup=False, emoji=False, width=10_000) if is_piped else self.console).print(
+            table
+        )
+
+    def suggest(self, *steps: tuple[Sequence[str | Path], str]) -> None:
+        """Commands to run next, each as its arguments and its purpose."""
+        lines = [shlex.join([_program(), *map(str, arguments)]) for arguments, _ in steps]
+        self.say("\nNext:", "bold")
+        for line, (_, purpose) in zip(lines, steps, strict=True):
+            self.say(f"  {line.ljust(max(map(len, lines)))}  # {purpose}")
+
+    def as_json(self) -> str:
+        return json.dumps(_finite(self.results) | {"findings": list(map(asdict, self.findings))})
+
+
+def plain(text: str) -> str:
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _program() -> str:
+    """As it was started, where the name alone would not be found."""
+    started = sys.argv[0]
+    return (
+        started
+        if Path(started).name == "netwright" and not shutil.which("netwright")
+        else "netwright"
+    )
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(value) if isinstance(value, Path) else value

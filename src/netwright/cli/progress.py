@@ -1,0 +1,75 @@
+"""A run as it goes: a bar in a terminal, and a line now and then in a log."""
+
+import time
+from collections import deque
+from collections.abc import Mapping
+from datetime import timedelta
+
+from rich.progress import BarColumn, Progress, TextColumn
+
+from netwright.cli.output import Output
+from netwright.run.observer import Observer
+from netwright.spec.types import Phase
+
+_RECENT_STEPS = 50
+
+
+class Display(Observer):
+    def __init__(self, output: Output, pictures_per_step: int = 0) -> None:
+        self._output, self._pictures = output, pictures_per_step
+        self._bar = Progress(
+            BarColumn(bar_width=None),
+            TextColumn("{task.description}", markup=False),
+            console=output.console,
+            disable=not output.console.is_terminal,
+            expand=True,
+            refresh_per_second=4,
+            transient=True,
+        )
+        self._task = self._bar.add_task("starting", total=None)
+        self._recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_STEPS)
+        self._stop, self._last = 0, time.monotonic()
+
+    def __enter__(self) -> "Display":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def started(self, step: int, stop: int) -> None:
+        self._stop, self._last = stop, time.monotonic()
+
+    def stepped(self, step: int, loss: float) -> None:
+        now = time.monotonic()
+        self._recent.append((now - self._last, loss))
+        self._last = now
+        line = self._line(step, sum(loss for _, loss in self._recent) / len(self._recent))
+        self._bar.update(self._task, completed=step, total=self._stop, description=line)
+
+    def logged(self, step: int, loss: float, rate: float) -> None:
+        if self._bar.disable and self._recent:
+            self._output.say(self._line(step, loss))
+
+    def measuring(self, phase: Phase, done: int, records: int) -> None:
+        line = f"{phase}: {done:,}/{records:,} pictures"
+        self._bar.update(self._task, completed=done, total=records, description=line)
+
+    def measured(self, step: int, phase: Phase, scores: Mapping[str, float]) -> None:
+        self._output.say(f"step {step:,}  {phase}  {scores_text(scores)}")
+        self._last = time.monotonic()
+
+    def saved(self, step: int) -> None:
+        self._last = time.monotonic()
+
+    def _line(self, step: int, loss: float) -> str:
+        seconds = sum(duration for duration, _ in self._recent) / len(self._recent) or 1e-9
+        left = timedelta(seconds=round(min((self._stop - step) * seconds, 1e12)))
+        speed = f"{self._pictures / seconds:,.0f} pictures/s"
+        return f"step {step:,}/{self._stop:,}  loss {loss:.4f}  {speed}  {left} left"
+
+
+def scores_text(scores: Mapping[str, float]) -> str:
+    parts = (f"{n} {x:.4f}" if n == "loss" else f"{n} {x:.2%}" for n, x in scores.items())
+    return "  ".join(parts)

@@ -1,0 +1,70 @@
+"""`singa`: SINGA's own command line, with checkpoints in the job's workspace."""
+
+from pathlib import Path
+
+from netwright.cli import score
+from netwright.cli.options import Common
+from netwright.cli.output import Output
+from netwright.cli.progress import Display
+from netwright.cli.train import run_training
+from netwright.formats import dialects
+from netwright.formats.native import tensors
+from netwright.formats.native.folder import RunFolder, last_run, next_run
+from netwright.formats.paths import Finder
+from netwright.formats.singa import checkpoint
+from netwright.formats.singa.workspace import Workspace
+from netwright.run.learner import Learner
+from netwright.run.training import Training
+from netwright.spec.findings import Place, note
+
+
+def singa(
+    output: Output, conf: Path, resume: bool, test: bool, steps: int | None, common: Common
+) -> None:
+    job = dialects.read_job(conf)
+    workspace = Workspace.of(conf, Finder(conf.parent, common.path_map))
+    if test:
+        newest = workspace.newest() if resume or not job.weights else None
+        score.test(output, conf, [newest[1]] if newest else None, common)
+        return
+
+    output.results.update(steps=None, workers=1, loss=None, accuracy=None)
+    runs = workspace.folder / "runs"
+    resumed = _resumed(workspace, last_run(runs, job.name)) if resume or workspace.resumes else None
+    training = Training(
+        conf,
+        resume=resumed,
+        settings=common.settings,
+        shapes=common.shapes,
+        engine=common.engine,
+        device=common.device,
+    )
+    journal = training.journal(
+        training.folder.path if training.folder else next_run(runs, job.name)
+    )
+    run_training(output, training, journal, _Saver(output, training.learner, workspace), steps)
+
+
+def _resumed(workspace: Workspace, run: Path | None) -> Path | None:
+    """The run folder, which has the momentum too, unless SINGA's own files have got further."""
+    theirs, ours = workspace.newest(), RunFolder(run).newest_checkpoint() if run else None
+    if ours and not (theirs and theirs[0] > tensors.read_facts(ours)["step"]):
+        return run
+    if not theirs:
+        note(
+            "no-checkpoint",
+            "it has no checkpoint, so training starts anew",
+            Place(workspace.folder),
+        )
+    return theirs[1] if theirs else None
+
+
+class _Saver(Display):
+    def __init__(self, output: Output, learner: Learner, workspace: Workspace) -> None:
+        super().__init__(output, learner.pictures_per_step)
+        self._learner, self._workspace = learner, workspace
+
+    def saved(self, step: int) -> None:
+        arrays, parameters = self._learner.engine.arrays(), self._learner.graph.parameters
+        checkpoint.write(self._workspace.checkpoint(step), arrays, parameters, step)
+        super().saved(step)

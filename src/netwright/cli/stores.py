@@ -1,0 +1,91 @@
+"""`data pack`, `data mean` and `data get`."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+from rich.progress import track
+
+from netwright.cli.opening import require_apart
+from netwright.cli.options import Common, Records, sizes
+from netwright.cli.output import Output
+from netwright.data import datasets, outputs, statistics
+from netwright.data.picture_stores import PictureStore
+from netwright.data.sources import open_store
+from netwright.data.store import Store
+from netwright.formats.paths import DATASET_PREFIX
+from netwright.spec.document import as_document, validate
+from netwright.spec.feed import Feed
+from netwright.spec.findings import Place, refusal
+from netwright.spec.types import shape_text
+
+
+def pack(
+    output: Output, source: str, out: Path, records: Records, shuffle: bool | None, common: Common
+) -> None:
+    store = _open(source, out, records, common)
+    order = np.arange(len(store))
+    # SINGA reads in order, and a folder's pictures come class by class.
+    if store.path.is_dir() if shuffle is None else shuffle:
+        np.random.default_rng(0).shuffle(order)
+    outputs.pack(store, _tracked(output, order.tolist()), out)
+    output.results.update(file=out, records=len(store), shape=store.shape, classes=store.classes)
+    output.say(f"Wrote {len(store):,} records of {shape_text(store.shape)} to {out}")
+    if store.classes:
+        output.say("Labels: " + ", ".join(f"{i} {name}" for i, name in enumerate(store.classes)))
+
+
+def mean(output: Output, source: str, out: Path | None, records: Records, common: Common) -> None:
+    store = _open(source, out, records, common)
+    picture, means, deviations = statistics.measure(store, _tracked(output, range(len(store))))
+    output.results.update(
+        file=out, records=len(store), mean=means.tolist(), std=deviations.tolist()
+    )
+    output.say(f"Over {len(store):,} records of {shape_text(store.shape)}, per channel:")
+    for name, values in (("mean", means), ("std", deviations)):
+        output.say(f"  {name}: [{', '.join(f'{value:.5g}' for value in values)}]")
+    if out:
+        statistics.write_mean(out, picture)
+        output.say(f"Wrote the mean record to {out}")
+
+
+def get(output: Output, name: str) -> None:
+    output.results["folder"] = folder = datasets.get(name, lambda url: output.say(f"Getting {url}"))
+    sources = " and ".join(f"{DATASET_PREFIX}{name}/{p}" for p in datasets.DATASETS[name].parts)
+    output.say(f"{name} is in {folder}\nA job reads it as {sources}")
+
+
+def _open(source: str, out: Path | None, records: Records, common: Common) -> Store:
+    fields = {
+        "source": source,
+        "resize": records.resize,
+        "channel_order": "bgr" if records.bgr else "rgb",
+        "labels": records.labels,
+        "root": records.root,
+    }
+
+    def opened(shape: Sequence[int] | None) -> Store:
+        document = as_document(fields | {"shape": shape}, Place())
+        return open_store(validate(Feed, document), (), common.path_map)
+
+    store = opened(None)
+    require_apart([out] if out else [], [store.path, records.labels or store.path])
+    if records.size is None:
+        return store
+    size = sizes("--size", records.size)
+    if len(size) > 3:
+        raise refusal("bad-option", "expected SIDE, HxW or CxHxW", Place("--size"))
+    channels = _channels(store) if isinstance(store, PictureStore) else 1
+    return opened(size if len(size) == 3 else (channels, size[0], size[-1]))
+
+
+def _channels(store: PictureStore) -> int:
+    """3 if any of a spread of its pictures has colour."""
+    spread = range(0, len(store), max(len(store) // 32, 1))
+    return 3 if any(store.decode(index).ndim == 3 for index in spread) else 1
+
+
+def _tracked(output: Output, indices: Sequence[int]) -> Iterable[int]:
+    if not output.console.is_terminal:
+        return indices
+    return track(indices, "Reading", console=output.console, transient=True)

@@ -1,0 +1,38 @@
+"""A batch of pictures side by side, each with a caption."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from netwright.formats.files import replacing
+from netwright.spec.findings import Place, refusal, suggestion
+from netwright.spec.types import Array
+
+SUFFIXES = (".png", ".jpg", ".jpeg")
+_SMALLEST_SIDE, _GAP, _CAPTION = 96, 6, 16
+
+
+def write_sheet(path: Path, pictures: Array, captions: Sequence[str]) -> None:
+    """`pictures` is N x 1 or 3 x H x W in RGB. The least value is black, the largest white."""
+    if path.suffix.lower() not in SUFFIXES:
+        message = f"no picture format has the suffix '{path.suffix}'"
+        raise refusal("unknown-format", message, Place(path), fix=suggestion("", SUFFIXES))
+    values = np.nan_to_num(pictures.astype(np.float64), posinf=0, neginf=0)
+    pixels = (255 * (values - values.min()) / (np.ptp(values) or 1)).round().astype(np.uint8)
+    zoom = math.ceil(_SMALLEST_SIDE / max(pixels.shape[2:]))
+    pixels = pixels.repeat(zoom, 2).repeat(zoom, 3).transpose(0, 2, 3, 1)[..., ::-1]
+
+    count, height, width, _ = pixels.shape
+    columns = math.ceil(math.sqrt(count))
+    rows = math.ceil(count / columns)
+    cells = np.full((rows * columns, height + _CAPTION + _GAP, width + _GAP, 3), 255, np.uint8)
+    cells[:count, :height, :width] = pixels
+    for cell, caption in zip(cells, captions, strict=False):
+        origin, font = (0, height + _CAPTION - 3), cv2.FONT_HERSHEY_SIMPLEX
+        cv2.putText(cell, caption, origin, font, 0.4, (0, 0, 0), lineType=cv2.LINE_AA)
+    sheet = np.vstack([np.hstack(list(row)) for row in np.split(cells, rows)])
+    with replacing(path) as partial:
+        partial.write_bytes(cv2.imencode(path.suffix, sheet)[1].tobytes())

@@ -1,0 +1,84 @@
+"""Timing a net, as a whole and operation by operation."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from netwright.engine import devices
+from netwright.engine.call import Pass
+from netwright.engine.engine import Engine
+from netwright.engine.gradients import losses_of
+from netwright.engine.plan import Operation
+from netwright.run.samples import random_inputs
+from netwright.spec.graph import Graph
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Medians, in milliseconds."""
+
+    layers: list[str]
+    kernel: str
+    forward: float
+    backward: float | None
+
+
+class Stopwatch:
+    """Runs on random inputs. The net of the training phase is run backward as well."""
+
+    def __init__(self, graph: Graph, engine: Engine, repeats: int) -> None:
+        self._graph, self._engine, self._repeats = graph, engine, repeats
+        self._training = graph.phase == "train"
+        losses = [node.outputs[0] for node in losses_of(graph) if self._training]
+        self._asked = losses or graph.ends(scores=False)
+        inputs = random_inputs(graph, graph.between((), self._asked)[1])
+        self._fed = {value: engine.tensor(array) for value, array in inputs.items()}
+        if engine.own_kernels:
+            devices.keep_freed_memory()
+
+    def whole(self) -> Timing:
+        def run() -> Sequence[Tensor]:
+            return self._engine.forward(self._graph, self._fed, self._asked, Pass(self._training))
+
+        return Timing([], "", *self._time(run, list(self._engine.tensors.values())))
+
+    def operations(self) -> list[Timing]:
+        timings = []
+
+        def probe(operation: Operation, given: Sequence[Tensor]) -> None:
+            inputs = [x.detach().requires_grad_(x.requires_grad) for x in given]
+            stored = [self._engine.tensors[name] for name in operation.nodes[0].params.values()]
+            times = self._time(
+                lambda: self._engine.run(operation, inputs, Pass(self._training)), inputs + stored
+            )
+            timings.append(
+                Timing([n.layer.name for n in operation.nodes], operation.kernel, *times)
+            )
+
+        with self._engine.running(), torch.set_grad_enabled(self._training):
+            self._engine.forward(self._graph, self._fed, self._asked, Pass(self._training), probe)
+        return timings
+
+    def _time(
+        self, run: Callable[[], Sequence[Tensor]], leaves: list[Tensor]
+    ) -> tuple[float, float | None]:
+        leaves, forward, backward = [x for x in leaves if x.requires_grad], [], []
+        with self._engine.running(), torch.set_grad_enabled(self._training):
+            for _ in range(1 + self._repeats):  # the first time compiles and allocates
+                start = self._now()
+                outputs = [y for y in run() if y.requires_grad]
+                forward.append(self._now() - start)
+                if outputs:
+                    seeds, start = list(map(torch.ones_like, outputs)), self._now()
+                    torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
+                    backward.append(self._now() - start)
+        return statistics.median(forward[1:]), statistics.median(backward[1:]) if backward else None
+
+    def _now(self) -> float:
+        if self._engine.device.type == "cuda":
+            torch.cuda.synchronize(self._engine.device)
+        return 1000 * time.perf_counter()
