@@ -30,7 +30,7 @@ solver:
   optimizer: adamw
   lr: 0.005
   weight_decay: 0.05
-  epochs: 10
+  epochs: 6
   warmup: 1 epoch
   schedule: cosine
-  test: 2 epochs
+  test: 1 epoch

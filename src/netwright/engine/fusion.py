@@ -1,12 +1,13 @@
 """The tuned plan: which nodes run together, in place, or on a kernel of our own."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from netwright.engine import fused
+from netwright.engine import fused, winograd
 from netwright.engine.call import Call
 from netwright.engine.ops import OPS
 from netwright.engine.plan import Operation, Readers, plain
@@ -36,10 +37,20 @@ def tuned_operations(
     for node in nodes:
         if node not in taken:
             found = (rule(node, following, own_kernels) for rule in _RULES)
-            operation = next(filter(None, found), None) or plain(node)
+            operation = next(filter(None, found), None) or _alone(node, own_kernels)
             taken.update(dict.fromkeys(operation.nodes, operation))
     # An operation runs where its last node stood, when all of its inputs exist.
     return [taken[node] for node in nodes if taken[node].nodes[-1] is node]
+
+
+def _alone(node: Node, own_kernels: bool) -> Operation:
+    """A node on its best kernel."""
+    operation, layer = plain(node), node.layer
+    if own_kernels and isinstance(layer, Lrn):
+        return replace(operation, run=fused.lrn, kernel="fused LRN")
+    if own_kernels and isinstance(layer, Conv) and winograd.pays(layer, node.inputs[0].shape):
+        return replace(operation, run=winograd.conv, kernel="Winograd")
+    return operation
 
 
 def _is_relu(node: Node | None) -> bool:
@@ -62,12 +73,6 @@ def _batch_norm(node: Node, following: _Following, own_kernels: bool) -> Operati
     return Operation(tuple(nodes), tuple(inputs), nodes[-1].outputs, run, kernel)
 
 
-def _lrn(node: Node, following: _Following, own_kernels: bool) -> Operation | None:
-    if not (isinstance(node.layer, Lrn) and own_kernels):
-        return None
-    return Operation((node,), node.inputs, node.outputs, fused.lrn, "fused LRN")
-
-
 def _relu_in_place(node: Node, following: _Following, own_kernels: bool) -> Operation | None:
     """ReLU overwrites an output that its maker's gradient does not need.
 
@@ -78,18 +83,18 @@ def _relu_in_place(node: Node, following: _Following, own_kernels: bool) -> Oper
         return None
     if not isinstance(relu.layer, Relu) or relu.layer.slope < 0:
         return None
-    slope, first = relu.layer.slope, OPS[type(node.layer)]
+    slope, first = relu.layer.slope, _alone(node, own_kernels)
     pool = following(relu)
     pool = pool if pool and isinstance(pool.layer, MaxPool) else None
 
     def run(layer: Layer, call: Call, *inputs: Tensor, **stored: Tensor) -> Tensor:
-        y = first(layer, call, *inputs, **stored)
+        y = first.run(layer, call, *inputs, **stored)
         y = OPS[MaxPool](pool.layer, call, y) if pool else y
         assert isinstance(y, Tensor)
         return F.leaky_relu_(y, slope) if slope else y.relu_()
 
     nodes = (node, relu, pool) if pool else (node, relu)
-    return Operation(nodes, node.inputs, nodes[-1].outputs, run, "torch, in place")
+    return Operation(nodes, node.inputs, nodes[-1].outputs, run, f"{first.kernel}, in place")
 
 
-_RULES = (_batch_norm, _lrn, _relu_in_place)
+_RULES = (_batch_norm, _relu_in_place)
