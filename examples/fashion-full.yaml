@@ -32,7 +32,7 @@ solver:
   optimizer: adamw
   lr: 0.005
   weight_decay: 0.05
-  epochs: 5
+  epochs: 7
   warmup: 0.5 epochs
   schedule: cosine
   log: 250

@@ -57,9 +57,9 @@ def format_of(path: Path) -> StoreFormat:
         return "idx"
     if kvfile.recognises(start):
         return "kvfile"
-    rows = [line for _, line in read_lines(path) if line.strip(",;\t ")]
-    is_numbers = rows and not set(rows[-1]) - set('0123456789+-.eE,;|\t "')
-    return "csv" if is_numbers else "list"
+    rows = [line for _, line in read_lines(path) if line.strip(",;\t ")][-20:]
+    numeric = [row for row in rows if set(row) <= set('0123456789+-\N{MINUS SIGN}.eE,;|\t "')]
+    return "csv" if 3 * len(numeric) >= len(rows) > 0 else "list"
 
 
 def completed(job: Job) -> Job:

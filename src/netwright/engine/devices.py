@@ -7,6 +7,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from netwright.kernels import jit
@@ -56,7 +57,8 @@ def tuned_for(device: torch.device) -> Iterator[None]:
     autotuned = torch.backends.cudnn.benchmark
     torch.backends.cudnn.benchmark = autotuned or device.type == "cuda"
     try:
-        yield
+        with np.errstate(all="ignore"):  # what is not finite is reported after the step
+            yield
     finally:
         torch.backends.cudnn.benchmark = autotuned
 

@@ -42,8 +42,9 @@ class Start:
             )
             raise refusal("weights-mismatch", message, Place(path))
         faults = Faults()
-        for name, array in stored.arrays.items():
-            parameter = self.model.parameters[name]
+        for name, parameter in self.model.parameters.items():
+            if (array := stored.arrays.get(name)) is None:
+                continue
             if fits(array.shape, parameter.shape):
                 self.loaded[name] = array.astype(np.float32, copy=False).reshape(parameter.shape)
             elif not fine_tune:
@@ -69,13 +70,13 @@ class Start:
         """Refuse to go on with these parameters at their starting values."""
         job, faults, blamed = self.model.job, Faults(), set()
         for parameter in parameters:
-            if not job.weights and not self.loaded:
+            if not (job.weights or self.loaded or parameter.settings.pretrained):
                 fix = "give them with --weights, or name a run folder"
                 raise refusal("missing-weights", "the net has no weights", job.at(), fix=fix)
             if parameter.layer.name not in blamed:
                 blamed.add(parameter.layer.name)
                 message = f"no file holds its {parameter.role} ({shape_text(parameter.shape)})"
-                hint = self._stand_in(parameter)
+                hint = self._stand_in(parameter) or "give a file that does with --weights"
                 faults.add(parameter.layer.fault("missing-weights", message, fix=hint))
         faults.raise_any()
 

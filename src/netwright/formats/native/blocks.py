@@ -9,7 +9,7 @@ from netwright.spec.document import Section
 from netwright.spec.findings import Faults, Place, refusal, suggestion
 from netwright.spec.layers import KINDS, Layer
 from netwright.spec.layers.plugin import PLUGINS
-from netwright.spec.layers.routing import Write
+from netwright.spec.layers.routing import Concat, Write
 from netwright.spec.layers.scoring import ClassScore, Score
 
 MAX_LAYERS = 100_000
@@ -109,6 +109,9 @@ class _Expander:
         written = options.pop("from", None)
         sources = [] if written is None else written if isinstance(written, list) else [written]
         inputs = [scope.names.get(str(source), str(source)) for source in sources]
+
+        if kind == Concat.kind and isinstance(written, str):  # as `add` reads a single name
+            inputs.insert(0, previous)
 
         for turn in range(1, times + 1):
             self._entries += 1

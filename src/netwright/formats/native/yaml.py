@@ -1,6 +1,8 @@
 """YAML text to a document that keeps its lines, and back."""
 
 import io
+import itertools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +31,18 @@ class Items(list[Any]):
 def parse(text: str, file: Path | str) -> Any:
     """Mappings become Sections and sequences Items. No tag builds an object."""
     yaml = YAML(typ="safe", pure=True)
+    # The scanner's time grows with the square of the open brackets.
+    depths = itertools.accumulate(1 if mark in "[{" else -1 for mark in re.findall(r"[][{}]", text))
+    if max(depths, default=0) > 4 * MAX_DEPTH:
+        raise refusal("too-large", f"it is nested more than {MAX_DEPTH} deep", Place(file))
     try:
         root = yaml.compose(text)
     except YAMLError as error:
         raise _syntax_error(error, text, file) from error
     except RecursionError:
-        raise refusal("syntax", f"it is nested more than {MAX_DEPTH} deep", Place(file)) from None
+        raise refusal(
+            "too-large", f"it is nested more than {MAX_DEPTH} deep", Place(file)
+        ) from None
     return None if root is None else _Builder(yaml, file).build(root, depth=0)
 
 

@@ -1,0 +1,54 @@
+import json
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from netwright.cli.main import run
+from netwright.spec.findings import listening
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def said():
+    """The notes and warnings of the test."""
+    findings = []
+    with listening(findings.append):
+        yield findings
+
+
+@dataclass
+class Ran:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def codes(self):
+        return [finding["code"] for finding in self.json["findings"]]
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command line, split at spaces, and holds it to an exit status."""
+
+    def call(line, *more, status=0):
+        ran = Ran(run([*line.split(), *map(str, more)]), *capsys.readouterr())
+        assert ran.status == status, ran.err
+        assert "Traceback" not in ran.err
+        return ran
+
+    return call

@@ -1,0 +1,62 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import error, refused
+
+from netwright.data.array_stores import ArrayStore
+from netwright.data.loader import Loader
+from netwright.spec.feed import Feed
+
+PICTURE = np.random.default_rng(0).integers(60, 160, (3, 6, 6), dtype=np.uint8)
+
+
+def loader(count=10, *, training=True, seed=0, **fields):
+    store = ArrayStore(Path("x"), np.stack([PICTURE] * count), np.arange(count), None)
+    return Loader(store, Feed(source="x", shape=PICTURE.shape, **fields), seed, training=training)
+
+
+def test_each_epoch_has_every_record_once_in_a_new_order():
+    shuffled = loader(batch=4)
+    first, second = np.concatenate([shuffled.take(4 * i).labels for i in range(5)]).reshape(2, 10)
+    assert sorted(first) == sorted(second) == list(range(10))
+    assert list(first) != list(second)
+
+
+def test_a_position_holds_the_same_whatever_the_batch_size():
+    augment = {"flip": True, "shift": 2, "zoom": 1.5, "hue": 0.2}
+    small, large = (loader(batch=batch, augment=augment) for batch in (3, 12))
+    assert np.array_equal(small.take(9).values, large.take(0).values[9:])
+
+
+def test_each_picture_has_its_own_crop_and_mirror():
+    values = loader(batch=400, crop=4, augment={"flip": True}).take(0).values
+    windows = [PICTURE[:, top : top + 4, left : left + 4] for top in range(3) for left in range(3)]
+    possible = {tuple(each.ravel()) for window in windows for each in (window, window[..., ::-1])}
+    assert {tuple(picture.ravel()) for picture in values} == possible
+
+
+def test_testing_takes_the_centre_after_normalising():
+    values = loader(training=False, crop=4, mean=(1, 2, 3), std=4).take(0).values
+    assert error(values[0], (PICTURE[:, 1:5, 1:5] - np.reshape([1, 2, 3], (3, 1, 1))) / 4) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("change", "kept"),
+    [
+        ("brightness", lambda x: x / x.mean()),
+        ("contrast", lambda x: x.mean()),
+        ("saturation", lambda x: np.tensordot([0.299, 0.587, 0.114], x, 1)),
+        ("hue", lambda x: np.stack([x.mean(0), x.std(0)])),
+    ],
+)
+def test_a_colour_change_varies_and_keeps_what_it_should(change, kept):
+    first, second = loader(batch=2, augment={change: 0.3}).take(0).values
+    assert error(first, second) > 1e-3
+    assert error(kept(first), kept(PICTURE.astype(float))) < 1e-5
+
+
+def test_a_mean_of_another_size_names_both():
+    np.save("mean.npy", np.zeros((3, 5, 5)))
+    message = refused(loader, mean="mean.npy")[0].message
+    assert all(part in message for part in ("mean.npy", "3x5x5", "3x6x6"))

@@ -1,0 +1,99 @@
+"""Small jobs and data for the tests."""
+
+import json
+import textwrap
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+
+import netwright
+
+ROOT = Path(__file__).parents[1]
+CASES = ROOT / "tests" / "reference"
+CORPUS = ROOT.parent / "shared" / "corpus"
+needs_corpus = pytest.mark.skipif(
+    not CORPUS.is_dir(), reason="other people's files are not part of the repository"
+)
+
+
+def write(name, text):
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text).lstrip("\n"))
+    return path
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def error(got, want):
+    got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+    assert got.shape == want.shape
+    return np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-30)
+
+
+def same_arrays(first, second):
+    return first.keys() == second.keys() and all(np.array_equal(first[n], second[n]) for n in first)
+
+
+def refused(call, *arguments, **keywords):
+    """The findings with which a call is refused."""
+    with pytest.raises(netwright.InputError) as caught:
+        call(*arguments, **keywords)
+    return caught.value.findings
+
+
+def stripes(count, seed=0):
+    """8x8 pictures of three classes, each with its own bright row, and their labels."""
+    random = np.random.default_rng(seed)
+    labels = np.arange(count) % 3
+    pictures = random.integers(0, 120, (count, 1, 8, 8), dtype=np.uint8)
+    pictures[np.arange(count), :, 1 + 3 * labels] += 120
+    return pictures, labels
+
+
+def small_job(**solver):
+    """A job with every source of state and chance, and its data in the working folder."""
+    for name, count in (("train", 50), ("test", 21)):
+        pictures, labels = stripes(count, seed=count)
+        np.savez(f"{name}.npz", data=pictures, label=labels)
+    return {
+        "name": "small",
+        "classes": ["top", "middle", "bottom"],
+        "data": {
+            **{"train": "train.npz", "test": "test.npz", "shape": [1, 8, 8]},
+            **{"batch": 8, "mean": 75, "std": 50, "augment": {"flip": True, "brightness": 0.1}},
+        },
+        "layers": [
+            *({"conv": 4}, "batch_norm", "relu", "max_pool"),
+            *({"dropout": 0.1}, {"dense": 3}, "cross_entropy"),
+        ],
+        "solver": {"lr": 0.05, "momentum": 0.9, "steps": 20, "log": 5} | solver,
+    }
+
+
+def small_job_file(**solver):
+    return write("small.yaml", json.dumps(small_job(**solver), indent=1))
+
+
+def metrics(run):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def save_picture(path, pixels):
+    """`pixels` are H x W, or H x W x 3 in RGB."""
+    path, pixels = Path(path), np.asarray(pixels, np.uint8)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(
+        cv2.imencode(path.suffix, pixels[..., ::-1] if pixels.ndim == 3 else pixels)[1]
+    )
+    return path
+
+
+def picture_folder(name="pictures", count=30, classes=("top", "middle", "bottom")):
+    for index, (picture, label) in enumerate(zip(*stripes(count), strict=True)):
+        save_picture(f"{name}/{classes[label]}/{index}.png", picture[0])
+    return Path(name)

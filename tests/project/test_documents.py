@@ -1,0 +1,51 @@
+"""The docs, examples and benchmarks keep up with the code."""
+
+import re
+import runpy
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, error, noise, write
+
+import netwright
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TWINS = runpy.run_path(ROOT / "benchmarks" / "twins.py")["TWINS"]
+
+
+def test_the_generated_pages_are_current():
+    for name, text in runpy.run_path(ROOT / "docs" / "generate.py")["pages"]().items():
+        assert (ROOT / "docs" / name).read_text() == text, "run `make docs`"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_whole_jobs_load(page):
+    text = page.read_text()
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+    for job in re.findall(r"```yaml\n(netwright: 1\n.*?)```", text, re.DOTALL):
+        assert netwright.load(write("job.yaml", job), phase="train").shapes
+
+
+def test_every_finding_code_is_documented():
+    source = "".join(file.read_text() for file in ROOT.glob("src/**/*.py"))
+    codes = set(re.findall(r'\b(?:refusal|finding|fault|note|warn)\(\s*"([a-z-]+)"', source))
+    assert codes == set(
+        re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/findings.md").read_text(), re.M)
+    )
+
+
+def test_the_demo_is_the_first_example():
+    packaged = ROOT / "src" / "netwright" / "demo" / "fashion.yaml"
+    assert packaged.read_text() == (ROOT / "examples" / "fashion.yaml").read_text()
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_a_benchmark_net_is_its_twin(name):
+    net, twin = netwright.load(ROOT / "benchmarks" / "nets" / f"{name}.yaml"), TWINS[name]().eval()
+    theirs = [x for key, x in twin.state_dict().items() if "num_batches" not in key]
+    net.set_weights(dict(zip(net.weights(), map(np.asarray, theirs), strict=True)))
+    x = 50 * noise(2, *net.shapes["data"][1:])
+    (got,) = net.predict({"data": x}).values()
+    assert error(got, twin(torch.from_numpy(x)).detach()) < 1e-4

@@ -1,0 +1,159 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import error, noise, refused, same_arrays, save_picture, small_job, stripes
+
+import netwright
+
+
+@pytest.fixture
+def net():
+    return netwright.load(small_job())
+
+
+def test_loads_without_its_data():
+    job = small_job()
+    Path("train.npz").unlink()
+    Path("test.npz").unlink()
+    assert netwright.load(job).shapes["max_pool1"] == (8, 4, 4, 4)
+
+
+def test_shapes_override_the_files():
+    net = netwright.load(small_job(), shapes={"data": (2, 3, 12, 12)})
+    assert net.shapes["max_pool1"] == (2, 4, 6, 6)
+
+
+def test_weights_are_copies_and_can_be_set(net):
+    weights = net.weights()
+    weights["conv1.weight"] += 1
+    assert not same_arrays(net.weights(), weights)
+    net.set_weights(weights)
+    assert same_arrays(net.weights(), weights)
+
+
+def test_a_refused_weight_sets_none(net):
+    before = net.weights()
+    (fault,) = refused(net.set_weights, {"conv1.bias": np.ones(4), "dense1.bias": np.ones(4)})
+    assert fault.layer == "dense1"
+    assert same_arrays(net.weights(), before)
+
+
+def test_any_value_can_be_fed_or_asked_for(net):
+    whole = net.predict({"data": noise(5, 1, 8, 8)}, ["conv1", "batch_norm1", "relu1", "dense1"])
+    assert np.array_equal(whole["relu1"], np.maximum(whole["batch_norm1"], 0))
+    rest = net.predict({"conv1": whole["conv1"]})
+    assert list(rest) == ["dense1"]
+    assert error(rest["dense1"], whole["dense1"]) < 1e-6
+
+
+def test_predict_leaves_its_inputs_alone(net):
+    x = noise(2, 4, 8, 8)
+    net.predict({"batch_norm1": x})
+    assert np.array_equal(x, noise(2, 4, 8, 8))
+
+
+def test_any_picture_size_that_the_weights_allow(net):
+    assert net.predict({"data": noise(1, 1, 20, 10)}, ["max_pool1"])["max_pool1"].shape == (
+        1,
+        4,
+        10,
+        5,
+    )
+    (fault,) = refused(net.predict, {"data": noise(1, 1, 20, 10)})
+    assert (fault.layer, fault.code) == ("dense1", "shape-mismatch")
+
+
+def test_a_feed_gives_its_next_batch(net):
+    pictures, _ = stripes(21, seed=21)
+    for first in (0, 8):
+        assert (
+            error(net.predict({}, ["data"])["data"], (pictures[first : first + 8] - 75.0) / 50)
+            < 1e-6
+        )
+
+
+def test_unknown_names_get_a_suggestion(net):
+    assert "dense1" in refused(net.predict, {"data": noise(1, 1, 8, 8)}, ["dens1"])[0].fix
+
+
+def test_classify_prepares_files_and_arrays_as_the_job_says(net):
+    pictures, _ = stripes(2)
+    scores = net.predict({"data": (pictures - 75.0) / 50})["dense1"]
+    want = torch.from_numpy(scores).softmax(1).numpy()
+    file = save_picture("a.png", np.dstack([pictures[0, 0].repeat(2, 0).repeat(2, 1)] * 3))
+    for answers, row in zip(net.classify([file, pictures[1, 0]], top=2), want, strict=True):
+        assert [each["label"] for each in answers] == np.argsort(-row)[:2].tolist()
+        assert answers[0]["score"] == pytest.approx(row.max(), abs=1e-5)
+        assert answers[0]["name"] == ["top", "middle", "bottom"][row.argmax()]
+    assert len(net.classify(file)) == len(net.classify(pictures[0, 0])) == 1
+    assert len(net.classify(pictures)) == 2
+
+
+def test_a_saved_net_can_move_with_its_weights_and_mean():
+    job = small_job()
+    np.save("mean.npy", 75 + noise(1, 8, 8))
+    job["data"]["mean"] = "mean.npy"
+    net, (pictures, _) = netwright.load(job), stripes(1)
+    want = net.classify(pictures)
+    net.save("out/net.yaml")
+    Path("mean.npy").unlink()
+    Path("out").rename("moved")
+    assert netwright.load("moved/net.yaml").classify(pictures) == want
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".ckpt"])
+def test_weights_alone(net, suffix):
+    net.set_weights({name: 1 + abs(noise(*x.shape)) for name, x in net.weights().items()})
+    net.save(f"w{suffix}")
+    again = netwright.load(small_job(), f"w{suffix}").weights()
+    assert all(error(again[name], array) < 1e-6 for name, array in net.weights().items())
+
+
+def test_a_cut_keeps_the_tensors_that_it_shares():
+    shared = {"units": 4, "name": "second", "params": {"weight": {"share": "first.weight"}}}
+    layers = [{"dense": {"units": 4, "name": "first"}}, "tanh", {"dense": shared}, "relu"]
+    net = netwright.load({"inputs": {"x": [2, 4]}, "layers": layers})
+    net.save("cut.yaml", inputs=["tanh1"], outputs=["second"])
+    cut, inputs = netwright.load("cut.yaml"), {"tanh1": noise(2, 4)}
+    assert list(cut.shapes) == ["tanh1", "second"]
+    assert same_arrays(cut.predict(inputs), net.predict(inputs, ["second"]))
+
+
+def test_module(net):
+    x, module = noise(3, 1, 8, 8), net.module()
+    assert module.state_dict().keys() == net.weights().keys()
+    assert error(module(torch.from_numpy(x)).detach(), net.predict({"data": x})["dense1"]) < 1e-5
+
+
+def test_a_layer_without_weights_is_warned_of(net):
+    net.save("w.safetensors")
+    job = small_job()
+    job["layers"][5] = {"dense": {"units": 3, "name": "head"}}
+    with pytest.warns(UserWarning, match="head"):
+        netwright.load(job, "w.safetensors")
+
+
+def test_weights_of_another_size_or_net_are_refused(net):
+    net.save("w.safetensors")
+    wider = small_job()
+    wider["layers"][5] = {"dense": 7}
+    assert "3x64" in refused(netwright.load, wider, "w.safetensors")[0].message
+    other = {"inputs": {"x": [1, 2]}, "layers": [{"dense": {"units": 2, "name": "a"}}]}
+    assert refused(netwright.load, other, "w.safetensors")[0].code == "weights-mismatch"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(b"", "empty"), (b"<!DOCTYPE html><html>", "HTML"), (b"version https://git-lfs", "LFS")],
+)
+def test_what_a_bad_weights_file_seems_to_be(content, cause):
+    Path("w").write_bytes(content)
+    assert cause in refused(netwright.load, small_job(), "w")[0].message
+
+
+def test_a_layer_too_large_for_memory_is_refused():
+    job = {"inputs": {"x": [1, 10**6]}, "layers": [{"dense": 10**7}]}
+    (fault,) = refused(netwright.load, job)
+    assert (fault.code, fault.layer) == ("too-large", "dense1")

@@ -1,0 +1,129 @@
+"""Nothing is lost: a run that is stopped in any way ends where an unbroken one does."""
+
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, metrics, refused, same_arrays, small_job, small_job_file
+
+import netwright
+from netwright import Trainer
+
+
+def same_run(first, second):
+    files = ["weights.safetensors", "best.safetensors", "metrics.jsonl"]
+    return all(Path(first, file).read_bytes() == Path(second, file).read_bytes() for file in files)
+
+
+def started(*arguments, until):
+    command = [sys.executable, "-m", "netwright", "train", *map(str, arguments)]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    while not until():
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.01)
+    return process
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "adadelta"])
+def test_save_and_go_on(optimizer):
+    trainer = Trainer(small_job(optimizer=optimizer))
+    for _ in range(9):
+        trainer.step()
+    trainer.save("saved")
+    again = Trainer("saved")
+    assert [again.step() for _ in range(9)] == [trainer.step() for _ in range(9)]
+    assert same_arrays(again.net.weights(), trainer.net.weights())
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_a_signal_loses_nothing(number, cli):
+    is_kill = number == signal.SIGKILL
+    job = small_job_file(
+        steps=400, schedule="cosine", checkpoint=7 * is_kill, test={"every": 9, "batches": 1}
+    )
+    log = Path("broken/metrics.jsonl")
+    process = started(
+        job, "--out", "broken", "--seed", 5, until=lambda: log.exists() and log.stat().st_size > 500
+    )
+    assert "another process" in cli("train broken --resume", status=2).err
+    process.send_signal(number)
+    said, _ = process.communicate()
+    assert process.returncode == (-number if is_kill else 128 + number)
+    assert is_kill or "train broken --resume" in said
+    assert list(Path("broken/checkpoints").glob("step-*"))
+    assert not Path("broken/weights.safetensors").exists()
+
+    assert "Resuming" in cli("train small.yaml --out broken --resume").out
+    cli("train small.yaml --out whole --seed 5")
+    assert same_run("broken", "whole")
+
+
+def test_ctrl_c_in_python_saves_and_then_interrupts():
+    @netwright.layer("Interrupt")
+    class Interrupt(torch.nn.Module):
+        def forward(self, x):
+            if self.training:
+                signal.raise_signal(signal.SIGINT)
+            return x
+
+    job = small_job()
+    job["layers"].insert(0, "Interrupt")
+    with pytest.raises(KeyboardInterrupt):
+        Trainer(job, out="run").run()
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == [
+        "step-00000001-interim.safetensors"
+    ]
+
+
+def test_steps_stops_early_without_changing_the_schedule(cli):
+    small_job_file(schedule="cosine")
+    cli("train small.yaml --out parts --steps 7")
+    cli("train parts --resume")
+    cli("train small.yaml --out whole")
+    assert same_run("parts", "whole")
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(said):
+    Trainer(small_job(checkpoint=8), out="run").run()
+    shutil.copytree("run", "whole")
+    last = Path("run/checkpoints/step-00000020.safetensors")
+    last.write_bytes(last.read_bytes()[:-10])
+    with Path("run/metrics.jsonl").open("a") as file:
+        file.write('{"step": 2')
+    Trainer("run", out="run").run()
+    assert [finding.code for finding in said] == ["damaged-file"]
+    assert same_run("run", "whole")
+
+
+def test_only_the_newest_timed_checkpoints_stay():
+    Trainer(small_job(checkpoint={"every": 8, "minutes": 1e-9}), out="run").run()
+    steps = sorted(int(path.name[5:13]) for path in Path("run/checkpoints").iterdir())
+    assert steps == [8, 16, 18, 19, 20]
+
+
+def test_a_finished_run_can_be_lengthened():
+    Trainer(small_job(), out="run").run()
+    Trainer(small_job(), resume=True, out="run", settings={"solver.steps": 30}).run()
+    assert metrics("run")[-1]["step"] == 30
+
+
+def test_weights_are_no_checkpoint():
+    Trainer(small_job(), out="run").run()
+    assert (
+        refused(Trainer, small_job(), resume="run/weights.safetensors")[0].code == "no-checkpoint"
+    )
+
+
+def test_a_run_folder_of_format_1_still_opens(said):
+    """Never rewrite that folder: it stands for what users have stored."""
+    trainer = Trainer(ROOT / "tests" / "stored" / "run-1")
+    assert trainer.test()["loss"] == pytest.approx(
+        metrics(ROOT / "tests/stored/run-1")[-1]["loss"], rel=1e-4
+    )
+    assert trainer.run()["steps"] == 20
+    assert not said
