@@ -1,4 +1,4 @@
-"""Every kind of layer goes through one check: tuned against reference, and both against calculus."""
+"""One check for every kind of layer: tuned against reference, and that against calculus."""
 
 import numpy as np
 import pytest
