@@ -7,7 +7,7 @@ from pathlib import Path
 
 from netwright.formats.native.schema import job_schema
 from netwright.spec.document import Spec
-from netwright.spec.feed import Augment, Data, Feed
+from netwright.spec.feed import Augment, Data, Feed, Preprocess
 from netwright.spec.job import Cluster, Job
 from netwright.spec.layers import FAMILIES, KINDS, Layer
 from netwright.spec.params import Init, Param
@@ -18,6 +18,7 @@ GENERATED = "<!-- Written by `make docs` from the docstrings in src/netwright/sp
 SECTIONS = {
     "The top level": Job,
     "`data`": Data,
+    "`preprocess`": Preprocess,
     "A feed": Feed,
     "A feed's `augment`": Augment,
     "`solver`": Solver,
@@ -71,7 +72,10 @@ def layers_page() -> list[str]:
 def fields_page() -> list[str]:
     parts = ["# The fields of a job", GENERATED]
     parts += ["[Job files](jobs.md) shows them in use, and [Layers](layers.md) has the layers'."]
-    parts += [section(f"## {title}", cls) for title, cls in SECTIONS.items()]
+    parts += [
+        section(f"## {title}", cls, Preprocess.model_fields if cls is Feed else ())
+        for title, cls in SECTIONS.items()
+    ]
     parts += ["## `solver.schedule`", "`t` counts steps from the end of the warm-up."]
     return parts + [section(f"### `{kind}`", cls) for kind, cls in SCHEDULES.items()]
 

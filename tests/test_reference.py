@@ -4,17 +4,25 @@ import json
 
 import conform
 import pytest
-from helpers import CASES
+from helpers import CASES, CORPUS
+
+FOLDERS = [
+    file.parent for root in (CASES, CORPUS / "caffe") for file in sorted(root.rglob("case.json"))
+]
+WAYS = [("tuned", None), ("reference", None), ("auto", "native"), ("auto", "onnx")]
 
 
-@pytest.mark.parametrize(
-    ("engine", "via"), [("tuned", None), ("reference", None), ("auto", "native")]
-)
-@pytest.mark.parametrize(
-    "folder",
-    sorted(file.parent for file in CASES.rglob("case.json")),
-    ids=lambda folder: f"{folder.parent.name}/{folder.name}",
-)
-def test_case(folder, engine, via, said):
-    conform.run_case(folder, json.loads((folder / "case.json").read_text()), via, engine)
-    assert not [finding for finding in said if finding.code == "missing-weights"]
+def runs():
+    for folder in FOLDERS:
+        case = json.loads((folder / "case.json").read_text())
+        exports = case["kind"] == "forward" and case.get("onnx", True)
+        for engine, via in WAYS if exports else WAYS[:-1]:
+            name = f"{folder.parent.name}/{folder.name}-{via or engine}"
+            yield pytest.param(folder, case, engine, via, id=name)
+
+
+@pytest.mark.parametrize(("folder", "case", "engine", "via"), list(runs()))
+def test_case(folder, case, engine, via, said):
+    conform.run_case(folder, case, via, engine)
+    lacks_a_layer = folder.name == "weights_by_name"
+    assert any(finding.code == "missing-weights" for finding in said) == lacks_a_layer

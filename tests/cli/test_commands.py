@@ -22,7 +22,7 @@ def test_train_test_and_predict(cli, run):
     assert cli("test run --json").json["accuracy"] == 1
     ran = cli("predict run --top 2 --json", picture_folder(count=3))
     assert [answers[0]["name"] for answers in ran.json["results"]] == ["bottom", "middle", "top"]
-    assert "minus 75.0, divided by 50.0" in ran.err
+    assert "minus 75, divided by 50" in ran.err
 
 
 def test_the_demo(cli):

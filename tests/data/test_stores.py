@@ -10,6 +10,7 @@ from helpers import picture_folder, refused, save_picture, stripes, write
 from netwright.data import datasets, outputs
 from netwright.data.pictures import decode
 from netwright.data.sources import open_store
+from netwright.formats import hdf5
 from netwright.spec.feed import Feed
 
 PICTURES, LABELS = stripes(6)
@@ -62,11 +63,24 @@ def as_list():
 
 
 def as_kvfile():
-    outputs.pack(store(**as_npz()), range(6), Path("x.bin"))
+    outputs.pack_kvfile(store(**as_npz()), range(6), Path("x.bin"))
     return {"source": "x.bin"}
 
 
-@pytest.mark.parametrize("stored", [as_idx, as_npy, as_npz, as_csv, as_list, as_kvfile])
+def as_lmdb():
+    outputs.pack_lmdb(store(**as_npz()), range(6), Path("db"))
+    return {"source": "db"}
+
+
+def as_hdf5():
+    for name, rows in (("a.h5", slice(4)), ("b.h5", slice(4, 6))):
+        hdf5.write(Path("set", name), {"data": PICTURES[rows], "label": LABELS[rows, None]})
+    return {"source": write("set/files.txt", "a.h5\nb.h5\n")}
+
+
+@pytest.mark.parametrize(
+    "stored", [as_lmdb, as_hdf5, as_idx, as_npy, as_npz, as_csv, as_list, as_kvfile]
+)
 def test_each_store_is_recognised_and_gives_the_same_records(stored):
     values, labels = everything(**stored())
     assert np.array_equal(values, PICTURES)
@@ -104,6 +118,8 @@ def test_csv_as_people_save_it(text):
         ("x.csv", "1,2,3\n1,2\n1,2,3\n", "2 values"),
         ("x.csv", "1,2,3\n1,x,3\n1,2,3\n", "column 2"),
         ("x.csv", "1,2,3\n1,x,3\n", "column 2"),
+        ("x.csv", '1,2.5,3\n1,"1,200",3\n', "thousands"),
+        ("x.csv", "1;2,5;3\n1;1.200;3\n", "thousands"),
         ("x.txt", "a.png 0\ngone.png 1\n", "gone.png"),
         ("x.txt", "a.png 0\na.png\n", "label"),
     ],

@@ -1,16 +1,24 @@
 """One check for every kind of layer: tuned against reference, and that against calculus."""
 
+from pathlib import Path
+
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 import torch
-from helpers import error
+from helpers import error, noise, refused
 
 import netwright
 from netwright.engine import winograd
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
+from netwright.run.exporting import Export
 from netwright.run.model import open_model
+from netwright.run.onnx_proof import OnnxProof
+from netwright.run.proof import reference
 from netwright.run.samples import random_inputs
+from netwright.run.saving import Part
 from netwright.spec.layers import KINDS
 
 
@@ -25,6 +33,12 @@ class Gate(torch.nn.Module):
 
 
 INPUTS = {"x": [3, 6, 7, 9], "y": [3, 6, 7, 9], "label": [3]}
+SSD = [
+    {"conv": {"filters": 8, "name": "offsets"}},
+    {"sigmoid": {"from": "y", "name": "scores"}},
+    {"prior_boxes": {"from": ["x", "y"], "name": "priors", "min_sizes": 2, "max_sizes": 5}},
+]
+DETECTIONS = {"from": ["offsets", "scores", "priors"], "classes": 3}
 NETS = [
     [{"conv": 5}],
     [{"conv": {"filters": 4, "kernel": [3, 2], "stride": [2, 1], "pad": [0, 2], "bias": False}}],
@@ -62,7 +76,68 @@ NETS = [
     [{"tanh": {"gain": 1.7, "slope": 0.6}}],
     ["silu"],
     ["gelu"],
-    [{"multiply": -2.5}],
+    [{"power": {"scale": -2.5}}],
+    [{"power": {"power": 3, "scale": 0.5, "shift": 1}}],
+    [{"exp": {"base": 2, "shift": 0.5}}, {"log": {"base": 10, "scale": 3, "shift": 1}}],
+    ["prelu"],
+    [{"prelu": {"shared": True}}],
+    [{"elu": 0.3}, "abs"],
+    [{"clip": {"low": -0.5, "high": 1}}, "softplus"],
+    [{"threshold": 0.2}],
+    [{"silu": {"slope": 2}}],
+    [{"deconv": {"filters": 4, "kernel": [4, 3], "stride": 2, "pad": 1, "groups": 2}}],
+    [{"conv": {"filters": 12, "depthwise": True, "stride": 2}}],
+    [{"flatten": {"axis": 2}}, {"conv": 2}, {"deconv": 2}],
+    [{"reshape": [0, 2, 3, 7, -1]}, {"conv": {"filters": 2, "kernel": [1, 2, 3]}}, "batch_norm"],
+    [{"unfold": {"kernel": [2, 3], "stride": 2, "dilation": 2}}],
+    [{"dense": {"units": 2, "axis": 2}}],
+    [{"variable": [3, 6, 7, 9]}, {"product": "x"}],
+    [{"fill": {"shape": [3, 6, 7, 9], "init": 0.1}}, {"maximum": ["x", "fill1", "y"]}],
+    [{"add": {"from": ["x", "y"], "factors": [2, -1]}}],
+    [{"max_pool": {"kernel": 3, "pad": 2, "rounding": "ceil", "outputs": ["best", "places"]}}],
+    [{"avg_pool": {"kernel": 8, "stride": 3, "rounding": "ceil"}}],
+    ["abs", {"stochastic_pool": {"kernel": 3, "stride": 2, "rounding": "ceil"}}],
+    [{"pyramid_pool": {"levels": 2, "mode": "avg"}}],
+    [{"batch_norm": {"affine": False, "summed": True}}, "scale", {"add": "y"}, "relu"],
+    [{"batch_norm": {"affine": False, "acts_as": "train"}}, {"scale": {"axis": 2}}],
+    [{"batch_norm": {"acts_as": "test"}}],
+    ["standardize"],
+    [{"standardize": {"across_channels": True, "divide": False}}],
+    ["l2_norm"],
+    [{"l2_norm": {"across_space": True, "shared": True}}],
+    [{"lrn": {"size": 3, "alpha": 0.7, "within_channel": True}}],
+    [{"dense": 6}, {"lrn": {"size": 3, "alpha": 0.7}}],
+    ["global_pool", {"scale": {"from": ["y", "global_pool1"], "axis": 0}}],
+    [{"shift": {"axes": -1}}, {"scale": {"axes": 0}}],
+    [{"reduce": {"mode": "abs_sum", "axis": 2, "factor": 2}}, {"reduce": "mean"}],
+    [{"permute": [0, 3]}, {"tile": {"times": 2, "axis": 2}}, {"flatten": {"end_axis": 2}}],
+    [{"shuffle": 2}, "upsample", {"crop_like": {"from": "y", "offset": [1, 2]}}],
+    [{"resize": {"zoom": 3, "shrink": 2, "trim": [1, 0]}}, {"resize": {"from": ["resize1", "y"]}}],
+    [{"slice": {"outputs": ["a", "b", "c"], "points": [1, 4]}}, {"discard": "c"}],
+    [{"gather": "label"}],
+    [{"arg_max": {"top": 2, "values": True}}],
+    [{"arg_max": {"axis": 1}}],
+    [
+        {"permute": [1, 0]},
+        {"reduce": {"axis": 2}},
+        {"cross_entropy": {"axis": 0, "ignore_label": 1}},
+    ],
+    [{"dense": 4}, "softmax", "log_loss"],
+    [{"dense": 2}, {"infogain": {"gains": [1, 0.5, 0.2, 2]}}],
+    [{"dense": 4}, {"hinge": {"squared": True}}],
+    [{"sigmoid": {"from": "y"}}, {"binary_cross_entropy": ["x", "sigmoid1"]}],
+    [
+        {"one_hot": {"from": "label", "entries": 2}},
+        {"contrastive": {"from": ["x", "y", "label"], "margin": 40, "epsilon": 0}},
+    ],
+    *(
+        [*SSD, {"detections": DETECTIONS | more}]
+        for more in (
+            {"keep": 30, "candidates": 20, "threshold": 0.4},
+            {"coding": "corner_size", "clip": True, "background": None},
+            {"coding": "corner", "use_variances": False, "threshold": 0.9},
+        )
+    ),
     ["softmax"],
     [{"softmax": {"axis": None, "groups": 2, "flatten": True}}],
     ["identity", "flatten"],
@@ -109,7 +184,11 @@ class Subject:
             outputs = engine.forward(self.graph, fed, self.asked, during)
             pairs = zip(outputs, self.weighting, strict=True)
             loss = sum((y * torch.as_tensor(w, device=y.device)).sum() for y, w in pairs)
-            found = torch.autograd.grad(loss, list(leaves.values())) if loss.requires_grad else ()
+            found = (
+                torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
+                if loss.requires_grad
+                else ()
+            )
         values = dict(zip(self.asked, outputs, strict=True)) | during.statistics
         gradients = dict(zip(leaves, found, strict=False))
         return loss.item(), *(
@@ -119,7 +198,8 @@ class Subject:
 
 def check(subject, training, device="cpu"):
     _, gradients, values = subject.run("reference", training)
-    assert all(values[value].shape == value.shape for value in subject.asked)
+    for value in subject.asked:
+        assert values[value].shape == value.shape or value.name == "detections1"
     for dtype, tolerance in ((torch.float64, 1e-10), (torch.float32, 2e-5)):
         _, tuned_gradients, tuned_values = subject.run("tuned", training, None, device, dtype)
         assert tuned_values.keys() == values.keys()
@@ -167,6 +247,43 @@ def test_winograd(seed, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("layers", NETS, ids=str)
+def test_export(layers):
+    """It is proved at the declared size, and then held to the engine at any other that it claims."""
+    subject = Subject(layers)
+    graph, path = subject.model.graph("test"), Path("net.onnx")
+    part = Part.of(graph, None, [value.name for value in graph.ends(scores=True)])
+    arrays = {name: np.float32(subject.point[name]) for name in graph.parameters}
+    if any(node.is_score or node.layer.kind in ("noise", "plugin") for node in part.nodes):
+        assert refused(Export, part, arrays)[0].code == "not-exportable"
+        return
+    export = Export(part, arrays)
+    export.write(path)
+    onnx.checker.check_model(path, full_check=True)
+    assert OnnxProof(export, path).largest_error() < 1e-5
+
+    session, other = onnxruntime.InferenceSession(path), {"batch": 5, "height": 12, "width": 11}
+    fed = {
+        given.name: noise(*(other.get(size, size) for size in given.shape), seed=seed)
+        * (given.name != "label")
+        for seed, given in enumerate(session.get_inputs())
+    }
+    want = reference(graph, arrays)({graph.fed(name): x for name, x in fed.items()}, part.asked)
+    for got, value in zip(session.run(None, fed), part.asked, strict=True):
+        assert error(got, want[value]) < 1e-5
+
+
+def test_a_detached_input_gets_no_gradient():
+    whole, cut = (
+        Subject([{"conv": {"filters": 6, "detach": detach}}, "relu", {"add": "x"}])
+        for detach in ([], 0)
+    )
+    x, weight = cut.graph.fed("x"), "conv1.weight"
+    gradients = cut.run("tuned", True)[1]
+    assert np.array_equal(gradients[x], cut.weighting[0])
+    assert error(gradients[weight], whole.run("reference", True)[1][weight]) < 1e-10
+
+
 def test_every_kind_is_checked():
     assert {layer.kind for net in NETS for layer in Subject(net).model.job.layers} == set(KINDS)
 
@@ -175,7 +292,11 @@ def test_every_kind_is_checked():
 @pytest.mark.parametrize("layers", NETS, ids=str)
 def test_a_whole_step_leaves_no_tensor_on_the_cpu(layers, engine):
     """The meta device refuses to mix with the CPU, as CUDA does."""
-    head = [{"dense": {"units": 4, "name": "head"}}, {"cross_entropy": {"name": "loss"}}]
+    ends = Subject(layers).asked
+    head = [
+        {"identity": {"name": f"end{i}", "from": v.name, "loss_weight": 1}}
+        for i, v in enumerate(ends)
+    ]
     solver = {"optimizer": "adamw", "clip_norm": 1}
     job = {"inputs": INPUTS, "layers": layers + head, "solver": solver}
     trainer = netwright.Trainer(job, engine=engine, device="meta")

@@ -7,6 +7,10 @@ from helpers import error, noise
 
 import netwright
 from netwright.engine import winograd
+from netwright.engine.call import Pass
+from netwright.run.model import open_model
+from netwright.run.net import start_engine
+from netwright.run.weights import Start
 from netwright.spec.layers.linear import Conv
 
 pytestmark = pytest.mark.parametrize("engine", ["tuned", "reference"])
@@ -99,3 +103,33 @@ def test_update_rules_are_pytorchs(engine, optimizer):
         theirs.step()
         assert trainer.step({"x": x, "label": labels}) == pytest.approx(loss.item(), rel=1e-5)
     assert error(trainer.net.weights()["conv1.weight"], module.conv1.weight.detach()) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "x",
+    [-1 - abs(noise(8, 3, 5, 5)), np.full((8, 3, 5, 5), -7.3, np.float32), 1e4 + noise(8, 3, 5, 5)],
+    ids=["negative", "constant", "far from 0"],
+)
+def test_caffes_batch_norm_in_training_agrees_with_float64(engine, x):
+    layers = [{"batch_norm": {"affine": False, "summed": True}}, "scale"]
+    model = open_model({"inputs": {"x": list(x.shape)}, "layers": layers}, "train")
+    graph, ours = model.graph("train"), start_engine(Start(model), engine, "cpu")
+    given, dy = ours.tensor(x).requires_grad_(), torch.from_numpy(noise(*x.shape, seed=1))
+    with ours.running():
+        (y,) = ours.forward(graph, {graph.fed("x"): given}, [graph.asked("scale1")], Pass(True))
+        got = y, *torch.autograd.grad(y, [given, ours.tensors["scale1.weight"]], dy)
+
+    exact, gain = (
+        torch.from_numpy(x).double().requires_grad_(),
+        torch.ones(3).double().requires_grad_(),
+    )
+    centred = exact - exact.mean((0, 2, 3), keepdim=True)
+    y = (
+        centred
+        / (centred.square().mean((0, 2, 3), keepdim=True) + 1e-5).sqrt()
+        * gain[:, None, None]
+    )
+    for own, want in zip(
+        got, (y, *torch.autograd.grad(y, [exact, gain], dy.double())), strict=True
+    ):
+        assert (own - want).abs().max() <= 1e-6 * max(want.abs().max(), 1)

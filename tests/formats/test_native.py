@@ -102,7 +102,9 @@ def test_files_as_windows_saves_them(encoding):
 
 
 @pytest.mark.parametrize(
-    "path", [*HAND_WRITTEN, *CASES.glob("*/*/job.conf")], ids=lambda p: "/".join(p.parts[-2:])
+    "path",
+    [*HAND_WRITTEN, *CASES.glob("*/*/job.conf"), *CASES.glob("*/*/*.prototxt")],
+    ids=lambda p: "/".join(p.parts[-2:]),
 )
 def test_writing_loses_nothing_and_fits_the_schema(path, said):
     runpy.run_path(ROOT / "examples" / "plugin.py")

@@ -10,6 +10,7 @@ from netwright.cli.opening import graph_of, model_of
 from netwright.cli.options import Common
 from netwright.cli.output import Output
 from netwright.run.memory import require_room_for_outputs
+from netwright.run.model import Source
 from netwright.run.net import start_engine
 from netwright.run.timing import Stopwatch, Timing
 from netwright.run.weights import Start
@@ -18,13 +19,13 @@ from netwright.spec.types import Phase, shape_text
 
 def bench(
     output: Output,
-    path: Path,
+    source: Source,
     weights: Sequence[Path] | None,
     phase: Phase | None,
     repeats: int,
     common: Common,
 ) -> None:
-    model = model_of(path, common, weights, phase)
+    model = model_of(source, common, weights, phase)
     graph = graph_of(model, phase)
     require_room_for_outputs(graph)
     engine = start_engine(Start.of(model), common.engine, common.device)

@@ -3,23 +3,40 @@
 from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
-from netwright.cli.options import Common, Phase, Records, Run, Steps, Weights, with_groups
+from netwright.cli.options import (
+    Answers,
+    CaffeFlags,
+    Common,
+    Conversion,
+    Phase,
+    Pictures,
+    Records,
+    Run,
+    Steps,
+    Weights,
+    caffe_flag,
+    with_groups,
+)
 from netwright.cli.output import Output
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 data_app = typer.Typer(no_args_is_help=True, help="Make and look at data.")
 app.add_typer(data_app, name="data")
+caffe_app = typer.Typer(no_args_is_help=True, help="Caffe's own command line.")
+app.add_typer(caffe_app, name="caffe")
 
 Job = Annotated[Path, Argument(metavar="JOB", help="A job file of any dialect, or a run folder.")]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A net or job file, or a run folder.")]
 Store = Annotated[
     str, Argument(metavar="SOURCE", help="A folder per class, a picture list, or any other store.")
 ]
+CaffeModel = Annotated[Path, caffe_flag("model", "The net's prototxt.")]
+Iterations = Annotated[int, caffe_flag("iterations", "How many batches to run.", min=1)]
 Command = Callable[..., None]
 
 
@@ -56,17 +73,24 @@ def demo(output: Output, run: Run, common: Common) -> None:
 def init(
     output: Output,
     common: Common,
-    pictures: Annotated[Path, Argument(help="A folder with a subfolder of pictures per class.")],
+    pictures: Pictures,
+    folder: Annotated[
+        Path, Argument(metavar="PICTURES", help="A folder with a subfolder of pictures per class.")
+    ],
     out: Annotated[
         Path | None, Option(help="The job file. By default PICTURES.yaml, here.")
     ] = None,
-    size: Annotated[int | None, Option(min=8, help="The side that pictures are cut to.")] = None,
+    model: Annotated[
+        Path | None,
+        Option("--from", metavar="MODEL", help="Fine-tune this classifier, not a fresh net."),
+    ] = None,
+    weights: Weights = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace files that exist.")] = False,
 ) -> None:
     """Write a job for your own pictures, with a validation split."""
     from netwright.cli.init import init
 
-    init(output, pictures, out, size, overwrite, common)
+    init(output, folder, out, model, weights, overwrite, pictures, common)
 
 
 @command()
@@ -80,7 +104,7 @@ def train(output: Output, job: Job, run: Run, common: Common) -> None:
 @command()
 def test(output: Output, job: Job, common: Common, weights: Weights = None) -> None:
     """Measure loss and accuracy on the test data."""
-    from netwright.cli.score import test
+    from netwright.cli.test import test
 
     test(output, job, weights, common)
 
@@ -88,16 +112,19 @@ def test(output: Output, job: Job, common: Common, weights: Weights = None) -> N
 @command()
 def predict(
     output: Output,
+    answers: Answers,
+    pictures: Pictures,
     common: Common,
     model: Model,
-    pictures: Annotated[list[Path], Argument(help="Picture files, or folders of them.")],
+    files: Annotated[
+        list[Path], Argument(metavar="PICTURE...", help="Picture files, or folders of them.")
+    ],
     weights: Weights = None,
-    top: Annotated[int, Option(min=1, help="How many classes to give for each.")] = 5,
 ) -> None:
-    """Classify pictures, pre-processed as the model states."""
-    from netwright.cli.score import predict
+    """Give the classes or boxes of pictures, pre-processed as the model states."""
+    from netwright.cli.predict import predict
 
-    predict(output, model, pictures, weights, top, common)
+    predict(output, model, files, weights, answers, pictures, common)
 
 
 @command()
@@ -111,16 +138,19 @@ def show(output: Output, model: Model, common: Common, phase: Phase = None) -> N
 @command()
 def convert(
     output: Output,
+    how: Conversion,
+    pictures: Pictures,
     common: Common,
     model: Model,
-    out: Annotated[Path, Argument(help="A .yaml, .safetensors or SINGA .ckpt file.")],
+    out: Annotated[
+        Path, Argument(help="A .onnx, .yaml, .safetensors, .caffemodel, .h5 or .ckpt file.")
+    ],
     weights: Weights = None,
-    verify: Annotated[bool, Option(help="Run both, and compare their outputs.")] = True,
 ) -> None:
     """Write a model in another format, and prove that it gives the same answers."""
     from netwright.cli.convert import convert
 
-    convert(output, model, out, weights, verify, common)
+    convert(output, model, out, weights, how, pictures, common)
 
 
 @command()
@@ -155,21 +185,69 @@ def singa(
     singa(output, conf, resume, test, steps, common)
 
 
+@command(caffe_app, "train")
+def caffe_train(
+    output: Output,
+    flags: CaffeFlags,
+    common: Common,
+    solver: Annotated[Path, caffe_flag("solver", "The solver's prototxt.")],
+    snapshot: Annotated[Path | None, caffe_flag("snapshot", "A solverstate to go on from.")] = None,
+    steps: Steps = None,
+) -> None:
+    """Train, and leave snapshots under Caffe's names."""
+    from netwright.cli.caffe import train
+
+    train(output, solver, snapshot, steps, flags, common)
+
+
+@command(caffe_app, "test")
+def caffe_test(
+    output: Output,
+    flags: CaffeFlags,
+    common: Common,
+    model: CaffeModel,
+    iterations: Iterations = 50,
+) -> None:
+    """Print the mean of each of the net's scores."""
+    from netwright.cli.caffe import test
+
+    test(output, model, iterations, flags, common)
+
+
+@command(caffe_app, "time")
+def caffe_time(
+    output: Output,
+    flags: CaffeFlags,
+    common: Common,
+    model: CaffeModel,
+    iterations: Iterations = 50,
+    phase: Annotated[Literal["TRAIN", "TEST"], caffe_flag("phase", "Which net to time.")] = "TRAIN",
+) -> None:
+    """Time each layer, forward and backward."""
+    from netwright.cli.caffe import time_layers
+
+    time_layers(output, model, iterations, phase, flags, common)
+
+
 @command(data_app)
 def pack(
     output: Output,
     records: Records,
     common: Common,
     source: Store,
-    out: Annotated[Path, Argument(help="The kvfile to write.")],
+    out: Annotated[Path, Argument(help="The store to write.")],
+    format_: Annotated[
+        Literal["kvfile", "lmdb"] | None,
+        Option("--format", help="By default lmdb if OUT ends in that, otherwise kvfile."),
+    ] = None,
     shuffle: Annotated[
         bool | None, Option(help="Mix the records. By default, only those of a folder.")
     ] = None,
 ) -> None:
-    """Copy pictures into one file, which SINGA reads too."""
+    """Copy pictures into one store, which Caffe or SINGA reads too."""
     from netwright.cli.stores import pack
 
-    pack(output, source, out, records, shuffle, common)
+    pack(output, source, out, format_, records, shuffle, common)
 
 
 @command(data_app)
@@ -178,7 +256,9 @@ def mean(
     records: Records,
     common: Common,
     source: Store,
-    out: Annotated[Path | None, Argument(help="A .npy or .csv file, or else a kvfile.")] = None,
+    out: Annotated[
+        Path | None, Argument(help="A .npy, .csv or .binaryproto file, or else a kvfile.")
+    ] = None,
 ) -> None:
     """Write the mean picture, and print each channel's mean and deviation."""
     from netwright.cli.stores import mean

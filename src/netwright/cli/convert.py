@@ -1,15 +1,20 @@
 """`convert`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from netwright.cli.opening import model_of, require_apart
-from netwright.cli.options import Common
+from netwright.cli.options import Common, Conversion, Pictures
 from netwright.cli.output import Output
 from netwright.run import saving
 from netwright.run.model import Model, open_model, run_folder, with_weights
+from netwright.run.saving import Part
 from netwright.run.weights import Start
-from netwright.spec.findings import note
+from netwright.spec.findings import note, refusal
+from netwright.spec.types import Arrays
+
+Proof = Callable[[], float]
+"""Gives the largest error. It loads PyTorch, which is why its imports wait until it is called."""
 
 
 def convert(
@@ -17,14 +22,23 @@ def convert(
     path: Path,
     out: Path,
     weights: Sequence[Path] | None,
-    verify: bool,
+    how: Conversion,
+    pictures: Pictures,
     common: Common,
 ) -> None:
-    files, model = saving.files_of(out), model_of(path, common, weights)
-    start, is_job = Start.of(model), out.suffix in saving.JOB_SUFFIXES
-    has_weights = bool(model.job.weights) or not is_job
+    suffix, model = saving.suffix_of(out), model_of(path, common, weights, pictures=pictures)
+    if suffix != saving.ONNX_SUFFIX and (how.preprocess or how.fixed or not how.nms):
+        raise refusal("bad-option", "--preprocess, --fixed and --no-nms are for ONNX files")
+    start, part = (
+        Start.of(model),
+        Part.of(model.graph("test"), _names(how.inputs), _names(how.outputs)),
+    )
+    is_cut, files = bool(how.inputs or how.outputs), saving.files_of(out)
+    has_weights = bool(model.job.weights) or suffix not in saving.JOB_SUFFIXES
     if has_weights:
-        start.require(start.fresh(model.graph("test").nodes))
+        start.require(
+            start.fresh(part.nodes if is_cut or suffix == saving.ONNX_SUFFIX else part.graph.nodes)
+        )
     else:
         files = files[:1]
         note(
@@ -33,23 +47,45 @@ def convert(
     source = folder.job if (folder := run_folder(path)) else path
     require_apart(files, [source, *map(Path, model.job.weights)])
 
-    saving.save(model, start.arrays() if has_weights else None, out)
+    if suffix == saving.ONNX_SUFFIX:
+        prove = _export(part, start.arrays(), out, how)
+    else:
+        arrays = start.arrays() if has_weights else None
+        written, kept = saving.cut(part, arrays) if is_cut else (model, arrays)
+        saving.save(written, kept, out)
+        prove = _copy_proof(part, start, written, out)
     output.results.update(files=files, error=None)
     output.say(f"Wrote {' and '.join(map(str, files))}")
-    if verify:
-        same_job = with_weights(model.job, out).but(fine_tune=False)
-        copy = open_model(out, "test") if is_job else Model(same_job, ["test"])
-        output.results["error"] = error = _proved(start, Start.of(copy), out, common)
-        output.say(f"Both were run on the same inputs: the relative error is {error:.2g}")
+    if how.verify:
+        output.results["error"] = error = prove()
+        output.say(f"Both were run on the same inputs: the largest relative error is {error:.2g}")
 
 
-def _proved(original: Start, copy: Start, out: Path, common: Common) -> float:
-    # Imported here, so that --no-verify needs no PyTorch.
-    from netwright.run.net import Net, start_engine
-    from netwright.run.proof import prove
+def _names(given: list[str] | None) -> list[str]:
+    return [name for names in given or () for name in names.split(",")]
 
-    first, second = (
-        Net(start.model, start_engine(start, common.engine, common.device), "test")
-        for start in (original, copy)
-    )
-    return prove(original.model.graph("test"), first, second, out)
+
+def _export(part: Part, arrays: Arrays, out: Path, how: Conversion) -> Proof:
+    from netwright.run.exporting import Export
+
+    export = Export(part, arrays, preprocess=how.preprocess, suppress=how.nms, fixed=how.fixed)
+    export.write(out)
+
+    def prove() -> float:
+        from netwright.run.onnx_proof import OnnxProof
+
+        return OnnxProof(export, out).largest_error()
+
+    return prove
+
+
+def _copy_proof(part: Part, original: Start, written: Model, out: Path) -> Proof:
+    def prove() -> float:
+        from netwright.run.proof import prove_copy
+
+        same_job = with_weights(written.job, out).but(fine_tune=False)
+        is_job = saving.suffix_of(out) in saving.JOB_SUFFIXES
+        copy = open_model(out, "test") if is_job else Model(same_job, "test")
+        return prove_copy(part, original.arrays(), copy.graph("test"), Start.of(copy).arrays(), out)
+
+    return prove

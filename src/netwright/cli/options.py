@@ -116,9 +116,75 @@ class Records:
     resize: Annotated[
         Literal["stretch", "fill"], Option(help="fill keeps the aspect and cuts off the rest.")
     ] = "stretch"
-    bgr: Annotated[bool, Option("--bgr", help="Order the channels blue, green, red.")] = False
+    bgr: Annotated[
+        bool | None,
+        Option("--bgr/--rgb", help="By default BGR for Caffe's formats, otherwise RGB."),
+    ] = None
     labels: Annotated[Path | None, Option(help="The labels of an IDX or .npy source.")] = None
     root: Annotated[Path | None, Option(help="The folder that a list's paths start from.")] = None
+
+
+def _pictures(*names: str, **details: Any) -> Any:
+    return Option(*names, rich_help_panel="What the model's file may lack", **details)
+
+
+@dataclass(frozen=True)
+class Pictures:
+    mean: Annotated[
+        str | None,
+        _pictures(help="To subtract: 104,117,123 in the net's channel order, or a file."),
+    ] = None
+    scale: Annotated[
+        str | None, _pictures(help="To multiply by after that, as in 0.017 or 1/255.")
+    ] = None
+    bgr: Annotated[bool | None, _pictures("--bgr/--rgb", help="The net's channel order.")] = None
+    size: Annotated[str | None, _pictures(metavar="HxW", help="The size that the net gets.")] = None
+    like: Annotated[
+        Path | None,
+        _pictures(metavar="JOB", help="Take mean, scale and channel order from a training file."),
+    ] = None
+    names: Annotated[
+        Path | None, _pictures(metavar="FILE", help="The name of each class, a line each.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class Answers:
+    top: Annotated[int, Option(min=1, help="How many classes to give for each picture.")] = 5
+    threshold: Annotated[float, Option(help="The least score of a box.")] = 0.25
+    draw: Annotated[bool, Option(help="Draw the boxes on copies of the pictures.")] = True
+    out: Annotated[Path, Option(help="The folder for those copies.")] = Path("predictions")
+
+
+@dataclass(frozen=True)
+class Conversion:
+    inputs: Annotated[
+        list[str] | None, Option(metavar="NAME,...", help="Start the net at these values.")
+    ] = None
+    outputs: Annotated[
+        list[str] | None, Option(metavar="NAME,...", help="End the net at these values.")
+    ] = None
+    preprocess: Annotated[
+        bool, Option("--preprocess", help="ONNX: take RGB from 0 to 255, and normalise within.")
+    ] = False
+    nms: Annotated[bool, Option(help="ONNX: include a detector's non-maximum suppression.")] = True
+    fixed: Annotated[bool, Option("--fixed", help="ONNX: fix the batch and the picture size.")] = (
+        False
+    )
+    verify: Annotated[bool, Option(help="Run both, and compare their outputs.")] = True
+
+
+def caffe_flag(name: str, help: str, **details: Any) -> Any:
+    """Caffe takes one dash or two."""
+    return Option(f"--{name}", f"-{name}", help=help, **details)
+
+
+@dataclass(frozen=True)
+class CaffeFlags:
+    weights: Annotated[str, caffe_flag("weights", "Weights files, with commas between.")] = ""
+    gpu: Annotated[str, caffe_flag("gpu", "Device numbers, or all. The first is used.")] = ""
+    level: Annotated[int, caffe_flag("level", "The net's level.")] = 0
+    stage: Annotated[str, caffe_flag("stage", "The net's stages, with commas between.")] = ""
 
 
 def sizes(option: str, text: str) -> tuple[int, ...]:
@@ -126,6 +192,12 @@ def sizes(option: str, text: str) -> tuple[int, ...]:
         message = f"expected sizes such as 3x224x224, not '{text}'"
         raise refusal("bad-option", message, Place(option))
     return tuple(map(int, re.split("[x,]", text)))
+
+
+def picture_size(text: str) -> tuple[int, int]:
+    if len(size := sizes("--size", text)) > 2 or not all(size):
+        raise refusal("bad-option", f"expected SIDE or HxW, not '{text}'", Place("--size"))
+    return size[0], size[-1]
 
 
 def _pairs(option: str, given: list[str] | None) -> dict[str, str]:

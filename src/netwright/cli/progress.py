@@ -1,5 +1,6 @@
 """A run as it goes: a bar in a terminal, and a line now and then in a log."""
 
+import re
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from datetime import timedelta
 from rich.progress import BarColumn, Progress, TextColumn
 
 from netwright.cli.output import Output
-from netwright.run.observer import Observer
+from netwright.run.observer import Measurement, Observer
 from netwright.spec.types import Phase
 
 _RECENT_STEPS = 50
@@ -56,11 +57,15 @@ class Display(Observer):
         line = f"{phase}: {done:,}/{records:,} pictures"
         self._bar.update(self._task, completed=done, total=records, description=line)
 
-    def measured(self, step: int, phase: Phase, scores: Mapping[str, float]) -> None:
-        self._output.say(f"step {step:,}  {phase}  {scores_text(scores)}")
-        self._last = time.monotonic()
+    def measured(self, step: int, phase: Phase, result: Measurement) -> None:
+        self._output.say(f"step {step:,}  {phase}  {scores_text(result.scores)}")
+        self.restart_clock()
 
     def saved(self, step: int) -> None:
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        """Keep what was no training step out of the speed."""
         self._last = time.monotonic()
 
     def _line(self, step: int, loss: float) -> str:
@@ -71,5 +76,6 @@ class Display(Observer):
 
 
 def scores_text(scores: Mapping[str, float]) -> str:
-    parts = (f"{n} {x:.4f}" if n == "loss" else f"{n} {x:.2%}" for n, x in scores.items())
+    shares = {name for name in scores if re.fullmatch(r"accuracy|top\d+", name)}
+    parts = (f"{n} {x:.2%}" if n in shares else f"{n} {x:.4f}" for n, x in scores.items())
     return "  ".join(parts)

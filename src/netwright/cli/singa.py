@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from netwright.cli import score
 from netwright.cli.options import Common
 from netwright.cli.output import Output
 from netwright.cli.progress import Display
+from netwright.cli.test import test as run_test
 from netwright.cli.train import run_training
 from netwright.formats import dialects
 from netwright.formats.native import tensors
@@ -22,10 +22,10 @@ def singa(
     output: Output, conf: Path, resume: bool, test: bool, steps: int | None, common: Common
 ) -> None:
     job = dialects.read_job(conf)
-    workspace = Workspace.of(conf, Finder(conf.parent, common.path_map))
+    workspace = Workspace.of(conf, Finder(common.path_map, conf.parent))
     if test:
         newest = workspace.newest() if resume or not job.weights else None
-        score.test(output, conf, [newest[1]] if newest else None, common)
+        run_test(output, conf, [newest[1]] if newest else None, common)
         return
 
     output.results.update(steps=None, workers=1, loss=None, accuracy=None)

@@ -1,5 +1,6 @@
 """`data pack`, `data mean` and `data get`."""
 
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from netwright.cli.options import Common, Records, sizes
 from netwright.cli.output import Output
 from netwright.data import datasets, outputs, statistics
 from netwright.data.picture_stores import PictureStore
+from netwright.data.record_stores import DatumStore
 from netwright.data.sources import open_store
 from netwright.data.store import Store
 from netwright.formats.paths import DATASET_PREFIX
@@ -21,14 +23,23 @@ from netwright.spec.types import shape_text
 
 
 def pack(
-    output: Output, source: str, out: Path, records: Records, shuffle: bool | None, common: Common
+    output: Output,
+    source: str,
+    out: Path,
+    format_: str | None,
+    records: Records,
+    shuffle: bool | None,
+    common: Common,
 ) -> None:
-    store = _open(source, out, records, common)
+    is_lmdb = format_ == "lmdb" if format_ else out.name.lower().endswith("lmdb")
+    store = _open(source, out, records, common, for_caffe=is_lmdb)
     order = np.arange(len(store))
-    # SINGA reads in order, and a folder's pictures come class by class.
-    if store.path.is_dir() if shuffle is None else shuffle:
+    # Caffe and SINGA read in order, and a folder's pictures come class by class.
+    if (isinstance(store, PictureStore) and store.path.is_dir()) if shuffle is None else shuffle:
         np.random.default_rng(0).shuffle(order)
-    outputs.pack(store, _tracked(output, order.tolist()), out)
+    (outputs.pack_lmdb if is_lmdb else outputs.pack_kvfile)(
+        store, _tracked(output, order.tolist()), out
+    )
     output.results.update(file=out, records=len(store), shape=store.shape, classes=store.classes)
     output.say(f"Wrote {len(store):,} records of {shape_text(store.shape)} to {out}")
     if store.classes:
@@ -36,7 +47,9 @@ def pack(
 
 
 def mean(output: Output, source: str, out: Path | None, records: Records, common: Common) -> None:
-    store = _open(source, out, records, common)
+    store = _open(
+        source, out, records, common, for_caffe=bool(out and out.suffix == ".binaryproto")
+    )
     picture, means, deviations = statistics.measure(store, _tracked(output, range(len(store))))
     output.results.update(
         file=out, records=len(store), mean=means.tolist(), std=deviations.tolist()
@@ -55,11 +68,14 @@ def get(output: Output, name: str) -> None:
     output.say(f"{name} is in {folder}\nA job reads it as {sources}")
 
 
-def _open(source: str, out: Path | None, records: Records, common: Common) -> Store:
+def _open(
+    source: str, out: Path | None, records: Records, common: Common, *, for_caffe: bool
+) -> Store:
+    is_bgr = for_caffe if records.bgr is None else records.bgr
     fields = {
         "source": source,
         "resize": records.resize,
-        "channel_order": "bgr" if records.bgr else "rgb",
+        "channel_order": "bgr" if is_bgr else "rgb",
         "labels": records.labels,
         "root": records.root,
     }
@@ -69,13 +85,16 @@ def _open(source: str, out: Path | None, records: Records, common: Common) -> St
         return open_store(validate(Feed, document), (), common.path_map)
 
     store = opened(None)
+    if isinstance(store, DatumStore) and records.bgr is None:  # its raw records are BGR already
+        fields["channel_order"] = "bgr"
+        store = opened(None)
     require_apart([out] if out else [], [store.path, records.labels or store.path])
     if records.size is None:
         return store
     size = sizes("--size", records.size)
     if len(size) > 3:
         raise refusal("bad-option", "expected SIDE, HxW or CxHxW", Place("--size"))
-    channels = _channels(store) if isinstance(store, PictureStore) else 1
+    channels = _channels(store) if isinstance(store, PictureStore) else math.prod(store.shape[:-2])
     return opened(size if len(size) == 3 else (channels, size[0], size[-1]))
 
 

@@ -11,7 +11,7 @@ from netwright.formats import dialects
 from netwright.formats.native.folder import RunFolder, last_run, next_run
 from netwright.run.journal import Journal
 from netwright.run.loop import Loop
-from netwright.run.model import run_folder
+from netwright.run.model import as_path_map, run_folder
 from netwright.run.signals import Stopped
 from netwright.run.training import Training
 from netwright.spec.findings import Place, note, refusal
@@ -83,5 +83,8 @@ def _default_out(job: Path, settings: dict[str, Any], *, resume: bool) -> Path:
     folder = run_folder(job)
     if folder and resume:
         return job
-    name = str(settings.get("name") or dialects.read_job(folder.job if folder else job).name)
+    path_map = as_path_map(settings)
+    name = str(
+        settings.get("name") or dialects.read_job(folder.job if folder else job, path_map).name
+    )
     return (last_run(RUNS, name) if resume else None) or next_run(RUNS, name)

@@ -15,6 +15,7 @@ from netwright.spec.feed import Feed
 from netwright.spec.findings import Place, refusal
 from netwright.spec.types import Array, Arrays, Shape, shape_text
 
+NUMPY_MAGICS = (b"\x93NUMPY", b"PK\x03\x04")
 _VALUE_NAMES = ("pictures", "images", "data", "x")
 _LABEL_NAMES = ("labels", "label", "y")
 

@@ -73,10 +73,30 @@ class Loader:
             for epoch in np.unique(epochs).tolist():
                 order = _order(self._seed, epoch, len(self.store))
                 indices[epochs == epoch] = order[indices[epochs == epoch]]
-        records, labels = self.store.read(indices)
         stream = np.random.PCG64([self._seed, _AUGMENT]).advance(start * DRAWS)
         draws = np.random.Generator(stream).random((len(indices), DRAWS))
-        return Batch(indices, labels, self._stage(self._transform(records, draws)))
+        if self.feed.resize == "none":
+            each, numbers = zip(*map(self._alone, indices.tolist(), draws), strict=True)
+            values, labels = np.concatenate(each), np.array(numbers, np.float32)
+        else:
+            records, labels = self.store.read(indices)
+            values = self._transform(records, draws)
+        return Batch(indices, labels, self._stage(values))
+
+    def _alone(self, index: int, draws: Array) -> tuple[Array, float]:
+        """A record that may have a size of its own, if a crop makes up for that."""
+        (record, label), feed = self.store.record(index), self.feed
+        is_free = not any(isinstance(statistic, str) for statistic in (feed.mean, feed.std))
+        same_channels = len(record) == self.store.shape[0]
+        fits = (
+            feed.crop
+            and is_free
+            and same_channels
+            and min(np.subtract(record.shape[1:], feed.crop)) >= 0
+        )
+        if record.shape != self.store.shape and not fits:
+            raise self.store.wrong_shape(index, record.shape)
+        return self._transform(record[None], draws[None]), label
 
 
 @functools.lru_cache(maxsize=8)

@@ -6,8 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from netwright.data import pictures
 from netwright.data.store import Store
 from netwright.formats.files import read_lines
@@ -45,11 +43,10 @@ class PictureStore(Store):
         path_map: Mapping[str, str],
     ) -> None:
         self.path, self.entries, self._root = path, entries, feed.root
-        self._finder = Finder(path.parent, path_map)
+        self._finder = Finder(path_map, path.parent)
         self._number_labels(classes)
         if feed.shape is None and entries:
-            height, width, channels = np.atleast_3d(self.decode(0)).shape
-            feed = feed.but(shape=(channels, height, width))
+            feed = feed.but(shape=pictures.as_record(self.decode(0), feed).shape)
         self._feed, self.shape = feed, feed.shape or ()
         self._caches = len(entries) * math.prod(self.shape) <= CACHE_BYTES
         self._cache: dict[int, Array] = {}
@@ -70,6 +67,8 @@ class PictureStore(Store):
 
     def file(self, index: int) -> Path:
         written = self.entries[index].path
+        if self._root and not Path(self._root).is_dir():  # the start of a name, as Caffe allows
+            return self._finder.find(self._root + written)
         if self._root:
             return Path(self._root, self._finder.mapped(written).lstrip("/"))
         return self._finder.find(written)

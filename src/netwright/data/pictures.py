@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from netwright.formats.files import damaged, read_bytes
-from netwright.spec.feed import Feed
+from netwright.spec.feed import Preprocess
 from netwright.spec.findings import refusal
 from netwright.spec.types import Array, Shape, shape_text
 
@@ -26,14 +26,21 @@ def pictures_in(folder: Path) -> list[Path]:
 
 def decode(path: Path) -> Array:
     """Bytes of H x W x 3 in RGB, or H x W for a grey file. EXIF rotation is applied."""
-    data = np.frombuffer(read_bytes(path), np.uint8)
-    try:
-        picture = cv2.imdecode(data, cv2.IMREAD_ANYCOLOR) if data.size else None
-    except cv2.error:
-        picture = None
-    if picture is None:
+    if (picture := decoded(read_bytes(path))) is None:
         raise damaged(path, "a picture", "it is cut short, or of an unknown format")
-    return picture if picture.ndim == 2 else cv2.cvtColor(picture, cv2.COLOR_BGR2RGB)
+    return picture
+
+
+def decoded(data: bytes) -> Array | None:
+    try:
+        picture = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_ANYCOLOR) if data else None
+    except cv2.error:
+        return None
+    return (
+        picture
+        if picture is None or picture.ndim == 2
+        else cv2.cvtColor(picture, cv2.COLOR_BGR2RGB)
+    )
 
 
 def picture_shape(record: Shape) -> tuple[int, int, int] | None:
@@ -49,11 +56,13 @@ def picture_shape(record: Shape) -> tuple[int, int, int] | None:
     return None
 
 
-def as_record(picture: Array, feed: Feed) -> Array:
+def as_record(picture: Array, feed: Preprocess) -> Array:
     """An H x W or H x W x C picture in RGB, with the feed's size, channels and channel order."""
-    target = picture_shape(feed.record_shape)
+    shape = feed.shape or (feed.channels or np.atleast_3d(picture).shape[2], *picture.shape[:2])
+    shape = (shape[0], *picture.shape[:2]) if feed.resize == "none" else shape
+    target = picture_shape(shape)
     if target is None:
-        message = f"records of {shape_text(feed.record_shape)} are no grey or colour pictures"
+        message = f"records of {shape_text(shape)} are no grey or colour pictures"
         raise refusal("shape-mismatch", message, feed.at("shape"))
     channels, height, width = target
     picture = np.atleast_3d(picture)[:, :, :3]
@@ -62,7 +71,15 @@ def as_record(picture: Array, feed: Feed) -> Array:
     picture = np.atleast_3d(_resized(picture, height, width, fill=feed.resize == "fill"))
     record = np.broadcast_to(picture, (height, width, channels)).transpose(2, 0, 1)
     record = record[::-1] if feed.channel_order == "bgr" else record
-    return np.ascontiguousarray(record).reshape(feed.record_shape)
+    return np.ascontiguousarray(record).reshape(shape)
+
+
+def filled_part(shape: Shape, height: int, width: int) -> tuple[int, int, int, int]:
+    """The left, top, width and height of a picture's largest central part of this aspect."""
+    rows, columns = shape[:2]
+    scale = max(height / rows, width / columns)
+    kept_rows, kept_columns = max(round(height / scale), 1), max(round(width / scale), 1)
+    return (columns - kept_columns) // 2, (rows - kept_rows) // 2, kept_columns, kept_rows
 
 
 def _resized(picture: Array, height: int, width: int, *, fill: bool) -> Array:
@@ -71,9 +88,7 @@ def _resized(picture: Array, height: int, width: int, *, fill: bool) -> Array:
         return picture
     method = cv2.INTER_LINEAR  # without smoothing, as the originals' tools stretch
     if fill:
-        scale = max(height / rows, width / columns)
-        kept_rows, kept_columns = max(round(height / scale), 1), max(round(width / scale), 1)
-        top, left = (rows - kept_rows) // 2, (columns - kept_columns) // 2
+        left, top, kept_columns, kept_rows = filled_part(picture.shape, height, width)
         picture = picture[top : top + kept_rows, left : left + kept_columns]
-        method = cv2.INTER_AREA if scale < 1 else method
+        method = cv2.INTER_AREA if kept_rows > height else method
     return cv2.resize(picture, (width, height), interpolation=method)

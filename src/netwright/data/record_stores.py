@@ -1,12 +1,22 @@
 """Stores in the binary formats of other frameworks."""
 
+import bisect
+import itertools
 from pathlib import Path
 
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from netwright.data import pictures
 from netwright.data.store import Store
+from netwright.formats import hdf5, leveldb, lmdb
+from netwright.formats.caffe.wire import Datum
+from netwright.formats.files import read_lines, require
+from netwright.formats.paths import Finder
 from netwright.formats.singa.kvfile import KvFile
 from netwright.spec.feed import Feed
-from netwright.spec.findings import Place
-from netwright.spec.types import Array
+from netwright.spec.findings import InputError, Place, refusal, suggestion
+from netwright.spec.types import Array, shape_text
 
 
 class KvFileStore(Store):
@@ -26,3 +36,90 @@ class KvFileStore(Store):
 
     def locate(self, index: int) -> tuple[Place, str]:
         return Place(self.path), self._file.describe(index)
+
+
+class DatumStore(Store):
+    """Caffe's records, in an LMDB or a LevelDB: bytes, floats, or a picture file each."""
+
+    def __init__(self, path: Path, feed: Feed) -> None:
+        self.path, self._feed = path, feed
+        self._database = lmdb.opened(path) if lmdb.recognises(path) else leveldb.Database(path)
+        self.shape = feed.shape or (self.record(0)[0].shape if len(self) else ())
+        self._feed = feed.but(shape=self.shape)
+
+    def __len__(self) -> int:
+        return len(self._database.keys)
+
+    def record(self, index: int) -> tuple[Array, float]:
+        try:
+            datum = Datum.FromString(self._database.value(index))
+            if not datum.encoded:
+                flat = (
+                    np.frombuffer(datum.data, np.uint8)
+                    if datum.data
+                    else np.float32(datum.float_data)
+                )
+                values = flat.reshape(datum.channels, datum.height, datum.width)
+        except (DecodeError, ValueError):
+            raise self._damaged(index, "is no Datum, or does not fill its shape") from None
+        if datum.encoded:
+            if (picture := pictures.decoded(datum.data)) is None:
+                raise self._damaged(index, "holds no picture that can be decoded")
+            values = pictures.as_record(picture, self._feed)
+        elif not values.size:
+            raise self._damaged(index, "is empty")
+        is_free = self._feed.shape is None or (self._feed.resize == "none" and self._feed.crop)
+        return values if is_free else self.reshaped(index, values), datum.label
+
+    def locate(self, index: int) -> tuple[Place, str]:
+        key = self._database.keys[index].decode(errors="replace")
+        return Place(self.path), f"record {index} (key {key:.60})"
+
+    def _damaged(self, index: int, problem: str) -> InputError:
+        place, record = self.locate(index)
+        return refusal("bad-record", f"{record} {problem}", place)
+
+
+class Hdf5Store(Store):
+    """The datasets named as the feed's values are, in one file or in those that a list names."""
+
+    def __init__(self, path: Path, feed: Feed, finder: Finder) -> None:
+        self.path, names = path, [feed.name, feed.label_name][: 1 + feed.labelled]
+        listed = () if hdf5.recognises(path) else read_lines(path)
+        self._files = [require(finder.find(text), Place(path, line)) for line, text in listed]
+        self._files = self._files if listed != () else [path]
+        self._datasets = [_datasets(file, names) for file in self._files]
+        self._starts = [0, *itertools.accumulate(len(each[0]) for each in self._datasets)]
+        own = self._datasets[0][0].shape[1:] if self._datasets else ()
+        self.shape = own if feed.shape is None else feed.shape
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def record(self, index: int) -> tuple[Array, float]:
+        part, row = self._row(index)
+        with hdf5.blamed(self._files[part]):
+            values, *label = (np.asarray(dataset[row]) for dataset in self._datasets[part])
+        return self.reshaped(index, values), float(label[0].flat[0]) if label else 0
+
+    def locate(self, index: int) -> tuple[Place, str]:
+        part, row = self._row(index)
+        return Place(self._files[part]), f"row {row}"
+
+    def _row(self, index: int) -> tuple[int, int]:
+        part = bisect.bisect_right(self._starts, index) - 1
+        return part, index - self._starts[part]
+
+
+def _datasets(path: Path, names: list[str]) -> list[Array]:
+    file = hdf5.opened(path)
+    for name in names:
+        dataset = file.get(name)
+        if not getattr(dataset, "shape", ()) or dataset.dtype.kind not in "biuf":
+            message = f"it has no dataset '{name}' with rows of numbers"
+            raise refusal("bad-record", message, Place(path), fix=suggestion(name, file))
+    values, *labels = datasets = [file[name] for name in names]
+    if labels and labels[0].size != len(values):
+        message = f"its {len(values)} rows need a label each, not {shape_text(labels[0].shape)}"
+        raise refusal("bad-record", message, Place(path))
+    return datasets

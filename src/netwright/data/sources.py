@@ -4,23 +4,24 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from netwright.data import datasets
-from netwright.data.array_stores import open_csv, open_idx, open_numpy
+from netwright.data.array_stores import NUMPY_MAGICS, open_csv, open_idx, open_numpy
 from netwright.data.picture_stores import PictureStore, folder_entries, list_entries
-from netwright.data.record_stores import KvFileStore
+from netwright.data.pictures import SUFFIXES
+from netwright.data.record_stores import DatumStore, Hdf5Store, KvFileStore
 from netwright.data.store import Store
-from netwright.formats import idx
-from netwright.formats.files import exists, read_bytes, read_lines, require
-from netwright.formats.paths import DATASET_PREFIX
+from netwright.formats import hdf5, idx, leveldb, lmdb
+from netwright.formats.files import read_bytes, read_lines, require
+from netwright.formats.paths import DATASET_PREFIX, Finder
 from netwright.formats.singa import kvfile
-from netwright.spec.document import validate
 from netwright.spec.feed import Feed, StoreFormat
 from netwright.spec.findings import Place, refusal
-from netwright.spec.job import Job
 
 _OPENERS: dict[StoreFormat, Callable[[Path, Feed], Store]] = {
     "csv": open_csv,
     "idx": open_idx,
     "kvfile": KvFileStore,
+    "leveldb": DatumStore,
+    "lmdb": DatumStore,
     "numpy": open_numpy,
 }
 
@@ -33,12 +34,14 @@ def open_store(
         feed, known_classes = datasets.locate(feed)
     path = require(Path(feed.source), feed.at("source"))
 
-    match format_of(path) if feed.format == "auto" else feed.format:
+    match format_of(feed):
         case "folder":
             store: Store = PictureStore(path, folder_entries(path), feed, classes, {})
         case "list":
             entries = list_entries(path, labelled=feed.labelled)
             store = PictureStore(path, entries, feed, classes, path_map or {})
+        case "hdf5":
+            store = Hdf5Store(path, feed, Finder(path_map or {}, path.parent))
         case other:
             store = _OPENERS[other](path, feed)
     if not len(store):
@@ -47,40 +50,27 @@ def open_store(
     return store
 
 
-def format_of(path: Path) -> StoreFormat:
+def format_of(feed: Feed) -> StoreFormat:
+    path = Path(feed.source)
+    if feed.format != "auto":
+        return feed.format
     if path.is_dir():
-        return "folder"
+        return (
+            "lmdb" if lmdb.recognises(path) else "leveldb" if leveldb.recognises(path) else "folder"
+        )
     start = read_bytes(path, 16)
-    if start.startswith((b"\x93NUMPY", b"PK\x03\x04")):
+    if start.startswith(NUMPY_MAGICS):
         return "numpy"
+    if start.startswith(hdf5.MAGIC):
+        return "hdf5"
     if idx.recognises(start):
         return "idx"
     if kvfile.recognises(start):
         return "kvfile"
     rows = [line for _, line in read_lines(path) if line.strip(",;\t ")][-20:]
-    numeric = [row for row in rows if set(row) <= set('0123456789+-\N{MINUS SIGN}.eE,;|\t "')]
-    return "csv" if 3 * len(numeric) >= len(rows) > 0 else "list"
-
-
-def completed(job: Job) -> Job:
-    """The job with what it leaves to its data: the shape of the records and the class names."""
-    classes = job.classes
-    for feed in job.feeds("train")[:1]:
-        if feed.source.startswith(DATASET_PREFIX):
-            classes = classes or datasets.classes_of(feed)
-        elif (
-            not classes and feed.format in ("auto", "folder", "list") and exists(Path(feed.source))
-        ):
-            named = format_of(Path(feed.source)) in ("folder", "list")
-            classes = open_store(feed, (), job.path_map).classes if named else ()
-
-    shapes = {feed.name: feed.shape for feed in job.feeds("train") if feed.shape}
-
-    def shaped(feed: Feed) -> Feed:
-        if feed.shape:
-            return feed
-        if feed.name not in shapes:
-            shapes[feed.name] = open_store(feed, classes, job.path_map).shape
-        return validate(Feed, feed.but(shape=shapes[feed.name]).document())
-
-    return job.with_feeds(shaped).but(classes=classes)
+    if rows and all(row.endswith((".h5", ".hdf5")) for row in rows):
+        return "hdf5"
+    numbers = [row for row in rows if set(row) <= set('0123456789+-\N{MINUS SIGN}.eE,;|\t "')]
+    names_pictures = any(suffix in row.lower() for row in rows for suffix in SUFFIXES)
+    is_table = 3 * len(numbers) >= len(rows) > 0 or path.suffix in (".csv", ".tsv")
+    return "csv" if is_table and not names_pictures else "list"

@@ -7,17 +7,18 @@ from typing import Literal
 
 import numpy as np
 
-from netwright.data.array_stores import read_numpy
-from netwright.data.sources import format_of, open_store
+from netwright.data.array_stores import NUMPY_MAGICS, read_numpy
+from netwright.data.sources import open_store
 from netwright.data.store import Store
-from netwright.formats.files import replacing, require
+from netwright.formats.caffe import blobs
+from netwright.formats.files import read_bytes, replacing, require
 from netwright.formats.singa import kvfile
-from netwright.spec.feed import Feed
+from netwright.spec.feed import Feed, Preprocess
 from netwright.spec.findings import refusal
 from netwright.spec.types import Array, shape_text
 
 
-def read_statistic(feed: Feed, name: Literal["mean", "std"]) -> Array:
+def read_statistic(feed: Preprocess, name: Literal["mean", "std"]) -> Array:
     """A feed's mean or deviation, in a shape that broadcasts over its records."""
     given, shape = getattr(feed, name), feed.record_shape
     per_channel = (-1,) + (1,) * (len(shape) - 1)
@@ -25,16 +26,14 @@ def read_statistic(feed: Feed, name: Literal["mean", "std"]) -> Array:
         return np.array(given, np.float32).reshape(per_channel)
 
     path = require(Path(given), feed.at(name))
-    if format_of(path) == "numpy":
-        values = next(iter(read_numpy(path).values()))
-    else:
-        separators = feed.separators
-        values = open_store(Feed(source=given, labelled=False, separators=separators)).record(0)[0]
-    values = np.array(values, np.float32)
+    values = read_values(path)
+    if values.size == math.prod(shape[:1]):
+        shape = (values.size, *per_channel[1:])
     if values.size != math.prod(shape):
+        of_store = f" of {feed.source}" if isinstance(feed, Feed) else ""
         message = (
             f"the {name} in {path} is {shape_text(values.shape)}, "
-            f"but the records of {feed.source} are {shape_text(shape)}"
+            f"but the records{of_store} are {shape_text(shape)}"
         )
         raise refusal("shape-mismatch", message, feed.at(name))
     if not np.isfinite(values).all() or (name == "std" and not values.all()):
@@ -45,11 +44,23 @@ def read_statistic(feed: Feed, name: Literal["mean", "std"]) -> Array:
     return values.reshape(shape)
 
 
+def read_values(path: Path) -> Array:
+    """The one record of a NumPy file, a binaryproto, or any store."""
+    start = read_bytes(path, 16)
+    if start.startswith(NUMPY_MAGICS):
+        values = next(iter(read_numpy(path).values()))
+    elif blobs.recognises(start) and not kvfile.recognises(start):
+        values = blobs.read_file(path)
+    else:
+        values = open_store(Feed(source=str(path), labelled=False)).record(0)[0]
+    return np.array(values[0] if values.ndim == 4 else values, np.float32)
+
+
 def measure(store: Store, indices: Iterable[int]) -> tuple[Array, Array, Array]:
     """The mean record, and each channel's mean and deviation."""
     total, squares, count = np.zeros(store.shape), np.zeros(store.shape), 0
     for index in indices:
-        values = store.record(index)[0].astype(np.float64)
+        values = store.reshaped(index, store.record(index)[0]).astype(np.float64)
         total += values
         squares += values * values
         count += 1
@@ -59,11 +70,13 @@ def measure(store: Store, indices: Iterable[int]) -> tuple[Array, Array, Array]:
 
 
 def write_mean(path: Path, mean: Array) -> None:
-    """As NumPy's `.npy`, as one line of `.csv`, or else as a kvfile of one record."""
+    """As NumPy's `.npy`, as one line of `.csv`, as a `.binaryproto`, or else as a kvfile."""
     with replacing(path) as partial, partial.open("wb") as file:
         if path.suffix == ".npy":
             np.save(file, mean)
         elif path.suffix == ".csv":
             np.savetxt(file, mean.reshape(1, -1), fmt="%.9g", delimiter=",")
+        elif path.suffix == ".binaryproto":
+            file.write(blobs.file_bytes(mean))
         else:
             kvfile.append(file, "mean", mean, label=None, shape=True)

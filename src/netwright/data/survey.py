@@ -30,7 +30,7 @@ class Survey:
     std: list[float]
 
 
-def survey(folder: Path, side: int | None) -> Survey:
+def survey(folder: Path, size: Shape | None) -> Survey:
     if not require(folder).is_dir():
         raise refusal(
             "bad-value", "it should be a folder with a subfolder per class", Place(folder)
@@ -47,9 +47,10 @@ def survey(folder: Path, side: int | None) -> Survey:
 
     sample = random.Random(0).sample(range(len(train)), min(len(train), _SAMPLE))
     shapes = np.array([np.atleast_3d(x).shape for x in map(store(None).decode, sample)])
-    size = np.median(shapes[:, :2], axis=0)
-    size = np.maximum(size * min(LARGEST_SIDE / size.max(), 1), 8).round()
-    height, width = (side, side) if side else map(int, size)
+    usual = np.median(shapes[:, :2], axis=0)
+    height, width = size or map(
+        int, np.maximum(usual * min(LARGEST_SIDE / usual.max(), 1), 8).round()
+    )
     shape = int(shapes[:, 2].max()), height, width
     _, mean, std = measure(store(shape), sample)
     std = np.maximum(std, 1)

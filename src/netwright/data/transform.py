@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from netwright.data.statistics import read_statistic
-from netwright.spec.feed import Augment, Feed
+from netwright.spec.feed import Augment, Feed, Preprocess
 from netwright.spec.types import Array
 
 DRAWS = 12
@@ -16,13 +16,13 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 class Transform:
-    def __init__(self, feed: Feed, *, training: bool) -> None:
+    def __init__(self, feed: Preprocess, *, training: bool) -> None:
         self._feed, self._training = feed, training
         self._mean, self._std = read_statistic(feed, "mean"), read_statistic(feed, "std")
 
     def __call__(self, records: Array, draws: Array) -> Array:
         """`draws` has a row of DRAWS uniform numbers for each record."""
-        augment = self._feed.augment
+        augment = self._feed.augment if isinstance(self._feed, Feed) else None
         values = records.astype(np.float32)
         if augment:
             luma = _LUMA[::-1] if self._feed.channel_order == "bgr" else _LUMA

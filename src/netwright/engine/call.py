@@ -34,7 +34,8 @@ class Call:
 
     @property
     def training(self) -> bool:
-        return self.during.training
+        acts_as = self.node.layer.acts_as
+        return self.during.training if acts_as is None else acts_as == "train"
 
     def keep(self, role: str, statistic: Tensor) -> None:
         self.during.statistics[self.node.params[role]] = statistic.detach()

@@ -92,10 +92,15 @@ class Engine:
         return [values[value] for value in asked]
 
     def run(self, operation: Operation, inputs: Sequence[Tensor], during: Pass) -> Sequence[Tensor]:
-        node, stored = operation.nodes[0], {}
-        for role, name in node.params.items():
-            tensor, shape = during.statistics.get(name, self.tensors[name]), node.slots[role].shape
-            stored[role] = tensor if tensor.shape == shape else tensor.reshape(shape)
+        stored = {}
+        for node in operation.nodes:
+            for role, name in node.params.items():
+                tensor, shape = (
+                    during.statistics.get(name, self.tensors[name]),
+                    node.slots[role].shape,
+                )
+                stored[role] = tensor if tensor.shape == shape else tensor.reshape(shape)
+        node = operation.nodes[0]
         call = Call(node, during, self.device, self.dtype)
         outputs = operation.run(node.layer, call, *inputs, **stored)
         return (outputs,) if isinstance(outputs, Tensor) else outputs

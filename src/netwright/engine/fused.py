@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from netwright.engine.call import Call
 from netwright.engine.ops import normalization
+from netwright.engine.ops.normalization import Norm, bessel
 from netwright.kernels import batch_norm as batch_norm_kernels
 from netwright.kernels import lrn as lrn_kernels
 from netwright.spec.layers.normalization import BatchNorm, Lrn
@@ -135,22 +136,18 @@ def batch_norm(
     x: Tensor,
     shortcut: Tensor | None = None,
     *,
-    weight: Tensor,
-    bias: Tensor,
-    mean: Tensor,
-    variance: Tensor,
     relu: bool,
+    **stored: Tensor,
 ) -> Tensor:
-    pixels = x.movedim(1, -1).contiguous()
+    norm, pixels = Norm(**stored), x.movedim(1, -1).contiguous()
     shortcut = None if shortcut is None else shortcut.movedim(1, -1).contiguous()
     if call.training:
-        centre, spread = _Matrix(pixels.detach()).statistics()
-        of_batch = torch.from_numpy(centre), torch.from_numpy(spread)
-        normalization.keep_statistics(layer, call, x, (mean, variance), of_batch)
+        mean, variance = _Matrix(pixels.detach()).statistics()
+        norm.keep(layer, call, torch.from_numpy(mean), torch.from_numpy(variance * bessel(x)))
     else:
-        centre, spread = mean.double().numpy(), variance.double().numpy()
-    statistics = centre, (spread + layer.epsilon) ** -0.5
-    arguments = pixels, shortcut, weight, bias, statistics, call.training, relu
+        mean, variance = (tensor.double().numpy() for tensor in norm.statistics())
+    statistics = mean, (variance + layer.epsilon) ** -0.5
+    arguments = pixels, shortcut, *norm.affine(), statistics, call.training, relu
     y: Tensor = _BatchNorm.apply(*arguments)  # type: ignore[no-untyped-call]
     return y.movedim(-1, 1)
 
@@ -161,24 +158,18 @@ def library_batch_norm(
     x: Tensor,
     shortcut: Tensor | None = None,
     *,
-    weight: Tensor,
-    bias: Tensor,
-    mean: Tensor,
-    variance: Tensor,
     relu: bool,
+    **stored: Tensor,
 ) -> Tensor:
     """The same through PyTorch's own, which on CUDA is cuDNN's."""
-    if call.training and x.numel() == x.shape[1]:  # PyTorch refuses a single value per channel
-        y = normalization.batch_norm(
-            layer, call, x, weight=weight, bias=bias, mean=mean, variance=variance
-        )
+    norm = Norm(**stored)
+    if not layer.epsilon or (call.training and x.numel() == x.shape[1]):  # PyTorch refuses these
+        y = normalization.batch_norm(layer, call, x, **stored)
+    elif call.training:
+        mean, variance = torch.zeros_like(norm.mean), torch.zeros_like(norm.mean)
+        y = F.batch_norm(x, mean, variance, *norm.affine(), True, 1, layer.epsilon)
+        norm.keep(layer, call, mean, variance)
     else:
-        if call.training:
-            mean, variance = mean.clone(), variance.clone()
-            call.keep("mean", mean)
-            call.keep("variance", variance)
-        y = F.batch_norm(
-            x, mean, variance, weight, bias, call.training, layer.momentum, layer.epsilon
-        )
+        y = F.batch_norm(x, *norm.statistics(), *norm.affine(), False, 0, layer.epsilon)
     y = y if shortcut is None else y.add_(shortcut)
     return y.relu_() if relu else y

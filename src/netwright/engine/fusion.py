@@ -14,10 +14,10 @@ from netwright.engine.plan import Operation, Readers, plain
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers import Layer
 from netwright.spec.layers.activation import Relu
+from netwright.spec.layers.arithmetic import Add, Scale
 from netwright.spec.layers.linear import Conv, Dense
 from netwright.spec.layers.normalization import BatchNorm, Lrn
 from netwright.spec.layers.pooling import MaxPool
-from netwright.spec.layers.routing import Add
 
 _Following = Callable[[Node], Node | None]
 """Gives the node that may be fused behind another, if there is one."""
@@ -32,11 +32,11 @@ def tuned_operations(
 
     def following(node: Node) -> Node | None:
         reader = readers.only(node)
-        return None if reader in taken else reader
+        return None if reader in taken or (reader and reader.layer.detach) else reader
 
     for node in nodes:
         if node not in taken:
-            found = (rule(node, following, own_kernels) for rule in _RULES)
+            found = (rule(node, following, own_kernels) for rule in _RULES if not node.layer.detach)
             operation = next(filter(None, found), None) or _alone(node, own_kernels)
             taken.update(dict.fromkeys(operation.nodes, operation))
     # An operation runs where its last node stood, when all of its inputs exist.
@@ -46,7 +46,8 @@ def tuned_operations(
 def _alone(node: Node, own_kernels: bool) -> Operation:
     """A node on its best kernel."""
     operation, layer = plain(node), node.layer
-    if own_kernels and isinstance(layer, Lrn):
+    own_kernels = own_kernels and not layer.detach
+    if own_kernels and isinstance(layer, Lrn) and not layer.within_channel:
         return replace(operation, run=fused.lrn, kernel="fused LRN")
     if own_kernels and isinstance(layer, Conv) and winograd.pays(layer, node.inputs[0].shape):
         return replace(operation, run=winograd.conv, kernel="Winograd")
@@ -57,14 +58,25 @@ def _is_relu(node: Node | None) -> bool:
     return node is not None and isinstance(node.layer, Relu) and node.layer.slope == 0
 
 
+def _scales_channels(node: Node) -> bool:
+    layer = node.layer
+    return isinstance(layer, Scale) and len(node.inputs) == layer.axis == layer.axes == 1
+
+
+def _adds_two(node: Node) -> bool:
+    return isinstance(node.layer, Add) and len(node.inputs) == 2 and not node.layer.factors
+
+
 def _batch_norm(node: Node, following: _Following, own_kernels: bool) -> Operation | None:
-    """Batch norm, then perhaps the addition of a shortcut, then perhaps ReLU."""
+    """Batch norm, and of what may follow it: its scale, the addition of a shortcut, and ReLU."""
     if not isinstance(node.layer, BatchNorm):
         return None
     nodes, inputs = [node], list(node.inputs)
-    if (add := following(node)) and isinstance(add.layer, Add) and len(add.inputs) == 2:
+    if not node.layer.affine and (scale := following(node)) and _scales_channels(scale):
+        nodes.append(scale)
+    if (add := following(nodes[-1])) and _adds_two(add):
+        inputs += [value for value in add.inputs if value not in nodes[-1].outputs]
         nodes.append(add)
-        inputs += [value for value in add.inputs if value not in node.outputs]
     if (relu := following(nodes[-1])) and _is_relu(relu):
         nodes.append(relu)
     function = fused.batch_norm if own_kernels else fused.library_batch_norm
@@ -85,7 +97,7 @@ def _relu_in_place(node: Node, following: _Following, own_kernels: bool) -> Oper
         return None
     slope, first = relu.layer.slope, _alone(node, own_kernels)
     pool = following(relu)
-    pool = pool if pool and isinstance(pool.layer, MaxPool) else None
+    pool = pool if pool and isinstance(pool.layer, MaxPool) and len(pool.outputs) == 1 else None
 
     def run(layer: Layer, call: Call, *inputs: Tensor, **stored: Tensor) -> Tensor:
         y = first.run(layer, call, *inputs, **stored)

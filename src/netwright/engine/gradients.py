@@ -8,7 +8,7 @@ from torch import Tensor
 
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
-from netwright.spec.graph import Graph, Node, Value
+from netwright.spec.graph import Graph, Value
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,9 @@ class Outcome:
         return [name for name, tensor in tensors.items() if not tensor.isfinite().all()]
 
 
-def losses_of(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if node.loss_weight]
-
-
-def total_loss(losses: Sequence[Node], values: Sequence[Tensor]) -> Tensor:
-    terms = (node.loss_weight * v.sum().double() for node, v in zip(losses, values, strict=True))
-    return torch.stack(list(terms)).sum()
+def total_loss(graph: Graph, values: Mapping[Value, Tensor]) -> Tensor:
+    terms = [weight * values[value].double().sum() for value, weight in graph.losses.items()]
+    return torch.stack(terms).sum()
 
 
 def compute_gradients(
@@ -48,18 +44,17 @@ def compute_gradients(
     watch: Callable[[dict[Value, Tensor]], None] | None = None,
 ) -> Outcome:
     """Average over the batches. `watch` gets the `watched` values of each."""
-    losses = losses_of(graph)
-    asked = [*(node.outputs[0] for node in losses), *watched]
+    asked = [*graph.losses, *watched]
     names = [name for name, parameter in graph.parameters.items() if parameter.trainable]
     weights = [engine.tensors[name] for name in names]
     sums: dict[str, Tensor] = {}
     reported = []
     with engine.running(), torch.enable_grad():
         for fed in batches:
-            outputs = engine.forward(graph, fed, asked, during)
-            loss = total_loss(losses, outputs[: len(losses)])
+            values = dict(zip(asked, engine.forward(graph, fed, asked, during), strict=True))
+            loss = total_loss(graph, values)
             if watch:
-                watch(dict(zip(watched, outputs[len(losses) :], strict=True)))
+                watch(values)
             if loss.requires_grad:
                 parts = torch.autograd.grad(loss, weights, allow_unused=True)
                 for name, part in zip(names, parts, strict=True):

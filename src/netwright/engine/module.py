@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from netwright.engine.call import Call, Pass
-from netwright.engine.ops import OPS
+from netwright.engine.plan import plain
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Arrays
 
@@ -46,9 +46,7 @@ class NetModule(nn.Module):
                 for role, name in node.params.items()
             }
             call = Call(node, during, like.device, like.dtype)
-            made = OPS[type(node.layer)](
-                node.layer, call, *(values[v] for v in node.inputs), **stored
-            )
+            made = plain(node).run(node.layer, call, *(values[v] for v in node.inputs), **stored)
             values.update(
                 zip(node.outputs, (made,) if isinstance(made, Tensor) else made, strict=True)
             )

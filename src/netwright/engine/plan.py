@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from netwright.engine.call import Call
 from netwright.engine.ops import OPS
 from netwright.spec.graph import Node, Value
+from netwright.spec.layers import Layer
 
 
 @dataclass
@@ -18,14 +20,22 @@ class Operation:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     run: Callable[..., Tensor | Sequence[Tensor]]
-    """Takes the first node's layer and call, the inputs, and that node's stored tensors."""
+    """Takes the first node's layer and call, the inputs, and the nodes' stored tensors."""
     kernel: str = "torch"
     frees: list[Value] = field(default_factory=list)
     """The values that nothing needs once it has run."""
 
 
 def plain(node: Node) -> Operation:
-    return Operation((node,), node.inputs, node.outputs, OPS[type(node.layer)])
+    formula, detached = OPS[type(node.layer)], node.layer.detach
+
+    def run(
+        layer: Layer, call: Call, /, *inputs: Tensor, **stored: Tensor
+    ) -> Tensor | Sequence[Tensor]:
+        cut = (x.detach() if position in detached else x for position, x in enumerate(inputs))
+        return formula(layer, call, *cut, **stored)
+
+    return Operation((node,), node.inputs, node.outputs, run if detached else formula)
 
 
 class Readers:

@@ -34,6 +34,9 @@ class Update:
     def epsilons(self) -> tuple[float, float]:
         """What is added under the root and after it."""
         epsilon = self.solver.epsilon
+        if self.solver.correct_epsilon:
+            power = 1 if self.solver.epsilon_under_root else 0.5
+            epsilon /= self.correction(self.solver.beta2) ** power
         return (epsilon, 0.0) if self.solver.epsilon_under_root else (0.0, epsilon)
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -19,6 +20,8 @@ from netwright.spec.types import Array, Arrays
 class Updater:
     def __init__(self, engine: Engine, graph: Graph, solver: Solver) -> None:
         self._engine, self._solver, self._rule = engine, solver, RULES[solver.optimizer]
+        self.slots = self._rule.state
+        """What the rule keeps for each trainable tensor."""
         users = Counter(name for node in graph.nodes for name in node.params.values())
         self._averaged = users if solver.shared_gradients == "mean" else Counter()
         self._groups: dict[tuple[float, float], list[str]] = defaultdict(list)
@@ -27,7 +30,7 @@ class Updater:
         for name, parameter in graph.parameters.items():
             if parameter.trainable:
                 self._groups[parameter.settings.lr_scale, parameter.decay_scale].append(name)
-                for slot in self._rule.state:
+                for slot in self.slots:
                     self.state[f"{slot}/{name}"] = torch.zeros_like(engine.tensors[name])
 
     def arrays(self) -> Arrays:
@@ -48,7 +51,7 @@ class Updater:
                     Update(self._solver, rate * lr_scale, decay, count),
                     [engine.tensors[name] for name in names],
                     [gradients[name] for name in names],
-                    [[self.state[f"{slot}/{name}"] for name in names] for slot in self._rule.state],
+                    [[self.state[f"{slot}/{name}"] for name in names] for slot in self.slots],
                 )
         engine.assign(outcome.statistics)
 
@@ -59,14 +62,21 @@ class Updater:
         gradients = {
             name: g / shared[name] if name in shared else g for name, g in gradients.items()
         }
-        if (limit := self._solver.clip_norm) and gradients:
+        if (limit := self._solver.clip_norm) is not None and gradients:
             norms = [torch.linalg.vector_norm(g, dtype=torch.float64) for g in gradients.values()]
-            factor = (limit / torch.linalg.vector_norm(torch.stack(norms))).clamp(max=1)
-            gradients = {name: gradient * factor for name, gradient in gradients.items()}
+            factor = (
+                (limit / torch.linalg.vector_norm(torch.stack(norms))).nan_to_num(1).clamp(max=1)
+            )
+            gradients = {
+                name: gradient * factor.to(gradient.dtype) for name, gradient in gradients.items()
+            }
         return gradients
 
     def _update(self, update: Update, w: Tensors, g: Tensors, state: list[Tensors]) -> None:
         optimizer = self._solver.optimizer
+        if self._solver.decay_by_sign:
+            g = list(torch._foreach_add(g, torch._foreach_sign(w), alpha=update.decay))
+            update = replace(update, decay=0)
         if self._engine.own_kernels and optimizer in _FUSED:
             for tensors in zip(w, g, *state, strict=True):
                 _FUSED[optimizer](update, *map(_memory, tensors))

@@ -31,9 +31,10 @@ _TRANSFORM_COST = 5.0
 
 def pays(layer: Conv, shape: Shape) -> bool:
     """Decided from a count of the work and not by timing, so that every run decides alike."""
-    size, channels, filters = layer.kernel[0], shape[1], layer.filters
-    plain = layer.stride == layer.dilation == (1, 1) and layer.groups == 1
-    if not plain or layer.kernel not in ((3, 3), (5, 5)) or max(layer.padding) >= size:
+    kernel, stride, pad, dilation = layer.window(shape)
+    size, channels, filters = kernel[0], shape[1], layer.filters
+    plain = stride == dilation == (1, 1) and layer.groups_of(channels) == 1
+    if not plain or kernel not in ((3, 3), (5, 5)) or max(pad) >= size:
         return False
     batch, _, height, width = layer.shapes([shape])[0]
     step, direct = TILE + 1 - size, layer.multiply_adds([shape])
@@ -49,7 +50,7 @@ def conv(
     """Direct, where the batch that is fed is too small for it."""
     if not pays(layer, tuple(x.shape)):
         return linear.conv(layer, call, x, weight=weight, bias=bias)
-    arguments = x.permute(0, 2, 3, 1), weight, bias, layer.padding
+    arguments = x.permute(0, 2, 3, 1), weight, bias, layer.window(x.shape).pad
     y: Tensor = _Convolution.apply(*arguments)  # type: ignore[no-untyped-call]
     return y
 

@@ -1,48 +1,66 @@
 """Recognising each kind of file by its content, and handing it to its reader or writer."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
+from netwright.formats.caffe import caffemodel, solverstate
+from netwright.formats.caffe import reader as caffe
 from netwright.formats.files import read_bytes, read_text
 from netwright.formats.native import reader as native
 from netwright.formats.native import tensors
 from netwright.formats.singa import checkpoint
 from netwright.formats.singa import reader as singa
-from netwright.formats.stored import Stored
+from netwright.formats.stored import Layout, Stored
 from netwright.spec.document import validate
 from netwright.spec.findings import Place, refusal
-from netwright.spec.graph import Parameter
 from netwright.spec.job import Job
 from netwright.spec.types import Arrays
 
-Parameters = Mapping[str, Parameter]
-
-WEIGHT_WRITERS: dict[str, Callable[[Path, Arrays, Parameters], None]] = {
+WEIGHT_WRITERS: dict[str, Callable[[Path, Arrays, Layout], None]] = {
     ".safetensors": lambda path, arrays, _: tensors.write(path, arrays),
-    ".ckpt": checkpoint.write,
+    ".ckpt": lambda path, arrays, layout: checkpoint.write(path, arrays, layout.parameters),
+    ".v1.caffemodel": partial(caffemodel.write, form="v1"),
+    ".caffemodel": caffemodel.write,
+    ".h5": partial(caffemodel.write, form="hdf5"),
 }
+"""By how the file's name ends. The first that fits is taken."""
 
 
-def read_job(path: Path) -> Job:
+def read_job(path: Path, path_map: Mapping[str, str] | None = None) -> Job:
+    """`path_map` is for the files that have to be read along with it, such as a solver's net."""
     text = read_text(path)
-    for dialect in (native, singa):
-        if dialect.recognises(text):
-            return validate(Job, dialect.read(text, path))
-    if path.suffix in (".yaml", ".yml"):
-        return validate(Job, native.read(text, path))
-    message = "this is neither a native job (which has 'layers:') nor a SINGA one ('neuralnet')"
-    raise refusal("unknown-format", message, Place(path))
+    if native.recognises(text):
+        document = native.read(text, path)
+    elif singa.recognises(text):
+        document = singa.read(text, path)
+    elif caffe.recognises(text) or path.suffix == ".prototxt":
+        document = caffe.read(text, path, path_map or {})
+    elif path.suffix in (".yaml", ".yml"):
+        document = native.read(text, path)
+    else:
+        message = "this is no native job, SINGA job, or Caffe net or solver"
+        raise refusal("unknown-format", message, Place(path))
+    return validate(Job, document)
 
 
-def read_weights(path: Path, parameters: Parameters) -> Stored:
-    if tensors.recognises(read_bytes(path, 16)):
-        return tensors.read_weights(path, parameters)
-    return checkpoint.read(path, parameters)
+def read_weights(path: Path, layout: Layout) -> Stored:
+    start = read_bytes(path, 16)
+    if tensors.recognises(start):
+        return tensors.read_weights(path, layout.parameters)
+    if solverstate.recognises(path):
+        fix = "give its .caffemodel, or resume from it"
+        raise refusal("unknown-format", "it is a solver's state, not weights", Place(path), fix=fix)
+    if caffemodel.recognises(start):
+        return caffemodel.read(path, layout)
+    return checkpoint.read(path, layout.parameters)
 
 
-def read_checkpoint(path: Path, parameters: Parameters) -> Stored:
+def read_checkpoint(path: Path, layout: Layout) -> Stored:
     """As `read_weights`, for a run that goes on from the file: it has to tell its step."""
-    stored = read_weights(path, parameters)
+    if not tensors.recognises(read_bytes(path, 16)) and solverstate.recognises(path):
+        return solverstate.read(path, layout)
+    stored = read_weights(path, layout)
     if stored.step is None and (named := checkpoint.FILE_NAME.fullmatch(path.name)):
         stored.step = int(named[1])
     if stored.step is None:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from netwright.formats.files import exists
-from netwright.spec.feed import Feed
+from netwright.spec.feed import P
+from netwright.spec.findings import Place
 from netwright.spec.job import Job
 
 DATASET_PREFIX = "dataset:"
@@ -13,9 +14,10 @@ DATASET_PREFIX = "dataset:"
 class Finder:
     """Tries a path from the working folder, then from the naming file's folder and its parents."""
 
-    def __init__(self, folder: Path, path_map: Mapping[str, str]) -> None:
-        folder = folder.absolute()
-        self._folders = list(dict.fromkeys([Path.cwd(), folder, *folder.parents]))
+    def __init__(self, path_map: Mapping[str, str], *folders: Path) -> None:
+        starts = [folder.absolute() for folder in folders]
+        tried = (each for start in starts for each in (start, *start.parents))
+        self._folders = list(dict.fromkeys([Path.cwd(), *tried]))
         pairs = ((_slashes(old), new) for old, new in path_map.items())
         self._map = sorted(pairs, key=lambda pair: -len(pair[0]))
 
@@ -42,12 +44,16 @@ def _slashes(path: str) -> str:
     return path.replace("\\", "/")
 
 
-def with_found_paths(job: Job, finder: Finder) -> Job:
-    def find(written: str) -> str:
+def with_found_paths(job: Job, folder: Path) -> Job:
+    """`folder` is the job's. A feed may come from another file, as a solver's net does."""
+
+    def find(written: str, named_at: Place) -> str:
+        finder = Finder(job.path_map, Path(named_at.file or folder / "job").parent, folder)
         return written if written.startswith(DATASET_PREFIX) else str(finder.find(written))
 
-    def found(feed: Feed) -> Feed:
-        paths = {name: getattr(feed, name) for name in Feed.path_fields}
-        return feed.but(**{name: find(p) for name, p in paths.items() if isinstance(p, str)})
+    def found(spec: P) -> P:
+        paths = {name: getattr(spec, name) for name in spec.path_fields}
+        return spec.but(**{n: find(p, spec.at(n)) for n, p in paths.items() if isinstance(p, str)})
 
-    return job.with_feeds(found).but(weights=tuple(map(find, job.weights)))
+    weights = tuple(find(file, job.at("weights")) for file in job.weights)
+    return job.with_feeds(found).but(preprocess=found(job.preprocess), weights=weights)

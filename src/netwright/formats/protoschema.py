@@ -6,13 +6,13 @@ A table maps each field to its default, whose type is the field's: `0`, `1.0`, `
 
 import contextlib
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from netwright.formats.prototext import Entry, Scalar
 from netwright.spec.document import Section
-from netwright.spec.findings import Faults, InputError, Place, refusal, suggestion
+from netwright.spec.findings import Faults, InputError, Place, note, refusal, suggestion
 
 Table = dict[str, Any]
 
@@ -31,6 +31,21 @@ class Enum:
 @dataclass(frozen=True)
 class Required:
     field: Any
+
+
+@dataclass(frozen=True)
+class Ignored:
+    """A field of any form that cannot change the result."""
+
+    silently: bool = False
+    """Without a note, because the original itself takes it as a mere hint."""
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """A real field that would change the result."""
+
+    feature: str
 
 
 class Message:
@@ -57,6 +72,10 @@ class Message:
     def __contains__(self, name: str) -> bool:
         return name in self._given
 
+    def get(self, name: str, absent: Any = None) -> Any:
+        """A field if the file states it, whatever its default."""
+        return self[name] if name in self._given else absent
+
     def at(self, name: str, index: int = 0) -> Place:
         return self._given[name][index][1] if name in self._given else self.place
 
@@ -70,10 +89,22 @@ class Message:
         self._given.setdefault(name, []).append((value, place))
 
 
-def bind(entries: list[Entry], table: Table, place: Place) -> Message:
-    """Check a parsed file against its table. Raises InputError with every fault in it."""
+def bind(
+    entries: list[Entry],
+    table: Table,
+    place: Place,
+    *,
+    layer: str | None = None,
+    also: Iterable[str] = (),
+) -> Message:
+    """Check a parsed file or layer against its table. Raises InputError with every fault in it.
+
+    `also` names the fields that the caller has taken out, for the sake of suggestions.
+    """
     faults = Faults()
-    message = _bind(entries, table, place, "the file", faults)
+    owner = "a layer" if layer else "the file"
+    message = _bind(entries, table | dict.fromkeys(also, Ignored()), place, owner, faults)
+    faults.found = [replace(fault, layer=layer) for fault in faults.found]
     faults.raise_any()
     return message
 
@@ -89,6 +120,13 @@ def _bind(entries: list[Entry], table: Table, place: Place, owner: str, faults: 
                 text = f"{owner} has no field '{entry.name}'"
                 raise refusal("unknown-field", text, entry.place, fix=suggestion(entry.name, table))
             field = table[entry.name]
+            if isinstance(field, Unsupported):
+                text = f"'{entry.name}' is not supported: {field.feature}"
+                raise refusal("unsupported", text, entry.place)
+            if isinstance(field, Ignored):
+                if not field.silently:
+                    note("no-effect", f"a fork's '{entry.name}' has no effect", entry.place)
+                continue
             if entry.name in seen and not isinstance(field, list):
                 raise refusal("duplicate-field", f"'{entry.name}' is given twice", entry.place)
             seen.add(entry.name)

@@ -140,3 +140,16 @@ def _unescape(text: str) -> str:
     """Resolve C escapes. Any other backslash stays, as in a Windows path."""
     data = _ESCAPE.sub(lambda match: codecs.escape_decode(match.group())[0], text.encode())
     return data.decode(errors="replace")
+
+
+def children(entry: Entry, name: str | None = None) -> list[Entry]:
+    """The fields of a block, or those of one name."""
+    if isinstance(entry.value, Scalar):
+        raise refusal("bad-value", f"'{entry.name}' should be a {{ block }}", entry.place)
+    return [field for field in entry.value if name in (None, field.name)]
+
+
+def text_of(entry: Entry) -> str:
+    if not isinstance(entry.value, Scalar):
+        raise refusal("bad-value", f"'{entry.name}' should be a single value", entry.place)
+    return entry.value.text

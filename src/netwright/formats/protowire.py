@@ -1,6 +1,6 @@
 """Message classes for binary protocol buffers, built at run time from field tables."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -42,3 +42,32 @@ def unpack_floats(chunks: Any) -> Array:
 
 def pack_floats(values: Array) -> list[bytes]:
     return [np.asarray(values, "<f4").tobytes()]
+
+
+def spans(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """The number, start and end of each field that has a length, as far as they can be made out.
+
+    The last may end beyond the data, which is how a message that was cut short shows where.
+    """
+    position = 0
+
+    def varint() -> int:
+        nonlocal position
+        groups: list[int] = []
+        for byte in data[position : position + 10]:
+            groups.append((byte & 127) << 7 * len(groups))
+            if byte < 128:
+                break
+        position += len(groups)
+        return sum(groups)
+
+    while position < len(data):
+        number, kind = divmod(varint(), 8)
+        if kind == 2:
+            length = varint()
+            yield number, position, position + length
+            position += length
+        elif kind == 0:
+            varint()
+        else:
+            position += {1: 8, 5: 4}.get(kind, len(data))

@@ -3,7 +3,19 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from netwright.spec.graph import Node, Parameter
 from netwright.spec.types import Arrays, Shape
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The tensors of a job's nets, as a weights file is read for them and written from them."""
+
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+    nodes: dict[str, Node] = field(default_factory=dict)
+    """By name, the layers that use any of them."""
+    training: list[str] = field(default_factory=list)
+    """The parameters of the training net, in its order."""
 
 
 @dataclass
@@ -15,6 +27,7 @@ class Stored:
     step: int | None = None
     """The step from which training goes on, if the file counts steps."""
     state: Arrays = field(default_factory=dict)
-    """A checkpoint's tensors of the update rule, such as `velocity/conv1.weight`."""
+    """A checkpoint's tensors of the update rule, such as `velocity/conv1.weight`. Where a
+    file only numbers their kinds, as in `0/conv1.weight`."""
     facts: dict[str, Any] = field(default_factory=dict)
     """What else a checkpoint says about its run."""

@@ -11,6 +11,9 @@ from netwright.formats.files import read_lines
 from netwright.spec.findings import Place, note, refusal
 from netwright.spec.types import Array
 
+_DECIMAL_MARK = re.compile(r"(?<=\d)[.,](?=(?:\d{1,2}|\d{4,})(?!\d))")
+"""One that cannot be a mark of thousands."""
+
 
 @dataclass(frozen=True)
 class Table:
@@ -25,6 +28,7 @@ def read_table(path: Path, separators: str | None = None) -> Table:
     """Rows of equally many numbers. Lines of text above them are a title and a header."""
     lines = read_lines(path)
     separators = separators or _separator([line for _, line in lines[-20:]])
+    marks = {mark for _, line in lines for mark in _DECIMAL_MARK.findall(line)} - set(separators)
     above: list[tuple[int, list[str]]] = []
     rows: list[Array] = []
     numbers: list[int] = []
@@ -35,6 +39,7 @@ def read_table(path: Path, separators: str | None = None) -> Table:
         if not rows and _is_heading(cells):
             above.append((number, cells))
             continue
+        _refuse_grouped(line, cells, marks, Place(path, number))
         row = _numbers(cells, Place(path, number))
         if rows and len(row) != len(rows[0]):
             message = f"this row has {len(row)} values, but line {numbers[0]} has {len(rows[0])}"
@@ -67,6 +72,16 @@ def _split(line: str, separators: str) -> list[str]:
     while cells and not cells[-1].strip():
         cells.pop()
     return cells
+
+
+def _refuse_grouped(line: str, cells: list[str], marks: set[str], place: Place) -> None:
+    """`1,200` and `1.200` may be a thousand and more. The file's other numbers must settle it."""
+    doubtful = "." if "," in marks else "," if "." in marks or '"' in line else None
+    if doubtful and doubtful in line:
+        for cell in cells:
+            if re.fullmatch(rf"\s*-?[1-9]\d{{0,2}}(\{doubtful}\d{{3}})+\s*", cell):
+                message = f"in {cell!r:.40} the '{doubtful}' may mark thousands or decimals"
+                raise refusal("bad-record", message, place, fix="write it without grouping")
 
 
 def _number(cell: str) -> float | None:

@@ -10,7 +10,7 @@ from netwright.formats.files import damaged
 from netwright.formats.native import tensors
 from netwright.formats.stored import Stored
 from netwright.run.learner import Learner, Progress
-from netwright.run.weights import listing
+from netwright.run.weights import fits, listing
 from netwright.spec.findings import Place, TrainingFault, finding, warn
 
 
@@ -27,12 +27,13 @@ def save(learner: Learner, path: Path) -> None:
 
 def restore(learner: Learner, stored: Stored, path: Path) -> None:
     """Everything but the weights, which the learner's engine was made with."""
-    wanted = learner.updater.state
-    state = {
-        name: array
-        for name, array in stored.state.items()
-        if name in wanted and array.shape == wanted[name].shape
-    }
+    wanted, state = learner.updater.state, {}
+    slots = {str(number): slot for number, slot in enumerate(learner.updater.slots)}
+    for key, array in stored.state.items():
+        slot, _, tensor = key.partition("/")
+        name = f"{slots.get(slot, slot)}/{tensor}"
+        if name in wanted and fits(array.shape, shape := tuple(wanted[name].shape)):
+            state[name] = array.reshape(shape)
     learner.updater.restore(state)
     facts = stored.facts | {"step": stored.step}
     if missing := [name for name in wanted if name not in state]:

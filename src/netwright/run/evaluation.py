@@ -8,14 +8,14 @@ from torch import Tensor
 
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
-from netwright.engine.gradients import losses_of, total_loss
+from netwright.engine.gradients import total_loss
 from netwright.run.feeding import Fed, Feeder
-from netwright.run.observer import Observer
+from netwright.run.observer import Measurement, Observer
 from netwright.run.sinks import Sinks
 from netwright.spec.findings import InputError, refusal
 from netwright.spec.graph import Graph, Value
 from netwright.spec.job import Job
-from netwright.spec.layers.scoring import Accuracy
+from netwright.spec.layers.scoring import Accuracy, ClassScore
 from netwright.spec.types import Phase
 from netwright.tasks import classes
 
@@ -31,25 +31,22 @@ def test_phase(job: Job) -> Phase:
 
 
 class Evaluator:
-    """Gives `loss`, top-1 `accuracy`, and the value of each other accuracy layer."""
+    """Gives `loss`, top-1 `accuracy`, and each other single number that the net puts out."""
 
     def __init__(self, graph: Graph, engine: Engine, sinks: Sinks) -> None:
         self._graph, self._engine, self._sinks = graph, engine, sinks
         self._feeder = Feeder(graph, engine)
-        self._losses, self._main = losses_of(graph), classes.main_score(graph)
+        self._main = main = classes.main_score(graph)
+        self._named = {value.name: value for value in graph.ends(scores=True) if not value.shape}
         self._others: dict[str, Value] = {}
-        for node in graph.nodes:
-            if isinstance(node.layer, Accuracy) and self._main:
-                if node.inputs != self._main.inputs:
-                    self._others[node.layer.name] = node.outputs[0]
-                elif node.layer.top > 1:
-                    self._others[f"top{node.layer.top}"] = node.outputs[0]
-        self._asked = [
-            *(node.outputs[0] for node in self._losses),
-            *(self._main.inputs if self._main else ()),
-            *self._others.values(),
-            *sinks.values(graph),
-        ]
+        for value in self._named.values():
+            node = graph.makers[value]
+            if main and isinstance(node.layer, Accuracy) and node.inputs == main.inputs:
+                self._others |= {f"top{node.layer.top}": value} if node.layer.top > 1 else {}
+            elif value not in graph.losses:
+                self._others[value.name] = value
+        judged = main.inputs[:2] if main else ()
+        self._asked = [*graph.losses, *judged, *self._named.values(), *sinks.values(graph)]
         if not self._asked:
             message = f"the {graph.phase} net has no loss or accuracy to measure"
             raise refusal("no-loss", message, graph.job.at("layers"))
@@ -60,10 +57,10 @@ class Evaluator:
     def open(self) -> None:
         self._feeder.open(self._sources)
 
-    def measure(self, observer: Observer, turn: int = 0, *, writing: bool = True) -> Scores:
+    def measure(self, observer: Observer, turn: int = 0, *, writing: bool = True) -> Measurement:
         """`turn` counts the earlier times, after whose records this one goes on."""
         spans = self._spans(turn, writing and bool(self._sinks.values(self._graph)))
-        sums: Scores = defaultdict(float)
+        sums = Measurement(defaultdict(float), defaultdict(float))
         total, done, records = 0, 0, sum(len(span) for span, _ in spans)
         for span, repeats in spans:
             for fed, size in self._batches(span):
@@ -71,13 +68,15 @@ class Evaluator:
                 with torch.no_grad(), self._engine.running():
                     outputs = self._engine.forward(self._graph, fed, self._asked, during)
                 values = dict(zip(self._asked, outputs, strict=True))
-                for name, score in self._scores(values).items():
-                    sums[name] += score * size * repeats
+                outputs_by_name = {name: float(values[v]) for name, v in self._named.items()}
+                for own, numbers in zip(sums, (self._scores(values), outputs_by_name), strict=True):
+                    for name, number in numbers.items():
+                        own[name] += number * size * repeats
                 if writing:
                     self._sinks.add(self._graph, values)
                 total, done = total + size * repeats, done + size
                 observer.measuring(self._graph.phase, done, records)
-        return {name: score / total for name, score in sums.items()}
+        return Measurement(*({name: x / total for name, x in own.items()} for own in sums))
 
     def _spans(self, turn: int, in_full: bool) -> list[tuple[range, int]]:
         """Stretches of the stream, each with the number of times that it counts."""
@@ -111,13 +110,12 @@ class Evaluator:
 
     def _scores(self, values: Mapping[Value, Tensor]) -> Scores:
         scores = {}
-        if self._losses:
-            terms = [values[node.outputs[0]] for node in self._losses]
-            scores["loss"] = float(total_loss(self._losses, terms))
-        if self._main:
-            answers, labels = (as_array(values[value]) for value in self._main.inputs)
-            if not self._losses:
+        if self._graph.losses:
+            scores["loss"] = float(total_loss(self._graph, values))
+        if self._main and isinstance(layer := self._main.layer, ClassScore):
+            rows = classes.scored_rows(layer, *(as_array(values[v]) for v in self._main.inputs[:2]))
+            if not self._graph.losses:
                 _, softened = classes.answer_value(self._graph)
-                scores["loss"] = classes.cross_entropy(answers, labels, are_probabilities=softened)
-            scores["accuracy"] = classes.top_1_accuracy(answers, labels)
+                scores["loss"] = classes.cross_entropy(*rows, are_probabilities=softened)
+            scores["accuracy"] = classes.top_1_accuracy(*rows)
         return scores | {n: float(values[v]) for n, v in self._others.items() if n not in scores}

@@ -1,7 +1,7 @@
 """Getting a net its inputs: from the job's feeds, or from the caller's arrays."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,9 +12,9 @@ from netwright.data.sources import open_store
 from netwright.engine.engine import Engine
 from netwright.spec.feed import Feed
 from netwright.spec.findings import InputError, TrainingFault, finding, refusal
-from netwright.spec.graph import Graph, Value
+from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.types import Array, shape_text
-from netwright.tasks.classes import first_bad_index, index_limits
+from netwright.tasks.classes import IndexLimit, index_limits
 
 Fed = dict[Value, Tensor]
 
@@ -25,7 +25,7 @@ class Feeder:
     def __init__(self, graph: Graph, engine: Engine) -> None:
         self._graph, self._engine = graph, engine
         self._loaders: dict[str, Loader] = {}
-        self._limits = index_limits(graph)
+        self._limits = index_limits(graph.nodes)
         self.feeds = graph.job.feeds(graph.phase)
         self.batch = self.feeds[0].batch if self.feeds else 1
 
@@ -66,32 +66,29 @@ class Feeder:
             if value.shape and not (array.ndim and array.size):
                 message = f"'{name}' should be a batch, but is {shape_text(array.shape)}"
                 raise refusal("shape-mismatch", message)
-            if array.ndim != len(value.shape) and array[0].size == math.prod(value.shape[1:]):
+            if (
+                value.shape
+                and array.ndim != len(value.shape)
+                and array[0].size == math.prod(value.shape[1:])
+            ):
                 array = array.reshape(-1, *value.shape[1:])
             arrays[value] = array
         return arrays
 
-    def check_indices(self, arrays: Mapping[Value, Array]) -> None:
+    def check_indices(self, arrays: Mapping[Value, Array], nodes: Sequence[Node]) -> None:
+        """Refuse the caller's labels, where one of these nodes could not take them."""
+        limits = index_limits(nodes, {value: array.shape for value, array in arrays.items()})
         for value, array in arrays.items():
-            if bad := self._bad_index(value, array):
+            if bad := _bad_index(limits.get(value), array):
                 sample, problem, layer = bad
                 message = f"sample {sample} of '{value.name}' {problem}"
                 raise refusal("bad-label", message, layer=layer)
 
     def _check_records(self, value: Value, values: ArrayLike, batch: Batch, feed: Feed) -> None:
-        if bad := self._bad_index(value, values):
+        if bad := _bad_index(self._limits.get(value), values):
             sample, problem, layer = bad
             place, record = self._loader(feed).store.locate(int(batch.indices[sample]))
             raise TrainingFault(finding("bad-label", f"{record} {problem}", place, layer=layer))
-
-    def _bad_index(self, value: Value, values: ArrayLike) -> tuple[int, str, str] | None:
-        if value not in self._limits:
-            return None
-        (node, count), indices = self._limits[value], np.asarray(values).ravel()
-        if (sample := first_bad_index(indices, count)) is None:
-            return None
-        problem = f"has the label {indices[sample]:g}, but the layer takes 0 to {count - 1}"
-        return sample, problem, node.layer.name
 
     def _feed_of(self, value: Value) -> Feed:
         if (feed := self._graph.sources[value]) is None:
@@ -116,3 +113,16 @@ def _as_floats(name: str, values: ArrayLike) -> Array:
     except (TypeError, ValueError) as error:
         message = f"'{name}' is no array of numbers: {error}"
         raise InputError(finding("bad-value", message)) from None
+
+
+def _bad_index(limit: IndexLimit | None, values: ArrayLike) -> tuple[int, str, str] | None:
+    """The first sample that breaks the limit, what is wrong with it, and whose limit it is."""
+    if (
+        limit is None
+        or (position := limit.first_breach((indices := np.atleast_1d(values)).ravel())) is None
+    ):
+        return None
+    problem = (
+        f"has the label {indices.flat[position]:g}, but the layer takes 0 to {limit.entries - 1}"
+    )
+    return position // indices[0].size, problem, limit.reader.layer.name

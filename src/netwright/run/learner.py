@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from netwright.engine import devices
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
-from netwright.engine.gradients import Outcome, compute_gradients, losses_of
+from netwright.engine.gradients import Outcome, compute_gradients
 from netwright.engine.updater import Updater
 from netwright.run.course import Course
 from netwright.run.feeding import Fed, Feeder
@@ -45,7 +45,7 @@ class Learner:
         self.updater = Updater(engine, self.graph, self.solver)
         self.progress = Progress()
         self._watched = sinks.values(self.graph)
-        self._asked = [*(node.outputs[0] for node in losses_of(self.graph)), *self._watched]
+        self._asked = [*self.graph.losses, *self._watched]
 
     @property
     def pictures_per_step(self) -> int:
@@ -96,7 +96,7 @@ class Learner:
             if len(array) % count:
                 message = f"{len(array)} samples of '{value.name}' make no {count} equal batches"
                 raise refusal("shape-mismatch", message, self.solver.at("accumulate"))
-        self.feeder.check_indices(arrays)
+        self.feeder.check_indices(arrays, nodes)
         parts = {value: np.split(array, count) for value, array in arrays.items()}
         if any(part[0].shape != value.shape for value, part in parts.items()):
             self.graph.check_shapes(nodes, {value: part[0].shape for value, part in parts.items()})
@@ -121,12 +121,12 @@ class Learner:
             what = "gradient" if name in outcome.gradients else "new value"
             message = f"at step {step} the {what} of {name} is not finite, {outcome_text}"
         else:
-            layer = losses_of(self.graph)[-1].layer
+            layer = self.graph.makers[list(self.graph.losses)[-1]].layer
             message = f"at step {step} the loss is {loss}, {outcome_text}"
         fix = "lower solver.lr, or look for infinite values in the data and the weights"
         raise TrainingFault(finding("non-finite", message, layer.at(), layer=layer.name, fix=fix))
 
     def _require_loss(self) -> None:
-        if len(self._asked) == len(self._watched):
+        if not self.graph.losses:
             fix = "end the layers with a loss, such as cross_entropy"
             raise refusal("no-loss", "the net has no loss", self.model.job.at("layers"), fix=fix)

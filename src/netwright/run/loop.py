@@ -108,17 +108,19 @@ class Loop:
     def _measure_due(self, check: Callable[[], None]) -> None:
         for phase, evaluator in self._evaluators.items():
             if (turn := self._course.turn(evaluator.cadence, self._step)) is not None:
-                self._measure(phase, check, turn)
+                self._measure(phase, check, turn, writing=True)
 
-    def _measure(self, phase: Phase, check: Callable[[], None], turn: int | None) -> Scores:
-        """Without a turn it is the closing measurement, which `write` layers do not see."""
+    def _measure(
+        self, phase: Phase, check: Callable[[], None], turn: int, *, writing: bool
+    ) -> Scores:
         observer = _Interruptible(self._observer, check)
-        scores = self._evaluators[phase].measure(observer, turn or 0, writing=turn is not None)
+        result = self._evaluators[phase].measure(observer, turn, writing=writing)
+        scores = result.scores
         if self._journal:
             self._journal.log(phase, scores)
             if self._solver.keep_best and phase == next(iter(self._evaluators)):
                 self._journal.keep_if_best(scores)
-        self._observer.measured(self._step, phase, scores)
+        self._observer.measured(self._step, phase, result)
         return scores
 
     def _log_due(self) -> None:
@@ -151,8 +153,9 @@ class Loop:
             self._log()
         if self._journal:
             self._journal.save_weights()
-        for phase in self._evaluators:
-            self._final = self._measure(phase, check, None)
+        for phase, evaluator in self._evaluators.items():
+            turn = self._course.turn(evaluator.cadence, self._step) or 0
+            self._final = self._measure(phase, check, turn, writing=False)
 
 
 class _Interruptible(Observer):

@@ -1,25 +1,27 @@
 """A job opened for use: read, changed by settings, its files found and its nets built."""
 
+import contextlib
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from netwright.data.sources import completed
+from netwright.data.completion import with_every_shape, with_facts_of_data
 from netwright.formats import dialects
 from netwright.formats.files import exists
 from netwright.formats.native import reader as native
 from netwright.formats.native.folder import RunFolder
-from netwright.formats.paths import Finder, with_found_paths
+from netwright.formats.paths import with_found_paths
+from netwright.formats.stored import Layout
 from netwright.spec.document import as_document, validate
 from netwright.spec.findings import InputError, Place, refusal, suggestion
-from netwright.spec.graph import Graph, Parameter, as_matrix
+from netwright.spec.graph import Graph, as_matrix
 from netwright.spec.job import Job
-from netwright.spec.settings import apply_settings
+from netwright.spec.settings import apply_settings, with_preprocess
 from netwright.spec.types import PHASES, Phase, shape_text
 
 PathLike = str | os.PathLike[str]
-Source = PathLike | Mapping[str, Any]
+Source = PathLike | Mapping[str, Any] | Job
 """A net or job file of any dialect, a run folder, or a native job as a dict."""
 Weights = PathLike | Sequence[PathLike] | None
 Shapes = Mapping[str, Sequence[int]]
@@ -28,36 +30,37 @@ Shapes = Mapping[str, Sequence[int]]
 class Model:
     """The nets of a job's phases, and the parameters that they share.
 
-    The nets of the `needed` phases have to be sound. Any other that is lends its parameters, so
-    that their names do not depend on the phase that a job is opened for.
+    The net of `phase` has to be sound. Any other that is, and agrees with it, lends its parameters,
+    so that their names do not depend on the phase that a job is opened for.
     """
 
-    def __init__(self, job: Job, needed: Collection[Phase]) -> None:
-        self.job = job
-        self.parameters: dict[str, Parameter] = {}
+    def __init__(self, job: Job, phase: Phase) -> None:
+        self.job, self.layout = job, Layout()
+        self.parameters = self.layout.parameters
         self._graphs: dict[Phase, Graph] = {}
-        for phase in PHASES:
-            try:
-                graph = self.graph(phase)
-            except InputError:
-                if phase in needed:
-                    raise
-            else:
-                self._add_parameters(graph)
+        self.graph(phase)
+        for other in PHASES:
+            with contextlib.suppress(InputError):
+                self.graph(other)
+        self.layout.training.extend(
+            self._graphs["train"].parameters if "train" in self._graphs else ()
+        )
 
     def graph(self, phase: Phase) -> Graph:
         if phase not in self._graphs:
-            self._graphs[phase] = Graph(self.job, phase)
+            graph = Graph(self.job, phase)
+            for name, own in graph.parameters.items():
+                if as_matrix(shape := self.parameters.get(name, own).shape) != as_matrix(own.shape):
+                    raise own.layer.misfit(
+                        f"its {own.role} is {shape_text(shape)} in the {next(iter(self._graphs))} "
+                        f"net, but would be {shape_text(own.shape)} in the {phase} net"
+                    )
+            for name, own in graph.parameters.items():
+                self.parameters.setdefault(name, own)
+            for node in filter(lambda node: node.params, graph.nodes):
+                self.layout.nodes.setdefault(node.layer.name, node)
+            self._graphs[phase] = graph
         return self._graphs[phase]
-
-    def _add_parameters(self, graph: Graph) -> None:
-        for name, own in graph.parameters.items():
-            first = self.parameters.setdefault(name, own)
-            if as_matrix(first.shape) != as_matrix(own.shape):
-                raise own.layer.misfit(
-                    f"its {own.role} is {shape_text(first.shape)} in training, "
-                    f"but would be {shape_text(own.shape)} in the {graph.phase} net"
-                )
 
 
 def open_model(
@@ -67,14 +70,15 @@ def open_model(
     weights: Weights = None,
     settings: Mapping[str, Any] | None = None,
     shapes: Shapes | None = None,
+    preprocess: Mapping[str, Any] | None = None,
 ) -> Model:
     """For a run folder, the weights are its newest unless others are given."""
     if phase and phase not in PHASES:
         raise refusal("bad-value", f"'{phase}' is no phase", fix=suggestion(str(phase), PHASES))
-    job = open_job(source, phase, settings, shapes)
+    job = open_job(source, phase, settings, shapes, preprocess)
     if (folder := run_folder(source)) and not weights and (newest := folder.newest_weights()):
         job = job.but(weights=(str(newest),), fine_tune=False)
-    return Model(with_weights(job, weights), [phase or job.main_phase])
+    return Model(with_weights(job, weights), phase or job.main_phase)
 
 
 def open_job(
@@ -82,21 +86,31 @@ def open_job(
     phase: Phase | None,
     settings: Mapping[str, Any] | None = None,
     shapes: Shapes | None = None,
+    preprocess: Mapping[str, Any] | None = None,
 ) -> Job:
-    if isinstance(source, Mapping):
-        folder = Path.cwd()
+    """`preprocess` has changes to the pre-processing, which `with_preprocess` describes."""
+    settings, folder = settings or {}, Path.cwd()
+    if isinstance(source, Job):
+        job, folder = source, Path(source.at().file or "job").parent
+    elif isinstance(source, Mapping):
         job = validate(Job, native.spell_out(as_document(source, Place("<job>")), folder))
     else:
         path = run.job if (run := run_folder(source)) else Path(source)
-        folder, job = path.parent, dialects.read_job(path)
-    job = apply_settings(job, settings or {})
-    job = with_found_paths(job, Finder(folder, job.path_map))
+        folder, job = path.parent, dialects.read_job(path, as_path_map(settings))
+    job = with_facts_of_data(with_found_paths(apply_settings(job, settings), folder))
     sizes = {name: tuple(map(int, shape)) for name, shape in (shapes or {}).items()}
-    return completed(job.with_shapes(sizes, phase or job.main_phase))
+    job = job.with_shapes(sizes, phase or job.main_phase)
+    return with_every_shape(with_preprocess(job, preprocess) if preprocess else job)
+
+
+def as_path_map(settings: Mapping[str, Any]) -> dict[str, str]:
+    """That of the settings, which is needed to read the job that they will be checked against."""
+    given = settings.get("path_map")
+    return {str(old): str(new) for old, new in given.items()} if isinstance(given, Mapping) else {}
 
 
 def run_folder(source: Source) -> RunFolder | None:
-    if isinstance(source, Mapping) or not (exists(path := Path(source)) and path.is_dir()):
+    if isinstance(source, Mapping | Job) or not (exists(path := Path(source)) and path.is_dir()):
         return None
     if not exists((folder := RunFolder(path)).job):
         message = f"it is a folder, but no run folder: it has no {folder.job.name}"

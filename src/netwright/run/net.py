@@ -1,6 +1,7 @@
 """`netwright.load` and the net that it returns."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +18,13 @@ from netwright.run.feeding import Feeder
 from netwright.run.model import Model, PathLike, Shapes, Source, Weights, open_model
 from netwright.run.pictures import Picture, Preparation
 from netwright.run.weights import Start, fits, listing
-from netwright.spec.findings import refusal, suggestion, warn
+from netwright.spec.findings import InputError, refusal, suggestion, warn
 from netwright.spec.graph import Graph, Value
-from netwright.spec.types import Arrays, Phase, Shape, shape_text
-from netwright.tasks.classes import Answer, answer_value, best_classes
+from netwright.spec.types import Array, Arrays, Phase, Shape, shape_text
+from netwright.tasks.boxes import Box, boxes_value, found_boxes
+from netwright.tasks.classes import Answer, answer_value, best_classes, require_one_answer
+
+_PICTURES_AT_ONCE = 64
 
 
 def load(
@@ -32,7 +36,9 @@ def load(
     engine: str = "auto",
     device: str | torch.device = "auto",
 ) -> "Net":
-    """Open a net. No data store need exist, unless the job leaves its shape to the data.
+    """Open a net. No data store need exist.
+
+    If nothing gives the shape of a feed, the first arrays that are fed to `predict` do.
 
     Args:
         model: A net or job file of any dialect, a run folder, or a native job as a dict.
@@ -44,17 +50,31 @@ def load(
         engine: `auto`, `tuned` or `reference`.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
     """
-    opened = open_model(model, phase, weights=weights, shapes=shapes)
-    job = opened.job
+
+    def opened(shapes: Shapes | None) -> tuple[Model, Engine]:
+        start = _forgiving_start(open_model(model, phase, weights=weights, shapes=shapes), phase)
+        return start.model, start_engine(start, engine, device)
+
+    try:
+        return Net(*opened(shapes), phase)
+    except InputError as error:
+        if error.findings[0].code != "missing-shape":
+            raise
+    return _ShapelessNet(lambda fed: opened({**fed, **(shapes or {})}), phase)
+
+
+def _forgiving_start(model: Model, phase: Phase) -> Start:
+    """It warns of what the commands refuse: absent files, and layers without weights."""
+    job = model.job
     for file in job.weights:
         if not exists(Path(file)):
             warn("missing-file", f"{file} does not exist, and is not loaded", job.at("weights"))
-    opened.job = job.but(weights=tuple(file for file in job.weights if exists(Path(file))))
-    start = Start.of(opened)
-    if start.loaded and (fresh := start.fresh(opened.graph(phase).nodes)):
+    model.job = job.but(weights=tuple(file for file in job.weights if exists(Path(file))))
+    start = Start.of(model)
+    if start.loaded and (fresh := start.fresh(model.graph(phase).nodes)):
         layers = listing(parameter.layer.name for parameter in fresh)
         warn("missing-weights", f"no file holds the weights of {layers}", job.at())
-    return Net(opened, start_engine(start, engine, device), phase)
+    return start
 
 
 def start_engine(start: Start, kind: str, device: str | torch.device) -> Engine:
@@ -67,12 +87,15 @@ class Net:
 
     def __init__(self, model: Model, engine: Engine, phase: Phase) -> None:
         self._model, self._engine, self._phase = model, engine, phase
-        self._feeder: Feeder | None = None
         self._position = self._passes = 0
 
     @property
     def _graph(self) -> Graph:
         return self._model.graph(self._phase)
+
+    @functools.cached_property
+    def _feeder(self) -> Feeder:
+        return Feeder(self._graph, self._engine)
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -103,25 +126,12 @@ class Net:
 
         The arrays are taken as pre-processed. A feed that is needed gives its next batch.
         """
-        graph = self._graph
-        feeder = self._feeder = self._feeder or Feeder(graph, self._engine)
-        arrays = feeder.given(inputs)
-        names = [outputs] if isinstance(outputs, str) else outputs
-        asked = self._last_values(arrays) if names is None else list(map(graph.asked, names))
-        nodes, sources = graph.between(arrays, asked)
-        read = {value for node in nodes for value in node.inputs}
-        feeder.check_indices({value: arrays[value] for value in read.intersection(arrays)})
-        if any(array.shape != value.shape for value, array in arrays.items()):
-            graph.check_shapes(nodes, {value: array.shape for value, array in arrays.items()})
-
-        fed = {value: self._engine.tensor(array) for value, array in arrays.items()}
-        fed |= feeder.take(sources, self._position)
-        self._position += feeder.batch if sources else 0
-        during = Pass(self._phase == "train", graph.job.solver.seed, self._passes)
-        self._passes += 1
-        with torch.no_grad(), self._engine.running():
-            results = self._engine.forward(graph, fed, asked, during)
-        return {v.name: as_array(x.float()) for v, x in zip(asked, results, strict=True)}
+        arrays, names = (
+            self._feeder.given(inputs),
+            [outputs] if isinstance(outputs, str) else outputs,
+        )
+        asked = self._last_values(arrays) if names is None else list(map(self._graph.asked, names))
+        return dict(zip((value.name for value in asked), self._run(arrays, asked), strict=True))
 
     def classify(self, pictures: Picture | Iterable[Picture], top: int = 5) -> list[list[Answer]]:
         """For each picture its best classes, as `{label, name, score}`.
@@ -132,15 +142,27 @@ class Net:
         if top < 1:
             raise refusal("bad-value", f"top should be at least 1, but is {top}")
         answer, softened = answer_value(self._graph)
-        prepare = Preparation(self._graph, answer)
-        given, batch, answers = prepare.each(pictures), min(prepare.feed.batch, 64), []
-        for first in range(0, len(given), batch):
-            inputs = {prepare.input.name: prepare(given[first : first + batch])}
-            scores = self.predict(inputs, [answer.name])[answer.name]
-            answers += best_classes(
-                scores, self._model.job.classes, top, are_probabilities=softened
-            )
+        require_one_answer(self._graph, answer)
+        prepare, names, answers = Preparation(self._graph, answer), self._model.job.classes, []
+        for batch in prepare.batches(pictures, _PICTURES_AT_ONCE):
+            (scores,) = self._run({prepare.input: prepare(batch)}, [answer])
+            answers += best_classes(scores, names, top, are_probabilities=softened)
         return answers
+
+    def detect(
+        self, pictures: Picture | Iterable[Picture], threshold: float = 0.25
+    ) -> list[list[Box]]:
+        """For each picture the boxes that score at least `threshold`, best first.
+
+        They are as `classify`'s answers, with `box`: left, top, right and bottom in its pixels.
+        """
+        if (answer := boxes_value(self._graph)) is None:
+            raise refusal("no-boxes", "the net has no layer that gives boxes", self._model.job.at())
+        prepare, names, boxes = Preparation(self._graph, answer), self._model.job.classes, []
+        for batch in prepare.batches(pictures, _PICTURES_AT_ONCE):
+            (rows,) = self._run({prepare.input: prepare(batch)}, [answer])
+            boxes += found_boxes(rows, list(map(prepare.frame, batch)), names, threshold)
+        return boxes
 
     def save(
         self,
@@ -149,26 +171,65 @@ class Net:
         inputs: Sequence[str] | None = None,
         outputs: Sequence[str] | None = None,
     ) -> None:
-        """Write `.yaml` with `.safetensors` beside it, `.safetensors` alone, or SINGA's `.ckpt`.
+        """Write the format of the file's suffix.
 
-        With `inputs` or `outputs`, only the layers between those values are kept.
+        That is `.onnx`; `.yaml`, with `.safetensors` beside it; or weights alone as `.safetensors`,
+        `.caffemodel`, `.h5` or `.ckpt`. With `inputs` or `outputs`, only the layers between those
+        values are kept.
         """
-        model, arrays = self._model, self.weights()
-        if inputs or outputs:
-            model, old_names = saving.cut(model, self._phase, inputs, outputs)
-            arrays = {
-                name: arrays[old_names[name]].reshape(parameter.shape)
-                for name, parameter in model.parameters.items()
-            }
-        saving.save(model, arrays, Path(file))
+        path, arrays = Path(file), self.weights()
+        if saving.suffix_of(path) == saving.ONNX_SUFFIX:
+            from netwright.run.exporting import Export  # onnx is slow to import
+
+            Export(saving.Part.of(self._graph, inputs, outputs), arrays).write(path)
+        elif inputs or outputs:
+            saving.save(*saving.cut(saving.Part.of(self._graph, inputs, outputs), arrays), path)
+        else:
+            saving.save(self._model, arrays, path)
 
     def module(self) -> torch.nn.Module:
         """The net without its losses and accuracies, with a copy of these weights."""
         module = NetModule(self._graph, self.weights(), self._graph.ends(scores=False))
         return module.to(self._engine.device)
 
+    def _run(self, arrays: Mapping[Value, Array], asked: Sequence[Value]) -> list[Array]:
+        graph, feeder = self._graph, self._feeder
+        nodes, sources = graph.between(arrays, asked)
+        feeder.check_indices(arrays, nodes)
+        if any(array.shape != value.shape for value, array in arrays.items()):
+            graph.check_shapes(nodes, {value: array.shape for value, array in arrays.items()})
+
+        fed = {value: self._engine.tensor(array) for value, array in arrays.items()}
+        fed |= feeder.take(sources, self._position)
+        self._position += feeder.batch if sources else 0
+        during = Pass(self._phase == "train", graph.job.solver.seed, self._passes)
+        self._passes += 1
+        with torch.no_grad(), self._engine.running():
+            return [as_array(x.float()) for x in self._engine.forward(graph, fed, asked, during)]
+
     def _last_values(self, fed: Iterable[Value]) -> list[Value]:
         """The net's results and its scores, without those that the fed values do not settle."""
         graph, fed = self._graph, list(fed)
         ends = list(dict.fromkeys([*graph.ends(scores=False), *graph.ends(scores=True)]))
         return [value for value in ends if not graph.between(fed, [value])[1]] or ends
+
+
+class _ShapelessNet(Net):
+    """A net that is built when it is first used. Only `predict` can supply the missing shapes."""
+
+    def __init__(self, opened: Callable[[Shapes], tuple[Model, Engine]], phase: Phase) -> None:
+        self._opened, self._phase = opened, phase
+        self._position = self._passes = 0
+
+    def predict(
+        self, inputs: Mapping[str, ArrayLike], outputs: Sequence[str] | None = None
+    ) -> Arrays:
+        if "_model" not in vars(self):
+            self._model, self._engine = self._opened({n: np.shape(x) for n, x in inputs.items()})
+        return super().predict(inputs, outputs)
+
+    def __getattr__(self, name: str) -> object:
+        if name not in ("_model", "_engine"):
+            raise AttributeError(name)
+        self._model, self._engine = self._opened({})
+        return getattr(self, name)

@@ -1,8 +1,15 @@
 """What a run tells whoever shows it."""
 
-from collections.abc import Mapping
+from typing import NamedTuple
 
 from netwright.spec.types import Phase
+
+
+class Measurement(NamedTuple):
+    scores: dict[str, float]
+    """`loss`, `accuracy` and the like."""
+    outputs: dict[str, float]
+    """The net's own single-number outputs, by their names."""
 
 
 class Observer:
@@ -17,6 +24,6 @@ class Observer:
 
     def measuring(self, phase: Phase, done: int, records: int) -> None: ...
 
-    def measured(self, step: int, phase: Phase, scores: Mapping[str, float]) -> None: ...
+    def measured(self, step: int, phase: Phase, result: Measurement) -> None: ...
 
     def saved(self, step: int) -> None: ...

@@ -1,19 +1,22 @@
 """From the pictures that a caller gives to the arrays that a net takes."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from netwright.data.pictures import as_record, decode, picture_shape
+from netwright.data.pictures import as_record, decode, filled_part, picture_shape
+from netwright.data.statistics import read_values
 from netwright.data.transform import DRAWS, Transform
+from netwright.formats.files import require
 from netwright.run.model import PathLike
 from netwright.run.weights import listing
-from netwright.spec.feed import Feed
+from netwright.spec.document import Section
+from netwright.spec.feed import Preprocess
 from netwright.spec.findings import refusal
 from netwright.spec.graph import Graph, Value
-from netwright.spec.types import Array, shape_text
+from netwright.spec.types import Array, Shape, shape_text
 
 Picture = PathLike | Array
 _CHANNELS = (1, 3, 4)
@@ -29,20 +32,53 @@ class Preparation:
             message = f"pictures can stand for one input, but '{answer.name}' needs: {names}"
             raise refusal("unsupported", message, graph.job.at())
         self.input = sources[0]
-        bare = Feed(source="", shape=self.input.shape[1:], batch=self.input.shape[0])
-        self.feed = (graph.sources[self.input] or bare).but(augment=None)
-        self._transform = Transform(self.feed, training=False)
+        self.steps = steps_for(graph, self.input)
+        self._transform = Transform(self.steps, training=False)
 
-    def each(self, pictures: Picture | Iterable[Picture]) -> list[Picture]:
-        """One picture or several, as a list."""
+    def describe(self) -> str:
+        steps = self.steps
+        channels, *size = picture_shape(steps.record_shape) or (0, *steps.record_shape)
+        verb = "stretched to" if steps.resize == "stretch" else "scaled and cut to"
+        parts = [
+            "grey" if channels == 1 else steps.channel_order.upper(),
+            f"{verb} {shape_text(tuple(size))}",
+            "values from 0 to 255",
+            f"minus {_text(steps.mean)}" if steps.mean else "no mean",
+            f"divided by {_text(steps.std)}" if steps.std != 1 else "no scale",
+            f"the centre {shape_text(steps.crop)}" if steps.crop else "",
+        ]
+        return ", ".join(filter(None, parts))
+
+    def frame(self, pixels: Array) -> tuple[float, float, float, float]:
+        """The left, top, width and height of the part of a picture that the net sees."""
+        height, width = self.steps.record_shape[-2:]
+        whole = 0, 0, pixels.shape[1], pixels.shape[0]
+        left, top, columns, rows = (
+            filled_part(pixels.shape, height, width) if self.steps.resize == "fill" else whole
+        )
+        (kept_rows, kept_columns), down, across = (
+            self.steps.crop or (height, width),
+            rows / height,
+            columns / width,
+        )
+        start = left + (width - kept_columns) // 2 * across, top + (height - kept_rows) // 2 * down
+        return *start, kept_columns * across, kept_rows * down
+
+    def batches(self, pictures: Picture | Iterable[Picture], most: int) -> Iterator[list[Array]]:
+        """One picture or several, decoded a few at a time."""
+        given, size = self._each(pictures), min(self.input.shape[0], most)
+        for first in range(0, len(given), size):
+            yield list(map(self._pixels, given[first : first + size]))
+
+    def _each(self, pictures: Picture | Iterable[Picture]) -> list[Picture]:
         if isinstance(pictures, str | os.PathLike):
             return [pictures]
         if isinstance(pictures, np.ndarray) and self._channels_last(pictures) is not None:
             return [pictures]
         return list(pictures)
 
-    def __call__(self, pictures: Iterable[Picture]) -> Array:
-        records = np.stack([as_record(self._pixels(each), self.feed) for each in pictures])
+    def __call__(self, pictures: Iterable[Array]) -> Array:
+        records = np.stack([as_record(each, self.steps) for each in pictures])
         return self._transform(records, np.zeros((len(records), DRAWS)))
 
     def _pixels(self, picture: Picture) -> Array:
@@ -58,5 +94,28 @@ class Preparation:
     def _channels_last(self, array: Array) -> Array | None:
         if array.ndim == 2 or (array.ndim == 3 and array.shape[2] in _CHANNELS):
             return array
-        is_record = array.shape == picture_shape(self.feed.record_shape)
+        is_record = array.shape == picture_shape(self.steps.record_shape)
         return array.transpose(1, 2, 0) if is_record else None
+
+
+def steps_for(graph: Graph, value: Value) -> Preprocess:
+    """What is done to a picture that stands for one of a net's inputs."""
+    own = graph.sources[value] or _for_input(graph.job.preprocess, value.shape[1:])
+    fields = {name: getattr(own, name) for name in Preprocess.model_fields}
+    fields["resize"] = "fill" if own.resize == "fill" else "stretch"
+    return Preprocess.model_validate(Section(own.at(), **fields))
+
+
+def _for_input(steps: Preprocess, record: Shape) -> Preprocess:
+    """A mean picture larger than the input shows that the net saw crops of such pictures."""
+    if steps.shape is None and isinstance(steps.mean, str):
+        mean = read_values(require(Path(steps.mean), steps.at("mean"))).shape
+        if len(mean) == len(record) == 3 and mean != record and all(np.greater_equal(mean, record)):
+            return steps.but(shape=mean, crop=record[1:])
+    return steps if steps.shape else steps.but(shape=record)
+
+
+def _text(statistic: float | tuple[float, ...] | str) -> str:
+    return (
+        statistic if isinstance(statistic, str) else " ".join(f"{x:g}" for x in np.ravel(statistic))
+    )

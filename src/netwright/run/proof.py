@@ -1,38 +1,89 @@
 """Proving a conversion, by running the original and the copy on the same inputs."""
 
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 
-from netwright.run.net import Net
+from netwright.engine.call import Pass
+from netwright.engine.engine import Engine, as_array
 from netwright.run.samples import random_inputs
-from netwright.spec.findings import InputError, Place, TrainingFault, finding
-from netwright.spec.graph import Graph
+from netwright.run.saving import Part
+from netwright.spec.findings import InputError, TrainingFault, finding
+from netwright.spec.graph import Graph, Node, Value
+from netwright.spec.types import Array, Arrays
 
 TOLERANCE = 1e-4
-_SAMPLES = 2
+Values = dict[Value, Array]
+Runner = Callable[[Mapping[Value, Array], Sequence[Value]], Values]
 
 
-def prove(graph: Graph, original: Net, copy: Net, path: Path) -> float:
-    """The largest relative error among the outputs of `graph`, which is the original's."""
-    asked = graph.ends(scores=False)
-    nodes, sources = graph.between((), asked)
-    whole = random_inputs(graph, sources)
-    arrays = {value: array[:_SAMPLES] for value, array in whole.items()}
+def reference(graph: Graph, arrays: Arrays) -> Runner:
+    """Runs any part of a net on the reference engine."""
+    engine = Engine(graph.parameters, arrays, "reference", torch.device("cpu"))
+
+    @torch.no_grad()
+    def run(inputs: Mapping[Value, Array], asked: Sequence[Value]) -> Values:
+        fed = {value: engine.tensor(array) for value, array in inputs.items()}
+        return dict(
+            zip(asked, map(as_array, engine.forward(graph, fed, asked, Pass())), strict=True)
+        )
+
+    return run
+
+
+def trial_inputs(part: Part, samples: int = 2) -> Values:
+    """Random ones, with no more than a few samples if the net allows that."""
+    few = random_inputs(part.graph, part.inputs, samples)
     try:
-        graph.check_shapes(nodes, {value: array.shape for value, array in arrays.items()})
-    except InputError:  # the net depends on its batch size
-        arrays = whole
-    inputs, names = {v.name: array for v, array in arrays.items()}, [v.name for v in asked]
-    wanted, got = original.predict(inputs, names), copy.predict(inputs, names)
+        part.graph.check_shapes(part.nodes, {value: array.shape for value, array in few.items()})
+    except InputError:
+        return random_inputs(part.graph, part.inputs)
+    return few
 
-    errors = [0.0]
-    for name in names:
-        want = wanted[name].astype(np.float64)
-        errors.append(float(np.linalg.norm(got[name] - want) / (np.linalg.norm(want) or 1)))
-        if not errors[-1] <= TOLERANCE:
-            sound = np.isfinite(want).all()
-            problem = f"is off by {errors[-1]:.2g}" if sound else "is not finite in the original"
-            message = f"it was written, but is not proved: the output '{name}' {problem}"
-            raise TrainingFault(finding("conversion-differs", message, Place(path)))
-    return max(errors)
+
+def relative_error(got: Array, want: Array) -> float:
+    """Where the original is not finite the copy must be the same, and that cannot be all over."""
+    finite = np.isfinite(want)
+    if got.shape != want.shape or not np.array_equal(got[~finite], want[~finite], equal_nan=True):
+        return np.inf
+    exact = want[finite].astype(np.float64)
+    error = np.linalg.norm(got[finite] - exact) / (np.linalg.norm(exact) or 1)
+    return float(error) if np.isfinite(error) and (finite.any() or not want.size) else np.inf
+
+
+def mismatch(node: Node, error: float, path: Path) -> TrainingFault:
+    how = (
+        f"by {error:.2g}, where {TOLERANCE:g} is allowed"
+        if np.isfinite(error)
+        else "in its shape, or is not finite"
+    )
+    message = f"{path} is written but not proved: this layer's output is the first to differ, {how}"
+    return TrainingFault(
+        finding("conversion-differs", message, node.layer.at(), layer=node.layer.name)
+    )
+
+
+def prove_copy(part: Part, arrays: Arrays, copy: Graph, copied: Arrays, path: Path) -> float:
+    """The largest relative error of the outputs, for a copy that netwright itself can run."""
+    inputs = trial_inputs(part)
+    nodes = {node.layer.name: node for node in copy.nodes}
+    twins = {
+        v: twin
+        for n in part.nodes
+        for v, twin in zip(n.outputs, nodes[n.layer.name].outputs, strict=True)
+    }
+    original, again = reference(part.graph, arrays), reference(copy, copied)
+
+    def errors(values: Sequence[Value]) -> dict[Value, float]:
+        want = original(inputs, values)
+        got = again({copy.fed(v.name): x for v, x in inputs.items()}, [twins[v] for v in values])
+        return {value: relative_error(got[twins[value]], want[value]) for value in values}
+
+    if (
+        worst := max(errors([v for v in part.asked if v in twins]).values(), default=0)
+    ) > TOLERANCE:
+        value, error = next(pair for pair in errors(list(twins)).items() if pair[1] > TOLERANCE)
+        raise mismatch(part.graph.makers[value], error, path)
+    return worst

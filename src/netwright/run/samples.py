@@ -14,13 +14,17 @@ from netwright.spec.types import Array
 from netwright.tasks.classes import index_limits
 
 
-def random_inputs(graph: Graph, values: Iterable[Value]) -> dict[Value, Array]:
-    random, limits = np.random.default_rng(0), index_limits(graph)
+def random_inputs(
+    graph: Graph, values: Iterable[Value], most: int | None = None
+) -> dict[Value, Array]:
+    """With the declared shapes, but no more than `most` samples."""
+    shapes = {v: (*(min(n, most or n) for n in v.shape[:1]), *v.shape[1:]) for v in values}
+    random, limits = np.random.default_rng(0), index_limits(graph.nodes, shapes)
     return {
-        value: random.integers(limits[value][1], size=value.shape)
+        value: random.integers(limits[value].entries, size=shape)
         if value in limits
-        else random.standard_normal(value.shape, np.float32)
-        for value in values
+        else random.standard_normal(shape, np.float32)
+        for value, shape in shapes.items()
     }
 
 

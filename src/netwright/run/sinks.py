@@ -27,6 +27,6 @@ class Sinks:
     def add(self, graph: Graph, values: Mapping[Value, Tensor]) -> None:
         for node in graph.nodes:
             if self._enabled and isinstance(node.layer, Write):
-                path = Path(Finder(Path(), graph.job.path_map).mapped(node.layer.path))
+                path = Path(Finder(graph.job.path_map).mapped(node.layer.path))
                 sink = self._files.setdefault(path, Sink(node.layer, path))
                 sink.add(*(as_array(values[value]) for value in node.inputs))

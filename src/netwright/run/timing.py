@@ -11,7 +11,6 @@ from torch import Tensor
 from netwright.engine import devices
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
-from netwright.engine.gradients import losses_of
 from netwright.engine.plan import Operation
 from netwright.run.samples import random_inputs
 from netwright.spec.graph import Graph
@@ -33,7 +32,7 @@ class Stopwatch:
     def __init__(self, graph: Graph, engine: Engine, repeats: int) -> None:
         self._graph, self._engine, self._repeats = graph, engine, repeats
         self._training = graph.phase == "train"
-        losses = [node.outputs[0] for node in losses_of(graph) if self._training]
+        losses = list(graph.losses) if self._training else []
         self._asked = losses or graph.ends(scores=False)
         inputs = random_inputs(graph, graph.between((), self._asked)[1])
         self._fed = {value: engine.tensor(array) for value, array in inputs.items()}
@@ -51,7 +50,9 @@ class Stopwatch:
 
         def probe(operation: Operation, given: Sequence[Tensor]) -> None:
             inputs = [x.detach().requires_grad_(x.requires_grad) for x in given]
-            stored = [self._engine.tensors[name] for name in operation.nodes[0].params.values()]
+            stored = [
+                self._engine.tensors[n] for node in operation.nodes for n in node.params.values()
+            ]
             times = self._time(
                 lambda: self._engine.run(operation, inputs, Pass(self._training)), inputs + stored
             )

@@ -85,7 +85,11 @@ class Trainer:
         """`loss` and top-1 `accuracy` on the test data, and `top5` or the like if the net asks."""
         learner = self._learner
         graph = learner.model.graph(test_phase(learner.model.job))
-        return Evaluator(graph, learner.engine, learner.sinks).measure(Observer(), writing=False)
+        return (
+            Evaluator(graph, learner.engine, learner.sinks)
+            .measure(Observer(), writing=False)
+            .scores
+        )
 
     def save(self, folder: PathLike) -> None:
         """Write a run folder, from which `Trainer(folder)` goes on."""

@@ -59,10 +59,10 @@ class Training:
         job = open_job(source, "train", settings if own else self.settings, shapes)
         if self.folder and not checkpoint and not weights and self.folder.holds_run():
             job = job.but(weights=dialects.read_job(self.folder.job).weights)
-        model = Model(with_weights(job, weights), ["train"])
+        model = Model(with_weights(job, weights), "train")
         _note_workers(job)
 
-        stored = checkpoint and dialects.read_checkpoint(checkpoint, model.parameters)
+        stored = checkpoint and dialects.read_checkpoint(checkpoint, model.layout)
         start = Start(model) if checkpoint else Start.of(model)
         if checkpoint and stored:
             start.add(stored, checkpoint)

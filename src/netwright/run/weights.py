@@ -31,13 +31,13 @@ class Start:
         start = cls(model)
         for file in model.job.weights:
             path = require(Path(file), model.job.at("weights"))
-            start.add(dialects.read_weights(path, model.parameters), path, model.job.fine_tune)
+            start.add(dialects.read_weights(path, model.layout), path, model.job.fine_tune)
         return start
 
     def add(self, stored: Stored, path: Path, fine_tune: bool = False) -> None:
         if self.model.parameters and not stored.arrays:
             message = (
-                f"none of its tensors ({listing(stored.unused)}) "
+                f"none of its tensors ({listing(stored.unused) or 'it has none'}) "
                 f"has a name of the net's ({listing(self.model.parameters)})"
             )
             raise refusal("weights-mismatch", message, Place(path))

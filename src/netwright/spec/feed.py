@@ -1,6 +1,6 @@
 """Where a net's data comes from, and what is done to it on the way in."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
 
@@ -20,7 +20,9 @@ from netwright.spec.types import (
 Statistic = Annotated[
     float | tuple[float, ...] | str, either("a number, a number per channel, or a file")
 ]
-StoreFormat = Literal["auto", "folder", "list", "idx", "csv", "numpy", "kvfile"]
+StoreFormat = Literal[
+    "auto", "folder", "list", "idx", "csv", "numpy", "kvfile", "lmdb", "leveldb", "hdf5"
+]
 
 
 class Augment(Spec):
@@ -42,8 +44,54 @@ class Augment(Spec):
     """Turn the colours by up to this share of a full circle."""
 
 
-class Feed(Spec):
-    """A source of batches. Each value reaches the net as `(x - mean) / std`."""
+class Preprocess(Spec):
+    """What is done to a record. Each value reaches the net as `(x - mean) / std`."""
+
+    path_fields: ClassVar[tuple[str, ...]] = ("mean", "std")
+
+    shape: Many[Count] | None = None
+    """Of one record, channels first. Pictures are resized to it. By default, the first record's."""
+    resize: Literal["stretch", "fill", "none"] = "stretch"
+    """How a picture gets that shape: `fill` keeps its aspect and cuts off what overhangs. With
+    `none` a store's pictures keep their own sizes, which `crop` has to make equal."""
+    channels: Literal[1, 3] | None = None
+    """Make pictures grey or coloured, where `shape` is left to the data."""
+    channel_order: Literal["rgb", "bgr"] = "rgb"
+    """The order in which the net gets the channels of a picture file."""
+    mean: Statistic = 0.0
+    """A number, one per channel, or a file from `netwright data mean`. Pixels run to 255."""
+    std: Statistic = 1.0
+    """In the same forms as `mean`."""
+    crop: Pair[Count] | None = None
+    """Cut to this size: at a random place in training, otherwise at the centre."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if 0 in (self.std if isinstance(self.std, tuple) else (self.std,)):
+            raise ValueError("has a std of 0, and values are divided by it")
+        if self.shape is None:
+            return self
+        record = f"records of shape {shape_text(self.shape)}"
+        if self.crop and len(self.shape) != 3:
+            raise ValueError(f"cannot crop {record}: pictures have three axes")
+        if self.crop and (self.crop[0] > self.shape[1] or self.crop[1] > self.shape[2]):
+            raise ValueError(f"cannot crop {shape_text(self.crop)} out of {record}")
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if isinstance(values, tuple) and len(values) not in (1, *self.shape[:1]):
+                raise ValueError(f"has a {name} of {len(values)} values for {record}")
+        return self
+
+    @property
+    def record_shape(self) -> Shape:
+        assert self.shape is not None, "the shape is filled in when a job is opened"
+        return self.shape
+
+
+P = TypeVar("P", bound=Preprocess)
+
+
+class Feed(Preprocess):
+    """A source of batches, with all the fields of `preprocess`."""
 
     shorthand: ClassVar[str] = "source"
     path_fields: ClassVar[tuple[str, ...]] = ("source", "labels", "root", "mean", "std")
@@ -60,18 +108,6 @@ class Feed(Spec):
     """For CSV: each of these characters ends a value. By default the file shows which it uses."""
     root: str | None = None
     """For a list: the folder that its paths start from."""
-    shape: Many[Count] | None = None
-    """Of one record, channels first. Pictures are resized to it. By default, the first record's."""
-    resize: Literal["stretch", "fill"] = "stretch"
-    """How a picture gets that shape: `fill` keeps its aspect and cuts off what overhangs."""
-    channel_order: Literal["rgb", "bgr"] = "rgb"
-    """The order in which the net gets the channels of a picture file."""
-    mean: Statistic = 0.0
-    """A number, one per channel, or a file from `netwright data mean`. Pixels run to 255."""
-    std: Statistic = 1.0
-    """In the same forms as `mean`."""
-    crop: Pair[Count] | None = None
-    """Cut to this size: at a random place in training, otherwise at the centre."""
     augment: Augment | None = None
     """Written directly under `data`, it applies to training alone."""
     batch: Count = 64
@@ -86,25 +122,10 @@ class Feed(Spec):
     """The name by which layers read the labels."""
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
-        if 0 in (self.std if isinstance(self.std, tuple) else (self.std,)):
-            raise ValueError("has a std of 0, and values are divided by it")
-        if self.shape is None:
-            return self
-        record = f"records of shape {shape_text(self.shape)}"
-        if (self.crop or self.augment) and len(self.shape) != 3:
-            raise ValueError(f"cannot crop or augment {record}: pictures have three axes")
-        if self.crop and (self.crop[0] > self.shape[1] or self.crop[1] > self.shape[2]):
-            raise ValueError(f"cannot crop {shape_text(self.crop)} out of {record}")
-        for name, values in (("mean", self.mean), ("std", self.std)):
-            if isinstance(values, tuple) and len(values) not in (1, *self.shape[:1]):
-                raise ValueError(f"has a {name} of {len(values)} values for {record}")
+    def _check_augment(self) -> Self:
+        if self.augment and self.shape is not None and len(self.shape) != 3:
+            raise ValueError(f"cannot augment records of shape {shape_text(self.shape)}")
         return self
-
-    @property
-    def record_shape(self) -> Shape:
-        assert self.shape is not None, "the shape is filled in when a job is opened"
-        return self.shape
 
     def output_shapes(self) -> dict[str, Shape]:
         record = (self.record_shape[0], *self.crop) if self.crop else self.record_shape

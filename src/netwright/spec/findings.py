@@ -111,8 +111,9 @@ class Faults:
 def suggestion(word: str, known: Iterable[str]) -> str | None:
     """A fix for a word that is not among the known ones: the nearest, or all if they are few."""
     choices = list(dict.fromkeys(known))
-    if nearest := difflib.get_close_matches(word, choices, n=1):
-        return f"did you mean '{nearest[0]}'?"
+    folded = {choice.lower(): choice for choice in reversed(choices)}
+    if nearest := difflib.get_close_matches(word.lower(), folded, n=1):
+        return f"did you mean '{folded[nearest[0]]}'?"
     return f"use one of: {', '.join(choices)}" if 0 < len(choices) <= 12 else None
 
 

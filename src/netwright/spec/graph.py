@@ -8,6 +8,7 @@ from netwright.spec.feed import Feed
 from netwright.spec.findings import Faults, InputError, refusal, suggestion
 from netwright.spec.job import Job
 from netwright.spec.layers import Layer
+from netwright.spec.layers.routing import Write
 from netwright.spec.layers.scoring import Score
 from netwright.spec.params import Param, Slot
 from netwright.spec.types import Phase, Shape, shape_text
@@ -65,9 +66,10 @@ class Node:
         return isinstance(self.layer, Score) or self._is_loss
 
     @property
-    def loss_weight(self) -> float:
-        stated = self.layer.loss_weight if self.outputs else None
-        return float(self._is_loss) if stated is None else stated
+    def loss_weights(self) -> dict[Value, float]:
+        """Of the outputs that count in the loss."""
+        weights = zip(self.outputs, self.layer.loss_weight or [self._is_loss], strict=False)
+        return {value: float(weight) for value, weight in weights if weight}
 
     @property
     def _is_loss(self) -> bool:
@@ -99,6 +101,9 @@ class Graph:
         faults.raise_any()
         self._share_parameters(faults)
         faults.raise_any()
+        self.makers = {value: node for node in self.nodes for value in node.outputs}
+        self.losses = {v: w for node in self.nodes for v, w in node.loss_weights.items()}
+        """The values whose sums make up the loss, each with its weight."""
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -125,12 +130,12 @@ class Graph:
 
     def ends(self, *, scores: bool) -> list[Value]:
         """The values that nothing reads; without `scores`, as if losses and accuracies were cut."""
-        nodes = [n for n in self.nodes if n.outputs and (scores or not n.is_score)]
+        nodes = [n for n in self.nodes if n.layer.kind != Write.kind and (scores or not n.is_score)]
         read = {value for node in nodes for value in node.inputs}
         return [value for node in nodes for value in node.outputs if value not in read]
 
-    def check_shapes(self, nodes: Iterable[Node], fed: Mapping[Value, Shape]) -> None:
-        """Refuse fed shapes that the layers, or their weights, do not allow."""
+    def check_shapes(self, nodes: Iterable[Node], fed: Mapping[Value, Shape]) -> dict[Value, Shape]:
+        """The shapes that follow from those fed. Refuses any that the layers or weights forbid."""
         shapes = dict(fed)
         for node in nodes:
             inputs = [shapes.get(value, value.shape) for value in node.inputs]
@@ -143,6 +148,7 @@ class Graph:
                     )
             for value, shape in zip(node.outputs, outputs, strict=True):
                 shapes.setdefault(value, shape)
+        return shapes
 
     def _named(self, name: str) -> list[Value]:
         if name not in self._versions:
@@ -205,7 +211,8 @@ class Graph:
         layers = {layer.name: layer for layer in self.job.layers}
         for node in self.nodes:
             for role, name in node.params.items():
-                slot = node.slots[role]
+                slot, own = node.slots[role], node.layer.settings_for(list(node.slots))[role]
+                form = math.prod if own.reshape else as_matrix
                 owner_name, _, owner_role = name.rpartition(".")
                 owner = layers.get(owner_name)
                 if name not in self.parameters and owner and self.phase not in owner.phases:
@@ -216,7 +223,7 @@ class Graph:
                     message = f"its {role} shares '{name}', which no layer owns"
                     fix = suggestion(name, self.parameters)
                     faults.add(node.layer.fault("unknown-name", message, "params", fix=fix))
-                elif as_matrix(owned := self.parameters[name].shape) != as_matrix(slot.shape):
+                elif form(owned := self.parameters[name].shape) != form(slot.shape):
                     message = (
                         f"its {role} is {shape_text(slot.shape)}, so it cannot share "
                         f"'{name}', which is {shape_text(owned)}"
@@ -238,4 +245,7 @@ def _infer(layer: Layer, inputs: Sequence[Shape]) -> tuple[list[Shape], dict[str
     if len(shapes) != len(layer.output_names):
         message = f"it has {len(shapes)} output(s), but names {len(layer.output_names)}"
         raise layer.misfit(message, "outputs")
+    if len(layer.loss_weight) > len(shapes):
+        message = f"it has {len(layer.loss_weight)} loss weights for {len(shapes)} output(s)"
+        raise layer.misfit(message, "loss_weight")
     return shapes, layer.slots(inputs)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from netwright.spec.document import Spec, choose
-from netwright.spec.feed import Data, Feed
+from netwright.spec.feed import Data, Feed, Preprocess
 from netwright.spec.findings import refusal, suggestion
 from netwright.spec.layers import KINDS, Layer
 from netwright.spec.solver import Solver
@@ -44,11 +44,11 @@ class Job(Spec):
     """The name of each label. By default, those that the training data gives."""
     inputs: dict[str, tuple[Count, ...]] = Field(default_factory=dict)
     """Values that the caller feeds, with their shapes, batch first: for a net without `data`."""
+    preprocess: Preprocess = Field(default_factory=Preprocess)
+    """What is done to the pictures that stand for one of those `inputs`."""
     data: Data = Field(default_factory=Data)
     """The feeds."""
-    layers: Annotated[
-        tuple[Annotated[Layer, BeforeValidator(partial(choose, KINDS))], ...], Field(min_length=1)
-    ]
+    layers: tuple[Annotated[Layer, BeforeValidator(partial(choose, KINDS))], ...]
     """The layers, in the order in which they run."""
     solver: Solver = Field(default_factory=Solver)
     """The training."""
@@ -60,6 +60,12 @@ class Job(Spec):
     """Ignore the step counter in those files, and start afresh where a shape has changed."""
     path_map: dict[str, str] = Field(default_factory=dict)
     """Path prefixes to replace, as `--map OLD=NEW` does."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.layers and not self.feeds("test"):
+            raise ValueError("it has no layers")
+        return self
 
     @property
     def main_phase(self) -> Phase:
@@ -94,7 +100,7 @@ class Job(Spec):
                 return feed
             batch, record = shapes[feed.name][0], shapes[feed.name][1:]
             if feed.shape is None or record != feed.output_shapes()[feed.name][1:]:
-                feed = feed.but(shape=record, crop=None)
+                feed = feed.but(shape=record, crop=feed.crop if feed.crop == record[1:] else None)
             own = any(feed.at() == other.at() and feed.source == other.source for other in feeds)
             return feed.but(batch=batch) if own else feed
 

@@ -88,6 +88,30 @@ class Inverse(Schedule):
         return lr * math.pow(1 + self.gamma * t, -self.power)
 
 
+class Polynomial(Schedule):
+    """`lr * (1 - t / length) ^ power`, which reaches 0 at the job's last step."""
+
+    kind = "polynomial"
+    needs_length = True
+
+    power: NonNegative = 1.0
+
+    def rate(self, lr: float, t: int, length: int) -> float:
+        return lr * math.pow(max(1 - t / max(length, 1), 0), self.power)
+
+
+class Logistic(Schedule):
+    """`lr / (1 + exp(-gamma * (t - centre)))`, which falls if `gamma` is negative."""
+
+    kind = "logistic"
+
+    gamma: float
+    centre: Natural
+
+    def rate(self, lr: float, t: int, length: int) -> float:
+        return lr * (1 + math.tanh(self.gamma * (t - self.centre) / 2)) / 2
+
+
 class Piecewise(Schedule):
     """`lr * factors[i]` for the last `i` with `steps[i] <= t`, and `lr` before the first."""
 

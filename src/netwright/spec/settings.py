@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from netwright.spec.document import Section, as_document, validate
+from netwright.spec.feed import Feed, P
 from netwright.spec.findings import Place, refusal, suggestion
 from netwright.spec.job import Job
 from netwright.spec.types import PHASES
@@ -82,3 +83,24 @@ def _assign(section: Section, path: list[str], value: Any, place: Place) -> None
             section.put(step, Section(place, **kind), place)
         section = section[step]
     section.put(path[-1], as_document(value, place), place)
+
+
+def with_preprocess(job: Job, changes: Mapping[str, Any]) -> Job:
+    """Change fields of `preprocess`, and of each phase's first feed.
+
+    `size` is the height and width that the net gets, in place of any that it had.
+    """
+    changes, place = dict(changes), Place("the pre-processing options")
+    size, inputs = changes.pop("size", None), dict(job.inputs)
+
+    def changed(spec: P) -> P:
+        document = spec.document().take(as_document(changes, place), changes)
+        if size and isinstance(spec, Feed):
+            channels = spec.shape[0] if spec.shape else spec.channels or 3
+            document.update(shape=[channels, *size], crop=None, resize="stretch")
+        return validate(type(spec), document)
+
+    if size and (name := next((name for name in inputs if len(inputs[name]) == 4), None)):
+        inputs[name] = (*inputs[name][:2], *size)
+    feeds = {p: (*map(changed, job.data.of(p)[:1]), *job.data.of(p)[1:]) for p in PHASES}
+    return job.but(inputs=inputs, preprocess=changed(job.preprocess), data=job.data.but(**feeds))

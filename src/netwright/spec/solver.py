@@ -67,6 +67,8 @@ class Solver(Spec):
 
     weight_decay: NonNegative = 0.0
     """Adds this times the weight to its gradient; `adamw` shrinks the weight directly."""
+    decay_by_sign: bool = False
+    """Use the weight's sign in place of the weight: an L1 penalty."""
     momentum: NonNegative = 0.0
     """For `sgd` and `nag`."""
     rate_in_velocity: bool = False
@@ -83,9 +85,11 @@ class Solver(Spec):
     """Keeps the divisors of the adaptive rules above 0."""
     epsilon_under_root: bool = False
     """Divide by `sqrt(v + epsilon)` instead of `sqrt(v) + epsilon`."""
+    correct_epsilon: bool = False
+    """The bias correction of `v` enlarges epsilon too."""
     clip_values: tuple[float, float] | None = None
     """Clamp each element of the gradient to this range."""
-    clip_norm: Positive | None = None
+    clip_norm: NonNegative | None = None
     """Scale all gradients down together where their joint L2 norm exceeds this."""
     shared_gradients: Literal["sum", "mean"] = "sum"
     """How a shared tensor's gradients from its layers are joined."""

@@ -2,10 +2,14 @@
 
 from netwright.engine.ops import (  # noqa: F401 (each registers its family)
     activation,
+    arithmetic,
+    detection,
     linear,
     normalization,
     pooling,
     random,
+    ranking,
+    reshaping,
     routing,
     scoring,
 )

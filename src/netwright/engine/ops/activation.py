@@ -1,17 +1,66 @@
 """Activations."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from netwright.engine.call import Call
 from netwright.engine.ops.registry import op
-from netwright.spec.layers.activation import Gelu, Multiply, Relu, Sigmoid, Silu, Softmax, Tanh
+from netwright.spec.layers.activation import (
+    Abs,
+    Affine,
+    Clip,
+    Elu,
+    Exp,
+    Gelu,
+    Log,
+    Power,
+    Prelu,
+    Relu,
+    Sigmoid,
+    Silu,
+    Softmax,
+    Softplus,
+    Tanh,
+    Threshold,
+)
 
 
 @op(Relu)
 def relu(layer: Relu, call: Call, x: Tensor) -> Tensor:
     return F.leaky_relu(x, layer.slope) if layer.slope else F.relu(x)
+
+
+@op(Prelu)
+def prelu(layer: Prelu, call: Call, x: Tensor, *, weight: Tensor) -> Tensor:
+    return F.prelu(x, weight.reshape(-1))
+
+
+@op(Elu)
+def elu(layer: Elu, call: Call, x: Tensor) -> Tensor:
+    return F.elu(x, layer.alpha)
+
+
+@op(Clip)
+def clip(layer: Clip, call: Call, x: Tensor) -> Tensor:
+    return x.clamp(layer.low, layer.high)
+
+
+@op(Softplus)
+def softplus(layer: Softplus, call: Call, x: Tensor) -> Tensor:
+    return F.softplus(x)
+
+
+@op(Abs)
+def abs_(layer: Abs, call: Call, x: Tensor) -> Tensor:
+    return x.abs()
+
+
+@op(Threshold)
+def threshold(layer: Threshold, call: Call, x: Tensor) -> Tensor:
+    return (x > layer.level).to(x.dtype)
 
 
 @op(Sigmoid)
@@ -26,7 +75,7 @@ def tanh(layer: Tanh, call: Call, x: Tensor) -> Tensor:
 
 @op(Silu)
 def silu(layer: Silu, call: Call, x: Tensor) -> Tensor:
-    return F.silu(x)
+    return F.silu(x) if layer.slope == 1 else x * torch.sigmoid(layer.slope * x)
 
 
 @op(Gelu)
@@ -34,9 +83,23 @@ def gelu(layer: Gelu, call: Call, x: Tensor) -> Tensor:
     return F.gelu(x)
 
 
-@op(Multiply)
-def multiply(layer: Multiply, call: Call, x: Tensor) -> Tensor:
-    return layer.factor * x
+@op(Power)
+def power(layer: Power, call: Call, x: Tensor) -> Tensor:
+    return _affine(layer, x) if layer.power == 1 else _affine(layer, x).pow(layer.power)
+
+
+@op(Exp)
+def exp(layer: Exp, call: Call, x: Tensor) -> Tensor:
+    return torch.exp(_affine(layer, x) * math.log(layer.base or math.e))
+
+
+@op(Log)
+def log(layer: Log, call: Call, x: Tensor) -> Tensor:
+    return torch.log(_affine(layer, x)) / math.log(layer.base or math.e)
+
+
+def _affine(layer: Affine, x: Tensor) -> Tensor:
+    return layer.scale * x + layer.shift if layer.shift else layer.scale * x
 
 
 @op(Softmax)

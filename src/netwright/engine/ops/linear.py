@@ -6,29 +6,55 @@ from torch import Tensor
 
 from netwright.engine.call import Call
 from netwright.engine.ops.registry import op
-from netwright.spec.layers.linear import Conv, Dense, Embedding, OneHot
+from netwright.spec.layers.linear import Conv, Deconv, Dense, Embedding, OneHot, Unfold, Variable
 
 
 @op(Conv)
 def conv(
     layer: Conv, call: Call, x: Tensor, *, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    return F.conv2d(x, weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups)
+    _, stride, pad, dilation = layer.window(x.shape)
+    groups, unpadded = layer.groups_of(x.shape[1]), [0] * len(pad)
+    return torch.convolution(x, weight, bias, stride, pad, dilation, False, unpadded, groups)
+
+
+@op(Deconv)
+def deconv(
+    layer: Deconv, call: Call, x: Tensor, *, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    _, stride, pad, dilation = layer.window(x.shape)
+    unpadded = [0] * len(pad)
+    return torch.convolution(x, weight, bias, stride, pad, dilation, True, unpadded, layer.groups)
+
+
+@op(Unfold)
+def unfold(layer: Unfold, call: Call, x: Tensor) -> Tensor:
+    kernel, stride, pad, dilation = layer.window(x.shape)
+    return F.unfold(x, kernel, dilation, pad, stride).reshape(layer.shapes([tuple(x.shape)])[0])
 
 
 @op(Dense)
 def dense(
     layer: Dense, call: Call, x: Tensor, *, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    return F.linear(x.reshape(len(x), -1), weight.T if layer.transpose else weight, bias)
+    rows = x.reshape(*layer.kept(x.shape), -1)
+    return F.linear(rows, weight.T if layer.transpose else weight, bias)
 
 
 @op(Embedding)
-def embedding(layer: Embedding, call: Call, indices: Tensor, *, weight: Tensor) -> Tensor:
-    return F.embedding(indices.reshape(-1).long(), weight)
+def embedding(
+    layer: Embedding, call: Call, indices: Tensor, *, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    rows = F.embedding(indices.reshape(layer.kept(indices.shape)).long(), weight)
+    return rows if bias is None else rows + bias
 
 
 @op(OneHot)
 def one_hot(layer: OneHot, call: Call, indices: Tensor) -> Tensor:
     entries = torch.arange(layer.entries, device=call.device)
-    return (indices.reshape(-1, 1).long() == entries).to(call.dtype)
+    return (indices.reshape(*layer.kept(indices.shape), 1).long() == entries).to(call.dtype)
+
+
+@op(Variable)
+def variable(layer: Variable, call: Call, *, weight: Tensor) -> Tensor:
+    return weight.clone()

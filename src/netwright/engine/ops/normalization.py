@@ -1,55 +1,89 @@
 """Normalisation."""
 
+import math
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from netwright.engine.call import Call
 from netwright.engine.ops.registry import op
-from netwright.spec.layers.normalization import BatchNorm, Lrn
+from netwright.spec.layers.normalization import BatchNorm, L2Norm, Lrn, Standardize
+
+
+@dataclass(frozen=True)
+class Norm:
+    """A batch norm's stored tensors, whichever of them it has."""
+
+    mean: Tensor
+    variance: Tensor
+    count: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+
+    def affine(self) -> tuple[Tensor, Tensor]:
+        weight = torch.ones_like(self.mean) if self.weight is None else self.weight
+        return weight, torch.zeros_like(self.mean) if self.bias is None else self.bias
+
+    def statistics(self) -> tuple[Tensor, Tensor]:
+        if self.count is None:
+            return self.mean, self.variance
+        share = self.count.reciprocal().where(self.count != 0, 0)
+        return self.mean * share, self.variance * share
+
+    def keep(self, layer: BatchNorm, call: Call, mean: Tensor, unbiased: Tensor) -> None:
+        """Move the stored statistics towards those of a batch."""
+        share, largest = 1 if layer.summed else layer.momentum, torch.finfo(self.mean.dtype).max
+        for role, old, new in (("mean", self.mean, mean), ("variance", self.variance, unbiased)):
+            moved = (1 - layer.momentum) * old.to(new.dtype) + share * new.detach()
+            call.keep(role, moved.clamp(-largest, largest).to(old.dtype))
+        if self.count is not None:
+            call.keep("count", (1 - layer.momentum) * self.count + 1)
+
+
+def bessel(x: Tensor) -> float:
+    """The factor that makes a channel's variance over the batch `x` unbiased."""
+    count = x.numel() // x.shape[1]
+    return count / max(count - 1, 1)
 
 
 @op(BatchNorm)
-def batch_norm(
-    layer: BatchNorm,
-    call: Call,
-    x: Tensor,
-    *,
-    weight: Tensor,
-    bias: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-) -> Tensor:
+def batch_norm(layer: BatchNorm, call: Call, x: Tensor, **stored: Tensor) -> Tensor:
     """In float64, where neither a square nor a difference of float32 values overflows."""
-    wide = x.double().movedim(1, -1)
+    norm, wide = Norm(**stored), x.double().movedim(1, -1)
     if call.training:
-        batch_variance, batch_mean = torch.var_mean(wide.flatten(0, -2), 0, correction=0)
-        keep_statistics(layer, call, x, (mean, variance), (batch_mean, batch_variance))
-        mean, variance = batch_mean, batch_variance
+        variance, mean = torch.var_mean(wide.flatten(0, -2), 0, correction=0)
+        norm.keep(layer, call, mean, variance * bessel(x))
+    else:
+        mean, variance = norm.statistics()
+    weight, bias = norm.affine()
     y = (wide - mean) * (variance.double() + layer.epsilon).rsqrt() * weight + bias
     return y.movedim(-1, 1).to(x.dtype)
 
 
-def keep_statistics(
-    layer: BatchNorm,
-    call: Call,
-    x: Tensor,
-    stored: tuple[Tensor, Tensor],
-    batch: tuple[Tensor, Tensor],
-) -> None:
-    """Move the stored statistics towards those of the batch `x`, whose variance is biased."""
-    count, largest = x.numel() // x.shape[1], torch.finfo(x.dtype).max
-    unbiased = batch[1].detach() * (count / max(count - 1, 1))
-    for role, old, new in (
-        ("mean", stored[0], batch[0].detach()),
-        ("variance", stored[1], unbiased),
-    ):
-        moved = old.to(new.dtype).lerp(new, layer.momentum)
-        call.keep(role, moved.clamp(max=largest).to(old.dtype))
+@op(Standardize)
+def standardize(layer: Standardize, call: Call, x: Tensor) -> Tensor:
+    rows = x.double().reshape(*x.shape[: 1 if layer.across_channels else 2], -1)
+    y = rows - rows.mean(-1, keepdim=True)
+    if layer.divide:  # by the norm, whose gradient at 0 is finite where a root's is not
+        deviation = torch.linalg.vector_norm(y, dim=-1, keepdim=True) / math.sqrt(y.shape[-1])
+        y = y / (deviation + layer.epsilon)
+    return y.reshape(x.shape).to(x.dtype)
+
+
+@op(L2Norm)
+def l2_norm(layer: L2Norm, call: Call, x: Tensor, *, weight: Tensor) -> Tensor:
+    sums = x.square().sum(list(range(1, x.ndim if layer.across_space else 2)), keepdim=True)
+    return x * (sums + layer.epsilon).rsqrt() * weight.reshape(-1, *[1] * (x.ndim - 2))
 
 
 @op(Lrn)
 def lrn(layer: Lrn, call: Call, x: Tensor) -> Tensor:
-    squares = F.pad(x.movedim(1, -1).square(), (layer.size // 2, layer.size // 2))
-    sums = squares.unfold(-1, layer.size, 1).sum(-1).movedim(-1, 1)
-    return x * (layer.k + layer.alpha / layer.size * sums) ** -layer.beta
+    margin = layer.size // 2
+    if layer.within_channel:
+        means = F.avg_pool2d(x.square(), layer.size, 1, margin)
+    else:
+        squares = F.pad(x.movedim(1, -1).square(), (margin, margin))
+        means = squares.unfold(-1, layer.size, 1).mean(-1).movedim(-1, 1)
+    return x * (layer.k + layer.alpha * means) ** -layer.beta

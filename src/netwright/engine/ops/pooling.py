@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,14 +10,36 @@ from torch import Tensor
 
 from netwright.engine.call import Call
 from netwright.engine.ops.registry import op
-from netwright.spec.layers.pooling import AvgPool, GlobalPool, MaxPool, Pool
+from netwright.spec.layers.pooling import (
+    AvgPool,
+    GlobalPool,
+    MaxPool,
+    Pool,
+    PyramidPool,
+    StochasticPool,
+)
 
 
 @op(MaxPool)
-def max_pool(layer: MaxPool, call: Call, x: Tensor) -> Tensor:
+def max_pool(layer: MaxPool, call: Call, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+    if len(layer.output_names) > 1:
+        y, places = _windows(layer, x, fill=-math.inf).max(-1)
+        numbers = torch.arange(x[0, 0].numel(), device=x.device).view(1, 1, *x.shape[2:])
+        numbers = _windows(layer, numbers, fill=-1).expand(*y.shape, -1)
+        return y, numbers.gather(-1, places[..., None])[..., 0].to(x.dtype)
     if _is_narrow(layer):
         return F.max_pool2d(x, layer.kernel, layer.step, layer.pad, ceil_mode=_ceils(layer))
     return _over_padded(layer, x, F.max_pool2d, fill=-math.inf)
+
+
+@op(StochasticPool)
+def stochastic_pool(layer: StochasticPool, call: Call, x: Tensor) -> Tensor:
+    windows = _windows(layer, x, fill=0)
+    if not call.training:
+        return windows.square().sum(-1) / (windows.sum(-1) + torch.finfo(torch.float32).tiny)
+    sums = windows.detach().cumsum(-1)
+    drawn = call.uniform(*sums.shape[:-1], 1) * sums[..., -1:]
+    return windows.gather(-1, (sums >= drawn).byte().argmax(-1, keepdim=True))[..., 0]
 
 
 @op(AvgPool)
@@ -34,6 +57,21 @@ def avg_pool(layer: AvgPool, call: Call, x: Tensor) -> Tensor:
 @op(GlobalPool)
 def global_pool(layer: GlobalPool, call: Call, x: Tensor) -> Tensor:
     return x.mean((2, 3), keepdim=True) if layer.mode == "avg" else F.max_pool2d(x, x.shape[2:])
+
+
+@op(PyramidPool)
+def pyramid_pool(layer: PyramidPool, call: Call, x: Tensor) -> Tensor:
+    pooled: Callable[..., Any] = max_pool if layer.mode == "max" else avg_pool
+    levels: list[Tensor] = [pooled(pool, call, x) for pool in layer.pools(x.shape)]
+    return levels[0] if layer.levels == 1 else torch.cat([y.flatten(1) for y in levels], 1)
+
+
+def _windows(layer: Pool, x: Tensor, fill: float) -> Tensor:
+    """The values of each window, along a last axis."""
+    (above, beside), (*_, height, width) = layer.pad, layer.shapes([tuple(x.shape)])[0]
+    (rows, columns), (down, across) = layer.kernel, layer.step
+    padded = F.pad(x, (beside, beside + across, above, above + down), value=fill)
+    return padded.unfold(2, rows, down).unfold(3, columns, across)[:, :, :height, :width].flatten(4)
 
 
 def _ceils(layer: Pool) -> bool:

@@ -1,11 +1,12 @@
 """Layers that draw random numbers."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from netwright.engine.call import Call
 from netwright.engine.ops.registry import op
-from netwright.spec.layers.random import Crop, Dropout, Noise
+from netwright.spec.layers.random import Crop, Dropout, Fill, Noise
 
 
 @op(Dropout)
@@ -35,3 +36,9 @@ def crop(layer: Crop, call: Call, x: Tensor) -> Tensor:
 @op(Noise)
 def noise(layer: Noise, call: Call) -> Tensor:
     return call.uniform(*layer.shape)
+
+
+@op(Fill)
+def fill(layer: Fill, call: Call) -> Tensor:
+    random = np.random.default_rng([call.key(), call.during.first_sample])
+    return torch.from_numpy(layer.init.draw(layer.shape, random)).to(call.device, call.dtype)

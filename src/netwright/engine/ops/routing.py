@@ -5,22 +5,12 @@ from torch import Tensor
 
 from netwright.engine.call import Call
 from netwright.engine.ops.registry import op
-from netwright.spec.layers.routing import Add, Concat, Flatten, Identity, Slice
+from netwright.spec.layers.routing import Concat, Gather, Identity, Slice
 
 
 @op(Identity)
-def identity(layer: Identity, call: Call, x: Tensor) -> Tensor:
-    return x
-
-
-@op(Flatten)
-def flatten(layer: Flatten, call: Call, x: Tensor) -> Tensor:
-    return x.reshape(len(x), -1)
-
-
-@op(Add)
-def add(layer: Add, call: Call, first: Tensor, *others: Tensor) -> Tensor:
-    return sum(others, first)
+def identity(layer: Identity, call: Call, x: Tensor) -> list[Tensor]:
+    return [x] * len(layer.output_names)
 
 
 @op(Concat)
@@ -30,4 +20,9 @@ def concat(layer: Concat, call: Call, *parts: Tensor) -> Tensor:
 
 @op(Slice)
 def slice_(layer: Slice, call: Call, x: Tensor) -> tuple[Tensor, ...]:
-    return x.chunk(len(layer.output_names), layer.axis)
+    return x.tensor_split(layer.points or len(layer.output_names), layer.axis)
+
+
+@op(Gather)
+def gather(layer: Gather, call: Call, x: Tensor, indices: Tensor) -> Tensor:
+    return x[indices.long()]

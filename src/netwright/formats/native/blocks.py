@@ -9,7 +9,7 @@ from netwright.spec.document import Section
 from netwright.spec.findings import Faults, Place, refusal, suggestion
 from netwright.spec.layers import KINDS, Layer
 from netwright.spec.layers.plugin import PLUGINS
-from netwright.spec.layers.routing import Concat, Write
+from netwright.spec.layers.routing import Concat, Terminal
 from netwright.spec.layers.scoring import ClassScore, Score
 
 MAX_LAYERS = 100_000
@@ -157,7 +157,7 @@ class _Expander:
         scope.names |= {output: scope.prefix + output for output in outputs}
         if "outputs" in layer:
             layer["outputs"] = [scope.names[output] for output in outputs]
-        return previous if issubclass(cls, Score | Write) else scope.names[outputs[0]]
+        return previous if issubclass(cls, Score | Terminal) else scope.names[outputs[0]]
 
     def _inputs(self, cls: type[Layer], given: list[str], previous: str) -> list[str]:
         """What a layer reads: the one before, too, wherever the job names too few."""

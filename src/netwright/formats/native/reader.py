@@ -8,7 +8,7 @@ from netwright.formats.files import exists
 from netwright.formats.native import yaml
 from netwright.formats.native.blocks import expand_layers
 from netwright.spec.document import Section
-from netwright.spec.feed import Feed
+from netwright.spec.feed import Feed, Preprocess
 from netwright.spec.findings import Place, refusal, suggestion
 from netwright.spec.job import FORMAT_VERSION
 from netwright.spec.types import PHASES
@@ -38,6 +38,8 @@ def spell_out(document: Section, folder: Path) -> Section:
 
     if isinstance(document.get("data"), Section):
         document["data"] = _feeds(document["data"], folder)
+    if isinstance(own := document.get("preprocess"), Section):
+        own.update({key: _beside(own[key], folder) for key in Preprocess.path_fields if key in own})
     if "weights" in document:
         document["weights"] = [_beside(path, folder) for path in _as_list(document["weights"])]
     if isinstance(document.get("layers"), list):

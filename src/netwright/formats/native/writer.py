@@ -5,7 +5,7 @@ from typing import Any
 
 from netwright.formats.files import write_text
 from netwright.formats.native import yaml
-from netwright.spec.feed import Feed
+from netwright.spec.feed import Feed, Preprocess
 from netwright.spec.job import FORMAT_VERSION, Job
 
 
@@ -18,6 +18,8 @@ def write(path: Path, job: Job) -> None:
         for feed in feeds:
             feed.update({key: _near(feed[key], folder) for key in Feed.path_fields if key in feed})
         document["data"][phase] = feeds[0] if len(feeds) == 1 else feeds
+    for key in {*Preprocess.path_fields}.intersection(document.get("preprocess", ())):
+        document["preprocess"][key] = _near(document["preprocess"][key], folder)
     if job.weights:
         document["weights"] = [_near(file, folder) for file in job.weights]
 

@@ -10,9 +10,7 @@ from netwright.formats.singa.stores import STORE_TYPES
 from netwright.spec.document import Section
 from netwright.spec.findings import InputError, Place, note, refusal
 from netwright.spec.layers.plugin import PLUGINS
-
-LOSS_CEILING = 87.336544
-"""-log of the smallest normal float32, at which SINGA floors a probability."""
+from netwright.spec.layers.scoring import FLOAT32_CEILING
 
 _RECURRENT = "belongs to recurrent nets (kBPTT), which are not supported"
 _DEPRECATED = "is deprecated, and SINGA's own losses get no labels from it"
@@ -153,13 +151,15 @@ def _inner_product(given: _Given) -> list[Section]:
 
 @_translates("kEmbedding")
 def _embedding(given: _Given) -> list[Section]:
-    options, layer = given.conf["embedding_conf"], given.make("embedding")
+    options, layer = given.conf["embedding_conf"], given.make("embedding", flatten=True)
     return given.with_params(options.into(layer, entries="vocab_size", units="feature_dim"), 1, 1)
 
 
 @_translates("kOneHot")
 def _one_hot(given: _Given) -> list[Section]:
-    return [given.conf["onehot_conf"].into(given.make("one_hot"), entries="vocab_size")]
+    return [
+        given.conf["onehot_conf"].into(given.make("one_hot", flatten=True), entries="vocab_size")
+    ]
 
 
 @_translates("kPooling", "kCPooling", "kCudnnPool")
@@ -216,7 +216,7 @@ def _image_preprocess(given: _Given) -> list[Section]:
     if options["meanfile"]:
         message = "kImagePreprocess does not use meanfile; store_conf has mean_file"
         note("no-effect", message, options.at("meanfile"), layer=given.name)
-    scale = options.into(given.make("multiply", [crop["name"]]), factor="scale")
+    scale = options.into(given.make("power", [crop["name"]]), scale="scale")
     return [crop, scale] if scales else [crop]
 
 
@@ -233,7 +233,7 @@ def _softmax(given: _Given) -> list[Section]:
 def _softmax_loss(given: _Given) -> list[Section]:
     """The layer's own name goes to the probabilities, which need no labels."""
     options, inputs = given.conf["softmaxloss_conf"], given.scores_and_labels()
-    loss = given.make("cross_entropy", inputs, ".value", ceiling=LOSS_CEILING)
+    loss = given.make("cross_entropy", inputs, ".value", ceiling=FLOAT32_CEILING)
     layers = [given.make("softmax", inputs[:1], axis=None), loss]
     if given.conf["type"] == "kCudnnSoftmaxLoss":
         if (options["scale"], options["topk"]) != (1, 1):

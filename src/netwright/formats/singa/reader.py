@@ -11,7 +11,7 @@ from netwright.formats.singa.solver import translate_solver
 from netwright.spec.document import Section
 from netwright.spec.findings import Faults, Place, note, refusal
 
-_SIGN = re.compile(r"^[^#\n]*\b(neuralnet|train_one_batch|train_steps)\b", re.MULTILINE)
+_SIGN = re.compile(r"^[^#\n]*\b(neuralnet|train_one_batch|train_steps)\s*[:{<]", re.MULTILINE)
 _ALGORITHMS = {"kCD": "contrastive divergence, for RBMs", "kBPTT": "recurrent nets"}
 
 

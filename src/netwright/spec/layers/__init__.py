@@ -2,16 +2,33 @@
 
 from netwright.spec.layers import (
     activation,
+    arithmetic,
+    detection,
     linear,
     normalization,
     plugin,
     pooling,
     random,
+    ranking,
+    reshaping,
     routing,
     scoring,
 )
 from netwright.spec.layers.base import KINDS, Layer
 
-FAMILIES = (linear, pooling, normalization, activation, routing, random, scoring, plugin)
+FAMILIES = (
+    linear,
+    pooling,
+    normalization,
+    activation,
+    arithmetic,
+    routing,
+    reshaping,
+    random,
+    scoring,
+    ranking,
+    detection,
+    plugin,
+)
 
 __all__ = ["FAMILIES", "KINDS", "Layer"]

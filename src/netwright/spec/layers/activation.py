@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 
+from pydantic import field_validator
+
 from netwright.spec.layers.base import Layer
-from netwright.spec.types import Count, Shape
+from netwright.spec.params import Slot, constant
+from netwright.spec.types import Count, Positive, Shape
 
 
 class Relu(Layer):
@@ -13,6 +16,58 @@ class Relu(Layer):
     shorthand = "slope"
 
     slope: float = 0.0
+
+
+class Prelu(Layer):
+    """`x` above 0, otherwise `weight * x`, with a `weight` per channel that starts at 0.25."""
+
+    kind = "prelu"
+
+    shared: bool = False
+    """One weight for all channels."""
+
+    def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
+        channels = inputs[0][self.axis_of(inputs[0], 1)]
+        return {"weight": constant(() if self.shared else (channels,), 0.25)}
+
+
+class Elu(Layer):
+    """`x` above 0, otherwise `alpha * (exp(x) - 1)`."""
+
+    kind = "elu"
+    shorthand = "alpha"
+
+    alpha: float = 1.0
+
+
+class Clip(Layer):
+    """`x`, kept within a range. By default it is ReLU6."""
+
+    kind = "clip"
+
+    low: float = 0.0
+    high: float = 6.0
+
+
+class Softplus(Layer):
+    """`log(1 + exp(x))`."""
+
+    kind = "softplus"
+
+
+class Abs(Layer):
+    """The absolute value."""
+
+    kind = "abs"
+
+
+class Threshold(Layer):
+    """1 where `x` is above `level`, otherwise 0. It has no gradient."""
+
+    kind = "threshold"
+    shorthand = "level"
+
+    level: float = 0.0
 
 
 class Sigmoid(Layer):
@@ -31,9 +86,11 @@ class Tanh(Layer):
 
 
 class Silu(Layer):
-    """`x * sigmoid(x)`."""
+    """`x * sigmoid(slope * x)`."""
 
     kind = "silu"
+
+    slope: float = 1.0
 
 
 class Gelu(Layer):
@@ -42,13 +99,45 @@ class Gelu(Layer):
     kind = "gelu"
 
 
-class Multiply(Layer):
-    """`factor * x`."""
+class Affine(Layer):
+    """A function of `scale * x + shift`."""
 
-    kind = "multiply"
-    shorthand = "factor"
+    scale: float = 1.0
+    shift: float = 0.0
 
-    factor: float
+
+class Power(Affine):
+    """`(scale * x + shift) ^ power`. By default it only scales and shifts."""
+
+    kind = "power"
+    shorthand = "power"
+
+    power: float = 1.0
+
+
+class Exp(Affine):
+    """`base ^ (scale * x + shift)`."""
+
+    kind = "exp"
+
+    base: Positive | None = None
+    """By default, e."""
+
+
+class Log(Affine):
+    """The logarithm of `scale * x + shift`."""
+
+    kind = "log"
+
+    base: Positive | None = None
+    """By default, e."""
+
+    @field_validator("base")
+    @classmethod
+    def _not_one(cls, base: float | None) -> float | None:
+        if base == 1:
+            raise ValueError("cannot be 1")
+        return base
 
 
 class Softmax(Layer):

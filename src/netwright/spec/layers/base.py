@@ -9,7 +9,7 @@ from pydantic import Field
 from netwright.spec.document import Spec
 from netwright.spec.findings import InputError, refusal, suggestion
 from netwright.spec.params import Param, Slot
-from netwright.spec.types import PHASES, Many, Phase, Shape, shape_text
+from netwright.spec.types import PHASES, Many, Natural, Phase, Shape, shape_text
 
 KINDS: dict[str, type["Layer"]] = {}
 """Every subclass of Layer that states a `kind`."""
@@ -32,8 +32,12 @@ class Layer(Spec):
     """The nets that it is part of."""
     params: dict[str, Param] = Field(default_factory=dict)
     """Settings for its tensors, by their role or their position."""
-    loss_weight: float | None = None
-    """The sum of its first output, times this, is added to the loss. 1 for losses, otherwise 0."""
+    loss_weight: Many[float] = ()
+    """For each output: its sum, times this, is added to the loss. 1 for losses, otherwise 0."""
+    acts_as: Literal["train", "test"] | None = None
+    """Behave as in this phase, whichever runs: `test` freezes batch norm's statistics."""
+    detach: Many[Natural] = ()
+    """The positions of the inputs that get no gradient from it."""
     partition: Literal["sample", "feature"] = "sample"
     """How several workers would divide it. It has no effect on one worker."""
 
@@ -80,6 +84,11 @@ class Layer(Spec):
 
     def misfit(self, message: str, field: str | None = None) -> InputError:
         return self.fault("shape-mismatch", message, field)
+
+    def listing(self, shapes: Sequence[Shape]) -> str:
+        """Its inputs with these shapes, for a message."""
+        named = zip(self.inputs, shapes, strict=False)
+        return " and ".join(f"{name} ({shape_text(shape)})" for name, shape in named)
 
     def pictures(self, shape: Shape) -> tuple[int, int, int, int]:
         """An input as batch, channels, height and width."""

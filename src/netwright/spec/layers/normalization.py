@@ -6,7 +6,7 @@ from pydantic import field_validator
 
 from netwright.spec.layers.base import Layer
 from netwright.spec.params import Slot, constant
-from netwright.spec.types import Count, Fraction, Positive, Shape, shape_text
+from netwright.spec.types import Count, Fraction, NonNegative, Shape, shape_text
 
 
 class Channelwise(Layer):
@@ -27,18 +27,51 @@ class BatchNorm(Channelwise):
 
     kind = "batch_norm"
 
-    epsilon: Positive = 1e-5
+    epsilon: NonNegative = 1e-5
     momentum: Fraction = 0.1
     """The share of each new batch in the stored statistics."""
+    affine: bool = True
+    """False leaves out `weight` and `bias`."""
+    summed: bool = False
+    """Store weighted sums, all starting at 0: each batch multiplies `mean`, `variance` and `count`
+    by 1 - momentum, and adds its own and 1. The statistics are the sums over `count`."""
 
     def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
         channels = inputs[0][1:2]
-        return {
-            "weight": constant(channels, 1),
-            "bias": constant(channels, 0),
+        slots = {"weight": constant(channels, 1), "bias": constant(channels, 0)}
+        statistics = {
             "mean": constant(channels, 0, learned=False),
-            "variance": constant(channels, 1, learned=False),
+            "variance": constant(channels, 0 if self.summed else 1, learned=False),
         }
+        count = {"count": constant((1,), 0, learned=False)} if self.summed else {}
+        return (slots if self.affine else {}) | statistics | count
+
+
+class Standardize(Channelwise):
+    """`(x - mean) / (deviation + epsilon)`, over each channel of each sample."""
+
+    kind = "standardize"
+
+    across_channels: bool = False
+    """Over each sample as a whole."""
+    divide: bool = True
+    """False only subtracts the mean."""
+    epsilon: NonNegative = 1e-9
+
+
+class L2Norm(Channelwise):
+    """`weight * x / sqrt(Σ x² + epsilon)`, summed over the channels. `weight` starts at 1."""
+
+    kind = "l2_norm"
+
+    across_space: bool = False
+    """Sum over the whole sample."""
+    shared: bool = False
+    """One weight for all channels."""
+    epsilon: NonNegative = 1e-10
+
+    def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
+        return {"weight": constant(() if self.shared else inputs[0][1:2], 1)}
 
 
 class Lrn(Channelwise):
@@ -54,6 +87,11 @@ class Lrn(Channelwise):
     alpha: float = 1e-4
     beta: float = 0.75
     k: float = 1.0
+    within_channel: bool = False
+    """Sum over `size` x `size` pixels of the same channel, and divide `alpha` by their number."""
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        return [self.pictures(inputs[0])] if self.within_channel else super().shapes(inputs)
 
     @field_validator("size")
     @classmethod

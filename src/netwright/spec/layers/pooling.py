@@ -1,8 +1,12 @@
 """Pooling."""
 
+import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Annotated, Literal
 
+from pydantic import Field
+
+from netwright.spec.document import Section
 from netwright.spec.layers.base import Layer
 from netwright.spec.types import Count, Natural, Pair, Shape, shape_text
 
@@ -19,6 +23,8 @@ class Pool(Layer):
     """On each side."""
     rounding: Literal["floor", "ceil"] = "floor"
     """`ceil` adds a last window that overhangs the edge, if it starts inside the picture."""
+    refuse_outside: bool = False
+    """Refuse an input for which that window would start outside, instead of dropping it."""
 
     @property
     def step(self) -> tuple[int, int]:
@@ -35,19 +41,39 @@ class Pool(Layer):
             if pad >= extent and not self.allows_empty_windows:
                 message = f"with a pad of {pad}, its {kernel} kernel has windows of padding alone"
                 raise self.misfit(message, "pad")
-            if (room := length + 2 * pad - extent) < 0:
-                message = f"its {kernel} kernel is larger than its input of {shape_text(inputs[0])}"
-                raise self.misfit(message, "kernel")
-            count = room // step + 1
-            overhangs = self.rounding == "ceil" and room % step > 0 and count * step < length + pad
-            windows.append(count + overhangs)
+            room = length + 2 * pad - extent
+            count, overhangs = room // step + 1, self.rounding == "ceil" and room % step > 0
+            starts_inside = count * step < length + pad
+            if overhangs and self.refuse_outside and not starts_inside:
+                message = f"in {shape_text(inputs[0])} its last window would lie wholly outside"
+                fix = "change the input's size, or the stride"
+                raise self.fault("shape-mismatch", message, "stride", fix=fix)
+            windows.append(count + (overhangs and starts_inside))
+        if min(windows) < 1:
+            message = f"its {kernel} kernel is larger than its input of {shape_text(inputs[0])}"
+            raise self.misfit(message, "kernel")
         return [(batch, channels, *windows)]
 
 
 class MaxPool(Pool):
-    """The largest value of each window. Padding never wins; of equal values the first does."""
+    """The largest value of each window. Padding never wins; of equal values the first does.
+
+    A second output holds each winner's place, `row * width + column`.
+    """
 
     kind = "max_pool"
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        return super().shapes(inputs) * min(len(self.output_names), 2)
+
+
+class StochasticPool(Pool):
+    """For values from 0 up: in training one of each window, drawn in proportion to its size.
+
+    In the other phases it is the mean under those weights, `Σ x² / Σ x`.
+    """
+
+    kind = "stochastic_pool"
 
 
 class AvgPool(Pool):
@@ -73,3 +99,33 @@ class GlobalPool(Layer):
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         return [(*self.pictures(inputs[0])[:2], 1, 1)]
+
+
+class PyramidPool(Layer):
+    """Pooling into 1, 2x2, 4x4, ... bins, joined as one row per sample (He et al., 2014).
+
+    With a single level, the result keeps its four axes.
+    """
+
+    kind = "pyramid_pool"
+    shorthand = "levels"
+
+    levels: Annotated[int, Field(gt=0, le=16)]
+    mode: Literal["avg", "max"] = "max"
+
+    def pools(self, shape: Sequence[int]) -> list[Pool]:
+        cls = MaxPool if self.mode == "max" else AvgPool
+        pools: list[Pool] = []
+        for bins in (2**level for level in range(self.levels)):
+            kernel = [math.ceil(length / bins) for length in shape[2:]]
+            pad = [
+                (k * bins - length + 1) // 2 for k, length in zip(kernel, shape[2:], strict=True)
+            ]
+            fields = Section(self.at(), name=self.name, kernel=kernel, pad=pad, rounding="ceil")
+            pools.append(cls.model_validate(fields))
+        return pools
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        levels = [pool.shapes(inputs)[0] for pool in self.pools(self.pictures(inputs[0]))]
+        values = sum(math.prod(level[1:]) for level in levels)
+        return levels if self.levels == 1 else [(inputs[0][0], values)]

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from netwright.spec.layers.base import Layer
+from netwright.spec.params import Init
 from netwright.spec.types import Count, Pair, Shape, shape_text
 
 
@@ -48,6 +49,20 @@ class Noise(Layer):
 
     shape: Annotated[tuple[Count, ...], Field(min_length=1)]
     """The batch size first."""
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        return [self.shape]
+
+
+class Fill(Layer):
+    """Values from an initialiser, drawn anew on each pass. It has no input."""
+
+    kind = "fill"
+    arity = (0, 0)
+
+    shape: tuple[Count, ...]
+    init: Init = Field(default_factory=lambda: Init(value=0))
+    """By default, zeros."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         return [self.shape]

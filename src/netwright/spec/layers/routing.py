@@ -2,38 +2,39 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Literal
 
 from netwright.spec.layers.base import Layer
-from netwright.spec.types import Shape, shape_text
+from netwright.spec.types import Count, Many, Shape, shape_text
 
 
 class Identity(Layer):
-    """Its input, under another name."""
+    """Its input, under another name, or under several."""
 
     kind = "identity"
 
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        return [inputs[0]] * len(self.output_names)
 
-class Flatten(Layer):
-    """Each sample as one row, in channel, row, column order."""
 
-    kind = "flatten"
+class Terminal(Layer):
+    """A layer without outputs."""
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return ()
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        return [self.samples(inputs[0])]
+        return []
 
 
-class Add(Layer):
-    """The sum of inputs of one shape."""
+class Discard(Terminal):
+    """Reads its inputs, so that they are not among the net's outputs."""
 
-    kind = "add"
+    kind = "discard"
     shorthand = "from"
-    arity = (2, math.inf)
-
-    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        if len(set(inputs)) > 1:
-            raise self.misfit(f"it cannot add {_listing(self, inputs)}", "from")
-        return [inputs[0]]
+    arity = (1, math.inf)
 
 
 class Concat(Layer):
@@ -48,26 +49,48 @@ class Concat(Layer):
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         first, axis = inputs[0], self.axis_of(inputs[0], self.axis)
         if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in inputs}) > 1:
-            raise self.misfit(f"it cannot join {_listing(self, inputs)} on axis {axis}", "from")
+            raise self.misfit(f"it cannot join {self.listing(inputs)} on axis {axis}", "from")
         return [(*first[:axis], sum(shape[axis] for shape in inputs), *first[axis + 1 :])]
 
 
 class Slice(Layer):
-    """Equal parts of its input along one axis, one for each name in `outputs`."""
+    """Parts of its input along one axis, one for each name in `outputs`."""
 
     kind = "slice"
 
     axis: int = 1
+    points: Many[Count] = ()
+    """Where each part but the first starts. By default, the parts are equal."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         shape, parts = inputs[0], len(self.output_names)
         axis = self.axis_of(shape, self.axis)
-        if shape[axis] % parts:
-            raise self.misfit(f"axis {axis} of {shape_text(shape)} has no {parts} equal parts")
-        return [(*shape[:axis], shape[axis] // parts, *shape[axis + 1 :])] * parts
+        ends = [0, *self.points, shape[axis]]
+        sizes = (
+            [b - a for a, b in pairwise(ends)] if self.points else [shape[axis] // parts] * parts
+        )
+        if min(sizes) < 1 or sum(sizes) != shape[axis]:
+            wanted = f"cuts at {list(self.points)}" if self.points else f"{parts} equal parts"
+            raise self.misfit(f"axis {axis} of {shape_text(shape)} allows no {wanted}", "points")
+        return [(*shape[:axis], size, *shape[axis + 1 :]) for size in sizes]
 
 
-class Write(Layer):
+class Gather(Layer):
+    """The samples of the first input that the second names by their indices."""
+
+    kind = "gather"
+    shorthand = "from"
+    arity = (2, 2)
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        if not inputs[0] or len(inputs[1]) != 1:
+            raise self.misfit(
+                f"it needs a batch and a list, but gets {self.listing(inputs)}", "from"
+            )
+        return [(*inputs[1], *inputs[0][1:])]
+
+
+class Write(Terminal):
     """Writes each sample of its input to a file, with its label if that is a second input.
 
     It runs in training and testing, not in `predict`. A run's first batch replaces the file.
@@ -78,18 +101,10 @@ class Write(Layer):
     arity = (1, 2)
 
     path: str
-    format: Literal["csv", "kvfile"] = "csv"
-
-    @property
-    def output_names(self) -> tuple[str, ...]:
-        return ()
+    format: Literal["csv", "kvfile", "hdf5"] = "csv"
+    """`hdf5` has the datasets `data` and `label`."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         if len({self.samples(shape)[0] for shape in inputs}) > 1:
-            raise self.misfit(f"it cannot pair {_listing(self, inputs)}", "from")
+            raise self.misfit(f"it cannot pair {self.listing(inputs)}", "from")
         return []
-
-
-def _listing(layer: Layer, shapes: Sequence[Shape]) -> str:
-    named = zip(layer.inputs, shapes, strict=True)
-    return " and ".join(f"{name} ({shape_text(shape)})" for name, shape in named)

@@ -1,10 +1,16 @@
-"""Losses, accuracy and ranking."""
+"""Losses and accuracy."""
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 from netwright.spec.layers.base import Layer
-from netwright.spec.types import Count, Fraction, Positive, Shape, shape_text
+from netwright.spec.types import Count, Fraction, NonNegative, Positive, Shape, shape_text
+
+FLOAT32_CEILING = 87.336544
+"""-log of the smallest normal float32, at which Caffe and SINGA floor a probability."""
+
+Divisor = Literal["counted", "all", "batch", "none"]
 
 
 class Score(Layer):
@@ -14,13 +20,24 @@ class Score(Layer):
 
 
 class ClassScore(Score):
-    """A score of class scores, all values of a sample, against one label per sample."""
+    """A score of class scores against labels."""
+
+    axis: int | None = None
+    """That of the classes, for a label at each place along the others, as in segmentation. By
+    default all values of a sample are classes."""
+    ignore_label: int | None = None
+    """Places with this label do not count."""
+
+    def class_count(self, scores: Shape) -> int:
+        if self.axis is None:
+            return self.samples(scores)[1]
+        return scores[self.axis_of(scores, self.axis)]
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        scores, labels = inputs
-        if math.prod(labels) != self.samples(scores)[0]:
+        scores, labels = inputs[:2]
+        if math.prod(labels) != (wanted := math.prod(scores) // self.class_count(scores)):
             given = f"scores of {shape_text(scores)} and labels of {shape_text(labels)}"
-            raise self.misfit(f"it needs one label per sample, but gets {given}", "from")
+            raise self.misfit(f"it needs {wanted} labels, but gets {given}", "from")
         return [()]
 
 
@@ -34,7 +51,13 @@ class Loss(Score):
         return True
 
 
-class CrossEntropy(Loss, ClassScore):
+class ClassLoss(Loss, ClassScore):
+    divisor: Divisor = "counted"
+    """What the sum is divided by: the labels that count, all labels, the places before the class
+    axis, or 1."""
+
+
+class CrossEntropy(ClassLoss):
     """The mean of `-log softmax(scores)[label]`. It reads the layer before and `label`."""
 
     kind = "cross_entropy"
@@ -42,30 +65,100 @@ class CrossEntropy(Loss, ClassScore):
     label_smoothing: Fraction = 0.0
     """The share of the target that is spread evenly over all classes."""
     ceiling: Positive | None = None
-    """The most that one sample adds to the reported loss. Its gradient is not limited."""
+    """The most that one label adds to the reported loss. Its gradient is not limited."""
 
 
-class SquaredError(Loss):
-    """`sum((x - target)²) / batch`. The two inputs need only hold equally many values."""
+class LogLoss(ClassLoss):
+    """The mean of `-log max(p[label], 1e-20)`, for scores that are probabilities already."""
 
-    kind = "squared_error"
+    kind = "log_loss"
+
+
+class Infogain(ClassLoss):
+    """The mean of `-Σ gains[label, c] * log softmax(scores)[c]`."""
+
+    kind = "infogain"
+    arity = (2, 3)
+
+    gains: tuple[float, ...] = ()
+    """Classes x classes, row by row; or a third input holds them."""
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        given = math.prod(inputs[2]) if len(inputs) > 2 else len(self.gains)
+        if given != (classes := self.class_count(inputs[0])) ** 2:
+            raise self.misfit(f"it needs {classes}x{classes} gains, but has {given}", "gains")
+        return super().shapes(inputs)
+
+
+class Hinge(ClassLoss):
+    """The mean of `Σ max(0, 1 - t * score)`, with `t` 1 for the label and -1 for other classes."""
+
+    kind = "hinge"
+
+    squared: bool = False
+    """Square each term."""
+
+
+class Comparison(Loss):
+    """A loss on two inputs that need only hold equally many values."""
+
     shorthand = "from"
-
-    target_gradient: bool = True
-    """Whether the second input gets a gradient too."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         self.samples(inputs[0])
         if math.prod(inputs[0]) != math.prod(inputs[1]):
-            given = " with ".join(map(shape_text, inputs))
-            raise self.misfit(f"it cannot compare {given}", "from")
+            raise self.misfit(f"it cannot compare {self.listing(inputs)}", "from")
         return [()]
 
 
-class Accuracy(ClassScore):
-    """The share of samples whose label is among the `top` best scores.
+class SquaredError(Comparison):
+    """`factor * sum((x - target)²) / batch`."""
 
-    Of equal scores the higher class ranks first, and a sample with a NaN is wrong. Tests report
+    kind = "squared_error"
+
+    factor: float = 1.0
+    target_gradient: bool = True
+    """Whether the second input gets a gradient too."""
+
+
+class BinaryCrossEntropy(Comparison):
+    """The cross-entropy of `sigmoid(x)` against targets from 0 to 1."""
+
+    kind = "binary_cross_entropy"
+
+    ignore_label: int | None = None
+    """Targets of this value do not count."""
+    divisor: Divisor = "counted"
+    """What the sum is divided by: the targets that count, all targets, the batch size, or 1."""
+
+
+class Contrastive(Comparison):
+    """For two inputs at a distance `d`, the mean of `d² / 2` or of `max(margin - d, 0)² / 2`.
+
+    A third input says which: it is 0 for pairs that differ (Hadsell et al., 2006).
+    """
+
+    kind = "contrastive"
+    arity = (3, 3)
+
+    margin: float = 1.0
+    squared_distance: bool = False
+    """Pairs that differ give `max(margin - d², 0) / 2`."""
+    epsilon: NonNegative = 1e-4
+    """The gradient of a pair that differs divides by `d + epsilon`."""
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        if math.prod(inputs[2]) != self.samples(inputs[0])[0]:
+            raise self.misfit(
+                f"it needs one label per pair, but gets {self.listing(inputs)}", "from"
+            )
+        return super().shapes(inputs)
+
+
+class Accuracy(ClassScore):
+    """The share of labels that are among the `top` best scores. A second output has it per class.
+
+    Of equal scores the higher class ranks first, and scores with a NaN are wrong. Tests report
     top-1 accuracy without this layer.
     """
 
@@ -74,17 +167,5 @@ class Accuracy(ClassScore):
 
     top: Count = 1
 
-
-class TopClasses(Layer):
-    """The indices of each sample's `top` best scores, best first; of equals, the higher first."""
-
-    kind = "top_classes"
-    shorthand = "top"
-
-    top: Count = 1
-
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        batch, classes = self.samples(inputs[0])
-        if self.top > classes:
-            raise self.misfit(f"it cannot rank the best {self.top} of {classes} classes", "top")
-        return [(batch, self.top)]
+        return [*super().shapes(inputs), (self.class_count(inputs[0]),)][: len(self.output_names)]

@@ -1,0 +1,77 @@
+"""Filling in what a job leaves to its data: the shape of the records and the class names."""
+
+from pathlib import Path
+
+from netwright.data import datasets
+from netwright.data.sources import format_of, open_store
+from netwright.data.statistics import read_values
+from netwright.formats.files import exists
+from netwright.formats.paths import DATASET_PREFIX
+from netwright.spec.document import validate
+from netwright.spec.feed import Feed
+from netwright.spec.findings import note, refusal
+from netwright.spec.job import Job
+from netwright.spec.types import Shape
+
+
+def with_facts_of_data(job: Job) -> Job:
+    """As far as the stores exist. Pictures that are resized all get the training data's shape."""
+    classes = job.classes or _classes(job)
+    resized = {feed.name: feed.shape for feed in job.feeds("train") if feed.shape is not None}
+
+    def shaped(feed: Feed) -> Feed:
+        if feed.shape is not None or not _exists(feed):
+            return feed
+        if feed.resize == "none" or feed.name not in resized:
+            resized[feed.name] = open_store(feed, classes, job.path_map).shape
+        return _with_shape(feed, resized[feed.name])
+
+    return job.with_feeds(shaped).but(classes=classes)
+
+
+def with_every_shape(job: Job) -> Job:
+    """A feed whose store is absent takes the shape of its twin in another phase, or of its mean."""
+    feeds = [*job.data.test, *job.data.val, *job.data.train]
+    known = {feed.name: feed.shape for feed in feeds if feed.shape is not None}
+
+    def shaped(feed: Feed) -> Feed:
+        if feed.shape is not None:
+            return feed
+        if feed.name not in known:
+            known[feed.name] = _implied_shape(feed)
+        shape = known[feed.name]
+        if feed.crop and len(shape) == 3:
+            shape = shape[0], *map(max, shape[1:], feed.crop)
+        return _with_shape(feed, shape)
+
+    return job.with_feeds(shaped)
+
+
+def _classes(job: Job) -> tuple[str, ...]:
+    for feed in job.feeds("train")[:1]:
+        if feed.source.startswith(DATASET_PREFIX):
+            return datasets.classes_of(feed)
+        if _exists(feed) and format_of(feed) in ("folder", "list"):
+            return open_store(feed, (), job.path_map).classes
+    return ()
+
+
+def _exists(feed: Feed) -> bool:
+    return feed.source.startswith(DATASET_PREFIX) or exists(Path(feed.source))
+
+
+def _implied_shape(feed: Feed) -> Shape:
+    if isinstance(feed.mean, str) and exists(Path(feed.mean)):
+        return read_values(Path(feed.mean)).shape
+    if not feed.crop:
+        message = f"{feed.source} does not exist, and nothing else gives the shape of '{feed.name}'"
+        fix = f"point to it with --map OLD=NEW, or give --shape {feed.name}=NxCxHxW"
+        raise refusal("missing-shape", message, feed.at("source"), fix=fix)
+    if not feed.channels:
+        message = f"{feed.source} does not exist, so its pictures are taken to have 3 channels"
+        note("missing-shape", message, feed.at("source"))
+    return feed.channels or 3, *feed.crop
+
+
+def _with_shape(feed: Feed, shape: Shape) -> Feed:
+    return validate(Feed, feed.but(shape=shape).document())

@@ -1,0 +1,68 @@
+"""Arithmetic on several inputs, and along axes."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from netwright.engine.call import Call
+from netwright.engine.ops.registry import op
+from netwright.spec.layers.arithmetic import (
+    Add,
+    Broadcasting,
+    Maximum,
+    Product,
+    Reduce,
+    Scale,
+    Shift,
+)
+
+
+@op(Add)
+def add(layer: Add, call: Call, *terms: Tensor) -> Tensor:
+    if layer.factors:
+        terms = tuple(factor * x for factor, x in zip(layer.factors, terms, strict=True))
+    return functools.reduce(torch.add, terms)
+
+
+@op(Product)
+def product(layer: Product, call: Call, *factors: Tensor) -> Tensor:
+    return functools.reduce(torch.mul, factors)
+
+
+@op(Maximum)
+def maximum(layer: Maximum, call: Call, first: Tensor, best: Tensor, *others: Tensor) -> Tensor:
+    for x in (first, *others):
+        best = torch.where((x > best) | x.isnan(), x, best)
+    return best
+
+
+@op(Scale)
+def scale(
+    layer: Scale,
+    call: Call,
+    x: Tensor,
+    *given: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    factor = _aligned(layer, x, given[0] if weight is None else weight)
+    return x * factor if bias is None else torch.addcmul(_aligned(layer, x, bias), x, factor)
+
+
+@op(Shift)
+def shift(
+    layer: Shift, call: Call, x: Tensor, *given: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    return x + _aligned(layer, x, given[0] if bias is None else bias)
+
+
+def _aligned(layer: Broadcasting, x: Tensor, operand: Tensor) -> Tensor:
+    return operand.reshape((*operand.shape, *[1] * layer.trailing(x.ndim, operand.ndim)))
+
+
+@op(Reduce)
+def reduce(layer: Reduce, call: Call, x: Tensor) -> Tensor:
+    terms = x.abs() if layer.mode == "abs_sum" else x.square() if layer.mode == "square_sum" else x
+    rows = terms.flatten(layer.axis)
+    return layer.factor * (rows.mean(-1) if layer.mode == "mean" else rows.sum(-1))

@@ -1,0 +1,69 @@
+"""Detection."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from netwright.engine.call import Call
+from netwright.engine.ops.registry import op
+from netwright.kernels.suppression import suppress
+from netwright.spec.layers.detection import ROW, Detections, PriorBoxes
+from netwright.spec.types import Array
+
+
+@op(PriorBoxes)
+def prior_boxes(layer: PriorBoxes, call: Call, cells: Tensor, picture: Tensor) -> Tensor:
+    (rows, columns), (height, width) = cells.shape[2:], layer.picture or picture.shape[2:]
+    down, across = layer.step or (height / rows, width / columns)
+    grid = np.meshgrid(np.arange(columns), np.arange(rows))
+    centres = (np.stack(grid, -1)[:, :, None] + layer.offset) * (across, down)
+    halves = np.array(layer.sizes()) / 2
+    corners = np.concatenate([centres - halves, centres + halves], -1) / ((width, height) * 2)
+    corners = corners.clip(0, 1) if layer.clip else corners
+    both = np.stack([corners, np.broadcast_to(layer.variances, corners.shape)])
+    return torch.from_numpy(both.reshape(1, 2, -1)).to(call.device, call.dtype)
+
+
+@op(Detections)
+def detections(
+    layer: Detections, call: Call, offsets: Tensor, scores: Tensor, priors: Tensor
+) -> Tensor:
+    boxes = decoded(layer, offsets.detach(), priors.detach())
+    if call.device.type == "meta":
+        return boxes.new_empty(1, 1, 1, ROW)
+    by_class = scores.detach().reshape(len(scores), -1, layer.classes)
+    pictures = enumerate(zip(boxes.cpu().numpy(), by_class.cpu().numpy(), strict=True))
+    rows = np.concatenate([_rows(layer, number, *picture) for number, picture in pictures])
+    if not len(rows):
+        rows = np.full((len(scores), ROW), -1.0)
+        rows[:, 0] = range(len(scores))
+    return torch.from_numpy(rows[None, None]).to(call.device, call.dtype)
+
+
+def decoded(layer: Detections, offsets: Tensor, priors: Tensor) -> Tensor:
+    """Pictures x priors x sets of offsets x 4."""
+    corners, variances = priors.reshape(2, -1, 1, 4)
+    moves = offsets.reshape(len(offsets), len(corners), -1, 4)
+    moves = moves * variances if layer.use_variances else moves
+    sizes = corners[..., 2:] - corners[..., :2]
+    if layer.coding == "centre_size":
+        centres = (corners[..., :2] + corners[..., 2:]) / 2 + moves[..., :2] * sizes
+        halves = sizes * moves[..., 2:].exp() / 2
+        boxes = torch.cat([centres - halves, centres + halves], -1)
+    else:
+        boxes = corners + (moves if layer.coding == "corner" else moves * sizes.tile(2))
+    return boxes.clamp(0, 1) if layer.clip else boxes
+
+
+def _rows(layer: Detections, picture: int, boxes: Array, scores: Array) -> Array:
+    found, least = [np.empty((0, ROW))], -np.inf if layer.threshold is None else layer.threshold
+    for label, own in enumerate(scores.T):
+        if label != layer.background:
+            above = np.flatnonzero(own > least)
+            best = above[np.argsort(-own[above], kind="stable")][: layer.candidates]
+            corners = boxes[best, 0 if layer.shared_boxes else label]
+            kept = suppress(corners, layer.overlap, layer.tightening)
+            numbers = np.tile((picture, label), (len(kept), 1))
+            found.append(np.column_stack([numbers, own[best[kept]], corners[kept]]))
+    rows = np.concatenate(found)
+    return rows[np.sort(np.argsort(-rows[:, 2], kind="stable")[: layer.keep])]

@@ -1,0 +1,62 @@
+"""Reshaping and resizing."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from netwright.engine.call import Call
+from netwright.engine.ops.registry import op
+from netwright.spec.layers.reshaping import (
+    CropLike,
+    Flatten,
+    Permute,
+    Reshape,
+    Resize,
+    Shuffle,
+    Tile,
+    Upsample,
+)
+
+
+@op(Flatten)
+@op(Reshape)
+def reshape(layer: Flatten | Reshape, call: Call, x: Tensor) -> Tensor:
+    return x.reshape(layer.shapes([tuple(x.shape)])[0])
+
+
+@op(Permute)
+def permute(layer: Permute, call: Call, x: Tensor) -> Tensor:
+    return x.permute(layer.full_order(x.ndim))
+
+
+@op(Tile)
+def tile(layer: Tile, call: Call, x: Tensor) -> Tensor:
+    return torch.cat([x] * layer.times, layer.axis)
+
+
+@op(Shuffle)
+def shuffle(layer: Shuffle, call: Call, x: Tensor) -> Tensor:
+    # With the channels last, which is how the tuned engine keeps them.
+    groups = x.movedim(1, -1).reshape(len(x), *x.shape[2:], layer.groups, -1)
+    return groups.mT.flatten(-2).movedim(-1, 1)
+
+
+@op(CropLike)
+def crop_like(layer: CropLike, call: Call, x: Tensor, like: Tensor) -> Tensor:
+    for axis, start in enumerate(layer.offsets(x.ndim), layer.axis % x.ndim):
+        x = x.narrow(axis, start, like.shape[axis])
+    return x
+
+
+@op(Upsample)
+def upsample(layer: Upsample, call: Call, x: Tensor) -> Tensor:
+    pixels = x.movedim(1, -1).repeat_interleave(layer.factor, 2)
+    return pixels.repeat_interleave(layer.factor, 1).movedim(-1, 1)
+
+
+@op(Resize)
+def resize(layer: Resize, call: Call, x: Tensor, *like: Tensor) -> Tensor:
+    size, (start, end) = layer.shapes([tuple(each.shape) for each in (x, *like)])[0][2:], layer.trim
+    kept = x[:, :, start : x.shape[2] - end, start : x.shape[3] - end]
+    y: Tensor = F.interpolate(kept, size, mode="bilinear", align_corners=True)
+    return y

@@ -1,0 +1,55 @@
+"""Blobs, Caffe's tensors, as arrays. A `.binaryproto` file is one of them."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from netwright.formats.caffe.wire import Blob, Unpacked
+from netwright.formats.files import damaged, read_bytes
+from netwright.formats.protowire import pack_floats, unpack_floats
+from netwright.spec.types import Array
+
+_OLD_AXES = ("num", "channels", "height", "width")
+
+
+def as_array(blob: Any) -> Array:
+    """Raises ValueError if the values do not fill the shape."""
+    is_old = any(blob.HasField(axis) for axis in _OLD_AXES)
+    shape = [getattr(blob, axis) for axis in _OLD_AXES] if is_old else list(blob.shape.dim)
+    if blob.double_data:
+        values = np.frombuffer(b"".join(blob.double_data), "<f8")
+    elif blob.data:
+        values = unpack_floats(blob.data)
+    else:  # written one by one, which the packed fields do not take
+        single = Unpacked.FromString(blob.SerializeToString())
+        values = np.array(single.double_data or single.data)
+    if min(shape, default=0) < 0:
+        raise ValueError
+    return values.astype(np.float32, copy=False).reshape(shape)
+
+
+def fields_of(array: Array, *, old: bool = False) -> dict[str, Any]:
+    """The old shape has four axes, padded with ones on the left."""
+    if old and array.ndim <= 4:
+        shape: dict[str, Any] = dict(zip(_OLD_AXES, (1, 1, 1, 1, *array.shape)[-4:], strict=True))
+    else:
+        shape = {"shape": {"dim": array.shape}}
+    return shape | {"data": pack_floats(array)}
+
+
+def recognises(start: bytes) -> bool:
+    """By its first field: the old shape's `num` of 1, the values, or the new shape."""
+    return start.startswith((b"\x08\x01", b"\x2a", b"\x3a"))
+
+
+def read_file(path: Path) -> Array:
+    try:
+        return as_array(Blob.FromString(read_bytes(path)))
+    except (DecodeError, ValueError):
+        raise damaged(path, "a binaryproto", "it is cut short, or of another format") from None
+
+
+def file_bytes(array: Array) -> bytes:
+    return bytes(Blob(**fields_of(array, old=True)).SerializeToString())

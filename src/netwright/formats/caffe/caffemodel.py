@@ -1,0 +1,113 @@
+"""Caffe's weights: blobs by layer name and position, as a protocol buffer or in HDF5."""
+
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from netwright.formats import hdf5, protowire
+from netwright.formats.caffe import blobs
+from netwright.formats.caffe.wire import Net
+from netwright.formats.files import damaged, read_bytes, replacing
+from netwright.formats.stored import Layout, Stored
+from netwright.spec.findings import Faults
+from netwright.spec.layers.normalization import BatchNorm
+from netwright.spec.types import Array, Arrays
+
+Blobs = dict[str, list[Array]]
+_EXPECTED = "a caffemodel"
+
+
+def recognises(start: bytes) -> bool:
+    """By its first field: the net's name, a V1 layer or a layer."""
+    return start.startswith((b"\x0a", b"\x12", b"\xa2\x06", hdf5.MAGIC))
+
+
+def read(path: Path, layout: Layout) -> Stored:
+    by_layer = _read_hdf5(path) if hdf5.recognises(path) else _read_message(path)
+    stored, faults = Stored(), Faults()
+    for name, arrays in by_layer.items():
+        if (node := layout.nodes.get(name)) is None:
+            stored.unused |= {f"{name}[{i}]": array.shape for i, array in enumerate(arrays)}
+        elif len(arrays) == len(node.params):
+            stored.arrays.update(zip(node.params.values(), arrays, strict=True))
+            for role, array in zip(node.params, arrays, strict=True):
+                if node.layer.settings_for(list(node.slots))[role].reshape:
+                    shape = layout.parameters[node.params[role]].shape
+                    stored.arrays[node.params[role]] = (
+                        array.reshape(shape) if array.size == np.prod(shape) else array
+                    )
+        else:
+            message = f"it has {len(node.params)} tensor(s), but {path} holds {len(arrays)} for it"
+            faults.add(node.layer.fault("weights-mismatch", message))
+    faults.raise_any()
+    return stored
+
+
+def write(
+    path: Path, arrays: Arrays, layout: Layout, form: Literal["current", "v1", "hdf5"] = "current"
+) -> None:
+    """Names and blobs are all that Caffe and OpenCV take from such a file."""
+    by_layer: Blobs = {}
+    for name, node in layout.nodes.items():
+        # Only PSPNet's fork has a batch norm with a gain, and it stores 1 x C x 1 x 1.
+        is_wide = isinstance(node.layer, BatchNorm) and node.layer.affine
+        shapes = [(1, -1, 1, 1) if is_wide else slot.shape for slot in node.slots.values()]
+        by_layer[name] = [
+            arrays[n].reshape(s) for n, s in zip(node.params.values(), shapes, strict=True)
+        ]
+
+    if form == "hdf5":
+        datasets = {f"data/{n}/{i}": x for n, own in by_layer.items() for i, x in enumerate(own)}
+        hdf5.write(path, datasets)
+        return
+    net = Net(name=b"")  # so that it is never an empty file
+    for name, own in by_layer.items():
+        layers, is_v1 = net.layers if form == "v1" else net.layer, form == "v1"
+        layers.add(name=name.encode(), blobs=[blobs.fields_of(x, old=is_v1) for x in own])
+    with replacing(path) as partial:
+        partial.write_bytes(net.SerializeToString())
+
+
+def _read_message(path: Path) -> Blobs:
+    data = read_bytes(path)
+    try:
+        net = Net.FromString(data)
+    except DecodeError:
+        raise damaged(path, _EXPECTED, _damage(data)) from None
+    by_layer: Blobs = {}
+    for layer in [*net.layer, *(v1.layer if v1.HasField("layer") else v1 for v1 in net.layers)]:
+        name = layer.name.decode(errors="replace")
+        try:
+            by_layer |= {name: list(map(blobs.as_array, layer.blobs))} if layer.blobs else {}
+        except ValueError:
+            raise damaged(
+                path, _EXPECTED, f"the values of layer {name} do not fill their shape"
+            ) from None
+    return by_layer
+
+
+def _damage(data: bytes) -> str:
+    """Where a file that does not parse runs out, if that is what is wrong with it."""
+    for number, start, stop in protowire.spans(data):
+        if stop > len(data) and number in (2, 100):
+            layer, wanted = data[start:], 1 if number == 100 else 4
+            names = [layer[a:b] for field, a, b in protowire.spans(layer) if field == wanted]
+            where = f"layer {names[0].decode(errors='replace')}" if names else "a layer"
+            return (
+                f"it has {len(data):,} bytes, and is cut short in {where}, which ends at {stop:,}"
+            )
+    return "it is damaged, or of another format"
+
+
+def _read_hdf5(path: Path) -> Blobs:
+    """The datasets are `data/<layer>/<position>`, and a layer's name may hold slashes."""
+    found: dict[str, dict[int, Array]] = {}
+    for key, array in hdf5.read(path).items():
+        name, _, position = key.removeprefix("data/").rpartition("/")
+        if key.startswith("data/") and position.isdecimal():
+            found.setdefault(name, {})[int(position)] = array
+    if not found:
+        raise damaged(path, _EXPECTED, "it has no datasets below /data")
+    return {name: [own[i] for i in sorted(own)] for name, own in found.items()}

@@ -1,0 +1,71 @@
+"""Fillers, multipliers and shared blobs, as the settings of a layer's tensors."""
+
+import math
+from collections.abc import Mapping
+
+from netwright.formats.protoschema import Message
+from netwright.spec.document import Section
+from netwright.spec.findings import refusal, suggestion
+
+_FANS = {"FAN_IN": "columns", "FAN_OUT": "out", "AVERAGE": "average"}
+_FILLERS = ("constant", "uniform", "gaussian", "xavier", "msra", "positive_unitball", "bilinear")
+_MULTIPLIERS = {"lr_mult": "lr_scale", "decay_mult": "decay_scale"}
+
+
+def translate_filler(filler: Message) -> Section:
+    init, fan = Section(filler.place), _FANS[filler["variance_norm"]]
+    match filler["type"]:
+        case "constant":
+            filler.into(init, value="value")
+        case "uniform":
+            filler.into(init, type="type", low="min", high="max")
+        case "gaussian":
+            filler.into(init, mean="mean", std="std")
+            init.update(type="normal", sparse=filler["sparse"] if filler["sparse"] >= 0 else None)
+        case "xavier":
+            init.update(type="uniform", value=math.sqrt(3), fan=fan)
+        case "msra":
+            init.update(type="normal", value=math.sqrt(2), fan=fan)
+        case "positive_unitball":
+            init["type"] = "unit_rows"
+        case "bilinear":
+            init["type"] = "bilinear"
+        case other:
+            fix = suggestion(other, _FILLERS)
+            raise refusal("bad-value", f"'{other}' is no filler", filler.at("type"), fix=fix)
+    return init
+
+
+class Sharing:
+    """Blobs with one `param` name are one tensor, which belongs to the first layer to name it."""
+
+    def __init__(self) -> None:
+        self._owners: dict[str, tuple[str, Section, dict[str, float]]] = {}
+
+    def settings(self, conf: Message, name: str, fillers: Mapping[str, Message | None]) -> Section:
+        """`fillers` has the layer's learned blobs in order; None leaves one its usual start."""
+        params, given = Section(conf.at("param")), conf["param"]
+        for position, (role, filler) in enumerate(fillers.items()):
+            param = given[position] if position < len(given) else None
+            params[role] = own = Section(param.place if param else conf.place, decay_scale=1)
+            if filler:
+                own["init"] = translate_filler(filler)
+            if param:
+                param.into(own, lr_scale="lr_mult", decay_scale="decay_mult")
+            if param and param["name"] and (owner := self._owner(param, f"{name}.{role}", own)):
+                is_lax = param["share_mode"] == "PERMISSIVE"
+                params[role] = Section(param.place, share=owner, reshape=is_lax)
+        return params
+
+    def _owner(self, param: Message, tensor: str, own: Section) -> str | None:
+        """The tensor that this one shares. A multiplier that any sharer states holds for all."""
+        owner, settings, stated = self._owners.setdefault(param["name"], (tensor, own, {}))
+        for field, key in _MULTIPLIERS.items():
+            if field in param and stated.setdefault(field, param[field]) != param[field]:
+                message = (
+                    f"'{param['name']}' is shared, and has the {field} {stated[field]} elsewhere"
+                )
+                raise refusal("bad-value", message, param.at(field))
+            if field in stated:
+                settings[key] = own[key] = stated[field]
+        return None if owner == tensor else owner

@@ -1,0 +1,140 @@
+"""A net or solver file as a job's document."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from netwright.formats import prototext
+from netwright.formats.caffe import fields
+from netwright.formats.caffe.net import NetFile, State, note_debug_info, translate_nets
+from netwright.formats.caffe.solver import translate_solver, translate_test
+from netwright.formats.files import read_text, require
+from netwright.formats.paths import Finder
+from netwright.formats.protoschema import Message, bind
+from netwright.formats.prototext import Entry, children
+from netwright.spec.document import Section
+from netwright.spec.findings import Faults, Place, refusal, warn
+from netwright.spec.types import Phase
+
+_SIGN = re.compile(
+    r"^[^#\n]*\b(layers?\s*:?\s*[{<]|(net|train_net|base_lr|lr_policy)\s*:)", re.MULTILINE
+)
+_INLINE_NETS = ("net_param", "train_net_param", "test_net_param")
+_SOLVER_SIGNS = {"net", "train_net", "base_lr", "lr_policy", "max_iter", *_INLINE_NETS}
+
+Nets = dict[Phase, tuple[NetFile, State]]
+
+
+def recognises(text: str) -> bool:
+    return _SIGN.search(text) is not None
+
+
+def read(
+    text: str, path: Path, path_map: Mapping[str, str], level: int = 0, stages: Iterable[str] = ()
+) -> Section:
+    """`level` and `stages` choose among a net's layers, as the flags of Caffe's tool do."""
+    entries, finder = prototext.parse(text, path), Finder(path_map, path.parent)
+    start = State("TRAIN", level, frozenset(stages))
+    if _SOLVER_SIGNS.intersection(entry.name for entry in entries):
+        return _solver_job(entries, path, finder, start)
+
+    net = NetFile(entries, Place(path, 1))
+    if (state := net.conf["state"])["level"] != level and "level" in state:
+        warn(
+            "no-effect",
+            "a net's own level counts only under a solver, as in Caffe",
+            state.at("level"),
+        )
+    all_stages = start.stages | set(state["stage"])
+    train, test = (State(phase, level, all_stages) for phase in ("TRAIN", "TEST"))
+    job = translate_nets({"train": (net, train), "val": (net, test), "test": (net, test)}, finder)
+    job["data"].pop("val", None)
+    job["name"] = net.conf["name"] or path.stem
+    return job
+
+
+def parse_solver(entries: list[Entry], path: Path) -> Message:
+    own = [entry for entry in entries if entry.name not in _INLINE_NETS]
+    return bind(own, fields.SOLVER, Place(path, 1), also=_INLINE_NETS)
+
+
+def _solver_job(entries: list[Entry], path: Path, finder: Finder, start: State) -> Section:
+    conf, faults = parse_solver(entries, path), Faults()
+    with faults.gathering():
+        solver = translate_solver(conf)
+    with faults.gathering():
+        nets, tests = _nets(conf, entries, finder, start)
+        job = translate_nets(nets, finder)
+    faults.raise_any()
+
+    for phase, index in tests.items():
+        solver["test" if phase == "test" else "validation"] = translate_test(conf, index)
+    data = job["data"]
+    if "val" not in tests:
+        data.pop("val", None)
+    if not tests and data.get("test") == data.get("train"):
+        data.pop("test", None)
+    job.update(name=nets["train"][0].conf["name"] or path.stem, solver=solver)
+    job.put(
+        "weights",
+        [file for files in conf["weights"] for file in files.split(",")],
+        conf.at("weights"),
+    )
+    if "solver_mode" in conf and conf["solver_mode"] == "GPU":
+        job["cluster"] = Section(conf.at("solver_mode"), gpus=max(conf["device_id"], 0))
+    if conf["debug_info"]:
+        note_debug_info(conf)
+    return job
+
+
+def _nets(
+    conf: Message, entries: list[Entry], finder: Finder, start: State
+) -> tuple[Nets, dict[Phase, int]]:
+    """Each phase's net, and the number of the test net that it is, if it is one.
+
+    The last test net is the job's `test`, and the one before it its `val`.
+    """
+    general, train, tests = (
+        _named_nets(conf, entries, f"{kind}net", finder) for kind in ("", "train_", "test_")
+    )
+    if len(general) + len(train) != 1:
+        message = "a solver needs exactly one of net, net_param, train_net and train_net_param"
+        raise refusal("bad-value", message, conf.at("net"))
+    count, states = len(conf["test_iter"]), conf["test_state"]
+    tests += general * (count - len(tests))
+    if len(tests) != count or len(states) not in (0, count):
+        message = (
+            f"it has {len(tests)} test net(s) and {len(states)} test_state for {count} test_iter"
+        )
+        raise refusal("bad-value", message, conf.at("test_iter"))
+    if count > 2:
+        message = f"of its {count} test nets only the last two are measured"
+        warn("unsupported", message, conf.at("test_iter"))
+
+    net = (general + train)[0]
+    nets: Nets = {"train": (net, start.merged(net.conf["state"]).merged(conf["train_state"]))}
+    phases: tuple[Phase, Phase] = ("val", "test")
+    numbers = {
+        phase: index
+        for phase, index in zip(phases, (count - 2, count - 1), strict=True)
+        if index >= 0
+    }
+    for phase in phases:
+        index = numbers.get(phase, count - 1)
+        own = tests[index] if tests else net
+        state = State("TEST").merged(own.conf["state"])
+        nets[phase] = own, state.merged(states[index]) if states else state
+    return nets, numbers
+
+
+def _named_nets(conf: Message, entries: list[Entry], key: str, finder: Finder) -> list[NetFile]:
+    """Those written inline as `<key>_param`, and then those in the files that `key` names."""
+    nets = [
+        NetFile(children(entry), entry.place) for entry in entries if entry.name == f"{key}_param"
+    ]
+    files = conf[key] if isinstance(conf[key], list) else [conf[key]] * (key in conf)
+    for index, file in enumerate(files):
+        path = require(finder.find(file), conf.at(key, index))
+        shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+        nets.append(NetFile(prototext.parse(read_text(path), shown), Place(shown, 1)))
+    return nets

@@ -1,0 +1,40 @@
+"""Where a solver file wants its snapshots."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from netwright.formats import prototext
+from netwright.formats.caffe import caffemodel, reader, solverstate
+from netwright.formats.files import read_text
+from netwright.formats.paths import Finder
+from netwright.formats.stored import Layout
+from netwright.spec.types import Arrays
+
+
+@dataclass(frozen=True)
+class Snapshots:
+    prefix: str
+    is_hdf5: bool
+    at_end: bool
+    rate_changes: tuple[int, ...]
+    """The `stepvalue`s, of which a state counts those that are past."""
+
+    @classmethod
+    def of(cls, solver: Path, path_map: Mapping[str, str]) -> "Snapshots":
+        """Without a prefix, or with a folder as one, they are named after the solver file."""
+        conf = reader.parse_solver(prototext.parse(read_text(solver), solver), solver)
+        prefix = Finder(path_map).mapped(conf["snapshot_prefix"]) or str(solver.with_suffix(""))
+        prefix = str(Path(prefix, solver.stem)) if Path(prefix).is_dir() else prefix
+        steps = conf["stepvalue"] if conf["lr_policy"] == "multistep" else ()
+        return cls(
+            prefix, conf["snapshot_format"] == "HDF5", conf["snapshot_after_train"], tuple(steps)
+        )
+
+    def write(self, step: int, arrays: Arrays, history: list[Arrays], layout: Layout) -> list[Path]:
+        stem, suffix = f"{self.prefix}_iter_{step}", ".h5" * self.is_hdf5
+        weights, state = Path(f"{stem}.caffemodel{suffix}"), Path(f"{stem}.solverstate{suffix}")
+        caffemodel.write(weights, arrays, layout, "hdf5" if self.is_hdf5 else "current")
+        past = sum(change < step for change in self.rate_changes)
+        solverstate.write(state, weights, step, history, layout, past)
+        return [weights, state]

@@ -1,0 +1,92 @@
+"""What the translator of a layer type is given, and the table of translators."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from netwright.formats.caffe.params import Sharing
+from netwright.formats.paths import Finder
+from netwright.formats.protoschema import Message
+from netwright.spec.document import Section
+from netwright.spec.findings import InputError, Place, note, refusal, warn
+
+
+@dataclass(frozen=True)
+class Given:
+    """A layer of the file."""
+
+    conf: Message
+    name: str
+    sharing: Sharing
+    finder: Finder
+    options: dict[str, Any] = field(default_factory=dict)
+    """A plugin's own fields."""
+
+    @property
+    def bottoms(self) -> list[str]:
+        return list(self.conf["bottom"])
+
+    @property
+    def tops(self) -> list[str]:
+        return list(self.conf["top"])
+
+    def make(self, kind: str, block: str | None = None, /, **sources: str) -> Section:
+        """A layer with the file's wiring, and with fields of a block under new names."""
+        conf = self.conf
+        layer = Section(conf.place, type=kind, name=self.name)
+        conf.into(layer, **{"from": "bottom", "outputs": "top", "loss_weight": "loss_weight"})
+        for key in ("loss_weight", "propagate_down"):
+            wanted = len(self.bottoms) if key == "propagate_down" else max(len(self.tops), 1)
+            if len(conf[key]) not in (0, wanted):
+                raise self.fault(f"it needs {wanted} {key}, but has {len(conf[key])}", conf.at(key))
+        layer["detach"] = [i for i, wanted in enumerate(conf["propagate_down"]) if not wanted]
+        if "phase" in conf and kind in ("dropout", "batch_norm", "stochastic_pool", "plugin"):
+            layer["acts_as"] = conf["phase"].lower()
+        return conf[block].into(layer, **sources) if block else layer
+
+    def learning(self, layer: Section, **fillers: Message | None) -> Section:
+        """Give a layer the settings of its blobs, which `fillers` names in order."""
+        if len(self.conf["param"]) > len(fillers) and layer["type"] != "batch_norm":
+            message = f"it has {len(fillers)} blob(s), but {len(self.conf['param'])} 'param'"
+            raise self.fault(message, self.conf.at("param", len(fillers)))
+        layer.put(
+            "params", self.sharing.settings(self.conf, self.name, fillers), self.conf.at("param")
+        )
+        return layer
+
+    def block(self, name: str) -> Message:
+        options: Message = self.conf[name]
+        return options
+
+    def require(self, block: str, *names: str) -> Message:
+        options = self.block(block)
+        if missing := [name for name in names if name not in options]:
+            message = f"{block} needs '{missing[0]}'"
+            raise refusal("missing-field", message, options.place, layer=self.name)
+        return options
+
+    def fault(self, message: str, place: Place, code: str = "bad-value") -> InputError:
+        return refusal(code, message, place, layer=self.name)
+
+    def remarks(self, message: str, place: Place) -> None:
+        note("as-original", message, place, layer=self.name)
+
+    def ignores(self, message: str, place: Place) -> None:
+        warn("no-effect", f"{message}, here as in Caffe", place, layer=self.name)
+
+
+Translator = Callable[[Given], Section | list[Section]]
+TRANSLATORS: dict[str, Translator] = {}
+
+
+def translates(*types: str) -> Callable[[Translator], Translator]:
+    def register(translator: Translator) -> Translator:
+        TRANSLATORS.update(dict.fromkeys(types, translator))
+        return translator
+
+    return register
+
+
+def renames(type_: str, kind: str, block: str | None = None, /, **sources: str) -> None:
+    """For a type that differs from a native kind in nothing but its names."""
+    TRANSLATORS[type_] = lambda given: given.make(kind, block, **sources)

@@ -1,0 +1,92 @@
+"""The V1 and V0 forms of a net's `layers`, rewritten in today's form at their own lines."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import zip_longest
+
+from netwright.formats.prototext import Entry, Scalar, children, text_of
+from netwright.spec.findings import refusal, suggestion
+
+# In the order of their numbers, from 1.
+_V1_NAMES = """
+    ACCURACY=Accuracy BNLL=BNLL CONCAT=Concat CONVOLUTION=Convolution DATA=Data DROPOUT=Dropout
+    EUCLIDEAN_LOSS=EuclideanLoss FLATTEN=Flatten HDF5_DATA=HDF5Data HDF5_OUTPUT=HDF5Output
+    IM2COL=Im2col IMAGE_DATA=ImageData INFOGAIN_LOSS=InfogainLoss INNER_PRODUCT=InnerProduct LRN=LRN
+    MULTINOMIAL_LOGISTIC_LOSS=MultinomialLogisticLoss POOLING=Pooling RELU=ReLU SIGMOID=Sigmoid
+    SOFTMAX=Softmax SOFTMAX_LOSS=SoftmaxWithLoss SPLIT=Split TANH=TanH WINDOW_DATA=WindowData
+    ELTWISE=Eltwise POWER=Power SIGMOID_CROSS_ENTROPY_LOSS=SigmoidCrossEntropyLoss
+    HINGE_LOSS=HingeLoss MEMORY_DATA=MemoryData ARGMAX=ArgMax THRESHOLD=Threshold
+    DUMMY_DATA=DummyData SLICE=Slice MVN=MVN ABSVAL=AbsVal SILENCE=Silence
+    CONTRASTIVE_LOSS=ContrastiveLoss EXP=Exp DECONVOLUTION=Deconvolution
+"""
+_V1_TYPES = dict(pair.split("=") for pair in _V1_NAMES.split())
+_V1_NUMBERS = {str(number): name for number, name in enumerate(_V1_TYPES, 1)}
+_V1_PER_BLOB = {
+    "param": "name",
+    "blob_share_mode": "share_mode",
+    "blobs_lr": "lr_mult",
+    "weight_decay": "decay_mult",
+}
+
+_V0_TYPES = {
+    "conv": "CONVOLUTION",
+    "innerproduct": "INNER_PRODUCT",
+    "pool": "POOLING",
+    "images": "IMAGE_DATA",
+}
+_V0_BLOCKS = {"SOFTMAX_LOSS": "softmax_param", "IM2COL": "convolution_param"}
+_V0_FIELDS = {
+    **{"biasterm": "bias_term", "kernelsize": "kernel_size", "meanfile": "mean_file"},
+    **{"batchsize": "batch_size", "cropsize": "crop_size", "shuffle_images": "shuffle"},
+}
+_V0_OUTER = ("name", "blobs", "blobs_lr", "weight_decay", "hdf5_output_param")
+
+
+def layers_of(net: list[Entry]) -> list[Entry]:
+    """A net's layers, each as a `layer` entry."""
+    new, old = ([entry for entry in net if entry.name == name] for name in ("layer", "layers"))
+    if new and old:
+        later = max(new[0], old[0], key=net.index)
+        raise refusal("bad-value", "a net cannot mix 'layer' and the older 'layers'", later.place)
+    return new or [_from_v1(entry) for entry in _from_v0(old)]
+
+
+def _from_v1(layer: Entry) -> Entry:
+    fields = [field for field in children(layer) if field.name not in {"type", *_V1_PER_BLOB}]
+    for field in children(layer, "type"):
+        written = text_of(field)
+        if (name := _V1_NUMBERS.get(written, written)) not in _V1_TYPES:
+            is_new = written in _V1_TYPES.values()
+            fix = "write 'layer' in place of 'layers'" if is_new else suggestion(name, _V1_TYPES)
+            raise refusal("unknown-type", f"'layers' has no type {written}", field.place, fix=fix)
+        fields.append(replace(field, value=Scalar(_V1_TYPES[name], quoted=True)))
+    for blob in zip_longest(*(children(layer, name) for name in _V1_PER_BLOB)):
+        param = [replace(field, name=_V1_PER_BLOB[field.name]) for field in blob if field]
+        fields.append(Entry("param", param, param[0].place))
+    return Entry("layer", fields, layer.place)
+
+
+def _from_v0(layers: list[Entry]) -> Iterator[Entry]:
+    """V0 padded in a layer of its own, which becomes the `pad` of those that read it."""
+    padded: dict[str, tuple[Entry, list[Entry]]] = {}
+    for layer in layers:
+        if not (inner := children(layer, "layer")):
+            yield layer
+            continue
+        own, bottoms, tops = inner[0], children(layer, "bottom"), children(layer, "top")
+        written = "".join(map(text_of, children(own, "type")))
+        if written == "padding" and bottoms and tops:
+            padded[text_of(tops[0])] = bottoms[0], children(own, "pad")
+            continue
+        options = [field for field in children(own) if field.name not in ("type", *_V0_OUTER)]
+        if bottoms and text_of(bottoms[0]) in padded:
+            bottoms[0], pad = padded[text_of(bottoms[0])]
+            options = [field for field in options if field.name != "pad"] + pad
+        kind = _V0_TYPES.get(written, written.upper())
+        fields = [field for field in children(layer) if field.name not in ("layer", "bottom")]
+        fields += [*bottoms, Entry("type", Scalar(kind, quoted=False), own.place)]
+        fields += [field for field in children(own) if field.name in _V0_OUTER]
+        if options:
+            renamed = [replace(f, name=_V0_FIELDS.get(f.name, f.name)) for f in options]
+            fields.append(Entry(_V0_BLOCKS.get(kind, f"{kind.lower()}_param"), renamed, own.place))
+        yield replace(layer, value=fields)

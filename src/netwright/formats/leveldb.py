@@ -1,0 +1,166 @@
+"""LevelDB databases, read by position in the order of their keys.
+
+The library rewrites a database on opening it, so this reads the files itself. `CURRENT` names a
+manifest, which lists the live tables; the writes since are in logs. Of a key's entries, that with
+the highest sequence number holds. Checksums are not verified, as they are not by default in Caffe.
+"""
+
+import functools
+import io
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import cramjam
+
+from netwright.formats.files import damaged, exists, read_bytes, reading
+
+_LOG_BLOCK, _LOG_HEADER = 32768, struct.Struct("<IHB")
+_WHOLE, _FIRST, _LAST = 1, 2, 4
+_FOOTER, _TABLE_MAGIC = 48, bytes.fromhex("57fb808b247547db")
+_PUT = 1
+_LOG_NUMBER, _DELETED_FILE, _NEW_FILE, _OLD_LOG_NUMBER = 2, 6, 7, 9
+# What follows each tag of a manifest: n is a number, b a length and that many bytes.
+_EDITS = {1: "b", 2: "n", 3: "n", 4: "n", 5: "nb", 6: "nn", 7: "nnnbb", 9: "n"}
+
+
+class _Spot(NamedTuple):
+    """An entry of a table's block."""
+
+    file: Path
+    offset: int
+    size: int
+    entry: int
+
+
+_Entry = tuple[bytes, int, _Spot | bytes | None]
+"""A key, its sequence number, and its value, where that is, or None for a deletion."""
+
+
+def recognises(folder: Path) -> bool:
+    return exists(folder / "CURRENT") and any(folder.glob("MANIFEST-*"))
+
+
+class Database:
+    def __init__(self, folder: Path) -> None:
+        newest: dict[bytes, _Entry] = {}
+        for entry in _entries(folder):
+            if entry[0] not in newest or entry[1] > newest[entry[0]][1]:
+                newest[entry[0]] = entry
+        live = [(key, value) for key in sorted(newest) if (value := newest[key][2]) is not None]
+        self.keys, self._values = [key for key, _ in live], [value for _, value in live]
+        self._block = functools.lru_cache(maxsize=16)(_block)
+
+    def value(self, index: int) -> bytes:
+        if isinstance(spot := self._values[index], bytes):
+            return spot
+        with _blamed(spot.file):
+            return self._block(spot.file, spot.offset, spot.size)[spot.entry][1]
+
+
+class _Cursor(io.BytesIO):
+    def take(self, count: int) -> bytes:
+        if len(data := self.read(count)) < count:
+            raise EOFError
+        return data
+
+    def number(self) -> int:
+        number = shift = 0
+        while (byte := self.take(1)[0]) >= 128:
+            number, shift = number | (byte - 128) << shift, shift + 7
+        return number | byte << shift
+
+    def string(self) -> bytes:
+        return self.take(self.number())
+
+
+@contextmanager
+def _blamed(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, LookupError, OverflowError, ValueError, cramjam.DecompressionError):
+        raise damaged(file, "part of a LevelDB", "it is cut short or damaged") from None
+
+
+def _entries(folder: Path) -> Iterator[_Entry]:
+    manifest = folder / Path(read_bytes(folder / "CURRENT").decode(errors="replace").strip()).name
+    with _blamed(manifest):
+        tables, first_log, old_log = _live_files(manifest)
+    for number in sorted(tables):
+        file = folder / f"{number:06d}.sst"
+        file = file if exists(file) else file.with_suffix(".ldb")
+        with _blamed(file):
+            yield from _table_entries(file)
+    for file in folder.glob("*.log"):
+        if file.stem.isdecimal() and (int(file.stem) >= first_log or int(file.stem) == old_log):
+            with _blamed(file):
+                yield from _log_entries(file)
+
+
+def _live_files(manifest: Path) -> tuple[set[int], int, int]:
+    tables: set[tuple[int, ...]] = set()
+    logs: dict[int, int] = {_LOG_NUMBER: 0, _OLD_LOG_NUMBER: 0}
+    for record in _log_records(manifest):
+        edit = _Cursor(record)
+        while edit.tell() < len(record):
+            tag = edit.number()
+            values = [edit.number() if kind == "n" else len(edit.string()) for kind in _EDITS[tag]]
+            if tag == _NEW_FILE:
+                tables.add(tuple(values[:2]))
+            elif tag == _DELETED_FILE:
+                tables.discard(tuple(values))
+            elif tag in logs:
+                logs[tag] = values[0]
+    return {number for _, number in tables}, logs[_LOG_NUMBER], logs[_OLD_LOG_NUMBER]
+
+
+def _log_records(file: Path) -> Iterator[bytes]:
+    """Records are cut into fragments, none of which crosses a block."""
+    data, record = read_bytes(file), b""
+    for start in range(0, len(data), _LOG_BLOCK):
+        block = _Cursor(data[start : start + _LOG_BLOCK])
+        while len(header := block.read(_LOG_HEADER.size)) == _LOG_HEADER.size:
+            _, length, kind = _LOG_HEADER.unpack(header)
+            record = (b"" if kind in (_WHOLE, _FIRST) else record) + block.take(length)
+            if kind in (_WHOLE, _LAST):
+                yield record
+
+
+def _log_entries(file: Path) -> Iterator[_Entry]:
+    for batch in map(_Cursor, _log_records(file)):
+        first, count = struct.unpack("<QI", batch.take(12))
+        for sequence in range(first, first + count):
+            kind, key = batch.take(1)[0], batch.string()
+            yield key, sequence, batch.string() if kind == _PUT else None
+
+
+def _table_entries(file: Path) -> Iterator[_Entry]:
+    with reading(file), file.open("rb") as table:
+        table.seek(max(table.seek(0, io.SEEK_END) - _FOOTER, 0))
+        footer = _Cursor(table.read())
+    if not footer.getvalue().endswith(_TABLE_MAGIC):
+        raise EOFError
+    *_, index_offset, index_size = (footer.number() for _ in range(4))
+    for _, pointer in _block(file, index_offset, index_size):
+        handle = _Cursor(pointer)
+        offset, size = handle.number(), handle.number()
+        for entry, (key, _) in enumerate(_block(file, offset, size)):
+            sequence, kind = divmod(int.from_bytes(key[-8:], "little"), 256)
+            yield key[:-8], sequence, _Spot(file, offset, size, entry) if kind == _PUT else None
+
+
+def _block(file: Path, offset: int, size: int) -> list[tuple[bytes, bytes]]:
+    """Keys and values. A key is stored as what it does not share with the one before."""
+    with reading(file), file.open("rb") as table:
+        table.seek(offset)
+        data = table.read(min(size + 1, file.stat().st_size))
+    data = bytes(cramjam.snappy.decompress_raw(data[:size])) if data[size] else data[:size]
+    end, block = len(data) - 4 * (int.from_bytes(data[-4:], "little") + 1), _Cursor(data)
+    entries, key = [], b""
+    while block.tell() < end:
+        shared, own, length = block.number(), block.number(), block.number()
+        key = key[:shared] + block.take(own)
+        entries.append((key, block.take(length)))
+    return entries

@@ -1,0 +1,95 @@
+"""Exporters of the detection layers."""
+
+import numpy as np
+
+from netwright.formats.onnx.builder import END, Builder, exports
+from netwright.spec.layers.detection import ROW, Detections, PriorBoxes
+
+_OUT = -1e30
+"""The score of a box that is no longer in the running."""
+
+
+@exports(PriorBoxes)
+def prior_boxes(layer: PriorBoxes, b: Builder, cells: str, picture: str) -> str:
+    """Worked out from the shapes, which runtimes fold into a constant once those are known."""
+    counts = b.as_floats(b.sizes(cells, 2))
+    size = b.floats(layer.picture) if layer.picture else b.as_floats(b.sizes(picture, 2))
+    steps = b.floats(layer.step) if layer.step else b("Div", size, counts)
+
+    def along(axis: int, pattern: list[int], shape: list[int]) -> str:
+        count, step = (b("Gather", each, b.ints(axis)) for each in (counts, steps))
+        centres = b("Mul", b("Add", b("Range", 0, count, 1), layer.offset), step)
+        return b("Mul", b.reshape(centres, shape), b.floats(pattern))
+
+    halves = np.array(layer.sizes()) / 2
+    centres = b("Add", along(0, [0, 1, 0, 1], [-1, 1, 1, 1]), along(1, [1, 0, 1, 0], [1, -1, 1, 1]))
+    corners = b("Add", centres, b.floats(np.hstack([-halves, halves])))
+    corners = b("Div", corners, b("Gather", size, b.ints([1, 0, 1, 0])))
+    corners = b("Clip", corners, 0, 1) if layer.clip else corners
+    variances = b("Add", b("Mul", corners, 0), b.floats(layer.variances))
+    return b("Concat", *(b.reshape(x, [1, 1, -1]) for x in (corners, variances)), axis=1)
+
+
+def decoded(
+    layer: Detections, b: Builder, offsets: str, scores: str, priors: str
+) -> tuple[str, str]:
+    """Boxes of N x priors x 4, and scores of N x priors x classes."""
+    if not layer.shared_boxes:
+        raise b.refuse("its classes each have their own boxes")
+    both = b.reshape(priors, [2, -1, 4])
+    corners, variances = (b.slice(both, [i], [i + 1], [0]) for i in (0, 1))
+    moves = b.reshape(offsets, [0, -1, 4])
+    moves = b("Mul", moves, variances) if layer.use_variances else moves
+
+    def halves(x: str) -> tuple[str, str]:
+        return b.slice(x, [0], [2], [2]), b.slice(x, [2], [4], [2])
+
+    if layer.coding != "corner":
+        starts, ends = halves(corners)
+        sizes = b("Sub", ends, starts)
+    if layer.coding == "centre_size":
+        shifts, growths = halves(moves)
+        centres = b("Add", b("Mul", b("Add", starts, ends), 0.5), b("Mul", shifts, sizes))
+        reach = b("Mul", b("Mul", sizes, b("Exp", growths)), 0.5)
+        boxes = b("Concat", b("Sub", centres, reach), b("Add", centres, reach), axis=2)
+    elif layer.coding == "corner_size":
+        boxes = b("Add", corners, b("Mul", moves, b("Concat", sizes, sizes, axis=2)))
+    else:
+        boxes = b("Add", corners, moves)
+    return b("Clip", boxes, 0, 1) if layer.clip else boxes, b.reshape(
+        scores, [0, -1, layer.classes]
+    )
+
+
+@exports(Detections)
+def detections(layer: Detections, b: Builder, *inputs: str) -> str:
+    """The layer's own rows, except that there are none where nothing is found."""
+    if layer.tightening != 1:
+        raise b.refuse("ONNX has no suppression whose limit tightens")
+    boxes, scores = decoded(layer, b, *inputs)
+    scores = b("Transpose", scores, perm=[0, 2, 1])
+    is_background = np.arange(layer.classes) == layer.background
+    scores = b("Add", scores, b.floats(is_background[:, None] * _OUT))
+    scores = _only_best(b, scores, 2, layer.candidates) if layer.candidates else scores
+    least = _OUT / 2 if layer.threshold is None else layer.threshold
+    limits = b.ints([layer.candidates or END]), b.floats([min(layer.overlap, 1)]), b.floats([least])
+    # A box that ends before it starts has no area, where ONNX would turn it round.
+    starts = b.slice(boxes, [0], [2], [2])
+    upright = b("Concat", starts, b("Max", starts, b.slice(boxes, [2], [4], [2])), axis=2)
+    picked = b("NonMaxSuppression", upright, scores, *limits)  # rows of picture, class and prior
+    own = b("GatherND", scores, picked)
+    if layer.keep:
+        survivors = b.rows(b("ScatterND", b("Expand", _OUT, b("Shape", scores)), picked, own))
+        best = b("Reshape", _only_best(b, survivors, 1, layer.keep), b("Shape", scores))
+        stays = b("Greater", b("GatherND", best, picked), _OUT / 2)
+        picked, own = (b("Compress", x, stays, axis=0) for x in (picked, own))
+    corners = b("GatherND", boxes, b("Gather", picked, b.ints([0, 2]), axis=1))
+    numbers = b.as_floats(b.slice(picked, [0], [2], [1]))
+    rows = b("Concat", numbers, b("Unsqueeze", own, b.ints([1])), corners, axis=1)
+    return b.reshape(b("Unsqueeze", rows, b.ints([0, 1])), [1, 1, 0, ROW])
+
+
+def _only_best(b: Builder, scores: str, axis: int, count: int) -> str:
+    wanted = b("Min", b.ints([count]), b.sizes(scores, axis, axis + 1))
+    values, places = b.several(2, "TopK", scores, wanted, axis=axis)
+    return b("ScatterElements", b("Expand", _OUT, b("Shape", scores)), places, values, axis=axis)

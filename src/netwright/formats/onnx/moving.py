@@ -1,0 +1,139 @@
+"""Exporters of the layers that move, pick or repeat values."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from netwright.formats.onnx.builder import END, Builder, exports
+from netwright.spec.layers.random import Crop, Dropout, Fill
+from netwright.spec.layers.ranking import ArgMax, TopClasses
+from netwright.spec.layers.reshaping import (
+    CropLike,
+    Flatten,
+    Permute,
+    Reshape,
+    Resize,
+    Shuffle,
+    Tile,
+    Upsample,
+)
+from netwright.spec.layers.routing import Concat, Gather, Identity, Slice
+
+
+@exports(Identity, Dropout)
+def identity(layer: Identity | Dropout, b: Builder, x: str) -> list[str]:
+    return [x] * len(layer.output_names)
+
+
+@exports(Fill)
+def fill(layer: Fill, b: Builder) -> str:
+    if layer.init.type not in ("constant", "bilinear") or layer.init.sparse is not None:
+        raise b.refuse("it draws random numbers")
+    return b.floats(layer.init.draw(layer.shape, np.random.default_rng(0)))
+
+
+@exports(Crop)
+def crop(layer: Crop, b: Builder, x: str) -> str:
+    if layer.size is None:
+        return x
+    b.fixes_size = b.fixes_size or layer.anchor == "centre"
+    starts = np.subtract(b.shape()[2:], layer.size) // 2 * (layer.anchor == "centre")
+    return b.slice(x, starts, starts + layer.size, [2, 3])
+
+
+@exports(CropLike)
+def crop_like(layer: CropLike, b: Builder, x: str, like: str) -> str:
+    axis, starts = layer.axis % b.rank(), b.ints(layer.offsets(b.rank()))
+    stops = b("Add", b.sizes(like, axis), starts)
+    return b("Slice", x, starts, stops, b.ints(range(axis, b.rank())))
+
+
+@exports(Concat)
+def concat(layer: Concat, b: Builder, *parts: str) -> str:
+    return b("Concat", *parts, axis=layer.axis)
+
+
+@exports(Slice)
+def slice_(layer: Slice, b: Builder, x: str) -> list[str]:
+    if not layer.points:
+        return b.several(len(layer.output_names), "Split", x, axis=layer.axis)
+    spans = pairwise([0, *layer.points, END])
+    return [b.slice(x, [start], [stop], [layer.axis]) for start, stop in spans]
+
+
+@exports(Gather)
+def gather(layer: Gather, b: Builder, x: str, indices: str) -> str:
+    return b("Gather", x, b.as_ints(indices))
+
+
+@exports(Flatten)
+def flatten(layer: Flatten, b: Builder, x: str) -> str:
+    start, stop = layer.span(b.shape())
+    if stop == b.rank():
+        return b.rows(x, start)
+    return b.reshape(x, [0] * start, [-1], b.sizes(x, stop))
+
+
+@exports(Reshape)
+def reshape(layer: Reshape, b: Builder, x: str) -> str:
+    start, stop = layer.span(b.shape())
+    return b.reshape(x, [0] * start, layer.shape, b.sizes(x, stop) if stop < b.rank() else [])
+
+
+@exports(Permute)
+def permute(layer: Permute, b: Builder, x: str) -> str:
+    return b("Transpose", x, perm=layer.full_order(b.rank()))
+
+
+@exports(Tile)
+def tile(layer: Tile, b: Builder, x: str) -> str:
+    times = [layer.times if axis == layer.axis % b.rank() else 1 for axis in range(b.rank())]
+    return b("Tile", x, b.ints(times))
+
+
+@exports(Shuffle)
+def shuffle(layer: Shuffle, b: Builder, x: str) -> str:
+    groups = b.reshape(x, [0, layer.groups, b.shape()[1] // layer.groups, -1])
+    return b("Reshape", b("Transpose", groups, perm=[0, 2, 1, 3]), b("Shape", x))
+
+
+@exports(Upsample)
+def upsample(layer: Upsample, b: Builder, x: str) -> str:
+    how = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return b("Resize", x, "", b.floats([1, 1, layer.factor, layer.factor]), mode="nearest", **how)
+
+
+@exports(Resize)
+def resize(layer: Resize, b: Builder, x: str, *like: str) -> str:
+    if any(layer.trim):
+        x = b.slice(x, [layer.trim[0]] * 2, [-layer.trim[1] or END] * 2, [2, 3])
+    if like or layer.size:
+        size = b.sizes(like[0], 2) if like else b.ints(layer.size or ())
+    else:
+        gaps = b("Div", b("Sub", b.sizes(x, 2), b.ints(1)), b.ints(layer.shrink))
+        size = b("Add", b("Mul", gaps, b.ints(layer.zoom)), b.ints(1))
+    sizes = b("Concat", b.sizes(x, 0, 2), size, axis=0)
+    return b(
+        "Resize", x, "", "", sizes, mode="linear", coordinate_transformation_mode="align_corners"
+    )
+
+
+def _best(b: Builder, x: str, axis: int, top: int) -> tuple[str, str]:
+    """Indices and values. TopK puts the lower of equals first, so it gets the axis reversed."""
+    reverse = map(b.ints, ([-1], [-END], [axis], [-1]))
+    values, places = b.several(2, "TopK", b("Slice", x, *reverse), b.ints([top]), axis=axis)
+    last = b("Sub", b.sizes(x, axis, axis + 1), b.ints(1))
+    return b.as_floats(b("Sub", last, places)), values
+
+
+@exports(TopClasses)
+def top_classes(layer: TopClasses, b: Builder, x: str) -> str:
+    return _best(b, b.rows(x), 1, layer.top)[0]
+
+
+@exports(ArgMax)
+def arg_max(layer: ArgMax, b: Builder, x: str) -> str:
+    if layer.axis is not None:
+        return _best(b, x, layer.axis % b.rank(), layer.top)[layer.values]
+    both = _best(b, b.rows(x), 1, layer.top)[: 1 + layer.values]
+    return b.reshape(b("Concat", *both, axis=1), [0, *b.node.outputs[0].shape[1:]])

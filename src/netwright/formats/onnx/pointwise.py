@@ -1,0 +1,143 @@
+"""Exporters of activations and arithmetic."""
+
+import functools
+import math
+
+from netwright.formats.onnx.builder import Builder, exports
+from netwright.spec.layers import activation as act
+from netwright.spec.layers.arithmetic import (
+    Add,
+    Broadcasting,
+    Maximum,
+    Product,
+    Reduce,
+    Scale,
+    Shift,
+)
+
+_PLAIN = {act.Sigmoid: "Sigmoid", act.Abs: "Abs", act.Softplus: "Softplus", Maximum: "Max"}
+
+
+@exports(*_PLAIN)
+def plain(layer: act.Sigmoid | act.Abs | act.Softplus | Maximum, b: Builder, *inputs: str) -> str:
+    return b(_PLAIN[type(layer)], *inputs)
+
+
+def _times(b: Builder, x: str, factor: float) -> str:
+    return x if factor == 1 else b("Mul", x, factor)
+
+
+def _affine(layer: act.Affine, b: Builder, x: str) -> str:
+    scaled = _times(b, x, layer.scale)
+    return b("Add", scaled, layer.shift) if layer.shift else scaled
+
+
+@exports(act.Relu)
+def relu(layer: act.Relu, b: Builder, x: str) -> str:
+    return b("LeakyRelu", x, alpha=layer.slope) if layer.slope else b("Relu", x)
+
+
+@exports(act.Prelu)
+def prelu(layer: act.Prelu, b: Builder, x: str) -> str:
+    return b("PRelu", x, b.stored("weight", 1 if layer.shared else b.rank() - 2))
+
+
+@exports(act.Elu)
+def elu(layer: act.Elu, b: Builder, x: str) -> str:
+    return b("Elu", x, alpha=layer.alpha)
+
+
+@exports(act.Clip)
+def clip(layer: act.Clip, b: Builder, x: str) -> str:
+    return b("Clip", x, layer.low, layer.high)
+
+
+@exports(act.Threshold)
+def threshold(layer: act.Threshold, b: Builder, x: str) -> str:
+    return b.as_floats(b("Greater", x, layer.level))
+
+
+@exports(act.Tanh)
+def tanh(layer: act.Tanh, b: Builder, x: str) -> str:
+    return _times(b, b("Tanh", _times(b, x, layer.slope)), layer.gain)
+
+
+@exports(act.Silu)
+def silu(layer: act.Silu, b: Builder, x: str) -> str:
+    return b("Mul", x, b("Sigmoid", _times(b, x, layer.slope)))
+
+
+@exports(act.Gelu)
+def gelu(layer: act.Gelu, b: Builder, x: str) -> str:
+    return b("Mul", b("Mul", x, b("Add", b("Erf", b("Div", x, math.sqrt(2))), 1)), 0.5)
+
+
+@exports(act.Power)
+def power(layer: act.Power, b: Builder, x: str) -> str:
+    return _affine(layer, b, x) if layer.power == 1 else b("Pow", _affine(layer, b, x), layer.power)
+
+
+@exports(act.Exp)
+def exp(layer: act.Exp, b: Builder, x: str) -> str:
+    return b("Exp", _times(b, _affine(layer, b, x), math.log(layer.base or math.e)))
+
+
+@exports(act.Log)
+def log(layer: act.Log, b: Builder, x: str) -> str:
+    return _times(b, b("Log", _affine(layer, b, x)), 1 / math.log(layer.base or math.e))
+
+
+@exports(act.Softmax)
+def softmax(layer: act.Softmax, b: Builder, x: str) -> str:
+    y = b.rows(x) if layer.axis is None and b.rank() != 2 else x
+    axis, is_reshaped = (
+        1 if layer.axis is None else layer.axis % b.rank(),
+        y != x or layer.groups > 1,
+    )
+    if layer.groups > 1:
+        y = b.reshape(y, [0] * axis, [layer.groups, -1], b.sizes(y, axis + 1))
+    y = b("Softmax", y, axis=axis + (layer.groups > 1))
+    if layer.flatten:
+        return b.rows(y) if b.rank() != 2 or layer.groups > 1 else y
+    return b("Reshape", y, b("Shape", x)) if is_reshaped else y
+
+
+@exports(Add)
+def add(layer: Add, b: Builder, *terms: str) -> str:
+    scaled = [
+        _times(b, x, f) for x, f in zip(terms, layer.factors or [1] * len(terms), strict=True)
+    ]
+    return functools.reduce(functools.partial(b, "Add"), scaled)
+
+
+@exports(Product)
+def product(layer: Product, b: Builder, *factors: str) -> str:
+    return functools.reduce(functools.partial(b, "Mul"), factors)
+
+
+def _operand(layer: Broadcasting, b: Builder, role: str, given: tuple[str, ...]) -> str:
+    rank = b.rank(1) if given else b.array(role).ndim
+    trailing = layer.trailing(b.rank(), rank)
+    if not given:
+        return b.stored(role, trailing)
+    return b("Unsqueeze", given[0], b.ints(range(rank, rank + trailing))) if trailing else given[0]
+
+
+@exports(Scale)
+def scale(layer: Scale, b: Builder, x: str, *given: str) -> str:
+    y = b("Mul", x, _operand(layer, b, "weight", given))
+    return b("Add", y, _operand(layer, b, "bias", ())) if layer.bias else y
+
+
+@exports(Shift)
+def shift(layer: Shift, b: Builder, x: str, *given: str) -> str:
+    return b("Add", x, _operand(layer, b, "bias", given))
+
+
+@exports(Reduce)
+def reduce(layer: Reduce, b: Builder, x: str) -> str:
+    axes = list(range(layer.axis % b.rank(), b.rank()))
+    if layer.mode == "sum":
+        return _times(b, b("ReduceSum", x, b.ints(axes), keepdims=0), layer.factor)
+    operator = {"mean": "ReduceMean", "abs_sum": "ReduceL1", "square_sum": "ReduceSumSquare"}
+    return _times(b, b(operator[layer.mode], x, axes=axes, keepdims=0), layer.factor)

@@ -1,0 +1,147 @@
+"""A part of a net as an ONNX model of standard operators."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from netwright.formats.onnx import detection, filtering, moving, pointwise  # noqa: F401 (they register)
+from netwright.formats.onnx.builder import EXPORTERS, Builder
+from netwright.formats.onnx.sizes import Sizes, free_sizes
+from netwright.spec.findings import Faults, InputError, refusal
+from netwright.spec.graph import Graph, Node, Value
+from netwright.spec.layers.detection import Detections
+from netwright.spec.layers.normalization import BatchNorm
+from netwright.spec.layers.plugin import Plugin
+from netwright.spec.types import Array, Arrays
+
+OPSET, IR_VERSION = 17, 8
+MAX_BYTES = 2**31 - 2**24
+"""What one protocol buffer can hold, less room for the graph."""
+
+
+@dataclass(frozen=True)
+class Prelude:
+    """Pre-processing within the graph: the channels reversed or not, then `(x - mean) / std`."""
+
+    value: Value
+    reverses: bool
+    mean: Array
+    std: Array
+
+
+@dataclass(frozen=True)
+class Options:
+    prelude: Prelude | None = None
+    suppress: bool = True
+    """False ends a detection layer at its decoded boxes and scores."""
+    fixed: bool = False
+    """Keep the declared batch and picture size."""
+
+
+class Writer:
+    """Raises InputError with every layer that cannot be exported."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        nodes: Sequence[Node],
+        inputs: Sequence[Value],
+        arrays: Arrays,
+        options: Options,
+        kept: Sequence[Value],
+    ) -> None:
+        """The inputs and the `kept` values get their own names; others do where those are free."""
+        self._graph, self._inputs, self._options = graph, inputs, options
+        self._builder = b = Builder(arrays, {value.name for value in (*inputs, *kept)})
+        self._names = {value: [value.name] for value in inputs}
+        self._own_names = set(kept) - {v for v in kept for given in inputs if v.name == given.name}
+        if options.prelude:
+            self._add_prelude(options.prelude)
+        faults, read = Faults(), {value for node in nodes for value in node.inputs}
+        for node in nodes:
+            try:
+                self._add(node, is_end=read.isdisjoint(node.outputs))
+            except InputError as error:
+                faults.add(error)
+                self._names |= {value: [value.name] for value in node.outputs}
+        faults.raise_any()
+        free = not options.fixed
+        self._sizes: Sizes = free_sizes(
+            graph, nodes, inputs, batch=free, picture=free and not b.fixes_size
+        )
+
+    def names(self, value: Value) -> list[str]:
+        """One, except for the boxes and scores of a detection layer that is left unsuppressed."""
+        return self._names[value]
+
+    def model(self, outputs: Sequence[Value], metadata: Mapping[str, str]) -> onnx.ModelProto:
+        b = self._builder
+        if (size := sum(array.nbytes for array in b.constants.values())) > MAX_BYTES:
+            raise refusal(
+                "too-large", f"its weights take {size:,} bytes, and an ONNX file holds 2 GB"
+            )
+        inputs = [_info(value.name, self._sizes[value]) for value in self._inputs]
+        declared = [info for value in outputs for info in self._declared(value)]
+        graph = helper.make_graph(b.nodes, self._graph.job.name, inputs, declared, b.initializers())
+        producer = {"producer_name": "netwright", "producer_version": version("netwright")}
+        opsets = [helper.make_opsetid("", OPSET)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, **producer)
+        helper.set_model_props(model, dict(metadata))
+        return model
+
+    def _declared(self, value: Value) -> list[onnx.ValueInfoProto]:
+        names, maker = self._names[value], self._graph.makers.get(value)
+        if value in self._inputs or not maker or not isinstance(maker.layer, Detections):
+            return [_info(names[0], self._sizes[value])]
+        if len(names) == 1:
+            return [_info(names[0], [1, 1, "boxes", value.shape[3]])]
+        batch, offsets = self._sizes[maker.inputs[0]][0], self._sizes[maker.inputs[0]][1:]
+        priors = "priors" if str in map(type, offsets) else math.prod(map(int, offsets)) // 4
+        widths = 4, maker.layer.classes
+        return [_info(name, [batch, priors, n]) for name, n in zip(names, widths, strict=True)]
+
+    def _add_prelude(self, prelude: Prelude) -> None:
+        b, x = self._builder, prelude.value.name
+        b.scope = "preprocess"
+        x = b("Gather", x, b.ints([2, 1, 0]), axis=1) if prelude.reverses else x
+        x = b("Sub", x, b.floats(prelude.mean, "mean")) if prelude.mean.any() else x
+        x = b("Div", x, b.floats(prelude.std, "std")) if (prelude.std != 1).any() else x
+        b.fixes_size = any(np.prod(each.shape[1:]) > 1 for each in (prelude.mean, prelude.std))
+        self._names[prelude.value] = [x]
+
+    def _add(self, node: Node, *, is_end: bool) -> None:
+        b, layer, first = self._builder, node.layer, len(self._builder.nodes)
+        b.node, b.scope = node, layer.name
+        inputs = [self._names[value][0] for value in node.inputs]
+        if isinstance(layer, Plugin):
+            raise b.refuse(f"it is the plugin {layer.module}")
+        if type(layer) not in EXPORTERS:
+            raise b.refuse(
+                "it is a loss or an accuracy" if node.is_score else "it draws random numbers"
+            )
+        if layer.acts_as == "train" and not isinstance(layer, BatchNorm):
+            raise b.refuse("it acts as in training")
+
+        if isinstance(layer, Detections) and is_end and not self._options.suppress:
+            made = zip(detection.decoded(layer, b, *inputs), ("boxes", "scores"), strict=True)
+            (value,) = node.outputs
+            self._names[value] = [b.named(x, b.fresh(f"{value.name}/{n}"), first) for x, n in made]
+        else:
+            outputs = EXPORTERS[type(layer)](layer, b, *inputs)
+            for value, x in zip(
+                node.outputs, [outputs] if isinstance(outputs, str) else outputs, strict=True
+            ):
+                is_last = self._graph.asked(value.name) is value
+                name = value.name if is_last else f"{value.name}@{layer.name}"
+                name = value.name if value in self._own_names else b.fresh(name)
+                self._names[value] = [b.named(x, name, first)]
+        b.name_node(b.nodes[-1], layer.name)
+
+
+def _info(name: str, sizes: Sequence[int | str]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, sizes)

@@ -1,0 +1,25 @@
+"""Greedy non-maximum suppression."""
+
+import numpy as np
+
+from netwright.kernels.jit import Array
+
+
+def suppress(boxes: Array, limit: float, tightening: float = 1.0) -> Array:
+    """The indices of the boxes that overlap no earlier kept one by more than the limit.
+
+    `boxes` are rows of left, top, right and bottom, best first. While the limit is above 0.5, each
+    box that is kept multiplies it by `tightening`.
+    """
+    areas = np.maximum(boxes[:, 2:] - boxes[:, :2], 0).prod(1)
+    kept, rest, worst = [], np.arange(len(boxes)), np.zeros(len(boxes))
+    while len(rest):
+        best, rest = rest[0], rest[1:]
+        kept.append(best)
+        limit *= tightening if limit > 0.5 else 1
+        starts = np.maximum(boxes[rest, :2], boxes[best, :2])
+        shared = np.maximum(np.minimum(boxes[rest, 2:], boxes[best, 2:]) - starts, 0).prod(1)
+        unions = np.maximum(areas[rest] + areas[best] - shared, np.finfo(np.float32).tiny)
+        worst[rest] = np.maximum(worst[rest], shared / unions)
+        rest = rest[worst[rest] <= limit]
+    return np.array(kept, np.intp)

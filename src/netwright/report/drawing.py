@@ -1,0 +1,31 @@
+"""A picture with its boxes drawn on it."""
+
+import colorsys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from netwright.formats.files import replacing
+from netwright.spec.types import Array
+
+_GOLDEN_RATIO = 0.618
+
+
+def write_boxes(
+    path: Path, picture: Array, boxes: Iterable[tuple[int, str, Sequence[float]]]
+) -> None:
+    """`picture` is grey or RGB. A box is its label, its caption and its corners."""
+    height, width = picture.shape[:2]
+    canvas = np.broadcast_to(np.atleast_3d(picture), (height, width, 3))[..., ::-1].copy()
+    size = max(min(height, width) / 400, 1)
+    for label, caption, corners in boxes:
+        inside = np.nan_to_num(corners).clip(0, (width - 1, height - 1) * 2)
+        left, top, right, bottom = inside.round().astype(int).tolist()
+        colour = [255 * part for part in colorsys.hsv_to_rgb(label * _GOLDEN_RATIO % 1, 1, 1)]
+        cv2.rectangle(canvas, (left, top), (right, bottom), colour, round(2 * size))
+        origin, font = (left, max(top - 4, round(14 * size))), cv2.FONT_HERSHEY_SIMPLEX
+        cv2.putText(canvas, caption, origin, font, size / 2, colour, round(size), cv2.LINE_AA)
+    with replacing(path) as partial:
+        partial.write_bytes(cv2.imencode(path.suffix, canvas)[1].tobytes())

@@ -1,0 +1,87 @@
+"""A net as an ONNX file, with what a program needs to know to feed it."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from netwright.data.pictures import picture_shape
+from netwright.data.statistics import read_statistic
+from netwright.formats.files import exists, replacing
+from netwright.formats.onnx.writer import Options, Prelude, Writer
+from netwright.run.pictures import steps_for
+from netwright.run.saving import Part
+from netwright.spec.feed import Preprocess
+from netwright.spec.findings import refusal
+from netwright.spec.graph import Value
+from netwright.spec.types import Array, Arrays
+
+
+class Export:
+    """`preprocess` puts the pre-processing in the graph; the other options are the Writer's."""
+
+    def __init__(
+        self,
+        part: Part,
+        arrays: Arrays,
+        *,
+        preprocess: bool = False,
+        suppress: bool = True,
+        fixed: bool = False,
+    ) -> None:
+        self.part, self.arrays, graph = part, arrays, part.graph
+        own = (value for value in part.inputs if value in graph.sources)
+        self._picture = next((value for value in own if picture_shape(value.shape[1:])), None)
+        if preprocess and not self._picture:
+            raise refusal("bad-option", "the net has no input for pictures to pre-process")
+        self.prelude = (
+            _prelude(steps_for(graph, self._picture), self._picture)
+            if preprocess and self._picture
+            else None
+        )
+        options = Options(self.prelude, suppress, fixed)
+        self.writer = Writer(graph, part.nodes, part.inputs, arrays, options, part.asked)
+
+    def write(self, path: Path) -> None:
+        data = self.writer.model(self.part.asked, self._metadata()).SerializeToString()
+        with replacing(path) as partial:
+            partial.write_bytes(data)
+
+    def _metadata(self) -> dict[str, str]:
+        graph = self.part.graph
+        facts: dict[str, object] = {"classes": graph.job.classes} if graph.job.classes else {}
+        if self._picture:
+            steps = steps_for(graph, self._picture)
+            left = steps.but(channel_order="rgb", mean=0.0, std=1.0) if self.prelude else steps
+            facts["preprocessing"] = {
+                "input": self._picture.name,
+                **left.model_dump(include={"shape", "resize", "channel_order", "crop"}),
+                **{name: _stated(left, name) for name in ("mean", "std")},
+            }
+        return {key: json.dumps(value) for key, value in facts.items()}
+
+
+def _stated(steps: Preprocess, name: Literal["mean", "std"]) -> object:
+    """A number, one per channel, or a whole picture; or the name of a file that is not here."""
+    given = getattr(steps, name)
+    if isinstance(given, str):
+        return (
+            read_statistic(steps, name).round(4).tolist()
+            if exists(Path(given))
+            else Path(given).name
+        )
+    return given
+
+
+def _prelude(steps: Preprocess, value: Value) -> Prelude:
+    def cropped(values: Array) -> Array:
+        if not steps.crop or values.shape != steps.record_shape:
+            return values
+        (top, left), (rows, columns) = np.subtract(values.shape[1:], steps.crop) // 2, steps.crop
+        return values[:, top : top + rows, left : left + columns]
+
+    reverses = steps.channel_order == "bgr" and len(value.shape) == 4 and value.shape[1] == 3
+    return Prelude(
+        value, reverses, *(cropped(read_statistic(steps, name)) for name in ("mean", "std"))
+    )

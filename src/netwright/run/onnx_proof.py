@@ -1,0 +1,104 @@
+"""Proving an ONNX file, by running it in ONNX Runtime beside the reference engine."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+
+from netwright.engine.ops.detection import decoded
+from netwright.run.exporting import Export
+from netwright.run.proof import TOLERANCE, Values, mismatch, reference, relative_error, trial_inputs
+from netwright.spec.findings import Place, TrainingFault, finding, note
+from netwright.spec.graph import Value
+from netwright.spec.layers.activation import Threshold
+from netwright.spec.layers.detection import Detections
+from netwright.spec.layers.ranking import Ranking
+from netwright.spec.types import Array
+
+_CHOOSING = (Detections, Ranking, Threshold)
+"""Layers whose output can jump when rounding moves their input."""
+
+
+class OnnxProof:
+    def __init__(self, export: Export, path: Path) -> None:
+        self._export, self._path, self._graph = export, path, export.part.graph
+        self._original = reference(self._graph, export.arrays)
+        self._inputs = trial_inputs(export.part)
+        self._given = {value.name: x.astype(np.float32) for value, x in self._inputs.items()}
+        if prelude := export.prelude:
+            shape = self._inputs[prelude.value].shape
+            raw = np.random.default_rng(0).integers(256, size=shape).astype(np.float32)
+            self._given[prelude.value.name] = raw
+            ordered = raw[:, ::-1] if prelude.reverses else raw
+            self._inputs[prelude.value] = (ordered - prelude.mean) / prelude.std
+
+    def largest_error(self) -> float:
+        """Raises TrainingFault with the first layer that differs, if an output does."""
+        asked = [value for value in self._export.part.asked if value not in self._inputs]
+        got = self._run(str(self._path), asked)
+        errors = self._errors(got, self._inputs)
+        return (
+            max(errors.values()) if max(errors.values()) <= TOLERANCE else self._explained(errors)
+        )
+
+    def _explained(self, errors: dict[Value, float]) -> float:
+        """Hold each layer to the reference on the inputs that ONNX Runtime itself gave it."""
+        nodes = self._export.part.nodes
+        values = [value for node in nodes for value in node.outputs]
+        got = self._run(self._export.writer.model(values, {}).SerializeToString(), values)
+        theirs = {value: arrays[0] for value, arrays in got.items()} | self._inputs
+        alone: dict[Value, float] = {}
+        chosen: set[Value] = set()
+        for node in nodes:
+            fed = {value: theirs[value] for value in node.inputs}
+            alone |= self._errors({value: got[value] for value in node.outputs}, fed)
+            if (error := max(alone[value] for value in node.outputs)) > TOLERANCE:
+                raise mismatch(node, error, self._path)
+            if isinstance(node.layer, _CHOOSING) or chosen.intersection(node.inputs):
+                chosen.update(node.outputs)
+
+        overall = self._errors(got, self._inputs) | errors
+        drifted = [value for value in values if overall[value] > TOLERANCE]
+        if not chosen.issuperset(value for value in errors if errors[value] > TOLERANCE):
+            raise mismatch(self._graph.makers[drifted[0]], overall[drifted[0]], self._path)
+        layer = self._graph.makers[drifted[0]].layer
+        message = (
+            "rounding tips its choice among near-equal values, so it is proved on equal inputs"
+        )
+        note("near-ties", message, layer.at(), layer=layer.name)
+        return max(alone[value] if value in chosen else errors[value] for value in errors)
+
+    def _errors(self, got: dict[Value, list[Array]], fed: Values) -> dict[Value, float]:
+        makers = {value: self._graph.makers[value] for value in got}
+        needed = [
+            v
+            for value, own in got.items()
+            for v in (makers[value].inputs if len(own) > 1 else [value])
+        ]
+        want, errors = self._original(fed, list(dict.fromkeys(needed))), {}
+        for value, own in got.items():
+            layer, wanted = makers[value].layer, [want.get(value, np.empty(0))]
+            if isinstance(layer, Detections) and len(own) > 1:
+                offsets, scores, priors = (want[each] for each in makers[value].inputs)
+                boxes = decoded(layer, torch.from_numpy(offsets), torch.from_numpy(priors))
+                wanted = [boxes[:, :, 0].numpy(), scores.reshape(len(scores), -1, layer.classes)]
+            elif isinstance(layer, Detections):
+                wanted = [wanted[0][:, :, wanted[0][0, 0, :, 1] >= 0]]
+            errors[value] = max(map(relative_error, own, wanted))
+        return errors
+
+    def _run(self, model: str | bytes, values: Sequence[Value]) -> dict[Value, list[Array]]:
+        options, writer = onnxruntime.SessionOptions(), self._export.writer
+        options.log_severity_level = 4  # its errors come as exceptions too
+        names = [name for value in values for name in writer.names(value)]
+        try:
+            session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+            arrays = iter(session.run(names, self._given))
+        except Exception as error:  # its exceptions have no base of their own
+            message = f"it is written but not proved: ONNX Runtime cannot run it: {error}"
+            raise TrainingFault(
+                finding("conversion-differs", message, Place(self._path))
+            ) from error
+        return {value: [next(arrays) for _ in writer.names(value)] for value in values}

@@ -1,0 +1,64 @@
+"""A trained classifier, made ready to learn other classes."""
+
+from netwright.run.saving import Part, cut
+from netwright.run.weights import Start
+from netwright.spec.findings import refusal
+from netwright.spec.graph import Graph, Node, Value
+from netwright.spec.layers import Layer
+from netwright.spec.layers.activation import Softmax
+from netwright.spec.layers.linear import Conv, Dense
+from netwright.spec.layers.scoring import CrossEntropy
+from netwright.spec.params import Init, Param
+from netwright.spec.types import Arrays
+from netwright.tasks.classes import answer_value, require_one_answer
+
+HEAD_RATE = 10
+"""The factor on the new head's learning rate."""
+
+
+def with_new_head(start: Start, classes: int, labels: str) -> tuple[Value, list[Layer], Arrays]:
+    """The net's input, its layers with a fresh head and a loss, and the weights of all the rest."""
+    graph = start.model.graph("test")
+    scores = _before_softmax(graph)
+    nodes, sources = graph.between((), [scores])
+    head = _head(graph, scores)
+    if len(sources) != 1:
+        raise refusal("unsupported", "only a net with one input can be fine-tuned", graph.job.at())
+    start.require(start.fresh(node for node in nodes if node is not head))
+
+    model, arrays = cut(Part(graph, sources, [], nodes, [scores]), start.arrays())
+    # Small, so that the first updates do not undo the layers below.
+    fresh = {"weight": Init(type="normal", std=0.001), "bias": Init(value=0)}
+    params = {role: Param(init=fresh[role], lr_scale=HEAD_RATE) for role in head.slots}
+    size = {"units" if isinstance(head.layer, Dense) else "filters": classes}
+    layers = [
+        layer.but(params=params, **size)
+        if layer.name == head.layer.name
+        else layer.but(loss_weight=())
+        for layer in model.job.layers
+    ]
+    taken = {layer.name for layer in layers}.union(model.graph("test").shapes)
+    name = "loss" + "_" * next(n for n in range(len(taken) + 1) if "loss" + "_" * n not in taken)
+    layers.append(CrossEntropy(name=name, inputs=(scores.name, labels)))
+    own = {f"{head.layer.name}.{role}" for role in head.slots}
+    return sources[0], layers, {name: x for name, x in (arrays or {}).items() if name not in own}
+
+
+def _before_softmax(graph: Graph) -> Value:
+    value, softened = answer_value(graph)
+    require_one_answer(graph, value)
+    while softened:
+        node = graph.makers[value]
+        value, softened = node.inputs[0], not isinstance(node.layer, Softmax)
+    return value
+
+
+def _head(graph: Graph, scores: Value) -> Node:
+    """The last layer with weights, which has to be the one that decides the number of classes."""
+    node = graph.makers.get(scores)
+    while node and not node.slots and len(node.inputs) == 1:
+        node = graph.makers.get(node.inputs[0])
+    if not node or not isinstance(node.layer, Conv | Dense):
+        message = "the net does not end in a dense or convolution layer that could be resized"
+        raise refusal("unsupported", message, node.layer.at() if node else graph.job.at())
+    return node

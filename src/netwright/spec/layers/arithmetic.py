@@ -1,0 +1,121 @@
+"""Arithmetic on several inputs, and along axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from netwright.spec.layers.base import Layer
+from netwright.spec.params import Slot, constant
+from netwright.spec.types import Many, Shape, shape_text
+
+
+class Joining(Layer):
+    """A layer that joins inputs of one shape, value by value."""
+
+    shorthand = "from"
+    arity = (2, math.inf)
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        if len(set(inputs)) > 1:
+            raise self.misfit(f"it needs equal shapes, but gets {self.listing(inputs)}", "from")
+        return [inputs[0]]
+
+
+class Add(Joining):
+    """The sum of inputs of one shape."""
+
+    kind = "add"
+
+    factors: Many[float] = ()
+    """One for each input."""
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        if len(self.factors) not in (0, len(inputs)):
+            message = f"it has {len(self.factors)} factors for {len(inputs)} inputs"
+            raise self.misfit(message, "factors")
+        return super().shapes(inputs)
+
+
+class Product(Joining):
+    """The product of inputs of one shape."""
+
+    kind = "product"
+
+
+class Maximum(Joining):
+    """The largest of inputs of one shape. Of equals, the second wins, and then the earliest."""
+
+    kind = "maximum"
+
+
+class Broadcasting(Layer):
+    """A layer whose operand covers some axes of its input, and is repeated along the others."""
+
+    arity = (1, 2)
+
+    axis: int = 1
+    """Where the operand's axes start."""
+    axes: Annotated[int, Field(ge=-1)] = 1
+    """How many axes a learned operand has: 0 for a scalar, -1 for all the rest."""
+
+    def operand(self, inputs: Sequence[Shape]) -> Shape:
+        if len(inputs) > 1:
+            return inputs[1]
+        rest = inputs[0][self.axis_of(inputs[0], self.axis) :] if self.axes else ()
+        if self.axes > len(rest):
+            raise self.misfit(f"its input of {shape_text(inputs[0])} has too few axes", "axes")
+        return rest if self.axes < 0 else rest[: self.axes]
+
+    def trailing(self, rank: int, operand_rank: int) -> int:
+        """The axes of length 1 that bring an operand into line with the input."""
+        return rank - self.axis % rank - operand_rank if operand_rank else 0
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        operand = self.operand(inputs)
+        rest = inputs[0][self.axis_of(inputs[0], self.axis) :] if operand else ()
+        fitting = (size in (1, own) for size, own in zip(operand, rest, strict=False))
+        if len(operand) > len(rest) or not all(fitting):
+            raise self.misfit(f"{self.listing(inputs)} do not agree from axis {self.axis}", "from")
+        return [inputs[0]]
+
+
+class Scale(Broadcasting):
+    """`x * weight + bias`, by default per channel. A second input takes the place of `weight`.
+
+    `weight` starts at 1 and `bias` at 0.
+    """
+
+    kind = "scale"
+
+    bias: bool = True
+
+    def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
+        shape = self.operand(inputs)
+        slots = {"weight": constant(shape, 1)} if len(inputs) == 1 else {}
+        return slots | ({"bias": constant(shape, 0)} if self.bias else {})
+
+
+class Shift(Broadcasting):
+    """`x + bias`, by default per channel. A second input takes the place of `bias`."""
+
+    kind = "shift"
+
+    def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
+        return {"bias": constant(self.operand(inputs), 0)} if len(inputs) == 1 else {}
+
+
+class Reduce(Layer):
+    """One number for all the axes from `axis` on."""
+
+    kind = "reduce"
+    shorthand = "mode"
+
+    mode: Literal["sum", "mean", "abs_sum", "square_sum"] = "sum"
+    axis: int = 1
+    factor: float = 1.0
+    """On the result."""
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        return [inputs[0][: self.axis_of(inputs[0], self.axis)]]

@@ -1,0 +1,52 @@
+"""Ranking."""
+
+from collections.abc import Sequence
+
+from netwright.spec.layers.base import Layer
+from netwright.spec.types import Count, Shape
+
+
+class Ranking(Layer):
+    """A layer that picks the best values; of equals, the one with the higher index first."""
+
+    shorthand = "top"
+
+    top: Count = 1
+
+    def _require(self, values: int) -> None:
+        if self.top > values:
+            raise self.misfit(f"it cannot rank the best {self.top} of {values} values", "top")
+
+
+class TopClasses(Ranking):
+    """The indices of each sample's `top` best scores, best first; of equals, the higher first."""
+
+    kind = "top_classes"
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        batch, classes = self.samples(inputs[0])
+        self._require(classes)
+        return [(batch, self.top)]
+
+
+class ArgMax(Ranking):
+    """The indices of the `top` largest values, best first; of equals, the higher first.
+
+    Along an `axis`, that axis gets the length `top`. Without one, each sample is ranked as a whole,
+    which gives N x 1 x top, with axes of length 1 added up to the input's rank.
+    """
+
+    kind = "arg_max"
+
+    axis: int | None = None
+    values: bool = False
+    """With an axis, give the values instead. Without, give them too: N x 2 x top."""
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        shape = inputs[0]
+        if self.axis is None:
+            self._require(self.samples(shape)[1])
+            return [(shape[0], 1 + self.values, self.top, *[1] * (len(shape) - 3))]
+        axis = self.axis_of(shape, self.axis)
+        self._require(shape[axis])
+        return [(*shape[:axis], self.top, *shape[axis + 1 :])]

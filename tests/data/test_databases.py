@@ -1,0 +1,82 @@
+"""Caffe's stores."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import CASES, refused, save_picture, write
+
+import netwright
+from netwright.data.sources import open_store
+from netwright.formats import lmdb
+from netwright.spec.feed import Feed
+
+LEVELDB = Path(__file__).with_name("leveldb")
+"""Written by LevelDB 1.22 through plyvel, in three rounds of Datums that `pixels` describes.
+
+Records 0 to 199 were compacted into a table. Then 100 to 299 were rewritten and 10 to 19 deleted,
+in a second table. Then 250 to 699 were written as one batch, which crosses a block of the log, and
+150 was deleted.
+"""
+
+
+def pixels(number):
+    version = 0 if number < 100 else 1 if number < 250 else 2
+    return (number * 7 + version * 50 + np.arange(72) // 4 * (1 + number % 5)) % 256
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+
+
+def test_a_leveldb_is_read_whole_and_left_as_it_is():
+    shutil.copytree(LEVELDB, "db")
+    store = open_store(Feed(source="db"))
+    values, labels = store.read(np.arange(len(store)))
+    numbers = [number for number in range(700) if not 10 <= number < 20 and number != 150]
+    assert np.array_equal(values, np.reshape(list(map(pixels, numbers)), (-1, 2, 6, 6)))
+    assert labels.tolist() == [number % 10 for number in numbers]
+    assert contents("db") == contents(LEVELDB)
+
+
+@pytest.mark.parametrize("pattern", ["*.ldb", "*.log", "MANIFEST-*"])
+def test_a_cut_leveldb_names_the_file(pattern):
+    file = min(shutil.copytree(LEVELDB, Path("db")).glob(pattern))
+    file.write_bytes(file.read_bytes()[:-3])
+    assert refused(open_store, Feed(source="db"))[0].file == str(file)
+
+
+def test_an_lmdb_can_be_open_twice_and_gets_no_lock_file():
+    before = contents(shutil.copytree(CASES / "caffe/sgd_step_lenet/train_lmdb", "db"))
+    first, second = (open_store(Feed(source=name)) for name in ("db", "./db/../db"))
+    assert np.array_equal(first.record(3)[0], second.record(3)[0])
+    assert contents("db") == before
+
+
+def test_a_cut_lmdb_is_refused_before_it_is_read():
+    file = shutil.copytree(CASES / "caffe/sgd_step_lenet/train_lmdb", Path("db")) / "data.mdb"
+    file.write_bytes(file.read_bytes()[:9000])
+    assert "9,000 of its" in refused(open_store, Feed(source="db"))[0].message
+
+
+def test_a_damaged_datum_is_named():
+    lmdb.write(
+        Path("db"), [(b"first", b"\x08\x01\x10\x01\x18\x01\x22\x01\x07"), (b"next", b"\x22\x09")]
+    )
+    store = open_store(Feed(source="db"))
+    assert "record 1 (key next)" in refused(store.record, 1)[0].message
+
+
+@pytest.mark.parametrize(("crop", "is_refused"), [(4, False), (6, True), (0, True)])
+def test_pictures_of_several_sizes_need_a_crop_that_fits(crop, is_refused):
+    for name, size in (("a", (8, 8)), ("b", (5, 9))):
+        save_picture(f"{name}.png", np.full((*size, 3), (1, 2, 3)))
+    write("list.txt", "a.png 0\nb.png 1\n")
+    text = f"""layer {{ type: "ImageData" top: "data" transform_param {{ crop_size: {crop} }}
+                        image_data_param {{ source: "list.txt" batch_size: 2 }} }}"""
+    net = netwright.load(write("net.prototxt", text))
+    if is_refused:
+        assert refused(net.predict, {}, ["data"])[0].line == 2
+    else:
+        assert net.predict({}, ["data"])["data"][1, :, 3, 3].tolist() == [3, 2, 1]
