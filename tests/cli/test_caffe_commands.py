@@ -62,7 +62,8 @@ def test_train_measures_and_snapshots_as_caffe_does(cli):
 def test_a_solverstate_has_what_caffes_has(cli):
     in_case("resume_sgd", snapshot_prefix='"ours"')
     cli(
-        "caffe train --solver solver.prototxt --snapshot snap_iter_4.solverstate --set solver.lr=0 --set solver.momentum=1 --steps 5"
+        "caffe train --solver solver.prototxt --snapshot snap_iter_4.solverstate "
+        "--set solver.lr=0 --set solver.momentum=1 --steps 5"
     )
     ours, theirs = (
         SolverState.FromString(Path(f"{name}.solverstate").read_bytes())
@@ -82,7 +83,8 @@ def test_a_solverstate_has_what_caffes_has(cli):
 def test_resuming_from_a_snapshot(cli, case, form, suffix):
     """With the whole store in each batch, it makes no difference that the data starts anew."""
     in_case(case, snapshot=3, max_iter=6, snapshot_format=form, snapshot_prefix='"s"')
-    line = f"caffe train --solver solver.prototxt --set data.batch={len(open_store(Feed(source='train_lmdb')))}"
+    records = len(open_store(Feed(source="train_lmdb")))
+    line = f"caffe train --solver solver.prototxt --set data.batch={records}"
     cli(f"{line} --weights init.caffemodel")
     unbroken = weights(last := f"s_iter_6.caffemodel{suffix}")
     Path(last).unlink()
@@ -116,7 +118,8 @@ def test_hdf5_output(cli):
     in_case("sgd_step_lenet")
     with Path("net.prototxt").open("a") as file:
         file.write(
-            'layer { type: "HDF5Output" bottom: "ip1" bottom: "label" hdf5_output_param { file_name: "f.h5" } }'
+            'layer { type: "HDF5Output" bottom: "ip1" bottom: "label" '
+            'hdf5_output_param { file_name: "f.h5" } }'
         )
     cli("caffe test --model net.prototxt --weights init.caffemodel --iterations 2")
     net, written = netwright.load("net.prototxt", "init.caffemodel"), hdf5.read(Path("f.h5"))
@@ -150,7 +153,8 @@ def test_predict_takes_what_a_deploy_file_lacks(cli, options, seen):
     write_mean(Path("mean.binaryproto"), np.pad(np.ones((3, 2, 2)), [(0, 0), (1, 1), (1, 1)]))
     write(
         "train.prototxt",
-        'layer { type: "Data" top: "x" data_param { source: "gone" } transform_param { mean_value: 2 scale: 2 } }',
+        'layer { type: "Data" top: "x" data_param { source: "gone" } '
+        "transform_param { mean_value: 2 scale: 2 } }",
     )
     ran = cli(f"predict --json --names names.txt {options}", write("net.prototxt", DEPLOY), "a.png")
     scores = {each["name"]: each["score"] for each in ran.json["results"][0]}
@@ -164,8 +168,8 @@ def test_predict_gives_boxes_and_draws_them(cli):
     data = np.load("inputs.npz")["data"][0]
     pixels = (128 + 127 * data / abs(data).max()).round().astype(np.uint8)
     save_picture("a.png", pixels[::-1].transpose(1, 2, 0).repeat(2, 0).repeat(2, 1))
-    line = "predict net.prototxt a.png --weights net.caffemodel --mean 128 --scale 0.03 --threshold 0.6"
-    (boxes,) = cli(f"{line} --json").json["results"]
+    line = "predict net.prototxt a.png --weights net.caffemodel --mean 128 --scale 0.03"
+    (boxes,) = cli(f"{line} --threshold 0.6 --json").json["results"]
     net = netwright.load("net.prototxt", "net.caffemodel")
     rows = net.predict({"data": 0.03 * (pixels[None] - 128.0)})["detections"][0, 0]
     rows = sorted(rows[rows[:, 2] >= 0.6].tolist(), key=lambda row: -row[2])

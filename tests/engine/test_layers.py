@@ -249,7 +249,7 @@ def test_winograd(seed, monkeypatch):
 
 @pytest.mark.parametrize("layers", NETS, ids=str)
 def test_export(layers):
-    """It is proved at the declared size, and then held to the engine at any other that it claims."""
+    """It is proved at the declared size, then held to the engine at any other that it claims."""
     subject = Subject(layers)
     graph, path = subject.model.graph("test"), Path("net.onnx")
     part = Part.of(graph, None, [value.name for value in graph.ends(scores=True)])

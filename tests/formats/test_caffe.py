@@ -86,7 +86,8 @@ def test_the_oldest_form_with_its_padding_layer():
         input: "data" input_dim: 2 input_dim: 3 input_dim: 8 input_dim: 8
         layers { layer { name: "pad" type: "padding" pad: 2 } bottom: "data" top: "padded" }
         layers { bottom: "padded" top: "conv"
-                 layer { name: "conv" type: "conv" num_output: 4 kernelsize: 3 biasterm: false blobs_lr: 2 } }
+                 layer { name: "conv" type: "conv" num_output: 4 kernelsize: 3
+                         biasterm: false blobs_lr: 2 } }
     """
     (layer,) = read_job(write("old.prototxt", text)).layers
     assert (layer.inputs, layer.pad, layer.bias, layer.params["weight"].lr_scale) == (
@@ -117,7 +118,8 @@ def test_fillers(filler, mean, std):
 
 def test_axpy_and_pspnets_batch_norm():
     more = """
-        layer { name: "a" type: "Pooling" bottom: "conv" top: "a" pooling_param { global_pooling: true } }
+        layer { name: "a" type: "Pooling" bottom: "conv" top: "a"
+                pooling_param { global_pooling: true } }
         layer { name: "bn" type: "BN" bottom: "conv" top: "bn" bn_param { frozen: true eps: 0.5 } }
         layer { name: "out" type: "Axpy" bottom: "a" bottom: "conv" bottom: "bn" top: "out" }
     """

@@ -1,4 +1,4 @@
-"""What an exported file holds, and its proof. tests/engine/test_layers.py exports each layer kind."""
+"""What an exported file holds, and its proof. test_layers.py exports each layer kind."""
 
 import json
 import shutil

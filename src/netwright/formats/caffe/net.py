@@ -150,10 +150,10 @@ class _Builder:
         known.take(inputs, [name for name in inputs if name not in known or "test" in phases])
 
 
-def _part_namesakes(layers: list[Section]) -> None:
+def _part_namesakes(made: list[Section]) -> None:
     """Layers of one net may share a name as long as no weights are looked up by it."""
     by_name = defaultdict(list)
-    for layer in layers:
+    for layer in made:
         by_name[layer["name"]].append(layer)
     for name, namesakes in by_name.items():
         if not any(layer.get("params") or layer["type"] == "batch_norm" for layer in namesakes):
