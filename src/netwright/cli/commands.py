@@ -143,7 +143,8 @@ def convert(
     common: Common,
     model: Model,
     out: Annotated[
-        Path, Argument(help="A .onnx, .yaml, .safetensors, .caffemodel, .h5 or .ckpt file.")
+        Path,
+        Argument(help="A .onnx, .yaml, .safetensors, .caffemodel, .h5, .params or .ckpt file."),
     ],
     weights: Weights = None,
 ) -> None:
@@ -237,14 +238,14 @@ def pack(
     source: Store,
     out: Annotated[Path, Argument(help="The store to write.")],
     format_: Annotated[
-        Literal["kvfile", "lmdb"] | None,
-        Option("--format", help="By default lmdb if OUT ends in that, otherwise kvfile."),
+        Literal["kvfile", "lmdb", "recordio"] | None,
+        Option("--format", help="By default told from OUT: *lmdb, *.rec, or else kvfile."),
     ] = None,
     shuffle: Annotated[
         bool | None, Option(help="Mix the records. By default, only those of a folder.")
     ] = None,
 ) -> None:
-    """Copy pictures into one store, which Caffe or SINGA reads too."""
+    """Copy pictures into one store, which Caffe, MXNet or SINGA reads too."""
     from netwright.cli.stores import pack
 
     pack(output, source, out, format_, records, shuffle, common)

@@ -29,6 +29,8 @@ def convert(
     suffix, model = saving.suffix_of(out), model_of(path, common, weights, pictures=pictures)
     if suffix != saving.ONNX_SUFFIX and (how.preprocess or how.fixed or not how.nms):
         raise refusal("bad-option", "--preprocess, --fixed and --no-nms are for ONNX files")
+    if how.one_bit and suffix not in (*saving.JOB_SUFFIXES, ".safetensors"):
+        raise refusal("bad-option", "--one-bit is for .yaml and .safetensors files")
     start, part = (
         Start.of(model),
         Part.of(model.graph("test"), _names(how.inputs), _names(how.outputs)),
@@ -52,7 +54,7 @@ def convert(
     else:
         arrays = start.arrays() if has_weights else None
         written, kept = saving.cut(part, arrays) if is_cut else (model, arrays)
-        saving.save(written, kept, out)
+        saving.save(written, kept, out, one_bit=how.one_bit)
         prove = _copy_proof(part, start, written, out)
     output.results.update(files=files, error=None)
     output.say(f"Wrote {' and '.join(map(str, files))}")

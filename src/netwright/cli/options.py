@@ -171,6 +171,9 @@ class Conversion:
     fixed: Annotated[bool, Option("--fixed", help="ONNX: fix the batch and the picture size.")] = (
         False
     )
+    one_bit: Annotated[
+        bool, Option("--one-bit", help="Store 1-bit layers' weights as bits, for inference.")
+    ] = False
     verify: Annotated[bool, Option(help="Run both, and compare their outputs.")] = True
 
 

@@ -31,15 +31,20 @@ def pack(
     shuffle: bool | None,
     common: Common,
 ) -> None:
-    is_lmdb = format_ == "lmdb" if format_ else out.name.lower().endswith("lmdb")
-    store = _open(source, out, records, common, for_caffe=is_lmdb)
+    by_name = (
+        "lmdb"
+        if out.name.lower().endswith("lmdb")
+        else "recordio"
+        if out.suffix == ".rec"
+        else "kvfile"
+    )
+    format_ = format_ or by_name
+    store = _open(source, out, records, common, for_caffe=format_ == "lmdb")
     order = np.arange(len(store))
     # Caffe and SINGA read in order, and a folder's pictures come class by class.
     if (isinstance(store, PictureStore) and store.path.is_dir()) if shuffle is None else shuffle:
         np.random.default_rng(0).shuffle(order)
-    (outputs.pack_lmdb if is_lmdb else outputs.pack_kvfile)(
-        store, _tracked(output, order.tolist()), out
-    )
+    outputs.PACKERS[format_](store, _tracked(output, order.tolist()), out)
     output.results.update(file=out, records=len(store), shape=store.shape, classes=store.classes)
     output.say(f"Wrote {len(store):,} records of {shape_text(store.shape)} to {out}")
     if store.classes:

@@ -5,13 +5,17 @@ import math
 from collections.abc import Iterable
 from pathlib import Path
 
+import cv2
 import numpy as np
 
+from netwright.data.pictures import picture_shape
 from netwright.data.store import Store
 from netwright.formats import hdf5, lmdb
 from netwright.formats.caffe.wire import Datum
-from netwright.formats.files import replacing, writing
+from netwright.formats.files import replacing, write_text, writing
+from netwright.formats.mxnet import recordio
 from netwright.formats.singa import kvfile
+from netwright.spec.findings import refusal
 from netwright.spec.layers.routing import Write
 from netwright.spec.types import Array
 
@@ -35,6 +39,28 @@ def pack_lmdb(store: Store, indices: Iterable[int], folder: Path) -> None:
         return b"%010d" % position, datum.SerializeToString()
 
     lmdb.write(folder, itertools.starmap(entry, enumerate(indices)))
+
+
+def pack_recordio(store: Store, indices: Iterable[int], path: Path) -> None:
+    """As PNG files, which lose nothing, with an `.idx` beside them."""
+    lines = []
+    with replacing(path) as partial, partial.open("wb") as file:
+        for position, index in enumerate(indices):
+            values, label = store.record(index)
+            if values.dtype != np.uint8 or (shape := picture_shape(values.shape)) is None:
+                place, record = store.locate(index)
+                raise refusal(
+                    "bad-record", f"{record} is no picture of bytes, as RecordIO needs", place
+                )
+            lines.append(f"{position}\t{file.tell()}\n")
+            pixels = values.reshape(shape).transpose(1, 2, 0)[..., ::-1]
+            recordio.append_picture(
+                file, position, label, cv2.imencode(".png", pixels)[1].tobytes()
+            )
+    write_text(path.with_suffix(".idx"), "".join(lines))
+
+
+PACKERS = {"kvfile": pack_kvfile, "lmdb": pack_lmdb, "recordio": pack_recordio}
 
 
 class Sink:

@@ -136,6 +136,11 @@ def list_entries(path: Path, *, labelled: bool) -> list[Entry]:
             or (not entries and _HEADER.fullmatch(line))
         ):
             continue
+        if (
+            path.suffix == ".lst" and len(cells := line.split("\t")) > 2
+        ):  # MXNet's: id, labels, path
+            entries.append(Entry(cells[-1], cells[1], number))
+            continue
         match = next(filter(None, (form.fullmatch(line) for form in _LINE_FORMS)), None)
         if not labelled:
             entries.append(Entry(match[1] if match else line, "0", number))

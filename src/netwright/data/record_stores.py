@@ -12,10 +12,11 @@ from netwright.data.store import Store
 from netwright.formats import hdf5, leveldb, lmdb
 from netwright.formats.caffe.wire import Datum
 from netwright.formats.files import read_lines, require
+from netwright.formats.mxnet.recordio import RecordFile
 from netwright.formats.paths import Finder
 from netwright.formats.singa.kvfile import KvFile
 from netwright.spec.feed import Feed
-from netwright.spec.findings import InputError, Place, refusal, suggestion
+from netwright.spec.findings import InputError, Place, note, refusal, suggestion
 from netwright.spec.types import Array, shape_text
 
 
@@ -78,6 +79,31 @@ class DatumStore(Store):
     def _damaged(self, index: int, problem: str) -> InputError:
         place, record = self.locate(index)
         return refusal("bad-record", f"{record} {problem}", place)
+
+
+class RecordIoStore(Store):
+    """MXNet's picture files with their labels. Of several labels, the first is taken."""
+
+    def __init__(self, path: Path, feed: Feed) -> None:
+        self.path, self._file, self._feed = path, RecordFile(path), feed
+        if len(self) and (count := len(self._file.picture(0)[1])) > 1:
+            note(
+                "no-effect", f"its records have {count} labels, and the first is used", Place(path)
+            )
+        self.shape = feed.shape or (self.record(0)[0].shape if len(self) else ())
+        self._feed = feed.but(shape=self.shape)
+
+    def __len__(self) -> int:
+        return len(self._file)
+
+    def record(self, index: int) -> tuple[Array, float]:
+        data, labels = self._file.picture(index)
+        if (picture := pictures.decoded(data)) is None:
+            raise self._file.damaged(index, "holds no picture that can be decoded")
+        return pictures.as_record(picture, self._feed), labels[0]
+
+    def locate(self, index: int) -> tuple[Place, str]:
+        return Place(self.path), self._file.describe(index)
 
 
 class Hdf5Store(Store):

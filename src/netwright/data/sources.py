@@ -7,10 +7,11 @@ from netwright.data import datasets
 from netwright.data.array_stores import NUMPY_MAGICS, open_csv, open_idx, open_numpy
 from netwright.data.picture_stores import PictureStore, folder_entries, list_entries
 from netwright.data.pictures import SUFFIXES
-from netwright.data.record_stores import DatumStore, Hdf5Store, KvFileStore
+from netwright.data.record_stores import DatumStore, Hdf5Store, KvFileStore, RecordIoStore
 from netwright.data.store import Store
 from netwright.formats import hdf5, idx, leveldb, lmdb
 from netwright.formats.files import read_bytes, read_lines, require
+from netwright.formats.mxnet import recordio
 from netwright.formats.paths import DATASET_PREFIX, Finder
 from netwright.formats.singa import kvfile
 from netwright.spec.feed import Feed, StoreFormat
@@ -23,6 +24,7 @@ _OPENERS: dict[StoreFormat, Callable[[Path, Feed], Store]] = {
     "leveldb": DatumStore,
     "lmdb": DatumStore,
     "numpy": open_numpy,
+    "recordio": RecordIoStore,
 }
 
 
@@ -61,6 +63,8 @@ def format_of(feed: Feed) -> StoreFormat:
     start = read_bytes(path, 16)
     if start.startswith(NUMPY_MAGICS):
         return "numpy"
+    if start.startswith(recordio.MAGIC):
+        return "recordio"
     if start.startswith(hdf5.MAGIC):
         return "hdf5"
     if idx.recognises(start):

@@ -13,7 +13,7 @@ from netwright.engine.call import Call, Pass
 from netwright.engine.fusion import tuned_operations
 from netwright.engine.plan import Operation, plain, schedule
 from netwright.spec.findings import Place, refusal, suggestion
-from netwright.spec.graph import Graph, Parameter, Value
+from netwright.spec.graph import Graph, Node, Parameter, Value
 from netwright.spec.types import Array, Arrays
 
 ENGINES = ("auto", "tuned", "reference")
@@ -44,6 +44,7 @@ class Engine:
             for name, parameter in parameters.items()
         }
         self._plans: dict[object, list[Operation]] = {}
+        self._prepared: dict[Operation, Callable[..., Tensor]] = {}
 
     def stage(self, array: ArrayLike) -> Tensor:
         """The part of `tensor` that a loader's thread can do: type, layout and pinning."""
@@ -65,6 +66,7 @@ class Engine:
 
     @torch.no_grad()
     def assign(self, values: Mapping[str, Array | Tensor]) -> None:
+        self._prepared.clear()
         for name, value in values.items():
             self.tensors[name].copy_(self.tensor(value).reshape(self.tensors[name].shape))
 
@@ -81,7 +83,7 @@ class Engine:
         probe: Probe | None = None,
     ) -> list[Tensor]:
         values = dict(fed)
-        for operation in self._plan(graph, fed, asked):
+        for operation in self._plan(graph, fed, asked, during):
             inputs = [values[value] for value in operation.inputs]
             if probe:
                 probe(operation, inputs)
@@ -92,27 +94,44 @@ class Engine:
         return [values[value] for value in asked]
 
     def run(self, operation: Operation, inputs: Sequence[Tensor], during: Pass) -> Sequence[Tensor]:
-        stored = {}
-        for node in operation.nodes:
-            for role, name in node.params.items():
-                tensor, shape = (
-                    during.statistics.get(name, self.tensors[name]),
-                    node.slots[role].shape,
-                )
-                stored[role] = tensor if tensor.shape == shape else tensor.reshape(shape)
+        if operation.prepare:
+            if operation not in self._prepared:
+                self._prepared[operation] = operation.prepare(self)
+            return (self._prepared[operation](*inputs),)
+        assert operation.run
+        stored = {
+            role: x for node in operation.nodes for role, x in self.stored(node, during).items()
+        }
         node = operation.nodes[0]
-        call = Call(node, during, self.device, self.dtype)
-        outputs = operation.run(node.layer, call, *inputs, **stored)
+        outputs = operation.run(
+            node.layer, Call(node, during, self.device, self.dtype), *inputs, **stored
+        )
         return (outputs,) if isinstance(outputs, Tensor) else outputs
 
+    def stored(self, node: Node, during: Pass | None = None) -> dict[str, Tensor]:
+        """A node's tensors by role, with the statistics that an earlier batch of the step left."""
+        stored = {}
+        for role, name in node.params.items():
+            tensor, shape = self.tensors[name], node.slots[role].shape
+            if during and not tensor.requires_grad:
+                tensor = during.statistics.get(name, tensor)
+            stored[role] = tensor if tensor.shape == shape else tensor.reshape(shape)
+        return stored
+
+    def formula(self, node: Node, *inputs: Tensor) -> Tensor:
+        return self.run(plain(node), inputs, Pass())[0]
+
     def _plan(
-        self, graph: Graph, fed: Mapping[Value, Tensor], asked: Sequence[Value]
+        self, graph: Graph, fed: Mapping[Value, Tensor], asked: Sequence[Value], during: Pass
     ) -> list[Operation]:
-        key = graph, frozenset(fed), frozenset(asked)
+        infers = not during.training and not torch.is_grad_enabled() and self.dtype == torch.float32
+        key = graph, frozenset(fed), frozenset(asked), infers
         if key not in self._plans:
             nodes, _ = graph.between(fed, asked)
             if self.tuned:
-                operations = tuned_operations(nodes, {*fed, *asked}, own_kernels=self.own_kernels)
+                operations = tuned_operations(
+                    nodes, {*fed, *asked}, own_kernels=self.own_kernels, infers=infers
+                )
             else:
                 operations = list(map(plain, nodes))
             self._plans[key] = schedule(operations, set(asked))

@@ -143,11 +143,13 @@ def batch_norm(
     shortcut = None if shortcut is None else shortcut.movedim(1, -1).contiguous()
     if call.training:
         mean, variance = _Matrix(pixels.detach()).statistics()
-        norm.keep(layer, call, torch.from_numpy(mean), torch.from_numpy(variance * bessel(x)))
+        norm.keep(
+            layer, call, torch.from_numpy(mean), torch.from_numpy(variance * bessel(layer, x))
+        )
     else:
         mean, variance = (tensor.double().numpy() for tensor in norm.statistics())
     statistics = mean, (variance + layer.epsilon) ** -0.5
-    arguments = pixels, shortcut, *norm.affine(), statistics, call.training, relu
+    arguments = pixels, shortcut, *norm.affine(layer), statistics, call.training, relu
     y: Tensor = _BatchNorm.apply(*arguments)  # type: ignore[no-untyped-call]
     return y.movedim(-1, 1)
 
@@ -167,9 +169,10 @@ def library_batch_norm(
         y = normalization.batch_norm(layer, call, x, **stored)
     elif call.training:
         mean, variance = torch.zeros_like(norm.mean), torch.zeros_like(norm.mean)
-        y = F.batch_norm(x, mean, variance, *norm.affine(), True, 1, layer.epsilon)
-        norm.keep(layer, call, mean, variance)
+        y = F.batch_norm(x, mean, variance, *norm.affine(layer), True, 1, layer.epsilon)
+        count = x.numel() // x.shape[1]  # PyTorch's variance is the unbiased one
+        norm.keep(layer, call, mean, variance * ((count - 1) / count * bessel(layer, x)))
     else:
-        y = F.batch_norm(x, *norm.statistics(), *norm.affine(), False, 0, layer.epsilon)
+        y = F.batch_norm(x, *norm.statistics(), *norm.affine(layer), False, 0, layer.epsilon)
     y = y if shortcut is None else y.add_(shortcut)
     return y.relu_() if relu else y

@@ -1,5 +1,6 @@
 """The tuned plan: which nodes run together, in place, or on a kernel of our own."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
@@ -7,14 +8,15 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
-from netwright.engine import fused, winograd
+from netwright.engine import binary_plan, fused, winograd, xnor
 from netwright.engine.call import Call
-from netwright.engine.ops import OPS
+from netwright.engine.ops import OPS, binary
 from netwright.engine.plan import Operation, Readers, plain
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers import Layer
 from netwright.spec.layers.activation import Relu
 from netwright.spec.layers.arithmetic import Add, Scale
+from netwright.spec.layers.binary import Quantized
 from netwright.spec.layers.linear import Conv, Dense
 from netwright.spec.layers.normalization import BatchNorm, Lrn
 from netwright.spec.layers.pooling import MaxPool
@@ -24,11 +26,12 @@ _Following = Callable[[Node], Node | None]
 
 
 def tuned_operations(
-    nodes: Sequence[Node], kept: Collection[Value], *, own_kernels: bool
+    nodes: Sequence[Node], kept: Collection[Value], *, own_kernels: bool, infers: bool
 ) -> list[Operation]:
     """`kept` values are fed or asked for, so nothing is fused across them."""
     readers = Readers(nodes, kept)
-    taken: dict[Node, Operation] = {}
+    packed = binary_plan.operations(nodes, readers) if own_kernels and infers else []
+    taken = {node: operation for operation in packed for node in operation.nodes}
 
     def following(node: Node) -> Node | None:
         reader = readers.only(node)
@@ -49,9 +52,23 @@ def _alone(node: Node, own_kernels: bool) -> Operation:
     own_kernels = own_kernels and not layer.detach
     if own_kernels and isinstance(layer, Lrn) and not layer.within_channel:
         return replace(operation, run=fused.lrn, kernel="fused LRN")
-    if own_kernels and isinstance(layer, Conv) and winograd.pays(layer, node.inputs[0].shape):
+    is_plain = type(layer) is Conv and len(node.inputs) == 1
+    if (
+        own_kernels
+        and is_plain
+        and isinstance(layer, Conv)
+        and winograd.pays(layer, node.inputs[0].shape)
+    ):
         return replace(operation, run=winograd.conv, kernel="Winograd")
+    if own_kernels and isinstance(layer, Quantized) and layer.is_binary and _xnor_pays(node):
+        return replace(operation, run=partial(binary.binary, fast=xnor.product), kernel="XNOR")
     return operation
+
+
+def _xnor_pays(node: Node) -> bool:
+    """For a pass that has to arrange the weights anew."""
+    (filters, channels, *kernel), outputs = node.slots["weight"].shape, node.outputs[0].shape
+    return len(kernel) in (0, 2) and xnor.pays(channels, math.prod(outputs) / filters)
 
 
 def _is_relu(node: Node | None) -> bool:
@@ -64,15 +81,20 @@ def _scales_channels(node: Node) -> bool:
 
 
 def _adds_two(node: Node) -> bool:
-    return isinstance(node.layer, Add) and len(node.inputs) == 2 and not node.layer.factors
+    return (
+        isinstance(node.layer, Add)
+        and len(node.inputs) == 2
+        and not (node.layer.factors or node.layer.broadcast)
+    )
 
 
 def _batch_norm(node: Node, following: _Following, own_kernels: bool) -> Operation | None:
     """Batch norm, and of what may follow it: its scale, the addition of a shortcut, and ReLU."""
-    if not isinstance(node.layer, BatchNorm):
+    if not isinstance(node.layer, BatchNorm) or node.layer.axis != 1:
         return None
     nodes, inputs = [node], list(node.inputs)
-    if not node.layer.affine and (scale := following(node)) and _scales_channels(scale):
+    is_bare = not (node.layer.affine or node.layer.fixed_weight)
+    if is_bare and (scale := following(node)) and _scales_channels(scale):
         nodes.append(scale)
     if (add := following(nodes[-1])) and _adds_two(add):
         inputs += [value for value in add.inputs if value not in nodes[-1].outputs]
@@ -91,15 +113,17 @@ def _relu_in_place(node: Node, following: _Following, own_kernels: bool) -> Oper
     It commutes with max pooling, so where that follows, it waits and works on the smaller map.
     """
     relu = following(node)
-    if not isinstance(node.layer, Conv | Dense | Add | MaxPool) or not relu:
+    if type(node.layer) not in (Conv, Dense, Add, MaxPool) or not relu:
         return None
     if not isinstance(relu.layer, Relu) or relu.layer.slope < 0:
         return None
     slope, first = relu.layer.slope, _alone(node, own_kernels)
     pool = following(relu)
+    pool = None if pool and isinstance(pool.layer, MaxPool) and pool.layer.may_be_empty else pool
     pool = pool if pool and isinstance(pool.layer, MaxPool) and len(pool.outputs) == 1 else None
 
     def run(layer: Layer, call: Call, *inputs: Tensor, **stored: Tensor) -> Tensor:
+        assert first.run
         y = first.run(layer, call, *inputs, **stored)
         y = OPS[MaxPool](pool.layer, call, y) if pool else y
         assert isinstance(y, Tensor)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from netwright.engine.call import Call, Pass
-from netwright.engine.plan import plain
+from netwright.engine.plan import formula_of
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Arrays
 
@@ -46,13 +46,16 @@ class NetModule(nn.Module):
                 for role, name in node.params.items()
             }
             call = Call(node, during, like.device, like.dtype)
-            made = plain(node).run(node.layer, call, *(values[v] for v in node.inputs), **stored)
+            made = formula_of(node)(node.layer, call, *(values[v] for v in node.inputs), **stored)
             values.update(
                 zip(node.outputs, (made,) if isinstance(made, Tensor) else made, strict=True)
             )
         for name, statistic in during.statistics.items():
             path, role = self._places[name]
-            setattr(self.get_submodule(path), role, statistic)
+            if not isinstance(
+                self._tensor(name), nn.Parameter
+            ):  # the user's own loop owns the parameters
+                setattr(self.get_submodule(path), role, statistic)
         outputs = tuple(values[value] for value in self._outputs)
         return outputs[0] if len(outputs) == 1 else outputs
 

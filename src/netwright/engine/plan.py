@@ -3,30 +3,47 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from torch import Tensor
 
 from netwright.engine.call import Call
-from netwright.engine.ops import OPS
+from netwright.engine.ops import OPS, Op
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers import Layer
 
 
-@dataclass
+@dataclass(eq=False)
 class Operation:
     """One or more nodes that run as a whole."""
 
     nodes: tuple[Node, ...]
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
-    run: Callable[..., Tensor | Sequence[Tensor]]
+    run: Callable[..., Tensor | Sequence[Tensor]] | None
     """Takes the first node's layer and call, the inputs, and the nodes' stored tensors."""
     kernel: str = "torch"
+    prepare: Callable[["Stage"], Callable[..., Tensor]] | None = None
+    """In place of `run`, for inference: does the work that lasts until the weights change, and gives
+    a function of the inputs alone."""
     frees: list[Value] = field(default_factory=list)
     """The values that nothing needs once it has run."""
 
 
+class Stage(Protocol):
+    """What an operation can use while it prepares."""
+
+    def stored(self, node: Node) -> dict[str, Tensor]: ...
+
+    def formula(self, node: Node, *inputs: Tensor) -> Tensor:
+        """A node's first output, by its plain formula at inference."""
+
+
 def plain(node: Node) -> Operation:
+    return Operation((node,), node.inputs, node.outputs, formula_of(node))
+
+
+def formula_of(node: Node) -> Op:
     formula, detached = OPS[type(node.layer)], node.layer.detach
 
     def run(
@@ -35,7 +52,7 @@ def plain(node: Node) -> Operation:
         cut = (x.detach() if position in detached else x for position, x in enumerate(inputs))
         return formula(layer, call, *cut, **stored)
 
-    return Operation((node,), node.inputs, node.outputs, run if detached else formula)
+    return run if detached else formula
 
 
 class Readers:
@@ -48,11 +65,13 @@ class Readers:
             for value in node.inputs:
                 self._readers[value].append(node)
 
+    def all(self, value: Value) -> list[Node]:
+        """None, if the caller has a use for the value."""
+        return [] if value in self._kept else self._readers[value]
+
     def only(self, node: Node) -> Node | None:
         """The sole reader of a node's sole output, if the caller has no use for that output."""
-        if len(node.outputs) != 1 or node.outputs[0] in self._kept:
-            return None
-        readers = self._readers[node.outputs[0]]
+        readers = self.all(node.outputs[0]) if len(node.outputs) == 1 else []
         return readers[0] if len(readers) == 1 else None
 
 

@@ -44,6 +44,7 @@ class Updater:
     def apply(self, outcome: Outcome, rate: float, count: int) -> None:
         """`count` is the number of updates since the state was 0, this one included."""
         engine, gradients = self._engine, self._clipped(outcome.gradients)
+        engine.assign(outcome.statistics)  # first, since a layer may have rewritten its weights
         with engine.running():
             for (lr_scale, decay_scale), names in self._groups.items():
                 decay = self._solver.weight_decay * decay_scale
@@ -53,7 +54,6 @@ class Updater:
                     [gradients[name] for name in names],
                     [[self.state[f"{slot}/{name}"] for name in names] for slot in self.slots],
                 )
-        engine.assign(outcome.statistics)
 
     def _clipped(self, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
         if limits := self._solver.clip_values:

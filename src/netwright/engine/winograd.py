@@ -31,7 +31,7 @@ _TRANSFORM_COST = 5.0
 
 def pays(layer: Conv, shape: Shape) -> bool:
     """Decided from a count of the work and not by timing, so that every run decides alike."""
-    kernel, stride, pad, dilation = layer.window(shape)
+    kernel, stride, pad, dilation = layer.geometry(shape)
     size, channels, filters = kernel[0], shape[1], layer.filters
     plain = stride == dilation == (1, 1) and layer.groups_of(channels) == 1
     if not plain or kernel not in ((3, 3), (5, 5)) or max(pad) >= size:
@@ -50,7 +50,7 @@ def conv(
     """Direct, where the batch that is fed is too small for it."""
     if not pays(layer, tuple(x.shape)):
         return linear.conv(layer, call, x, weight=weight, bias=bias)
-    arguments = x.permute(0, 2, 3, 1), weight, bias, layer.window(x.shape).pad
+    arguments = x.permute(0, 2, 3, 1), weight, bias, layer.geometry(x.shape).pad
     y: Tensor = _Convolution.apply(*arguments)  # type: ignore[no-untyped-call]
     return y
 

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from netwright.formats.caffe import caffemodel, solverstate
 from netwright.formats.caffe import reader as caffe
-from netwright.formats.files import read_bytes, read_text
+from netwright.formats.files import exists, read_bytes, read_text
+from netwright.formats.mxnet import params
+from netwright.formats.mxnet import reader as mxnet
 from netwright.formats.native import reader as native
 from netwright.formats.native import tensors
 from netwright.formats.singa import checkpoint
@@ -18,7 +20,8 @@ from netwright.spec.job import Job
 from netwright.spec.types import Arrays
 
 WEIGHT_WRITERS: dict[str, Callable[[Path, Arrays, Layout], None]] = {
-    ".safetensors": lambda path, arrays, _: tensors.write(path, arrays),
+    ".safetensors": tensors.write_weights,
+    ".params": params.write,
     ".ckpt": lambda path, arrays, layout: checkpoint.write(path, arrays, layout.parameters),
     ".v1.caffemodel": partial(caffemodel.write, form="v1"),
     ".caffemodel": caffemodel.write,
@@ -30,7 +33,9 @@ WEIGHT_WRITERS: dict[str, Callable[[Path, Arrays, Layout], None]] = {
 def read_job(path: Path, path_map: Mapping[str, str] | None = None) -> Job:
     """`path_map` is for the files that have to be read along with it, such as a solver's net."""
     text = read_text(path)
-    if native.recognises(text):
+    if mxnet.recognises(text):
+        document = mxnet.read(text, path)
+    elif native.recognises(text):
         document = native.read(text, path)
     elif singa.recognises(text):
         document = singa.read(text, path)
@@ -39,7 +44,7 @@ def read_job(path: Path, path_map: Mapping[str, str] | None = None) -> Job:
     elif path.suffix in (".yaml", ".yml"):
         document = native.read(text, path)
     else:
-        message = "this is no native job, SINGA job, or Caffe net or solver"
+        message = "this is no native job, SINGA job, Caffe net or solver, or MXNet symbol"
         raise refusal("unknown-format", message, Place(path))
     return validate(Job, document)
 
@@ -48,12 +53,27 @@ def read_weights(path: Path, layout: Layout) -> Stored:
     start = read_bytes(path, 16)
     if tensors.recognises(start):
         return tensors.read_weights(path, layout.parameters)
+    if start == params.MAGIC:
+        return params.read(path, layout)
     if solverstate.recognises(path):
         fix = "give its .caffemodel, or resume from it"
         raise refusal("unknown-format", "it is a solver's state, not weights", Place(path), fix=fix)
     if caffemodel.recognises(start):
         return caffemodel.read(path, layout)
     return checkpoint.read(path, layout.parameters)
+
+
+def with_stored_inputs(job: Job) -> Job:
+    """In a symbol, only the weights tell a learned tensor that no layer owns from an input."""
+    for path in filter(exists, map(Path, job.weights)):
+        if len(job.inputs) > 1 and read_bytes(path, 16) == params.MAGIC:
+            job = params.with_variables(job, path)
+    return job
+
+
+def read_unshaped(path: Path, job: Job) -> Arrays | None:
+    """A file's tensors for a job whose shapes are not known, or None if it takes those to read it."""
+    return params.read_unshaped(path, job.layers) if read_bytes(path, 16) == params.MAGIC else None
 
 
 def read_checkpoint(path: Path, layout: Layout) -> Stored:

@@ -31,6 +31,13 @@ def serial(function: F) -> F:
     return cast(F, numba.njit(**_OPTIONS)(function))
 
 
+def cpu_features() -> set[str]:
+    """Those that Numba compiles for."""
+    stated = numba.config.CPU_FEATURES
+    features = numba.core.codegen.get_host_cpu_features() if stated is None else stated
+    return {name[1:] for name in features.split(",") if name.startswith("+")}
+
+
 def set_threads(count: int) -> None:
     numba.set_num_threads(max(1, min(count, numba.config.NUMBA_NUM_THREADS)))
 

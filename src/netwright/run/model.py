@@ -18,7 +18,7 @@ from netwright.spec.findings import InputError, Place, refusal, suggestion
 from netwright.spec.graph import Graph, as_matrix
 from netwright.spec.job import Job
 from netwright.spec.settings import apply_settings, with_preprocess
-from netwright.spec.types import PHASES, Phase, shape_text
+from netwright.spec.types import PHASES, Arrays, Phase, shape_text
 
 PathLike = str | os.PathLike[str]
 Source = PathLike | Mapping[str, Any] | Job
@@ -97,7 +97,9 @@ def open_job(
     else:
         path = run.job if (run := run_folder(source)) else Path(source)
         folder, job = path.parent, dialects.read_job(path, as_path_map(settings))
-    job = with_facts_of_data(with_found_paths(apply_settings(job, settings), folder))
+    job = with_facts_of_data(
+        with_found_paths(apply_settings(job, settings).with_fed_inputs(), folder)
+    )
     sizes = {name: tuple(map(int, shape)) for name, shape in (shapes or {}).items()}
     job = job.with_shapes(sizes, phase or job.main_phase)
     return with_every_shape(with_preprocess(job, preprocess) if preprocess else job)
@@ -120,13 +122,20 @@ def run_folder(source: Source) -> RunFolder | None:
 
 def with_weights(job: Job, weights: Weights) -> Job:
     """The job with other files to start from. A run folder stands for its newest weights."""
-    if not weights:
-        return job
     files = []
-    for given in [weights] if isinstance(weights, str | os.PathLike) else weights:
+    for given in [weights] if isinstance(weights, str | os.PathLike) else weights or ():
         file = folder.newest_weights() if (folder := run_folder(given)) else Path(given)
         if file is None or not exists(file):
             problem = "the run has saved no weights" if folder else "no such file"
             raise refusal("missing-file", problem, Place(Path(given)))
         files.append(str(file.absolute()))
-    return job.but(weights=tuple(files))
+    return dialects.with_stored_inputs(job.but(weights=tuple(files) or job.weights))
+
+
+def unshaped_weights(source: Source, weights: Weights) -> Arrays | None:
+    """Those of files that can be read without knowing the net's shapes."""
+    if not weights or isinstance(source, Mapping | Job) or run_folder(source):
+        return None
+    job = with_weights(dialects.read_job(Path(source)), weights)
+    each = [dialects.read_unshaped(Path(file), job) for file in job.weights]
+    return None if None in each else {name: x for own in each for name, x in (own or {}).items()}

@@ -15,7 +15,15 @@ from netwright.engine.module import NetModule
 from netwright.formats.files import exists
 from netwright.run import saving
 from netwright.run.feeding import Feeder
-from netwright.run.model import Model, PathLike, Shapes, Source, Weights, open_model
+from netwright.run.model import (
+    Model,
+    PathLike,
+    Shapes,
+    Source,
+    Weights,
+    open_model,
+    unshaped_weights,
+)
 from netwright.run.pictures import Picture, Preparation
 from netwright.run.weights import Start, fits, listing
 from netwright.spec.findings import InputError, refusal, suggestion, warn
@@ -38,7 +46,7 @@ def load(
 ) -> "Net":
     """Open a net. No data store need exist.
 
-    If nothing gives the shape of a feed, the first arrays that are fed to `predict` do.
+    If nothing gives the shape of an input, the first arrays that are fed to `predict` do.
 
     Args:
         model: A net or job file of any dialect, a run folder, or a native job as a dict.
@@ -58,9 +66,14 @@ def load(
     try:
         return Net(*opened(shapes), phase)
     except InputError as error:
-        if error.findings[0].code != "missing-shape":
+        if not lacks_shape(error):
             raise
-    return _ShapelessNet(lambda fed: opened({**fed, **(shapes or {})}), phase)
+    unshaped = functools.partial(unshaped_weights, model, weights)
+    return ShapelessNet(lambda fed: opened({**fed, **(shapes or {})}), unshaped, phase)
+
+
+def lacks_shape(error: InputError) -> bool:
+    return all(found.code == "missing-shape" for found in error.findings)
 
 
 def _forgiving_start(model: Model, phase: Phase) -> Start:
@@ -174,8 +187,8 @@ class Net:
         """Write the format of the file's suffix.
 
         That is `.onnx`; `.yaml`, with `.safetensors` beside it; or weights alone as `.safetensors`,
-        `.caffemodel`, `.h5` or `.ckpt`. With `inputs` or `outputs`, only the layers between those
-        values are kept.
+        `.caffemodel`, `.h5`, `.params` or `.ckpt`. With `inputs` or `outputs`, only the layers
+        between those values are kept.
         """
         path, arrays = Path(file), self.weights()
         if saving.suffix_of(path) == saving.ONNX_SUFFIX:
@@ -214,12 +227,25 @@ class Net:
         return [value for value in ends if not graph.between(fed, [value])[1]] or ends
 
 
-class _ShapelessNet(Net):
+class ShapelessNet(Net):
     """A net that is built when it is first used. Only `predict` can supply the missing shapes."""
 
-    def __init__(self, opened: Callable[[Shapes], tuple[Model, Engine]], phase: Phase) -> None:
-        self._opened, self._phase = opened, phase
+    def __init__(
+        self,
+        opened: Callable[[Shapes], tuple[Model, Engine]],
+        unshaped: Callable[[], Arrays | None],
+        phase: Phase,
+    ) -> None:
+        self._opened, self._unshaped, self._phase = opened, unshaped, phase
         self._position = self._passes = 0
+
+    def weights(self) -> Arrays:
+        try:
+            return super().weights()
+        except InputError as error:
+            if not lacks_shape(error) or (arrays := self._unshaped()) is None:
+                raise
+            return arrays
 
     def predict(
         self, inputs: Mapping[str, ArrayLike], outputs: Sequence[str] | None = None

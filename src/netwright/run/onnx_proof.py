@@ -13,11 +13,12 @@ from netwright.run.proof import TOLERANCE, Values, mismatch, reference, relative
 from netwright.spec.findings import Place, TrainingFault, finding, note
 from netwright.spec.graph import Value
 from netwright.spec.layers.activation import Threshold
+from netwright.spec.layers.binary import Quantize, Quantized, Round
 from netwright.spec.layers.detection import Detections
 from netwright.spec.layers.ranking import Ranking
 from netwright.spec.types import Array
 
-_CHOOSING = (Detections, Ranking, Threshold)
+_CHOOSING = (Detections, Quantize, Quantized, Ranking, Round, Threshold)
 """Layers whose output can jump when rounding moves their input."""
 
 

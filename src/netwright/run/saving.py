@@ -35,16 +35,26 @@ def files_of(path: Path) -> list[Path]:
     return [path, path.with_suffix(".safetensors")] if suffix_of(path) in JOB_SUFFIXES else [path]
 
 
-def save(model: Model, arrays: Arrays | None, path: Path, weights_file: Path | None = None) -> None:
+def save(
+    model: Model,
+    arrays: Arrays | None,
+    path: Path,
+    weights_file: Path | None = None,
+    *,
+    one_bit: bool = False,
+) -> None:
     """Write a job or weights. Without `arrays`, a job is written alone."""
     path, *beside = (file.absolute() for file in files_of(path))
+    if one_bit and not beside:
+        tensors.write_weights(path, arrays or {}, model.layout, one_bit=True)
+        return
     if not beside:
         WEIGHT_WRITERS[suffix_of(path)](path, arrays or {}, model.layout)
         return
     job = model.job.but(weights=(), fine_tune=False)
     if arrays:
         file = (weights_file or beside[0]).absolute()
-        tensors.write(file, arrays)
+        tensors.write_weights(file, arrays, model.layout, one_bit=one_bit)
         job = job.but(weights=(str(file),))
     writer.write(path, _with_own_statistics(job, path))
 
@@ -109,7 +119,7 @@ def cut(part: Part, arrays: Arrays | None) -> tuple[Model, Arrays | None]:
     given = [*fed, *(value for value in sources if not graph.sources[value])]
     shapes = {value.name: value.shape for value in given}
     data = Data().but(**{graph.phase: feeds})
-    model = Model(graph.job.but(layers=layers, inputs=shapes, data=data), graph.phase)
+    model = Model(graph.job.but(layers=layers, inputs=shapes, outputs=(), data=data), graph.phase)
     return model, arrays and {
         new: arrays[old].reshape(model.parameters[new].shape) for old, new in owners.items()
     }

@@ -1,23 +1,34 @@
 """`netwright.Trainer`."""
 
+import functools
 import signal
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from netwright.engine.engine import Engine
 from netwright.formats.native.folder import RunFolder
 from netwright.run.evaluation import Evaluator, test_phase
 from netwright.run.journal import Journal
 from netwright.run.loop import Loop, Summary
-from netwright.run.model import PathLike, Source, Weights, run_folder
-from netwright.run.net import Net
+from netwright.run.model import (
+    Model,
+    PathLike,
+    Shapes,
+    Source,
+    Weights,
+    run_folder,
+    unshaped_weights,
+)
+from netwright.run.net import Net, ShapelessNet, lacks_shape
 from netwright.run.observer import Observer
 from netwright.run.signals import Stopped
 from netwright.run.training import Training
-from netwright.spec.findings import refusal
+from netwright.spec.findings import InputError, refusal
 
 
 class Trainer:
@@ -44,7 +55,8 @@ class Trainer:
         device: str | torch.device = "auto",
         out: PathLike | None = None,
     ) -> None:
-        self._training = Training(
+        self._open = functools.partial(
+            Training,
             job,
             weights=weights,
             resume=_run_in(out, job) if resume is True else resume or None,
@@ -53,37 +65,57 @@ class Trainer:
             device=device,
             writes=out is not None,
         )
-        self._learner = self._training.learner
+        self._unshaped = functools.partial(unshaped_weights, job, weights)
+        self._opened: Training | None = None
         self._journals: dict[Path, Journal] = {}
-        self._out = None if out is None else self._journal(out)
+        self._out = out
+        try:
+            self._training()
+        except InputError as error:  # then the first batch that is fed gives the shapes
+            if not lacks_shape(error):
+                raise
 
     @property
     def net(self) -> Net:
         """The test net, on the very weights that are being trained."""
-        return Net(self._learner.model, self._learner.engine, "test")
+
+        def opened(shapes: Shapes) -> tuple[Model, Engine]:
+            learner = self._training(shapes).learner
+            return learner.model, learner.engine
+
+        return (
+            Net(*opened({}), "test")
+            if self._opened
+            else ShapelessNet(opened, self._unshaped, "test")
+        )
 
     def step(self, batch: Mapping[str, ArrayLike] | None = None) -> float:
         """Make one update, from the job's data or from `batch`, and return the loss before it.
 
         Raises TrainingFault, and changes nothing, if the loss or a gradient is not finite.
         """
-        return self._learner.step(batch)
+        shapes = {} if self._opened else {name: np.shape(x) for name, x in (batch or {}).items()}
+        return self._training(shapes).learner.step(batch)
 
     def run(self) -> Summary:
         """Train to the job's end. Returns `steps`, `workers`, `loss` and `accuracy`.
 
         Ctrl-C and SIGTERM take effect once a checkpoint is saved.
         """
-        loop = Loop(self._learner, self._out, Observer())
+        training, journal = (
+            self._training(),
+            None if self._out is None else self._journal(self._out),
+        )
+        loop = Loop(training.learner, journal, Observer())
         try:
-            self._training.run(loop)
+            training.run(loop)
         except Stopped as stopped:
             signal.raise_signal(stopped.number)
         return loop.summary()
 
     def test(self) -> dict[str, float]:
         """`loss` and top-1 `accuracy` on the test data, and `top5` or the like if the net asks."""
-        learner = self._learner
+        learner = self._training().learner
         graph = learner.model.graph(test_phase(learner.model.job))
         return (
             Evaluator(graph, learner.engine, learner.sinks)
@@ -98,9 +130,16 @@ class Trainer:
             journal.checkpoint()
             journal.save_weights()
 
+    def _training(self, shapes: Shapes | None = None) -> Training:
+        if self._opened is None:
+            self._opened = self._open(shapes=shapes)
+            if self._out is not None:
+                self._journal(self._out)
+        return self._opened
+
     def _journal(self, folder: PathLike) -> Journal:
         path = Path(folder)
-        journal = self._journals.setdefault(path.resolve(), self._training.journal(path))
+        journal = self._journals.setdefault(path.resolve(), self._training().journal(path))
         journal.require_free()
         return journal
 

@@ -21,7 +21,7 @@ Statistic = Annotated[
     float | tuple[float, ...] | str, either("a number, a number per channel, or a file")
 ]
 StoreFormat = Literal[
-    "auto", "folder", "list", "idx", "csv", "numpy", "kvfile", "lmdb", "leveldb", "hdf5"
+    "auto", "folder", "list", "idx", "csv", "numpy", "kvfile", "lmdb", "leveldb", "hdf5", "recordio"
 ]
 
 
@@ -126,6 +126,10 @@ class Feed(Preprocess):
         if self.augment and self.shape is not None and len(self.shape) != 3:
             raise ValueError(f"cannot augment records of shape {shape_text(self.shape)}")
         return self
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, self.label_name) if self.labelled else (self.name,)
 
     def output_shapes(self) -> dict[str, Shape]:
         record = (self.record_shape[0], *self.crop) if self.crop else self.record_shape

@@ -9,7 +9,7 @@ from netwright.spec.findings import Faults, InputError, refusal, suggestion
 from netwright.spec.job import Job
 from netwright.spec.layers import Layer
 from netwright.spec.layers.routing import Write
-from netwright.spec.layers.scoring import Score
+from netwright.spec.layers.scoring import ClassScore, Score
 from netwright.spec.params import Param, Slot
 from netwright.spec.types import Phase, Shape, shape_text
 
@@ -89,7 +89,8 @@ class Graph:
 
         faults = Faults()
         for name, shape in job.inputs.items():
-            self.sources[self._define(name, shape)] = None
+            if shape is not None:
+                self.sources[self._define(name, shape)] = None
         for feed in job.feeds(phase):
             for name, shape in feed.output_shapes().items():
                 if name in self._versions:
@@ -130,6 +131,8 @@ class Graph:
 
     def ends(self, *, scores: bool) -> list[Value]:
         """The values that nothing reads; without `scores`, as if losses and accuracies were cut."""
+        if self.job.outputs and not scores:
+            return list(map(self.asked, self.job.outputs))
         nodes = [n for n in self.nodes if n.layer.kind != Write.kind and (scores or not n.is_score)]
         read = {value for node in nodes for value in node.inputs}
         return [value for node in nodes for value in node.outputs if value not in read]
@@ -178,6 +181,8 @@ class Graph:
 
     def _add(self, layer: Layer) -> None:
         for name in layer.inputs:
+            if name not in self._versions and name in self.job.inputs:
+                self.sources[self._define(name, self._implied_shape(layer, name))] = None
             if name not in self._versions:
                 raise self._unknown_input(layer, name)
         for name in layer.output_names:
@@ -195,6 +200,12 @@ class Graph:
                 self.parameters[parameter.name] = parameter
         outputs = tuple(map(self._define, layer.output_names, shapes))
         self.nodes.append(Node(layer, inputs, outputs, slots, params))
+
+    def _implied_shape(self, layer: Layer, name: str) -> Shape:
+        if isinstance(layer, ClassScore) and name != layer.inputs[0]:
+            return layer.label_shape(self.asked(layer.inputs[0]).shape)
+        message, fix = f"the shape of '{name}' is not known", f"give it as --shape {name}=NxCxHxW"
+        raise refusal("missing-shape", message, self.job.at("inputs"), fix=fix)
 
     def _unknown_input(self, layer: Layer, name: str) -> InputError:
         makers = [other for other in self.job.layers if name in other.output_names]

@@ -10,6 +10,7 @@ from netwright.spec.document import Spec, choose
 from netwright.spec.feed import Data, Feed, Preprocess
 from netwright.spec.findings import refusal, suggestion
 from netwright.spec.layers import KINDS, Layer
+from netwright.spec.layers.scoring import ClassScore
 from netwright.spec.solver import Solver
 from netwright.spec.types import PHASES, Count, Many, Natural, Phase, Shape, shape_text
 
@@ -42,8 +43,11 @@ class Job(Spec):
     """Names the run folder. By default, the file's name."""
     classes: tuple[str, ...] = ()
     """The name of each label. By default, those that the training data gives."""
-    inputs: dict[str, tuple[Count, ...]] = Field(default_factory=dict)
-    """Values that the caller feeds, with their shapes, batch first: for a net without `data`."""
+    inputs: dict[str, tuple[Count, ...] | None] = Field(default_factory=dict)
+    """Values that the caller feeds, with their shapes, batch first: for a net without `data`.
+    `null` leaves a shape to the caller, or that of labels to their loss."""
+    outputs: Many[str] = ()
+    """The net's results. By default, the values that no layer reads."""
     preprocess: Preprocess = Field(default_factory=Preprocess)
     """What is done to the pictures that stand for one of those `inputs`."""
     data: Data = Field(default_factory=Data)
@@ -82,6 +86,32 @@ class Job(Spec):
     def with_feeds(self, change: Callable[[Feed], Feed]) -> Self:
         feeds = {phase: tuple(map(change, self.data.of(phase))) for phase in PHASES}
         return self.but(data=self.data.but(**feeds))
+
+    def with_fed_inputs(self) -> Self:
+        """Where a net with `inputs` is given data, the first feed takes the place of its first input
+        and its labels, unless it names others."""
+        if not self.inputs or not self.feeds("test"):
+            return self
+        scores = (layer for layer in self.layers if isinstance(layer, ClassScore))
+        labels = [name for layer in scores for name in layer.inputs[1:2] if name in self.inputs]
+        values = [name for name in self.inputs if name not in labels]
+        read = {name for layer in self.layers for name in layer.inputs}
+
+        def bound(feed: Feed) -> Feed:
+            if feed.name in read and feed.name not in self.inputs:
+                return feed
+            name = feed.name if feed.name in read or not values else values[0]
+            label = feed.label_name if feed.label_name in read or not labels else labels[0]
+            declared = self.inputs.get(name)
+            shape = (
+                declared[1:] if declared and feed.shape is None and not feed.crop else feed.shape
+            )
+            return feed.but(name=name, label_name=label, shape=shape)
+
+        firsts = {p: (*map(bound, self.data.of(p)[:1]), *self.data.of(p)[1:]) for p in PHASES}
+        job = self.but(data=self.data.but(**firsts))
+        fed = {name for p in PHASES for feed in job.feeds(p) for name in feed.names}
+        return job.but(inputs={name: s for name, s in self.inputs.items() if name not in fed})
 
     def with_shapes(self, shapes: Mapping[str, Shape], phase: Phase) -> Self:
         """Override the shapes of inputs and feeds. Other phases keep their batch size."""

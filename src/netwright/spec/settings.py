@@ -100,7 +100,8 @@ def with_preprocess(job: Job, changes: Mapping[str, Any]) -> Job:
             document.update(shape=[channels, *size], crop=None, resize="stretch")
         return validate(type(spec), document)
 
-    if size and (name := next((name for name in inputs if len(inputs[name]) == 4), None)):
-        inputs[name] = (*inputs[name][:2], *size)
+    pictures = (name for name, shape in inputs.items() if shape is None or len(shape) == 4)
+    if size and (name := next(pictures, None)):
+        inputs[name] = (*(inputs[name] or (1, 3))[:2], *size)
     feeds = {p: (*map(changed, job.data.of(p)[:1]), *job.data.of(p)[1:]) for p in PHASES}
     return job.but(inputs=inputs, preprocess=changed(job.preprocess), data=job.data.but(**feeds))

@@ -3,6 +3,7 @@
 from netwright.engine.ops import (  # noqa: F401 (each registers its family)
     activation,
     arithmetic,
+    binary,
     detection,
     linear,
     normalization,

@@ -19,10 +19,12 @@ from netwright.spec.layers.activation import (
     Power,
     Prelu,
     Relu,
+    Selu,
     Sigmoid,
     Silu,
     Softmax,
     Softplus,
+    Softsign,
     Tanh,
     Threshold,
 )
@@ -41,6 +43,16 @@ def prelu(layer: Prelu, call: Call, x: Tensor, *, weight: Tensor) -> Tensor:
 @op(Elu)
 def elu(layer: Elu, call: Call, x: Tensor) -> Tensor:
     return F.elu(x, layer.alpha)
+
+
+@op(Selu)
+def selu(layer: Selu, call: Call, x: Tensor) -> Tensor:
+    return F.selu(x)
+
+
+@op(Softsign)
+def softsign(layer: Softsign, call: Call, x: Tensor) -> Tensor:
+    return x / (1 + x.abs())
 
 
 @op(Clip)

@@ -12,6 +12,7 @@ from netwright.spec.layers.arithmetic import (
     Broadcasting,
     Maximum,
     Product,
+    Quotient,
     Reduce,
     Scale,
     Shift,
@@ -28,6 +29,11 @@ def add(layer: Add, call: Call, *terms: Tensor) -> Tensor:
 @op(Product)
 def product(layer: Product, call: Call, *factors: Tensor) -> Tensor:
     return functools.reduce(torch.mul, factors)
+
+
+@op(Quotient)
+def quotient(layer: Quotient, call: Call, x: Tensor, divisor: Tensor) -> Tensor:
+    return x / divisor
 
 
 @op(Maximum)
@@ -64,5 +70,5 @@ def _aligned(layer: Broadcasting, x: Tensor, operand: Tensor) -> Tensor:
 @op(Reduce)
 def reduce(layer: Reduce, call: Call, x: Tensor) -> Tensor:
     terms = x.abs() if layer.mode == "abs_sum" else x.square() if layer.mode == "square_sum" else x
-    rows = terms.flatten(layer.axis)
-    return layer.factor * (rows.mean(-1) if layer.mode == "mean" else rows.sum(-1))
+    fold = torch.mean if layer.mode == "mean" else torch.amax if layer.mode == "max" else torch.sum
+    return layer.factor * fold(terms, layer.folded(x.shape), layer.keep)

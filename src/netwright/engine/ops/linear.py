@@ -5,37 +5,46 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from netwright.engine.call import Call
+from netwright.engine.convolution import Operands, convolve
 from netwright.engine.ops.registry import op
 from netwright.spec.layers.linear import Conv, Deconv, Dense, Embedding, OneHot, Unfold, Variable
 
 
 @op(Conv)
-def conv(
-    layer: Conv, call: Call, x: Tensor, *, weight: Tensor, bias: Tensor | None = None
-) -> Tensor:
-    _, stride, pad, dilation = layer.window(x.shape)
-    groups, unpadded = layer.groups_of(x.shape[1]), [0] * len(pad)
-    return torch.convolution(x, weight, bias, stride, pad, dilation, False, unpadded, groups)
+def conv(layer: Conv, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    window, groups = layer.geometry(x.shape), layer.groups_of(x.shape[1])
+    if not layer.cudnn:
+        y = convolve(
+            Operands(x, weight), Operands(x.detach(), weight.detach()), window, groups, cudnn=False
+        )
+        return _biased(y, bias)
+    _, stride, pad, dilation = window
+    return torch.convolution(x, weight, bias, stride, pad, dilation, False, [0] * len(pad), groups)
 
 
 @op(Deconv)
 def deconv(
-    layer: Deconv, call: Call, x: Tensor, *, weight: Tensor, bias: Tensor | None = None
+    layer: Deconv, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    _, stride, pad, dilation = layer.window(x.shape)
-    unpadded = [0] * len(pad)
-    return torch.convolution(x, weight, bias, stride, pad, dilation, True, unpadded, layer.groups)
+    (_, stride, _, dilation), margins = layer.geometry(x.shape), layer.margins(x.shape)
+    zeros = [0] * len(margins)
+    whole = torch.convolution(x, weight, None, stride, zeros, dilation, True, zeros, layer.groups)
+    return _biased(F.pad(whole, [-cut for both in reversed(margins) for cut in both]), bias)
+
+
+def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y + bias.reshape(-1, *[1] * (y.ndim - 2))
 
 
 @op(Unfold)
 def unfold(layer: Unfold, call: Call, x: Tensor) -> Tensor:
-    kernel, stride, pad, dilation = layer.window(x.shape)
+    kernel, stride, pad, dilation = layer.geometry(x.shape)
     return F.unfold(x, kernel, dilation, pad, stride).reshape(layer.shapes([tuple(x.shape)])[0])
 
 
 @op(Dense)
 def dense(
-    layer: Dense, call: Call, x: Tensor, *, weight: Tensor, bias: Tensor | None = None
+    layer: Dense, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     rows = x.reshape(*layer.kept(x.shape), -1)
     return F.linear(rows, weight.T if layer.transpose else weight, bias)
@@ -56,5 +65,5 @@ def one_hot(layer: OneHot, call: Call, indices: Tensor) -> Tensor:
 
 
 @op(Variable)
-def variable(layer: Variable, call: Call, *, weight: Tensor) -> Tensor:
+def variable(layer: Variable, call: Call, *like: Tensor, weight: Tensor) -> Tensor:
     return weight.clone()

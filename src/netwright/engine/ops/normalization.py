@@ -22,8 +22,10 @@ class Norm:
     weight: Tensor | None = None
     bias: Tensor | None = None
 
-    def affine(self) -> tuple[Tensor, Tensor]:
-        weight = torch.ones_like(self.mean) if self.weight is None else self.weight
+    def affine(self, layer: BatchNorm) -> tuple[Tensor, Tensor]:
+        weight = (
+            torch.ones_like(self.mean) if self.weight is None or layer.fixed_weight else self.weight
+        )
         return weight, torch.zeros_like(self.mean) if self.bias is None else self.bias
 
     def statistics(self) -> tuple[Tensor, Tensor]:
@@ -32,34 +34,34 @@ class Norm:
         share = self.count.reciprocal().where(self.count != 0, 0)
         return self.mean * share, self.variance * share
 
-    def keep(self, layer: BatchNorm, call: Call, mean: Tensor, unbiased: Tensor) -> None:
+    def keep(self, layer: BatchNorm, call: Call, mean: Tensor, variance: Tensor) -> None:
         """Move the stored statistics towards those of a batch."""
         share, largest = 1 if layer.summed else layer.momentum, torch.finfo(self.mean.dtype).max
-        for role, old, new in (("mean", self.mean, mean), ("variance", self.variance, unbiased)):
+        for role, old, new in (("mean", self.mean, mean), ("variance", self.variance, variance)):
             moved = (1 - layer.momentum) * old.to(new.dtype) + share * new.detach()
             call.keep(role, moved.clamp(-largest, largest).to(old.dtype))
         if self.count is not None:
             call.keep("count", (1 - layer.momentum) * self.count + 1)
 
 
-def bessel(x: Tensor) -> float:
-    """The factor that makes a channel's variance over the batch `x` unbiased."""
-    count = x.numel() // x.shape[1]
-    return count / max(count - 1, 1)
+def bessel(layer: BatchNorm, x: Tensor) -> float:
+    """The factor from a channel's variance over the batch `x` to the one that is stored."""
+    count = x.numel() // x.shape[layer.axis]
+    return count / max(count - 1, 1) if layer.unbiased else 1
 
 
 @op(BatchNorm)
 def batch_norm(layer: BatchNorm, call: Call, x: Tensor, **stored: Tensor) -> Tensor:
     """In float64, where neither a square nor a difference of float32 values overflows."""
-    norm, wide = Norm(**stored), x.double().movedim(1, -1)
+    norm, wide = Norm(**stored), x.double().movedim(layer.axis, -1)
     if call.training:
         variance, mean = torch.var_mean(wide.flatten(0, -2), 0, correction=0)
-        norm.keep(layer, call, mean, variance * bessel(x))
+        norm.keep(layer, call, mean, variance * bessel(layer, x))
     else:
         mean, variance = norm.statistics()
-    weight, bias = norm.affine()
+    weight, bias = norm.affine(layer)
     y = (wide - mean) * (variance.double() + layer.epsilon).rsqrt() * weight + bias
-    return y.movedim(-1, 1).to(x.dtype)
+    return y.movedim(-1, layer.axis).to(x.dtype)
 
 
 @op(Standardize)
@@ -73,9 +75,9 @@ def standardize(layer: Standardize, call: Call, x: Tensor) -> Tensor:
 
 
 @op(L2Norm)
-def l2_norm(layer: L2Norm, call: Call, x: Tensor, *, weight: Tensor) -> Tensor:
-    sums = x.square().sum(list(range(1, x.ndim if layer.across_space else 2)), keepdim=True)
-    return x * (sums + layer.epsilon).rsqrt() * weight.reshape(-1, *[1] * (x.ndim - 2))
+def l2_norm(layer: L2Norm, call: Call, x: Tensor, weight: Tensor | None = None) -> Tensor:
+    y = x * (x.square().sum(layer.axes(x.ndim), keepdim=True) + layer.epsilon).rsqrt()
+    return y if weight is None else y * weight.reshape(-1, *[1] * (x.ndim - 2))
 
 
 @op(Lrn)

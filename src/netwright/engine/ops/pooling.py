@@ -17,7 +17,9 @@ from netwright.spec.layers.pooling import (
     Pool,
     PyramidPool,
     StochasticPool,
+    SumPool,
 )
+from netwright.spec.types import FLOAT32_MAX
 
 
 @op(MaxPool)
@@ -27,6 +29,8 @@ def max_pool(layer: MaxPool, call: Call, x: Tensor) -> Tensor | tuple[Tensor, Te
         numbers = torch.arange(x[0, 0].numel(), device=x.device).view(1, 1, *x.shape[2:])
         numbers = _windows(layer, numbers, fill=-1).expand(*y.shape, -1)
         return y, numbers.gather(-1, places[..., None])[..., 0].to(x.dtype)
+    if layer.may_be_empty:
+        return _windows(layer, x, fill=-FLOAT32_MAX).max(-1)[0]
     if _is_narrow(layer):
         return F.max_pool2d(x, layer.kernel, layer.step, layer.pad, ceil_mode=_ceils(layer))
     return _over_padded(layer, x, F.max_pool2d, fill=-math.inf)
@@ -44,6 +48,11 @@ def stochastic_pool(layer: StochasticPool, call: Call, x: Tensor) -> Tensor:
 
 @op(AvgPool)
 def avg_pool(layer: AvgPool, call: Call, x: Tensor) -> Tensor:
+    if layer.may_be_empty:
+        counts = _windows(
+            layer, torch.ones_like(x[:1, :1]), fill=0, margin=int(layer.count_padding)
+        )
+        return _windows(layer, x, fill=0).sum(-1) / counts.sum(-1).clamp(min=1)
     if _is_narrow(layer):
         return F.avg_pool2d(
             x, layer.kernel, layer.step, layer.pad, _ceils(layer), layer.count_padding
@@ -52,6 +61,11 @@ def avg_pool(layer: AvgPool, call: Call, x: Tensor) -> Tensor:
     if layer.count_padding:
         return means
     return means / _over_padded(layer, torch.ones_like(x[:1, :1]), F.avg_pool2d, fill=0)
+
+
+@op(SumPool)
+def sum_pool(layer: SumPool, call: Call, x: Tensor) -> Tensor:
+    return _windows(layer, x, fill=0).sum(-1)
 
 
 @op(GlobalPool)
@@ -66,11 +80,12 @@ def pyramid_pool(layer: PyramidPool, call: Call, x: Tensor) -> Tensor:
     return levels[0] if layer.levels == 1 else torch.cat([y.flatten(1) for y in levels], 1)
 
 
-def _windows(layer: Pool, x: Tensor, fill: float) -> Tensor:
-    """The values of each window, along a last axis."""
+def _windows(layer: Pool, x: Tensor, fill: float, margin: float | None = None) -> Tensor:
+    """The values of each window, along a last axis. `margin` is the padding's, if not `fill`."""
     (above, beside), (*_, height, width) = layer.pad, layer.shapes([tuple(x.shape)])[0]
     (rows, columns), (down, across) = layer.kernel, layer.step
-    padded = F.pad(x, (beside, beside + across, above, above + down), value=fill)
+    padded = F.pad(x, (beside, beside, above, above), value=fill if margin is None else margin)
+    padded = F.pad(padded, (0, across, 0, down), value=fill)
     return padded.unfold(2, rows, down).unfold(3, columns, across)[:, :, :height, :width].flatten(4)
 
 

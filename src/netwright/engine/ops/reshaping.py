@@ -9,6 +9,8 @@ from netwright.engine.ops.registry import op
 from netwright.spec.layers.reshaping import (
     CropLike,
     Flatten,
+    Narrow,
+    Pad,
     Permute,
     Reshape,
     Resize,
@@ -43,15 +45,29 @@ def shuffle(layer: Shuffle, call: Call, x: Tensor) -> Tensor:
 
 @op(CropLike)
 def crop_like(layer: CropLike, call: Call, x: Tensor, like: Tensor) -> Tensor:
-    for axis, start in enumerate(layer.offsets(x.ndim), layer.axis % x.ndim):
+    for axis, start in enumerate(layer.offsets(x.shape, like.shape), layer.axis % x.ndim):
         x = x.narrow(axis, start, like.shape[axis])
     return x
 
 
+@op(Narrow)
+def narrow(layer: Narrow, call: Call, x: Tensor) -> Tensor:
+    return x[layer.slices(x.shape)]
+
+
+@op(Pad)
+def pad(layer: Pad, call: Call, x: Tensor) -> Tensor:
+    margins = [n for both in zip(layer.before[::-1], layer.after[::-1], strict=True) for n in both]
+    if layer.mode == "constant":
+        return F.pad(x, margins, value=layer.value)
+    return F.pad(x, margins, "replicate" if layer.mode == "edge" else "reflect")
+
+
 @op(Upsample)
-def upsample(layer: Upsample, call: Call, x: Tensor) -> Tensor:
-    pixels = x.movedim(1, -1).repeat_interleave(layer.factor, 2)
-    return pixels.repeat_interleave(layer.factor, 1).movedim(-1, 1)
+def upsample(layer: Upsample, call: Call, x: Tensor, *like: Tensor) -> Tensor:
+    *_, height, width = layer.shapes([tuple(each.shape) for each in (x, *like)])[0]
+    pixels = x.movedim(1, -1).repeat_interleave(width // x.shape[3], 2)
+    return pixels.repeat_interleave(height // x.shape[2], 1).movedim(-1, 1)
 
 
 @op(Resize)

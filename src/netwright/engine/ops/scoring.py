@@ -1,6 +1,7 @@
 """Losses and accuracy. Losses are float64, so that no finite input overflows them."""
 
 import math
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -35,15 +36,18 @@ class _Places:
         self.rows = moved.reshape(labels.numel(), -1).double()
         self.counted = _counted(labels.reshape(-1), layer.ignore_label)
         self.labels = labels.reshape(-1).long().where(self.counted, 0)
-        self._batch = math.prod(scores.shape[:axis])
+        self._sizes = {"batch": math.prod(scores.shape[:axis]), "samples": len(scores)}
 
     def own(self, rows: Tensor) -> Tensor:
         """Each row's value at its label."""
         return rows.gather(1, self.labels[:, None])[:, 0]
 
     def loss(self, layer: ClassLoss, losses: Tensor, shown: Tensor | None = None) -> Tensor:
-        both = losses, losses if shown is None else shown
-        return _reported(layer, *(_mean(x, self.counted, layer.divisor, self._batch) for x in both))
+        reported = _mean(
+            losses if shown is None else shown, self.counted, [layer.divisor], self._sizes
+        )
+        divisors = layer.gradient_divisors or [layer.divisor]
+        return _reported(layer, _mean(losses, self.counted, divisors, self._sizes), reported)
 
 
 @op(CrossEntropy)
@@ -52,7 +56,12 @@ def cross_entropy(layer: CrossEntropy, call: Call, scores: Tensor, labels: Tenso
     losses = F.cross_entropy(
         places.rows, places.labels, reduction="none", label_smoothing=smoothing
     )
-    return places.loss(layer, losses, losses.clamp(max=layer.ceiling) if layer.ceiling else None)
+    shown = losses.clamp(max=layer.ceiling) if layer.ceiling else losses
+    if share := layer.gradient_smoothing:
+        logs = places.rows.log_softmax(1)
+        others = (places.own(logs) - logs.sum(1)) / max(logs.shape[1] - 1, 1)
+        losses = (1 - share) * losses + share * others
+    return places.loss(layer, losses, shown)
 
 
 @op(LogLoss)
@@ -96,7 +105,12 @@ def binary_cross_entropy(
 ) -> Tensor:
     target = target.reshape(x.shape).double()
     losses = F.binary_cross_entropy_with_logits(x.double(), target, reduction="none")
-    loss = _mean(losses, _counted(target, layer.ignore_label), layer.divisor, len(x))
+    loss = _mean(
+        losses,
+        _counted(target, layer.ignore_label),
+        [layer.divisor],
+        dict.fromkeys(["batch", "samples"], len(x)),
+    )
     return _reported(layer, loss, loss)
 
 
@@ -120,7 +134,7 @@ def accuracy(layer: Accuracy, call: Call, scores: Tensor, labels: Tensor) -> lis
     true, classes = places.own(rows)[:, None], torch.arange(rows.shape[1], device=call.device)
     ahead = (rows > true) | ((rows == true) & (classes > targets))
     right = ((ahead.sum(1) < layer.top) & ~rows.isnan().any(1)).double()
-    overall = _mean(right, places.counted, "counted", 0)
+    overall = _mean(right, places.counted, ["counted"], {})
     if len(layer.output_names) == 1:
         return [overall]
     members = ((classes == targets) & places.counted[:, None]).double()
@@ -133,11 +147,13 @@ def _counted(labels: Tensor, ignored: int | None) -> Tensor:
     )
 
 
-def _mean(terms: Tensor, counted: Tensor, divisor: Divisor, batch: int) -> Tensor:
-    total = terms.where(counted, 0).sum()
-    if divisor == "counted":
-        return total / counted.sum().clamp(min=1)
-    return total / {"all": terms.numel(), "batch": batch, "none": 1}[divisor]
+def _mean(
+    terms: Tensor, counted: Tensor, divisors: Sequence[Divisor], sizes: Mapping[str, int]
+) -> Tensor:
+    total, known = terms.where(counted, 0).sum(), {"all": terms.numel(), "none": 1, **sizes}
+    for divisor in divisors:
+        total = total / (counted.sum().clamp(min=1) if divisor == "counted" else known[divisor])
+    return total
 
 
 def _reported(layer: Loss, loss: Tensor, shown: Tensor) -> Tensor:

@@ -21,8 +21,8 @@ def _relu6(given: Given) -> Section:
 
 @translates("Normalize")
 def _normalize(given: Given) -> Section:
-    fields = {"across_space": "across_spatial", "shared": "channel_shared", "epsilon": "eps"}
-    layer = given.make("l2_norm", "norm_param", **fields)
+    layer = given.make("l2_norm", "norm_param", shared="channel_shared", epsilon="eps")
+    layer["over"] = "sample" if given.block("norm_param")["across_spatial"] else "channels"
     return given.learning(layer, weight=given.block("norm_param").get("scale_filler"))
 
 

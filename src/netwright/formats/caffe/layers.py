@@ -134,7 +134,7 @@ def _pooling(given: Given) -> Section:
     if options["ceil_mode"] and options["round_mode"] == "CEIL":
         # Caffe drops a window that starts outside only if there is padding.
         is_padded = any(options[name] for name in ("pad", "pad_h", "pad_w"))
-        layer.update(rounding="ceil", refuse_outside=not is_padded)
+        layer.update(rounding="ceil", outside="drop" if is_padded else "refuse")
     return layer
 
 

@@ -8,6 +8,7 @@ from netwright.formats.native.yaml import Items
 from netwright.spec.document import Section
 from netwright.spec.findings import Faults, Place, refusal, suggestion
 from netwright.spec.layers import KINDS, Layer
+from netwright.spec.layers.linear import Variable
 from netwright.spec.layers.plugin import PLUGINS
 from netwright.spec.layers.routing import Concat, Terminal
 from netwright.spec.layers.scoring import ClassScore, Score
@@ -163,7 +164,7 @@ class _Expander:
         """What a layer reads: the one before, too, wherever the job names too few."""
         if issubclass(cls, ClassScore) and len(given) < 2:
             return [*(given or [previous]), self._labels]
-        fewest, most = cls.arity
+        fewest, most = (0, 0) if cls is Variable else cls.arity
         return [previous, *given] if most and len(given) < max(fewest, 1) else given
 
     def _group(self, kind: str, options: Section, scope: _Scope) -> str:

@@ -11,7 +11,8 @@ import safetensors
 import safetensors.numpy
 
 from netwright.formats.files import damaged, reading, replacing
-from netwright.formats.stored import Stored
+from netwright.formats.native import signs
+from netwright.formats.stored import Layout, Stored
 from netwright.spec.findings import Place, refusal
 from netwright.spec.graph import Parameter
 from netwright.spec.job import FORMAT_VERSION
@@ -46,6 +47,11 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
         raise damaged(path, "safetensors", str(error)) from error
 
 
+def write_weights(path: Path, arrays: Arrays, layout: Layout, *, one_bit: bool = False) -> None:
+    arrays, shapes = signs.packed(arrays, layout) if one_bit else (arrays, {})
+    write(path, arrays, {"signs": shapes} if shapes else None)
+
+
 def read_facts(path: Path) -> dict[str, Any]:
     """Empty if another program wrote the file."""
     with _opened(path) as (_, facts):
@@ -56,7 +62,10 @@ def read_weights(path: Path, parameters: Mapping[str, Parameter]) -> Stored:
     with _opened(path) as (file, facts):
         stored = Stored(step=int(facts.pop("step")) if "step" in facts else None, facts=facts)
         for name in list(file.keys()):
-            if name in parameters:
+            if name in parameters and name in facts.get("signs", ()):
+                bits, sizes = map(file.get_tensor, (name, signs.SIZES_PREFIX + name))
+                stored.arrays[name] = signs.unpacked(bits, sizes, facts["signs"][name])
+            elif name in parameters:
                 stored.arrays[name] = file.get_tensor(name)
             elif name.startswith(STATE_PREFIX):
                 stored.state[name.removeprefix(STATE_PREFIX)] = file.get_tensor(name)

@@ -1,6 +1,7 @@
 """Exporters of the layers with weights or windows: convolution, pooling and normalisation."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -23,42 +24,50 @@ from netwright.spec.layers.pooling import (
     Pool,
     PyramidPool,
     StochasticPool,
+    SumPool,
 )
-from netwright.spec.types import Shape
+from netwright.spec.types import FLOAT32_MAX, Array
 
 
-def _sliding(window: Window) -> dict[str, Shape]:
+def sliding(window: Window) -> dict[str, Sequence[int]]:
     kernel, stride, pad, dilation = window
     return {"kernel_shape": kernel, "strides": stride, "pads": pad * 2, "dilations": dilation}
 
 
-@exports(Conv, Deconv)
-def conv(layer: Conv | Deconv, b: Builder, x: str) -> str:
-    operator, groups = (
-        "Conv" if isinstance(layer, Conv) else "ConvTranspose",
-        layer.groups_of(b.shape()[1]),
+@exports(Conv)
+def conv(layer: Conv, b: Builder, x: str, *given: str) -> str:
+    window, groups = sliding(layer.geometry(b.shape())), layer.groups_of(b.shape()[1])
+    return b("Conv", x, *given or b.optional("weight"), *b.optional("bias"), group=groups, **window)
+
+
+@exports(Deconv)
+def deconv(layer: Deconv, b: Builder, x: str) -> str:
+    b.fixes_size = b.fixes_size or bool(layer.size)
+    starts, ends = np.transpose(layer.margins(b.shape())).tolist()
+    window = sliding(layer.geometry(b.shape())) | {
+        "pads": [*starts, *(max(end, 0) for end in ends)]
+    }
+    window |= {"output_padding": [max(-end, 0) for end in ends]} if min(ends) < 0 else {}
+    return b(
+        "ConvTranspose", x, b.stored("weight"), *b.optional("bias"), group=layer.groups, **window
     )
-    window = _sliding(layer.window(b.shape()))
-    return b(operator, x, b.stored("weight"), *b.optional("bias"), group=groups, **window)
 
 
 @exports(Unfold)
 def unfold(layer: Unfold, b: Builder, x: str) -> str:
     """A depthwise convolution whose filters each pick one place of the window."""
-    window, channels = layer.window(b.shape()), b.shape()[1]
+    window, channels = layer.geometry(b.shape()), b.shape()[1]
     picks = np.tile(np.eye(math.prod(window.kernel)), (channels, 1)).reshape(-1, 1, *window.kernel)
-    return b("Conv", x, b.floats(picks), group=channels, **_sliding(window))
+    return b("Conv", x, b.floats(picks), group=channels, **sliding(window))
 
 
 @exports(Dense)
-def dense(layer: Dense, b: Builder, x: str) -> str:
-    axis = len(layer.kept(b.shape()))
+def dense(layer: Dense, b: Builder, x: str, *given: str) -> str:
+    axis, (weight,) = len(layer.kept(b.shape())), given or b.optional("weight")
     rows = x if b.rank() == axis + 1 else b.rows(x, axis)
     if axis == 1:
-        return b(
-            "Gemm", rows, b.stored("weight"), *b.optional("bias"), transB=int(not layer.transpose)
-        )
-    weight = b.stored("weight") if layer.transpose else b.floats(b.array("weight").T, "weight")
+        return b("Gemm", rows, weight, *b.optional("bias"), transB=int(not layer.transpose))
+    weight = weight if layer.transpose else b("Transpose", weight)
     y = b("MatMul", rows, weight)
     return b("Add", y, b.stored("bias")) if layer.bias else y
 
@@ -73,7 +82,7 @@ def lookup(layer: Embedding | OneHot, b: Builder, x: str) -> str:
 
 
 @exports(Variable)
-def variable(layer: Variable, b: Builder) -> str:
+def variable(layer: Variable, b: Builder, *like: str) -> str:
     return b.stored("weight")
 
 
@@ -91,8 +100,26 @@ def _pooled(
     return b.several(outputs, operator, x, **window)
 
 
+def _over_padded(
+    operator: str, layer: Pool, b: Builder, x: str, fill: float = 0, margin: float | None = None
+) -> str:
+    """With all the padding in the open, for windows that may lie wholly in it."""
+    beyond = [(step - 1) * (layer.rounding == "ceil") for step in layer.step]
+    x = b("Pad", x, b.ints([0, 0, *layer.pad] * 2), fill if margin is None else margin)
+    x = b("Pad", x, b.ints([0] * 6 + beyond), fill)
+    # ONNX Runtime would fold a padding of zeros into the pooling, which then refuses it.
+    return b(operator, b("Max", x, -FLOAT32_MAX), kernel_shape=layer.kernel, strides=layer.step)
+
+
+@exports(SumPool)
+def sum_pool(layer: SumPool, b: Builder, x: str) -> str:
+    return b("Mul", _over_padded("AveragePool", layer, b, x), math.prod(layer.kernel))
+
+
 @exports(MaxPool)
 def max_pool(layer: MaxPool, b: Builder, x: str) -> list[str]:
+    if layer.may_be_empty:
+        return [_over_padded("MaxPool", layer, b, x, -FLOAT32_MAX)]
     y, *places = _pooled("MaxPool", layer, b, x, outputs=len(layer.output_names))
     # ONNX counts the places through the whole batch.
     return [y, *(b.as_floats(b("Mod", each, b("ReduceProd", b.sizes(x, 2)))) for each in places)]
@@ -100,6 +127,10 @@ def max_pool(layer: MaxPool, b: Builder, x: str) -> list[str]:
 
 @exports(AvgPool)
 def avg_pool(layer: AvgPool, b: Builder, x: str) -> list[str]:
+    if layer.may_be_empty:
+        ones = b("Expand", 1, b("Concat", b.ints([1, 1]), b.sizes(x, 2), axis=0))
+        shares = _over_padded("AveragePool", layer, b, ones, margin=int(layer.count_padding))
+        return [b("Div", _over_padded("AveragePool", layer, b, x), b("Max", shares, 1e-30))]
     return _pooled("AveragePool", layer, b, x, zeros_count=layer.count_padding)
 
 
@@ -130,19 +161,26 @@ def batch_norm(layer: BatchNorm, b: Builder, x: str) -> str:
     weight, bias = (
         map(b.array, ("weight", "bias")) if layer.affine else (np.ones_like(mean), 0 * mean)
     )
-    if layer.acts_as == "train":
-        axes, spread = [0, *range(2, b.rank())], (-1, *[1] * (b.rank() - 2))
-        centred = b("Sub", x, b("ReduceMean", x, axes=axes))
-        squares = b("ReduceMean", b("Mul", centred, centred), axes=axes)
-        y = b("Div", centred, b("Sqrt", b("Add", squares, layer.epsilon)))
-        return b(
-            "Add", b("Mul", y, b.floats(weight.reshape(spread))), b.floats(bias.reshape(spread))
-        )
+    weight, axis = np.ones_like(mean) if layer.fixed_weight else weight, layer.axis % b.rank()
     if layer.summed:
         count = b.array("count").item()
         mean, variance = (sums / count if count else 0 * sums for sums in (mean, variance))
-    tensors = map(b.floats, (weight, bias, mean, variance), ("weight", "bias", "mean", "variance"))
-    return b("BatchNormalization", x, *tensors, epsilon=layer.epsilon)
+    if layer.acts_as != "train" and axis == 1:
+        tensors = map(
+            b.floats, (weight, bias, mean, variance), ("weight", "bias", "mean", "variance")
+        )
+        return b("BatchNormalization", x, *tensors, epsilon=layer.epsilon)
+
+    def spread(values: Array) -> str:
+        return b.floats(values.reshape(-1, *[1] * (b.rank() - axis - 1)))
+
+    others, is_batch = [each for each in range(b.rank()) if each != axis], layer.acts_as == "train"
+    centred = b("Sub", x, b("ReduceMean", x, axes=others) if is_batch else spread(mean))
+    squares = (
+        b("ReduceMean", b("Mul", centred, centred), axes=others) if is_batch else spread(variance)
+    )
+    y = b("Div", centred, b("Sqrt", b("Add", squares, layer.epsilon)))
+    return b("Add", b("Mul", y, spread(weight)), spread(bias))
 
 
 @exports(Standardize)
@@ -159,9 +197,11 @@ def standardize(layer: Standardize, b: Builder, x: str) -> str:
 
 @exports(L2Norm)
 def l2_norm(layer: L2Norm, b: Builder, x: str) -> str:
-    sums = b("ReduceSum", b("Mul", x, x), b.ints(range(1, b.rank() if layer.across_space else 2)))
+    sums = b("ReduceSum", b("Mul", x, x), b.ints(layer.axes(b.rank())))
     y = b("Div", x, b("Sqrt", b("Add", sums, layer.epsilon)))
-    return b("Mul", y, b.stored("weight", 0 if layer.shared else b.rank() - 2))
+    return (
+        b("Mul", y, b.stored("weight", 0 if layer.shared else b.rank() - 2)) if layer.affine else y
+    )
 
 
 @exports(Lrn)

@@ -1,6 +1,6 @@
 """Exporters of the layers that move, pick or repeat values."""
 
-from itertools import pairwise
+from itertools import pairwise, starmap
 
 import numpy as np
 
@@ -10,10 +10,13 @@ from netwright.spec.layers.ranking import ArgMax, TopClasses
 from netwright.spec.layers.reshaping import (
     CropLike,
     Flatten,
+    Narrow,
+    Pad,
     Permute,
     Reshape,
     Resize,
     Shuffle,
+    Size,
     Tile,
     Upsample,
 )
@@ -43,7 +46,9 @@ def crop(layer: Crop, b: Builder, x: str) -> str:
 
 @exports(CropLike)
 def crop_like(layer: CropLike, b: Builder, x: str, like: str) -> str:
-    axis, starts = layer.axis % b.rank(), b.ints(layer.offsets(b.rank()))
+    axis, starts = layer.axis % b.rank(), b.ints(layer.offsets(b.shape(), b.shape(1)))
+    if layer.centre:
+        starts = b("Div", b("Sub", b.sizes(x, axis), b.sizes(like, axis)), b.ints(2))
     stops = b("Add", b.sizes(like, axis), starts)
     return b("Slice", x, starts, stops, b.ints(range(axis, b.rank())))
 
@@ -76,8 +81,25 @@ def flatten(layer: Flatten, b: Builder, x: str) -> str:
 
 @exports(Reshape)
 def reshape(layer: Reshape, b: Builder, x: str) -> str:
-    start, stop = layer.span(b.shape())
-    return b.reshape(x, [0] * start, layer.shape, b.sizes(x, stop) if stop < b.rank() else [])
+    def part(position: int, size: Size) -> str | list[int]:
+        if not size.axes or size == Size((position,)):
+            return [0 if size.axes else size.times]
+        product = b("ReduceProd", b("Gather", b("Shape", x), b.ints(size.axes)))
+        return b("Div", product, b.ints(size.over)) if size.over > 1 else product
+
+    return b.reshape(x, *starmap(part, enumerate(layer.sizes(b.shape()))))
+
+
+@exports(Narrow)
+def narrow(layer: Narrow, b: Builder, x: str) -> str:
+    stops = [END if stop is None else stop for stop in layer.stops]
+    return b.slice(x, [start or 0 for start in layer.starts], stops, layer.axes)
+
+
+@exports(Pad)
+def pad(layer: Pad, b: Builder, x: str) -> str:
+    value = [layer.value] if layer.mode == "constant" else []
+    return b("Pad", x, b.ints([0, 0, *layer.before, 0, 0, *layer.after]), *value, mode=layer.mode)
 
 
 @exports(Permute)
@@ -98,8 +120,11 @@ def shuffle(layer: Shuffle, b: Builder, x: str) -> str:
 
 
 @exports(Upsample)
-def upsample(layer: Upsample, b: Builder, x: str) -> str:
+def upsample(layer: Upsample, b: Builder, x: str, *like: str) -> str:
     how = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    if like:
+        sizes = b("Concat", b.sizes(x, 0, 2), b.sizes(like[0], 2), axis=0)
+        return b("Resize", x, "", "", sizes, mode="nearest", **how)
     return b("Resize", x, "", b.floats([1, 1, layer.factor, layer.factor]), mode="nearest", **how)
 
 

@@ -4,22 +4,27 @@ import functools
 import math
 
 from netwright.formats.onnx.builder import Builder, exports
+from netwright.spec.layers import Layer
 from netwright.spec.layers import activation as act
 from netwright.spec.layers.arithmetic import (
     Add,
     Broadcasting,
     Maximum,
     Product,
+    Quotient,
     Reduce,
     Scale,
     Shift,
 )
 
-_PLAIN = {act.Sigmoid: "Sigmoid", act.Abs: "Abs", act.Softplus: "Softplus", Maximum: "Max"}
+_PLAIN: dict[type[Layer], str] = {
+    **{act.Abs: "Abs", act.Selu: "Selu", act.Sigmoid: "Sigmoid", act.Softplus: "Softplus"},
+    **{act.Softsign: "Softsign", Maximum: "Max", Quotient: "Div"},
+}
 
 
 @exports(*_PLAIN)
-def plain(layer: act.Sigmoid | act.Abs | act.Softplus | Maximum, b: Builder, *inputs: str) -> str:
+def plain(layer: Layer, b: Builder, *inputs: str) -> str:
     return b(_PLAIN[type(layer)], *inputs)
 
 
@@ -136,8 +141,13 @@ def shift(layer: Shift, b: Builder, x: str, *given: str) -> str:
 
 @exports(Reduce)
 def reduce(layer: Reduce, b: Builder, x: str) -> str:
-    axes = list(range(layer.axis % b.rank(), b.rank()))
+    axes, keep = layer.folded(b.shape()), int(layer.keep)
     if layer.mode == "sum":
-        return _times(b, b("ReduceSum", x, b.ints(axes), keepdims=0), layer.factor)
-    operator = {"mean": "ReduceMean", "abs_sum": "ReduceL1", "square_sum": "ReduceSumSquare"}
-    return _times(b, b(operator[layer.mode], x, axes=axes, keepdims=0), layer.factor)
+        return _times(b, b("ReduceSum", x, b.ints(axes), keepdims=keep), layer.factor)
+    operator = {
+        "mean": "ReduceMean",
+        "max": "ReduceMax",
+        "abs_sum": "ReduceL1",
+        "square_sum": "ReduceSumSquare",
+    }
+    return _times(b, b(operator[layer.mode], x, axes=axes, keepdims=keep), layer.factor)

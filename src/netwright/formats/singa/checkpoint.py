@@ -63,7 +63,7 @@ def _worker_files(path: Path) -> list[Path]:
 
 
 def _read_blobs(path: Path) -> Arrays:
-    expected = "weights (safetensors, a caffemodel or a SINGA checkpoint)"
+    expected = "weights (safetensors, a caffemodel, .params or a SINGA checkpoint)"
     try:
         checkpoint = Checkpoint.FromString(read_bytes(path))
     except DecodeError:

@@ -3,6 +3,7 @@
 from netwright.spec.layers import (
     activation,
     arithmetic,
+    binary,
     detection,
     linear,
     normalization,
@@ -18,6 +19,7 @@ from netwright.spec.layers.base import KINDS, Layer
 
 FAMILIES = (
     linear,
+    binary,
     pooling,
     normalization,
     activation,

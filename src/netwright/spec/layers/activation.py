@@ -40,6 +40,18 @@ class Elu(Layer):
     alpha: float = 1.0
 
 
+class Selu(Layer):
+    """1.0507 times `elu` with an alpha of 1.6733 (Klambauer et al., 2017)."""
+
+    kind = "selu"
+
+
+class Softsign(Layer):
+    """`x / (1 + abs(x))`."""
+
+    kind = "softsign"
+
+
 class Clip(Layer):
     """`x`, kept within a range. By default it is ReLU6."""
 

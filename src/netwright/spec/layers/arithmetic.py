@@ -1,9 +1,11 @@
 """Arithmetic on several inputs, and along axes."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
+import numpy as np
 from pydantic import Field
 
 from netwright.spec.layers.base import Layer
@@ -17,10 +19,14 @@ class Joining(Layer):
     shorthand = "from"
     arity = (2, math.inf)
 
+    broadcast: bool = False
+    """Repeat the inputs along their axes of length 1, as NumPy does."""
+
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        if len(set(inputs)) > 1:
-            raise self.misfit(f"it needs equal shapes, but gets {self.listing(inputs)}", "from")
-        return [inputs[0]]
+        if self.broadcast or len(set(inputs)) == 1:
+            with contextlib.suppress(ValueError):
+                return [np.broadcast_shapes(*inputs)]
+        raise self.misfit(f"it needs equal shapes, but gets {self.listing(inputs)}", "from")
 
 
 class Add(Joining):
@@ -42,6 +48,13 @@ class Product(Joining):
     """The product of inputs of one shape."""
 
     kind = "product"
+
+
+class Quotient(Joining):
+    """The first input over the second."""
+
+    kind = "quotient"
+    arity = (2, 2)
 
 
 class Maximum(Joining):
@@ -107,15 +120,28 @@ class Shift(Broadcasting):
 
 
 class Reduce(Layer):
-    """One number for all the axes from `axis` on."""
+    """One number for all the axes from `axis` on, or for those in `axes`."""
 
     kind = "reduce"
     shorthand = "mode"
 
-    mode: Literal["sum", "mean", "abs_sum", "square_sum"] = "sum"
+    mode: Literal["sum", "mean", "max", "abs_sum", "square_sum"] = "sum"
     axis: int = 1
+    axes: Many[int] = ()
+    exclude: bool = False
+    """Take the axes that are not named."""
+    keep: bool = False
+    """Leave those axes there, with length 1."""
     factor: float = 1.0
     """On the result."""
 
+    def folded(self, shape: Sequence[int]) -> list[int]:
+        named = [self.axis_of(tuple(shape), axis) for axis in self.axes or [self.axis]]
+        named = named if self.axes else list(range(named[0], len(shape)))
+        if not (axes := [axis for axis in range(len(shape)) if (axis in named) != self.exclude]):
+            raise self.misfit(f"it excludes every axis of {shape_text(tuple(shape))}", "axes")
+        return axes
+
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        return [inputs[0][: self.axis_of(inputs[0], self.axis)]]
+        axes, sizes = self.folded(inputs[0]), enumerate(inputs[0])
+        return [tuple(1 if i in axes else n for i, n in sizes if self.keep or i not in axes)]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import cycle
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
@@ -34,7 +35,7 @@ class Sliding(Layer):
     """On each side. `same` is half the kernel, which keeps the size if that is odd."""
     dilation: Many[Count] = (1,)
 
-    def window(self, shape: Sequence[int]) -> Window:
+    def geometry(self, shape: Sequence[int]) -> Window:
         axes, given = len(shape) - 2, shape_text(tuple(shape))
         if not 1 <= axes <= 3:
             raise self.misfit(f"it needs an input such as N x C x H x W, but gets {given}")
@@ -50,13 +51,21 @@ class Sliding(Layer):
 
     def positions(self, shape: Shape) -> Shape:
         """How often the kernel fits along each axis."""
-        window = self.window(shape)
+        window = self.geometry(shape)
         axes = zip(shape[2:], window.pad, window.extent, window.stride, strict=True)
         counts = tuple((size + 2 * pad - extent) // step + 1 for size, pad, extent, step in axes)
         if min(counts) < 1:
             kernel, given = shape_text(window.extent), shape_text(shape)
             raise self.misfit(f"its {kernel} kernel is larger than its input of {given}", "kernel")
         return counts
+
+
+def _own(layer: Layer, slots: dict[str, Slot], inputs: Sequence[Shape]) -> dict[str, Slot]:
+    """Without the weight, if that is a second input."""
+    if len(inputs) > 1 and (shape := slots.pop("weight").shape) != inputs[1]:
+        given = layer.listing(inputs)
+        raise layer.misfit(f"it needs a weight of {shape_text(shape)}, but gets {given}", "from")
+    return slots
 
 
 class Filtering(Sliding):
@@ -83,13 +92,16 @@ class Conv(Filtering):
     """Cross-correlation with zero padding, plus a bias, along one, two or three axes.
 
     `weight` is filters x channels/groups x height x width, and starts normal with variance
-    2 / fan-in (He et al., 2015). `bias` starts at 0.
+    2 / fan-in (He et al., 2015). `bias` starts at 0. A second input takes the place of `weight`.
     """
 
     kind = "conv"
+    arity = (1, 2)
 
     depthwise: bool = False
     """As many groups as there are channels."""
+    cudnn: bool = True
+    """False keeps cuDNN out of both passes."""
 
     def groups_of(self, channels: int) -> int:
         return Filtering.groups_of(self.but(groups=channels) if self.depthwise else self, channels)
@@ -98,11 +110,13 @@ class Conv(Filtering):
         return [(*inputs[0][:1], self.filters, *self.positions(inputs[0]))]
 
     def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
-        channels, kernel = inputs[0][1], self.window(inputs[0]).kernel
-        return self._slots((self.filters, channels // self.groups_of(channels), *kernel))
+        channels, kernel = inputs[0][1], self.geometry(inputs[0]).kernel
+        return _own(
+            self, self._slots((self.filters, channels // self.groups_of(channels), *kernel)), inputs
+        )
 
     def multiply_adds(self, inputs: Sequence[Shape]) -> int:
-        channels, kernel = inputs[0][1], self.window(inputs[0]).kernel
+        channels, kernel = inputs[0][1], self.geometry(inputs[0]).kernel
         per_output = channels // self.groups_of(channels) * math.prod(kernel)
         return math.prod(self.shapes(inputs)[0]) * per_output
 
@@ -115,16 +129,37 @@ class Deconv(Filtering):
 
     kind = "deconv"
 
+    extra: Many[Natural] = (0,)
+    """Added to the size, at the end of each axis."""
+    size: Many[Count] = ()
+    """The output's, in place of `pad` and `extra`."""
+
+    def margins(self, shape: Sequence[int]) -> list[tuple[int, int]]:
+        """What is cut off the start and the end of each axis. The second may be negative."""
+        pads, whole = self.geometry(shape).pad, self._whole(shape)
+        if len(self.size) not in (0, len(pads)) or len(self.extra) not in (1, len(pads)):
+            raise self.misfit(f"its size and extra do not fit {shape_text(tuple(shape))}", "size")
+        if not self.size:
+            return [(pad, pad - extra) for pad, extra in zip(pads, cycle(self.extra))]
+        spare = [own - wanted for own, wanted in zip(whole, self.size, strict=True)]
+        if min(spare) < 0:
+            raise self.misfit(f"it gives {shape_text(tuple(whole))} at most", "size")
+        return [((each + 1) // 2, each // 2) for each in spare]
+
+    def _whole(self, shape: Sequence[int]) -> list[int]:
+        window = self.geometry(shape)
+        axes = zip(shape[2:], window.extent, window.stride, strict=True)
+        return [step * (size - 1) + extent for size, extent, step in axes]
+
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        window = self.window(inputs[0])
-        axes = zip(inputs[0][2:], window.pad, window.extent, window.stride, strict=True)
-        sizes = [step * (size - 1) + extent - 2 * pad for size, pad, extent, step in axes]
+        axes = zip(self._whole(inputs[0]), self.margins(inputs[0]), strict=True)
+        sizes = [whole - sum(margins) for whole, margins in axes]
         if min(sizes) < 1:
             raise self.misfit(f"its pad leaves nothing of {shape_text(inputs[0])}", "pad")
         return [(inputs[0][0], self.filters, *sizes)]
 
     def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
-        channels, kernel = inputs[0][1], self.window(inputs[0]).kernel
+        channels, kernel = inputs[0][1], self.geometry(inputs[0]).kernel
         return self._slots((channels, self.filters // self.groups_of(channels), *kernel))
 
     def multiply_adds(self, inputs: Sequence[Shape]) -> int:
@@ -139,17 +174,19 @@ class Unfold(Sliding):
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         batch, channels, *_ = self.pictures(inputs[0])
-        values = channels * math.prod(self.window(inputs[0]).kernel)
+        values = channels * math.prod(self.geometry(inputs[0]).kernel)
         return [(batch, values, *self.positions(inputs[0]))]
 
 
 class Dense(Layer):
     """`x Wᵀ + b` on each sample, flattened in channel, row, column order.
 
-    `weight` is units x inputs, and starts normal with variance 1 / inputs. `bias` starts at 0.
+    `weight` is units x inputs, and starts normal with variance 1 / inputs. `bias` starts at 0. A
+    second input takes the place of `weight`.
     """
 
     kind = "dense"
+    arity = (1, 2)
     shorthand = "units"
 
     units: Count
@@ -170,7 +207,9 @@ class Dense(Layer):
         width = math.prod(inputs[0][len(self.kept(inputs[0])) :])
         shape = (width, self.units) if self.transpose else (self.units, width)
         slots = {"weight": matrix(shape, width**-0.5)}
-        return slots | ({"bias": constant((self.units,), 0)} if self.bias else {})
+        return _own(
+            self, slots | ({"bias": constant((self.units,), 0)} if self.bias else {}), inputs
+        )
 
     def multiply_adds(self, inputs: Sequence[Shape]) -> int:
         return math.prod(inputs[0]) * self.units
@@ -217,16 +256,26 @@ class OneHot(Lookup):
 
 
 class Variable(Layer):
-    """A learned tensor, `weight`, which starts at 0. It has no input."""
+    """A learned tensor, `weight`, which starts at 0.
+
+    As the weight of a convolution or a dense layer, it may read that layer's input. Then a 0 in its
+    shape stands for the channels of a group, or in a matrix for all values of a sample.
+    """
 
     kind = "variable"
     shorthand = "shape"
-    arity = (0, 0)
+    arity = (0, 1)
 
-    shape: Annotated[tuple[Count, ...], Field(max_length=8)]
+    shape: Annotated[tuple[Natural, ...], Field(max_length=8)]
+    groups: Count = 1
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        return [self.shape]
+        if 0 not in self.shape:
+            return [self.shape]
+        if not inputs or len(inputs[0]) < 2:
+            raise self.misfit("its shape has a 0, and no input tells what that is", "shape")
+        width = math.prod(inputs[0][1:]) if len(self.shape) == 2 else inputs[0][1] // self.groups
+        return [tuple(size or width for size in self.shape)]
 
     def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
-        return {"weight": constant(self.shape, 0)}
+        return {"weight": constant(self.shapes(inputs)[0], 0)}

@@ -1,6 +1,7 @@
 """Normalisation."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from pydantic import field_validator
 
@@ -32,12 +33,18 @@ class BatchNorm(Channelwise):
     """The share of each new batch in the stored statistics."""
     affine: bool = True
     """False leaves out `weight` and `bias`."""
+    fixed_weight: bool = False
+    """Take `weight` as 1, whatever is stored."""
+    unbiased: bool = True
+    """False moves the stored variance towards the batch's biased one."""
+    axis: int = 1
+    """That of the channels."""
     summed: bool = False
     """Store weighted sums, all starting at 0: each batch multiplies `mean`, `variance` and `count`
     by 1 - momentum, and adds its own and 1. The statistics are the sums over `count`."""
 
     def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
-        channels = inputs[0][1:2]
+        channels = (inputs[0][self.axis_of(inputs[0], self.axis)],)
         slots = {"weight": constant(channels, 1), "bias": constant(channels, 0)}
         statistics = {
             "mean": constant(channels, 0, learned=False),
@@ -60,18 +67,27 @@ class Standardize(Channelwise):
 
 
 class L2Norm(Channelwise):
-    """`weight * x / sqrt(Σ x² + epsilon)`, summed over the channels. `weight` starts at 1."""
+    """`weight * x / sqrt(Σ x² + epsilon)`. `weight` starts at 1."""
 
     kind = "l2_norm"
 
-    across_space: bool = False
-    """Sum over the whole sample."""
+    over: Literal["channels", "sample", "space"] = "channels"
+    """What the sum runs over."""
+    affine: bool = True
+    """False leaves out `weight`."""
     shared: bool = False
     """One weight for all channels."""
     epsilon: NonNegative = 1e-10
 
+    def axes(self, rank: int) -> list[int]:
+        return list(range(1 + (self.over == "space"), 2 if self.over == "channels" else rank))
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        self.axis_of(inputs[0], 1 + (self.over == "space"))
+        return [inputs[0]]
+
     def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
-        return {"weight": constant(() if self.shared else inputs[0][1:2], 1)}
+        return {"weight": constant(() if self.shared else inputs[0][1:2], 1)} if self.affine else {}
 
 
 class Lrn(Channelwise):

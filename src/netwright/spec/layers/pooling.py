@@ -1,6 +1,7 @@
 """Pooling."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -23,16 +24,26 @@ class Pool(Layer):
     """On each side."""
     rounding: Literal["floor", "ceil"] = "floor"
     """`ceil` adds a last window that overhangs the edge, if it starts inside the picture."""
-    refuse_outside: bool = False
-    """Refuse an input for which that window would start outside, instead of dropping it."""
+    outside: Literal["drop", "refuse", "keep"] = "drop"
+    """What to do where it would start outside. `keep` also allows any `pad`; a window without a
+    pixel gives 0, or as a maximum the lowest float32."""
 
     @property
     def step(self) -> tuple[int, int]:
         return self.stride or self.kernel
 
     @property
+    def may_be_empty(self) -> bool:
+        """Whether at some size a window that it keeps has no pixel."""
+        reach = (
+            p + (s - 1) * (self.rounding == "ceil")
+            for p, s in zip(self.pad, self.step, strict=True)
+        )
+        return self.outside == "keep" and any(map(operator.ge, reach, self.kernel))
+
+    @property
     def allows_empty_windows(self) -> bool:
-        return False
+        return self.outside == "keep"
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         batch, channels, *size = self.pictures(inputs[0])
@@ -44,11 +55,11 @@ class Pool(Layer):
             room = length + 2 * pad - extent
             count, overhangs = room // step + 1, self.rounding == "ceil" and room % step > 0
             starts_inside = count * step < length + pad
-            if overhangs and self.refuse_outside and not starts_inside:
+            if overhangs and self.outside == "refuse" and not starts_inside:
                 message = f"in {shape_text(inputs[0])} its last window would lie wholly outside"
                 fix = "change the input's size, or the stride"
                 raise self.fault("shape-mismatch", message, "stride", fix=fix)
-            windows.append(count + (overhangs and starts_inside))
+            windows.append(count + (overhangs and (starts_inside or self.outside == "keep")))
         if min(windows) < 1:
             message = f"its {kernel} kernel is larger than its input of {shape_text(inputs[0])}"
             raise self.misfit(message, "kernel")
@@ -86,7 +97,13 @@ class AvgPool(Pool):
 
     @property
     def allows_empty_windows(self) -> bool:
-        return self.count_padding
+        return self.count_padding or self.outside == "keep"
+
+
+class SumPool(Pool):
+    """The sum of each window."""
+
+    kind = "sum_pool"
 
 
 class GlobalPool(Layer):

@@ -1,8 +1,8 @@
 """Reshaping and resizing."""
 
 import math
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -33,35 +33,72 @@ class Flatten(Layer):
         return [(*shape[:start], math.prod(shape[start:stop]), *shape[stop:])]
 
 
+class Size(NamedTuple):
+    """A size of the output: the product of some of the input's, times a number, over a number."""
+
+    axes: tuple[int, ...] = ()
+    times: int = 1
+    over: int = 1
+
+
 class Reshape(Layer):
     """The same values, with some axes replaced by others."""
 
     kind = "reshape"
     shorthand = "shape"
 
-    shape: Many[Annotated[int, Field(ge=-1)]]
-    """The new axes. 0 keeps the size that stood there, and one -1 takes what is left."""
+    shape: Many[Annotated[int, Field(ge=-4)]]
+    """The new axes, each of which moves past an old one. 0 keeps that size, and one -1 takes what is
+    left. -2 keeps all the rest, -3 joins two, and -4 splits one into the next two entries."""
     axis: int = 0
     """The first axis to replace. -1 is after the last."""
     axes: Annotated[int, Field(ge=-1)] = -1
     """How many to replace; -1 is all the rest."""
+    reverse: bool = False
+    """Read `shape` and the old axes from the right."""
 
-    def span(self, shape: Shape) -> tuple[int, int]:
+    def sizes(self, shape: Shape) -> list[Size]:
+        """The one that takes what is left has -1 `times`."""
         start = self.axis if self.axis >= 0 else len(shape) + self.axis + 1
-        stop = len(shape) if self.axes < 0 else start + self.axes
-        if not 0 <= start <= stop <= len(shape) or 0 in self.shape[len(shape) - start :]:
+        stop, way = len(shape) if self.axes < 0 else start + self.axes, -1 if self.reverse else 1
+        old, codes, new = list(range(start, len(shape)))[::way], iter(self.shape[::way]), []
+        try:
+            for code in codes:
+                new += _decoded(code, codes, old)
+        except (IndexError, StopIteration):
+            start = -1
+        if not 0 <= start <= stop <= len(shape):
             raise self.misfit(f"its input of {shape_text(shape)} has too few axes", "shape")
-        return start, stop
+        kept = [Size((axis,)) for axis in range(len(shape))]
+        return [*kept[:start], *new[::way], *kept[stop:]]
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        shape, (start, stop) = inputs[0], self.span(inputs[0])
-        new = (size or shape[axis] for axis, size in enumerate(self.shape, start))
-        sizes = [*shape[:start], *new, *shape[stop:]]
-        if sizes.count(-1) == 1:
+        shape = inputs[0]
+        sizes = [
+            math.prod(shape[a] for a in axes) * times // over
+            for axes, times, over in self.sizes(shape)
+        ]
+        if sizes.count(-1) == 1 and 0 not in sizes:
             sizes[sizes.index(-1)] = math.prod(shape) // -math.prod(sizes)
-        if -1 in sizes or math.prod(sizes) != math.prod(shape):
+        if min(sizes, default=1) < 1 or math.prod(sizes) != math.prod(shape):
             raise self.misfit(f"it cannot make {list(self.shape)} of {shape_text(shape)}", "shape")
         return [tuple(sizes)]
+
+
+def _decoded(code: int, codes: Iterator[int], old: list[int]) -> list[Size]:
+    """Takes the old axes that an entry of a shape moves past."""
+    match code:
+        case 0:
+            return [Size((old.pop(0),))]
+        case -2:
+            return [Size((old.pop(0),)) for _ in list(old)]
+        case -3:
+            return [Size((old.pop(0), old.pop(0)))]
+        case -4:
+            axis, pair = old.pop(0), (next(codes), next(codes))
+            return [Size((axis,), over=max(*pair, 1)) if n == -1 else Size(times=n) for n in pair]
+    del old[:1]
+    return [Size(times=code)]
 
 
 class Permute(Layer):
@@ -70,16 +107,17 @@ class Permute(Layer):
     kind = "permute"
     shorthand = "order"
 
-    order: Many[Natural]
-    """Those that it does not name follow in their own order."""
+    order: Many[Natural] | None = None
+    """Those that it does not name follow in their own order. By default, all are reversed."""
 
     def full_order(self, rank: int) -> list[int]:
-        return [*self.order, *(axis for axis in range(rank) if axis not in self.order)]
+        named = range(rank)[::-1] if self.order is None else self.order
+        return [*named, *(axis for axis in range(rank) if axis not in named)]
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         shape, order = inputs[0], self.full_order(len(inputs[0]))
         if sorted(order) != list(range(len(shape))):
-            message = f"{list(self.order)} is no order of the axes of {shape_text(shape)}"
+            message = f"{order} is no order of the axes of {shape_text(shape)}"
             raise self.misfit(message, "order")
         return [tuple(shape[axis] for axis in order)]
 
@@ -122,13 +160,19 @@ class CropLike(Layer):
     axis: int = 2
     offset: Many[Natural] = (0,)
     """Where the cut starts: one number for all those axes, or one each."""
+    centre: bool = False
+    """Cut from the middle instead."""
 
-    def offsets(self, rank: int) -> Shape:
+    def offsets(self, shape: Sequence[int], like: Sequence[int]) -> Shape:
+        rank = len(shape)
+        if self.centre:
+            spare = (max(own - size, 0) for own, size in zip(shape, like, strict=False))
+            return tuple(each // 2 for each in spare)[self.axis :]
         return self.offset * (rank - self.axis % rank) if len(self.offset) == 1 else self.offset
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         (shape, like), axis = inputs, self.axis_of(inputs[0], self.axis)
-        offsets = self.offsets(len(shape))
+        offsets = self.offsets(shape, like)
         ends = [start + size for start, size in zip(offsets, like[axis:], strict=False)]
         fits = all(end <= size for end, size in zip(ends, shape[axis:], strict=False))
         if not (fits and len(like) == len(shape) == axis + len(offsets)):
@@ -137,17 +181,68 @@ class CropLike(Layer):
         return [(*shape[:axis], *like[axis:])]
 
 
+class Narrow(Layer):
+    """A part of its input, from `starts` up to `stops` along `axes`, as Python slices."""
+
+    kind = "narrow"
+
+    axes: Many[int] = (1,)
+    starts: Many[int | None]
+    stops: Many[int | None]
+
+    def slices(self, shape: Sequence[int]) -> tuple[slice, ...]:
+        if not len(self.axes) == len(self.starts) == len(self.stops):
+            raise self.misfit("it needs a start and a stop for each axis", "axes")
+        axes = (self.axis_of(tuple(shape), axis) for axis in self.axes)
+        cuts = dict(zip(axes, map(slice, self.starts, self.stops), strict=True))
+        return tuple(cuts.get(axis, slice(None)) for axis in range(len(shape)))
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        pairs = list(zip(inputs[0], self.slices(inputs[0]), strict=True))
+        sizes = tuple(len(range(size)[cut]) for size, cut in pairs)
+        if 0 in sizes or any((cut.stop or 0) > size for size, cut in pairs):
+            raise self.misfit(f"its part does not lie within {shape_text(inputs[0])}", "stops")
+        return [sizes]
+
+
+class Pad(Layer):
+    """Adds a margin to the axes after the channels."""
+
+    kind = "pad"
+
+    before: Many[Natural]
+    after: Many[Natural]
+    mode: Literal["constant", "edge", "reflect"] = "constant"
+    value: float = 0.0
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        shape = inputs[0]
+        axes = list(zip(shape[2:], self.before, self.after, strict=False))
+        too_wide = self.mode == "reflect" and any(max(both) >= size for size, *both in axes)
+        if too_wide or not 0 < len(shape) - 2 == len(self.before) == len(self.after):
+            raise self.misfit(f"its margins do not fit an input of {shape_text(shape)}", "before")
+        return [(*shape[:2], *map(sum, axes))]
+
+
 class Upsample(Layer):
-    """Each pixel repeated along both axes."""
+    """Each pixel repeated along both axes: `factor` times, or up to the size of a second input."""
 
     kind = "upsample"
     shorthand = "factor"
+    arity = (1, 2)
 
     factor: Count = 2
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         batch, channels, height, width = self.pictures(inputs[0])
-        return [(batch, channels, height * self.factor, width * self.factor)]
+        size = (
+            self.pictures(inputs[1])[2:]
+            if inputs[1:]
+            else (height * self.factor, width * self.factor)
+        )
+        if size[0] % height or size[1] % width:
+            raise self.misfit(f"it needs a whole factor, but gets {self.listing(inputs)}", "from")
+        return [(batch, channels, *size)]
 
 
 class Resize(Layer):

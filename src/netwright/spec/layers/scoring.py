@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Literal
 
 from netwright.spec.layers.base import Layer
-from netwright.spec.types import Count, Fraction, NonNegative, Positive, Shape, shape_text
+from netwright.spec.types import Count, Fraction, Many, NonNegative, Positive, Shape, shape_text
 
 FLOAT32_CEILING = 87.336544
 """-log of the smallest normal float32, at which Caffe and SINGA floor a probability."""
 
-Divisor = Literal["counted", "all", "batch", "none"]
+Divisor = Literal["counted", "all", "batch", "samples", "none"]
 
 
 class Score(Layer):
@@ -33,6 +33,10 @@ class ClassScore(Score):
             return self.samples(scores)[1]
         return scores[self.axis_of(scores, self.axis)]
 
+    def label_shape(self, scores: Shape) -> Shape:
+        axis = None if self.axis is None else self.axis_of(scores, self.axis)
+        return scores[:1] if axis is None else (*scores[:axis], *scores[axis + 1 :])
+
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         scores, labels = inputs[:2]
         if math.prod(labels) != (wanted := math.prod(scores) // self.class_count(scores)):
@@ -54,7 +58,9 @@ class Loss(Score):
 class ClassLoss(Loss, ClassScore):
     divisor: Divisor = "counted"
     """What the sum is divided by: the labels that count, all labels, the places before the class
-    axis, or 1."""
+    axis, the samples, or 1."""
+    gradient_divisors: Many[Divisor] = ()
+    """For the gradient, divide by each of these instead."""
 
 
 class CrossEntropy(ClassLoss):
@@ -64,6 +70,8 @@ class CrossEntropy(ClassLoss):
 
     label_smoothing: Fraction = 0.0
     """The share of the target that is spread evenly over all classes."""
+    gradient_smoothing: Fraction = 0.0
+    """The share of the target that goes to the other classes, for the gradient alone."""
     ceiling: Positive | None = None
     """The most that one label adds to the reported loss. Its gradient is not limited."""
 

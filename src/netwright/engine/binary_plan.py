@@ -1,0 +1,160 @@
+"""The tuned plan for binary layers at inference, in which their inputs travel as packed signs.
+
+What stands between a value and the binary layers that read it, such as batch norm and a sign,
+matters only for where the sign turns. So it becomes a limit for each channel, which is applied
+while packing, or by the binary layer that makes the value.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from netwright.engine import xnor
+from netwright.engine.ops import binary
+from netwright.engine.plan import Operation, Readers, Stage
+from netwright.kernels.xnor import methods
+from netwright.spec.graph import Node, Value
+from netwright.spec.layers.activation import Relu
+from netwright.spec.layers.arithmetic import Add, Scale
+from netwright.spec.layers.binary import BinaryConv, BinaryDense, Quantize
+from netwright.spec.layers.normalization import BatchNorm
+
+
+def operations(nodes: Sequence[Node], readers: Readers) -> list[Operation]:
+    found: list[Operation] = []
+    taken: set[Node] = set()
+    for node in nodes:
+        if node in taken:
+            continue
+        chain = _to_signs(readers.only(node) if _is_binary(node) else node, readers)
+        if _is_binary(node):
+            add = None if chain else _shortcut(node, readers.only(node), taken)
+            chain = chain if isinstance(node.layer, BinaryConv) else []
+            found.append(_Layer(node, chain, add).operation())
+        elif chain:
+            found.append(_packing(chain))
+        else:
+            continue
+        taken.update(found[-1].nodes)
+    return found
+
+
+def _is_binary(node: Node) -> bool:
+    layer = node.layer
+    if isinstance(layer, BinaryConv):
+        is_whole = len(shape := node.inputs[0].shape) == 4 and layer.groups_of(shape[1]) == 1
+        return layer.is_binary and is_whole and xnor.pays(shape[1])
+    return isinstance(layer, BinaryDense) and layer.is_binary
+
+
+def _is_monotonic(node: Node) -> bool:
+    """Whether it treats each channel alone, in a way that never turns back."""
+    layer = node.layer
+    if isinstance(layer, BatchNorm):
+        return layer.axis == 1 and layer.acts_as != "train"
+    if isinstance(layer, Scale):
+        return len(node.inputs) == layer.axis == layer.axes == 1
+    return isinstance(layer, Quantize) or (isinstance(layer, Relu) and layer.slope >= 0)
+
+
+def _to_signs(node: Node | None, readers: Readers) -> list[Node]:
+    """The monotonic nodes from this one on, if nothing but binary convolutions reads the last."""
+    chain = []
+    while node and _is_monotonic(node):
+        chain.append(node)
+        last = readers.all(node.outputs[0])
+        if last and all(_is_binary(each) and isinstance(each.layer, BinaryConv) for each in last):
+            return chain
+        node = readers.only(node)
+    return []
+
+
+def _shortcut(node: Node, add: Node | None, taken: set[Node]) -> Node | None:
+    if add is None or add in taken or not isinstance(node.layer, BinaryConv):
+        return None
+    is_plain = isinstance(add.layer, Add) and not (add.layer.factors or add.layer.broadcast)
+    return add if is_plain and len(add.inputs) == 2 else None
+
+
+def _signs(stage: Stage, chain: Sequence[Node]) -> xnor.Signs | None:
+    def function(x: Tensor) -> Tensor:
+        return _in_turn(stage, chain, x[:, :, None, None])[:, :, 0, 0]
+
+    return xnor.Signs.after(function, chain[0].inputs[0].shape[1])
+
+
+def _in_turn(stage: Stage, chain: Sequence[Node], x: Tensor) -> Tensor:
+    for node in chain:
+        x = stage.formula(node, x)
+    return x
+
+
+def _packing(chain: list[Node]) -> Operation:
+    """Where a value is not finite it gives floats instead, so that a NaN is not lost."""
+
+    def prepare(stage: Stage) -> Callable[..., Any]:
+        signs = _signs(stage, chain)
+
+        def run(x: Tensor) -> Any:
+            words = signs.pack(x) if signs else None
+            return _in_turn(stage, chain, x) if words is None else torch.from_numpy(words)
+
+        return run
+
+    return Operation(
+        tuple(chain), chain[0].inputs, chain[-1].outputs, None, "packed signs", prepare
+    )
+
+
+class _Layer:
+    """A binary layer, with what follows it: the way to the next one's signs, or a shortcut's sum."""
+
+    def __init__(self, node: Node, chain: list[Node], add: Node | None) -> None:
+        self._node, self._chain, self._add = node, chain, add
+
+    def operation(self) -> Operation:
+        node, add = self._node, self._add
+        nodes = (node, add) if add else (node, *self._chain)
+        others: list[Value] = [v for v in add.inputs if v not in node.outputs] if add else []
+        kernel = f"XNOR, {methods()[0]}"
+        return Operation(
+            nodes, (*node.inputs, *others), nodes[-1].outputs, None, kernel, self._prepare
+        )
+
+    def _prepare(self, stage: Stage) -> Callable[..., Tensor]:
+        layer, stored = self._node.layer, stage.stored(self._node)
+        assert isinstance(layer, BinaryConv | BinaryDense)
+        filters, channels = _filters(layer, self._node.inputs[0], stored), stored["weight"].shape[1]
+        signs = _signs(stage, self._chain) if self._chain and filters else None
+        if filters and signs:
+            filters.give_signs(signs)
+
+        def run(x: Tensor, *shortcut: Tensor) -> Tensor:
+            is_packed, is_dense = not x.is_floating_point(), isinstance(layer, BinaryDense)
+            pictures = x.reshape(-1, channels, 1, 1) if is_dense else x
+            words = x.numpy() if is_packed else xnor.Signs.plain(channels).pack(pictures)
+            if words is None or not filters:
+                y = stage.formula(
+                    self._node, xnor.unpacked(x.numpy(), channels) if is_packed else x
+                )
+                return y + shortcut[0] if shortcut else _in_turn(stage, self._chain, y)
+            y = torch.as_tensor(filters(words, *shortcut))
+            if is_dense:
+                return y.reshape(layer.shapes([tuple(x.shape)])[0])
+            return y if signs else _in_turn(stage, self._chain, y)
+
+        return run
+
+
+def _filters(layer: binary.Binary, x: Value, stored: Mapping[str, Tensor]) -> xnor.Filters | None:
+    """None if a stored value is not finite."""
+    if not all(tensor.isfinite().all() for tensor in stored.values()):
+        return None
+    weight, (window, _, pad_value) = stored["weight"], binary.as_convolution(layer, x.shape)
+    scale, gain = binary.scales(layer, weight)
+    kernel = weight.reshape(*weight.shape[:2], *window.kernel)
+    return xnor.Filters(
+        kernel, window, pad_value, count=layer.count, terms=(scale, stored.get("bias"), gain)
+    )

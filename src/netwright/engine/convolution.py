@@ -1,0 +1,89 @@
+"""A convolution whose two passes can be told apart: other operands going back, and cuDNN off."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from netwright.spec.layers.linear import Window
+
+
+class Operands(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    pad_value: int = 0
+
+    def padded(self, window: Window) -> tuple[Tensor, tuple[int, ...]]:
+        """The input, and the zeros that are left for the convolution to add."""
+        if not self.pad_value or not any(window.pad):
+            return self.x, window.pad
+        margins = [pad for pad in reversed(window.pad) for _ in range(2)]
+        return F.pad(self.x, margins, value=self.pad_value), (0,) * len(window.pad)
+
+
+def convolve(
+    forward: Operands,
+    backward: Operands,
+    window: Window,
+    groups: int,
+    *,
+    cudnn: bool,
+    known: Tensor | None = None,
+) -> Tensor:
+    """The gradients go to `forward`, and are made from `backward`. `known` is the result, if it is."""
+    arguments = *forward, backward, window, groups, cudnn, known
+    y: Tensor = _Convolution.apply(*arguments)  # type: ignore[no-untyped-call]
+    return y
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        pad_value: int,
+        backward: Operands,
+        window: Window,
+        groups: int,
+        cudnn: bool,
+        known: Tensor | None,
+    ) -> Tensor:
+        ctx.terms = backward, window, groups, cudnn
+        if known is not None:
+            return known.detach()
+        (x, pad), zeros = Operands(x, weight, pad_value).padded(window), [0] * len(window.pad)
+        with _cudnn(cudnn):
+            return torch.convolution(
+                x, weight, None, window.stride, pad, window.dilation, False, zeros, groups
+            )
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        operands, window, groups, cudnn = ctx.terms
+        zeros, gradients = [0] * len(window.pad), [None] * 8
+        for index, (x, pad) in enumerate([(operands.x, window.pad), operands.padded(window)]):
+            if ctx.needs_input_grad[index]:
+                how = None, window.stride, pad, window.dilation, False, zeros, groups
+                wanted = [index == 0, index == 1, False]
+                with _cudnn(cudnn):
+                    gradients[index] = torch.ops.aten.convolution_backward(
+                        dy, x, operands.weight, *how, wanted
+                    )[index]
+        return tuple(gradients)
+
+
+@contextmanager
+def _cudnn(allowed: bool) -> Iterator[None]:
+    """The flag alone: `torch.backends.cudnn.flags` would reset the others."""
+    before = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = before and allowed
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before

@@ -1,0 +1,127 @@
+"""BMXNet: the Q operators of version 1, and the small ones that version 2 builds its layers from."""
+
+from typing import Any
+
+from netwright.formats.mxnet.layers import (
+    CONVOLUTIONS,
+    add_weighted,
+    convolution_options,
+    dense_options,
+)
+from netwright.formats.mxnet.symbol import Node
+from netwright.formats.mxnet.translation import Given, translates
+from netwright.spec.findings import note, warn
+
+_ACTIVATION_WINDOW = 0.5
+_COUNTING = {"count": True, "window": None, "weight_window": None, "plain_gradient": True}
+_CANCEL = "_contrib_gradcancel"
+PRODUCTS = (*CONVOLUTIONS, "FullyConnected")
+
+
+@translates("QActivation")
+def _q_activation(given: Given) -> None:
+    bits = given.node.get("act_bit", 1)
+    window, only = _ACTIVATION_WINDOW if bits == 1 else None, given.node.flag("backward_only")
+    given.add("quantize", bits=bits, window=window, gradient_only=only)
+
+
+@translates("QConvolution", "QConvolution_v1", "QFullyConnected")
+def _q_layer(given: Given) -> None:
+    node, is_dense = given.node, given.node.op == "QFullyConnected"
+    is_packed = node.flag("binarized_weights_only")
+    bits = {"input_bits": node.get("act_bit", 1), "weight_bits": node.get("weight_bit", 1)}
+    bits = dict.fromkeys(bits, 1) if is_packed else bits
+    is_binary = set(bits.values()) == {1}
+    mode = node.choice("gradient_update_mode", {name: name for name in ("bb", "bf", "ff")}, "bf")
+    scaling = node.choice(
+        "scaling_mode", {name: name for name in ("none", "forward", "backward")}, "none"
+    )
+    scaling = scaling if is_binary and not is_packed else "none"
+    if mode == "bb" and not is_packed:
+        message = (
+            "gradient_update_mode bb overwrites the real weights at each step, so they hardly learn"
+        )
+        warn("as-original", message, node.place, layer=node.name, fix="use bf")
+    elif "gradient_update_mode" not in node.options and not is_packed:
+        message = (
+            "it names no gradient_update_mode and trains as bf; BMXNet's bb would hardly learn"
+        )
+        note("original-fault", message, node.place, layer=node.name)
+
+    back = (
+        "real" if mode == "ff" else "scaled" if mode == "bf" and scaling != "none" else "quantized"
+    )
+    options = (
+        _COUNTING | bits | {"count": is_binary, "overwrite": mode == "bb", "backward_weights": back}
+    )
+    options["scale"] = "tensor" if scaling == "forward" else "none"
+    if not is_dense:  # it pads with zeros and then takes signs
+        options |= {"backward_input": "real", "pad_value": int(bits["input_bits"] == 1)}
+    _add(given, options, is_dense=is_dense, is_packed=is_packed)
+
+
+@translates("BinaryInferenceConvolution", "BinaryInferenceFullyConnected")
+def _packed_layer(given: Given) -> None:
+    _add(given, _COUNTING, is_dense=given.node.op.endswith("Connected"), is_packed=True)
+
+
+def _add(given: Given, options: dict[str, Any], *, is_dense: bool, is_packed: bool) -> None:
+    node = given.node
+    if is_dense:
+        options = options | dense_options(node, no_bias=True)
+    else:
+        options = (
+            options
+            | convolution_options(node, no_bias=True)
+            | {"cudnn": not node.flag("cudnn_off")}
+        )
+    add_weighted(
+        given, "binary_dense" if is_dense else "binary_conv", options | {"packed": is_packed}
+    )
+    if is_packed:
+        given.net.layers[-1]["params"]["weight"]["lr_scale"] = 0
+
+
+@translates("det_sign", "approx_sign")
+def _sign(given: Given) -> None:
+    given.add("quantize", window=None, tent=given.node.op == "approx_sign")
+
+
+@translates(_CANCEL)
+def _cancel(given: Given) -> None:
+    given.add("quantize", window=given.node.get("threshold", 1.0), gradient_only=True)
+
+
+@translates("round_ste")
+def _round(given: Given) -> None:
+    given.add("round")
+
+
+def signed_weight(node: Node) -> list[Node]:
+    """For a product of signs with the signs of a variable: the nodes from the weight's sign to it."""
+    if node.op not in PRODUCTS or len(node.inputs) < 2 or not _is_signs(node.inputs[0][0]):
+        return []
+    chain = [node.inputs[1][0]]
+    while chain[-1].inputs and chain[-1].op == ("det_sign", _CANCEL, "")[len(chain) - 1]:
+        chain.append(chain[-1].inputs[0][0])
+    return chain if len(chain) > 1 and chain[-1].is_variable else []
+
+
+def _is_signs(node: Node) -> bool:
+    while node.inputs and (
+        node.op == "Flatten" or (node.op == "Pad" and node.get("constant_value") in (1, -1))
+    ):
+        node = node.inputs[0][0]
+    return node.op in ("det_sign", "approx_sign")
+
+
+def add_signed_product(given: Given, chain: list[Node]) -> None:
+    """Version 2's way to write a binary layer, as the one layer that the XNOR kernels can run."""
+    node, is_dense = given.node, given.node.op == "FullyConnected"
+    window = chain[1].get("threshold", 1.0) if chain[1].op == _CANCEL else None
+    options = (dense_options if is_dense else convolution_options)(node, no_bias=False)
+    options |= {} if is_dense else {"pad_value": 0, "cudnn": not node.flag("cudnn_off")}
+    x, bias = given.value(0), given.tensors(2, "bias") if options["bias"] else {}
+    params = {"weight": given.tensor(chain[-1], "weight")} | bias
+    kind = "binary_dense" if is_dense else "binary_conv"
+    given.add(kind, [x], params=params, window=None, weight_window=window, **options)

@@ -1,0 +1,189 @@
+"""MXNet's `.params`: arrays by the names of their variables, and BMXNet's packed bits."""
+
+import math
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from netwright.formats.files import damaged, read_bytes, replacing
+from netwright.formats.mxnet.translation import decays
+from netwright.formats.stored import Layout, Stored
+from netwright.spec.graph import Parameter
+from netwright.spec.job import Job
+from netwright.spec.layers import Layer
+from netwright.spec.layers.binary import BinaryConv, BinaryDense
+from netwright.spec.layers.linear import Variable
+from netwright.spec.params import Param
+from netwright.spec.types import Array, Arrays
+
+MAGIC = struct.pack("<QQ", 0x112, 0)
+_V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
+_TYPES = ("<f4", "<f8", "<f2", "u1", "<i4", "i1", "<i8")
+_CPU = 1
+_WORD = 32
+
+
+def read(path: Path, layout: Layout) -> Stored:
+    arrays, stored = _read_arrays(path), Stored()
+    for name, parameter in layout.parameters.items():
+        if (variable := _variable(parameter)) in arrays:
+            stored.arrays[name] = _adapted(arrays[variable], parameter.layer, parameter.role)
+    wanted = set(map(_variable, layout.parameters.values()))
+    stored.unused = {name: array.shape for name, array in arrays.items() if name not in wanted}
+    return stored
+
+
+def read_unshaped(path: Path, layers: Iterable[Layer]) -> Arrays:
+    """The same for a net whose shapes are not known, which only the file can tell."""
+    arrays = _read_arrays(path)
+    return {
+        f"{layer.name}.{role}": _adapted(arrays[param.stored_as], layer, role).astype(np.float32)
+        for layer in layers
+        for role, param in layer.params.items()
+        if param.stored_as in arrays
+    }
+
+
+def with_variables(job: Job, path: Path) -> Job:
+    """The job with a `variable` layer in place of each input that the file holds."""
+    shapes = {name: array.shape for name, array in _read_arrays(path).items() if name in job.inputs}
+    layers = [
+        Variable(
+            name=name,
+            shape=shape,
+            params={"weight": Param(stored_as=name, decay_scale=decays(name))},
+        )
+        for name, shape in shapes.items()
+    ]
+    inputs = {name: shape for name, shape in job.inputs.items() if name not in shapes}
+    return job.but(inputs=inputs, layers=(*layers, *job.layers))
+
+
+def write(path: Path, arrays: Arrays, layout: Layout) -> None:
+    """In the V2 form, which every MXNet from 1.0 on reads."""
+    parts, names = [MAGIC, struct.pack("<Q", len(layout.parameters))], []
+    for name, parameter in layout.parameters.items():
+        array = np.atleast_1d(arrays[name]).astype("<f4")
+        array = (
+            _packed(array, parameter.layer)
+            if _is_packed(parameter.layer, parameter.role)
+            else array
+        )
+        header = struct.pack(f"<IiI{array.ndim}qiii", _V2, 0, array.ndim, *array.shape, _CPU, 0, 0)
+        parts += [header, array.tobytes()]
+        names.append(
+            f"{'arg' if parameter.slot.learned else 'aux'}:{_variable(parameter)}".encode()
+        )
+    parts.append(struct.pack("<Q", len(names)))
+    parts += [struct.pack("<Q", len(name)) + name for name in names]
+    with replacing(path) as partial:
+        partial.write_bytes(b"".join(parts))
+
+
+def _variable(parameter: Parameter) -> str:
+    return parameter.settings.stored_as or f"{parameter.layer.name}_{parameter.role}"
+
+
+def _is_packed(layer: Layer, role: str) -> bool:
+    return isinstance(layer, BinaryConv | BinaryDense) and layer.packed and role == "weight"
+
+
+def _adapted(array: Array, layer: Layer, role: str) -> Array:
+    if role == "weight" and getattr(layer, "fixed_weight", False):  # what is stored means nothing
+        return np.ones_like(array)
+    if (
+        role == "weight"
+        and layer.kind == "prelu"
+        and getattr(layer, "shared", False)
+        and array.size == 1
+    ):
+        return array.reshape(())
+    return _unpacked(array, layer) if _is_packed(layer, role) else array
+
+
+def _unpacked(words: Array, layer: Layer) -> Array:
+    """The words are stored as floats, whose size is the only sign of theirs. Their shape is void."""
+    bits: Array = np.unpackbits(words.reshape(-1).view(np.uint8), bitorder="little")
+    try:
+        if isinstance(layer, BinaryConv):
+            bits = bits.reshape(layer.filters, -1, *layer.kernel * (2 // len(layer.kernel)))
+        elif isinstance(layer, BinaryDense):  # word by word, each for all units
+            bits = (
+                bits.reshape(-1, layer.units, 8 * words.itemsize)
+                .swapaxes(0, 1)
+                .reshape(layer.units, -1)
+            )
+    except ValueError:
+        pass  # they stay flat, and are refused for their size
+    return 2 * bits.astype(np.float32) - 1
+
+
+def _packed(weight: Array, layer: Layer) -> Array:
+    (filters, channels, *kernel), bits = weight.shape, weight >= 0
+    if channels % _WORD:
+        raise layer.fault("unsupported", f"its {channels} inputs do not fill words of {_WORD} bits")
+    if isinstance(layer, BinaryDense):
+        bits = bits.reshape(filters, -1, _WORD).swapaxes(0, 1)
+    words = np.packbits(bits.ravel(), bitorder="little").view("<f4")
+    return words.reshape(filters, channels // _WORD, *kernel)
+
+
+class _Cursor:
+    def __init__(self, path: Path) -> None:
+        self._path, self._data, self._position = path, memoryview(read_bytes(path)), len(MAGIC)
+        self.place = "its header"
+
+    def take(self, size: int) -> memoryview:
+        start, self._position = self._position, self._position + size
+        if size < 0 or self._position > len(self._data):
+            raise self.damaged(
+                f"it has {len(self._data):,} bytes, and {self.place} ends at {self._position:,}"
+            )
+        return self._data[start : self._position]
+
+    def numbers(self, form: str) -> tuple[Any, ...]:
+        return struct.unpack(f"<{form}", self.take(struct.calcsize(f"<{form}")))
+
+    def damaged(self, cause: str) -> Exception:
+        return damaged(self._path, "MXNet's weights", cause)
+
+    def require_end(self) -> None:
+        if self._position < len(self._data):
+            raise self.damaged(f"it has {len(self._data):,} bytes, but ends at {self._position:,}")
+
+
+def _read_arrays(path: Path) -> Arrays:
+    cursor, arrays = _Cursor(path), []
+    for index in range(cursor.numbers("Q")[0]):
+        cursor.place = f"array {index}"
+        arrays.append(_read_array(cursor))
+    cursor.place = "its list of names"
+    names = [bytes(cursor.take(*cursor.numbers("Q"))) for _ in range(cursor.numbers("Q")[0])]
+    cursor.require_end()
+    if len(names) != len(arrays):
+        raise cursor.damaged(f"it has {len(arrays)} arrays and {len(names)} names")
+    plain = (
+        name.decode(errors="replace").removeprefix("arg:").removeprefix("aux:") for name in names
+    )
+    return dict(zip(plain, arrays, strict=True))
+
+
+def _read_array(cursor: _Cursor) -> Array:
+    (magic,) = cursor.numbers("I")
+    if magic in (_V2, _V3) and cursor.numbers("i") != (0,):
+        raise cursor.damaged(f"{cursor.place} is sparse, which is not supported")
+    is_legacy = magic not in (_V1, _V2, _V3)
+    (rank,) = (magic,) if is_legacy else cursor.numbers("I")
+    if rank > 32:
+        raise cursor.damaged(f"{cursor.place} claims {rank} axes")
+    shape = cursor.numbers(f"{rank}{'I' if is_legacy else 'q'}")
+    if not rank and magic != _V3:
+        return np.empty(0, np.float32)
+    *_, code = cursor.numbers("iii")
+    if not 0 <= code < len(_TYPES) or min(shape, default=0) < 0:
+        raise cursor.damaged(f"{cursor.place} has the type {code} and the shape {shape}")
+    dtype = np.dtype(_TYPES[code])
+    return np.frombuffer(cursor.take(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)

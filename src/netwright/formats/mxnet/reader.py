@@ -1,0 +1,75 @@
+"""A symbol as a job's document, under the rules of MXNet's Module.fit."""
+
+import re
+from pathlib import Path
+
+from netwright.formats.mxnet import binary, symbol, tensor_ops  # noqa: F401 (they register)
+from netwright.formats.mxnet.symbol import Node
+from netwright.formats.mxnet.translation import TRANSLATORS, Given, Net, value_name
+from netwright.spec.document import Section, as_document
+from netwright.spec.findings import Faults, Place, suggestion
+
+recognises = symbol.recognises
+_LABELS = "softmax_label"
+
+
+def read(text: str, path: Path) -> Section:
+    nodes, heads = symbol.parse(text, path)
+    chains = {node: chain for node in nodes if (chain := binary.signed_weight(node))}
+    net, faults, needed = (
+        Net(weight_of=_computed_weights(nodes)),
+        Faults(),
+        {node for node, _ in heads},
+    )
+    for node in reversed(nodes):
+        sources = (
+            source for at, (source, _) in enumerate(node.inputs) if at != 1 or node not in chains
+        )
+        needed.update(sources if node in needed else ())
+
+    for node in nodes:
+        if node in needed and not node.is_variable:
+            with faults.gathering():
+                _translate(Given(node, net), chains.get(node))
+    faults.raise_any()
+    if len(heads) == 1 and heads[0][0].op == "FullyConnected" and _LABELS not in net.inputs:
+        # Gluon exports a classifier without its loss.
+        Given(heads[0][0], net).step("cross_entropy", "loss", [heads[0][0].name, _LABELS], axis=-1)
+        net.inputs[_LABELS] = None
+
+    fields = {
+        "name": re.sub(r"[-_]symbol$", "", path.stem),
+        "inputs": net.inputs,
+        "outputs": [value_name(*head) for head in heads],
+        "solver": {"rate_in_velocity": True, "correct_epsilon": True},
+    }
+    job: Section = as_document(fields, Place(path, 1))
+    job["layers"] = net.layers
+    return job
+
+
+def _translate(given: Given, chain: list[Node] | None) -> None:
+    node = given.node
+    if node.op not in TRANSLATORS:
+        fix = suggestion(node.op, TRANSLATORS) or "docs/mxnet.md lists those that are"
+        raise node.fault(f"the operator {node.op} is not supported", "unknown-type", fix=fix)
+    if chain:
+        binary.add_signed_product(given, chain)
+    else:
+        TRANSLATORS[node.op](given)
+    node.require_all_read()
+
+
+def _computed_weights(nodes: list[Node]) -> dict[Node, Node]:
+    """The variables from which a layer's weight is computed, each with that layer."""
+    layers: dict[Node, Node] = {}
+    for node in reversed(nodes):
+        if node in layers:
+            layers |= {source: layers[node] for source, _ in node.inputs}
+        if (
+            node.op in binary.PRODUCTS
+            and len(node.inputs) > 1
+            and not node.inputs[1][0].is_variable
+        ):
+            layers[node.inputs[1][0]] = node
+    return {node: layer for node, layer in layers.items() if node.is_variable}

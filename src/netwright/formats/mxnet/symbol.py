@@ -1,0 +1,141 @@
+"""A symbol file of any age as a list of nodes, each with its line and its options."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from netwright.spec.findings import InputError, Place, refusal, suggestion
+
+_GAP = re.compile(r"[\s,]*")
+_NODES = re.compile(r'"nodes"\s*:\s*\[')
+_WORDS = {"true": True, "false": False, "none": None}
+_HINTS = re.compile(
+    r"workspace|cudnn_tune|cudnn_off|num_args|ctx_group|mirror_stage|force_mirroring|__\w+__"
+    r"|(\w+_)?(lr|wd)_mult"
+)
+"""Options that any operator may have without their changing what it computes."""
+
+
+@dataclass(eq=False)
+class Node:
+    op: str
+    name: str
+    options: dict[str, str]
+    place: Place
+    inputs: list[tuple["Node", int]] = field(default_factory=list)
+    """Each with the index of its output."""
+    read: set[str] = field(default_factory=set)
+    """The options that were asked for."""
+
+    @property
+    def is_variable(self) -> bool:
+        return self.op == "null"
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """An option as a number, a boolean, a list or a word. `()` and `None` mean the default."""
+        self.read.add(name)
+        value = _parsed(self.options.get(name, "None"))
+        return default if value is None or value == [] else value
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        if (value := self.get(name, default)) not in (0, 1):
+            raise self.fault(f"{name} should be True or False, but is {value!r:.40}")
+        return bool(value)
+
+    def number(self, name: str, default: float | None = None) -> Any:
+        if not isinstance(
+            value := self.need(name) if default is None else self.get(name, default), int | float
+        ):
+            raise self.fault(f"{name} should be a number, but is {value!r:.40}")
+        return value
+
+    def sizes(self, name: str, default: list[int] | None = None) -> list[Any]:
+        value = self.need(name) if default is None else self.get(name, default)
+        values = value if isinstance(value, list) else [value]
+        if not all(each is None or isinstance(each, int) for each in values):
+            raise self.fault(f"{name} should hold whole numbers, but is {self.options[name]:.40}")
+        return values
+
+    def need(self, name: str) -> Any:
+        if (value := self.get(name)) is None:
+            raise self.fault(f"{self.op} needs the option '{name}'", "missing-field")
+        return value
+
+    def choice(self, name: str, choices: dict[str, Any], default: str | None = None) -> Any:
+        word = str(self.need(name) if default is None else self.get(name, default))
+        if word not in choices:
+            raise self.fault(f"{self.op} has no {name} '{word}'", fix=suggestion(word, choices))
+        return choices[word]
+
+    def require_all_read(self) -> None:
+        for name in self.options.keys() - self.read:
+            if not _HINTS.fullmatch(name) and self.get(name) is not None:
+                message = f"{self.op} has no option '{name}' that netwright knows"
+                raise self.fault(message, "unknown-field", fix=suggestion(name, self.read - {name}))
+
+    def fault(self, message: str, code: str = "bad-value", *, fix: str | None = None) -> InputError:
+        return refusal(code, message, self.place, layer=self.name, fix=fix)
+
+
+def _parsed(text: str) -> Any:
+    text = text.strip()
+    if text[:1] in ("(", "["):
+        return [_parsed(part) for part in text[1:-1].split(",") if part.strip()]
+    if re.fullmatch(r"[-+]?\d+L?", text):
+        return int(text.removesuffix("L"))
+    try:
+        return float(text)
+    except ValueError:
+        return _WORDS.get(text.lower(), text)
+
+
+def recognises(text: str) -> bool:
+    return text.lstrip().startswith("{") and _NODES.search(text) is not None
+
+
+def parse(text: str, path: Path) -> tuple[list[Node], list[tuple[Node, int]]]:
+    """The nodes, and the heads."""
+    try:
+        document = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise refusal("syntax", error.msg, Place(path, error.lineno)) from None
+    except RecursionError:
+        raise refusal("too-large", "it is nested too deep", Place(path)) from None
+    nodes: list[Node] = []
+    place = Place(path, 1)
+    try:
+        for entry, line in zip(document["nodes"], _lines(text), strict=False):
+            place = Place(path, line)
+            options = {
+                k: str(v)
+                for key in ("attr", "attrs", "param")
+                for k, v in entry.get(key, {}).items()
+            }
+            inputs = [_output(nodes, each) for each in entry["inputs"]]
+            nodes.append(Node(str(entry["op"]), str(entry["name"]), options, place, inputs))
+        place = Place(path, 1)
+        return nodes, [_output(nodes, each) for each in document["heads"]]
+    except KeyError as error:
+        raise refusal("missing-field", f"{error} is missing", place) from None
+    except (AttributeError, IndexError, TypeError, ValueError):
+        message = "an input or head should be [an earlier node's number, an output's number]"
+        raise refusal("bad-value", message, place) from None
+
+
+def _output(nodes: list[Node], entry: list[int]) -> tuple[Node, int]:
+    if min(entry[:2]) < 0:
+        raise IndexError
+    return nodes[entry[0]], int(entry[1])
+
+
+def _lines(text: str) -> Iterator[int]:
+    """The line at which each node starts."""
+    decoder, counted, line = json.JSONDecoder(), 0, 1
+    position = start.end() if (start := _NODES.search(text)) else 0
+    while gap := _GAP.match(text, position):
+        line, counted = line + text.count("\n", counted, gap.end()), gap.end()
+        yield line
+        position = decoder.raw_decode(text, gap.end())[1]

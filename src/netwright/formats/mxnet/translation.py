@@ -1,0 +1,179 @@
+"""What the translator of an operator is given, and the table of translators."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from netwright.formats.mxnet.symbol import Node
+from netwright.spec.document import Section, as_document
+from netwright.spec.findings import note
+
+_UNIFORM = {"type": "uniform", "low": -0.01, "high": 0.01}
+_FANS = {"in": "columns", "out": "out", "avg": "average"}
+
+
+@dataclass
+class Net:
+    """What the translators of one file share."""
+
+    layers: list[Section] = field(default_factory=list)
+    inputs: dict[str, Any] = field(default_factory=dict)
+    owners: dict[Node, str] = field(default_factory=dict)
+    """The tensor that each variable has become."""
+    defined: set[Node] = field(default_factory=set)
+    """The variables that are values."""
+    weight_of: dict[Node, Node] = field(default_factory=dict)
+    """For a variable from which a layer's weight is computed, that layer."""
+
+
+def value_name(node: Node, output: int = 0) -> str:
+    return f"{node.name}_output{output}" if node.op in ("SliceChannel", "split") else node.name
+
+
+def decays(variable: str) -> int:
+    """Module.fit tells by the name."""
+    return int(variable.endswith(("_weight", "_gamma")))
+
+
+@dataclass(frozen=True)
+class Given:
+    node: Node
+    net: Net
+
+    def source(self, position: int) -> tuple[Node, int]:
+        if position >= len(self.node.inputs):
+            raise self.node.fault(f"{self.node.op} needs at least {position + 1} input(s)")
+        return self.node.inputs[position]
+
+    def value(self, position: int) -> str:
+        """An input's name. A variable becomes an input of the net, or else a learned tensor."""
+        source, output = self.source(position)
+        if source.is_variable and source not in self.net.defined:
+            self.net.defined.add(source)
+            if _is_learned(source) or source in self.net.weight_of:
+                self._add_variable(source)
+            else:
+                shape = source.sizes("__shape__", [0])
+                self.net.inputs[source.name] = shape if all(shape) else None
+        return value_name(source, output)
+
+    def values(self) -> list[str]:
+        return [self.value(position) for position in range(max(len(self.node.inputs), 1))]
+
+    def add(
+        self, kind: str, inputs: list[str] | None = None, /, name: str = "", **options: Any
+    ) -> Section:
+        """Add a layer, which by default has the node's name and reads its first input."""
+        fields = {"type": kind, "name": name or self.node.name, **options}
+        fields["from"] = [self.value(0)] if inputs is None else inputs
+        self.net.layers.append(layer := as_document(fields, self.node.place))
+        assert isinstance(layer, Section)
+        return layer
+
+    def step(
+        self, kind: str, suffix: str, inputs: list[str] | None = None, /, **options: Any
+    ) -> str:
+        """Add a layer on the way to the node's own, and return its name."""
+        return str(self.add(kind, inputs, name=f"{self.node.name}/{suffix}", **options)["name"])
+
+    def tensors(self, first: int, *roles: str) -> dict[str, dict[str, Any]]:
+        """The settings of the variables that fill these roles, from an input's position on."""
+        return {role: self.tensor(self.source(at)[0], role) for at, role in enumerate(roles, first)}
+
+    def tensor(self, variable: Node, role: str, layer: str = "") -> dict[str, Any]:
+        if not variable.is_variable:
+            raise self.node.fault(f"its {role} is computed, which is not supported", "unsupported")
+        own = f"{layer or self.node.name}.{role}"
+        if (owner := self.net.owners.setdefault(variable, own)) != own:
+            return {"share": owner}
+        settings = {"stored_as": variable.name, "init": _init(variable, role, self.node)}
+        for key, name, default in (
+            ("lr_scale", "lr_mult", 1),
+            ("decay_scale", "wd_mult", decays(variable.name)),
+        ):
+            stated = (
+                variable.get(
+                    f"__{name}__", variable.get(f"{variable.name.rpartition('_')[2]}_{name}")
+                ),
+                variable.get(name),
+            )
+            settings[key] = next((each for each in stated if each is not None), default)
+        return settings
+
+    def _add_variable(self, variable: Node) -> None:
+        """One that a layer's weight is computed from gets its shape from that layer."""
+        params = {"weight": self.tensor(variable, "weight", variable.name)}
+        if (reader := self.net.weight_of.get(variable)) is None:
+            self.add(
+                "variable", [], name=variable.name, shape=variable.sizes("__shape__"), params=params
+            )
+            return
+        shape = [
+            reader.get("num_filter") or reader.get("num_hidden"),
+            0,
+            *reader.sizes("kernel", []),
+        ]
+        options = {"shape": shape, "groups": reader.get("num_group", 1), "params": params}
+        self.add("variable", [Given(reader, self.net).value(0)], name=variable.name, **options)
+
+
+def _is_learned(variable: Node) -> bool:
+    """Outside a layer's own slots only Gluon's parameters can be told from inputs without weights."""
+    is_marked = {"__lr_mult__", "__wd_mult__", "__init__"}.intersection(variable.options)
+    return bool(is_marked) and all(variable.sizes("__shape__", [0]))
+
+
+def _init(variable: Node, role: str, reader: Node) -> Any:
+    """As `__init__` says, or as Module.fit starts it; None is the layer's own way."""
+    text = variable.options.get("__init__")
+    if text is None:
+        return (
+            _UNIFORM
+            if role == "weight" and reader.op not in ("BatchNorm", "BatchNorm_v1", "LeakyReLU")
+            else None
+        )
+    try:
+        name, options = json.loads(text if text.startswith("[") else json.dumps([text, {}]))
+        match name.lower():
+            case "zero" | "zeros" | "one" | "ones":
+                return int(name.lower().startswith("one"))
+            case "constant":
+                return float(options["value"])
+            case "bilinear":
+                return {"type": "bilinear"}
+            case "uniform":
+                return {"type": "uniform", "value": options.get("scale", 0.07)}
+            case "normal":
+                return {"type": "normal", "std": options.get("sigma", 0.01)}
+            case "xavier" | "msraprelu":
+                is_msra = name.lower() == "msraprelu"
+                magnitude = (
+                    2 / (1 + options.get("slope", 0.25) ** 2)
+                    if is_msra
+                    else options.get("magnitude", 3)
+                )
+                draw = "normal" if is_msra or options.get("rnd_type") == "gaussian" else "uniform"
+                fan = _FANS[options.get("factor_type", "avg")]
+                return {"type": draw, "value": math.sqrt(magnitude), "fan": fan}
+    except (AttributeError, KeyError, TypeError, ValueError):
+        pass
+    note(
+        "no-effect",
+        f"the initialiser {text:.60} is not known, so the layer's own is used",
+        variable.place,
+    )
+    return None
+
+
+Translator = Callable[[Given], object]
+TRANSLATORS: dict[str, Translator] = {}
+
+
+def translates(*ops: str) -> Callable[[Translator], Translator]:
+    def register(translator: Translator) -> Translator:
+        TRANSLATORS.update(dict.fromkeys(ops, translator))
+        return translator
+
+    return register
