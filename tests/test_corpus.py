@@ -114,3 +114,26 @@ def test_resnet_50_trains():
     batch = {"data": 50 * noise(4, 3, 224, 224), "label": np.arange(4)}
     first, *_, last = (trainer.step(batch) for _ in range(6))
     assert last < first / 2
+
+
+@pytest.mark.parametrize(("path", "expected"), configs("mxnet"))
+def test_mxnet_config(path, expected, said):
+    net = netwright.load(path, shapes=expected["input_shapes"])
+    learned = (
+        x.size for name, x in net.weights().items() if not name.endswith((".mean", ".variance"))
+    )
+    assert sum(learned) == expected["parameters"]
+    assert {name: list(net.shapes[name]) for name in expected["outputs"]} == expected["outputs"]
+
+
+def test_a_converted_bmxnet_2_model_runs_on_both_engines():
+    path, inputs = (
+        CORPUS / "mxnet/bmxnet-v2/binarized_resnet_e_18_symbol",
+        {"data": noise(1, 3, 224, 224)},
+    )
+    got, want = (
+        netwright.load(path, engine=engine).predict(inputs, ["resnete10_stage1_qconv0_fwd"])
+        for engine in ("tuned", "reference")
+    )
+    assert error(*got.values(), *want.values()) < 1e-3
+    assert [x.shape for x in netwright.load(path).predict(inputs).values()] == [(1, 1000)]

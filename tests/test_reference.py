@@ -7,7 +7,9 @@ import pytest
 from helpers import CASES, CORPUS
 
 FOLDERS = [
-    file.parent for root in (CASES, CORPUS / "caffe") for file in sorted(root.rglob("case.json"))
+    file.parent
+    for root in (CASES, CORPUS / "caffe", CORPUS / "mxnet")
+    for file in sorted(root.rglob("case.json"))
 ]
 WAYS = [("tuned", None), ("reference", None), ("auto", "native"), ("auto", "onnx")]
 

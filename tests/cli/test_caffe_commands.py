@@ -201,3 +201,40 @@ def test_init_from_a_model_keeps_its_body_and_learns(cli):
     assert np.array_equal(new["ip1.weight"], old["ip1.weight"])
     assert new["ip2.weight"].shape == (3, 16)
     assert cli("train mine.yaml --set solver.epochs=25 --json").json["accuracy"] == 1
+
+
+def test_a_net_that_makes_its_own_data_is_tested(cli):
+    text = """
+        test_iter: 2 test_interval: 2 max_iter: 2 base_lr: 0.1 lr_policy: "fixed"
+        net_param {
+          layer { type: "DummyData" top: "x" top: "y"
+                  dummy_data_param { shape { dim: [4, 3] } shape { dim: 4 } } }
+          layer { type: "InnerProduct" bottom: "x" top: "ip" inner_product_param { num_output: 2 } }
+          layer { type: "SoftmaxWithLoss" bottom: "ip" bottom: "y" top: "loss" }
+          layer { type: "Accuracy" bottom: "ip" bottom: "y" top: "all" top: "each" }
+        }
+    """
+    ran = cli("caffe train --json -solver", write("solver.prototxt", text))
+    assert ran.json["accuracy"] == 1
+    assert "each[0] = 1" in ran.err
+
+
+def test_a_layer_of_the_test_net_alone_is_warned_of_and_not_saved(cli):
+    in_case("sgd_step_lenet")
+    with Path("net.prototxt").open("a") as file:
+        file.write("""layer { name: "spare" type: "InnerProduct" bottom: "ip1" top: "spare"
+                              include { phase: TEST } inner_product_param { num_output: 2 } }""")
+    assert "missing-weights" in cli("caffe train -solver solver.prototxt --json").codes
+    assert "spare" in cli("test net.prototxt --weights snap_iter_8.caffemodel", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("more", "options"),
+    [
+        ("", "--mean 1,2"),
+        ('layer { type: "Upsample" bottom: "data" top: "data" upsample_param { scale: 2e6 } }', ""),
+    ],
+)
+def test_predict_refuses_what_cannot_fit(cli, more, options):
+    net = write("net.prototxt", DEPLOY.replace("layer", f"{more}\nlayer", 1))
+    cli(f"predict {options}", net, save_picture("a.png", np.ones((2, 2))), status=2)

@@ -78,8 +78,13 @@ def as_hdf5():
     return {"source": write("set/files.txt", "a.h5\nb.h5\n")}
 
 
+def as_recordio():
+    outputs.pack_recordio(store(**as_npz()), range(6), Path("x.rec"))
+    return {"source": "x.rec"}
+
+
 @pytest.mark.parametrize(
-    "stored", [as_lmdb, as_hdf5, as_idx, as_npy, as_npz, as_csv, as_list, as_kvfile]
+    "stored", [as_recordio, as_lmdb, as_hdf5, as_idx, as_npy, as_npz, as_csv, as_list, as_kvfile]
 )
 def test_each_store_is_recognised_and_gives_the_same_records(stored):
     values, labels = everything(**stored())

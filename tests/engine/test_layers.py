@@ -104,7 +104,7 @@ NETS = [
     ["standardize"],
     [{"standardize": {"across_channels": True, "divide": False}}],
     ["l2_norm"],
-    [{"l2_norm": {"across_space": True, "shared": True}}],
+    [{"l2_norm": {"over": "sample", "shared": True}}],
     [{"lrn": {"size": 3, "alpha": 0.7, "within_channel": True}}],
     [{"dense": 6}, {"lrn": {"size": 3, "alpha": 0.7}}],
     ["global_pool", {"scale": {"from": ["y", "global_pool1"], "axis": 0}}],
@@ -115,6 +115,39 @@ NETS = [
     [{"resize": {"zoom": 3, "shrink": 2, "trim": [1, 0]}}, {"resize": {"from": ["resize1", "y"]}}],
     [{"slice": {"outputs": ["a", "b", "c"], "points": [1, 4]}}, {"discard": "c"}],
     [{"gather": "label"}],
+    ["selu", "softsign"],
+    [
+        {"exp": {"from": "y"}},
+        "global_pool",
+        {"quotient": {"from": ["x", "global_pool1"], "broadcast": True}},
+    ],
+    [{"l2_norm": {"over": "space", "affine": False}}],
+    [{"batch_norm": {"axis": -1, "unbiased": False}}],
+    [{"batch_norm": {"fixed_weight": True, "unbiased": False}}, "relu", "max_pool"],
+    ["batch_norm", "relu", "max_pool"],
+    [{"conv": {"filters": 2, "cudnn": False}}],
+    [
+        {"variable": {"from": "x", "shape": [4, 0, 3, 3]}},
+        "tanh",
+        {"conv": {"filters": 4, "from": ["x", "tanh1"]}},
+    ],
+    [{"deconv": {"filters": 2, "stride": 3, "pad": 0, "extra": [2, 1]}}],
+    [{"deconv": {"filters": 2, "stride": 2, "size": [12, 19]}}],
+    [{"avg_pool": {"kernel": 2, "stride": 3, "pad": 2, "rounding": "ceil", "outside": "keep"}}],
+    [{"max_pool": {"kernel": 2, "pad": 1, "rounding": "ceil", "outside": "keep"}}, "clip"],
+    [{"sum_pool": {"kernel": 3, "pad": 1}}],
+    [{"reduce": {"mode": "max", "axes": 0, "exclude": True, "keep": True}}],
+    [{"reshape": [0, -4, 2, -1, -3]}, {"reshape": {"shape": [-1, 0], "reverse": True}}, "permute"],
+    [{"narrow": {"axes": [1, -1], "starts": [1, -3], "stops": [4, None]}}],
+    [
+        {"pad": {"before": [1, 2], "after": [2, 0], "mode": "reflect"}},
+        {"pad": {"before": [1, 0], "after": [0, 1], "value": -1}},
+    ],
+    [
+        "upsample",
+        {"crop_like": {"from": "y", "centre": True}},
+        {"upsample": {"from": ["crop_like1", "upsample1"]}},
+    ],
     [{"arg_max": {"top": 2, "values": True}}],
     [{"arg_max": {"axis": 1}}],
     [
@@ -154,12 +187,34 @@ NETS = [
     [{"top_classes": 3}],
     [{"Gate": {"channels": 6}}],
 ]
+STRAIGHT_THROUGH = [
+    ["quantize"],
+    [{"quantize": {"bits": 3, "window": None}}],
+    [{"quantize": {"tent": True, "gradient_only": True}}, "round"],
+    [{"binary_conv": {"filters": 4, "pad_value": -1, "scale": "filter", "bias": True}}],
+    [
+        {
+            "binary_conv": {
+                "filters": 4,
+                "groups": 2,
+                "input_bits": 2,
+                "weight_bits": 4,
+                "pad_value": 0,
+            }
+        }
+    ],
+    [{"binary_dense": {"units": 4, "count": True, "scale": "tensor", "bias": True}}],
+    [{"binary_dense": {"units": 4, "axis": -1, "input_bits": 32}}],
+]
+"""Their gradients are no derivatives. test_binary.py holds them to their stated formulas."""
+NETS += STRAIGHT_THROUGH
 
 
 class Subject:
     """A net with random weights and inputs, and a random weighting of its outputs as the loss."""
 
     def __init__(self, layers, inputs=INPUTS):
+        self.has_derivative = layers not in STRAIGHT_THROUGH
         self.model = open_model({"inputs": inputs, "layers": layers}, "train")
         self.graph, random = self.model.graph("train"), np.random.default_rng(1)
         self.asked = self.graph.ends(scores=True)
@@ -210,7 +265,7 @@ def check(subject, training, device="cpu"):
         for key, gradient in gradients.items():
             assert np.linalg.norm(tuned_gradients[key] - gradient) <= tolerance * scale, key
 
-    for key, gradient in gradients.items():
+    for key, gradient in gradients.items() if subject.has_derivative else ():
         nudge = 1e-7 * np.random.default_rng(2).standard_normal(gradient.shape)
         up, down = (
             subject.run("reference", training, subject.point | {key: subject.point[key] + way})[0]

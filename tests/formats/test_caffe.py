@@ -216,3 +216,32 @@ def test_the_docs_list_the_layer_types_that_there_are():
     listed = {kind: set(re.findall(r"`(\w+)`", types)) for kind, types in rows.items()}
     assert listed.pop("refused by name") == set(net.UNSUPPORTED)
     assert set().union(*listed.values()) == set(net.TYPES)
+
+
+TWO_HEADS = """
+    input: "data" input_shape { dim: [2, 3] } input: "label" input_shape { dim: [2, 2] }
+    layer { type: "Slice" bottom: "label" top: "a" top: "b" }
+    layer { type: "InnerProduct" bottom: "data" top: "ipa" inner_product_param { num_output: 8 } }
+    layer { type: "InnerProduct" bottom: "data" top: "ipb" inner_product_param { num_output: 2 } }
+    layer { type: "SoftmaxWithLoss" bottom: "ipa" bottom: "a" top: "la" }
+    layer { type: "SoftmaxWithLoss" bottom: "ipb" bottom: "b" top: "lb" }
+"""
+
+
+def test_each_column_of_a_label_is_held_to_its_own_head():
+    trainer, data = netwright.Trainer(write("net.prototxt", TWO_HEADS)), noise(2, 3)
+    assert trainer.step({"data": data, "label": [[7, 1], [2.5, 0]]}) == pytest.approx(np.log(16))
+    with pytest.raises(netwright.TrainingFault, match="layer lb: it gets the label 2"):
+        trainer.step({"data": data, "label": [[7, 1], [0, 2]]})
+
+
+def test_a_damaged_hdf5_file_is_refused_wherever_it_is_damaged():
+    load().save("w.h5")
+    data, refusals = Path("w.h5").read_bytes(), 0
+    for start in range(8, 2048, 24):
+        Path("bad.h5").write_bytes(data[:start] + b"\xff" * 8 + data[start + 8 :])
+        try:
+            netwright.load("net.prototxt", "bad.h5")
+        except netwright.InputError:
+            refusals += 1
+    assert refusals > 5

@@ -157,3 +157,15 @@ def test_a_layer_too_large_for_memory_is_refused():
     job = {"inputs": {"x": [1, 10**6]}, "layers": [{"dense": 10**7}]}
     (fault,) = refused(netwright.load, job)
     assert (fault.code, fault.layer) == ("too-large", "dense1")
+
+
+@pytest.mark.parametrize(
+    "last", ["relu", {"softmax": {"axis": 0}}, {"batch_norm": {"acts_as": "train"}}]
+)
+def test_a_large_batch_is_cut_into_portions_only_where_that_changes_nothing(last, monkeypatch):
+    monkeypatch.setattr("netwright.run.portions.VALUES_AT_ONCE", 20)
+    job, inputs = {"inputs": {"x": [1, 6]}, "layers": [{"dense": 4}, last]}, {"x": noise(7, 6)}
+    got, want = (
+        netwright.load(job, engine=engine).predict(inputs) for engine in ("tuned", "reference")
+    )
+    assert error(*got.values(), *want.values()) < 1e-6

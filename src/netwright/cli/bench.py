@@ -27,7 +27,7 @@ def bench(
 ) -> None:
     model = model_of(source, common, weights, phase)
     graph = graph_of(model, phase)
-    require_room_for_outputs(graph)
+    require_room_for_outputs(graph.nodes)
     engine = start_engine(Start.of(model), common.engine, common.device)
     stopwatch = Stopwatch(graph, engine, repeats)
     whole, parts = stopwatch.whole(), stopwatch.operations()

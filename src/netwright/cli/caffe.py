@@ -35,7 +35,7 @@ def train(
     output.results.update(steps=None, workers=1, loss=None, accuracy=None)
     if snapshot and flags.weights:
         raise refusal("bad-option", "give --snapshot to resume or --weights to fine-tune, not both")
-    job = _job(solver, flags, common)
+    snapshots, job = Snapshots.of(solver, common.path_map), _job(solver, flags, common)
     training = Training(
         job,
         weights=_weights(flags),
@@ -45,7 +45,7 @@ def train(
         engine=common.engine,
         device=common.device,
     )
-    log = _Log(output, training.learner, Snapshots.of(solver, common.path_map))
+    log = _Log(output, training.learner, snapshots)
     run_training(output, training, training.journal(next_run(RUNS, job.name)), log, steps)
 
 
@@ -94,7 +94,7 @@ class _Log(Display):
     def logged(self, step: int, loss: float, rate: float) -> None:
         _line(self._output, f"Iteration {step}, loss = {loss:g}")
         _line(self._output, f"    Train net output #0: loss = {loss:g}")
-        _line(self._output, f"Iteration {step}, lr = {rate:g}")
+        _line(self._output, f"Iteration {step}, lr = {self._learner.course.rate(step):g}")
 
     def measured(self, step: int, phase: Phase, result: Measurement) -> None:
         number = int(phase == "test" and bool(self._learner.model.job.data.val))
@@ -113,7 +113,7 @@ class _Log(Display):
                 for slot in learner.updater.slots
             ]
             for path in self._snapshots.write(
-                step, learner.engine.arrays(), history, learner.model.layout
+                step, learner.engine.arrays(), history, learner.model.layout.of_training()
             ):
                 _line(self._output, f"Snapshotting to {path}")
         super().saved(step)

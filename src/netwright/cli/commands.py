@@ -23,6 +23,7 @@ from netwright.cli.options import (
     with_groups,
 )
 from netwright.cli.output import Output
+from netwright.spec.findings import Place, note
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 data_app = typer.Typer(no_args_is_help=True, help="Make and look at data.")
@@ -37,6 +38,7 @@ Store = Annotated[
 ]
 CaffeModel = Annotated[Path, caffe_flag("model", "The net's prototxt.")]
 Iterations = Annotated[int, caffe_flag("iterations", "How many batches to run.", min=1)]
+Effect = Literal["stop", "snapshot", "none"]
 Command = Callable[..., None]
 
 
@@ -194,10 +196,15 @@ def caffe_train(
     solver: Annotated[Path, caffe_flag("solver", "The solver's prototxt.")],
     snapshot: Annotated[Path | None, caffe_flag("snapshot", "A solverstate to go on from.")] = None,
     steps: Steps = None,
+    sigint_effect: Annotated[
+        Effect, caffe_flag("sigint_effect", "Ctrl-C always saves a snapshot and stops.")
+    ] = "stop",
 ) -> None:
     """Train, and leave snapshots under Caffe's names."""
     from netwright.cli.caffe import train
 
+    if sigint_effect != "stop":
+        note("no-effect", "Ctrl-C saves a snapshot and stops", Place("--sigint_effect"))
     train(output, solver, snapshot, steps, flags, common)
 
 

@@ -7,6 +7,7 @@ from netwright.cli.opening import model_of, require_apart
 from netwright.cli.options import Common, Conversion, Pictures
 from netwright.cli.output import Output
 from netwright.run import saving
+from netwright.run.memory import require_room_for_outputs
 from netwright.run.model import Model, open_model, run_folder, with_weights
 from netwright.run.saving import Part
 from netwright.run.weights import Start
@@ -46,6 +47,8 @@ def convert(
         note(
             "missing-weights", "no weights were given, so the job is written alone", model.job.at()
         )
+    if how.verify:
+        require_room_for_outputs(part.nodes, {v: (1, *v.shape[1:]) for v in part.graph.makers})
     source = folder.job if (folder := run_folder(path)) else path
     require_apart(files, [source, *map(Path, model.job.weights)])
 

@@ -28,7 +28,7 @@ def measured(
     model = model_of(job, common, weights)
     graph, start = model.graph(test_phase(model.job)), Start.of(model)
     start.require(start.fresh(graph.nodes))
-    require_room_for_outputs(graph)
+    require_room_for_outputs(graph.nodes)
     engine = start_engine(start, common.engine, common.device)
     with Display(output) as display:
         return Evaluator(graph, engine, Sinks(enabled=True)).measure(display)

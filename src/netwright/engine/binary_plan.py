@@ -14,7 +14,7 @@ from torch import Tensor
 from netwright.engine import xnor
 from netwright.engine.ops import binary
 from netwright.engine.plan import Operation, Readers, Stage
-from netwright.kernels.xnor import methods
+from netwright.kernels.xnor_counts import methods
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers.activation import Relu
 from netwright.spec.layers.arithmetic import Add, Scale
@@ -43,10 +43,11 @@ def operations(nodes: Sequence[Node], readers: Readers) -> list[Operation]:
 
 def _is_binary(node: Node) -> bool:
     layer = node.layer
-    if isinstance(layer, BinaryConv):
-        is_whole = len(shape := node.inputs[0].shape) == 4 and layer.groups_of(shape[1]) == 1
-        return layer.is_binary and is_whole and xnor.pays(shape[1])
-    return isinstance(layer, BinaryDense) and layer.is_binary
+    if not isinstance(layer, BinaryConv | BinaryDense) or not layer.is_binary:
+        return False
+    return binary.as_convolution(layer, node.inputs[0].shape)[1] == 1 and xnor.pays(
+        node.slots["weight"].shape
+    )
 
 
 def _is_monotonic(node: Node) -> bool:
@@ -109,7 +110,7 @@ def _packing(chain: list[Node]) -> Operation:
 
 
 class _Layer:
-    """A binary layer, with what follows it: the way to the next one's signs, or a shortcut's sum."""
+    """A binary layer, with what follows: the way to the next one's signs, or a shortcut's sum."""
 
     def __init__(self, node: Node, chain: list[Node], add: Node | None) -> None:
         self._node, self._chain, self._add = node, chain, add
@@ -131,16 +132,21 @@ class _Layer:
         if filters and signs:
             filters.give_signs(signs)
 
+        plain, is_dense = xnor.Signs.plain(channels), isinstance(layer, BinaryDense)
+
         def run(x: Tensor, *shortcut: Tensor) -> Tensor:
-            is_packed, is_dense = not x.is_floating_point(), isinstance(layer, BinaryDense)
-            pictures = x.reshape(-1, channels, 1, 1) if is_dense else x
-            words = x.numpy() if is_packed else xnor.Signs.plain(channels).pack(pictures)
+            is_packed = x.dtype != torch.float32
+            words = (
+                x.numpy()
+                if is_packed
+                else plain.pack(x.reshape(-1, channels, 1, 1) if is_dense else x)
+            )
             if words is None or not filters:
                 y = stage.formula(
                     self._node, xnor.unpacked(x.numpy(), channels) if is_packed else x
                 )
                 return y + shortcut[0] if shortcut else _in_turn(stage, self._chain, y)
-            y = torch.as_tensor(filters(words, *shortcut))
+            y = filters(words, *shortcut)
             if is_dense:
                 return y.reshape(layer.shapes([tuple(x.shape)])[0])
             return y if signs else _in_turn(stage, self._chain, y)

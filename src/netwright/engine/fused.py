@@ -1,6 +1,7 @@
 """The fused operations of the tuned plan, as differentiable PyTorch functions."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -152,6 +153,30 @@ def batch_norm(
     arguments = pixels, shortcut, *norm.affine(layer), statistics, call.training, relu
     y: Tensor = _BatchNorm.apply(*arguments)  # type: ignore[no-untyped-call]
     return y.movedim(-1, 1)
+
+
+class FrozenBatchNorm:
+    """`batch_norm` at inference, with its terms worked out once."""
+
+    def __init__(self, layer: BatchNorm, stored: Mapping[str, Tensor], *, relu: bool) -> None:
+        norm, self._floor = Norm(**stored), 0.0 if relu else -math.inf
+        mean, variance, weight, bias = (
+            x.double().numpy(force=True) for x in (*norm.statistics(), *norm.affine(layer))
+        )
+        self._terms = mean, weight * (variance + layer.epsilon) ** -0.5, bias
+        self._spread: dict[int, Array] = {}
+        self.keeps_order = bool((self._terms[1] > 0).all())
+
+    def __call__(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
+        matrix = _Matrix(pixels := _pixels(x))
+        rows, y = matrix.rows, torch.empty_like(pixels)
+        if rows.shape[1] not in self._spread:
+            self._spread[rows.shape[1]] = matrix.spread(*self._terms)
+        added = _rows(None if shortcut is None else _pixels(shortcut), rows)
+        batch_norm_kernels.normalise(
+            rows, self._spread[rows.shape[1]], added, self._floor, _rows(y, rows)
+        )
+        return y.movedim(-1, 1)
 
 
 def library_batch_norm(

@@ -11,7 +11,7 @@ from torch import Tensor
 from netwright.engine import binary_plan, fused, winograd, xnor
 from netwright.engine.call import Call
 from netwright.engine.ops import OPS, binary
-from netwright.engine.plan import Operation, Readers, plain
+from netwright.engine.plan import Operation, Readers, Stage, plain
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers import Layer
 from netwright.spec.layers.activation import Relu
@@ -39,7 +39,11 @@ def tuned_operations(
 
     for node in nodes:
         if node not in taken:
-            found = (rule(node, following, own_kernels) for rule in _RULES if not node.layer.detach)
+            found = (
+                rule(node, following, own_kernels, infers)
+                for rule in _RULES
+                if not node.layer.detach
+            )
             operation = next(filter(None, found), None) or _alone(node, own_kernels)
             taken.update(dict.fromkeys(operation.nodes, operation))
     # An operation runs where its last node stood, when all of its inputs exist.
@@ -67,8 +71,8 @@ def _alone(node: Node, own_kernels: bool) -> Operation:
 
 def _xnor_pays(node: Node) -> bool:
     """For a pass that has to arrange the weights anew."""
-    (filters, channels, *kernel), outputs = node.slots["weight"].shape, node.outputs[0].shape
-    return len(kernel) in (0, 2) and xnor.pays(channels, math.prod(outputs) / filters)
+    weight = node.slots["weight"].shape
+    return xnor.pays(weight, math.prod(node.outputs[0].shape) / weight[0])
 
 
 def _is_relu(node: Node | None) -> bool:
@@ -88,7 +92,9 @@ def _adds_two(node: Node) -> bool:
     )
 
 
-def _batch_norm(node: Node, following: _Following, own_kernels: bool) -> Operation | None:
+def _batch_norm(
+    node: Node, following: _Following, own_kernels: bool, infers: bool
+) -> Operation | None:
     """Batch norm, and of what may follow it: its scale, the addition of a shortcut, and ReLU."""
     if not isinstance(node.layer, BatchNorm) or node.layer.axis != 1:
         return None
@@ -101,13 +107,41 @@ def _batch_norm(node: Node, following: _Following, own_kernels: bool) -> Operati
         nodes.append(add)
     if (relu := following(nodes[-1])) and _is_relu(relu):
         nodes.append(relu)
+    if own_kernels and infers and node.layer.acts_as != "train":
+        return _frozen_batch_norm(node.layer, nodes, inputs, following(nodes[-1]))
     function = fused.batch_norm if own_kernels else fused.library_batch_norm
     run = partial(function, relu=_is_relu(nodes[-1]))
     kernel = "fused batch norm" if own_kernels else "torch"
     return Operation(tuple(nodes), tuple(inputs), nodes[-1].outputs, run, kernel)
 
 
-def _relu_in_place(node: Node, following: _Following, own_kernels: bool) -> Operation | None:
+def _frozen_batch_norm(
+    layer: BatchNorm, nodes: list[Node], inputs: list[Value], after: Node | None
+) -> Operation:
+    """A max pooling that follows can go first, and shrink the map, if every gain is positive."""
+    pool = after if after and _picks_pixels(after) and len(inputs) == 1 else None
+
+    def prepare(stage: Stage) -> Callable[..., Tensor]:
+        stored = {role: x for node in nodes for role, x in stage.stored(node).items()}
+        norm = fused.FrozenBatchNorm(layer, stored, relu=_is_relu(nodes[-1]))
+        if pool is None:
+            return norm
+        pooled = partial(stage.formula, pool)
+        return (lambda x: norm(pooled(x))) if norm.keeps_order else (lambda x: pooled(norm(x)))
+
+    whole = (*nodes, pool) if pool else tuple(nodes)
+    return Operation(whole, tuple(inputs), whole[-1].outputs, None, "fused batch norm", prepare)
+
+
+def _picks_pixels(node: Node) -> bool:
+    return (
+        isinstance(node.layer, MaxPool) and len(node.outputs) == 1 and not node.layer.may_be_empty
+    )
+
+
+def _relu_in_place(
+    node: Node, following: _Following, own_kernels: bool, infers: bool
+) -> Operation | None:
     """ReLU overwrites an output that its maker's gradient does not need.
 
     It commutes with max pooling, so where that follows, it waits and works on the smaller map.
@@ -118,9 +152,7 @@ def _relu_in_place(node: Node, following: _Following, own_kernels: bool) -> Oper
     if not isinstance(relu.layer, Relu) or relu.layer.slope < 0:
         return None
     slope, first = relu.layer.slope, _alone(node, own_kernels)
-    pool = following(relu)
-    pool = None if pool and isinstance(pool.layer, MaxPool) and pool.layer.may_be_empty else pool
-    pool = pool if pool and isinstance(pool.layer, MaxPool) and len(pool.outputs) == 1 else None
+    pool = after if (after := following(relu)) and _picks_pixels(after) else None
 
     def run(layer: Layer, call: Call, *inputs: Tensor, **stored: Tensor) -> Tensor:
         assert first.run

@@ -24,8 +24,8 @@ class Operation:
     """Takes the first node's layer and call, the inputs, and the nodes' stored tensors."""
     kernel: str = "torch"
     prepare: Callable[["Stage"], Callable[..., Tensor]] | None = None
-    """In place of `run`, for inference: does the work that lasts until the weights change, and gives
-    a function of the inputs alone."""
+    """In place of `run`, for inference: does the work that lasts until the weights change, and
+    gives a function of the inputs alone."""
     frees: list[Value] = field(default_factory=list)
     """The values that nothing needs once it has run."""
 

@@ -11,17 +11,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from netwright.kernels import xnor as kernels
+from netwright.kernels.xnor_counts import BLOCK, MOST_TERMS, Method, arranged, cell_type, methods
 from netwright.spec.layers.linear import Window
-from netwright.spec.types import Array
+from netwright.spec.types import Array, Shape
 
 _NO_FLOATS, _NO_WORDS = np.empty((0, 0), np.float32), np.empty((0, 0), np.uint32)
 _LEAST_CHANNELS = 16
 _LEAST_USES = 64
 
 
-def pays(channels_per_group: int, uses_per_weight: float = math.inf) -> bool:
-    """Few channels leave a word mostly empty, and arranging weights for one pass needs many uses."""
-    return channels_per_group >= _LEAST_CHANNELS and uses_per_weight >= _LEAST_USES
+def pays(weight: Shape, uses: float = math.inf) -> bool:
+    """Few channels leave a word mostly empty, and weights arranged for one pass need uses."""
+    (_, channels, *kernel), terms = weight, math.prod(weight[1:])
+    return (
+        len(kernel) in (0, 2)
+        and channels >= _LEAST_CHANNELS
+        and terms <= MOST_TERMS
+        and uses >= _LEAST_USES
+    )
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,7 @@ class Signs:
 
     def pack(self, x: Tensor) -> Array | None:
         """N x C x H x W as N x H x W x words, or None if a value is not finite."""
-        pixels = np.ascontiguousarray(x.detach().numpy().transpose(0, 2, 3, 1))
+        pixels = np.ascontiguousarray(x.numpy(force=True).transpose(0, 2, 3, 1))
         words = np.empty((*pixels.shape[:3], len(self.flips)), np.uint32)
         rows, packed = pixels.reshape(-1, pixels.shape[3]), words.reshape(-1, words.shape[3])
         return words if kernels.pack(rows, self.limits, self.flips, packed) else None
@@ -86,29 +93,25 @@ class Filters:
         *,
         count: bool = False,
         terms: tuple[Tensor | None, Tensor | None, Tensor | None] = (None, None, None),
-        method: kernels.Method | None = None,
+        method: Method | None = None,
     ) -> None:
         signs, method = (
             (weight.detach() >= 0).permute(0, 2, 3, 1).numpy(),
-            method or kernels.methods()[0],
+            method or methods()[0],
         )
         self.filters, *_, self.channels = signs.shape
-        self._window, self._weights = window, kernels.arranged(signs, method)
-        self._cell = np.uint64 if method == "avx2" else np.uint32
+        self._weights, excess = arranged(kernels.packed(signs).reshape(self.filters, -1), method)
+        self._window, self._cell, slope = window, cell_type(method), -1 if count else -2
         self._border = kernels.packed(np.full(self.channels, pad_value > 0))
-        self._terms = np.zeros((6, kernels.rounded_up(self.filters, kernels.BLOCK)), np.float32)
-        self._terms[:, : self.filters] = [
-            [signs[0].size],
-            [-1 if count else -2],
-            [1],
-            [0],
-            [1],
-            [0],
-        ]
-        self._terms[5, self.filters :] = math.inf
-        for row, values in enumerate(terms, 2):
-            if values is not None:
-                self._terms[row, : self.filters] = values.detach().numpy().ravel()
+        rows = [0, signs[0].size - slope * excess, slope]
+        if any(term is not None for term in terms):
+            rows += [
+                x if term is None else term.detach().numpy()
+                for term, x in zip(terms, (1, 0, 1), strict=True)
+            ]
+        self._terms = np.zeros((len(rows), len(self._weights) * BLOCK), np.float32)
+        self._terms[:, : self.filters] = [np.broadcast_to(row, self.filters) for row in rows]
+        self._terms[0, self.filters :] = math.inf
         # The kernel pads with -1 where 0 is wanted; these sums of each tap's weights undo that.
         has_zeros = pad_value == 0 and any(window.pad)
         self._taps = (
@@ -119,9 +122,9 @@ class Filters:
 
     def give_signs(self, signs: Signs) -> None:
         """Have the result packed."""
-        self._terms[5, : self.filters], self._flips = signs.limits, signs.flips
+        self._terms[0, : self.filters], self._flips = signs.limits, signs.flips
 
-    def __call__(self, words: Array, shortcut: Tensor | None = None) -> Tensor | Array:
+    def __call__(self, words: Array, shortcut: Tensor | None = None) -> Tensor:
         (batch, height, width, depth), (above, beside) = words.shape, self._window.pad
         if words.shape not in self._places:
             self._places = {words.shape: self._geometry(*words.shape)}
@@ -133,7 +136,7 @@ class Filters:
             spare = room - self.filters
             added = np.ascontiguousarray(np.pad(pixels, [(0, 0), (0, spare)]) if spare else pixels)
         if self._flips is None:
-            y = torch.empty(len(corners), room).numpy()
+            y = np.empty((len(corners), room), np.float32)
         else:
             bits = np.empty((len(corners), len(self._flips)), np.uint32)
         flips = self._border if self._flips is None else self._flips
@@ -152,7 +155,7 @@ class Filters:
             bits,
         )
         if self._flips is not None:
-            return bits.reshape(batch, *size, -1)
+            return torch.from_numpy(bits.reshape(batch, *size, -1))
         return torch.from_numpy(
             y.reshape(batch, *size, room)[..., : self.filters].transpose(0, 3, 1, 2)
         )
@@ -195,7 +198,7 @@ def product(
     window: Window,
     groups: int,
     pad_value: int,
-    method: kernels.Method | None = None,
+    method: Method | None = None,
 ) -> Tensor | None:
     """The convolution of the signs of both, or None if a value is not finite."""
     if x.dtype != torch.float32:
@@ -204,5 +207,5 @@ def product(
     for own, filters in zip(x.chunk(groups, 1), weight.chunk(groups), strict=True):
         if (words := Signs.plain(own.shape[1]).pack(own)) is None or filters.sum().isnan():
             return None
-        parts.append(torch.as_tensor(Filters(filters, window, pad_value, method=method)(words)))
+        parts.append(Filters(filters, window, pad_value, method=method)(words))
     return torch.cat(parts, 1) if groups > 1 else parts[0]

@@ -72,7 +72,7 @@ def with_stored_inputs(job: Job) -> Job:
 
 
 def read_unshaped(path: Path, job: Job) -> Arrays | None:
-    """A file's tensors for a job whose shapes are not known, or None if it takes those to read it."""
+    """A file's tensors for a job of unknown shapes, or None if it takes those to read it."""
     return params.read_unshaped(path, job.layers) if read_bytes(path, 16) == params.MAGIC else None
 
 

@@ -27,7 +27,7 @@ def _open(path: Path, mode: str) -> Any:
 def blamed(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, RuntimeError) as error:
+    except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
         raise damaged(path, "an HDF5 file", str(error)) from error
 
 
@@ -37,7 +37,7 @@ def opened(path: Path) -> Any:
 
 
 def names(path: Path) -> list[str]:
-    with opened(path) as file:
+    with opened(path) as file, blamed(path):
         return list(file)
 
 

@@ -17,6 +17,12 @@ class Layout:
     training: list[str] = field(default_factory=list)
     """The parameters of the training net, in its order."""
 
+    def of_training(self) -> "Layout":
+        nodes = {
+            n: node for n, node in self.nodes.items() if {*node.params.values()} <= {*self.training}
+        }
+        return Layout({name: self.parameters[name] for name in self.training}, nodes, self.training)
+
 
 @dataclass
 class Stored:

@@ -31,6 +31,11 @@ def serial(function: F) -> F:
     return cast(F, numba.njit(**_OPTIONS)(function))
 
 
+def inner(function: F) -> F:
+    """A part of a hot loop. It is inlined, allocates nothing, and so counts no references."""
+    return cast(F, numba.njit(_nrt=False, forceinline=True, **_OPTIONS)(function))
+
+
 def cpu_features() -> set[str]:
     """Those that Numba compiles for."""
     stated = numba.config.CPU_FEATURES

@@ -96,21 +96,44 @@ def splat(typing: Any, value: Any, lanes: Any) -> Any:
 
 
 @_instruction
-def widened(typing: Any, vector: Any) -> Any:
-    """Bytes as 32-bit numbers."""
+def as_shorts(typing: Any, vector: Any) -> Any:
+    """Whole numbers as unsigned ones of 16 bits."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.zext(arguments[0], context.get_value_type(signature.return_type))
+        change = builder.zext if vector.dtype.bitwidth < 16 else builder.trunc
+        return change(arguments[0], context.get_value_type(signature.return_type))
 
-    return Vector(types.uint32, vector.lanes)(vector), emit
+    return Vector(types.uint16, vector.lanes)(vector), emit
+
+
+@_instruction
+def as_bytes(typing: Any, number: Any) -> Any:
+    """Those of a number, the lowest first."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], context.get_value_type(signature.return_type))
+
+    return Vector(types.uint8, number.bitwidth // 8)(number), emit
+
+
+@_instruction
+def shifted(typing: Any, vector: Any, bits: Any) -> Any:
+    """Each two bytes shifted down as one number, since x86 cannot shift single bytes."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pairs = ir.VectorType(ir.IntType(16), vector.lanes // 2)
+        by = pairs([bits.literal_value] * pairs.count)
+        return builder.bitcast(
+            builder.lshr(builder.bitcast(arguments[0], pairs), by), arguments[0].type
+        )
+
+    return vector(vector, bits), emit
 
 
 @_instruction
 def as_floats(typing: Any, vector: Any) -> Any:
-    """For numbers below 2^31."""
-
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.sitofp(arguments[0], context.get_value_type(signature.return_type))
+        return builder.uitofp(arguments[0], context.get_value_type(signature.return_type))
 
     return Vector(types.float32, vector.lanes)(vector), emit
 

@@ -34,6 +34,9 @@ def restore(learner: Learner, stored: Stored, path: Path) -> None:
         name = f"{slots.get(slot, slot)}/{tensor}"
         if name in wanted and fits(array.shape, shape := tuple(wanted[name].shape)):
             state[name] = array.reshape(shape)
+    kinds = {key.partition("/")[0] for key in stored.state}
+    if any(map(str.isdigit, kinds)) and kinds != set(slots):  # the history of another rule
+        state = {}
     learner.updater.restore(state)
     facts = stored.facts | {"step": stored.step}
     if missing := [name for name in wanted if name not in state]:

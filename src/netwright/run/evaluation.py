@@ -10,7 +10,7 @@ from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import total_loss
 from netwright.run.feeding import Fed, Feeder
-from netwright.run.observer import Measurement, Observer
+from netwright.run.observer import Measurement, Observer, named_numbers
 from netwright.run.sinks import Sinks
 from netwright.spec.findings import InputError, refusal
 from netwright.spec.graph import Graph, Value
@@ -22,8 +22,14 @@ from netwright.tasks import classes
 Scores = dict[str, float]
 
 
+def makes_own_data(job: Job) -> bool:
+    return not job.inputs and not job.feeds("test")
+
+
 def test_phase(job: Job) -> Phase:
     """The phase whose data a test reads."""
+    if makes_own_data(job):
+        return "test"
     if not job.data.test and not job.data.val:
         fix = "add data.test, or give it with --set data.test.source=PATH"
         raise refusal("missing-data", "the job has no test data", job.at(), fix=fix)
@@ -37,9 +43,13 @@ class Evaluator:
         self._graph, self._engine, self._sinks = graph, engine, sinks
         self._feeder = Feeder(graph, engine)
         self._main = main = classes.main_score(graph)
-        self._named = {value.name: value for value in graph.ends(scores=True) if not value.shape}
+        self._named = {
+            value.name: value
+            for value in graph.ends(scores=True)
+            if not value.shape or graph.makers[value].is_score
+        }
         self._others: dict[str, Value] = {}
-        for value in self._named.values():
+        for value in (value for value in self._named.values() if not value.shape):
             node = graph.makers[value]
             if main and isinstance(node.layer, Accuracy) and node.inputs == main.inputs:
                 self._others |= {f"top{node.layer.top}": value} if node.layer.top > 1 else {}
@@ -68,7 +78,7 @@ class Evaluator:
                 with torch.no_grad(), self._engine.running():
                     outputs = self._engine.forward(self._graph, fed, self._asked, during)
                 values = dict(zip(self._asked, outputs, strict=True))
-                outputs_by_name = {name: float(values[v]) for name, v in self._named.items()}
+                outputs_by_name = named_numbers(self._named.values(), values)
                 for own, numbers in zip(sums, (self._scores(values), outputs_by_name), strict=True):
                     for name, number in numbers.items():
                         own[name] += number * size * repeats
@@ -80,6 +90,8 @@ class Evaluator:
 
     def _spans(self, turn: int, in_full: bool) -> list[tuple[range, int]]:
         """Stretches of the stream, each with the number of times that it counts."""
+        if not self._feeder.feeds and not self._sources:
+            return [(range(self.cadence.batches or 1), 1)]
         records = self._feeder.records()
         if self.cadence.batches is None:
             return [(range(records), 1)]

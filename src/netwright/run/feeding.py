@@ -1,7 +1,7 @@
 """Getting a net its inputs: from the job's feeds, or from the caller's arrays."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +12,7 @@ from netwright.data.sources import open_store
 from netwright.engine.engine import Engine
 from netwright.spec.feed import Feed
 from netwright.spec.findings import InputError, TrainingFault, finding, refusal
-from netwright.spec.graph import Graph, Node, Value
+from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, shape_text
 from netwright.tasks.classes import IndexLimit, index_limits
 
@@ -75,15 +75,6 @@ class Feeder:
             arrays[value] = array
         return arrays
 
-    def check_indices(self, arrays: Mapping[Value, Array], nodes: Sequence[Node]) -> None:
-        """Refuse the caller's labels, where one of these nodes could not take them."""
-        limits = index_limits(nodes, {value: array.shape for value, array in arrays.items()})
-        for value, array in arrays.items():
-            if bad := _bad_index(limits.get(value), array):
-                sample, problem, layer = bad
-                message = f"sample {sample} of '{value.name}' {problem}"
-                raise refusal("bad-label", message, layer=layer)
-
     def _check_records(self, value: Value, values: ArrayLike, batch: Batch, feed: Feed) -> None:
         if bad := _bad_index(self._limits.get(value), values):
             sample, problem, layer = bad
@@ -113,6 +104,14 @@ def _as_floats(name: str, values: ArrayLike) -> Array:
     except (TypeError, ValueError) as error:
         message = f"'{name}' is no array of numbers: {error}"
         raise InputError(finding("bad-value", message)) from None
+
+
+def require_indices(arrays: Mapping[Value, Array], limits: Mapping[Value, IndexLimit]) -> None:
+    """Refuse the caller's labels, where a layer could not take them."""
+    for value, array in arrays.items():
+        if bad := _bad_index(limits.get(value), array):
+            sample, problem, layer = bad
+            raise refusal("bad-label", f"sample {sample} of '{value.name}' {problem}", layer=layer)
 
 
 def _bad_index(limit: IndexLimit | None, values: ArrayLike) -> tuple[int, str, str] | None:

@@ -13,11 +13,12 @@ from netwright.engine.engine import Engine
 from netwright.engine.gradients import Outcome, compute_gradients
 from netwright.engine.updater import Updater
 from netwright.run.course import Course
-from netwright.run.feeding import Fed, Feeder
+from netwright.run.feeding import Fed, Feeder, require_indices
 from netwright.run.model import Model
 from netwright.run.sinks import Sinks
 from netwright.run.weights import listing
 from netwright.spec.findings import TrainingFault, finding, refusal
+from netwright.tasks.classes import index_limits
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class Learner:
             if len(array) % count:
                 message = f"{len(array)} samples of '{value.name}' make no {count} equal batches"
                 raise refusal("shape-mismatch", message, self.solver.at("accumulate"))
-        self.feeder.check_indices(arrays, nodes)
+        require_indices(arrays, index_limits(nodes) if arrays else {})
         parts = {value: np.split(array, count) for value, array in arrays.items()}
         if any(part[0].shape != value.shape for value, part in parts.items()):
             self.graph.check_shapes(nodes, {value: part[0].shape for value, part in parts.items()})

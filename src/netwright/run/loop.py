@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from typing import TypedDict
 
 from netwright.run import signals
-from netwright.run.evaluation import Evaluator, Scores
+from netwright.run.evaluation import Evaluator, Scores, makes_own_data
 from netwright.run.journal import Journal
 from netwright.run.learner import Learner
 from netwright.run.observer import Observer
@@ -84,7 +84,8 @@ class Loop:
         model, learner = self._learner.model, self._learner
         for phase in ("val", "test"):
             cadence = self._solver.test if phase == "test" else self._solver.validation
-            if not model.job.data.of(phase):
+            # A net may make its own inputs, as Caffe's DummyData does.
+            if not model.job.data.of(phase) and not (cadence.every and makes_own_data(model.job)):
                 if cadence.every:
                     message = f"the job has no {phase} data, so nothing is measured at this cadence"
                     warn("missing-data", message, cadence.at())
@@ -94,11 +95,10 @@ class Loop:
                 evaluator.open()
                 self._evaluators[phase] = evaluator
             except InputError as error:
-                if cadence.every:
-                    raise
-                # Only the closing measurement needs it, which the job did not ask for.
                 cause = error.findings[0]
-                message = f"{cause.message}, so the run ends without a {phase} score"
+                if cadence.every and cause.code != "no-loss":
+                    raise
+                message = f"{cause.message}, so the run has no {phase} score"
                 warn(cause.code, message, Place(cause.file, cause.line), layer=cause.layer)
 
     def _is_past(self, step: int, phase: str) -> bool:

@@ -2,8 +2,9 @@
 
 import math
 import os
+from collections.abc import Iterable, Mapping
 
-from netwright.spec.graph import Graph, Parameter
+from netwright.spec.graph import Node, Parameter, Value
 from netwright.spec.layers import Layer
 from netwright.spec.types import Shape, shape_text
 
@@ -25,10 +26,11 @@ def require_room_for_weights(parameters: list[Parameter]) -> None:
         _require_room(total, largest.layer, largest.role, largest.shape)
 
 
-def require_room_for_outputs(graph: Graph) -> None:
-    for node in graph.nodes:
-        for value in node.outputs:
-            _require_room(math.prod(value.shape), node.layer, "output", value.shape)
+def require_room_for_outputs(nodes: Iterable[Node], shapes: Mapping[Value, Shape] = {}) -> None:
+    """With these shapes in place of the declared ones."""
+    for node in nodes:
+        for shape in (shapes.get(value, value.shape) for value in node.outputs):
+            _require_room(math.prod(shape), node.layer, "output", shape)
 
 
 def _require_room(values: int, layer: Layer, tensor: str, shape: Shape) -> None:

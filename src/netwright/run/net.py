@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +15,8 @@ from netwright.engine.engine import Engine, as_array
 from netwright.engine.module import NetModule
 from netwright.formats.files import exists
 from netwright.run import saving
-from netwright.run.feeding import Feeder
+from netwright.run.feeding import Feeder, require_indices
+from netwright.run.memory import require_room_for_outputs
 from netwright.run.model import (
     Model,
     PathLike,
@@ -25,12 +27,20 @@ from netwright.run.model import (
     unshaped_weights,
 )
 from netwright.run.pictures import Picture, Preparation
+from netwright.run.portions import portion
 from netwright.run.weights import Start, fits, listing
 from netwright.spec.findings import InputError, refusal, suggestion, warn
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, Arrays, Phase, Shape, shape_text
 from netwright.tasks.boxes import Box, boxes_value, found_boxes
-from netwright.tasks.classes import Answer, answer_value, best_classes, require_one_answer
+from netwright.tasks.classes import (
+    Answer,
+    IndexLimit,
+    answer_value,
+    best_classes,
+    index_limits,
+    require_one_answer,
+)
 
 _PICTURES_AT_ONCE = 64
 
@@ -95,8 +105,18 @@ def start_engine(start: Start, kind: str, device: str | torch.device) -> Engine:
     return Engine(model.parameters, start.arrays(), kind, choose_device(device, model.job.cluster))
 
 
+class _Question(NamedTuple):
+    """What was worked out for the last shapes that were fed and the values that were asked for."""
+
+    key: object
+    limits: dict[Value, IndexLimit]
+    portion: int | None
+
+
 class Net:
     """A net with its weights, as `netwright.load` and `Trainer.net` give it."""
+
+    _question: _Question | None = None
 
     def __init__(self, model: Model, engine: Engine, phase: Phase) -> None:
         self._model, self._engine, self._phase = model, engine, phase
@@ -109,6 +129,12 @@ class Net:
     @functools.cached_property
     def _feeder(self) -> Feeder:
         return Feeder(self._graph, self._engine)
+
+    @functools.cached_property
+    def _ends(self) -> list[Value]:
+        return list(
+            dict.fromkeys([*self._graph.ends(scores=False), *self._graph.ends(scores=True)])
+        )
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -208,22 +234,41 @@ class Net:
     def _run(self, arrays: Mapping[Value, Array], asked: Sequence[Value]) -> list[Array]:
         graph, feeder = self._graph, self._feeder
         nodes, sources = graph.between(arrays, asked)
-        feeder.check_indices(arrays, nodes)
-        if any(array.shape != value.shape for value, array in arrays.items()):
-            graph.check_shapes(nodes, {value: array.shape for value, array in arrays.items()})
+        shapes = {value: array.shape for value, array in arrays.items()}
+        key = *shapes.items(), *asked
+        if not self._question or self._question.key != key:
+            found = graph.check_shapes(nodes, shapes)
+            may_cut = self._engine.own_kernels and self._phase != "train" and not sources
+            size = portion(nodes, found) if may_cut else None
+            require_room_for_outputs(
+                nodes, found if size is None else {v: (size, *s[1:]) for v, s in found.items()}
+            )
+            self._question = _Question(key, index_limits(nodes, shapes), size)
+        require_indices(arrays, self._question.limits)
 
-        fed = {value: self._engine.tensor(array) for value, array in arrays.items()}
-        fed |= feeder.take(sources, self._position)
+        taken = feeder.take(sources, self._position)
         self._position += feeder.batch if sources else 0
         during = Pass(self._phase == "train", graph.job.solver.seed, self._passes)
         self._passes += 1
-        with torch.no_grad(), self._engine.running():
+
+        def run(part: Mapping[Value, Array]) -> list[Array]:
+            fed = {value: self._engine.tensor(array) for value, array in part.items()} | taken
             return [as_array(x.float()) for x in self._engine.forward(graph, fed, asked, during)]
+
+        size, batch = (
+            self._question.portion,
+            max((len(x) for x in arrays.values() if x.ndim), default=0),
+        )
+        with torch.no_grad(), self._engine.running():
+            if size is None or size >= batch:
+                return run(arrays)
+            parts = ({v: x[i : i + size] for v, x in arrays.items()} for i in range(0, batch, size))
+            return list(map(np.concatenate, zip(*map(run, parts), strict=True)))
 
     def _last_values(self, fed: Iterable[Value]) -> list[Value]:
         """The net's results and its scores, without those that the fed values do not settle."""
         graph, fed = self._graph, list(fed)
-        ends = list(dict.fromkeys([*graph.ends(scores=False), *graph.ends(scores=True)]))
+        ends = self._ends
         return [value for value in ends if not graph.between(fed, [value])[1]] or ends
 
 

@@ -1,7 +1,11 @@
 """What a run tells whoever shows it."""
 
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from torch import Tensor
+
+from netwright.spec.graph import Value
 from netwright.spec.types import Phase
 
 
@@ -27,3 +31,12 @@ class Observer:
     def measured(self, step: int, phase: Phase, result: Measurement) -> None: ...
 
     def saved(self, step: int) -> None: ...
+
+
+def named_numbers(wanted: Iterable[Value], values: Mapping[Value, Tensor]) -> dict[str, float]:
+    """The elements of a value that has several are `name[0]`, `name[1]` and so on."""
+    return {
+        f"{value.name}[{index}]" if value.shape else value.name: number
+        for value in wanted
+        for index, number in enumerate(values[value].detach().flatten().tolist())
+    }

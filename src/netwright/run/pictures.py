@@ -12,7 +12,7 @@ from netwright.data.transform import DRAWS, Transform
 from netwright.formats.files import require
 from netwright.run.model import PathLike
 from netwright.run.weights import listing
-from netwright.spec.document import Section
+from netwright.spec.document import Section, validate
 from netwright.spec.feed import Preprocess
 from netwright.spec.findings import refusal
 from netwright.spec.graph import Graph, Value
@@ -103,7 +103,7 @@ def steps_for(graph: Graph, value: Value) -> Preprocess:
     own = graph.sources[value] or _for_input(graph.job.preprocess, value.shape[1:])
     fields = {name: getattr(own, name) for name in Preprocess.model_fields}
     fields["resize"] = "fill" if own.resize == "fill" else "stretch"
-    return Preprocess.model_validate(Section(own.at(), **fields))
+    return validate(Preprocess, Section(own.at("mean"), **fields))
 
 
 def _for_input(steps: Preprocess, record: Shape) -> Preprocess:

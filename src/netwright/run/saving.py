@@ -91,6 +91,9 @@ class Part(NamedTuple):
     def of(
         cls, graph: Graph, inputs: Sequence[str] | None, outputs: Sequence[str] | None
     ) -> "Part":
+        inputs, outputs = (
+            [names] if isinstance(names, str) else names for names in (inputs, outputs)
+        )
         fed = [graph.fed(name) for name in inputs or ()]
         asked = (
             list(map(graph.asked, dict.fromkeys(outputs))) if outputs else graph.ends(scores=False)

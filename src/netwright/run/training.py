@@ -27,7 +27,7 @@ from netwright.run.model import (
 from netwright.run.net import start_engine
 from netwright.run.sinks import Sinks
 from netwright.run.weights import Start, listing
-from netwright.spec.findings import Place, note, refusal
+from netwright.spec.findings import Place, note, refusal, warn
 from netwright.spec.job import Job
 
 
@@ -67,7 +67,7 @@ class Training:
         if checkpoint and stored:
             start.add(stored, checkpoint)
         _check_fresh(start, resumed=self.resumed)
-        require_room_for_outputs(model.graph("train"))
+        require_room_for_outputs(model.graph("train").nodes)
         self.learner = Learner(model, start_engine(start, engine, device), Sinks(enabled=writes))
         if checkpoint and stored:
             checkpoints.restore(self.learner, stored, checkpoint)
@@ -112,6 +112,11 @@ def _resumed(
 def _check_fresh(start: Start, *, resumed: bool) -> None:
     fresh = start.fresh(start.model.graph("train").nodes)
     start.require(parameter for parameter in fresh if resumed or parameter.settings.pretrained)
+    trained = {*start.model.layout.training, *start.loaded}
+    for parameter in start.model.parameters.values():
+        if parameter.name not in trained and parameter.role == "weight":
+            message = "it is no part of the training net, so its weights stay as they start"
+            warn("missing-weights", message, parameter.layer.at(), layer=parameter.layer.name)
     if fresh and start.model.job.weights:
         layers = listing((parameter.layer.name for parameter in fresh), 12)
         note("fresh-weights", f"these layers start afresh: {layers}", start.model.job.at("weights"))

@@ -52,7 +52,7 @@ class Start:
                     f"its {parameter.role} is {shape_text(parameter.shape)}, "
                     f"but {path} holds one of {shape_text(array.shape)}"
                 )
-                fix = "if the layer was changed on purpose, train with --fine-tune"
+                fix = "check the input's size; if the change is meant, train with --fine-tune"
                 faults.add(parameter.layer.fault("weights-mismatch", message, fix=fix))
         faults.raise_any()
         if stored.unused:

@@ -86,6 +86,7 @@ class Graph:
         self.sources: dict[Value, Feed | None] = {}
         """The values that no layer makes, each with the feed that can supply it."""
         self._versions: dict[str, list[Value]] = {}
+        self._walks: dict[object, tuple[list[Node], list[Value]]] = {}
 
         faults = Faults()
         for name, shape in job.inputs.items():
@@ -122,12 +123,14 @@ class Graph:
         self, fed: Collection[Value], asked: Iterable[Value]
     ) -> tuple[list[Node], list[Value]]:
         """The nodes that lead to the asked values, and the sources they need beyond those fed."""
-        wanted, nodes = set(asked).difference(fed), []
-        for node in reversed(self.nodes):
-            if not wanted.isdisjoint(node.outputs):
-                nodes.append(node)
-                wanted.update(value for value in node.inputs if value not in fed)
-        return nodes[::-1], [value for value in self.sources if value in wanted]
+        if (key := (frozenset(fed), frozenset(asked))) not in self._walks:
+            wanted, nodes = set(key[1]).difference(fed), []
+            for node in reversed(self.nodes):
+                if not wanted.isdisjoint(node.outputs):
+                    nodes.append(node)
+                    wanted.update(value for value in node.inputs if value not in fed)
+            self._walks[key] = nodes[::-1], [value for value in self.sources if value in wanted]
+        return self._walks[key]
 
     def ends(self, *, scores: bool) -> list[Value]:
         """The values that nothing reads; without `scores`, as if losses and accuracies were cut."""
@@ -165,13 +168,15 @@ class Graph:
         return value
 
     def _add_layers(self, layers: Sequence[Layer], faults: Faults) -> None:
-        seen: set[str] = set()
+        seen: dict[str, Layer] = {}
         lost: set[str] = set()  # outputs of faulty layers: their readers are not blamed as well
         for layer in layers:
             try:
                 if layer.name in seen:
-                    raise layer.fault("duplicate-name", "another layer has this name", "name")
-                seen.add(layer.name)
+                    line = seen[layer.name].at().line
+                    message = "another layer has this name" + (f", on line {line}" if line else "")
+                    raise layer.fault("duplicate-name", message, "name")
+                seen[layer.name] = layer
                 if lost.isdisjoint(layer.inputs):
                     self._add(layer)
                     continue

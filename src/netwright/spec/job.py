@@ -88,8 +88,8 @@ class Job(Spec):
         return self.but(data=self.data.but(**feeds))
 
     def with_fed_inputs(self) -> Self:
-        """Where a net with `inputs` is given data, the first feed takes the place of its first input
-        and its labels, unless it names others."""
+        """Where a net with `inputs` is given data, the first feed takes the place of its first
+        input and its labels, unless it names others."""
         if not self.inputs or not self.feeds("test"):
             return self
         scores = (layer for layer in self.layers if isinstance(layer, ClassScore))

@@ -80,7 +80,7 @@ def best_classes(
 def scored_rows(layer: ClassScore, scores: Array, labels: Array) -> tuple[Array, Array]:
     """A row of scores for each label that counts, and those labels."""
     moved = scores if layer.axis is None else np.moveaxis(scores, layer.axis, -1)
-    counted = labels.ravel() != layer.ignore_label
+    counted = np.trunc(labels.ravel()) != layer.ignore_label
     return moved.reshape(labels.size, -1)[counted], labels.ravel()[counted].astype(np.intp)
 
 
@@ -104,9 +104,9 @@ class IndexLimit(NamedTuple):
     ignored: int | None = None
 
     def first_breach(self, indices: Array) -> int | None:
-        """The position of the first value that is no whole number from 0 to entries - 1."""
-        good = (indices >= 0) & (indices < self.entries) & (indices == np.floor(indices))
-        good |= indices == self.ignored
+        """The position of the first value that, cut to a whole number, is not below `entries`."""
+        whole = np.trunc(indices)
+        good = (whole >= 0) & (whole < self.entries) | (whole == self.ignored)
         return None if good.all() else int(np.argmin(good))
 
 
@@ -115,7 +115,12 @@ def index_limits(nodes: Sequence[Node], fed: Mapping[Value, Shape] = {}) -> dict
     limits: list[tuple[Value, IndexLimit]] = []
     for node in reversed(nodes):
         layer, inputs = node.layer, node.inputs
-        if isinstance(layer, _PASSING):
+        if isinstance(layer, Slice):  # its parts may be read in different ways
+            passed = [limit for value, limit in limits if value in node.outputs]
+            read = {value for value, _ in limits}.issuperset(node.outputs)
+            if read and len({limit[1:] for limit in passed}) == 1:
+                limits.append((inputs[0], passed[0]))
+        elif isinstance(layer, _PASSING):
             passed = [limit for value, limit in limits if value in node.outputs]
             limits += [(value, limit) for value in inputs for limit in passed]
         elif isinstance(layer, ClassScore):

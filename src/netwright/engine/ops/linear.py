@@ -6,6 +6,7 @@ from torch import Tensor
 
 from netwright.engine.call import Call
 from netwright.engine.convolution import Operands, convolve
+from netwright.engine.ops.indices import as_indices
 from netwright.engine.ops.registry import op
 from netwright.spec.layers.linear import Conv, Deconv, Dense, Embedding, OneHot, Unfold, Variable
 
@@ -54,7 +55,9 @@ def dense(
 def embedding(
     layer: Embedding, call: Call, indices: Tensor, *, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    rows = F.embedding(indices.reshape(layer.kept(indices.shape)).long(), weight)
+    rows = F.embedding(
+        as_indices(indices.reshape(layer.kept(indices.shape)), layer.entries, call), weight
+    )
     return rows if bias is None else rows + bias
 
 

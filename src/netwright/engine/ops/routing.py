@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from netwright.engine.call import Call
+from netwright.engine.ops.indices import as_indices
 from netwright.engine.ops.registry import op
 from netwright.spec.layers.routing import Concat, Gather, Identity, Slice
 
@@ -25,4 +26,4 @@ def slice_(layer: Slice, call: Call, x: Tensor) -> tuple[Tensor, ...]:
 
 @op(Gather)
 def gather(layer: Gather, call: Call, x: Tensor, indices: Tensor) -> Tensor:
-    return x[indices.long()]
+    return x[as_indices(indices, len(x), call)]

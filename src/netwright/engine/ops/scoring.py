@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from netwright.engine.call import Call
+from netwright.engine.ops.indices import as_indices
 from netwright.engine.ops.registry import op
 from netwright.spec.layers.scoring import (
     Accuracy,
@@ -30,12 +31,12 @@ _LEAST_PROBABILITY = 1e-20
 class _Places:
     """Class scores as a row for each label."""
 
-    def __init__(self, layer: ClassScore, scores: Tensor, labels: Tensor) -> None:
+    def __init__(self, layer: ClassScore, call: Call, scores: Tensor, labels: Tensor) -> None:
         axis = 1 if layer.axis is None else layer.axis % scores.ndim
         moved = scores if layer.axis is None else scores.movedim(axis, -1)
         self.rows = moved.reshape(labels.numel(), -1).double()
         self.counted = _counted(labels.reshape(-1), layer.ignore_label)
-        self.labels = labels.reshape(-1).long().where(self.counted, 0)
+        self.labels = as_indices(labels.reshape(-1), self.rows.shape[1], call, self.counted)
         self._sizes = {"batch": math.prod(scores.shape[:axis]), "samples": len(scores)}
 
     def own(self, rows: Tensor) -> Tensor:
@@ -52,7 +53,7 @@ class _Places:
 
 @op(CrossEntropy)
 def cross_entropy(layer: CrossEntropy, call: Call, scores: Tensor, labels: Tensor) -> Tensor:
-    places, smoothing = _Places(layer, scores, labels), layer.label_smoothing
+    places, smoothing = _Places(layer, call, scores, labels), layer.label_smoothing
     losses = F.cross_entropy(
         places.rows, places.labels, reduction="none", label_smoothing=smoothing
     )
@@ -66,7 +67,7 @@ def cross_entropy(layer: CrossEntropy, call: Call, scores: Tensor, labels: Tenso
 
 @op(LogLoss)
 def log_loss(layer: LogLoss, call: Call, probabilities: Tensor, labels: Tensor) -> Tensor:
-    places = _Places(layer, probabilities, labels)
+    places = _Places(layer, call, probabilities, labels)
     own = places.own(places.rows)
     floored = own.detach().clamp(min=_LEAST_PROBABILITY) + (own - own.detach())
     return places.loss(layer, -floored.log())
@@ -74,7 +75,7 @@ def log_loss(layer: LogLoss, call: Call, probabilities: Tensor, labels: Tensor) 
 
 @op(Infogain)
 def infogain(layer: Infogain, call: Call, scores: Tensor, labels: Tensor, *given: Tensor) -> Tensor:
-    places = _Places(layer, scores, labels)
+    places = _Places(layer, call, scores, labels)
     matrix = given[0].detach() if given else places.rows.new_tensor(layer.gains)
     gains, logs = (
         matrix.reshape(-1, places.rows.shape[1])[places.labels],
@@ -86,7 +87,7 @@ def infogain(layer: Infogain, call: Call, scores: Tensor, labels: Tensor, *given
 
 @op(Hinge)
 def hinge(layer: Hinge, call: Call, scores: Tensor, labels: Tensor) -> Tensor:
-    places = _Places(layer, scores, labels)
+    places = _Places(layer, call, scores, labels)
     is_label = torch.arange(places.rows.shape[1], device=call.device) == places.labels[:, None]
     margins = (1 + torch.where(is_label, -places.rows, places.rows)).relu()
     return places.loss(layer, (margins.square() if layer.squared else margins).sum(1))
@@ -129,7 +130,7 @@ def contrastive(layer: Contrastive, call: Call, a: Tensor, b: Tensor, same: Tens
 
 @op(Accuracy)
 def accuracy(layer: Accuracy, call: Call, scores: Tensor, labels: Tensor) -> list[Tensor]:
-    places = _Places(layer, scores, labels)
+    places = _Places(layer, call, scores, labels)
     rows, targets = places.rows, places.labels[:, None]
     true, classes = places.own(rows)[:, None], torch.arange(rows.shape[1], device=call.device)
     ahead = (rows > true) | ((rows == true) & (classes > targets))

@@ -90,7 +90,7 @@ def _convolution(given: Given) -> list[Section]:
                 r: own.get("share", f"{given.name}.{r}") for r, own in layer["params"].items()
             }
             twin.update(
-                name=f"{given.name}/{i}", params={r: {"share": o} for r, o in owners.items()}
+                name=f"{given.name}@{i + 1}", params={r: {"share": o} for r, o in owners.items()}
             )
     return twins
 

@@ -9,6 +9,7 @@ from netwright.formats.caffe import caffemodel, reader, solverstate
 from netwright.formats.files import read_text
 from netwright.formats.paths import Finder
 from netwright.formats.stored import Layout
+from netwright.spec.findings import Place, refusal
 from netwright.spec.types import Arrays
 
 
@@ -23,7 +24,10 @@ class Snapshots:
     @classmethod
     def of(cls, solver: Path, path_map: Mapping[str, str]) -> "Snapshots":
         """Without a prefix, or with a folder as one, they are named after the solver file."""
-        conf = reader.parse_solver(prototext.parse(read_text(solver), solver), solver)
+        entries = prototext.parse(read_text(solver), solver)
+        if any(entry.name in ("layer", "layers") for entry in entries):
+            raise refusal("unknown-format", "it is a net, where a solver is needed", Place(solver))
+        conf = reader.parse_solver(entries, solver)
         prefix = Finder(path_map).mapped(conf["snapshot_prefix"]) or str(solver.with_suffix(""))
         prefix = str(Path(prefix, solver.stem)) if Path(prefix).is_dir() else prefix
         steps = conf["stepvalue"] if conf["lr_policy"] == "multistep" else ()

@@ -1,4 +1,4 @@
-"""BMXNet: the Q operators of version 1, and the small ones that version 2 builds its layers from."""
+"""BMXNet: the Q operators of version 1, and the small ones that version 2 builds layers from."""
 
 from typing import Any
 
@@ -98,7 +98,7 @@ def _round(given: Given) -> None:
 
 
 def signed_weight(node: Node) -> list[Node]:
-    """For a product of signs with the signs of a variable: the nodes from the weight's sign to it."""
+    """For a product of signs with the signs of a variable: the nodes from that sign to it."""
     if node.op not in PRODUCTS or len(node.inputs) < 2 or not _is_signs(node.inputs[0][0]):
         return []
     chain = [node.inputs[1][0]]

@@ -221,7 +221,7 @@ def _softmax_activation(given: Given) -> None:
 
 @translates("SoftmaxOutput", "Softmax")
 def _softmax_output(given: Given) -> None:
-    """It puts out probabilities and is a loss too. The optimizer divides by the batch size again."""
+    """It gives probabilities and is a loss too. The optimizer divides by the batch size again."""
     node = given.node
     is_multi, preserves = node.flag("multi_output"), node.flag("preserve_shape")
     axis, ignored = 1 if is_multi else -1 if preserves else None, node.get("ignore_label", -1)

@@ -105,7 +105,7 @@ def _adapted(array: Array, layer: Layer, role: str) -> Array:
 
 
 def _unpacked(words: Array, layer: Layer) -> Array:
-    """The words are stored as floats, whose size is the only sign of theirs. Their shape is void."""
+    """Only the type of the floats that hold the words tells their size. Their shape is void."""
     bits: Array = np.unpackbits(words.reshape(-1).view(np.uint8), bitorder="little")
     try:
         if isinstance(layer, BinaryConv):

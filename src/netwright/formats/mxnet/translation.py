@@ -120,7 +120,7 @@ class Given:
 
 
 def _is_learned(variable: Node) -> bool:
-    """Outside a layer's own slots only Gluon's parameters can be told from inputs without weights."""
+    """Gluon marks its parameters. In other files only the weights tell them from inputs."""
     is_marked = {"__lr_mult__", "__wd_mult__", "__init__"}.intersection(variable.options)
     return bool(is_marked) and all(variable.sizes("__shape__", [0]))
 

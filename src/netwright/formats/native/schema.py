@@ -47,7 +47,7 @@ def job_schema() -> Schema:
     _add_layers(definitions, job)
     _add_schedules(definitions)
     _add_shared_feed_fields(definitions)
-    for cls in _descendants(Spec):
+    for cls in dict.fromkeys(_descendants(Spec)):
         if cls.shorthand and (full := definitions.get(cls.__name__)):
             definitions[cls.__name__] = _any_of(full, full["properties"][cls.shorthand])
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **job, "$defs": definitions}

@@ -13,7 +13,7 @@ SIZES_PREFIX = "@sizes/"
 
 
 def packed(arrays: Arrays, layout: Layout) -> tuple[Arrays, dict[str, Shape]]:
-    """The arrays with bytes for the tensors that only 1-bit layers use, and those tensors' shapes."""
+    """The arrays, with bytes for those that only 1-bit layers use, and the shapes of these."""
     scales: dict[str, set[str | None]] = {}
     for node in layout.nodes.values():
         for role, name in node.params.items():

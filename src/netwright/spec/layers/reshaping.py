@@ -48,8 +48,8 @@ class Reshape(Layer):
     shorthand = "shape"
 
     shape: Many[Annotated[int, Field(ge=-4)]]
-    """The new axes, each of which moves past an old one. 0 keeps that size, and one -1 takes what is
-    left. -2 keeps all the rest, -3 joins two, and -4 splits one into the next two entries."""
+    """The new axes, each of which moves past an old one. 0 keeps that size, and one -1 takes what
+    is left. -2 keeps all the rest, -3 joins two, and -4 splits one into the next two entries."""
     axis: int = 0
     """The first axis to replace. -1 is after the last."""
     axes: Annotated[int, Field(ge=-1)] = -1
