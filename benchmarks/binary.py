@@ -3,12 +3,13 @@
     python benchmarks/binary.py [SYMBOL PARAMS]
 
 First a 3x3 layer at each of ResNet-18's shapes, from floats to floats with the packing included,
-beside PyTorch's float convolution; both on channels-last tensors. Then, given the files of BMXNet's
-ImageNet ResNet-18, `net.predict` beside ONNX Runtime on the same net with float layers. The
-contenders take turns, and each time is the median.
+beside PyTorch's float convolution; both on channels-last tensors. Then `net.predict` on the binary
+example beside its float twin and, given the files of BMXNet's ImageNet ResNet-18, on that beside
+ONNX Runtime with float layers in its place. The contenders take turns, and each time is the median.
 """
 
 import argparse
+import functools
 import statistics
 import tempfile
 import time
@@ -29,8 +30,9 @@ from netwright.spec.layers.activation import Relu
 from netwright.spec.layers.binary import BinaryConv, Quantize
 from netwright.spec.layers.linear import Conv
 
+EXAMPLES = Path(__file__).parents[1] / "examples"
 SHAPES = [(64, 56), (128, 28), (256, 14), (512, 7)]
-ROUNDS, SECONDS_PER_TURN = 12, 0.25
+ROUNDS, SECONDS_PER_TURN = 30, 0.1
 
 
 def race(*contenders: Callable[[], object]) -> list[float]:
@@ -38,13 +40,17 @@ def race(*contenders: Callable[[], object]) -> list[float]:
     times: list[list[float]] = [[] for _ in contenders]
     for _ in range(ROUNDS):
         for run, own in zip(contenders, times, strict=True):
-            time.sleep(0.1)
+            time.sleep(0.05)
             run()
             end = time.perf_counter() + SECONDS_PER_TURN
             while (start := time.perf_counter()) < end:
                 run()
                 own.append(1000 * (time.perf_counter() - start))
     return list(map(statistics.median, times))
+
+
+def print_row(what: str, peer: str, theirs: float, ours: float) -> None:
+    print(f"| {what} | {peer} | {theirs:.2f} | {ours:.2f} | {theirs / ours:.1f} |", flush=True)
 
 
 @torch.no_grad()
@@ -90,10 +96,18 @@ def whole_net(symbol: Path, params: Path) -> None:
     theirs, ours, batched = race(
         lambda: session.run(None, one), lambda: net.predict(one), lambda: net.predict(many)
     )
-    print(
-        f"| ResNet-18, batch 1 | ONNX Runtime | {theirs:.1f} | {ours:.1f} | {theirs / ours:.1f} |"
-    )
-    print(f"| ResNet-18, per picture of batch 32 | | | {batched / 32:.1f} | |")
+    print_row("ResNet-18, batch 1", "ONNX Runtime", theirs, ours)
+    print(f"| ResNet-18, per picture of batch 32 | | | {batched / 32:.2f} | |")
+
+
+def examples() -> None:
+    nets = [
+        netwright.load(EXAMPLES / f"fashion-{kind}.yaml", device="cpu")
+        for kind in ("float", "binary")
+    ]
+    batch = {"data": np.random.default_rng(0).standard_normal((128, 1, 28, 28), np.float32)}
+    theirs, ours = race(*(functools.partial(net.predict, batch) for net in nets))
+    print_row("the Fashion-MNIST example, batch 128", "netwright", theirs, ours)
 
 
 def main() -> None:
@@ -103,9 +117,10 @@ def main() -> None:
     print(f"{methods()[0]} kernels, {torch.get_num_threads()} threads\n")
     print("| what | float peer | float, ms | binary, ms | ratio |\n|---|---|--:|--:|--:|")
     for channels, side in SHAPES:
-        theirs, ours = layer(channels, side)
-        name = f"3x3 layer, {channels} channels of {side}x{side}"
-        print(f"| {name} | PyTorch | {theirs:.2f} | {ours:.2f} | {theirs / ours:.1f} |", flush=True)
+        print_row(
+            f"3x3 layer, {channels} channels of {side}x{side}", "PyTorch", *layer(channels, side)
+        )
+    examples()
     if files:
         whole_net(*files)
 
