@@ -64,6 +64,8 @@ def test_a_signal_loses_nothing(number, cli):
 
 
 def test_ctrl_c_in_python_saves_and_then_interrupts():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+
     @netwright.layer("Interrupt")
     class Interrupt(torch.nn.Module):
         def forward(self, x):

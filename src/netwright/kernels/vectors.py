@@ -174,8 +174,14 @@ def at_least(typing: Any, values: Any, limits: Any) -> Any:
 def _define(symbol: Callable[[Any, Any], Any], for_integers: str, for_floats: str) -> None:
     @_instruction
     def instruction(typing: Any, left: Any, right: Any) -> Any:
-        name = for_floats if isinstance(left.dtype, types.Float) else for_integers
-        return left(left, right), lambda _, builder, __, both: getattr(builder, name)(*both)
+        # Numba lets an operation without flags be fused; this flag concerns only divisions.
+        is_float = isinstance(left.dtype, types.Float)
+        name, flags = (for_floats, ["arcp"]) if is_float else (for_integers, [])
+
+        def emit(context: Any, builder: Any, signature: Any, both: Any) -> Any:
+            return getattr(builder, name)(*both, flags=flags)
+
+        return left(left, right), emit
 
     def implementation(left: Any, right: Any) -> Any:
         if isinstance(left, Vector) and left == right:
