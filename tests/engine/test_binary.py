@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -210,3 +211,24 @@ def test_weights_at_one_bit_each_give_the_same_answers(cli, scale):
         netwright.load("bits.yaml", device="cpu").predict(inputs), net.predict(inputs)
     )
     assert Path("bits.safetensors").stat().st_size < Path("real.safetensors").stat().st_size / 20
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [{"binary_conv": {"filters": 32, "scale": "filter"}}, {"binary_conv": 8}],
+        [{"binary_dense": {"units": 64, "scale": "tensor"}}, {"binary_dense": 8}],
+        [{"binary_conv": 32}, "batch_norm", {"binary_conv": 8}],
+        [
+            {"binary_conv": {"filters": 32, "name": "a"}},
+            {"conv": {"filters": 32, "bias": False, "params": {"weight": {"share": "a.weight"}}}},
+        ],
+    ],
+    ids=["scale", "dense", "batch_norm", "shared"],
+)
+def test_onnx_runtime_gives_the_same_results_after_its_optimisations(layers):
+    net = netwright.load({"inputs": {"x": [4, 32, 8, 8]}, "layers": layers}, device="cpu")
+    net.save("net.onnx")
+    inputs = {"x": noise(4, 32, 8, 8)}
+    (got,) = onnxruntime.InferenceSession("net.onnx").run(None, inputs)
+    assert error(got, *net.predict(inputs).values()) < 1e-5

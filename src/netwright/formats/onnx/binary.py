@@ -55,7 +55,7 @@ def binary(layer: BinaryConv | BinaryDense, b: Builder, x: str) -> str:
     if isinstance(layer, BinaryDense):
         axis = len(layer.kept(b.shape()))
         y = b(
-            "MatMul", x if b.rank() == axis + 1 else b.rows(x, axis), b.floats(weight.T, "weight")
+            "MatMul", x if b.rank() == axis + 1 else b.rows(x, axis), b.floats(weight.T, "levels")
         )
     else:
         window, trailing = layer.geometry(b.shape()), b.rank() - 2
@@ -63,8 +63,10 @@ def binary(layer: BinaryConv | BinaryDense, b: Builder, x: str) -> str:
             x = b("Pad", x, b.ints([0, 0, *window.pad] * 2), layer.pad_value)
             window = window._replace(pad=(0,) * trailing)
         groups = layer.groups_of(b.shape()[1])
-        y = b("Conv", x, b.floats(weight, "weight"), group=groups, **sliding(window))
+        y = b("Conv", x, b.floats(weight, "levels"), group=groups, **sliding(window))
 
+    if layer.is_binary:  # or a runtime folds later factors into the weights, and 0 is no longer 0
+        y = b("Round", y)
     sizes = abs(real).reshape(len(real), -1).astype(np.float64)
     if layer.count:
         y = b("Mul", b("Add", y, math.prod(real.shape[1:])), 0.5)
