@@ -55,6 +55,8 @@ CONV = {"kernel": (3, 3), "num_filter": 4, "no_bias": True}
         ("Convolution", CONV | {"layout": "NHWC"}, "NHWC"),
         ("Convolution", {"kernel": (3, 3)}, "num_filter"),
         ("Convolution", CONV | {"no_bias": False}, "3 input"),
+        ("relu", {}, "takes 1 input(s), but has 2"),
+        ("SliceChannel", {"num_outputs": "(None,)"}, "cannot have"),
         ("Activation", {"act_type": "rleu"}, "did you mean 'relu'"),
     ],
 )
@@ -64,6 +66,27 @@ def test_a_fault_names_file_line_and_cause(op, options, words):
     )
     assert (fault.file, fault.line, fault.layer) == ("net-symbol.json", 4, "c")
     assert words in str(fault)
+
+
+def test_operators_may_share_a_name():
+    path = symbol(("relu", "a", "data", {}), ("Flatten", "b", "a", {}))
+    path.write_text(path.read_text().replace('"b"', '"a"'))
+    x = noise(2, 3, 4, 4)
+    got = netwright.load(path).predict({"data": x}, ["a", "a_2"])
+    assert same_arrays(got, {"a": x.clip(0), "a_2": x.clip(0).reshape(2, -1)})
+
+
+def test_an_old_operator_may_freeze_its_weight():
+    options = {"num_hidden": 3, "weight_lr_mult": 0}
+    (layer, _) = read_job(symbol(("FullyConnected", "f", "data f_weight f_bias", options))).layers
+    assert [layer.params[role].lr_scale for role in ("weight", "bias")] == [0, 1]
+
+
+def test_a_value_within_a_shapeless_net_asks_for_the_shape_of_its_input():
+    path = symbol(("relu", "a", "data", {}), ("Flatten", "b", "a", {}))
+    (fault,) = refused(netwright.load(path).predict, {"a": (x := noise(2, 3, 4))})
+    assert (fault.code, "'data'" in fault.message) == ("missing-shape", True)
+    assert error(netwright.load(path).predict({"data": x, "a": x})["b"], x.reshape(2, -1)) == 0
 
 
 def test_broken_json_names_its_line():

@@ -71,11 +71,12 @@ def open_model(
     settings: Mapping[str, Any] | None = None,
     shapes: Shapes | None = None,
     preprocess: Mapping[str, Any] | None = None,
+    fed: Shapes | None = None,
 ) -> Model:
     """For a run folder, the weights are its newest unless others are given."""
     if phase and phase not in PHASES:
         raise refusal("bad-value", f"'{phase}' is no phase", fix=suggestion(str(phase), PHASES))
-    job = open_job(source, phase, settings, shapes, preprocess)
+    job = open_job(source, phase, settings, shapes, preprocess, fed=fed)
     if (folder := run_folder(source)) and not weights and (newest := folder.newest_weights()):
         job = job.but(weights=(str(newest),), fine_tune=False)
     return Model(with_weights(job, weights), phase or job.main_phase)
@@ -87,8 +88,13 @@ def open_job(
     settings: Mapping[str, Any] | None = None,
     shapes: Shapes | None = None,
     preprocess: Mapping[str, Any] | None = None,
+    *,
+    fed: Shapes | None = None,
 ) -> Job:
-    """`preprocess` has changes to the pre-processing, which `with_preprocess` describes."""
+    """`preprocess` has changes to the pre-processing, which `with_preprocess` describes.
+
+    `fed` has shapes that yield to `shapes`; those of values within the net are left out.
+    """
     settings, folder = settings or {}, Path.cwd()
     if isinstance(source, Job):
         job, folder = source, Path(source.at().file or "job").parent
@@ -100,7 +106,12 @@ def open_job(
     job = with_facts_of_data(
         with_found_paths(apply_settings(job, settings).with_fed_inputs(), folder)
     )
-    sizes = {name: tuple(map(int, shape)) for name, shape in (shapes or {}).items()}
+    within = {name for layer in job.layers for name in layer.output_names} - {
+        *job.inputs,
+        *(name for feed in job.feeds(phase or job.main_phase) for name in feed.names),
+    }
+    given = {name: shape for name, shape in (fed or {}).items() if name not in within}
+    sizes = {name: tuple(map(int, shape)) for name, shape in {**given, **(shapes or {})}.items()}
     job = job.with_shapes(sizes, phase or job.main_phase)
     return with_every_shape(with_preprocess(job, preprocess) if preprocess else job)
 

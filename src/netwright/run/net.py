@@ -69,17 +69,18 @@ def load(
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
     """
 
-    def opened(shapes: Shapes | None) -> tuple[Model, Engine]:
-        start = _forgiving_start(open_model(model, phase, weights=weights, shapes=shapes), phase)
+    def opened(fed: Shapes) -> tuple[Model, Engine]:
+        shaped = open_model(model, phase, weights=weights, shapes=shapes, fed=fed)
+        start = _forgiving_start(shaped, phase)
         return start.model, start_engine(start, engine, device)
 
     try:
-        return Net(*opened(shapes), phase)
+        return Net(*opened({}), phase)
     except InputError as error:
         if not lacks_shape(error):
             raise
     unshaped = functools.partial(unshaped_weights, model, weights)
-    return ShapelessNet(lambda fed: opened({**fed, **(shapes or {})}), unshaped, phase)
+    return ShapelessNet(opened, unshaped, phase)
 
 
 def lacks_shape(error: InputError) -> bool:

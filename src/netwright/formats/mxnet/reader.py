@@ -1,5 +1,6 @@
 """A symbol as a job's document, under the rules of MXNet's Module.fit."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from netwright.formats.mxnet import binary, symbol, tensor_ops  # noqa: F401 (th
 from netwright.formats.mxnet.symbol import Node
 from netwright.formats.mxnet.translation import TRANSLATORS, Given, Net, value_name
 from netwright.spec.document import Section, as_document
-from netwright.spec.findings import Faults, Place, suggestion
+from netwright.spec.findings import Faults, Place, note, suggestion
 
 recognises = symbol.recognises
 _LABELS = "softmax_label"
@@ -15,6 +16,7 @@ _LABELS = "softmax_label"
 
 def read(text: str, path: Path) -> Section:
     nodes, heads = symbol.parse(text, path)
+    _rename_repeats(nodes)
     chains = {node: chain for node in nodes if (chain := binary.signed_weight(node))}
     net, faults, needed = (
         Net(weight_of=_computed_weights(nodes)),
@@ -46,6 +48,18 @@ def read(text: str, path: Path) -> Section:
     job: Section = as_document(fields, Place(path, 1))
     job["layers"] = net.layers
     return job
+
+
+def _rename_repeats(nodes: list[Node]) -> None:
+    """MXNet finds a node by its number, so operators may share a name. Variables keep theirs."""
+    stated, taken = {n.name for n in nodes}, {n.name for n in nodes if n.is_variable}
+    for node in (node for node in nodes if not node.is_variable):
+        if node.name in taken:
+            numbered = (f"{node.name}_{number}" for number in itertools.count(2))
+            name = next(each for each in numbered if each not in stated and each not in taken)
+            note("renamed", f"another node is called {node.name}, so this is {name}", node.place)
+            node.name = name
+        taken.add(node.name)
 
 
 def _translate(given: Given, chain: list[Node] | None) -> None:

@@ -47,12 +47,13 @@ _SCALARS = {
 @translates(*_UNARY)
 def _unary(given: Given) -> None:
     kind, options = _UNARY[given.node.op]
-    given.add(kind, **options)
+    given.add(kind, given.values(1), **options)
 
 
 @translates(*_JOINS)
 def _join(given: Given) -> None:
-    (kind, options), inputs = _JOINS[given.node.op], given.values()
+    kind, options = _JOINS[given.node.op]
+    inputs = given.values(None if given.node.op in ("add_n", "ElementWiseSum") else 2)
     if len(inputs) == 1:
         given.add("identity")
     else:  # of equal values MXNet's maximum takes the first, and ours the second
@@ -100,7 +101,7 @@ def _concat(given: Given) -> None:
 @translates("SliceChannel", "split")
 def _split(given: Given) -> None:
     node, axis, count = given.node, given.node.number("axis", 1), given.node.sizes("num_outputs")[0]
-    if not 0 < count <= 100_000:
+    if not count or not 0 < count <= 100_000:
         raise node.fault(f"it cannot have {count} outputs")
     names, squeezes = (
         [value_name(node, output) for output in range(count)],

@@ -29,7 +29,11 @@ class Net:
 
 
 def value_name(node: Node, output: int = 0) -> str:
-    return f"{node.name}_output{output}" if node.op in ("SliceChannel", "split") else node.name
+    if node.op in ("SliceChannel", "split"):
+        return f"{node.name}_output{output}"
+    if output:
+        raise node.fault(f"its output {output} is read, but only 0 is supported", "unsupported")
+    return node.name
 
 
 def decays(variable: str) -> int:
@@ -59,7 +63,9 @@ class Given:
                 self.net.inputs[source.name] = shape if all(shape) else None
         return value_name(source, output)
 
-    def values(self) -> list[str]:
+    def values(self, count: int | None = None) -> list[str]:
+        if count not in (None, found := len(self.node.inputs)):
+            raise self.node.fault(f"{self.node.op} takes {count} input(s), but has {found}")
         return [self.value(position) for position in range(max(len(self.node.inputs), 1))]
 
     def add(
@@ -93,11 +99,10 @@ class Given:
             ("lr_scale", "lr_mult", 1),
             ("decay_scale", "wd_mult", decays(variable.name)),
         ):
+            on_operator = f"{variable.name.rpartition('_')[2]}_{name}"
             stated = (
-                variable.get(
-                    f"__{name}__", variable.get(f"{variable.name.rpartition('_')[2]}_{name}")
-                ),
-                variable.get(name),
+                variable.get(f"__{name}__", variable.get(on_operator)),
+                variable.get(name, self.node.get(on_operator)),
             )
             settings[key] = next((each for each in stated if each is not None), default)
         return settings
