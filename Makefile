@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test venv docs
+.PHONY: demo test mypy pytest venv docs
 
 demo: venv
 	$(BIN)/netwright train examples/fashion.yaml
@@ -9,8 +9,10 @@ demo: venv
 test: venv
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/pytest
+	$(MAKE) --jobs 2 mypy pytest
+
+mypy pytest: venv
+	$(BIN)/$@
 
 venv: .venv/installed
 
