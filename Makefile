@@ -11,8 +11,11 @@ test: venv
 	$(BIN)/ruff format --check .
 	$(MAKE) --jobs 2 mypy pytest
 
-mypy pytest: venv
-	$(BIN)/$@
+mypy: venv
+	$(BIN)/mypy
+
+pytest: venv
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 venv: .venv/installed
 

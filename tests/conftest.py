@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import dataclass
 
 import pytest
@@ -6,6 +7,10 @@ import torch
 
 from netwright.cli.main import run
 from netwright.spec.findings import listening
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # threads that wait for a busy core slow all workers down
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):

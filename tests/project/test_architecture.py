@@ -9,7 +9,7 @@ from helpers import CASES, ROOT
 
 import netwright
 
-BELOW_RUN = {"spec", "formats", "data", "tasks", "kernels", "engine", "report"}
+BELOW_RUN = {"spec", "formats", "data", "tasks", "kernels", "engine", "diagnose", "report"}
 MAY_IMPORT = {
     "spec": set(),
     "formats": {"spec"},
@@ -17,6 +17,7 @@ MAY_IMPORT = {
     "tasks": {"spec"},
     "kernels": set(),
     "engine": {"spec", "kernels"},
+    "diagnose": {"spec", "formats", "data", "tasks", "kernels", "engine"},
     "report": {"spec", "formats"},
     "run": BELOW_RUN,
     "cli": {*BELOW_RUN, "run"},

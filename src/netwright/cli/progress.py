@@ -76,6 +76,6 @@ class Display(Observer):
 
 
 def scores_text(scores: Mapping[str, float]) -> str:
-    shares = {name for name in scores if re.fullmatch(r"accuracy|top\d+", name)}
+    shares = {name for name in scores if re.fullmatch(r"accuracy|top\d+|map", name)}
     parts = (f"{n} {x:.2%}" if n in shares else f"{n} {x:.4f}" for n, x in scores.items())
     return "  ".join(parts)

@@ -70,10 +70,11 @@ def run_training(
 
     summary, seconds = loop.summary(), time.monotonic() - started
     accuracy = "" if summary["accuracy"] is None else f": accuracy {summary['accuracy']:.2%}"
+    accuracy = f": mAP {summary['map']:.2%}" if "map" in summary else accuracy
     output.say(f"\nTrained {summary['steps'] - first:,} steps in {seconds:.0f} s{accuracy}", "bold")
     output.say(f"The weights are in {RunFolder(out).weights}")
     output.suggest(
-        (["predict", out, "PICTURE..."], "classify your own pictures"),
+        (["predict", out, "PICTURE..."], "run it on your own pictures"),
         (["show", out], "list the layers"),
         (["test", out], "measure it on the test data"),
     )

@@ -19,6 +19,8 @@ class Pass:
     step: int = 0
     first_sample: int = 0
     """The place of the batch's first sample among all those of the step."""
+    seen: int = 0
+    """The samples of the steps before this one."""
     statistics: dict[str, Tensor] = field(default_factory=dict)
     """New running statistics. They reach the weights only once the step is known to be sound."""
 

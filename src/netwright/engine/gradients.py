@@ -45,7 +45,7 @@ def compute_gradients(
 ) -> Outcome:
     """Average over the batches. `watch` gets the `watched` values of each."""
     asked = [*graph.losses, *watched]
-    names = [name for name, parameter in graph.parameters.items() if parameter.trainable]
+    names = [name for name, own in graph.parameters.items() if own.gets_gradient(during.step)]
     weights = [engine.tensors[name] for name in names]
     sums: dict[str, Tensor] = {}
     reported = []
@@ -55,7 +55,7 @@ def compute_gradients(
             loss = total_loss(graph, values)
             if watch:
                 watch(values)
-            if loss.requires_grad:
+            if loss.requires_grad and weights:
                 parts = torch.autograd.grad(loss, weights, allow_unused=True)
                 for name, part in zip(names, parts, strict=True):
                     if part is not None:
@@ -64,8 +64,8 @@ def compute_gradients(
             during.first_sample += max((len(x) for x in fed.values() if x.ndim), default=1)
 
     count, gradients = len(reported), {}
-    for name, weight in zip(names, weights, strict=True):
-        gradient = _laid_out_as(weight, sums.pop(name, None))
+    for name in (name for name, parameter in graph.parameters.items() if parameter.trainable):
+        gradient = _laid_out_as(engine.tensors[name], sums.pop(name, None))
         gradients[name] = gradient / count if count > 1 else gradient
     return Outcome(torch.stack(reported).mean(), gradients, during.statistics)
 

@@ -16,6 +16,8 @@ from netwright.spec.graph import Graph
 from netwright.spec.solver import Solver
 from netwright.spec.types import Array, Arrays
 
+AVERAGE = "weights_average"
+
 
 class Updater:
     def __init__(self, engine: Engine, graph: Graph, solver: Solver) -> None:
@@ -32,6 +34,9 @@ class Updater:
                 self._groups[parameter.settings.lr_scale, parameter.decay_scale].append(name)
                 for slot in self.slots:
                     self.state[f"{slot}/{name}"] = torch.zeros_like(engine.tensors[name])
+                if solver.averaging:
+                    self.state[f"{AVERAGE}/{name}"] = engine.tensors[name].detach().clone()
+        self._limits = {n: p.settings.limit for n, p in graph.parameters.items() if p.settings.limit}
 
     def arrays(self) -> Arrays:
         return {name: as_array(tensor) for name, tensor in self.state.items()}
@@ -41,8 +46,9 @@ class Updater:
             self.state[name].copy_(self._engine.tensor(array))
 
     @torch.no_grad()
-    def apply(self, outcome: Outcome, rate: float, count: int) -> None:
-        """`count` is the number of updates since the state was 0, this one included."""
+    def apply(self, outcome: Outcome, rate: float, count: int, step: int = 0) -> None:
+        """`count` is the number of updates since the state was 0, and `step` that since the job's
+        start; both include this one."""
         engine, gradients = self._engine, self._clipped(outcome.gradients)
         engine.assign(outcome.statistics)  # first, since a layer may have rewritten its weights
         with engine.running():
@@ -54,6 +60,17 @@ class Updater:
                     [gradients[name] for name in names],
                     [[self.state[f"{slot}/{name}"] for name in names] for slot in self.slots],
                 )
+            for name, limit in self._limits.items():
+                engine.tensors[name].clamp_(-limit, limit)
+        self._average(step)
+
+    def _average(self, step: int) -> None:
+        if (averaging := self._solver.averaging) and averaging.start <= step <= averaging.end:
+            for name in (name for names in self._groups.values() for name in names):
+                weight, average = self._engine.tensors[name], self.state[f"{AVERAGE}/{name}"]
+                average.lerp_(weight, 1 if step == averaging.start else 1 - averaging.memory)
+                if step == averaging.end:
+                    weight.copy_(average)
 
     def _clipped(self, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
         if limits := self._solver.clip_values:

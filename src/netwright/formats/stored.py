@@ -7,7 +7,7 @@ from netwright.spec.graph import Node, Parameter
 from netwright.spec.types import Arrays, Shape
 
 
-@dataclass(frozen=True)
+@dataclass
 class Layout:
     """The tensors of a job's nets, as a weights file is read for them and written from them."""
 
@@ -16,6 +16,8 @@ class Layout:
     """By name, the layers that use any of them."""
     training: list[str] = field(default_factory=list)
     """The parameters of the training net, in its order."""
+    seen: int = 0
+    """The samples that they have been trained on, as far as that is known."""
 
     def of_training(self) -> "Layout":
         nodes = {
@@ -32,6 +34,12 @@ class Stored:
     """The file's tensors for which the net has no place, by the file's names."""
     step: int | None = None
     """The step from which training goes on, if the file counts steps."""
+    seen: int | None = None
+    """The samples trained on, if it counts those instead."""
+    misfit: str | None = None
+    """Why it is the file of a slightly different net, which only fine-tuning can use."""
+    shortfall: str | None = None
+    """Where it ends, if it holds only the first layers."""
     state: Arrays = field(default_factory=dict)
     """A checkpoint's tensors of the update rule, such as `velocity/conv1.weight`. Where a
     file only numbers their kinds, as in `0/conv1.weight`."""

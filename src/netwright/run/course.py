@@ -28,13 +28,15 @@ class Course:
 
     def rate(self, step: int) -> float:
         solver, warmup = self._solver, self.steps(self._solver.warmup)
-        if step < warmup:
-            return solver.lr * (step + 1) / warmup
+        if step + solver.counts_updates < warmup:
+            return solver.lr * math.pow((step + 1) / warmup, solver.warmup_power)
         length = self.length if solver.schedule.needs_length else 0
         if length is None:
             message = f"the {solver.schedule.kind} schedule needs to know the job's length"
             fix = "set solver.epochs or solver.steps"
             raise refusal("missing-field", message, solver.at("schedule"), fix=fix)
+        if solver.counts_updates:
+            return solver.schedule.rate(solver.lr, step + 1, length)
         return solver.schedule.rate(solver.lr, step - warmup, length - warmup)
 
     def turn(self, cadence: Cadence, step: int) -> int | None:

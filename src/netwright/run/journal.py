@@ -88,7 +88,7 @@ class Journal:
         tensors.write(self.folder.weights, self._learner.engine.arrays())
 
     def keep_if_best(self, scores: Mapping[str, float]) -> None:
-        """By accuracy, and then by loss."""
+        """By accuracy or mAP, and then by loss."""
         if not scores or not all(map(math.isfinite, scores.values())):
             return
         facts = tensors.read_facts(self.folder.best) if exists(self.folder.best) else {}
@@ -98,7 +98,7 @@ class Journal:
 
 
 def _merit(scores: Mapping[str, float]) -> tuple[float, float]:
-    return scores.get("accuracy", 0), -scores.get("loss", 0)
+    return scores.get("accuracy", scores.get("map", 0)), -scores.get("loss", 0)
 
 
 @contextmanager

@@ -67,12 +67,13 @@ class Learner:
             self.engine,
             self.graph,
             batches,
-            Pass(training=True, seed=self.solver.seed, step=before.step),
+            Pass(True, self.solver.seed, before.step, seen=before.step * self.pictures_per_step),
             watched=self._watched,
             watch=lambda values: self.sinks.add(self.graph, values),
         )
         loss = self._sound_loss(outcome)
-        self.updater.apply(outcome, rate, before.updates + 1)
+        self.updater.apply(outcome, rate, before.updates + 1, before.step + 1)
+        self.model.layout.seen = (before.step + 1) * self.pictures_per_step
         self.progress = Progress(
             step=before.step + 1,
             updates=before.updates + 1,
@@ -128,6 +129,9 @@ class Learner:
         raise TrainingFault(finding("non-finite", message, layer.at(), layer=layer.name, fix=fix))
 
     def _require_loss(self) -> None:
+        if lacking := self.solver.unsupported:
+            message = f"the net runs, but cannot be trained: netwright lacks {listing(lacking)}"
+            raise refusal("unsupported", message, self.solver.at("unsupported"))
         if not self.graph.losses:
             fix = "end the layers with a loss, such as cross_entropy"
             raise refusal("no-loss", "the net has no loss", self.model.job.at("layers"), fix=fix)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from netwright.run import signals
 from netwright.run.evaluation import Evaluator, Scores, makes_own_data
@@ -21,6 +21,8 @@ class Summary(TypedDict):
     """Of the last step."""
     accuracy: float | None
     """Top-1, of the test after the last step."""
+    map: NotRequired[float]
+    """A detector's, of the same test."""
 
 
 class Loop:
@@ -42,7 +44,10 @@ class Loop:
 
     def summary(self) -> Summary:
         loss, accuracy = self._learner.progress.loss, self._final.get("accuracy")
-        return Summary(steps=self._step, workers=1, loss=loss, accuracy=accuracy)
+        summary = Summary(steps=self._step, workers=1, loss=loss, accuracy=accuracy)
+        if "map" in self._final:
+            summary["map"] = self._final["map"]
+        return summary
 
     def stop_for(self, steps: int | None) -> int:
         """The step to stop at: `steps`, which leaves the schedule as it is, or the job's last."""

@@ -73,7 +73,10 @@ class Training:
             checkpoints.restore(self.learner, stored, checkpoint)
         else:
             stated = job.solver.first_step
-            self.learner.progress = Progress(step=(start.step or 0) if stated is None else stated)
+            step = (start.step or 0) if stated is None else stated
+            # Where a file counts samples, the stream of records goes on from there too.
+            position = step * self.learner.pictures_per_step if start.model.layout.seen else 0
+            self.learner.progress = Progress(step=step, position=position)
         self._first_step = self.learner.progress.step
 
     def journal(self, out: Path) -> Journal:

@@ -60,6 +60,10 @@ class Start:
             note("unused-weights", message, Place(path))
         self.unused |= stored.unused
         self.step = None if fine_tune else stored.step
+        self.model.layout.seen = 0 if fine_tune else stored.seen or 0
+        if self.model.layout.seen and (feeds := self.model.job.feeds("train")):
+            per_step = feeds[0].batch * self.model.job.solver.accumulate
+            self.step = self.model.layout.seen // per_step
 
     def fresh(self, nodes: Iterable[Node]) -> list[Parameter]:
         """The parameters of these nodes that no file supplied."""

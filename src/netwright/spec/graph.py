@@ -43,6 +43,10 @@ class Parameter:
     def trainable(self) -> bool:
         return self.slot.learned and self.settings.lr_scale > 0
 
+    def gets_gradient(self, step: int) -> bool:
+        first = self.settings.gradient_from
+        return self.trainable and first is not None and step >= first
+
     @property
     def decay_scale(self) -> float:
         stated = self.settings.decay_scale

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from netwright.spec.document import Spec
-from netwright.spec.types import Array, Natural, NonNegative, Shape
+from netwright.spec.types import Array, Natural, NonNegative, Positive, Shape
 
 
 class Init(Spec):
@@ -70,12 +70,18 @@ class Param(Spec):
     """The factor on the learning rate. 0 freezes the tensor."""
     decay_scale: NonNegative | None = None
     """The factor on weight decay: by default 1 for filters and matrices, 0 for the rest."""
+    gradient_from: Natural | None = 0
+    """Before this step its gradient counts as 0, though it decays. `null` is never."""
+    limit: Positive | None = None
+    """After each update, clamp its values to this size."""
     share: str | None = None
     """Use this tensor of another layer, such as `encode.weight`, with its settings."""
     reshape: bool = False
     """The shared tensor need only hold equally many values."""
     stored_as: str | None = None
     """Its name in another framework's weight files."""
+    unnamed: Literal["plain", "transposed", "absent"] = "plain"
+    """How a weights file without names holds it, when that is read."""
     pretrained: bool = False
     """Refuse to train unless a weights file supplies it."""
 

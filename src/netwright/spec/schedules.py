@@ -1,6 +1,7 @@
 """Learning-rate schedules. In the formulas `t` counts steps from the end of the warm-up."""
 
 import math
+import random
 from typing import ClassVar, Self
 
 from pydantic import model_validator
@@ -129,6 +130,34 @@ class Piecewise(Schedule):
     def rate(self, lr: float, t: int, length: int) -> float:
         reached = [f for step, f in zip(self.steps, self.factors, strict=True) if step <= t]
         return lr * (reached[-1] if reached else 1)
+
+
+class Restarts(Schedule):
+    """Half cosine waves from `lr` down to `final_lr`, each `growth` times as long as the last."""
+
+    kind = "restarts"
+    first: Count
+    """The length of the first."""
+    growth: Count = 2
+    final_lr: NonNegative = 0.0
+
+    def rate(self, lr: float, t: int, length: int) -> float:
+        cycle = self.first
+        if self.growth == 1 and t:
+            t = (t - 1) % cycle + 1
+        while t > cycle:
+            t, cycle = t - cycle, cycle * self.growth
+        return Cosine(final_lr=self.final_lr).rate(lr, t, cycle)
+
+
+class Random(Schedule):
+    """`lr * u ^ power`, with a uniform `u` from 0 to 1 for each step."""
+
+    kind = "random"
+    power: NonNegative = 1.0
+
+    def rate(self, lr: float, t: int, length: int) -> float:
+        return lr * math.pow(random.Random(t).random(), self.power)
 
 
 SCHEDULES = {schedule.kind: schedule for schedule in Schedule.__subclasses__()}

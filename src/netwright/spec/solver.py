@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from netwright.spec.document import Spec, choose
 from netwright.spec.schedules import SCHEDULES, Constant, Schedule
-from netwright.spec.types import Count, Fraction, Natural, NonNegative, Positive, either
+from netwright.spec.types import Count, Fraction, Many, Natural, NonNegative, Positive, either
 
 Optimizer = Literal["sgd", "nag", "adagrad", "rmsprop", "adadelta", "adam", "adamw", "adamax"]
 Span = Annotated[
@@ -41,6 +41,32 @@ class Checkpoints(Cadence):
     """Also save one whenever this much time has passed since the last."""
 
 
+class Averaging(Spec):
+    """A running average of the weights, which at one step takes their place."""
+
+    memory: Fraction
+    """The share of the average that each step keeps."""
+    start: Natural
+    """The step at which it starts from the weights."""
+    end: Natural
+    """The step at which it replaces them. Training then goes on."""
+
+
+class MeanPrecision(Spec):
+    """How a detector's mAP is measured."""
+
+    overlap: Fraction = 0.5
+    """A box is right if its intersection over union with a true one is above this."""
+    points: Natural = 0
+    """Average the precision at this many recalls: 11 for VOC 2007. 0 takes the whole area."""
+    least_score: Fraction = 0.005
+    """Boxes that score no more are left out."""
+    threshold: Fraction = 0.25
+    """The score above which boxes count for precision and recall."""
+    coco: bool = False
+    """Also give COCO's figures, over overlaps from 0.5 to 0.95."""
+
+
 class Solver(Spec):
     """The update rule and the course of the run."""
 
@@ -54,6 +80,10 @@ class Solver(Spec):
     """How the rate changes: a name such as `cosine`, or `{type: step, every: 1000}`."""
     warmup: Span = 0
     """Raise the rate in a straight line to `lr` over this long, before the schedule starts."""
+    warmup_power: NonNegative = 1.0
+    """Raise the share of the warm-up that has passed to this power."""
+    counts_updates: bool = False
+    """The schedule's `t` is the number of the update, from 1, whatever the warm-up."""
     epochs: Positive | None = None
     """How many times to pass over the training data."""
     steps: Natural | None = None
@@ -94,17 +124,27 @@ class Solver(Spec):
     shared_gradients: Literal["sum", "mean"] = "sum"
     """How a shared tensor's gradients from its layers are joined."""
 
+    averaging: Averaging | None = None
+    """Keep a running average of the weights."""
+    loss_scale: Positive | None = None
+    """The first factor on the loss in fp16."""
+    unsupported: Many[str] = ()
+    """What the original's training has and netwright's lacks. Training is refused until this is
+    emptied."""
+
     log: Cadence = Field(default_factory=lambda: Cadence(every=50))
     """When the mean loss since the last time is written to `metrics.jsonl`."""
     test: Evaluation = Field(default_factory=Evaluation)
     """When to measure on `data.test`."""
     validation: Evaluation = Field(default_factory=Evaluation)
     """When to measure on `data.val`."""
+    map: MeanPrecision = Field(default_factory=MeanPrecision)
+    """How a detector is measured."""
     checkpoint: Checkpoints = Field(default_factory=Checkpoints)
     """When to save a checkpoint. The last step, Ctrl-C and SIGTERM always save one."""
     keep_best: bool = True
-    """Keep the weights with the best accuracy, or else loss, as `best.safetensors`: by the
-    validation where there is one, otherwise by the test."""
+    """Keep the weights with the best accuracy or mAP, or else loss, as `best.safetensors`: by
+    the validation where there is one, otherwise by the test."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -37,6 +37,26 @@ class RunFolder:
     def best(self) -> Path:
         return self.path / "best.safetensors"
 
+    @property
+    def monitor(self) -> Path:
+        return self.path / "monitor.jsonl"
+
+    @property
+    def findings(self) -> Path:
+        return self.path / "findings.jsonl"
+
+    @property
+    def net(self) -> Path:
+        return self.path / "net.json"
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples.png"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
     def checkpoint(self, step: int, *, interim: bool = False) -> Path:
         """An interim checkpoint gives way to later ones; the others stay."""
         return self.path / "checkpoints" / f"step-{step:08d}{'-interim' * interim}.safetensors"
@@ -88,7 +108,8 @@ class RunFolder:
     def files(self) -> list[Path]:
         """All that a run has written."""
         named = self.weights, self.best, self.metrics, self.job, self.settings
-        return [*self.checkpoints(), *filter(exists, named)]
+        watched = self.monitor, self.findings, self.net, self.samples, self.report
+        return [*self.checkpoints(), *filter(exists, (*watched, *named))]
 
 
 def next_run(parent: Path, name: str) -> Path:

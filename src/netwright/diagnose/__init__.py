@@ -1,0 +1,1 @@
+"""Checks before a run, the monitor, and the explanation of a failed step."""
