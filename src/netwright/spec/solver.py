@@ -1,15 +1,18 @@
 """How a job trains: the update rule, its length, and what happens along the way."""
 
+import re
 from functools import partial
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from netwright.spec.document import Spec, choose
 from netwright.spec.schedules import SCHEDULES, Constant, Schedule
 from netwright.spec.types import Count, Fraction, Many, Natural, NonNegative, Positive, either
 
 Optimizer = Literal["sgd", "nag", "adagrad", "rmsprop", "adadelta", "adam", "adamw", "adamax"]
+Precision = Literal["fp32", "fp16", "bf16"]
+OnFault = Literal["stop", "skip", "rollback"]
 Span = Annotated[
     Natural | Annotated[str, Field(pattern=r"^\d+(\.\d+)? ?epochs?$")],
     either("a number of steps, or of epochs as in '2 epochs'"),
@@ -39,6 +42,26 @@ class Checkpoints(Cadence):
 
     minutes: Positive | None = 10.0
     """Also save one whenever this much time has passed since the last."""
+
+
+class Monitoring(Spec):
+    """Statistics of each layer's outputs, gradients, weights and updates, in `monitor.jsonl`."""
+
+    shorthand: ClassVar[str] = "every"
+
+    every: Natural = 0
+    """Steps from one look to the next, starting with the first step. 0 is never."""
+    pattern: str = ""
+    """A regular expression, sought in the names of layers and of their tensors. By default, all."""
+
+    @field_validator("pattern")
+    @classmethod
+    def _check_pattern(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"is no regular expression: {error}") from None
+        return pattern
 
 
 class Averaging(Spec):
@@ -126,14 +149,23 @@ class Solver(Spec):
 
     averaging: Averaging | None = None
     """Keep a running average of the weights."""
+    precision: Precision = "fp32"
+    """Of products and activations in training. Weights, sums, statistics and losses stay fp32."""
     loss_scale: Positive | None = None
-    """The first factor on the loss in fp16."""
+    """The first factor on the loss in fp16. By default 65,536."""
+    on_fault: OnFault = "stop"
+    """What a run does about a step that the guard withholds: end, leave the batch out, or go
+    back to an earlier state with a lower rate."""
     unsupported: Many[str] = ()
     """What the original's training has and netwright's lacks. Training is refused until this is
     emptied."""
 
     log: Cadence = Field(default_factory=lambda: Cadence(every=50))
     """When the mean loss since the last time is written to `metrics.jsonl`."""
+    monitor: Monitoring = Field(default_factory=Monitoring)
+    """When to take statistics of the layers, and of which."""
+    tensorboard: bool = False
+    """Also write the metrics and the monitor's values as TensorBoard events."""
     test: Evaluation = Field(default_factory=Evaluation)
     """When to measure on `data.test`."""
     validation: Evaluation = Field(default_factory=Evaluation)

@@ -38,6 +38,8 @@ class Layer(Spec):
     """Behave as in this phase, whichever runs: `test` freezes batch norm's statistics."""
     detach: Many[Natural] = ()
     """The positions of the inputs that get no gradient from it."""
+    precision: Literal["fp32"] | None = None
+    """Keeps it in fp32, whatever `solver.precision` is."""
     partition: Literal["sample", "feature"] = "sample"
     """How several workers would divide it. It has no effect on one worker."""
 
