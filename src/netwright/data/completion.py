@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from netwright.data import datasets
-from netwright.data.sources import format_of, open_store
+from netwright.data.sources import format_of, no_source, open_store
 from netwright.data.statistics import read_values
 from netwright.formats.files import exists
 from netwright.formats.paths import DATASET_PREFIX
@@ -51,18 +51,22 @@ def _classes(job: Job) -> tuple[str, ...]:
     for feed in job.feeds("train")[:1]:
         if feed.source.startswith(DATASET_PREFIX):
             return datasets.classes_of(feed)
-        if _exists(feed) and format_of(feed) in ("folder", "list"):
+        if _exists(feed) and not feed.boxes and format_of(feed) in ("folder", "list"):
             return open_store(feed, (), job.path_map).classes
     return ()
 
 
 def _exists(feed: Feed) -> bool:
-    return feed.source.startswith(DATASET_PREFIX) or exists(Path(feed.source))
+    return feed.source.startswith(DATASET_PREFIX) or (
+        bool(feed.source) and exists(Path(feed.source))
+    )
 
 
 def _implied_shape(feed: Feed) -> Shape:
     if isinstance(feed.mean, str) and exists(Path(feed.mean)):
         return read_values(Path(feed.mean)).shape
+    if not feed.source:
+        raise no_source(feed)
     if not feed.crop:
         message = f"{feed.source} does not exist, and nothing else gives the shape of '{feed.name}'"
         fix = f"point to it with --map OLD=NEW, or give --shape {feed.name}=NxCxHxW"

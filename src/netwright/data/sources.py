@@ -15,7 +15,7 @@ from netwright.formats.mxnet import recordio
 from netwright.formats.paths import DATASET_PREFIX, Finder
 from netwright.formats.singa import kvfile
 from netwright.spec.feed import Feed, StoreFormat
-from netwright.spec.findings import Place, refusal
+from netwright.spec.findings import InputError, Place, refusal
 
 _OPENERS: dict[StoreFormat, Callable[[Path, Feed], Store]] = {
     "csv": open_csv,
@@ -31,6 +31,8 @@ _OPENERS: dict[StoreFormat, Callable[[Path, Feed], Store]] = {
 def open_store(
     feed: Feed, classes: Sequence[str] = (), path_map: Mapping[str, str] | None = None
 ) -> Store:
+    if not feed.source:
+        raise no_source(feed)
     known_classes: tuple[str, ...] = ()
     if feed.source.startswith(DATASET_PREFIX):
         feed, known_classes = datasets.locate(feed)
@@ -50,6 +52,13 @@ def open_store(
         raise refusal("empty-data", "it holds no records", Place(path))
     store.classes = store.classes or known_classes
     return store
+
+
+def no_source(feed: Feed, phase: str = "PHASE") -> InputError:
+    fix = f"give Darknet's .data file with --data FILE, or --set data.{phase}.source=PATH"
+    return refusal(
+        "missing-data", f"no data is named for '{feed.name}'", feed.at("source"), fix=fix
+    )
 
 
 def format_of(feed: Feed) -> StoreFormat:

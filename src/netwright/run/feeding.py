@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from netwright.data.loader import Batch, Loader
-from netwright.data.sources import open_store
+from netwright.data.sources import no_source, open_store
 from netwright.engine.engine import Engine
 from netwright.spec.feed import Feed
 from netwright.spec.findings import InputError, TrainingFault, finding, refusal
@@ -90,6 +90,8 @@ class Feeder:
     def _loader(self, feed: Feed) -> Loader:
         if feed.name not in self._loaders:
             job, training = self._graph.job, self._graph.phase == "train"
+            if not feed.source:
+                raise no_source(feed, self._graph.phase)
             store = open_store(feed, job.classes, job.path_map)
             # One seed for all, so that feeds which run side by side shuffle alike.
             self._loaders[feed.name] = Loader(

@@ -12,6 +12,7 @@ from netwright.spec.types import (
     Natural,
     Pair,
     Phase,
+    Positive,
     Shape,
     either,
     shape_text,
@@ -42,6 +43,37 @@ class Augment(Spec):
     """Scale the distance from grey by a factor within 1 ± this."""
     hue: Annotated[float, Field(ge=0, le=0.5)] = 0.0
     """Turn the colours by up to this share of a full circle."""
+    hsv: tuple[Fraction, Positive, Positive] | None = None
+    """Darknet's hue, saturation and exposure: the hue turns by up to the first share of a circle,
+    and the other two change by up to their factor or its inverse."""
+    jitter: Fraction = 0.0
+    """Move each edge of the picture in or out by up to this share of its size."""
+    rescale: Positive = 1.0
+    """Zoom in or out by up to this factor. Darknet's `resize`."""
+    short_side: tuple[Count, Count] | None = None
+    """Scale the picture's short side to a length in this range, and cut the input from a random
+    place. Darknet's `min_crop` and `max_crop`. Not for boxes."""
+    aspect: Positive = 1.0
+    """Change the aspect by up to this factor or its inverse. Not for boxes."""
+    angle: Annotated[float, Field(ge=0)] = 0.0
+    """Rotate by up to this many degrees either way. Not for boxes."""
+    mosaic: bool = False
+    """Half of the samples are four pictures that meet at a random point."""
+    mosaic_bound: bool = False
+    """Cut a mosaic's boxes to their own quarter, and not only to the whole input."""
+    mixup: bool = False
+    """Half of the samples are the average of two pictures."""
+    cutmix: bool = False
+    """Half of the samples have a rectangle of another picture pasted in. Not for boxes."""
+    blur: Natural = 0
+    """Blur half of the pictures with a kernel of up to this size. 1 blurs what is in no box."""
+    noise: Natural = 0
+    """Add Gaussian noise of this deviation, out of 255, to half of the pictures."""
+    sizes: Positive = 1.0
+    """Every 10 updates, scale the net's input by up to this factor or its inverse. Darknet's
+    `random`, where 1 stands for 1.4."""
+    size_step: Count = 32
+    """Random sizes are multiples of this."""
 
 
 class Preprocess(Spec):
@@ -51,9 +83,13 @@ class Preprocess(Spec):
 
     shape: Many[Count] | None = None
     """Of one record, channels first. Pictures are resized to it. By default, the first record's."""
-    resize: Literal["stretch", "fill", "none"] = "stretch"
-    """How a picture gets that shape: `fill` keeps its aspect and cuts off what overhangs. With
-    `none` a store's pictures keep their own sizes, which `crop` has to make equal."""
+    resize: Literal["stretch", "fill", "letterbox", "none"] = "stretch"
+    """How a picture gets that shape: `fill` keeps its aspect and cuts off what overhangs, and
+    `letterbox` keeps it and pads with middle grey. With `none` a store's pictures keep their own
+    sizes, which `crop` has to make equal."""
+    interpolation: Literal["centres", "corners"] = "centres"
+    """What bilinear resizing aligns. `centres` of pixels is OpenCV's rule. `corners` is Darknet's
+    at inference, which does not round to bytes either."""
     channels: Literal[1, 3] | None = None
     """Make pictures grey or coloured, where `shape` is left to the data."""
     channel_order: Literal["rgb", "bgr"] = "rgb"
@@ -94,16 +130,33 @@ class Feed(Preprocess):
     """A source of batches, with all the fields of `preprocess`."""
 
     shorthand: ClassVar[str] = "source"
-    path_fields: ClassVar[tuple[str, ...]] = ("source", "labels", "root", "mean", "std")
+    path_fields: ClassVar[tuple[str, ...]] = (
+        "source",
+        "labels",
+        "root",
+        "difficult",
+        "mean",
+        "std",
+    )
 
     source: str
-    """A file or folder, or a known data set such as `dataset:fashion-mnist/train`."""
+    """A file or folder, or a known data set such as `dataset:fashion-mnist/train`. Empty if no
+    data is named yet."""
     format: StoreFormat = "auto"
     """What the source is. `auto` tells from its suffix and content."""
     labels: str | None = None
     """The file of labels, for IDX and `.npy` sources."""
     labelled: bool = True
     """False if the records have no labels."""
+    boxes: Count | None = None
+    """The labels are up to this many boxes per picture, from Darknet's label files: rows of x, y,
+    width, height (fractions of the input) and class, padded with rows of zeros."""
+    difficult: str | None = None
+    """A list like `source` whose label files hold boxes that count neither for nor against mAP."""
+    label_words: tuple[str, ...] = ()
+    """For a list of bare paths: the label is the position of the word that occurs in the path."""
+    skip_bad: bool = False
+    """Leave out pictures that cannot be read, and say how many."""
     separators: str | None = None
     """For CSV: each of these characters ends a value. By default the file shows which it uses."""
     root: str | None = None
@@ -114,6 +167,8 @@ class Feed(Preprocess):
     """Records per forward pass."""
     shuffle: bool | None = None
     """A new order on each pass over the data. By default, only in training."""
+    with_replacement: bool = False
+    """Shuffle as Darknet does: draw each record at random, with no passes over the data."""
     random_skip: Natural = 0
     """Start up to this many records in."""
     name: str = "data"
@@ -133,7 +188,8 @@ class Feed(Preprocess):
 
     def output_shapes(self) -> dict[str, Shape]:
         record = (self.record_shape[0], *self.crop) if self.crop else self.record_shape
-        labels = {self.label_name: (self.batch,)} if self.labelled else {}
+        label = (self.batch, self.boxes, 5) if self.boxes else (self.batch,)
+        labels = {self.label_name: label} if self.labelled else {}
         return {self.name: (self.batch, *record), **labels}
 
 
