@@ -1,0 +1,47 @@
+"""`report`."""
+
+from contextlib import closing
+from pathlib import Path
+
+from netwright.cli.opening import require_apart
+from netwright.cli.output import Output
+from netwright.formats.files import exists, require
+from netwright.formats.native.folder import RunFolder
+from netwright.report.events import Events
+from netwright.report.logs import read_metrics, read_monitor
+from netwright.run.reporting import write_report
+from netwright.spec.findings import Place, refusal
+
+_SUFFIX = ".report"
+
+
+def report(output: Output, run: Path, out: Path | None, tensorboard: bool) -> None:
+    folder = _run_folder(run)
+    if out:
+        require_apart([out], [file for file in folder.files() if file != folder.report])
+    if tensorboard:
+        output.results["tensorboard"] = events = _write_events(folder)
+        output.say(f"Wrote TensorBoard events in {events}")
+    output.results["file"] = page = write_report(folder, out)
+    output.say(f"Wrote {page}")
+
+
+def _run_folder(path: Path) -> RunFolder:
+    folder = RunFolder(require(path))
+    for file in (folder.job, folder.metrics):
+        if not exists(file):
+            cause = f"it has no {file.name}" if path.is_dir() else "it is a file"
+            fix = "give the folder that `train` wrote"
+            raise refusal("unknown-format", f"no run folder: {cause}", Place(path), fix=fix)
+    return folder
+
+
+def _write_events(folder: RunFolder) -> Path:
+    """They take the place of those that this command wrote before."""
+    path = folder.path / "tensorboard"
+    with closing(Events(path, _SUFFIX)) as events:
+        for scores in read_metrics(folder):
+            events.add(*scores)
+        for reading in read_monitor(folder):
+            events.add(reading.step, f"{reading.kind}/{reading.name}", reading.numbers())
+    return path

@@ -1,0 +1,98 @@
+"""Reading the logs of a run folder, which may still be growing, or may have been cut short."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from netwright.formats.files import exists, reading
+from netwright.formats.native.folder import RunFolder
+from netwright.spec.findings import Finding, Place, warn
+
+T = TypeVar("T")
+SEVERITIES = ("error", "warning", "note")
+_LAST_STEP = 2**53
+
+
+class Scores(NamedTuple):
+    """A line of metrics.jsonl. Here and below, NaN stands for all that is not finite."""
+
+    step: int
+    phase: str
+    numbers: dict[str, float]
+
+
+class Reading(NamedTuple):
+    """A line of monitor.jsonl."""
+
+    step: int
+    kind: str
+    layer: str
+    name: str
+    entry: dict[str, Any]
+
+    def numbers(self) -> dict[str, float]:
+        return _numbers(self.entry)
+
+
+class Said(NamedTuple):
+    """A line of findings.jsonl."""
+
+    step: int | None
+    finding: Finding
+
+
+def read_metrics(folder: RunFolder) -> Iterator[Scores]:
+    return _read(folder.metrics, lambda x: Scores(_step(x), str(x["phase"]), _numbers(x)))
+
+
+def read_monitor(folder: RunFolder) -> Iterator[Reading]:
+    return _read(
+        folder.monitor,
+        lambda x: Reading(_step(x), str(x["kind"]), str(x["layer"]), str(x["name"]), x),
+    )
+
+
+def read_findings(folder: RunFolder) -> Iterator[Said]:
+    return _read(folder.findings, _said)
+
+
+def _read(path: Path, convert: Callable[[Any], T]) -> Iterator[T]:
+    """A last line without its end is being written, or was torn by a kill: that is no damage."""
+    if not exists(path):
+        return
+    damaged = []
+    with reading(path), path.open("rb") as file:
+        for number, line in enumerate(file, start=1):
+            try:
+                yield convert(json.loads(line))
+            except (KeyError, OverflowError, RecursionError, TypeError, ValueError):
+                if line.endswith(b"\n") and line.strip():
+                    damaged.append(number)
+    if damaged:
+        others = f", and so are {len(damaged) - 1:,} more" if damaged[1:] else ""
+        message = f"this line cannot be read, and is left out{others}"
+        warn("damaged-file", message, Place(path, damaged[0]))
+
+
+def _step(entry: Any) -> int:
+    if not 0 <= (step := int(entry["step"])) <= _LAST_STEP:
+        raise ValueError(step)
+    return step
+
+
+def _numbers(entry: dict[str, Any]) -> dict[str, float]:
+    return {
+        name: math.nan if x is None or not math.isfinite(x) else x
+        for name, x in entry.items()
+        if name != "step" and (x is None or isinstance(x, int | float))
+    }
+
+
+def _said(entry: Any) -> Said:
+    if entry["severity"] not in SEVERITIES:
+        raise ValueError(entry["severity"])
+    found = Finding(**{field.name: entry.get(field.name) for field in fields(Finding)})
+    return Said(None if entry.get("step") is None else _step(entry), found)
