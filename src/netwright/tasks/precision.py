@@ -1,0 +1,177 @@
+"""How well found boxes agree with the true ones: average precision, and counts at a threshold."""
+
+import io
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from netwright.spec.findings import refusal
+from netwright.spec.solver import MeanPrecision
+from netwright.spec.types import Array
+
+_COCO_FIGURES = (
+    *("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large"),
+    *("ar1", "ar10", "ar100", "ar_small", "ar_medium", "ar_large"),
+)
+
+
+class Scene(NamedTuple):
+    """One picture's boxes. Each row ends with left, top, right and bottom, in pixels."""
+
+    found: Array
+    """Rows that start with the class and the score."""
+    truths: Array
+    """Rows that start with the class."""
+    difficult: Array
+    """As `truths`: objects that it is neither right nor wrong to find."""
+
+
+class Counts(NamedTuple):
+    """Of the boxes that score above the threshold."""
+
+    tp: int
+    fp: int
+    fn: int
+    overlap: float
+    """The sum of the true positives' intersections over union."""
+
+    def figures(self) -> dict[str, float]:
+        tp, fp, fn, overlap = self
+        return {
+            **{"tp": tp, "fp": fp, "fn": fn},
+            "precision": tp / max(tp + fp, 1),
+            "recall": tp / max(tp + fn, 1),
+            "f1": 2 * tp / max(2 * tp + fp + fn, 1),
+            "average_iou": overlap / max(tp + fp, 1),
+        }
+
+
+class ClassPrecision(NamedTuple):
+    label: int
+    ap: float
+    counts: Counts
+
+
+class Precision(NamedTuple):
+    classes: list[ClassPrecision]
+    boxes: int
+    """All that were judged, below the threshold too."""
+    coco: dict[str, float | None]
+    """Empty unless asked for. A size of which there is no true box has None."""
+
+    @property
+    def map(self) -> float:
+        return float(np.mean([each.ap for each in self.classes]))
+
+    @property
+    def counts(self) -> Counts:
+        return Counts(*map(sum, zip(*(each.counts for each in self.classes), strict=True)))
+
+
+def judge(scenes: Sequence[Scene], labels: Sequence[int], rules: MeanPrecision) -> Precision:
+    """Each of `labels` has a part in the mean, and one without a true box counts as 0."""
+    classes, scores, overlaps = np.concatenate([_matches(s, rules.overlap) for s in scenes]).T
+    true_classes = np.concatenate([scene.truths[:, 0] for scene in scenes])
+    order, results = np.argsort(-scores, kind="stable"), []
+    for label in labels:
+        own, truths = order[classes[order] == label], int(np.sum(true_classes == label))
+        sure = overlaps[own[scores[own] > rules.threshold]]
+        tp = int(np.count_nonzero(sure))
+        counts = Counts(tp, len(sure) - tp, truths - tp, float(sure.sum()))
+        ap = average_precision(overlaps[own] > 0, truths, rules.points)
+        results.append(ClassPrecision(label, ap, counts))
+    return Precision(results, len(scores), _coco(scenes, labels) if rules.coco else {})
+
+
+def average_precision(hits: Array, truths: int, points: int) -> float:
+    """The mean over recalls of the best precision at or beyond each. `hits` go by falling score.
+
+    The recalls are `points` evenly spaced ones from 0 to 1, or else all that are reached.
+    """
+    if not truths:
+        return 0.0
+    ranks = np.flatnonzero(hits) + 1
+    found = np.arange(1, len(ranks) + 1)
+    best = np.maximum.accumulate((found / ranks)[::-1])[::-1]
+    if not points:
+        return float(best.sum() / truths)
+    reached = np.searchsorted(found / truths, np.arange(points) / max(points - 1, 1))
+    return float(np.append(best, 0)[reached].mean())
+
+
+def _matches(scene: Scene, least: float) -> Array:
+    """Rows of class, score and the overlap with the truth that the box wins, or else 0.
+
+    A box is tied to the truth that it overlaps most, and never falls back on another.
+    """
+    found = scene.found[np.argsort(-scene.found[:, 1], kind="stable")]
+    truth, overlap = _nearest(found, scene.truths)
+    is_tied = overlap > least
+    tied, won = np.flatnonzero(is_tied), np.zeros(len(found))
+    winners = tied[np.unique(truth[tied], return_index=True)[1]]
+    won[winners] = overlap[winners]
+    counted = is_tied | (_nearest(found, scene.difficult)[1] <= least)
+    return np.asarray(np.column_stack([found[:, :2], won])[counted])
+
+
+def _nearest(found: Array, truths: Array) -> tuple[Array, Array]:
+    """For each box the truth of its class with the highest intersection over union, and that."""
+    if not len(truths):
+        return np.zeros(len(found), int), np.zeros(len(found))
+    a, b = found[:, None, 2:], truths[None, :, 1:]
+    with np.errstate(all="ignore"):  # a net may give boxes without a size, or without an end
+        sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
+        shared = sides.clip(0).prod(-1)
+        overlaps = np.nan_to_num(shared / (_area(a) + _area(b) - shared))
+    overlaps *= found[:, :1] == truths[:, 0]
+    return overlaps.argmax(1), overlaps.max(1)
+
+
+def _area(corners: Array) -> Array:
+    return np.asarray((corners[..., 2:] - corners[..., :2]).prod(-1))
+
+
+def require_coco(rules: MeanPrecision) -> None:
+    if rules.coco and not find_spec("pycocotools"):
+        message, fix = "COCO's figures need pycocotools", "pip install 'netwright[coco]'"
+        raise refusal("missing-extra", message, rules.at("coco"), fix=fix)
+
+
+def _coco(scenes: Sequence[Scene], labels: Sequence[int]) -> dict[str, float | None]:
+    """By COCO's own code, for which difficult objects are crowds."""
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    def annotations(picture: int, rows: Array, *, crowd: bool = False) -> list[dict[str, Any]]:
+        return [
+            {"image_id": picture, "category_id": int(label), "iscrowd": crowd}
+            | {"bbox": [left, top, right - left, bottom - top]}
+            | {"area": (right - left) * (bottom - top), "score": score[0] if score else 1}
+            for label, *score, left, top, right, bottom in rows.tolist()
+        ]
+
+    def collection(boxes: list[dict[str, Any]]) -> Any:
+        made = COCO()
+        made.dataset = {
+            "images": [{"id": picture} for picture in range(len(scenes))],
+            "categories": [{"id": label} for label in labels],
+            "annotations": [box | {"id": number} for number, box in enumerate(boxes, start=1)],
+        }
+        made.createIndex()
+        return made
+
+    truths, found = [], []
+    for picture, scene in enumerate(scenes):
+        truths += annotations(picture, scene.truths)
+        truths += annotations(picture, scene.difficult, crowd=True)
+        found += annotations(picture, scene.found)
+    with redirect_stdout(io.StringIO()):
+        evaluation = COCOeval(collection(truths), collection(found), "bbox")
+        evaluation.evaluate()
+        evaluation.accumulate()
+        evaluation.summarize()
+    figures = zip(_COCO_FIGURES, evaluation.stats.tolist(), strict=True)
+    return {name: figure if figure >= 0 else None for name, figure in figures}
