@@ -7,6 +7,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from pydantic_core import from_json
+
 from netwright.formats.files import exists, reading
 from netwright.formats.native.folder import RunFolder
 from netwright.spec.findings import Finding, Place, warn
@@ -14,6 +16,8 @@ from netwright.spec.findings import Finding, Place, warn
 T = TypeVar("T")
 SEVERITIES = ("error", "warning", "note")
 _LAST_STEP = 2**53
+_LARGEST = 1e300
+"""Anything larger counts as infinite, which leaves room to lay out an axis."""
 
 
 class Scores(NamedTuple):
@@ -35,6 +39,9 @@ class Reading(NamedTuple):
 
     def numbers(self) -> dict[str, float]:
         return _numbers(self.entry)
+
+    def number(self, name: str) -> float | None:
+        return _number(self.entry[name]) if name in self.entry else None
 
 
 class Said(NamedTuple):
@@ -67,7 +74,7 @@ def _read(path: Path, convert: Callable[[Any], T]) -> Iterator[T]:
     with reading(path), path.open("rb") as file:
         for number, line in enumerate(file, start=1):
             try:
-                yield convert(json.loads(line))
+                yield convert(_parse(line))
             except (KeyError, OverflowError, RecursionError, TypeError, ValueError):
                 if line.endswith(b"\n") and line.strip():
                     damaged.append(number)
@@ -77,6 +84,14 @@ def _read(path: Path, convert: Callable[[Any], T]) -> Iterator[T]:
         warn("damaged-file", message, Place(path, damaged[0]))
 
 
+def _parse(line: bytes) -> Any:
+    """pydantic's parser is the faster, but refuses the name of a file that is not UTF-8."""
+    try:
+        return from_json(line)
+    except ValueError:
+        return json.loads(line)
+
+
 def _step(entry: Any) -> int:
     if not 0 <= (step := int(entry["step"])) <= _LAST_STEP:
         raise ValueError(step)
@@ -84,15 +99,19 @@ def _step(entry: Any) -> int:
 
 
 def _numbers(entry: dict[str, Any]) -> dict[str, float]:
-    return {
-        name: math.nan if x is None or not math.isfinite(x) else x
-        for name, x in entry.items()
-        if name != "step" and (x is None or isinstance(x, int | float))
-    }
+    numbers = ((name, _number(value)) for name, value in entry.items() if name != "step")
+    return {name: number for name, number in numbers if number is not None}
+
+
+def _number(value: Any) -> float | None:
+    if isinstance(value, int | float):
+        return float(value) if abs(value) <= _LARGEST else math.nan
+    return math.nan if value is None else None
 
 
 def _said(entry: Any) -> Said:
     if entry["severity"] not in SEVERITIES:
         raise ValueError(entry["severity"])
     found = Finding(**{field.name: entry.get(field.name) for field in fields(Finding)})
+    hash(found)  # no field is a list or an object
     return Said(None if entry.get("step") is None else _step(entry), found)

@@ -1,9 +1,7 @@
 """A net as plain data: what `show` prints, and what a run folder keeps for its report."""
 
 import math
-from typing import NamedTuple
-
-from typing_extensions import TypedDict  # pydantic checks no other before Python 3.12
+from typing import NamedTuple, TypedDict
 
 from netwright.spec.graph import Graph, Node
 from netwright.spec.types import Shape, shape_text
@@ -67,7 +65,7 @@ def rows(net: Outline) -> list[Row]:
     for layer in net["layers"]:
         sources = "" if layer["from"] == before else ", ".join(layer["from"])
         shapes = ", ".join(map(shape_text, layer["outputs"].values()))
-        counts = layer["parameters"], layer["multiply_adds"]
+        counts = int(layer["parameters"]), int(layer["multiply_adds"])
         table.append(Row(layer["name"], layer["type"], sources, shapes, *counts, layer["line"]))
         before = list(layer["outputs"])
     return table

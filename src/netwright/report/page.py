@@ -1,11 +1,150 @@
 """The report of a run: one HTML page that needs nothing beside it."""
 
-from jinja2 import Environment
+import base64
+import hashlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import NamedTuple
 
+import cv2
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+
+from netwright.formats import dialects
+from netwright.formats.files import damaged, exists, read_bytes, read_text
 from netwright.formats.native.folder import RunFolder
-from netwright.report.logs import read_findings
+from netwright.report.curves import charts, gather
+from netwright.report.heat import SHADES, heat_maps
+from netwright.report.logs import SEVERITIES, Said, read_findings, read_metrics, read_monitor
+from netwright.report.outline import Outline, Row, outline, rows
+from netwright.spec.findings import Finding, InputError, Place, listening, warn
+from netwright.spec.graph import Graph
+
+ALIKE = 10
+"""The most findings of one code that are spelled out."""
+_PICTURE_BYTES, _PICTURE_SIDE = 300_000, 1200
+# Control codes, the marks that reorder text, and the surrogates of file names that are not UTF-8.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Net(NamedTuple):
+    name: str
+    file: str | None
+    parameters: int
+    multiply_adds: int
+    rows: list[Row]
+
+
+class Picture(NamedTuple):
+    address: str
+    width: int
+    height: int
 
 
 def render(folder: RunFolder) -> str:
-    page = "<!doctype html><ul>{% for said in findings %}<li>{{ said.finding }}{% endfor %}</ul>"
-    return Environment(autoescape=True).from_string(page).render(findings=read_findings(folder))
+    """A file that cannot be read is left out, with a warning that is on the page as well."""
+    troubles: list[Finding] = []
+    with listening(troubles.append):
+        net, picture = _net(folder), _picture(folder.samples)
+        order = {row.name: index for index, row in enumerate(net.rows)} if net else {}
+        series, maps = gather(read_metrics(folder)), heat_maps(read_monitor(folder), order)
+        said = list(dict.fromkeys(read_findings(folder)))
+    for trouble in troubles:
+        warn(trouble.code, trouble.message, Place(trouble.file, trouble.line), layer=trouble.layer)
+        said.append(Said(None, trouble))
+
+    steps = [
+        *(int(each.steps[-1]) for each in series),
+        *(each.steps[1] for each in maps),
+        *(each.step or 0 for each in said),
+    ]
+    groups, last_step = _grouped(said), max(steps, default=0)
+    style = files(__package__).joinpath("page.css").read_text("utf-8")
+    page = _template().render(
+        run=folder.path.resolve().name,
+        last_step=last_step,
+        said=said,
+        groups=groups,
+        series=series,
+        charts=charts(series, last_step),
+        maps=maps,
+        net=net,
+        order=order,
+        faulty={each.finding.layer: each.finding.severity for g in groups[::-1] for each in g},
+        picture=picture,
+        style=style,
+        style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
+    )
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], page)
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["commas"] = "{:,}".format
+    environment.globals.update(ALIKE=ALIKE, SEVERITIES=SEVERITIES, SHADES=SHADES)
+    return environment.get_template("page.html")
+
+
+def _grouped(said: Iterable[Said]) -> list[list[Said]]:
+    """By severity and code, the errors first."""
+    groups = defaultdict(list)
+    for each in said:
+        groups[SEVERITIES.index(each.finding.severity), each.finding.code].append(each)
+    return [groups[key] for key in sorted(groups, key=lambda key: key[0])]
+
+
+def _net(folder: RunFolder) -> Net | None:
+    """A folder without net.json has its net worked out from its job."""
+    try:
+        if exists(folder.net):
+            return _stored_net(folder.net)
+        with listening(lambda _: None):
+            return _as_net(outline(Graph(dialects.read_job(folder.job), "train")))
+    except InputError as error:
+        cause = error.findings[0]
+        message = f"{cause.message}, so the report does not show the net"
+        warn(cause.code, message, Place(cause.file, cause.line), layer=cause.layer)
+        return None
+
+
+def _stored_net(path: Path) -> Net:
+    try:
+        return _as_net(json.loads(read_text(path)))
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise damaged(path, "a net", "it is cut short, or lacks a field") from None
+
+
+def _as_net(net: Outline) -> Net:
+    counts = int(net["parameters"]), int(net["multiply_adds"])
+    return Net(net["name"], net["file"], *counts, rows(net))
+
+
+def _picture(path: Path) -> Picture | None:
+    """A large one is scaled down and packed as JPEG."""
+    if not exists(path):
+        return None
+    data, kind = read_bytes(path), "png"
+    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR) if data else None
+    if pixels is None:
+        warn("damaged-file", "it cannot be read as a picture, and is left out", Place(path))
+        return None
+    if len(data) > _PICTURE_BYTES:
+        scale = min(_PICTURE_SIDE / max(pixels.shape), 1)
+        size = [max(round(side * scale), 1) for side in pixels.shape[1::-1]]
+        pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
+        data = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, 85])[1].tobytes()
+        kind = "jpeg"
+    address = f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+    return Picture(address, pixels.shape[1], pixels.shape[0])

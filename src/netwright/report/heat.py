@@ -1,0 +1,134 @@
+"""The monitor's values as heat maps: a row for each tensor, a column for each step."""
+
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from netwright.report.curves import Tick, number
+from netwright.report.logs import Reading
+
+ROWS, COLUMNS = 48, 40
+"""Beyond these, neighbours share a cell."""
+SHADES = 16
+"""As many as page.css has."""
+_TITLES = {
+    "output": "Outputs",
+    "output_gradient": "Gradients of the outputs",
+    "weight": "Weights",
+    "gradient": "Gradients of the weights",
+    "update": "Updates",
+}
+_MEASURES = {
+    "mean_abs": "mean magnitude",
+    "ratio": "ratio to the weights",
+    "value": "own statistic",
+}
+
+
+class Cell(NamedTuple):
+    shade: str
+    """A class of page.css."""
+    text: str
+
+
+class Band(NamedTuple):
+    label: str
+    cells: list[Cell | None]
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    title: str
+    measure: str
+    bands: list[Band]
+    steps: tuple[int, int]
+    legend: list[Tick]
+    shades: set[str]
+    is_pooled: bool
+
+
+class _Values:
+    """Those of one map, held compactly: a log may have millions."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[tuple[str, str], int] = {}
+        self.rows, self.steps, self.values = array("q"), array("q"), array("d")
+
+    def add(self, reading: Reading, value: float) -> None:
+        self.rows.append(self.tensors.setdefault((reading.layer, reading.name), len(self.tensors)))
+        self.steps.append(reading.step)
+        self.values.append(value)
+
+
+def heat_maps(readings: Iterable[Reading], order: Mapping[str, int]) -> list[HeatMap]:
+    """`order` has each layer's place in the net."""
+    gathered: dict[tuple[str, str], _Values] = defaultdict(_Values)
+    for reading in readings:
+        for measure in ("ratio" if reading.kind == "update" else "mean_abs", "value"):
+            if (value := reading.number(measure)) is not None:
+                gathered[reading.kind, measure].add(reading, value)
+    rank = {kind: index for index, kind in enumerate(_TITLES)}
+    keys = sorted(gathered, key=lambda key: (key[1] == "value", rank.get(key[0], len(rank))))
+    return [_heat_map(*key, gathered[key], order) for key in keys]
+
+
+def _heat_map(kind: str, measure: str, given: _Values, order: Mapping[str, int]) -> HeatMap:
+    tensors = sorted(given.tensors, key=lambda tensor: order.get(tensor[0], len(order)))
+    labels = [name if name.startswith(layer) else f"{layer}: {name}" for layer, name in tensors]
+    rows = np.argsort([given.tensors[tensor] for tensor in tensors])[np.asarray(given.rows)]
+    steps, columns = np.unique(given.steps, return_inverse=True)
+    height, width = min(len(tensors), ROWS), min(len(steps), COLUMNS)
+    cells = rows * height // len(tensors) * width + columns * width // len(steps)
+
+    # NaN sorts last, so each cell shows what is not finite, or else the largest.
+    sizes = np.abs(given.values)
+    ranked = np.lexsort((sizes, cells))
+    shown = ranked[np.diff(cells[ranked], append=-1) != 0]
+    low, high = _decades(sizes[shown].tolist())
+
+    firsts = [math.ceil(band * len(tensors) / height) for band in range(height + 1)]
+    bands = [Band(_label(labels[a:b]), [None] * width) for a, b in pairwise(firsts)]
+    for index in shown.tolist():
+        (band, column), value = divmod(int(cells[index]), width), given.values[index]
+        text = f"{labels[rows[index]]}, step {given.steps[index]:,}: {number(value, 3)}"
+        bands[band].cells[column] = Cell(_shade(abs(value), low, high), text)
+    return HeatMap(
+        _TITLES.get(kind, kind),
+        _MEASURES[measure],
+        bands,
+        (int(steps[0]), int(steps[-1])),
+        _legend(low, high),
+        {cell.shade for band in bands for cell in band.cells if cell},
+        is_pooled=(height, width) != (len(tensors), len(steps)),
+    )
+
+
+def _label(labels: list[str]) -> str:
+    return labels[0] + (f" +{len(labels) - 1}" if labels[1:] else "")
+
+
+def _decades(sizes: list[float]) -> tuple[int, int]:
+    """The powers of ten between which they lie."""
+    powers = [math.log10(size) for size in sizes if size > 0] or [0]
+    low = math.floor(min(powers))
+    return low, max(math.ceil(max(powers)), low + 1)
+
+
+def _shade(size: float, low: int, high: int) -> str:
+    if not size > 0:
+        return "zero" if size == 0 else "nan"
+    return f"s{min(int(SHADES * (math.log10(size) - low) / (high - low)), SHADES - 1)}"
+
+
+def _legend(low: int, high: int) -> list[Tick]:
+    powers = range(low, high + 1, math.ceil((high - low) / 4))
+    return [
+        Tick(round(100 * (power - low) / (high - low), 1), number(float(f"1e{power}")))
+        for power in powers
+    ]
