@@ -8,11 +8,9 @@ from netwright.cli.output import Output
 from netwright.formats.files import exists, require
 from netwright.formats.native.folder import RunFolder
 from netwright.report.events import Events
-from netwright.report.logs import read_metrics, read_monitor
+from netwright.report.logs import read_metrics, read_monitor, tensor_label
 from netwright.run.reporting import write_report
 from netwright.spec.findings import Place, refusal
-
-_SUFFIX = ".report"
 
 
 def report(output: Output, run: Path, out: Path | None, tensorboard: bool) -> None:
@@ -37,11 +35,12 @@ def _run_folder(path: Path) -> RunFolder:
 
 
 def _write_events(folder: RunFolder) -> Path:
-    """They take the place of those that this command wrote before."""
-    path = folder.path / "tensorboard"
-    with closing(Events(path, _SUFFIX)) as events:
+    """In place of those that this command wrote before, and apart from the run's own."""
+    path = folder.path / "tensorboard" / "report"
+    with closing(Events(path, "report")) as events:
         for scores in read_metrics(folder):
             events.add(*scores)
         for reading in read_monitor(folder):
-            events.add(reading.step, f"{reading.kind}/{reading.name}", reading.numbers())
+            prefix = f"{reading.kind}/{tensor_label(reading.layer, reading.name)}"
+            events.add(reading.step, prefix, reading.numbers())
     return path

@@ -15,7 +15,7 @@ SPANS = 400
 """A thinned curve has the lowest and the highest point of each of this many spans."""
 _MOST_DOTS = 40
 _SHARES = {"accuracy": "accuracy", "top5": "top-5", "map": "mAP"}
-_TITLES = {"loss": "Loss", "lr": "Learning rate"}
+_TITLES = {"loss": "Loss", "lr": "Learning rate", "loss_scale": "Loss scale"}
 
 
 class Series(NamedTuple):
@@ -125,7 +125,7 @@ def _chart(name: str, group: list[Series], across: Axis) -> Chart:
         title = "mAP" if all(each.name == "map" for each in group) else "Accuracy"
         up = _linear_axis(values, "%")
     else:
-        title = _TITLES.get(name, name.replace("_", " ").capitalize())
+        title = _TITLES.get(name, name)
         is_wide = len(values) and values.min() > 0 and values.max() > 50 * values.min()
         # A schedule that decays to nothing is known by its shape on a linear axis.
         up = _log_axis(values) if is_wide and name != "lr" else _linear_axis(values)

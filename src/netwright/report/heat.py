@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from netwright.report.curves import Tick, number
-from netwright.report.logs import Reading
+from netwright.report.logs import Reading, tensor_label
 
-ROWS, COLUMNS = 48, 40
+ROWS, COLUMNS = 64, 40
 """Beyond these, neighbours share a cell."""
 SHADES = 16
 """As many as page.css has."""
@@ -80,7 +80,7 @@ def heat_maps(readings: Iterable[Reading], order: Mapping[str, int]) -> list[Hea
 
 def _heat_map(kind: str, measure: str, given: _Values, order: Mapping[str, int]) -> HeatMap:
     tensors = sorted(given.tensors, key=lambda tensor: order.get(tensor[0], len(order)))
-    labels = [name if name.startswith(layer) else f"{layer}: {name}" for layer, name in tensors]
+    labels = [tensor_label(*tensor) for tensor in tensors]
     rows = np.argsort([given.tensors[tensor] for tensor in tensors])[np.asarray(given.rows)]
     steps, columns = np.unique(given.steps, return_inverse=True)
     height, width = min(len(tensors), ROWS), min(len(steps), COLUMNS)
@@ -126,9 +126,10 @@ def _shade(size: float, low: int, high: int) -> str:
     return f"s{min(int(SHADES * (math.log10(size) - low) / (high - low)), SHADES - 1)}"
 
 
+def _power(power: int) -> str:
+    return number(10**power) if abs(power) < 3 else f"1e{power}"
+
+
 def _legend(low: int, high: int) -> list[Tick]:
     powers = range(low, high + 1, math.ceil((high - low) / 4))
-    return [
-        Tick(round(100 * (power - low) / (high - low), 1), number(float(f"1e{power}")))
-        for power in powers
-    ]
+    return [Tick(round(100 * (power - low) / (high - low), 1), _power(power)) for power in powers]

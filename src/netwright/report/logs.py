@@ -66,6 +66,11 @@ def read_findings(folder: RunFolder) -> Iterator[Said]:
     return _read(folder.findings, _said)
 
 
+def tensor_label(layer: str, name: str) -> str:
+    """Layers that work in place give one name to several tensors."""
+    return name if name == layer or name.startswith(f"{layer}.") else f"{layer}: {name}"
+
+
 def _read(path: Path, convert: Callable[[Any], T]) -> Iterator[T]:
     """A last line without its end is being written, or was torn by a kill: that is no damage."""
     if not exists(path):
@@ -113,5 +118,6 @@ def _said(entry: Any) -> Said:
     if entry["severity"] not in SEVERITIES:
         raise ValueError(entry["severity"])
     found = Finding(**{field.name: entry.get(field.name) for field in fields(Finding)})
-    hash(found)  # no field is a list or an object
+    if not all(isinstance(value, str | int | None) for value in vars(found).values()):
+        raise TypeError(found)
     return Said(None if entry.get("step") is None else _step(entry), found)
