@@ -6,14 +6,16 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from netwright.cli.opening import model_of, require_apart
 from netwright.cli.options import Common, Pictures, picture_size
 from netwright.cli.output import Output
-from netwright.data.picture_stores import Entry
+from netwright.data.box_survey import box_sizes, has_label_files, survey_boxes
 from netwright.data.survey import Survey, survey
 from netwright.formats.files import exists, write_text
 from netwright.run import saving
+from netwright.run.box_transfer import with_new_heads
 from netwright.run.model import Model
 from netwright.run.pictures import steps_for
 from netwright.run.transfer import with_new_head
@@ -21,9 +23,13 @@ from netwright.run.weights import Start
 from netwright.spec.document import as_document, validate
 from netwright.spec.findings import Place, refusal
 from netwright.spec.job import FORMAT_VERSION, Job
-from netwright.spec.types import Arrays, shape_text
+from netwright.spec.types import Arrays, Shape, shape_text
+from netwright.tasks.boxes import boxes_value
 
 _PICTURES_TO_SEE = 50_000
+_DETECTOR_BATCH = 16
+_VALUES_AT_ONCE = 1 << 29
+"""What the layers' outputs may hold in one pass, 2 GiB. A larger batch is taken in parts."""
 _JOB = """\
 netwright: {version}
 classes: {classes}
@@ -65,6 +71,18 @@ solver:
 """
 
 
+class _Draft(NamedTuple):
+    """A job that is ready to be written."""
+
+    job: str | tuple[Job, Arrays]
+    """Its text, or itself with the weights to start from."""
+    classes: list[str]
+    shape: Shape
+    train: list[str]
+    """The lines of the list."""
+    val: list[str]
+
+
 def init(
     output: Output,
     folder: Path,
@@ -88,44 +106,96 @@ def init(
         fix = "choose another name with --out, or replace it with --overwrite"
         raise refusal("file-exists", "it exists already", Place(taken), fix=fix)
 
-    found = survey(folder, picture_size(pictures.size) if pictures.size else None)
-    lists = {
-        path: _list_text(part, found.classes, folder.absolute())
-        for path, part in ((train, found.train), (val, found.val))
-    }
+    source = None
     if model:
         require_apart([job, start], [model, *(weights or ())])
         source = Start.of(model_of(model, common, weights, pictures=pictures))
-        tuned, arrays = _fine_tuning(source, found, folder, train, val)
-        saving.save(Model(tuned.but(name=job.stem), "train"), arrays, job, weights_file=start)
-        found = replace(found, shape=tuned.data.train[0].record_shape)
+    if source and boxes_value(source.model.graph("test")):
+        draft = _detector(source, folder, train, val, pictures.names)
     else:
-        write_text(
-            job,
-            _job_text(found, train, val, os.path.relpath(folder.resolve(), job.resolve().parent)),
-        )
-    for path, text in lists.items():
-        write_text(path, text)
+        draft = _classifier(source, folder, train, val, pictures.size)
+    if isinstance(draft.job, str):
+        write_text(job, draft.job)
+    else:
+        tuned, arrays = draft.job
+        saving.save(Model(tuned.but(name=job.stem), "train"), arrays, job, weights_file=start)
+    for path, lines in ((train, draft.train), (val, draft.val)):
+        write_text(path, "".join(f"{line}\n" for line in lines))
 
-    counts = {"train": len(found.train), "val": len(found.val)}
-    output.results.update(job=job, classes=found.classes, shape=found.shape, **counts)
+    counts = {"train": len(draft.train), "val": len(draft.val)}
+    output.results.update(job=job, classes=draft.classes, shape=draft.shape, **counts)
     output.say(
-        f"Wrote {job}: {len(found.classes)} classes of {shape_text(found.shape)}, "
+        f"Wrote {job}: {len(draft.classes)} classes of {shape_text(draft.shape)}, "
         f"with {counts['train']:,} pictures to train on and {counts['val']:,} to validate"
     )
     output.suggest((["data", "show", job], "see what the net will"), (["train", job], "train it"))
 
 
-def _list_text(entries: list[Entry], classes: list[str], root: Path) -> str:
-    labels = {name: label for label, name in enumerate(classes)}
-    for entry in entries:
-        if not entry.path.isprintable():
-            message = "a list cannot hold a name with control characters"
-            raise refusal("bad-record", message, Place(entry.path), fix="rename it")
-    return "".join(
-        f"./{Path(entry.path).relative_to(root).as_posix()} {labels[entry.label]}\n"
-        for entry in entries
+def _classifier(
+    source: Start | None, folder: Path, train: Path, val: Path, size: str | None
+) -> _Draft:
+    if folder.is_dir() and has_label_files(folder):
+        fix = "start from a YOLO model: --from yolov4-tiny.cfg --weights yolov4-tiny.conv.29"
+        message = "its pictures have label files with boxes, which only a detector can learn"
+        raise refusal("no-boxes", message, Place(folder), fix=fix)
+    found = survey(folder, picture_size(size) if size else None)
+    labels = {name: label for label, name in enumerate(found.classes)}
+    lists = (
+        [f"{_listed(Path(entry.path), folder)} {labels[entry.label]}" for entry in part]
+        for part in (found.train, found.val)
     )
+    if source:
+        job, arrays = _fine_tuning(source, found, folder, train, val)
+        return _Draft((job, arrays), found.classes, job.data.train[0].record_shape, *lists)
+    root = os.path.relpath(folder.resolve(), train.resolve().parent)
+    return _Draft(_job_text(found, train, val, root), found.classes, found.shape, *lists)
+
+
+def _detector(source: Start, folder: Path, train: Path, val: Path, names: Path | None) -> _Draft:
+    """The model with new heads, and its own way of preparing and augmenting pictures."""
+    old, graph = source.model.job, source.model.graph("train")
+    found = survey_boxes(folder, names, old.path_map)
+    steps = steps_for(graph, picture := next(v for v in graph.sources if len(v.shape) == 4))
+    layers, arrays = with_new_heads(source, len(found.classes), box_sizes(found.train, steps))
+
+    own = graph.sources[picture]
+    labels = next(value.name for value in graph.sources if value is not picture)
+    values = sum(math.prod(value.shape[1:]) for value in graph.makers)
+    batch = next((n for n in (_DETECTOR_BATCH, 8, 4) if n * values <= _VALUES_AT_ONCE), 2)
+    feed = steps.document() | {"name": picture.name, "label_name": labels, "batch": batch}
+    # A mosaic has the boxes of four pictures.
+    feed |= {"root": folder.absolute(), "boxes": 4 * found.most_boxes}
+    augment = own.augment.document() if own and own.augment else {"flip": True, "jitter": 0.2}
+    per_epoch = len(found.train) / _DETECTOR_BATCH
+    length = int(round(max(min(100 * per_epoch, 2000), 20 * per_epoch, 600), -2))
+    document = {
+        "classes": found.classes,
+        "data": {
+            "train": feed | {"source": train.absolute(), "augment": augment},
+            "val": feed | {"source": val.absolute()},
+        },
+        "layers": [layer.document() for layer in layers],
+        "solver": {
+            **{"optimizer": "adamw", "lr": 0.001 if source.loaded else 0.003, "weight_decay": 0.05},
+            **{"steps": length, "accumulate": _DETECTOR_BATCH // batch, "schedule": "cosine"},
+            **{"warmup": 100, "validation": length // 10},
+        },
+    }
+    job = validate(Job, as_document(document, Place("--from")))
+    lists = (
+        [_listed(store.file(index), folder) for index in range(len(store))]
+        for store in (found.train, found.val)
+    )
+    return _Draft((job, arrays), found.classes, steps.record_shape, *lists)
+
+
+def _listed(picture: Path, folder: Path) -> str:
+    if not str(picture).isprintable():
+        message = "a list cannot hold a name with control characters"
+        raise refusal("bad-record", message, Place(picture), fix="rename it")
+    is_within = picture.is_relative_to(root := folder.absolute())
+    path = picture.relative_to(root) if is_within else os.path.relpath(picture, root.resolve())
+    return f"./{Path(path).as_posix()}"
 
 
 def _job_text(found: Survey, train: Path, val: Path, root: str) -> str:

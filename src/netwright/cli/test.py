@@ -9,26 +9,70 @@ from netwright.cli.output import Output
 from netwright.cli.progress import Display, scores_text
 from netwright.run.evaluation import Evaluator, test_phase
 from netwright.run.memory import require_room_for_outputs
-from netwright.run.model import Source
+from netwright.run.model import Model, Source
 from netwright.run.net import start_engine
 from netwright.run.observer import Measurement
 from netwright.run.sinks import Sinks
 from netwright.run.weights import Start
+from netwright.spec.job import Job
+from netwright.tasks.precision import Counts, Precision
 
 
 def test(output: Output, job: Source, weights: Sequence[Path] | None, common: Common) -> None:
-    scores = measured(output, job, weights, common).scores
-    output.results.update(scores)
-    output.say(scores_text(scores) or "Done; the net has nothing to score")
+    model = model_of(job, common, weights)
+    result = measurement_of(output, model, common)
+    record(output, result, model.job)
+    if result.precision:
+        _print_precision(output, result.precision, model.job)
+    else:
+        output.say(scores_text(result.scores) or "Done; the net has nothing to score")
 
 
 def measured(
     output: Output, job: Source, weights: Sequence[Path] | None, common: Common
 ) -> Measurement:
-    model = model_of(job, common, weights)
+    return measurement_of(output, model_of(job, common, weights), common)
+
+
+def measurement_of(output: Output, model: Model, common: Common) -> Measurement:
     graph, start = model.graph(test_phase(model.job)), Start.of(model)
     start.require(start.fresh(graph.nodes))
     require_room_for_outputs(graph.nodes)
     engine = start_engine(start, common.engine, common.device)
     with Display(output) as display:
         return Evaluator(graph, engine, Sinks(enabled=True)).measure(display)
+
+
+def record(output: Output, result: Measurement, job: Job) -> None:
+    """For `--json`."""
+    output.results.update(result.scores)
+    if precision := result.precision:
+        classes = [
+            {"label": label, "name": class_name(job, label), "ap": ap} | counts.figures()
+            for label, ap, counts in precision.classes
+        ]
+        output.results.update(precision.counts.figures(), classes=classes)
+        output.results.update({"coco": precision.coco} if precision.coco else {})
+
+
+def class_name(job: Job, label: int) -> str:
+    return job.classes[label] if label < len(job.classes) else str(label)
+
+
+def _print_precision(output: Output, precision: Precision, job: Job) -> None:
+    def row(label: str, name: str, ap: float, counts: Counts) -> list[str]:
+        figures = counts.figures()
+        shares = (f"{figures[key]:.2%}" for key in ("precision", "recall", "f1", "average_iou"))
+        return [label, name, f"{ap:.2%}", *(f"{count:,}" for count in counts[:3]), *shares]
+
+    rows = [row(str(c.label), class_name(job, c.label), c.ap, c.counts) for c in precision.classes]
+    output.table(
+        [">label", "class", ">AP", ">TP", ">FP", ">FN", ">precision", ">recall", ">F1", ">IoU"],
+        [*rows, row("", "all", precision.map, precision.counts)],
+    )
+    rules = job.solver.map
+    output.say(f"From TP on, the figures count boxes that score above {rules.threshold:g}.", "dim")
+    points = f", from {rules.points} recalls" if rules.points else ""
+    output.say(f"\nmAP {precision.map:.2%} at an IoU above {rules.overlap:g}{points}", "bold")
+    if coco := {name: x for name, x in precision.coco.items() if x is not None}:
+        output.say("COCO: " + "  ".join(f"{name} {x:.2%}" for name, x in coco.items()))

@@ -15,6 +15,7 @@ from netwright.spec.findings import Place, refusal, warn
 from netwright.spec.types import Shape
 
 VALIDATION_SHARE = 0.15
+VALIDATION_NAMES = ("val", "valid", "validation", "test")
 LARGEST_SIDE = 96
 """Unless a size is asked for: a fresh net on two cores has no use for more."""
 _SAMPLE = 400
@@ -62,7 +63,7 @@ def _given_split(folder: Path) -> tuple[list[Entry], list[Entry]] | None:
     if not any(path.is_dir() for path in folder.glob("train/*")):
         return None
     train = folder_entries(folder / "train")
-    for name in ("val", "valid", "validation", "test"):
+    for name in VALIDATION_NAMES:
         if (folder / name).is_dir():
             return train, folder_entries(folder / name)
     return _split(train, folder)

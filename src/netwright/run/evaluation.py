@@ -9,6 +9,7 @@ from torch import Tensor
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import total_loss
+from netwright.run.box_scoring import BoxJudge, is_judged_by_boxes
 from netwright.run.feeding import Fed, Feeder
 from netwright.run.observer import Measurement, Observer, named_numbers
 from netwright.run.sinks import Sinks
@@ -18,6 +19,7 @@ from netwright.spec.job import Job
 from netwright.spec.layers.scoring import Accuracy, ClassScore
 from netwright.spec.types import Phase
 from netwright.tasks import classes
+from netwright.tasks.precision import Scene
 
 Scores = dict[str, float]
 
@@ -37,11 +39,15 @@ def test_phase(job: Job) -> Phase:
 
 
 class Evaluator:
-    """Gives `loss`, top-1 `accuracy`, and each other single number that the net puts out."""
+    """Gives `loss`, top-1 `accuracy`, and each other single number that the net puts out.
+
+    For a detector whose data has boxes it gives `map`, and COCO's main figures if asked.
+    """
 
     def __init__(self, graph: Graph, engine: Engine, sinks: Sinks) -> None:
         self._graph, self._engine, self._sinks = graph, engine, sinks
         self._feeder = Feeder(graph, engine)
+        self._judge = BoxJudge(graph, self._feeder) if is_judged_by_boxes(graph) else None
         self._main = main = classes.main_score(graph)
         self._named = {
             value.name: value
@@ -57,6 +63,8 @@ class Evaluator:
                 self._others[value.name] = value
         judged = main.inputs[:2] if main else ()
         self._asked = [*graph.losses, *judged, *self._named.values(), *sinks.values(graph)]
+        if self._judge:
+            self._named, self._asked = {}, [*self._judge.asked, *sinks.values(graph)]
         if not self._asked:
             message = f"the {graph.phase} net has no loss or accuracy to measure"
             raise refusal("no-loss", message, graph.job.at("layers"))
@@ -66,27 +74,38 @@ class Evaluator:
 
     def open(self) -> None:
         self._feeder.open(self._sources)
+        if self._judge:
+            self._judge.open()
 
     def measure(self, observer: Observer, turn: int = 0, *, writing: bool = True) -> Measurement:
         """`turn` counts the earlier times, after whose records this one goes on."""
+        self.open()
         spans = self._spans(turn, writing and bool(self._sinks.values(self._graph)))
-        sums = Measurement(defaultdict(float), defaultdict(float))
+        sums: list[Scores] = [defaultdict(float), defaultdict(float)]
+        scenes: list[Scene] = []
         total, done, records = 0, 0, sum(len(span) for span, _ in spans)
         for span, repeats in spans:
-            for fed, size in self._batches(span):
+            for fed, position, size in self._batches(span):
                 during = Pass(seed=self._graph.job.solver.seed, first_sample=done)
                 with torch.no_grad(), self._engine.running():
                     outputs = self._engine.forward(self._graph, fed, self._asked, during)
                 values = dict(zip(self._asked, outputs, strict=True))
-                outputs_by_name = named_numbers(self._named.values(), values)
-                for own, numbers in zip(sums, (self._scores(values), outputs_by_name), strict=True):
-                    for name, number in numbers.items():
-                        own[name] += number * size * repeats
+                if self._judge:
+                    scenes += self._judge.scenes(values, position, size)
+                else:
+                    both = self._scores(values), named_numbers(self._named.values(), values)
+                    for own, numbers in zip(sums, both, strict=True):
+                        for name, number in numbers.items():
+                            own[name] += number * size * repeats
                 if writing:
                     self._sinks.add(self._graph, values)
                 total, done = total + size * repeats, done + size
                 observer.measuring(self._graph.phase, done, records)
-        return Measurement(*({name: x / total for name, x in own.items()} for own in sums))
+        if self._judge:
+            precision = self._judge.precision(scenes)
+            return Measurement(precision.scores(), {}, done, precision)
+        scores, named = ({name: x / total for name, x in own.items()} for own in sums)
+        return Measurement(scores, named, done)
 
     def _spans(self, turn: int, in_full: bool) -> list[tuple[range, int]]:
         """Stretches of the stream, each with the number of times that it counts."""
@@ -103,14 +122,15 @@ class Evaluator:
         middle = start + rest
         return [(range(start, middle), rounds + 1), (range(middle, start + records), rounds)]
 
-    def _batches(self, span: range) -> Iterator[tuple[Fed, int]]:
+    def _batches(self, span: range) -> Iterator[tuple[Fed, int, int]]:
+        """Each with its position, and the number of its samples that count."""
         batch = self._feeder.batch
         for position in span[::batch]:
             size = min(batch, span.stop - position)
             fed = self._feeder.take(self._sources, position, span.stop)
             if size < batch and not self._takes(fed):
                 fed = self._feeder.take(self._sources, position, position + batch)
-            yield fed, size
+            yield fed, position, size
 
     def _takes(self, fed: Fed) -> bool:
         """A net that slices its batch may need it whole."""

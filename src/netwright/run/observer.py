@@ -7,6 +7,7 @@ from torch import Tensor
 
 from netwright.spec.graph import Value
 from netwright.spec.types import Phase
+from netwright.tasks.precision import Precision
 
 
 class Measurement(NamedTuple):
@@ -14,6 +15,9 @@ class Measurement(NamedTuple):
     """`loss`, `accuracy` and the like."""
     outputs: dict[str, float]
     """The net's own single-number outputs, by their names."""
+    records: int = 0
+    precision: Precision | None = None
+    """A detector's figures in full."""
 
 
 class Observer:

@@ -70,6 +70,11 @@ class Precision(NamedTuple):
     def counts(self) -> Counts:
         return Counts(*map(sum, zip(*(each.counts for each in self.classes), strict=True)))
 
+    def scores(self) -> dict[str, float]:
+        """The few figures by which a run is followed."""
+        coco = {f"coco_{name}": self.coco.get(name) for name in _COCO_FIGURES[:3]}
+        return {"map": self.map} | {name: x for name, x in coco.items() if x is not None}
+
 
 def judge(scenes: Sequence[Scene], labels: Sequence[int], rules: MeanPrecision) -> Precision:
     """Each of `labels` has a part in the mean, and one without a true box counts as 0."""

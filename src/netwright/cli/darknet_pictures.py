@@ -1,0 +1,153 @@
+"""`darknet detector test` and `darknet classifier predict`."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from netwright.cli.darknet import line, trained, with_flags
+from netwright.cli.darknet_commands import ClassifierFlags, DetectorFlags, Flags
+from netwright.cli.opening import require_apart
+from netwright.cli.options import Common
+from netwright.cli.output import Output
+from netwright.data.pictures import decode
+from netwright.formats.darknet import data_file
+from netwright.formats.darknet.labels import label_paths
+from netwright.formats.files import exists, write_text
+from netwright.report.drawing import write_boxes
+from netwright.run.net import Net, start_engine
+from netwright.run.weights import Start
+from netwright.spec.findings import Faults, Place, note
+from netwright.spec.types import Array
+from netwright.tasks.boxes import Box
+
+DRAWN = Path("predictions.jpg")
+_HIDDEN = "dont_show"
+"""Darknet leaves out the classes whose names start so."""
+
+
+def detect(
+    output: Output,
+    data: Path,
+    cfg: Path,
+    weights: Path,
+    picture: str | None,
+    flags: DetectorFlags,
+    common: Common,
+) -> None:
+    if flags.letter_box:
+        common = replace(common, changes=["data.test.resize=letterbox", *(common.changes or ())])
+    net, frames, faults = _net(data, cfg, weights, flags, common), [], Faults()
+    output.results.update(pictures=[], results=[])
+    for name in _names(picture):
+        with faults.gathering():
+            require_apart([DRAWN, *filter(None, [flags.out])], [Path(name), data, cfg, weights])
+            pixels = decode(Path(name))
+            with _timed(name):
+                (found,) = net.detect([pixels], flags.thresh)
+            boxes = [box for box in found if not box["name"].startswith(_HIDDEN)]
+            _print_boxes(boxes, flags.ext_output)
+            marks = ((b["label"], f"{b['name']} {b['score']:.0%}", b["box"]) for b in boxes)
+            write_boxes(DRAWN, pixels, marks)
+            objects = [_object(box, pixels) for box in boxes]
+            frames.append({"frame_id": len(frames) + 1, "filename": name, "objects": objects})
+            output.results["pictures"].append(name)
+            output.results["results"].append(boxes)
+            if flags.save_labels:
+                _save_labels(Path(name), found, pixels)
+    if flags.out and (frames or not faults.found):
+        write_text(flags.out, json.dumps(frames, indent=1) + "\n")
+    faults.raise_any()
+
+
+def classify(
+    output: Output,
+    data: Path,
+    cfg: Path,
+    weights: Path,
+    picture: str | None,
+    flags: ClassifierFlags,
+    common: Common,
+) -> None:
+    net, faults = _net(data, cfg, weights, flags, common), Faults()
+    top = flags.top or data_file.read(data, common.path_map).top or 1
+    output.results.update(pictures=[], results=[])
+    for name in _names(picture):
+        with faults.gathering():
+            pixels = decode(Path(name))
+            with _timed(name):
+                (answers,) = net.classify([pixels], top)
+            for answer in answers:
+                line(f"{answer['name']}: {answer['score']:f}")
+            output.results["pictures"].append(name)
+            output.results["results"].append(answers)
+    faults.raise_any()
+
+
+def _net(data: Path, cfg: Path, weights: Path, flags: Flags, common: Common) -> Net:
+    common = with_flags(common, data, flags)
+    start = Start.of(model := trained(cfg, weights, flags, common))
+    start.require(start.fresh(model.graph("test").nodes))
+    return Net(model, start_engine(start, common.engine, common.device), "test")
+
+
+def _names(picture: str | None) -> Iterator[str]:
+    """Each line of standard input is read only when its prompt has been printed."""
+    if picture is not None:
+        yield picture.rstrip("\r")
+        return
+    line("Enter Image Path: ", end="")
+    for text in sys.stdin:
+        if name := text.strip():
+            yield name
+            line("Enter Image Path: ", end="")
+    line("")
+
+
+@contextmanager
+def _timed(name: str) -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    line(f"{name}: Predicted in {1000 * (time.perf_counter() - started):f} milli-seconds.")
+
+
+def _print_boxes(boxes: list[Box], with_places: bool) -> None:
+    """From left to right. The classes of one box stay together, the best first."""
+    for box in sorted(boxes, key=lambda box: box["box"]):
+        left, top, right, bottom = box["box"]
+        sides = {"left_x": left, "top_y": top, "width": right - left, "height": bottom - top}
+        place = "   ".join(f"{name}: {size:4.0f}" for name, size in sides.items())
+        line(f"{box['name']}: {box['score']:.0%}" + (f"\t({place})" if with_places else ""))
+
+
+def _shares(box: Box, pixels: Array) -> dict[str, float]:
+    (height, width), (left, top, right, bottom) = pixels.shape[:2], box["box"]
+    return {
+        "center_x": round((left + right) / 2 / width, 6),
+        "center_y": round((top + bottom) / 2 / height, 6),
+        "width": round((right - left) / width, 6),
+        "height": round((bottom - top) / height, 6),
+    }
+
+
+def _object(box: Box, pixels: Array) -> dict[str, Any]:
+    return {
+        "class_id": box["label"],
+        "name": box["name"],
+        "relative_coordinates": _shares(box, pixels),
+        "confidence": round(box["score"], 6),
+    }
+
+
+def _save_labels(picture: Path, boxes: list[Box], pixels: Array) -> None:
+    """Each box under its best class."""
+    if taken := next(filter(exists, paths := label_paths(picture)), None):
+        note("file-exists", "it is kept, where Darknet would write over it", Place(taken))
+        return
+    best = {tuple(_shares(box, pixels).values()): box["label"] for box in reversed(boxes)}
+    rows = (f"{label} {' '.join(f'{x:.4f}' for x in shares)}\n" for shares, label in best.items())
+    write_text(paths[0], "".join(rows))

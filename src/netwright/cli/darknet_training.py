@@ -1,0 +1,150 @@
+"""`darknet detector train` and `darknet classifier train`."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from netwright.cli.darknet import (
+    line,
+    print_accuracy,
+    print_precision,
+    require_family,
+    top_k,
+    with_flags,
+)
+from netwright.cli.darknet_commands import ClassifierFlags, DetectorFlags
+from netwright.cli.options import Common
+from netwright.cli.output import Output
+from netwright.cli.progress import Display
+from netwright.cli.train import RUNS, run_training
+from netwright.data.sources import open_store
+from netwright.formats.darknet import data_file, weights
+from netwright.formats.darknet.backup import Backup
+from netwright.formats.files import writing
+from netwright.formats.native.folder import next_run
+from netwright.run.learner import Learner
+from netwright.run.model import open_job
+from netwright.run.observer import Measurement
+from netwright.run.training import Training
+from netwright.spec.job import Job
+from netwright.spec.types import Phase
+
+_LEAST_STEPS_BETWEEN_TESTS = 100
+
+
+def train(
+    output: Output,
+    data: Path,
+    cfg: Path,
+    start: Path | None,
+    steps: int | None,
+    flags: DetectorFlags | ClassifierFlags,
+    common: Common,
+) -> None:
+    output.results.update(steps=None, workers=1, loss=None, accuracy=None)
+    common, is_detector = with_flags(common, data, flags), isinstance(flags, DetectorFlags)
+    job = open_job(cfg, "train", common.settings, common.shapes)
+    epochs = flags.epochs if isinstance(flags, DetectorFlags) else 2
+    tests = _tests(job, epochs) if flags.measure else {"every": 0}
+    training = Training(
+        cfg,
+        weights=start,
+        settings={"solver.test": tests, "fine_tune": flags.clear} | common.settings,
+        shapes=common.shapes,
+        engine=common.engine,
+        device=common.device,
+    )
+    learner = training.learner
+    require_family(learner.model.graph("test"), flags)
+    stated = data_file.read(data, common.path_map)
+    backup = Backup.of(stated, cfg, learner.course.length or 0, is_detector=is_detector)
+    log = _Log(output, learner, backup, is_detector=is_detector, keeps_best=flags.measure)
+    run_training(output, training, training.journal(next_run(RUNS, job.name)), log, steps)
+
+
+def _tests(job: Job, epochs: int) -> dict[str, Any]:
+    """The cadence of `-map` and `-topk`. The first test waits for the end of the burn-in."""
+    feed, warmup = job.feeds("train")[0], job.solver.warmup
+    pictures = len(open_store(feed, job.classes, job.path_map))
+    every = max(
+        epochs * pictures // (feed.batch * job.solver.accumulate), _LEAST_STEPS_BETWEEN_TESTS
+    )
+    return {"every": every, "after": max(every, warmup if isinstance(warmup, int) else 0)}
+
+
+class _Log(Display):
+    """Darknet's lines and its backups."""
+
+    def __init__(
+        self,
+        output: Output,
+        learner: Learner,
+        backup: Backup,
+        *,
+        is_detector: bool,
+        keeps_best: bool,
+    ) -> None:
+        super().__init__(output, learner.pictures_per_step)
+        self._learner, self._backup = learner, backup
+        self._is_detector, self._keeps_best = is_detector, keeps_best
+        self._average: float | None = None
+        self._best, self._start = -math.inf, (0, time.monotonic())
+        self._saved: set[tuple[str, int]] = set()
+
+    def started(self, step: int, stop: int) -> None:
+        with writing(self._backup.file("last")):  # so that a wrong folder shows before any work
+            self._start = step, time.monotonic()
+        super().started(step, stop)
+
+    def stepped(self, step: int, loss: float) -> None:
+        now, learner, (first, began) = time.monotonic(), self._learner, self._start
+        self._average = loss if self._average is None else 0.9 * self._average + 0.1 * loss
+        seen, hours = step * self._pictures, (now - began) / (step - first) / 3600
+        if self._is_detector:
+            start = f" {step}: {loss:f}, {self._average:f} avg loss"
+        else:
+            start = (
+                f"{step}, {seen / learner.feeder.records():.3f}: {loss:f}, {self._average:f} avg"
+            )
+        line(
+            f"{start}, {learner.course.rate(step - 1):f} rate, {now - self._last:f} seconds, "
+            f"{seen} images, {(self._stop - step) * hours:f} hours left"
+        )
+        super().stepped(step, loss)
+        for tag in self._backup.due(step):
+            self._save(tag, step)
+
+    def logged(self, step: int, loss: float, rate: float) -> None:
+        """Each step has had its line."""
+
+    def measured(self, step: int, phase: Phase, result: Measurement) -> None:
+        job = self._learner.model.job
+        if precision := result.precision:
+            print_precision(precision, job)
+            line(
+                f"\n mean_average_precision (mAP@{job.solver.map.overlap:.2f}) = {precision.map:f} "
+            )
+            if self._keeps_best and precision.map >= self._best:
+                self._best = precision.map
+                line("New best mAP!")
+                self._save("best", step)
+        elif "accuracy" in result.scores:
+            print_accuracy(result)
+            line(" accuracy top{} = {:f} ".format(*top_k(result)))
+        self.restart_clock()
+
+    def saved(self, step: int) -> None:
+        """A checkpoint follows the last step, and a signal."""
+        self._save("last", step)
+        if step == self._learner.course.length:
+            self._save("final", step)
+        super().saved(step)
+
+    def _save(self, tag: str, step: int) -> None:
+        if (tag, step) not in self._saved:
+            path, learner = self._backup.file(tag), self._learner
+            line(f"Saving weights to {path}")
+            weights.write(path, learner.engine.arrays(), learner.model.layout)
+            self._saved.add((tag, step))
+            self.restart_clock()

@@ -1,0 +1,153 @@
+"""A folder of pictures with boxes, looked over for the sake of a new job: its split and classes."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from netwright.data.box_store import BoxStore, clipped, framed
+from netwright.data.picture_stores import Entry, bare_entries
+from netwright.data.pictures import frame
+from netwright.data.survey import VALIDATION_NAMES, VALIDATION_SHARE
+from netwright.formats.darknet.labels import label_paths
+from netwright.formats.files import exists, read_lines, require
+from netwright.formats.paths import Finder
+from netwright.spec.feed import Feed, Preprocess
+from netwright.spec.findings import Place, note, refusal, warn
+from netwright.spec.types import Array
+
+_NAME_FILES = ("classes.txt", "*.names", "_darknet.labels")
+_SAMPLE = 2000
+_ANY_NUMBER = 1 << 24
+_MOST_UNNAMED = 10_000
+
+
+@dataclass(frozen=True)
+class BoxSurvey:
+    classes: list[str]
+    train: BoxStore
+    val: BoxStore
+
+    @property
+    def most_boxes(self) -> int:
+        files = [*self.train.label_files.values(), *self.val.label_files.values()]
+        return max(len(file.boxes) for file in files)
+
+
+def has_label_files(folder: Path) -> bool:
+    """Whether most of its pictures do. A text file beside the odd one may be anything."""
+    labelled = [_is_labelled(Path(entry.path)) for entry in bare_entries(folder)]
+    return 2 * sum(labelled) > len(labelled)
+
+
+def survey_boxes(folder: Path, names: Path | None, path_map: Mapping[str, str]) -> BoxSurvey:
+    if not require(folder).is_dir():
+        message = "it should be a folder of pictures with their label files"
+        raise refusal("bad-value", message, Place(folder))
+    train, val = (_labelled(part, folder) for part in _given_split(folder, path_map))
+    if not train:
+        fix = "give 1.jpg a 1.txt with a line `class x y width height` for each box"
+        raise refusal("missing-labels", "no picture has a label file", Place(folder), fix=fix)
+    if not val:
+        if len(train) == 1:
+            raise refusal("empty-data", "it has only one labelled picture", Place(folder))
+        count = max(round(VALIDATION_SHARE * len(train)), 1)
+        held_out = set(random.Random(0).sample(train, count))
+        train, val = [f for f in train if f not in held_out], [f for f in train if f in held_out]
+    stores = [open_boxes(folder, [Entry(str(f), "0") for f in part], {}) for part in (train, val)]
+    classes = _classes(stores, names or _names_file(folder), folder)
+    for part, store in zip(("train", "validate"), stores, strict=True):
+        present = {int(label) for i in range(len(store)) for label in store.truths(i)[:, 4]}
+        if absent := [name for label, name in enumerate(classes) if label not in present]:
+            message = f"{len(absent)} class(es) have no box to {part} on, such as '{absent[0]}'"
+            warn("small-class", f"{message}; each counts as 0 in the mAP", Place(folder))
+    return BoxSurvey(classes, *stores)
+
+
+def open_boxes(path: Path, entries: Sequence[Entry], path_map: Mapping[str, str]) -> BoxStore:
+    """For its labels. No picture is read."""
+    feed = Feed(source=str(path), shape=(3, 1, 1), boxes=_ANY_NUMBER)
+    return BoxStore(path, entries, feed, (), path_map)
+
+
+def box_sizes(store: BoxStore, steps: Preprocess) -> Array:
+    """The widths and heights of a sample of the boxes, in pixels of a net's input."""
+    (height, width), sizes = steps.crop or steps.record_shape[1:], []
+    for index in random.Random(0).sample(range(len(store)), min(len(store), _SAMPLE)):
+        size = (height, width) if steps.resize == "stretch" else store.size(index)
+        seen = framed(store.truths(index), frame(steps, *size), size)
+        sizes.append(clipped(seen, (height, width))[:, 2:4] * (width, height))
+    return require_boxes(np.concatenate(sizes), store.path)
+
+
+def require_boxes(boxes: Array, source: Path) -> Array:
+    if not len(boxes):
+        raise refusal("empty-data", "its label files have no box to train on", Place(source))
+    return boxes
+
+
+def _given_split(folder: Path, path_map: Mapping[str, str]) -> tuple[list[Path], list[Path]]:
+    """By lists such as `train.txt`, or by folders such as `train` at any depth. Else all train."""
+    parts: dict[str, list[Path]] = {}
+    files = [Path(entry.path) for entry in bare_entries(folder)]
+    for name in ("train", *VALIDATION_NAMES):
+        listed = folder / f"{name}.txt"
+        if exists(listed) and not any(
+            file.with_suffix(".txt") == listed.absolute() for file in files
+        ):
+            find = Finder(path_map, folder).find
+            parts[name] = [
+                require(find(entry.path), Place(listed, entry.line))
+                for entry in bare_entries(listed)
+            ]
+        else:
+            parts[name] = [f for f in files if name in f.relative_to(folder.absolute()).parts[:-1]]
+    train, *others = parts.values()
+    val = next(filter(None, others), [])
+    if not train:
+        held_out = {file for part in others for file in part}
+        train = [file for file in files if file not in held_out]
+    if not train:
+        return files, []
+    if unused := set(map(Path.resolve, files)).difference(map(Path.resolve, train + val)):
+        message = (
+            f"{len(unused):,} picture(s) are in neither part of its split, such as {min(unused)}"
+        )
+        note("files-skipped", message, Place(folder))
+    return train, val
+
+
+def _is_labelled(picture: Path) -> bool:
+    return any(map(exists, label_paths(picture)))
+
+
+def _labelled(pictures: list[Path], folder: Path) -> list[Path]:
+    """A picture that awaits its labels would teach the net that it shows nothing."""
+    kept = list(filter(_is_labelled, pictures))
+    if kept and (lacking := set(pictures).difference(kept)):
+        message = f"{len(lacking):,} picture(s) have no label file and are left out: {min(lacking)}"
+        fix = "give a picture that shows no objects an empty label file"
+        warn("missing-labels", message + ", ..." * (len(lacking) > 1), Place(folder), fix=fix)
+    return kept
+
+
+def _names_file(folder: Path) -> Path | None:
+    found = (file for pattern in _NAME_FILES for file in folder.rglob(pattern))
+    return min(found, key=lambda file: (len(file.parts), file), default=None)
+
+
+def _classes(stores: Sequence[BoxStore], names: Path | None, folder: Path) -> list[str]:
+    given = [name for _, name in read_lines(names)] if names else []
+    limit, highest = len(given) if names else _MOST_UNNAMED, -1
+    for file in (file for store in stores for file in store.label_files.values()):
+        for line, label in zip(file.lines, file.boxes[:, 4].astype(int).tolist(), strict=True):
+            if not 0 <= label < limit:
+                known = f"{names} has {limit} name(s)" if names else f"at most {limit:,} are taken"
+                message = f"the box has the class {label}, but classes count from 0 and {known}"
+                raise refusal("bad-label", message, Place(file.path, line))
+            highest = max(highest, label)
+    if highest < 0:
+        raise refusal("empty-data", "its label files have no box", Place(folder))
+    return given or list(map(str, range(highest + 1)))

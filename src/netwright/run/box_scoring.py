@@ -1,0 +1,75 @@
+"""Measuring a detector against the boxes of its data."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from torch import Tensor
+
+from netwright.data.box_store import BoxStore
+from netwright.data.pictures import frame
+from netwright.engine.engine import as_array
+from netwright.run.detecting import Detector
+from netwright.run.feeding import Feeder
+from netwright.spec.findings import Place, refusal
+from netwright.spec.graph import Graph, Value
+from netwright.spec.layers.detection import Detections
+from netwright.spec.types import Array
+from netwright.tasks.boxes import boxes_value
+from netwright.tasks.precision import Precision, Scene, judge, require_coco
+
+
+def is_judged_by_boxes(graph: Graph) -> bool:
+    feeds = graph.job.feeds(graph.phase)
+    return boxes_value(graph) is not None and any(feed.boxes for feed in feeds[:1])
+
+
+class BoxJudge:
+    """The truths are the label files' own: none is clipped, or dropped for its size."""
+
+    def __init__(self, graph: Graph, feeder: Feeder) -> None:
+        self._feeder, self._detector, self._rules = feeder, Detector(graph), graph.job.solver.map
+        self.asked = self._detector.asked
+        self._maker = maker = graph.makers[self._detector.answer]
+        if isinstance(layer := maker.layer, Detections):
+            self._labels = [label for label in range(layer.classes) if label != layer.background]
+        else:
+            self._labels = list(range(maker.inputs[0].shape[2] - 4))
+        require_coco(self._rules)
+
+    @property
+    def _store(self) -> BoxStore:
+        store = self._feeder.store()
+        assert isinstance(store, BoxStore), "a feed with boxes opens as one"
+        return store
+
+    def open(self) -> None:
+        """Refuses a box of a class that the net does not have."""
+        for file in self._store.label_files.values():
+            for row in np.flatnonzero(~np.isin(file.boxes[:, 4], self._labels)):
+                known = f"{self._labels[0]} to {self._labels[-1]}"
+                message = f"the box has the class {file.boxes[row, 4]:g}, but the net has {known}"
+                place = Place(file.path, file.lines[row])
+                raise refusal("bad-label", message, place, layer=self._maker.layer.name)
+
+    def scenes(self, values: Mapping[Value, Tensor], position: int, count: int) -> list[Scene]:
+        """Of the first `count` pictures of the batch at a position."""
+        arrays = [as_array(values[value].float()) for value in self.asked]
+        found = self._detector.rows(arrays, self._rules.least_score)[:count]
+        indices = self._feeder.indices(position, position + count).tolist()
+        return [self._scene(rows, index) for rows, index in zip(found, indices, strict=True)]
+
+    def precision(self, scenes: list[Scene]) -> Precision:
+        return judge(scenes, self._labels, self._rules)
+
+    def _scene(self, rows: Array, index: int) -> Scene:
+        store = self._store
+        height, width = store.size(index)
+        left, top, *sides = frame(self._feeder.feeds[0], height, width)
+        found = rows * (1, 1, *sides, *sides) + (0, 0, left, top, left, top)
+        boxes = store.truths(index), store.difficult(index)
+        return Scene(found, *(_corners(own * (width, height, width, height, 1)) for own in boxes))
+
+
+def _corners(boxes: Array) -> Array:
+    centres, halves = boxes[:, :2], boxes[:, 2:4] / 2
+    return np.hstack([boxes[:, 4:], centres - halves, centres + halves])

@@ -1,0 +1,89 @@
+"""A YOLO detector, made ready to learn other classes."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from netwright.run.weights import Start, listing
+from netwright.spec.findings import Place, note, refusal
+from netwright.spec.graph import Graph, Node, Value
+from netwright.spec.layers import Layer
+from netwright.spec.layers.linear import Conv
+from netwright.spec.layers.yolo import BoxLoss, Head
+from netwright.spec.params import Init, Param
+from netwright.spec.types import Array, Arrays
+from netwright.tasks.anchors import fit_anchors
+
+_FIRST_OBJECTNESS = 0.01
+"""Nearly all boxes are background. A head that starts at 0.5 has that to unlearn first."""
+
+
+def with_new_heads(start: Start, classes: int, sizes: Array) -> tuple[list[Layer], Arrays]:
+    """The net's layers with fresh heads, and the weights that its files have for the rest.
+
+    `sizes` are the widths and heights of the boxes to learn, in the input's pixels.
+    """
+    graph = start.model.graph("train")
+    losses = _losses(graph)
+    anchors = fit_anchors(sizes, sum(len(loss.used) for loss in losses.values()))
+    changes: dict[str, dict[str, Any]] = {}
+    arrays, first = dict(start.loaded), 0
+    for node, loss in losses.items():
+        mask = tuple(range(first, first := first + len(loss.used)))
+        cell = np.divide(node.inputs[2].shape[2:], node.inputs[0].shape[2:])[::-1]
+        own = (anchors / cell).round(3) if loss.coding == "region" else anchors.round(1)
+        head = {
+            "classes": classes,
+            "anchors": tuple(map(tuple, own.clip(0.1).tolist())),
+            "mask": mask,
+        }
+        readers = _readers(start, node.inputs[0])
+        changes |= dict.fromkeys(readers, head) | {loss.name: head | _without_weights(loss)}
+
+        conv = _convolution(graph, node.inputs[0])
+        bias = np.zeros((len(mask), loss.box_entries + classes), np.float32)
+        bias[:, 4] = math.log(_FIRST_OBJECTNESS / (1 - _FIRST_OBJECTNESS))
+        fresh = {"weight": Param(init=Init(type="normal", std=0.001))}
+        changes[conv.layer.name] = {"filters": bias.size, "params": fresh}
+        arrays = {name: x for name, x in arrays.items() if name not in conv.params.values()}
+        arrays |= {conv.params["bias"]: bias.ravel()} if "bias" in conv.params else {}
+
+    untrained = [p.layer.name for p in start.fresh(graph.nodes) if p.layer.name not in changes]
+    if untrained:
+        message = f"besides the heads, these layers start afresh: {listing(untrained)}"
+        note("fresh-weights", message, Place(graph.job.at().file))
+    return [layer.but(**changes.get(layer.name, {})) for layer in graph.job.layers], arrays
+
+
+def _losses(graph: Graph) -> dict[Node, BoxLoss]:
+    """The finest grid comes first, as it is to get the smallest anchors."""
+    nodes = [(node, node.layer) for node in graph.nodes if isinstance(node.layer, BoxLoss)]
+    if lacking := graph.job.solver.unsupported:
+        message = f"the net cannot be trained: netwright lacks {listing(lacking)}"
+        raise refusal("unsupported", message, graph.job.solver.at("unsupported"))
+    if not nodes:
+        message = "of detectors, only those with a YOLO loss can be trained"
+        raise refusal("unsupported", message, Place(graph.job.at().file))
+    return dict(sorted(nodes, key=lambda pair: -math.prod(pair[0].inputs[0].shape[2:])))
+
+
+def _readers(start: Start, raw: Value) -> list[str]:
+    """The layers of any phase that take a value for a head's map."""
+    heads = (layer for layer in start.model.job.layers if isinstance(layer, Head))
+    return [head.name for head in heads if head.inputs[0] == raw.name]
+
+
+def _without_weights(loss: BoxLoss) -> dict[str, Any]:
+    """Those for the classes followed from the old data."""
+    return {"class_weights": ()} if "class_weights" in type(loss).model_fields else {}
+
+
+def _convolution(graph: Graph, raw: Value) -> Node:
+    node = graph.makers.get(raw)
+    while node and not node.slots and len(node.inputs) == 1:
+        node = graph.makers.get(node.inputs[0])
+    if not node or not isinstance(node.layer, Conv) or node.outputs[0].shape != raw.shape:
+        message = f"the head on '{raw.name}' does not follow a convolution that could be resized"
+        raise refusal("unsupported", message, node.layer.at() if node else graph.job.at())
+    return node
