@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from netwright.engine.plugins import layer
+    from netwright.run.checking import check
     from netwright.run.net import Net, load
     from netwright.run.trainer import Trainer
     from netwright.spec.findings import Finding, InputError, TrainingFault
 
-__all__ = ["Finding", "InputError", "Net", "Trainer", "TrainingFault", "layer", "load"]
+__all__ = ["Finding", "InputError", "Net", "Trainer", "TrainingFault", "check", "layer", "load"]
 
 # Imported on first use, so that the commands that need no PyTorch start at once.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "Net": "run.net",
     "Trainer": "run.trainer",
     "TrainingFault": "spec.findings",
+    "check": "run.checking",
     "layer": "engine.plugins",
     "load": "run.net",
 }

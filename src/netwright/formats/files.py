@@ -77,14 +77,20 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
 
 def damaged(path: Path, expected: str, cause: str) -> InputError:
     """The error for a binary file that cannot be read, with what it seems to be instead."""
-    start = read_bytes(path, 256).lstrip().lower()
+    message = f"cannot be read as {expected}: {impostor(path) or cause}"
+    return refusal("damaged-file", message, Place(path))
+
+
+def impostor(path: Path) -> str | None:
+    """What a file is, if it is one of those that stand in for a download that went wrong."""
+    start = read_bytes(path, 256).removeprefix(codecs.BOM_UTF8).lstrip().lower()
     if not start:
-        cause = "it is empty"
-    elif start.startswith((b"<!doctype html", b"<html")):
-        cause = "it is an HTML page, as a failed download leaves"
-    elif start.startswith(b"version https://git-lfs"):
-        cause = "it is a Git LFS pointer; `git lfs pull` fetches the real file"
-    return refusal("damaged-file", f"cannot be read as {expected}: {cause}", Place(path))
+        return "it is empty"
+    if start.startswith((b"<!doctype html", b"<html")):
+        return "it is an HTML page, as a failed download leaves"
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer; `git lfs pull` fetches the real file"
+    return None
 
 
 @contextmanager

@@ -1,0 +1,293 @@
+"""Each fast path against the plain one, on equal inputs: values and gradients."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from netwright.diagnose.derivatives import varying_values
+from netwright.diagnose.trace import Trace, distance, jittered, noise, plain_copy, seeded, size
+from netwright.engine import xnor
+from netwright.engine.call import Pass
+from netwright.engine.engine import Engine
+from netwright.engine.plan import Operation
+from netwright.spec.findings import Finding, InputError, finding, listening
+from netwright.spec.graph import Node, Value
+from netwright.spec.layers.activation import Relu
+from netwright.spec.layers.detection import Detections
+from netwright.spec.layers.normalization import BatchNorm
+from netwright.spec.layers.plugin import Plugin
+from netwright.spec.layers.pooling import MaxPool, StochasticPool
+from netwright.spec.layers.ranking import Ranking
+
+TOLERANCE = 2e-3
+_PLUGIN_TRIES = 4
+"""Rounding may flip a tie within a plugin, where it cannot be masked, but not at every try."""
+_CHOOSING = (Detections, Ranking, StochasticPool)
+
+
+class Gap(NamedTuple):
+    distance: float
+    what: str
+    at_border: bool = False
+
+
+def check_fast_paths(trace: Trace, engine: Engine) -> Iterator[Finding]:
+    """`engine` is in float32, and has the trace's tensors."""
+    for operation, gap in gaps(trace, engine):
+        if gap.distance > TOLERANCE:
+            yield _differs(operation, gap, engine)
+
+
+def gaps(trace: Trace, engine: Engine) -> Iterator[tuple[Operation, Gap]]:
+    """The widest of each operation, in the plan for training and in that for inference."""
+    varying, failed = varying_values(trace), set[Node]()
+    is_plain = not engine.tuned and engine.device.type == "cpu"
+    for training in (True, False) if trace.training else (False,):
+        for operation, inputs in _operations(trace, engine, training):
+            node = operation.nodes[0]
+            if not failed.isdisjoint(operation.nodes):
+                continue
+            trial = _Trial(trace, engine, operation, varying, training)
+            if isinstance(node.layer, Plugin):
+                gap = trial.of_plugin()
+            elif is_plain or node.is_score or isinstance(node.layer, _CHOOSING):
+                continue
+            else:
+                gap = trial.gap(inputs)
+            failed.update(operation.nodes if gap.distance > TOLERANCE else ())
+            yield operation, gap
+
+
+def _operations(
+    trace: Trace, engine: Engine, training: bool
+) -> list[tuple[Operation, list[Tensor]]]:
+    """With the inputs of the trace, or those of the plan where it packs them into bits."""
+    graph, found = trace.graph, []
+
+    def probe(operation: Operation, inputs: Sequence[Tensor]) -> None:
+        pairs = zip(operation.inputs, inputs, strict=True)
+        found.append((operation, [x if _is_packed(v, x) else trace.values[v] for v, x in pairs]))
+
+    fed = {value: engine.tensor(trace.values[value].numpy()) for value in graph.sources}
+    asked = [*graph.ends(scores=False), *(graph.losses if training else ())]
+    # Statistics that training has yet to fill may overflow this pass, which is no fault.
+    with torch.set_grad_enabled(training), engine.running(), listening(lambda _: None):
+        engine.forward(graph, fed, list(dict.fromkeys(asked)), Pass(training), probe)
+    return found
+
+
+def _is_packed(value: Value, x: Tensor) -> bool:
+    return not x.is_floating_point() and tuple(x.shape[1:]) != value.shape[1:]
+
+
+def _unpacked(value: Value, x: Tensor) -> Tensor:
+    return xnor.unpacked(x.numpy(), value.shape[1]) if _is_packed(value, x) else x
+
+
+class _Trial:
+    """One operation, run both ways."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        engine: Engine,
+        operation: Operation,
+        varying: set[Value],
+        training: bool,
+    ) -> None:
+        self._trace, self._engine, self._operation = trace, engine, operation
+        self._varying, self._training, self._random = varying, training, seeded()
+        self._dtype = torch.float32
+
+    def of_plugin(self) -> Gap:
+        """Its plain path is the one that it takes in float64, without cuDNN and oneDNN."""
+        node, best = self._operation.nodes[0], Gap(float("inf"), "")
+        if self._trace.is_random(node, self._training):
+            return Gap(0, "")
+        self._dtype, inputs = torch.float64, self._trace.inputs(node)
+        for _ in range(_PLUGIN_TRIES):
+            moved = [
+                jittered(x, self._random) if value in self._varying and x.is_floating_point() else x
+                for value, x in zip(node.inputs, inputs, strict=True)
+            ]
+            try:
+                best = min(best, self.gap(moved))
+            except (InputError, RuntimeError, TypeError, ValueError):  # it takes float32 alone
+                return Gap(0, "")
+            if best.distance <= TOLERANCE:
+                break
+        return best
+
+    def gap(self, inputs: Sequence[Tensor]) -> Gap:
+        operation, engine = self._operation, self._engine
+        fast, plain = [], {}
+        for value, x in zip(operation.inputs, inputs, strict=True):
+            moves = self._training and value in self._varying and x.is_floating_point()
+            if value not in plain:
+                plain[value] = self._leaf(_unpacked(value, x), moves)
+            own = engine.tensor(x.numpy()).clone() if x.is_floating_point() else x.to(engine.device)
+            fast.append(own.requires_grad_(moves))
+        names = [name for node in operation.nodes for name in node.params.values()]
+        tensors = {
+            name: self._leaf(self._trace.tensors[name], engine.tensors[name].requires_grad)
+            for name in names
+        }
+        with torch.set_grad_enabled(self._training):
+            with _libraries(self._dtype == torch.float32):
+                values = self._formulas(operation.nodes, plain, tensors)
+            with engine.running(), _exact_products(engine.device):
+                outputs = engine.run(operation, fast, Pass(self._training))
+            found = [
+                _gap(_unpacked(value, y), _signs_if(_is_packed(value, y), values[value]), "output")
+                for value, y in zip(operation.outputs, outputs, strict=True)
+            ]
+            wanted = values[operation.outputs[0]]
+            if max(found).distance > TOLERANCE or not wanted.requires_grad or self._is_degenerate():
+                return max(found)
+            dy = noise(wanted, self._random) * self._clear_of_ties(values, tensors)
+            with _libraries(self._dtype == torch.float32):
+                expected = _gradients(wanted, [*plain.values(), *tensors.values()], dy)
+            with engine.running(), _exact_products(engine.device):
+                got = _gradients(outputs[0], [*fast, *(engine.tensors[n] for n in tensors)], dy)
+        # A value that is read twice has one gradient, the sum of both.
+        keys: list[Value | str] = [*operation.inputs, *tensors]
+        for key, want in zip([*plain, *tensors], expected, strict=True):
+            total = torch.stack([x for own, x in zip(keys, got, strict=True) if own is key]).sum(0)
+            name = key if isinstance(key, str) else f"its input '{key.name}'"
+            found.append(_gap(total, want, f"gradient of {name}", floor=_floor(expected)))
+        return max(found)
+
+    def _leaf(self, x: Tensor, moves: bool) -> Tensor:
+        x = x.to(self._dtype) if x.is_floating_point() else x
+        return x.detach().requires_grad_(moves and self._training)
+
+    def _formulas(
+        self, nodes: Sequence[Node], given: Mapping[Value, Tensor], tensors: Mapping[str, Tensor]
+    ) -> dict[Value, Tensor]:
+        values = dict(given)
+        for node in nodes:
+            inputs = [values[value] for value in node.inputs]
+            stored = {
+                r: tensors[name].reshape(node.slots[r].shape) for r, name in node.params.items()
+            }
+            outputs = self._trace.apply(node, inputs, stored, Pass(self._training), self._dtype)
+            values.update(zip(node.outputs, outputs, strict=True))
+        return values
+
+    def _is_degenerate(self) -> bool:
+        """Over two values batch norm gives -1 and 1, and its input's gradient is all rounding."""
+        layer, inputs = self._operation.nodes[0].layer, self._trace.inputs(self._operation.nodes[0])
+        return isinstance(layer, BatchNorm) and inputs[0].numel() <= 2 * inputs[0].shape[layer.axis]
+
+    @torch.no_grad()
+    def _clear_of_ties(
+        self, values: Mapping[Value, Tensor], tensors: Mapping[str, Tensor]
+    ) -> Tensor:
+        """The outputs for which rounding cannot flip a ReLU or a maximum.
+
+        From the first of those on the operation is linear in pieces. So an output is clear if it
+        stays on a line while that layer's input moves by far more than any rounding.
+        """
+        nodes, output = self._operation.nodes, self._operation.outputs[0]
+        clear = torch.ones_like(values[output], dtype=torch.bool)
+        for index, node in enumerate(nodes):
+            if isinstance(node.layer, Relu | MaxPool):
+                z, y = values[node.inputs[0]], values[output]
+                scale = size(z) or 1
+                for _ in range(3):
+                    way = 0.01 * scale * noise(z, self._random)
+                    ahead, back = (
+                        self._formulas(nodes[index:], {**values, node.inputs[0]: x}, tensors)[
+                            output
+                        ]
+                        for x in (z + way, z - way)
+                    )
+                    clear &= (ahead + back - 2 * y).abs() <= 2e-6 * (scale + y.abs())
+                break
+        return clear
+
+
+def _gradients(y: Tensor, leaves: Sequence[Tensor], dy: Tensor) -> list[Tensor]:
+    """On the CPU, with zeros where there is none."""
+    free = [x for x in leaves if x.requires_grad and y.requires_grad]
+    found = iter(torch.autograd.grad(y, free, dy.to(y), allow_unused=True) if free else ())
+    each = (next(found, None) if x.requires_grad else None for x in leaves)
+    return [
+        torch.zeros(x.shape) if own is None else plain_copy(own)
+        for x, own in zip(leaves, each, strict=True)
+    ]
+
+
+def _floor(gradients: Sequence[Tensor]) -> float:
+    """A gradient that cancels, as that of a bias before a batch norm does, is all rounding."""
+    return 1e-5 * max(map(size, gradients))
+
+
+def _signs_if(packed: bool, y: Tensor) -> Tensor:
+    return torch.where(y >= 0, 1.0, -1.0) if packed else y
+
+
+def _gap(got: Tensor, wanted: Tensor, what: str, floor: float = 0) -> Gap:
+    got, wanted = (
+        plain_copy(got),
+        plain_copy(wanted if wanted.is_floating_point() else wanted.float()),
+    )
+    far = distance(got, wanted)
+    if far <= TOLERANCE:
+        return Gap(far, what)
+    if max(size(got), size(wanted)) < floor:
+        return Gap(0, what)
+    if got.ndim != 4 or got.shape != wanted.shape:
+        return Gap(far, what)
+    margins = range(1, min((min(got.shape[2:]) + 1) // 2, 6))
+    insides = ((..., slice(margin, -margin), slice(margin, -margin)) for margin in margins)
+    return Gap(far, what, any(distance(got[at], wanted[at]) < far / 1000 for at in insides))
+
+
+def _differs(operation: Operation, gap: Gap, engine: Engine) -> Finding:
+    layer, on_gpu = operation.nodes[0].layer, engine.device.type == "cuda"
+    if isinstance(layer, Plugin):
+        fast, plain = f"in float32 on {engine.device}", "in float64, without cuDNN and oneDNN"
+        fix = "correct its fast path, or have it take the plain one"
+    else:
+        fused = " + ".join(node.layer.name for node in operation.nodes)
+        fast, plain = f"as {fused} ({operation.kernel}) on {engine.device}", "by its plain formula"
+        fix = "run with --engine reference" if engine.tuned else "run with --device cpu"
+        fix = f"set cudnn_off (natively `cudnn: false`) on it, or {fix}" if on_gpu else fix
+    amount = (
+        "is not finite, unlike" if gap.distance == float("inf") else f"is {gap.distance:.1%} off"
+    )
+    message = f"{fast}, the {gap.what} {amount} the one {plain}, on equal inputs"
+    message += (
+        "; only the border of the map differs, so look at the padding" if gap.at_border else ""
+    )
+    return finding("fast-path-differs", message, layer.at(), layer=layer.name, fix=fix)
+
+
+@contextmanager
+def _libraries(allowed: bool) -> Iterator[None]:
+    """The flags alone: their `flags` functions would reset others."""
+    cudnn, onednn = torch.backends.cudnn, torch.backends.mkldnn
+    before = cudnn.enabled, onednn.enabled
+    cudnn.enabled, onednn.enabled = before[0] and allowed, before[1] and allowed  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        cudnn.enabled, onednn.enabled = before
+
+
+@contextmanager
+def _exact_products(device: torch.device) -> Iterator[None]:
+    """cuDNN rounds the operands of a convolution to TF32 unless it is told not to."""
+    if device.type != "cuda":
+        yield
+        return
+    settings = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, settings.fp32_precision = settings.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before

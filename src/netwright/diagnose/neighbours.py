@@ -1,0 +1,114 @@
+"""Layers that mix up the samples of a batch."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from netwright.diagnose.trace import Trace, distance, seeded, size, spread
+from netwright.engine.call import Pass
+from netwright.spec.findings import Finding, finding
+from netwright.spec.graph import Node
+from netwright.spec.layers.activation import Softmax
+from netwright.spec.layers.plugin import Plugin
+
+_ROUNDING = 1e-3
+_FIX = "look at how it indexes and reshapes: axis 0 holds the samples"
+
+
+def check_neighbours(trace: Trace) -> Iterator[Finding]:
+    """Of the built-in layers, all but softmax either keep samples apart or are there not to."""
+    for node in trace.nodes:
+        if node.is_score or not isinstance(node.layer, Plugin | Softmax) or trace.batch < 2:
+            continue
+        differ = any(trace.is_batch(v) and spread(trace.values[v]) for v in node.inputs)
+        for index, value in enumerate(node.outputs):
+            if differ and trace.is_batch(value) and (found := _Output(trace, node, index).judge()):
+                yield found
+                break
+
+
+class _Output:
+    """One output of a node, for the trace's samples in any order."""
+
+    def __init__(self, trace: Trace, node: Node, index: int) -> None:
+        self._trace, self._node, self._index = trace, node, index
+        self._all = list(range(trace.samples))
+        # What is random in training, as dropout or mixup is, is judged as it acts at test.
+        self._training = trace.training and not trace.is_random(node, True)
+
+    def judge(self) -> Finding | None:
+        layer, count = self._node.layer, len(self._all)
+        place, name = layer.at(), layer.name
+        if not (leak := self._leak(self._training)):
+            return self._emptied()
+        y = self._of(self._all)
+        if (alike := _most_alike(y)) >= max(count - 1, 2):
+            what = "are all 0" if not y[1:].any() or not y[:-1].any() else "are the same"
+            message = (
+                f"its {count} input samples differ, but {alike} of its {count} outputs {what}, "
+                f"and {leak}"
+            )
+            return finding("samples-lost", message, place, layer=name, fix=_FIX)
+        if self._minds_order():
+            message = f"its samples depend on their neighbours: {leak}"
+            return finding("samples-mixed", message, place, layer=name, fix=_FIX)
+        if self._leak(False) and not self._normalises():
+            message = f"at test too, a sample's result depends on the rest of its batch: {leak}"
+            return finding(
+                "samples-mixed", message, place, layer=name, fix=_FIX, severity="warning"
+            )
+        return None
+
+    def _emptied(self) -> Finding | None:
+        """Some places of the batch are never written, whichever sample stands there."""
+        ahead, back = self._of(self._all), self._of(self._all[1:] + self._all[:1])
+        empty = [[not row.any() for row in y] for y in (ahead, back)]
+        if empty[0] != empty[1] or all(empty[0]) or not any(empty[0]):
+            return None
+        message = (
+            f"{sum(empty[0])} of its {len(ahead)} outputs are all 0, "
+            "whichever samples stand in those places of the batch"
+        )
+        layer = self._node.layer
+        return finding("samples-lost", message, layer.at(), layer=layer.name, fix=_FIX)
+
+    def _leak(self, training: bool) -> str | None:
+        """Put another sample in one place, and look at the other places."""
+        before = self._of(self._all, training)
+        for changed in self._all:
+            order = [*self._all[:changed], changed - 1, *self._all[changed + 1 :]]
+            after = self._of(order, training)
+            moved = (after - before).reshape(len(before), -1).norm(dim=1)
+            moved[changed] = 0
+            scale = max(size(before), size(after)) * before[0].numel() ** 0.5
+            if moved.max() > _ROUNDING * scale:
+                return (
+                    f"changing sample {changed} changes the output of sample {int(moved.argmax())}"
+                )
+        return None
+
+    def _minds_order(self) -> bool:
+        """A batch's statistics do not."""
+        shuffled = torch.randperm(len(self._all), generator=seeded()).tolist()
+        before = self._of(self._all)
+        orders = shuffled, [1, 0, *self._all[2:]]
+        return any(distance(self._of(order), before[order]) > 10 * _ROUNDING for order in orders)
+
+    def _normalises(self) -> bool:
+        """As batch norm does, which forgets the size of its input."""
+        large, larger = (self._of(self._all, False, factor) for factor in (1e3, 2e3))
+        return isinstance(self._node.layer, Plugin) and distance(large, larger) < 10 * _ROUNDING
+
+    def _of(self, order: list[int], training: bool | None = None, factor: float = 1) -> Tensor:
+        trace, during = self._trace, Pass(self._training if training is None else training)
+        inputs = [
+            factor * trace.values[value][order] if trace.is_batch(value) else trace.values[value]
+            for value in self._node.inputs
+        ]
+        return trace.apply(self._node, inputs, during=during)[self._index].float()
+
+
+def _most_alike(y: Tensor) -> int:
+    """The size of the largest group of equal samples, where that is all but one at least."""
+    return max(sum(torch.equal(row, other) for other in y) for row in (y[0], y[-1]))

@@ -1,0 +1,67 @@
+"""Batch norm that has nothing to normalise by. No pass through the net is needed to see it."""
+
+import math
+from collections.abc import Callable, Collection, Iterator
+
+from netwright.spec.findings import Finding, finding
+from netwright.spec.graph import Graph, Node
+from netwright.spec.layers.normalization import BatchNorm
+from netwright.spec.types import Array, shape_text
+
+
+def check_batches(graph: Graph) -> Iterator[Finding]:
+    for node, layer in _batch_norms(graph, training=True):
+        shape = node.inputs[0].shape
+        if math.prod(shape) == shape[layer.axis]:
+            message = (
+                f"its input of {shape_text(shape)} has one value per channel, which is its own "
+                "mean: the output is the same for every input, and no gradient passes"
+            )
+            fix = "put more samples in each batch, or use stored statistics (acts_as: test)"
+            yield finding("single-value-statistics", message, layer.at(), layer=layer.name, fix=fix)
+
+
+def check_statistics(
+    graph: Graph, array: Callable[[str], Array], loaded: Collection[str]
+) -> Iterator[Finding]:
+    """Of the layers that use their stored statistics. `array` gives a tensor by its name."""
+    updated = {node.params["mean"] for node, _ in _batch_norms(graph, training=True)}
+    frozen = []
+    for node, layer in _batch_norms(graph, training=False):
+        if node.params["mean"] in updated:
+            continue
+        if state := _unfilled(node, array, loaded):
+            message = f"it uses its stored statistics, which were never filled: {state}"
+            fix = (
+                "load trained weights, or let it use each batch's own: remove use_global_stats "
+                "(Caffe, MXNet) or acts_as"
+                if graph.phase == "train"
+                else "give weights that were saved after training with this layer"
+            )
+            place = layer.at("acts_as")
+            yield finding("unfilled-statistics", message, place, layer=layer.name, fix=fix)
+        elif graph.phase == "train":
+            frozen.append(layer)
+    if frozen:
+        others = f", as do {len(frozen) - 1} more layers" if frozen[1:] else ""
+        message = f"it keeps the statistics that it was given{others}"
+        layer = frozen[0]
+        yield finding("frozen-statistics", message, layer.at(), layer=layer.name, severity="note")
+
+
+def _batch_norms(graph: Graph, *, training: bool) -> Iterator[tuple[Node, BatchNorm]]:
+    for node in graph.nodes:
+        layer = node.layer
+        if isinstance(layer, BatchNorm) and ((layer.acts_as or graph.phase) == "train") == training:
+            yield node, layer
+
+
+def _unfilled(node: Node, array: Callable[[str], Array], loaded: Collection[str]) -> str | None:
+    mean, variance = (array(node.params[role]) for role in ("mean", "variance"))
+    if "count" in node.params and not array(node.params["count"]).any():
+        return "they count 0 batches, so it divides by the root of epsilon alone"
+    if not variance.any() and not mean.any():
+        return "every mean and variance is 0, so it divides by the root of epsilon alone"
+    if node.params["mean"] not in loaded and not mean.any() and (variance == 1).all():
+        return "every mean is 0 and every variance 1, so it normalises nothing"
+    return None

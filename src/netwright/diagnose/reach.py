@@ -1,0 +1,90 @@
+"""Layers that no gradient reaches, and losses that reach no layer."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from netwright.diagnose.trace import Trace
+from netwright.spec.findings import Finding, finding
+from netwright.spec.graph import Node, Value
+from netwright.spec.layers.plugin import Plugin
+
+
+def check_losses(trace: Trace) -> Iterator[Finding]:
+    for value in trace.graph.losses:
+        nodes, _ = trace.graph.between((), [value])
+        names = [name for node in nodes for name in node.params.values()]
+        learnable = any(trace.graph.parameters[name].slot.learned for name in names)
+        # Otherwise a part is frozen on purpose, or the layer that cuts it off is named instead.
+        if value in trace.fed_losses or (learnable and trace.learned):
+            continue
+        layer = trace.graph.makers[value].layer
+        message, fix = (
+            ("every layer before it is frozen, so training changes nothing", "let some layer learn")
+            if learnable
+            else (
+                f"nothing that can learn feeds it: it reads {' and '.join(layer.inputs)}",
+                "have it read the net's output",
+            )
+        )
+        yield finding(
+            "untrainable-loss", message, layer.at(), layer=layer.name, fix=fix, severity="warning"
+        )
+
+
+def check_reach(trace: Trace, *, zeros: bool) -> Iterator[Finding]:
+    """One warning for each cause. With `zeros`, a gradient that is all 0 counts as none."""
+    reached = {key for key, x in trace.gradients.items() if not zeros or x.any()}
+    readers = defaultdict(list)
+    for node in trace.nodes:
+        for value in node.inputs:
+            readers[value].append(node)
+    # For each node, those at which its gradient ends; none, if it leads to no loss.
+    ends: dict[Node, list[tuple[Node, Value]]] = {}
+    for node in reversed(trace.nodes):
+        found = []
+        for value in node.outputs:
+            for reader in readers[value]:
+                is_end = reader.is_score or not reached.isdisjoint(reader.outputs)
+                counts = not reader.is_score or reader.loss_weights or reader.layer.loss_weight
+                found += ([(reader, value)] if counts else []) if is_end else ends[reader]
+        ends[node] = list(dict.fromkeys(found))
+
+    starved: dict[Node | None, list[Node]] = defaultdict(list)
+    for node in trace.nodes:
+        names = [name for name in node.params.values() if name in trace.learned]
+        if not names or node.loss_weights or not reached.isdisjoint([*names, *node.outputs]):
+            continue
+        if not any(_is_meant(trace, *end) for end in ends[node]):
+            starved[ends[node][0][0] if ends[node] else None].append(node)
+    for cause, nodes in starved.items():
+        yield _no_gradient(cause, nodes)
+
+
+def _is_meant(trace: Trace, node: Node, value: Value) -> bool:
+    """Whether it cuts the gradient off on purpose, or only for now."""
+    layer = node.layer
+    is_muted = bool(layer.loss_weight) and not node.loss_weights
+    if is_muted or any(node.inputs[index] is value for index in layer.detach):
+        return True
+    if value not in trace.gradients:
+        return False
+    factors = [trace.tensors[name] for role, name in node.params.items() if role != "bias"]
+    factors += [trace.values[other] for other in node.inputs if other is not value]
+    has_zeros = any(not factor.any() for factor in factors)
+    # A loss may be content with these samples, and a gate shut for them.
+    return has_zeros or ((node.is_score or len(node.inputs) > 1) and not isinstance(layer, Plugin))
+
+
+def _no_gradient(cause: Node | None, nodes: list[Node]) -> Finding:
+    layer, more = nodes[-1].layer, [node.layer.name for node in nodes[:-1]]
+    shown = ", ".join(more[-4:]) + (f" and {len(more) - 4} more" if more[4:] else "")
+    message = "no gradient reaches it" + (f", nor {shown}" if more else "")
+    if cause:
+        message += f": {cause.layer.name} passes none back"
+        fix = f"give {cause.layer.name} a gradient, or freeze what comes before it with a rate of 0"
+    else:
+        message += ": no loss depends on its output"
+        fix = "look for a later layer that reads the wrong input, or remove it"
+    return finding(
+        "no-gradient", message, layer.at(), layer=layer.name, fix=fix, severity="warning"
+    )

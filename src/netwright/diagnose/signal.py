@@ -1,0 +1,153 @@
+"""Whether the input still shows in what a net puts out, and how wrong its first answers are."""
+
+import math
+from collections.abc import Collection, Iterator
+
+import torch
+
+from netwright.diagnose.trace import Trace, size, spread
+from netwright.engine.call import Pass
+from netwright.spec.findings import Finding, finding
+from netwright.spec.graph import Node, Value
+from netwright.spec.layers.activation import Relu, Softmax
+from netwright.spec.layers.scoring import CrossEntropy
+
+_FAINTEST = 1e-9
+"""Samples that differ by less count as equal."""
+_DEAD_SHARE = 0.95
+_EXCESS_LOSS = 20.0
+_INIT_FIX = (
+    "start the weights from random values of about sqrt(2 / inputs): in Caffe "
+    'weight_filler { type: "msra" }, in SINGA kGaussianSqrtFanIn'
+)
+
+
+def check_signal(trace: Trace) -> Iterator[Finding]:
+    """For each result that is the same for all samples, the layer at which that begins."""
+    floor = _FAINTEST if trace.real else _FAINTEST / 1000  # real inputs may be larger
+    spreads = {value: spread(x) for value, x in trace.values.items() if trace.is_batch(value)}
+    varied = {value for value in trace.graph.sources if spreads.get(value)}
+    for node in trace.nodes:
+        varied.update(node.outputs if varied.intersection(node.inputs) else ())
+    lost = {value for value in varied if spreads.get(value, math.inf) < floor}
+
+    results = [trace.graph.makers[loss].inputs[:1] for loss in trace.graph.losses]
+    ends = [v for inputs in results for v in inputs] if trace.training else _outputs(trace)
+    if not trace.training and not lost.issuperset(ends):  # one head may rightly have nothing to say
+        return
+    blamed = (_first_to_lose(trace, end, lost) for end in ends if end in lost)
+    for node in dict.fromkeys(filter(None, blamed)):
+        if not _starts_from_zero(trace, node):
+            yield _lost_signal(trace, node)
+
+
+def _outputs(trace: Trace) -> list[Value]:
+    """Before any softmax, which can round different scores to the same probabilities."""
+    makers = trace.graph.makers
+    return [
+        makers[end].inputs[0] if end in makers and isinstance(makers[end].layer, Softmax) else end
+        for end in trace.graph.ends(scores=False)
+    ]
+
+
+def _first_to_lose(trace: Trace, value: Value, lost: Collection[Value]) -> Node | None:
+    node = None
+    while value in trace.graph.makers:
+        node = trace.graph.makers[value]
+        if not (earlier := [each for each in node.inputs if each in lost]):
+            break
+        value = earlier[0]
+    return node
+
+
+def _starts_from_zero(trace: Trace, node: Node) -> bool:
+    """Weights of 0 that get a gradient, as a last layer's do, are gone after one step."""
+    return any(
+        name in trace.gradients and trace.gradients[name].any() and not trace.tensors[name].any()
+        for role, name in node.params.items()
+        if role != "bias"
+    )
+
+
+def _lost_signal(trace: Trace, node: Node) -> Finding:
+    layer, weight = node.layer, trace.stored(node).get("weight")
+    before = max((spread(trace.values[v]) for v in node.inputs if trace.is_batch(v)), default=0)
+    after = min(spread(trace.values[v]) for v in node.outputs if trace.is_batch(v))
+    source = next(value for value in trace.graph.sources if trace.is_batch(value))
+    message = "from here on the net's output does not depend on its input: "
+    fix: str | None = _INIT_FIX
+    if weight is not None and not weight.any():
+        message += "its weights are all 0" + (", and get no gradient" if trace.training else "")
+    elif after:
+        message += (
+            f"the samples differ by {spread(trace.values[source]):.2g} in '{source.name}', "
+            f"by {before:.2g} before this layer and by {after:.2g} after it"
+        )
+        message += "" if weight is None else f"; its weights are about {size(weight):.2g}"
+    else:
+        y = trace.values[node.outputs[0]]
+        message += (
+            f"{len(y)} samples that differ by {before:.2g} all give "
+            f"{'the same output' if y.any() else '0'}"
+        )
+        is_faint = before < 1e-5 * max(map(size, trace.inputs(node))) or weight is not None
+        fix = _INIT_FIX if is_faint else "look at this layer, and at the bias and range before it"
+    return finding("lost-signal", message, layer.at(), layer=layer.name, fix=fix)
+
+
+def check_inputs(trace: Trace) -> Iterator[Finding]:
+    for value, feed in trace.graph.sources.items():
+        is_data = feed and value.name == feed.name and trace.is_batch(value)
+        if feed and is_data and trace.samples > 3 and not spread(trace.values[value]):
+            message = f"the first {trace.samples} samples of '{value.name}' are all the same"
+            fix = "look at them with `netwright data show`"
+            yield finding("samples-lost", message, feed.at("source"), fix=fix, severity="warning")
+
+
+def check_units(trace: Trace) -> Iterator[Finding]:
+    """The first ReLU that nearly nothing passes. An input of zeros is not its fault."""
+    for node in trace.nodes:
+        layer = node.layer
+        if not isinstance(layer, Relu) or layer.slope or not trace.is_batch(node.inputs[0]):
+            continue
+        x = trace.values[node.inputs[0]]
+        if x.ndim < 2 or not x.any():
+            continue
+        units, highest = x.shape[1], x.transpose(0, 1).flatten(1).amax(1)
+        if (dead := int((highest <= 0).sum())) >= max(_DEAD_SHARE * units, 8):
+            message = (
+                f"{dead} of its {units} units give 0 for all {len(x)} samples, so they pass no "
+                f"gradient: its input averages {float(x.mean()):.3g}"
+            )
+            fix = "look at the bias before it; in a trained net, lower the rate or use a slope"
+            yield finding(
+                "dead-units", message, layer.at(), layer=layer.name, fix=fix, severity="warning"
+            )
+            return
+
+
+def check_first_loss(trace: Trace, loaded: Collection[str]) -> Iterator[Finding]:
+    """A classifier that has learnt nothing should not be sure of anything."""
+    for node in trace.nodes:
+        layer = node.layer
+        if not isinstance(layer, CrossEntropy) or not node.loss_weights:
+            continue
+        head = [each for each in trace.graph.between((), node.inputs[:1])[0] if each.params][-1:]
+        if not head or any(name in loaded for name in head[0].params.values()):
+            continue
+        mean = Node(layer.but(divisor="counted", ceiling=None), node.inputs, node.outputs, {}, {})
+        with torch.no_grad():
+            loss = float(trace.apply(mean, trace.inputs(node), during=Pass())[0])
+        classes = layer.class_count(node.inputs[0].shape)
+        if loss > math.log(classes) + _EXCESS_LOSS:
+            source = next(iter(trace.graph.sources), node.inputs[0])
+            message = (
+                f"the first loss is {loss:.3g}, where guessing gives ln({classes}) = "
+                f"{math.log(classes):.3g}: the scores from {head[0].layer.name} are about "
+                f"{size(trace.inputs(node)[0]):.3g}, and '{source.name}' is about "
+                f"{size(trace.values[source]):.3g}"
+            )
+            fix = "scale the inputs to about 1, or start from smaller weights"
+            yield finding(
+                "first-loss", message, layer.at(), layer=layer.name, fix=fix, severity="warning"
+            )

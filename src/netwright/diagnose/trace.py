@@ -1,0 +1,155 @@
+"""A few samples' way through a net, by the plain formulas on the CPU, with every value kept."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from netwright.engine.call import Call, Pass
+from netwright.engine.gradients import total_loss
+from netwright.engine.plan import formula_of
+from netwright.spec.graph import Graph, Node, Value
+from netwright.spec.layers.plugin import Plugin
+from netwright.spec.layers.pooling import StochasticPool
+from netwright.spec.layers.random import Crop, Dropout
+
+CPU = torch.device("cpu")
+_RANDOM = (Crop, Dropout, StochasticPool)
+
+
+class Trace:
+    """What the probes look at. It changes none of the tensors that it is given.
+
+    The built-in layers that draw random numbers act as at test, so that samples differ only
+    where their inputs do. `real` is false for inputs that are made up.
+    """
+
+    def __init__(
+        self, graph: Graph, tensors: Mapping[str, Tensor], fed: Mapping[Value, Tensor], real: bool
+    ) -> None:
+        self.graph, self.real, self.training = graph, real, graph.phase == "train"
+        self.nodes = [node for node in graph.nodes if node.outputs]
+        self.tensors = {name: plain_copy(tensors[name]) for name in graph.parameters}
+        self.values = {value: plain_copy(x).float() for value, x in fed.items()}
+        self.learned = [
+            name
+            for name, own in graph.parameters.items()
+            if own.trainable and own.settings.gradient_from is not None
+        ]
+        self.gradients: dict[Value | str, Tensor] = {}
+        """Of the loss, for the values and the learned tensors that it reaches."""
+        self.fed_losses: set[Value] = set()
+        """The losses that depend on a learned tensor."""
+        self.has_gradients = self.training and bool(graph.losses)
+        first = next((value for value in fed if value.shape), None)
+        self.batch, self.samples = (first.shape[0], len(fed[first])) if first else (0, 0)
+        """The job's batch size, and this one."""
+        with torch.set_grad_enabled(self.has_gradients):
+            self._run()
+
+    def inputs(self, node: Node) -> list[Tensor]:
+        return [self.values[value] for value in node.inputs]
+
+    def stored(self, node: Node) -> dict[str, Tensor]:
+        return {
+            role: self.tensors[name].reshape(node.slots[role].shape)
+            for role, name in node.params.items()
+        }
+
+    def apply(
+        self,
+        node: Node,
+        inputs: Sequence[Tensor],
+        stored: Mapping[str, Tensor] | None = None,
+        during: Pass | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> tuple[Tensor, ...]:
+        """A node's outputs by its formula; by default with the tensors and mode of the trace."""
+        during = during or Pass(self.training and not isinstance(node.layer, _RANDOM))
+        stored = self.stored(node) if stored is None else stored
+        outputs = formula_of(node)(node.layer, Call(node, during, CPU, dtype), *inputs, **stored)
+        return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
+
+    def is_batch(self, value: Value) -> bool:
+        """Whether it has a row for each sample, and there are several."""
+        sizes = value.shape[:1], tuple(self.values[value].shape[:1])
+        return self.samples > 1 and sizes == ((self.batch,), (self.samples,))
+
+    def is_finite(self) -> bool:
+        return all(map(is_finite, (*self.values.values(), *self.gradients.values())))
+
+    def is_random(self, node: Node, training: bool) -> bool:
+        first, second = (
+            self.apply(node, self.inputs(node), during=Pass(training, step=step)) for step in (0, 1)
+        )
+        return not all(map(torch.equal, first, second))
+
+    def plugins(self) -> Iterator[Node]:
+        return (node for node in self.nodes if isinstance(node.layer, Plugin))
+
+    def _run(self) -> None:
+        for name in self.learned:
+            self.tensors[name].requires_grad_(self.has_gradients)
+        for node in self.nodes:
+            self.values.update(zip(node.outputs, self.apply(node, self.inputs(node)), strict=True))
+        self.fed_losses = {value for value in self.graph.losses if self.values[value].requires_grad}
+        if self.fed_losses:
+            self._run_backward()
+        self.values = {value: x.detach() for value, x in self.values.items()}
+        self.tensors = {name: x.detach() for name, x in self.tensors.items()}
+
+    def _run_backward(self) -> None:
+        every: list[tuple[Value | str, Tensor]] = [*self.values.items(), *self.tensors.items()]
+        wanted = {key: x for key, x in every if x.requires_grad}
+        loss = total_loss(self.graph, self.values)
+        try:
+            found = torch.autograd.grad(loss, list(wanted.values()), allow_unused=True)
+        except Exception:
+            if not any(self.plugins()):
+                raise
+            self.has_gradients = False  # the gradient check finds the plugin that raises
+        else:
+            self.gradients = {key: x for key, x in zip(wanted, found, strict=True) if x is not None}
+
+
+def plain_copy(x: Tensor) -> Tensor:
+    """On the CPU, row-major and outside autograd. It may share the memory."""
+    return x.detach().to(CPU).contiguous()
+
+
+def is_finite(x: Tensor) -> bool:
+    return math.isfinite(x.sum()) or bool(x.isfinite().all())
+
+
+def size(x: Tensor) -> float:
+    """The root of the mean square."""
+    return float(torch.linalg.vector_norm(x.double())) / math.sqrt(max(x.numel(), 1))
+
+
+def spread(x: Tensor) -> float:
+    """How far the samples are from the first. It is exactly 0 for equal ones."""
+    return size(x[1:].float() - x[:1].float())
+
+
+def distance(got: Tensor, wanted: Tensor) -> float:
+    """Relative to the larger of the two. Infinite where only one of them is finite."""
+    if not is_finite(wanted):
+        return 0.0
+    if got.shape != wanted.shape or not is_finite(got):
+        return math.inf
+    return size(got.to(wanted.dtype) - wanted) / (max(size(got), size(wanted)) or 1)
+
+
+def noise(like: Tensor, random: torch.Generator) -> Tensor:
+    return torch.randn(like.shape, generator=random).to(like.dtype)
+
+
+def jittered(x: Tensor, random: torch.Generator) -> Tensor:
+    """Near `x`, with its signs, but without its ties and zeros."""
+    shares = 0.01 * (0.1 + torch.rand(x.shape, generator=random))
+    return torch.where(x == 0, shares * (size(x) or 100), x * (1 + shares))
+
+
+def seeded(seed: int = 0) -> torch.Generator:
+    return torch.Generator().manual_seed(seed)

@@ -1,0 +1,275 @@
+"""`netwright.check`, and the parts of it that a run uses. PyTorch loads only for the probes."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from netwright.diagnose.normalization import check_batches, check_statistics
+from netwright.diagnose.records import check_records
+from netwright.formats.files import impostor, require
+from netwright.run.memory import require_room_for_outputs, require_room_for_weights
+from netwright.run.model import Model, Shapes, Source, Weights, open_job, run_folder, with_weights
+from netwright.run.weights import Start, listing
+from netwright.spec.findings import (
+    Finding,
+    FindingsError,
+    InputError,
+    Place,
+    listening,
+    note,
+    refusal,
+    warn,
+)
+from netwright.spec.graph import Graph
+from netwright.spec.job import Job
+from netwright.spec.layers.plugin import Plugin
+from netwright.spec.types import PHASES, Phase
+
+if TYPE_CHECKING:
+    import torch
+
+    from netwright.engine.engine import Engine
+    from netwright.run.feeding import Feeder
+
+RECORDS = 1000
+"""Read of each store, unless the check is deep."""
+_REFUSALS = {"damaged-file", "shape-mismatch", "unreadable-file", "unknown-format"}
+"""Of what is found in the data, that which is the fault of a whole file."""
+_UNCERTAIN = {"lost-signal", "samples-mixed", "wrong-gradient"}
+"""Errors that may be meant, or be outgrown: they do not stop a run."""
+_SEVERITIES = "error", "warning", "note"
+
+
+def check(
+    job: Source,
+    weights: Weights = None,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    shapes: Shapes | None = None,
+    deep: bool = False,
+    engine: str = "auto",
+    device: "str | torch.device" = "auto",
+) -> list[Finding]:
+    """Every fault that shows in a job's files, its data, and its net on a few samples.
+
+    Errors come first. A file that would be refused is a finding like any other, and raises nothing.
+
+    Args:
+        job: A net or job file of any dialect, a run folder, or a native job as a dict.
+        weights: A file, or several of which later ones win.
+        settings: Changes to the job, by the keys of `--set`.
+        shapes: Of inputs or a data layer's output, by name, in place of the file's.
+        deep: Read all records, and try to learn one batch by heart.
+        engine: The one that is compared with the plain formulas: `auto`, `tuned` or `reference`.
+        device: The one that is compared with the CPU: `auto`, `cpu`, `cuda` or `cuda:N`.
+    """
+    return Examination(deep, engine, device).of(job, weights, settings, shapes).findings
+
+
+class Examination:
+    """Each stage goes as far as those before it allow."""
+
+    def __init__(self, deep: bool, engine: str, device: "str | torch.device") -> None:
+        self._deep, self._engine, self._device = deep, engine, device
+        self._found: list[Finding] = []
+        self.refused = False
+        """Whether a file or a setting was."""
+        self.looked_at: list[str] = []
+
+    @property
+    def findings(self) -> list[Finding]:
+        return sorted(dict.fromkeys(self._found), key=lambda f: _SEVERITIES.index(f.severity))
+
+    def of(
+        self,
+        source: Source,
+        weights: Weights,
+        settings: Mapping[str, Any] | None,
+        shapes: Shapes | None,
+    ) -> "Examination":
+        job, model, start = None, None, None
+        with listening(self._found.append):
+            self.looked_at.append("the config")
+            with self._stage():
+                job = open_job(source, None, settings, shapes)
+                if (run := run_folder(source)) and not weights and (newest := run.newest_weights()):
+                    job = job.but(weights=(str(newest),), fine_tune=False)
+            if job:
+                with self._stage():
+                    job = with_weights(job, weights)
+                    weights = None
+                model = self._model(job, has_weights=bool(weights or job.weights))
+            if model and not weights:
+                start = self._start(model)
+            else:
+                self._glance_at(weights or (job.weights if job else ()))
+            if job:
+                self._read_data(job, model)
+            if model:
+                self._probe(model, start)
+        return self
+
+    @contextmanager
+    def _stage(self) -> Iterator[None]:
+        try:
+            yield
+        except FindingsError as error:
+            self._found += error.findings
+            self.refused |= isinstance(error, InputError)
+
+    def _model(self, job: Job, *, has_weights: bool) -> Model | None:
+        """Opened for the phase that is probed, with each net that has data of its own."""
+        self._phase: Phase = "train" if job.data.train else "test"
+        if not job.feeds("test") and not has_weights and _has_loss(job):
+            self._phase = "train"
+        model = None
+        for phase in dict.fromkeys([self._phase, *filter(job.data.of, PHASES)]):
+            with self._stage():
+                if phase == self._phase:
+                    opened = Model(job, phase)
+                    require_room_for_weights(list(opened.parameters.values()))
+                    require_room_for_outputs(opened.graph(phase).nodes)
+                    model = opened
+                else:
+                    graph = model.graph(phase) if model else Graph(job, phase)
+                    require_room_for_outputs(graph.nodes)
+        if model and self._phase == "train":
+            with self._stage():
+                _require_training(model.graph("train"))
+        return model
+
+    def _start(self, model: Model) -> Start | None:
+        self.looked_at += ["the weights"] if model.job.weights else []
+        with self._stage():
+            start = Start.of(model)
+            fresh = start.fresh(model.graph(self._phase).nodes)
+            if self._phase == "train":
+                start.require(parameter for parameter in fresh if parameter.settings.pretrained)
+                _note_start(start)
+            elif model.job.weights:
+                start.require(fresh)
+            return start
+        return None
+
+    def _glance_at(self, weights: Weights) -> None:
+        """What can be told of weights without a net to fit them to."""
+        for file in map(
+            Path, [weights] if isinstance(weights, str | os.PathLike) else weights or ()
+        ):
+            with self._stage():
+                if require(file).is_file() and (cause := impostor(file)):
+                    message = f"cannot be read as weights: {cause}"
+                    raise refusal("damaged-file", message, Place(file))
+
+    def _read_data(self, job: Job, model: Model | None) -> None:
+        phases = list(filter(job.data.of, PHASES))
+        for phase in phases:
+            with self._stage():
+                try:
+                    graph = model.graph(phase) if model else Graph(job, phase)
+                except InputError:  # without the net, labels have no limit
+                    graph = Graph(job.but(layers=(), inputs={}), phase)
+                found = check_records(graph, most=None if self._deep else RECORDS)
+                self._found += found
+                self.refused |= any(map(_refuses, found))
+        if phases:
+            amount = "all records" if self._deep else f"up to {RECORDS:,} records"
+            self.looked_at.append(f"{amount} of the {' and '.join(phases)} data")
+
+    def _probe(self, model: Model, start: Start | None) -> None:
+        graph = model.graph(self._phase)
+        self._found += (faults := list(check_batches(graph)))
+        if start is None and not any(isinstance(layer, Plugin) for layer in model.job.layers):
+            return
+        from netwright.run.probing import Probing
+
+        with self._stage():
+            probing = Probing(model, start, graph, self._engine, self._device)
+            is_known = _has_error(self._found)
+            self._found += probing.findings(explained=bool(faults), deep=self._deep)
+            self.looked_at.append(probing.description)
+            if probing.unread and not is_known:  # else the data's own check has said it better
+                raise probing.unread
+
+
+def _refuses(found: Finding) -> bool:
+    return found.severity == "error" and found.code in _REFUSALS
+
+
+def _has_loss(job: Job) -> bool:
+    try:
+        return bool(Graph(job, "train").losses)
+    except InputError:
+        return False
+
+
+def _require_training(graph: Graph) -> None:
+    solver = graph.job.solver
+    if solver.unsupported:
+        message = (
+            f"the net runs, but cannot be trained: netwright lacks {listing(solver.unsupported)}"
+        )
+        raise refusal("unsupported", message, solver.at("unsupported"))
+    if not graph.losses:
+        fix = "end the layers with a loss, such as cross_entropy"
+        raise refusal("no-loss", "the net has no loss", graph.job.at("layers"), fix=fix)
+
+
+def _note_start(start: Start) -> None:
+    """What `train` would say. Weights that are fully trained are no fault until it is asked to."""
+    model, job = start.model, start.model.job
+    trained = {*model.layout.training, *start.loaded}
+    for parameter in model.parameters.values():
+        if parameter.name not in trained and parameter.role == "weight":
+            message = "it is no part of the training net, so its weights stay as they start"
+            warn("missing-weights", message, parameter.layer.at(), layer=parameter.layer.name)
+    if job.weights and (fresh := start.fresh(model.graph("train").nodes)):
+        layers = listing((parameter.layer.name for parameter in fresh), 12)
+        note("fresh-weights", f"these layers start afresh: {layers}", job.at("weights"))
+    last = job.solver.steps
+    if job.solver.first_step is None and start.step and last is not None and start.step >= last:
+        message = (
+            f"its counter stands at step {start.step} and the job ends at {last}, so training "
+            "from it takes --fine-tune"
+        )
+        note("nothing-to-train", message, Place(job.weights[-1]))
+
+
+def quick_check(
+    model: Model, engine: "Engine", feeder: "Feeder", *, loaded: Collection[str], position: int = 0
+) -> list[Finding]:
+    """What a run looks at first. Only what is certainly wrong is an error.
+
+    Values that are not finite are left to the guard, and a record that cannot be read raises as
+    it would in the first step.
+    """
+    from netwright.run import probing
+
+    if engine.device.type == "meta":
+        return []
+    graph = model.graph("train")
+    found = [*check_batches(graph), *check_statistics(graph, probing.reader(engine), loaded)]
+    if trace := probing.live_trace(graph, engine, feeder, position):
+        found += probing.probe(trace, None, loaded=loaded, explained=_has_error(found))
+    return [
+        replace(each, severity="warning") if each.code in _UNCERTAIN else each for each in found
+    ]
+
+
+def probe_live(model: Model, engine: "Engine", feeder: "Feeder", *, position: int) -> list[Finding]:
+    """Why a net that is being trained might learn nothing: warnings, or nothing at all."""
+    from netwright.run import probing
+
+    graph = model.graph("train")
+    found = list(check_batches(graph))
+    if trace := probing.live_trace(graph, engine, feeder, position):
+        twin = probing.twin_of(engine)
+        found += probing.probe(trace, twin, loaded=model.parameters, explained=bool(found))
+    return [replace(each, severity="warning") for each in found if each.severity != "note"]
+
+
+def _has_error(findings: Iterable[Finding]) -> bool:
+    return any(each.severity == "error" for each in findings)
