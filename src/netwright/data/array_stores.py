@@ -38,6 +38,7 @@ class ArrayStore(Store):
             message = f"its {len(values)} records need a number each as their label, not {given}"
             raise refusal("bad-record", message, Place(path))
 
+        self.labels = self._labels
         self._values = _channels_first(values, shape)
         own = self._values.shape[1:]
         self.shape = shape or own

@@ -5,6 +5,7 @@ from pathlib import Path
 from netwright.data import datasets
 from netwright.data.sources import format_of, no_source, open_store
 from netwright.data.statistics import read_values
+from netwright.data.store import Store
 from netwright.formats.files import exists
 from netwright.formats.paths import DATASET_PREFIX
 from netwright.spec.document import validate
@@ -23,7 +24,7 @@ def with_facts_of_data(job: Job) -> Job:
         if feed.shape is not None or not _exists(feed):
             return feed
         if feed.resize == "none" or feed.name not in resized:
-            resized[feed.name] = open_store(feed, classes, job.path_map).shape
+            resized[feed.name] = _glance(feed, classes, job).shape
         return _with_shape(feed, resized[feed.name])
 
     return job.with_feeds(shaped).but(classes=classes)
@@ -51,9 +52,17 @@ def _classes(job: Job) -> tuple[str, ...]:
     for feed in job.feeds("train")[:1]:
         if feed.source.startswith(DATASET_PREFIX):
             return datasets.classes_of(feed)
+        if feed.label_words:
+            return feed.label_words
         if _exists(feed) and not feed.boxes and format_of(feed) in ("folder", "list"):
-            return open_store(feed, (), job.path_map).classes
+            return _glance(feed, (), job).classes
     return ()
+
+
+def _glance(feed: Feed, classes: tuple[str, ...], job: Job) -> Store:
+    """With as little reading as can be. Bad lines are named when the data is checked or used."""
+    labelled = feed.labelled and not (feed.boxes or feed.label_words)
+    return open_store(feed.but(skip_bad=False, labelled=labelled), classes, job.path_map, [])
 
 
 def _exists(feed: Feed) -> bool:

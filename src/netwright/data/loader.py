@@ -5,17 +5,18 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from netwright.data.composer import Composer, composes, input_size, size_period
 from netwright.data.store import Store
 from netwright.data.transform import DRAWS, Transform
 from netwright.spec.feed import Feed
-from netwright.spec.types import Array
+from netwright.spec.types import Array, Shape
 
 _AHEAD = max(2, min((os.cpu_count() or 1) // 2, 8))
-_ORDER, _SKIP, _AUGMENT = range(3)
+_ORDER, _SKIP, _AUGMENT, _PICK, _COMPOSE, _SIZE = range(6)
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,13 @@ class Batch:
     labels: Array
     values: Any
     """An array, or whatever the loader's `stage` made of it."""
+
+
+class Pace(NamedTuple):
+    """How training goes through the stream, which random sizes follow."""
+
+    batches_per_update: int = 1
+    updates: int | None = None
 
 
 class Loader:
@@ -44,6 +52,10 @@ class Loader:
         stage: Callable[[Array], Any] = lambda values: values,
     ) -> None:
         self.store, self.feed, self._seed, self._stage = store, feed, seed, stage
+        self.pace = Pace()
+        self._composer = Composer(store, feed) if composes(feed) else None
+        if self._composer and feed.augment:  # it mirrors each picture of a sample by itself
+            feed = feed.but(augment=feed.augment.but(flip=False))
         self._transform = Transform(feed, training=training)
         self._shuffles = training if feed.shuffle is None else feed.shuffle
         self._skip = int(np.random.default_rng([seed, _SKIP]).integers(feed.random_skip + 1))
@@ -65,17 +77,30 @@ class Loader:
             unwanted.cancel()
         return self._ahead.pop(spans[0]).result()
 
-    def batch(self, start: int, stop: int) -> Batch:
-        epochs, indices = np.divmod(
-            np.arange(start, stop) + self._skip % len(self.store), len(self.store)
-        )
+    def indices(self, start: int, stop: int) -> Array:
+        """The records at these positions. Of a sample made of several, the first."""
+        count = len(self.store)
+        if self._shuffles and self.feed.with_replacement:
+            stream = np.random.PCG64([self._seed, _PICK]).advance(start)
+            return (np.random.Generator(stream).random(stop - start) * count).astype(np.intp)
+        epochs, indices = np.divmod(np.arange(start, stop) + self._skip % count, count)
         if self._shuffles:
             for epoch in np.unique(epochs).tolist():
-                order = _order(self._seed, epoch, len(self.store))
+                order = _order(self._seed, epoch, count)
                 indices[epochs == epoch] = order[indices[epochs == epoch]]
+        return indices
+
+    def batch(self, start: int, stop: int) -> Batch:
+        indices = self.indices(start, stop)
         stream = np.random.PCG64([self._seed, _AUGMENT]).advance(start * DRAWS)
         draws = np.random.Generator(stream).random((len(indices), DRAWS))
-        if self.feed.resize == "none":
+        if self._composer:
+            randoms = (
+                np.random.default_rng([self._seed, _COMPOSE, at]) for at in range(start, stop)
+            )
+            records, labels = self._composer.batch(indices, randoms, self._size(start))
+            values = self._transform(records, draws)
+        elif self.feed.resize == "none":
             each, numbers = zip(*map(self._alone, indices.tolist(), draws), strict=True)
             values, labels = np.concatenate(each), np.array(numbers, np.float32)
         else:
@@ -83,20 +108,27 @@ class Loader:
             values = self._transform(records, draws)
         return Batch(indices, labels, self._stage(values))
 
+    def _size(self, position: int) -> tuple[int, int]:
+        update = position // (self.feed.batch * self.pace.batches_per_update)
+        random = np.random.default_rng([self._seed, _SIZE, size_period(update)])
+        return input_size(random, self.feed, update, self.pace.updates)
+
     def _alone(self, index: int, draws: Array) -> tuple[Array, float]:
-        """A record that may have a size of its own, if a crop makes up for that."""
-        (record, label), feed = self.store.record(index), self.feed
-        is_free = not any(isinstance(statistic, str) for statistic in (feed.mean, feed.std))
-        same_channels = len(record) == self.store.shape[0]
-        fits = (
-            feed.crop
-            and is_free
-            and same_channels
-            and min(np.subtract(record.shape[1:], feed.crop)) >= 0
-        )
-        if record.shape != self.store.shape and not fits:
-            raise self.store.wrong_shape(index, record.shape)
+        record, label = self.store.record(index)
+        require_fit(self.store, self.feed, index, record.shape)
         return self._transform(record[None], draws[None]), label
+
+
+def require_fit(store: Store, feed: Feed, index: int, shape: Shape) -> None:
+    """A record may have a size of its own, if a crop makes up for that."""
+    if shape == store.shape:
+        return
+    is_free = not any(isinstance(statistic, str) for statistic in (feed.mean, feed.std))
+    same_channels = shape[0] == store.shape[0]
+    if not (
+        feed.crop and is_free and same_channels and min(np.subtract(shape[1:], feed.crop)) >= 0
+    ):
+        raise store.wrong_shape(index, shape)
 
 
 @functools.lru_cache(maxsize=8)

@@ -6,16 +6,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from netwright.data import pictures
+from netwright.data.faults import SHOWN, collapsed, first_readable, readable, report
 from netwright.data.store import Store
-from netwright.formats.files import read_lines
+from netwright.formats.darknet.labels import Words
+from netwright.formats.files import read_bytes, read_lines
 from netwright.formats.paths import Finder
 from netwright.spec.feed import Feed
-from netwright.spec.findings import InputError, Place, note, refusal, suggestion
+from netwright.spec.findings import Finding, InputError, Place, finding, note, refusal, suggestion
 from netwright.spec.types import Array
 
 CACHE_BYTES = 1 << 30
-"""A store whose resized pictures fit in this much decodes each only once."""
+"""What a store may keep of its pictures, so as to decode each only once."""
+_SKIP_FIX = "repair or remove it, or leave such pictures out with --set data.skip_bad=true"
+_MISSING_FIX = "correct the path, replace its start with --map OLD=NEW, or --set data.skip_bad=true"
 
 _SUFFIX = "|".join(re.escape(suffix) for suffix in pictures.SUFFIXES)
 # A path ends at its picture suffix, so that both it and a class name may hold spaces.
@@ -41,25 +47,46 @@ class PictureStore(Store):
         feed: Feed,
         classes: Sequence[str],
         path_map: Mapping[str, str],
+        findings: list[Finding] | None = None,
     ) -> None:
         self.path, self.entries, self._root = path, entries, feed.root
         self._finder = Finder(path_map, path.parent)
-        self._number_labels(classes)
-        if feed.shape is None and entries:
-            feed = feed.but(shape=pictures.as_record(self.decode(0), feed).shape)
+        self._has_class_folders = path.is_dir() and not (feed.boxes or feed.label_words)
+        numbers = self._number_classes(classes, findings)
+        self.entries = [entry for entry in entries if entry.label in numbers]
+        if feed.skip_bad:
+            self.entries = [
+                self.entries[i] for i in readable(path, self.decode, len(self), findings)
+            ]
+        self.labels = np.array([numbers[entry.label] for entry in self.entries])
+        if feed.shape is None and self.entries:
+            first = first_readable(self.decode, len(self))
+            feed = feed.but(shape=pictures.as_record(first, feed).shape)
         self._feed, self.shape = feed, feed.shape or ()
-        self._caches = len(entries) * math.prod(self.shape) <= CACHE_BYTES
-        self._cache: dict[int, Array] = {}
+        self._records: dict[int, Array] = {}
+        self._pictures: dict[int, Array] = {}
+        self._room = CACHE_BYTES
 
     def __len__(self) -> int:
         return len(self.entries)
 
     def record(self, index: int) -> tuple[Array, float]:
-        if (values := self._cache.get(index)) is None:
+        if (values := self._records.get(index)) is None:
             values = pictures.as_record(self.decode(index), self._feed)
-            if self._caches:
-                self._cache[index] = values
-        return values, self.labels[index]
+            if len(self) * math.prod(self.shape) * values.itemsize <= CACHE_BYTES:
+                self._records[index] = values
+        return values, 0 if self.labels is None else float(self.labels[index])
+
+    def picture(self, index: int) -> Array:
+        if (picture := self._pictures.get(index)) is None:
+            picture = pictures.with_channels(self.decode(index), self._feed)
+            if picture.nbytes <= self._room:
+                self._room -= picture.nbytes
+                self._pictures[index] = picture
+        return picture
+
+    def encoded(self, index: int) -> bytes:
+        return read_bytes(self.file(index))
 
     def locate(self, index: int) -> tuple[Place, str]:
         entry = self.entries[index]
@@ -77,25 +104,33 @@ class PictureStore(Store):
         try:
             return pictures.decode(self.file(index))
         except InputError as error:
-            if self.entries[index].line is None:
-                raise
             cause = error.findings[0]
+            if self.entries[index].line is None:
+                raise refusal(cause.code, cause.message, Place(cause.file), fix=_SKIP_FIX) from None
             message = f"{cause.file}: {cause.message}"
-            raise refusal(cause.code, message, self.locate(index)[0]) from None
+            fix = _MISSING_FIX if cause.code == "missing-file" else _SKIP_FIX
+            raise refusal(cause.code, message, self.locate(index)[0], fix=fix) from None
 
-    def _number_labels(self, classes: Sequence[str]) -> None:
+    def _number_classes(
+        self, classes: Sequence[str], findings: list[Finding] | None
+    ) -> dict[str, float]:
         names = {entry.label for entry in self.entries}
-        if not self.path.is_dir() and all(map(_is_number, names)):
-            numbers = {name: float(name) for name in names}
-        else:
-            self.classes = tuple(classes or in_natural_order(names))
-            numbers = {name: float(number) for number, name in enumerate(self.classes)}
-        for index, entry in enumerate(self.entries):
-            if entry.label not in numbers:
-                message = f"{entry.path} has the class '{entry.label}', which the job does not"
-                fix = suggestion(entry.label, self.classes)
-                raise refusal("bad-label", message, self.locate(index)[0], fix=fix)
-        self.labels = [numbers[entry.label] for entry in self.entries]
+        if all(map(_is_number, names)) and not self._has_class_folders:
+            return {name: float(name) for name in names}
+        self.classes = tuple(classes or in_natural_order(names))
+        numbers = {name: float(number) for number, name in enumerate(self.classes)}
+        unknown = [entry for entry in self.entries if entry.label not in numbers]
+        found = [
+            finding(
+                "bad-label",
+                f"{entry.path} has the class '{entry.label}', which the job does not",
+                Place(self.path, entry.line),
+                fix=suggestion(entry.label, self.classes),
+            )
+            for entry in unknown[:SHOWN]
+        ]
+        report(collapsed(found, len(unknown)), findings)
+        return numbers
 
 
 def _is_number(text: str) -> bool:
@@ -126,9 +161,42 @@ def folder_entries(folder: Path) -> list[Entry]:
     return entries
 
 
-def list_entries(path: Path, *, labelled: bool) -> list[Entry]:
+def bare_entries(path: Path) -> list[Entry]:
+    """The pictures below a folder or in a list, whose labels are found elsewhere."""
+    if not path.is_dir():
+        return list_entries(path, labelled=False)
+    folder = path.absolute()
+    files = (file for file in pictures.pictures_in(folder) if file.is_file())
+    return [Entry(str(f), "0") for f in files if "/." not in f"/{f.relative_to(folder).as_posix()}"]
+
+
+def word_entries(path: Path, words: Sequence[str], findings: list[Finding] | None) -> list[Entry]:
+    """Each picture's label is the position of the word that its path holds."""
+    finder, entries, lacking, doubtful = Words(words), [], [], []
+    positions = {word: str(position) for position, word in reversed(list(enumerate(words)))}
+    above = str(path.absolute()) if path.is_dir() else ""
+    for entry in bare_entries(path):
+        found, place = finder.found_in(entry.path.removeprefix(above)), Place(path, entry.line)
+        if len(found) == 1:
+            entries.append(entry._replace(label=positions[found[0]]))
+        elif found:
+            message = f"{entry.path} could be of the class '{found[0]}' or '{found[1]}'"
+            fix = "rename the file, so that its name holds only its own class"
+            doubtful.append(finding("ambiguous-label", message, place, fix=fix))
+        else:
+            message = f"{entry.path} has no class in its path, such as '{words[0]}'"
+            fix = "put the class in the name of the file or its folder, in the same case"
+            lacking.append(finding("bad-label", message, place, fix=fix))
+    report([*collapsed(doubtful), *collapsed(lacking)], findings)
+    return entries
+
+
+def list_entries(
+    path: Path, *, labelled: bool, findings: list[Finding] | None = None
+) -> list[Entry]:
     """Lines of `path label`. Those that start with `#` are comments."""
     entries: list[Entry] = []
+    bad = []
     for number, line in read_lines(path):
         if (
             line.startswith("#")
@@ -143,16 +211,21 @@ def list_entries(path: Path, *, labelled: bool) -> list[Entry]:
             continue
         match = next(filter(None, (form.fullmatch(line) for form in _LINE_FORMS)), None)
         if not labelled:
-            entries.append(Entry(match[1] if match else line, "0", number))
+            entries.append(
+                Entry(match[1] if match else line.rstrip(",; \t").strip("\"'"), "0", number)
+            )
         elif match:
             entries.append(Entry(match[1], match[2], number))
         else:
             message = f"expected a picture's path and its label, but found {line!r:.80}"
-            raise refusal("bad-record", message, Place(path, number))
+            bad.append(finding("bad-record", message, Place(path, number)))
 
     numeric = [entry for entry in entries if _is_number(entry.label)]
+    odd = []
     if len(entries) > len(numeric) > 0.9 * len(entries):
-        odd = next(entry for entry in entries if not _is_number(entry.label))
-        message = f"the label {odd.label!r:.40} is no number, as those on the other lines are"
-        raise refusal("bad-label", message, Place(path, odd.line))
+        for entry in (entry for entry in entries if not _is_number(entry.label)):
+            message = f"the label {entry.label!r:.40} is no number, as those on the other lines are"
+            odd.append(finding("bad-label", message, Place(path, entry.line)))
+        entries = numeric
+    report([*collapsed(bad), *collapsed(odd)], findings)
     return entries

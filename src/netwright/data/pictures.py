@@ -12,6 +12,11 @@ from netwright.spec.findings import refusal
 from netwright.spec.types import Array, Shape, shape_text
 
 SUFFIXES = {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+Frame = tuple[float, float, float, float]
+"""Left, top, width and height in a picture's pixels."""
+
+_MIDDLE_GREY = 127.5
+_JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
 
 cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)  # we name bad files ourselves
 
@@ -32,6 +37,8 @@ def decode(path: Path) -> Array:
 
 
 def decoded(data: bytes) -> Array | None:
+    if _is_unfinished_jpeg(data):
+        return None
     try:
         picture = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_ANYCOLOR) if data else None
     except cv2.error:
@@ -41,6 +48,26 @@ def decoded(data: bytes) -> Array | None:
         if picture is None or picture.ndim == 2
         else cv2.cvtColor(picture, cv2.COLOR_BGR2RGB)
     )
+
+
+def _is_unfinished_jpeg(data: bytes) -> bool:
+    """A decoder may paint the rest grey. The segments before the scan can hold whole thumbnails."""
+    if not data.startswith(_JPEG_START):
+        return False
+    at = 2
+    while at < len(data) and data[at] == 0xFF and not data.startswith(_JPEG_SCAN, at):
+        is_padding = data.startswith(b"\xff\xff", at)
+        at += 1 if is_padding else 2 + int.from_bytes(data[at + 2 : at + 4], "big")
+    return data.rfind(_JPEG_END, at) < 0
+
+
+def is_turned(data: bytes) -> bool:
+    """Whether a picture file's EXIF data rotates or mirrors it."""
+    if not any(mark in data for mark in (b"Exif", b"eXIf", b"EXIF")):
+        return False
+    flags = cv2.IMREAD_GRAYSCALE, cv2.IMREAD_GRAYSCALE | cv2.IMREAD_IGNORE_ORIENTATION
+    upright, stored = (cv2.imdecode(np.frombuffer(data, np.uint8), flag) for flag in flags)
+    return upright is not None and stored is not None and not np.array_equal(upright, stored)
 
 
 def picture_shape(record: Shape) -> tuple[int, int, int] | None:
@@ -65,16 +92,47 @@ def as_record(picture: Array, feed: Preprocess) -> Array:
         message = f"records of {shape_text(shape)} are no grey or colour pictures"
         raise refusal("shape-mismatch", message, feed.at("shape"))
     channels, height, width = target
-    picture = np.atleast_3d(picture)[:, :, :3]
-    if picture.shape[2] > channels:
-        picture = cv2.cvtColor(np.ascontiguousarray(picture), cv2.COLOR_RGB2GRAY)
-    picture = np.atleast_3d(_resized(picture, height, width, fill=feed.resize == "fill"))
+    picture = np.atleast_3d(_resized(_at_most(picture, channels), height, width, feed))
     record = np.broadcast_to(picture, (height, width, channels)).transpose(2, 0, 1)
     record = record[::-1] if feed.channel_order == "bgr" else record
     return np.ascontiguousarray(record).reshape(shape)
 
 
-def filled_part(shape: Shape, height: int, width: int) -> tuple[int, int, int, int]:
+def with_channels(picture: Array, feed: Preprocess) -> Array:
+    """H x W x C at its own size, with the feed's channels in their order."""
+    channels = feed.record_shape[0]
+    picture = np.atleast_3d(_at_most(picture, channels))
+    if picture.shape[2] < channels:
+        return picture.repeat(channels, axis=2)
+    return np.ascontiguousarray(picture[..., ::-1]) if feed.channel_order == "bgr" else picture
+
+
+def _at_most(picture: Array, channels: int) -> Array:
+    picture = np.atleast_3d(picture)[:, :, :3]
+    if picture.shape[2] > channels:
+        return cv2.cvtColor(np.ascontiguousarray(picture), cv2.COLOR_RGB2GRAY)
+    return picture
+
+
+def frame(steps: Preprocess, height: int, width: int) -> Frame:
+    """What the net's input covers of a picture of this size. A letterbox overhangs it."""
+    _, rows, columns = picture_shape(steps.record_shape) or (0, *steps.record_shape[-2:])
+    left, top, across, down = 0.0, 0.0, width / columns, height / rows
+    if steps.resize == "fill" and steps.interpolation == "centres":
+        left, top, kept_width, kept_height = _filled_part((height, width), rows, columns)
+        across, down = kept_width / columns, kept_height / rows
+    elif steps.resize in ("fill", "letterbox"):
+        fill = steps.resize == "fill"
+        new_rows, new_columns = _scaled_size((height, width), rows, columns, fill=fill)
+        across, down = width / new_columns, height / new_rows
+        x, y = (new_columns - columns) / 2, (new_rows - rows) / 2
+        left, top = (int(x) * across, int(y) * down) if fill else (x * across, y * down)
+    kept_rows, kept_columns = steps.crop or (rows, columns)
+    start = left + (columns - kept_columns) // 2 * across, top + (rows - kept_rows) // 2 * down
+    return *start, kept_columns * across, kept_rows * down
+
+
+def _filled_part(shape: Shape, height: int, width: int) -> tuple[int, int, int, int]:
     """The left, top, width and height of a picture's largest central part of this aspect."""
     rows, columns = shape[:2]
     scale = max(height / rows, width / columns)
@@ -82,13 +140,49 @@ def filled_part(shape: Shape, height: int, width: int) -> tuple[int, int, int, i
     return (columns - kept_columns) // 2, (rows - kept_rows) // 2, kept_columns, kept_rows
 
 
-def _resized(picture: Array, height: int, width: int, *, fill: bool) -> Array:
-    rows, columns = picture.shape[:2]
-    if (rows, columns) == (height, width):
-        return picture
-    method = cv2.INTER_LINEAR  # without smoothing, as the originals' tools stretch
-    if fill:
-        left, top, kept_columns, kept_rows = filled_part(picture.shape, height, width)
-        picture = picture[top : top + kept_rows, left : left + kept_columns]
-        method = cv2.INTER_AREA if kept_rows > height else method
-    return cv2.resize(picture, (width, height), interpolation=method)
+def _scaled_size(shape: Shape, height: int, width: int, *, fill: bool) -> tuple[int, int]:
+    """The size at which a picture keeps its aspect and just fills, or fits in, this one."""
+    rows, columns = shape[:2]
+    if (width * rows < height * columns) != fill:
+        return max(rows * width // columns, 1), width
+    return height, max(columns * height // rows, 1)
+
+
+def _resized(picture: Array, height: int, width: int, steps: Preprocess) -> Array:
+    fill = steps.resize == "fill"
+    if fill and steps.interpolation == "centres" and picture.shape[:2] != (height, width):
+        left, top, columns, rows = _filled_part(picture.shape, height, width)
+        method = cv2.INTER_AREA if rows > height else cv2.INTER_LINEAR
+        part = picture[top : top + rows, left : left + columns]
+        return cv2.resize(part, (width, height), interpolation=method)
+
+    rows, columns = height, width
+    if fill or steps.resize == "letterbox":
+        rows, columns = _scaled_size(picture.shape, height, width, fill=fill)
+    if steps.interpolation == "corners":
+        picture = _corners_aligned(np.atleast_3d(picture), rows, columns)
+    elif picture.shape[:2] != (rows, columns):  # without smoothing, as the originals' tools stretch
+        picture = cv2.resize(picture, (columns, rows), interpolation=cv2.INTER_LINEAR)
+    top, left = abs(height - rows) // 2, abs(width - columns) // 2
+    if steps.resize != "letterbox":
+        return picture[top : top + height, left : left + width]
+    boxed = np.full((height, width, *picture.shape[2:]), _MIDDLE_GREY, np.float32)
+    boxed[top : top + rows, left : left + columns] = picture
+    return boxed
+
+
+def _corners_aligned(picture: Array, height: int, width: int) -> Array:
+    """Bilinear in float32. OpenCV's warps would round the weights."""
+
+    def neighbours(old: int, new: int) -> tuple[Array, Array]:
+        places = np.linspace(0, old - 1, new) if new > 1 else np.array([old - 1])
+        before = places.astype(np.intp)
+        return np.r_[before, np.minimum(before + 1, old - 1)], (places - before).astype(np.float32)
+
+    if picture.shape[:2] == (height, width):
+        return picture.astype(np.float32)
+    (rows, down), (columns, across) = map(neighbours, picture.shape[:2], (height, width))
+    planes = picture.take(rows, 0).take(columns, 1).transpose(2, 0, 1).astype(np.float32, "C")
+    planes = planes[..., :width] + across * (planes[..., width:] - planes[..., :width])
+    planes = planes[:, :height] + down[:, None] * (planes[:, height:] - planes[:, :height])
+    return planes.transpose(1, 2, 0)

@@ -3,11 +3,13 @@
 import bisect
 import itertools
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from netwright.data import pictures
+from netwright.data.faults import first_readable
 from netwright.data.store import Store
 from netwright.formats import hdf5, leveldb, lmdb
 from netwright.formats.caffe.wire import Datum
@@ -45,32 +47,47 @@ class DatumStore(Store):
     def __init__(self, path: Path, feed: Feed) -> None:
         self.path, self._feed = path, feed
         self._database = lmdb.opened(path) if lmdb.recognises(path) else leveldb.Database(path)
-        self.shape = feed.shape or (self.record(0)[0].shape if len(self) else ())
+        self.shape = feed.shape or (
+            first_readable(self.record, len(self))[0].shape if len(self) else ()
+        )
         self._feed = feed.but(shape=self.shape)
 
     def __len__(self) -> int:
         return len(self._database.keys)
 
     def record(self, index: int) -> tuple[Array, float]:
-        try:
-            datum = Datum.FromString(self._database.value(index))
-            if not datum.encoded:
-                flat = (
-                    np.frombuffer(datum.data, np.uint8)
-                    if datum.data
-                    else np.float32(datum.float_data)
-                )
-                values = flat.reshape(datum.channels, datum.height, datum.width)
-        except (DecodeError, ValueError):
-            raise self._damaged(index, "is no Datum, or does not fill its shape") from None
+        datum = self._datum(index)
         if datum.encoded:
             if (picture := pictures.decoded(datum.data)) is None:
                 raise self._damaged(index, "holds no picture that can be decoded")
             values = pictures.as_record(picture, self._feed)
-        elif not values.size:
-            raise self._damaged(index, "is empty")
+        else:
+            values = self._raw_values(index, datum)
         is_free = self._feed.shape is None or (self._feed.resize == "none" and self._feed.crop)
         return values if is_free else self.reshaped(index, values), datum.label
+
+    def label(self, index: int) -> float:
+        return float(self._datum(index).label)
+
+    def encoded(self, index: int) -> bytes | None:
+        datum = self._datum(index)
+        return datum.data if datum.encoded else None
+
+    def _datum(self, index: int) -> Any:
+        try:
+            return Datum.FromString(self._database.value(index))
+        except (DecodeError, ValueError):
+            raise self._damaged(index, "is no Datum") from None
+
+    def _raw_values(self, index: int, datum: Any) -> Array:
+        flat = np.frombuffer(datum.data, np.uint8) if datum.data else np.float32(datum.float_data)
+        try:
+            values: Array = flat.reshape(datum.channels, datum.height, datum.width)
+        except ValueError:
+            raise self._damaged(index, "is no Datum, or does not fill its shape") from None
+        if not values.size:
+            raise self._damaged(index, "is empty")
+        return values
 
     def locate(self, index: int) -> tuple[Place, str]:
         key = self._database.keys[index].decode(errors="replace")
@@ -90,7 +107,9 @@ class RecordIoStore(Store):
             note(
                 "no-effect", f"its records have {count} labels, and the first is used", Place(path)
             )
-        self.shape = feed.shape or (self.record(0)[0].shape if len(self) else ())
+        self.shape = feed.shape or (
+            first_readable(self.record, len(self))[0].shape if len(self) else ()
+        )
         self._feed = feed.but(shape=self.shape)
 
     def __len__(self) -> int:
@@ -101,6 +120,12 @@ class RecordIoStore(Store):
         if (picture := pictures.decoded(data)) is None:
             raise self._file.damaged(index, "holds no picture that can be decoded")
         return pictures.as_record(picture, self._feed), labels[0]
+
+    def label(self, index: int) -> float:
+        return self._file.picture(index)[1][0]
+
+    def encoded(self, index: int) -> bytes:
+        return self._file.picture(index)[0]
 
     def locate(self, index: int) -> tuple[Place, str]:
         return Place(self.path), self._file.describe(index)

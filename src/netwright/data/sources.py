@@ -5,17 +5,25 @@ from pathlib import Path
 
 from netwright.data import datasets
 from netwright.data.array_stores import NUMPY_MAGICS, open_csv, open_idx, open_numpy
-from netwright.data.picture_stores import PictureStore, folder_entries, list_entries
+from netwright.data.box_store import BoxStore
+from netwright.data.faults import readable, report
+from netwright.data.picture_stores import (
+    PictureStore,
+    bare_entries,
+    folder_entries,
+    list_entries,
+    word_entries,
+)
 from netwright.data.pictures import SUFFIXES
 from netwright.data.record_stores import DatumStore, Hdf5Store, KvFileStore, RecordIoStore
-from netwright.data.store import Store
+from netwright.data.store import Selection, Store
 from netwright.formats import hdf5, idx, leveldb, lmdb
 from netwright.formats.files import read_bytes, read_lines, require
 from netwright.formats.mxnet import recordio
 from netwright.formats.paths import DATASET_PREFIX, Finder
 from netwright.formats.singa import kvfile
 from netwright.spec.feed import Feed, StoreFormat
-from netwright.spec.findings import InputError, Place, refusal
+from netwright.spec.findings import Finding, InputError, Place, refusal
 
 _OPENERS: dict[StoreFormat, Callable[[Path, Feed], Store]] = {
     "csv": open_csv,
@@ -29,29 +37,62 @@ _OPENERS: dict[StoreFormat, Callable[[Path, Feed], Store]] = {
 
 
 def open_store(
-    feed: Feed, classes: Sequence[str] = (), path_map: Mapping[str, str] | None = None
+    feed: Feed,
+    classes: Sequence[str] = (),
+    path_map: Mapping[str, str] | None = None,
+    findings: list[Finding] | None = None,
 ) -> Store:
+    """Given `findings`, the faults of single lines go there, and the store opens without them."""
     if not feed.source:
         raise no_source(feed)
-    known_classes: tuple[str, ...] = ()
+    known_classes = feed.label_words
     if feed.source.startswith(DATASET_PREFIX):
         feed, known_classes = datasets.locate(feed)
     path = require(Path(feed.source), feed.at("source"))
 
-    match format_of(feed):
-        case "folder":
-            store: Store = PictureStore(path, folder_entries(path), feed, classes, {})
-        case "list":
-            entries = list_entries(path, labelled=feed.labelled)
-            store = PictureStore(path, entries, feed, classes, path_map or {})
-        case "hdf5":
-            store = Hdf5Store(path, feed, Finder(path_map or {}, path.parent))
-        case other:
-            store = _OPENERS[other](path, feed)
+    found: list[Finding] = []
+    try:
+        store = _opened(path, feed, classes, path_map or {}, found)
+    except InputError as error:
+        raise InputError(*found, *error.findings) from None
     if not len(store):
+        report(found, None)
         raise refusal("empty-data", "it holds no records", Place(path))
+    report(found, findings)
     store.classes = store.classes or known_classes
     return store
+
+
+def _opened(
+    path: Path,
+    feed: Feed,
+    classes: Sequence[str],
+    path_map: Mapping[str, str],
+    found: list[Finding],
+) -> Store:
+    kind = format_of(feed)
+    if kind not in ("folder", "list"):
+        if feed.boxes or feed.label_words:
+            message = f"boxes and label_words need a list or a folder of pictures, not {kind}"
+            raise refusal("bad-value", message, feed.at("source"))
+        finder = Finder(path_map, path.parent)
+        store = Hdf5Store(path, feed, finder) if kind == "hdf5" else _OPENERS[kind](path, feed)
+        if feed.skip_bad and store.labels is None:
+            return Selection(store, readable(path, store.record, len(store), found))
+        return store
+
+    path_map = {} if kind == "folder" else path_map
+    if feed.boxes:
+        return BoxStore(path, bare_entries(path), feed, classes, path_map, found)
+    if feed.label_words:
+        entries = (
+            word_entries(path, feed.label_words, found) if feed.labelled else bare_entries(path)
+        )
+    elif kind == "folder":
+        entries = folder_entries(path)
+    else:
+        entries = list_entries(path, labelled=feed.labelled, findings=found)
+    return PictureStore(path, entries, feed, classes, path_map, found)
 
 
 def no_source(feed: Feed, phase: str = "PHASE") -> InputError:
@@ -80,6 +121,8 @@ def format_of(feed: Feed) -> StoreFormat:
         return "idx"
     if kvfile.recognises(start):
         return "kvfile"
+    if feed.boxes or feed.label_words:
+        return "list"
     rows = [line for _, line in read_lines(path) if line.strip(",;\t ")][-20:]
     if rows and all(row.endswith((".h5", ".hdf5")) for row in rows):
         return "hdf5"

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,8 @@ class Store(ABC):
     shape: Shape
     classes: tuple[str, ...] = ()
     """The names of its labels, if it knows them."""
+    labels: Array | None = None
+    """Of all records, if it holds them in memory."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -24,6 +27,24 @@ class Store(ABC):
     @abstractmethod
     def record(self, index: int) -> tuple[Array, float]:
         """Values, channels first, and a label, which is 0 where there is none."""
+
+    def label(self, index: int) -> float:
+        """With no more work than it takes."""
+        return self.record(index)[1] if self.labels is None else float(self.labels[index])
+
+    def picture(self, index: int) -> Array:
+        """H x W x C, with the records' channels, at the size that it is stored in."""
+        return self.as_picture(self.record(index)[0])
+
+    @staticmethod
+    def as_picture(record: Array) -> Array:
+        """In a layout and a type that OpenCV takes."""
+        dtype = np.uint8 if record.dtype == np.uint8 else np.float32
+        return np.ascontiguousarray(record.transpose(1, 2, 0), dtype)
+
+    def encoded(self, index: int) -> bytes | None:
+        """The picture file that a record is decoded from, if any."""
+        return None
 
     def read(self, indices: Array) -> tuple[Array, Array]:
         values, labels = zip(*map(self.record, indices.tolist()), strict=True)
@@ -45,3 +66,26 @@ class Store(ABC):
             f"{shape_text(self.shape)} ({math.prod(self.shape)} values)"
         )
         return refusal("shape-mismatch", message, place)
+
+
+class Selection(Store):
+    """Some records of another store."""
+
+    def __init__(self, whole: Store, indices: Sequence[int]) -> None:
+        self.path, self.shape, self.classes = whole.path, whole.shape, whole.classes
+        self._whole, self._indices = whole, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def record(self, index: int) -> tuple[Array, float]:
+        return self._whole.record(self._indices[index])
+
+    def label(self, index: int) -> float:
+        return self._whole.label(self._indices[index])
+
+    def encoded(self, index: int) -> bytes | None:
+        return self._whole.encoded(self._indices[index])
+
+    def locate(self, index: int) -> tuple[Place, str]:
+        return self._whole.locate(self._indices[index])

@@ -12,14 +12,23 @@ from netwright.spec.types import Array
 
 _GOLDEN_RATIO = 0.618
 
+Mark = tuple[int, str, Sequence[float]]
+"""A box's label, its caption and its corners."""
 
-def write_boxes(
-    path: Path, picture: Array, boxes: Iterable[tuple[int, str, Sequence[float]]]
-) -> None:
-    """`picture` is grey or RGB. A box is its label, its caption and its corners."""
+
+def write_boxes(path: Path, picture: Array, boxes: Iterable[Mark]) -> None:
+    """`picture` is grey or RGB."""
     height, width = picture.shape[:2]
     canvas = np.broadcast_to(np.atleast_3d(picture), (height, width, 3))[..., ::-1].copy()
-    size = max(min(height, width) / 400, 1)
+    draw_boxes(canvas, boxes)
+    with replacing(path) as partial:
+        partial.write_bytes(cv2.imencode(path.suffix, canvas)[1].tobytes())
+
+
+def draw_boxes(canvas: Array, boxes: Iterable[Mark], smallest: float = 1) -> None:
+    """On a BGR picture. Lines and letters grow with it, from `smallest` times their usual size."""
+    height, width = canvas.shape[:2]
+    size = max(min(height, width) / 400, smallest)
     for label, caption, corners in boxes:
         inside = np.nan_to_num(corners).clip(0, (width - 1, height - 1) * 2)
         left, top, right, bottom = inside.round().astype(int).tolist()
@@ -27,5 +36,3 @@ def write_boxes(
         cv2.rectangle(canvas, (left, top), (right, bottom), colour, round(2 * size))
         origin, font = (left, max(top - 4, round(14 * size))), cv2.FONT_HERSHEY_SIMPLEX
         cv2.putText(canvas, caption, origin, font, size / 2, colour, round(size), cv2.LINE_AA)
-    with replacing(path) as partial:
-        partial.write_bytes(cv2.imencode(path.suffix, canvas)[1].tobytes())

@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from netwright.formats.files import replacing
+from netwright.report.drawing import Mark, draw_boxes
 from netwright.spec.findings import Place, refusal, suggestion
 from netwright.spec.types import Array
 
@@ -15,8 +16,13 @@ SUFFIXES = (".png", ".jpg", ".jpeg")
 _SMALLEST_SIDE, _GAP, _CAPTION = 96, 6, 16
 
 
-def write_sheet(path: Path, pictures: Array, captions: Sequence[str]) -> None:
-    """`pictures` is N x 1 or 3 x H x W in RGB. The least value is black, the largest white."""
+def write_sheet(
+    path: Path, pictures: Array, captions: Sequence[str], boxes: Sequence[Sequence[Mark]] = ()
+) -> None:
+    """`pictures` is N x 1 or 3 x H x W in RGB. The least value is black, the largest white.
+
+    The corners of each picture's `boxes` are fractions of it.
+    """
     if path.suffix.lower() not in SUFFIXES:
         message = f"no picture format has the suffix '{path.suffix}'"
         raise refusal("unknown-format", message, Place(path), fix=suggestion("", SUFFIXES))
@@ -30,6 +36,9 @@ def write_sheet(path: Path, pictures: Array, captions: Sequence[str]) -> None:
     rows = math.ceil(count / columns)
     cells = np.full((rows * columns, height + _CAPTION + _GAP, width + _GAP, 3), 255, np.uint8)
     cells[:count, :height, :width] = pixels
+    for cell, marks in zip(cells, boxes, strict=False):
+        scaled = [(*mark[:2], np.multiply(mark[2], (width, height) * 2).tolist()) for mark in marks]
+        draw_boxes(cell[:height, :width], scaled, smallest=0.7)
     for cell, caption in zip(cells, captions, strict=False):
         origin, font = (0, height + _CAPTION - 3), cv2.FONT_HERSHEY_SIMPLEX
         cv2.putText(cell, caption, origin, font, 0.4, (0, 0, 0), lineType=cv2.LINE_AA)

@@ -7,11 +7,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from netwright.data.loader import Batch, Loader
+from netwright.data.box_store import BoxStore
+from netwright.data.loader import Batch, Loader, Pace
 from netwright.data.sources import no_source, open_store
+from netwright.data.store import Store
+from netwright.diagnose.labels import bad_box_classes, bad_labels, box_limits, read_labels
+from netwright.diagnose.records import glanced, spread
 from netwright.engine.engine import Engine
+from netwright.run.course import Course
 from netwright.spec.feed import Feed
-from netwright.spec.findings import InputError, TrainingFault, finding, refusal
+from netwright.spec.findings import Faults, InputError, Place, TrainingFault, finding, refusal
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, shape_text
 from netwright.tasks.classes import IndexLimit, index_limits
@@ -25,16 +30,38 @@ class Feeder:
     def __init__(self, graph: Graph, engine: Engine) -> None:
         self._graph, self._engine = graph, engine
         self._loaders: dict[str, Loader] = {}
-        self._limits = index_limits(graph.nodes)
+        self._limits, self._box_limits = index_limits(graph.nodes), box_limits(graph)
         self.feeds = graph.job.feeds(graph.phase)
         self.batch = self.feeds[0].batch if self.feeds else 1
 
     def records(self) -> int:
+        return len(self.store())
+
+    def store(self, feed: Feed | None = None) -> Store:
+        """By default, the first feed's."""
+        return self._loader(feed or self._first()).store
+
+    def indices(self, position: int, end: int | None = None, feed: Feed | None = None) -> Array:
+        """Where the store has the samples of the batch that `take` gives."""
+        feed = feed or self._first()
+        start, stop = self._span(feed, position, end)
+        full = start + feed.batch
+        return self._loader(feed).indices(start, full if stop is None else min(full, stop))
+
+    def locate(self, position: int, sample: int, feed: Feed | None = None) -> tuple[Place, str]:
+        """Where the record of one of that batch's samples is, and what to call it."""
+        return self.store(feed).locate(int(self.indices(position, feed=feed)[sample]))
+
+    def _first(self) -> Feed:
         if not self.feeds:
             fix = f"give it with --set data.{self._graph.phase}.source=PATH"
             message = f"the job has no {self._graph.phase} data"
             raise refusal("missing-data", message, self._graph.job.at(), fix=fix)
-        return len(self._loader(self.feeds[0]).store)
+        return self.feeds[0]
+
+    def _span(self, feed: Feed, position: int, end: int | None) -> tuple[int, int | None]:
+        stop = None if end is None else math.ceil(end * feed.batch / self.batch)
+        return position * feed.batch // self.batch, stop
 
     def open(self, sources: Iterable[Value]) -> None:
         """Open the stores of these inputs now, so that a missing one shows before any work."""
@@ -47,9 +74,7 @@ class Feeder:
         for value in sources:
             feed = self._feed_of(value)
             if feed.name not in batches:
-                start = position * feed.batch // self.batch
-                stop = None if end is None else math.ceil(end * feed.batch / self.batch)
-                batches[feed.name] = self._loader(feed).take(start, stop)
+                batches[feed.name] = self._loader(feed).take(*self._span(feed, position, end))
             batch = batches[feed.name]
             values = batch.values if value.name == feed.name else batch.labels
             self._check_records(value, values, batch, feed)
@@ -72,14 +97,26 @@ class Feeder:
                 and array[0].size == math.prod(value.shape[1:])
             ):
                 array = array.reshape(-1, *value.shape[1:])
+            if value in self._box_limits and array.ndim == 3 and array.shape[2] == 5:
+                require_indices({value: array[..., 4]}, self._box_limits)
             arrays[value] = array
         return arrays
 
     def _check_records(self, value: Value, values: ArrayLike, batch: Batch, feed: Feed) -> None:
-        if bad := _bad_index(self._limits.get(value), values):
-            sample, problem, layer = bad
-            place, record = self._loader(feed).store.locate(int(batch.indices[sample]))
-            raise TrainingFault(finding("bad-label", f"{record} {problem}", place, layer=layer))
+        limit = self._limits.get(value)
+        if not (bad := _bad_index(limit, values)):
+            return
+        store, (sample, problem, layer) = self.store(feed), bad
+        if value.name == feed.label_name:
+            # A mixed sample may have the label of a record that is not among the batch's own.
+            for indices in (
+                [*batch.indices, *spread(len(store), glanced(store))],
+                range(len(store)),
+            ):
+                if found := bad_labels(store, read_labels(store, indices, Faults()), limit):
+                    raise TrainingFault(*found)
+        place, record = store.locate(int(batch.indices[sample]))
+        raise TrainingFault(finding("bad-label", f"{record} {problem}", place, layer=layer))
 
     def _feed_of(self, value: Value) -> Feed:
         if (feed := self._graph.sources[value]) is None:
@@ -93,10 +130,15 @@ class Feeder:
             if not feed.source:
                 raise no_source(feed, self._graph.phase)
             store = open_store(feed, job.classes, job.path_map)
+            if isinstance(store, BoxStore) and (bad := bad_box_classes(self._graph, feed, store)):
+                raise TrainingFault(*bad)
             # One seed for all, so that feeds which run side by side shuffle alike.
             self._loaders[feed.name] = Loader(
                 store, feed, job.solver.seed, training=training, stage=self._engine.stage
             )
+            if training and feed.augment and feed.augment.sizes != 1:
+                course = Course(job.solver, lambda: self.records() / self.batch)
+                self._loaders[feed.name].pace = Pace(job.solver.accumulate, course.length)
         return self._loaders[feed.name]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from netwright.data.pictures import as_record, decode, filled_part, picture_shape
+from netwright.data.pictures import Frame, as_record, decode, frame, picture_shape
 from netwright.data.statistics import read_values
 from netwright.data.transform import DRAWS, Transform
 from netwright.formats.files import require
@@ -20,6 +20,7 @@ from netwright.spec.types import Array, Shape, shape_text
 
 Picture = PathLike | Array
 _CHANNELS = (1, 3, 4)
+_VERBS = {"stretch": "stretched to", "fill": "scaled and cut to", "letterbox": "letterboxed in"}
 
 
 class Preparation:
@@ -38,10 +39,10 @@ class Preparation:
     def describe(self) -> str:
         steps = self.steps
         channels, *size = picture_shape(steps.record_shape) or (0, *steps.record_shape)
-        verb = "stretched to" if steps.resize == "stretch" else "scaled and cut to"
+        corners = " with the corners aligned" if steps.interpolation == "corners" else ""
         parts = [
             "grey" if channels == 1 else steps.channel_order.upper(),
-            f"{verb} {shape_text(tuple(size))}",
+            f"{_VERBS[steps.resize]} {shape_text(tuple(size))}{corners}",
             "values from 0 to 255",
             f"minus {_text(steps.mean)}" if steps.mean else "no mean",
             f"divided by {_text(steps.std)}" if steps.std != 1 else "no scale",
@@ -49,20 +50,9 @@ class Preparation:
         ]
         return ", ".join(filter(None, parts))
 
-    def frame(self, pixels: Array) -> tuple[float, float, float, float]:
-        """The left, top, width and height of the part of a picture that the net sees."""
-        height, width = self.steps.record_shape[-2:]
-        whole = 0, 0, pixels.shape[1], pixels.shape[0]
-        left, top, columns, rows = (
-            filled_part(pixels.shape, height, width) if self.steps.resize == "fill" else whole
-        )
-        (kept_rows, kept_columns), down, across = (
-            self.steps.crop or (height, width),
-            rows / height,
-            columns / width,
-        )
-        start = left + (width - kept_columns) // 2 * across, top + (height - kept_rows) // 2 * down
-        return *start, kept_columns * across, kept_rows * down
+    def frame(self, pixels: Array) -> Frame:
+        """What the net's input covers of a picture."""
+        return frame(self.steps, *pixels.shape[:2])
 
     def batches(self, pictures: Picture | Iterable[Picture], most: int) -> Iterator[list[Array]]:
         """One picture or several, decoded a few at a time."""
@@ -102,7 +92,7 @@ def steps_for(graph: Graph, value: Value) -> Preprocess:
     """What is done to a picture that stands for one of a net's inputs."""
     own = graph.sources[value] or _for_input(graph.job.preprocess, value.shape[1:])
     fields = {name: getattr(own, name) for name in Preprocess.model_fields}
-    fields["resize"] = "fill" if own.resize == "fill" else "stretch"
+    fields["resize"] = "stretch" if own.resize == "none" else own.resize
     return validate(Preprocess, Section(own.at("mean"), **fields))
 
 

@@ -1,17 +1,24 @@
 """Inputs for a look at a net: made-up ones, and the real ones as its first weights meet them."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 import torch
 
+from netwright.data.pictures import picture_shape
+from netwright.diagnose.labels import box_limits
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
+from netwright.report.drawing import Mark
+from netwright.report.sheet import write_sheet
 from netwright.run.feeding import Feeder
 from netwright.spec.graph import Graph, Value
 from netwright.spec.layers.random import Crop
-from netwright.spec.types import Array
+from netwright.spec.types import Array, Shape
 from netwright.tasks.classes import index_limits
+
+_RANDOM_BOXES = 3
 
 
 def random_inputs(
@@ -20,25 +27,77 @@ def random_inputs(
     """With the declared shapes, but no more than `most` samples."""
     shapes = {v: (*(min(n, most or n) for n in v.shape[:1]), *v.shape[1:]) for v in values}
     random, limits = np.random.default_rng(0), index_limits(graph.nodes, shapes)
+    boxed = box_limits(graph)
     return {
-        value: random.integers(limits[value].entries, size=shape)
+        value: _random_boxes(random, shape, boxed[value].entries)
+        if value in boxed
+        else random.integers(limits[value].entries, size=shape)
         if value in limits
         else random.standard_normal(shape, np.float32)
         for value, shape in shapes.items()
     }
 
 
-def first_batch(graph: Graph) -> tuple[Array, Array | None]:
-    """The first feed's first batch, through any crop layer that reads it, and its labels."""
+def _random_boxes(random: np.random.Generator, shape: Shape, classes: int) -> Array:
+    """A few in each picture, and then padding."""
+    boxes = random.uniform((0.3, 0.3, 0.1, 0.1, 0), (0.7, 0.7, 0.6, 0.6, classes), shape)
+    boxes[..., 4], boxes[:, _RANDOM_BOXES:] = np.floor(boxes[..., 4]), 0
+    return boxes.astype(np.float32)
+
+
+def first_batch(graph: Graph, count: int = 1) -> tuple[Array, Array | None]:
+    """The first feed's first batch, through any crop layer that reads it, and its labels.
+
+    Where an update has several batches, it takes as many of them as make up `count` samples.
+    """
     engine = Engine({}, {}, "reference", torch.device("cpu"))
     feeder = Feeder(graph, engine)
     feeder.records()
-    feed = feeder.feeds[0]
-    asked = [graph.fed(name) for name in feed.output_shapes()]
-    fed = feeder.take(asked, 0)
+    sources = [graph.fed(name) for name in feeder.feeds[0].output_shapes()]
+    asked = list(sources)
     for node in graph.nodes:
         if isinstance(node.layer, Crop) and node.inputs[0] is asked[0]:
             asked[0] = node.outputs[0]
-    during = Pass(training=graph.phase == "train", seed=graph.job.solver.seed)
-    values, *labels = map(as_array, engine.forward(graph, fed, asked, during))
+    solver, batches = graph.job.solver, []
+    for at in range(0, min(max(count, 1), feeder.batch * solver.accumulate), feeder.batch):
+        during = Pass(training=graph.phase == "train", seed=solver.seed, first_sample=at)
+        fed = feeder.take(sources, at, at + feeder.batch)
+        batches.append(list(map(as_array, engine.forward(graph, fed, asked, during))))
+    values, *labels = map(np.concatenate, zip(*batches, strict=True))
     return values, labels[0] if labels else None
+
+
+def write_first_batch(
+    graph: Graph, path: Path, count: int, batch: tuple[Array, Array | None] | None = None
+) -> bool:
+    """Draw up to `count` samples with their labels or boxes. False if they are no pictures.
+
+    `batch` is what `first_batch` gave, for a caller who has it already.
+    """
+    values, labels = batch or first_batch(graph, count)
+    if (shape := picture_shape(values.shape[1:])) is None:
+        return False
+    feed, names = graph.job.feeds(graph.phase)[0], dict(enumerate(graph.job.classes))
+    pictures = values[:count].reshape(-1, *shape)
+    shown = [] if labels is None else labels[:count].tolist()
+    boxes = [_marks(rows, names) for rows in shown] if feed.boxes else []
+    if feed.boxes:
+        captions = [f"{len(marks)} box{'' if len(marks) == 1 else 'es'}" for marks in boxes]
+    else:
+        captions = [f"{label:g} {names.get(label, '')}" for label in shown]
+    write_sheet(
+        path, pictures[:, ::-1] if feed.channel_order == "bgr" else pictures, captions, boxes
+    )
+    return True
+
+
+def _marks(rows: list[list[float]], names: dict[int, str]) -> list[Mark]:
+    return [
+        (
+            int(label),
+            names.get(int(label), f"{label:g}"),
+            (x - w / 2, y - h / 2, x + w / 2, y + h / 2),
+        )
+        for x, y, w, h, label in rows
+        if w
+    ]

@@ -66,7 +66,8 @@ class Augment(Spec):
     cutmix: bool = False
     """Half of the samples have a rectangle of another picture pasted in. Not for boxes."""
     blur: Natural = 0
-    """Blur half of the pictures with a kernel of up to this size. 1 blurs what is in no box."""
+    """Blur some pictures with a kernel of this size, or only around their boxes. 1 is Darknet's
+    usual blur."""
     noise: Natural = 0
     """Add Gaussian noise of this deviation, out of 255, to half of the pictures."""
     sizes: Positive = 1.0
@@ -180,6 +181,18 @@ class Feed(Preprocess):
     def _check_augment(self) -> Self:
         if self.augment and self.shape is not None and len(self.shape) != 3:
             raise ValueError(f"cannot augment records of shape {shape_text(self.shape)}")
+        augment = self.augment or Augment()
+        moves = self.crop or augment.shift or augment.zoom > 1 or self.resize == "none"
+        if self.boxes and moves:
+            raise ValueError(
+                "has boxes, which do not follow crop, shift, zoom or `resize: none`; "
+                "use augment.jitter and augment.rescale"
+            )
+        has_files = isinstance(self.mean, str) or isinstance(self.std, str)
+        if augment.sizes != 1 and (self.crop or has_files):
+            raise ValueError("has random sizes, so it can have no crop and no mean or std file")
+        if self.boxes and self.label_words:
+            raise ValueError("can have boxes or label_words, but not both")
         return self
 
     @property
@@ -202,6 +215,13 @@ class Data(Spec):
     """What `solver.validation` measures."""
     test: Many[Feed] = ()
     """What `solver.test` and `netwright test` measure."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for feeds in (self.train, self.val, self.test):
+            if len(feeds) > 1 and any(feed.skip_bad for feed in feeds):
+                raise ValueError("cannot skip records of feeds that have to run side by side")
+        return self
 
     def of(self, phase: Phase) -> tuple[Feed, ...]:
         feeds: tuple[Feed, ...] = getattr(self, phase)

@@ -1,0 +1,183 @@
+"""A store of pictures with Darknet's label files, and the moving of their boxes."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from netwright.data import pictures
+from netwright.data.faults import SHOWN, collapsed, report
+from netwright.data.picture_stores import Entry, PictureStore, list_entries
+from netwright.formats.darknet.labels import BadLine, Flaw, LabelFile, label_paths, read_boxes
+from netwright.formats.files import exists, require
+from netwright.formats.paths import Finder
+from netwright.spec.feed import Feed
+from netwright.spec.findings import Finding, InputError, Place, Severity, finding, refusal
+from netwright.spec.types import Array
+
+NO_BOXES = np.zeros((0, 5), np.float32)
+
+
+class BoxStore(PictureStore):
+    """Boxes are rows of x, y, width, height and class. All label files are read on opening."""
+
+    def __init__(
+        self,
+        path: Path,
+        entries: Sequence[Entry],
+        feed: Feed,
+        classes: Sequence[str],
+        path_map: Mapping[str, str],
+        findings: list[Finding] | None = None,
+    ) -> None:
+        self._sizes: dict[Entry, tuple[int, int]] = {}
+        super().__init__(path, entries, feed, classes, path_map, findings)
+        self.classes, self.labels = tuple(classes), None
+        self.label_files: dict[int, LabelFile] = {}
+        """By the index of their picture, where they exist."""
+        self._difficult: dict[int, LabelFile] = {}
+        if feed.labelled:
+            found = [*self._read_labels(), *self._read_difficult(entries, path_map)]
+            report([*found, *self._bad_lines(), *self._crowded()], findings)
+
+    def truths(self, index: int) -> Array:
+        """All boxes of a picture as its label file has them, in fractions of the picture."""
+        return self.label_files[index].boxes if index in self.label_files else NO_BOXES
+
+    def difficult(self, index: int) -> Array:
+        return self._difficult[index].boxes if index in self._difficult else NO_BOXES
+
+    def size(self, index: int) -> tuple[int, int]:
+        """The picture's height and width."""
+        if self.entries[index] not in self._sizes:
+            self.decode(index)
+        return self._sizes[self.entries[index]]
+
+    def decode(self, index: int) -> Array:
+        picture = super().decode(index)
+        self._sizes[self.entries[index]] = picture.shape[:2]
+        return picture
+
+    def read(self, indices: Array) -> tuple[Array, Array]:
+        """The labels are the boxes as they lie in the records."""
+        values, _ = super().read(indices)
+        boxes = []
+        for index in indices.tolist():
+            size = self.size(index)
+            seen = framed(self.truths(index), pictures.frame(self._feed, *size), size)
+            boxes.append(clipped(seen, values.shape[-2:]))
+        return values, padded(boxes, self._feed.boxes or 0)
+
+    def _read_labels(self) -> list[Finding]:
+        unreadable, missing = [], []
+        for index in range(len(self)):
+            picture = self.file(index)
+            if path := next(filter(exists, label_paths(picture)), None):
+                try:
+                    self.label_files[index] = read_boxes(path)
+                except InputError as error:
+                    unreadable += error.findings
+            elif exists(picture):  # or else that is the fault
+                missing.append(index)
+        if not missing:
+            return collapsed(unreadable)
+        first = self.file(missing[0])
+        has_boxes = any(len(file.boxes) for file in self.label_files.values())
+        outcome = (
+            "so they count as showing no objects" if has_boxes else "and no usable box remains"
+        )
+        lacking = finding(
+            "missing-labels",
+            f"{len(missing):,} of {len(self):,} pictures have no label file, {outcome}; "
+            f"the first is {first}",
+            self.locate(missing[0])[0],
+            fix=f"write {' or '.join(map(str, label_paths(first)))}; it may be empty",
+            severity="warning" if has_boxes else "error",
+        )
+        return [*collapsed(unreadable), lacking]
+
+    def _read_difficult(
+        self, entries: Sequence[Entry], path_map: Mapping[str, str]
+    ) -> list[Finding]:
+        """That list runs line by line with the store's. Its pictures need not exist."""
+        if not self._feed.difficult:
+            return []
+        path = require(Path(self._feed.difficult), self._feed.at("difficult"))
+        twins, finder = list_entries(path, labelled=False), Finder(path_map, path.parent)
+        if len(twins) != len(entries):
+            message = f"it lists {len(twins):,} pictures, but {self.path} has {len(entries):,}"
+            raise refusal("bad-record", message, Place(path), fix="list them line by line alike")
+        written = {entry: twin.path for entry, twin in zip(entries, twins, strict=True)}
+        for index, entry in enumerate(self.entries):
+            paths = label_paths(finder.find(written[entry]))
+            if file := next(filter(exists, (finder.find(str(each)) for each in paths)), None):
+                self._difficult[index] = read_boxes(file)
+        if self._difficult:
+            return []
+        message = "none of its pictures has a label file, so no box counts as difficult"
+        return [finding("missing-labels", message, Place(path), severity="warning")]
+
+    def _bad_lines(self) -> list[Finding]:
+        """A picture that is left with no box would teach the net that it shows nothing."""
+        kinds: dict[tuple[Flaw, Severity], list[tuple[int, Path, BadLine]]] = defaultdict(list)
+        for index, file in [*self.label_files.items(), *self._difficult.items()]:
+            severity: Severity = "warning" if len(file.boxes) else "error"
+            for bad in file.bad:
+                kinds[bad.flaw, severity].append((index, file.path, bad))
+        found = []
+        for (_, severity), lines in kinds.items():
+            found += collapsed([self._bad_box(*x, severity) for x in lines[:SHOWN]], len(lines))
+        return found
+
+    def _bad_box(self, index: int, path: Path, bad: BadLine, severity: Severity) -> Finding:
+        try:
+            size = self.size(index)
+        except InputError:
+            size = None
+        outcome = (
+            "and no usable box remains in the file" if severity == "error" else "so it is left out"
+        )
+        fix = "give the class's number, then the centre and the size as fractions of the picture"
+        if corrected := bad.corrected(size):
+            fix = f"write `{corrected}`"
+        message = f"the box {bad.text!r:.80} {bad.flaw.value}, {outcome}"
+        return finding("bad-box", message, Place(path, bad.line), fix=fix, severity=severity)
+
+    def _crowded(self) -> list[Finding]:
+        most = self._feed.boxes or 0
+        files = [file for file in self.label_files.values() if len(file.boxes) > most]
+        if not files:
+            return []
+        worst = max(files, key=lambda file: len(file.boxes))
+        message = (
+            f"{len(files):,} picture(s) have more boxes than the {most} that the net is given, "
+            f"and this one has {len(worst.boxes)}; raise `boxes` (Darknet's `max`) to train on all"
+        )
+        return [finding("too-many-boxes", message, Place(worst.path), severity="note")]
+
+
+def framed(boxes: Array, frame: pictures.Frame, size: Sequence[int]) -> Array:
+    """From fractions of a picture of this height and width to fractions of a frame on it."""
+    left, top, width, height = frame
+    scale = size[1] / width, size[0] / height
+    moved: Array = boxes * (*scale, *scale, 1) - (left / width, top / height, 0, 0, 0)
+    return moved
+
+
+def clipped(boxes: Array, size: Sequence[int], bounds: Sequence[float] = (0, 0, 1, 1)) -> Array:
+    """Cut to left, top, right and bottom. Those left under a pixel of this input are dropped."""
+    centres, halves = boxes[:, :2], boxes[:, 2:4] / 2
+    low, high = np.maximum(centres - halves, bounds[:2]), np.minimum(centres + halves, bounds[2:])
+    cut = np.hstack([(low + high) / 2, high - low, boxes[:, 4:]])
+    kept: Array = cut[((high - low) * (size[1], size[0]) > 1 - 1e-4).all(1)]
+    return kept
+
+
+def padded(boxes: Iterable[Array], count: int) -> Array:
+    """Each picture's first `count` boxes, filled up with rows of zeros."""
+    each = list(boxes)
+    labels = np.zeros((len(each), count, 5), np.float32)
+    for rows, own in zip(labels, each, strict=True):
+        rows[: len(own)] = own[:count]
+    return labels

@@ -1,0 +1,171 @@
+"""Samples as Darknet makes them: each of one, two or four distorted pictures, with their boxes."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from numpy.random import Generator
+
+from netwright.data import distortion
+from netwright.data.box_store import BoxStore, clipped, framed, padded
+from netwright.data.distortion import Size
+from netwright.data.pictures import frame
+from netwright.data.store import Store
+from netwright.spec.feed import Augment, Feed
+from netwright.spec.findings import note
+from netwright.spec.types import Array
+
+_TURNING = {"short_side", "aspect", "angle"}
+_WINDOWING = {"jitter", "rescale", "sizes"}
+_OTHERS = {"hsv", "mosaic", "mixup", "cutmix", "blur", "noise"}
+_SIZE_LASTS, _LARGEST_AT_END = 10, 100
+
+
+class Sample(NamedTuple):
+    picture: Array
+    """H x W x C."""
+    label: Array
+    """A number, or rows of boxes."""
+    margins: tuple[int, ...] = (0, 0, 0, 0)
+    """The padding at the left, top, right and bottom."""
+
+
+def composes(feed: Feed) -> bool:
+    """Whether its augmentation needs a `Composer`, or works on whole batches of records."""
+    changes = set(feed.augment.document()) if feed.augment else set()
+    return bool(changes if feed.boxes else changes & (_TURNING | _WINDOWING | _OTHERS))
+
+
+def input_size(random: Generator, feed: Feed, update: int, updates: int | None) -> Size:
+    """`random` has to be the same for all updates of one `size_period`."""
+    augment, (height, width) = feed.augment or Augment(), feed.record_shape[1:]
+    if augment.sizes == 1:
+        return height, width
+    ratio, step = distortion.factor(random, augment.sizes), augment.size_step
+    if update < _SIZE_LASTS or (updates is not None and update >= updates - _LARGEST_AT_END):
+        ratio = max(augment.sizes, 1 / augment.sizes)
+    return int(ratio * height / step + 1.5) * step, int(ratio * width / step + 1.5) * step
+
+
+def size_period(update: int) -> int:
+    return update // _SIZE_LASTS
+
+
+class Composer:
+    def __init__(self, store: Store, feed: Feed) -> None:
+        self._store, self._feed = store, feed
+        self._augment = augment = feed.augment or Augment()
+        changes = set(augment.document())
+        self._turns, self._has_window = bool(changes & _TURNING), bool(changes & _WINDOWING)
+        self._mixers: list[Callable[[Generator, Sample], Sample]] = [
+            *[self._mosaic] * augment.mosaic,
+            *[self._mixup] * augment.mixup,
+            *[self._cutmix] * (augment.cutmix and not feed.boxes),
+        ]
+        for name in sorted(changes & {*_TURNING, "cutmix"}) if feed.boxes else ():
+            note("no-effect", f"'{name}' is not applied to pictures with boxes", augment.at(name))
+
+    def batch(
+        self, indices: Array, randoms: Iterable[Generator], size: Size
+    ) -> tuple[Array, Array]:
+        """Records and labels. Each sample has a generator of its own."""
+        records, labels = [], []
+        for index, random in zip(indices.tolist(), randoms, strict=True):
+            sample = self._distorted(random, index, size)
+            if self._mixers and random.random() < 0.5:
+                sample = self._mixers[random.integers(len(self._mixers))](random, sample)
+            records.append(np.ascontiguousarray(sample.picture.transpose(2, 0, 1)))
+            labels.append(random.permutation(sample.label) if self._feed.boxes else sample.label)
+        most = self._feed.boxes
+        return np.stack(records), padded(labels, most) if most else np.array(labels, np.float32)
+
+    def _distorted(self, random: Generator, index: int, size: Size) -> Sample:
+        augment, (picture, label, margins) = self._augment, self._placed(random, index, size)
+        boxes = label if self._feed.boxes else None
+        if augment.flip and random.random() < 0.5:
+            picture = np.atleast_3d(cv2.flip(picture, 1))
+            margins = margins[2], margins[1], margins[0], margins[3]
+            if boxes is not None:
+                boxes[:, 0] = 1 - boxes[:, 0]
+        if augment.hsv:
+            is_bgr = self._feed.channel_order == "bgr"
+            picture = distortion.recoloured(random, augment.hsv, picture, bgr=is_bgr)
+        if augment.blur:
+            picture = distortion.blurred(random, augment.blur, picture, boxes)
+        if augment.noise:
+            picture = distortion.noisy(random, augment.noise, picture)
+        return Sample(picture, label, margins)
+
+    def _placed(self, random: Generator, index: int, size: Size) -> Sample:
+        """A picture at the input's size."""
+        store, augment = self._store, self._augment
+        if not (self._feed.boxes or self._turns or self._has_window):
+            record, number = store.record(index)
+            return Sample(store.as_picture(store.reshaped(index, record)), np.array(number))
+
+        picture = store.picture(index)
+        own = rows, columns = picture.shape[:2]
+        window = left, top, width, height = distortion.jittered(
+            random, augment, frame(self._feed.but(crop=None), rows, columns), own
+        )
+        if isinstance(store, BoxStore):
+            label = clipped(framed(store.truths(index), window, own), size)
+        else:
+            label = np.array(store.label(index))
+            if self._turns:
+                if augment.jitter or augment.rescale != 1:
+                    picture = distortion.cut_out(picture, window, (height, width))
+                return Sample(distortion.turned_crop(random, augment, picture, size), label)
+        overhang = np.array([-left, -top, left + width - columns, top + height - rows])
+        margins = overhang.clip(0) * (size[::-1] * 2) // (own[::-1] * 2)
+        return Sample(distortion.cut_out(picture, window, size), label, tuple(margins.tolist()))
+
+    def _another(self, random: Generator, like: Sample) -> Sample:
+        index = int(random.integers(len(self._store)))
+        return self._distorted(random, index, like.picture.shape[:2])
+
+    def _joined(self, random: Generator, labels: list[Array], shares: Iterable[float]) -> Array:
+        """All boxes; or one label, which gives the gradient of their mixture on average."""
+        if self._feed.boxes:
+            return np.vstack(labels)
+        return labels[random.choice(len(labels), p=list(shares))]
+
+    def _mixup(self, random: Generator, first: Sample) -> Sample:
+        second = self._another(random, first)
+        picture = np.atleast_3d(cv2.addWeighted(first.picture, 0.5, second.picture, 0.5, 0))
+        return Sample(picture, self._joined(random, [first.label, second.label], (0.5, 0.5)))
+
+    def _cutmix(self, random: Generator, first: Sample) -> Sample:
+        second, size = self._another(random, first), np.array(first.picture.shape[:2])
+        rows, columns = extent = (random.uniform(0.3, 0.8, 2) * size).astype(int)
+        top, left = random.integers(size - extent, endpoint=True)
+        picture, part = first.picture.copy(), np.s_[top : top + rows, left : left + columns]
+        picture[part] = second.picture[part]
+        share = extent.prod() / size.prod()
+        label = self._joined(random, [first.label, second.label], (1 - share, share))
+        return Sample(picture, label)
+
+    def _mosaic(self, random: Generator, first: Sample) -> Sample:
+        """With boxes, each picture gives the corner that faces the meeting point, less its padding.
+        Otherwise each gives the part that lies in its quarter."""
+        size = height, width = first.picture.shape[:2]
+        down, across = (random.uniform(0.2, 0.8, 2) * size).astype(int).tolist()
+        picture, labels, shares = np.empty_like(first.picture), [], []
+        for is_lower, is_right in np.ndindex(2, 2):
+            part, label, margins = self._another(random, first) if labels else first
+            left, right = (across, width) if is_right else (0, across)
+            top, bottom = (down, height) if is_lower else (0, down)
+            x, y = left, top
+            if self._feed.boxes:
+                x = min(margins[0], across) if is_right else max(width - across - margins[2], 0)
+                y = min(margins[1], down) if is_lower else max(height - down - margins[3], 0)
+                moved = framed(label, (x - left, y - top, width, height), size)
+                quarter = left / width, top / height, right / width, bottom / height
+                label = clipped(
+                    moved, size, quarter if self._augment.mosaic_bound else (0, 0, 1, 1)
+                )
+            picture[top:bottom, left:right] = part[y : y + bottom - top, x : x + right - left]
+            labels.append(label)
+            shares.append((right - left) * (bottom - top) / (width * height))
+        return Sample(picture, self._joined(random, labels, shares))

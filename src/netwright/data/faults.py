@@ -1,0 +1,75 @@
+"""Saying what is wrong with many records in a few findings."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from netwright.spec.findings import Finding, InputError, Place, finding, note, warn
+
+SHOWN = 3
+"""Faults of one kind that are named. The others are counted."""
+_FIRST_TRIED = 100
+
+T = TypeVar("T")
+
+
+def collapsed(found: Sequence[Finding], count: int | None = None) -> list[Finding]:
+    """The first few of `count` faults of one kind. The last says how many more there are."""
+    shown = list(found[:SHOWN])
+    if more := (count or len(found)) - len(shown):
+        shown[-1] = replace(shown[-1], message=f"{shown[-1].message} (and {more:,} more like it)")
+    return shown
+
+
+def report(found: Iterable[Finding], findings: list[Finding] | None) -> None:
+    """Add to the caller's `findings`. If it keeps none, raise the errors and say the rest."""
+    if findings is not None:
+        findings += found
+        return
+    errors = []
+    for each in found:
+        place = Place(each.file, each.line)
+        if each.severity == "error":
+            errors.append(each)
+        elif each.severity == "warning":
+            warn(each.code, each.message, place, layer=each.layer, fix=each.fix)
+        else:
+            note(each.code, each.message, place, layer=each.layer)
+    if errors:
+        raise InputError(*errors)
+
+
+def first_readable(read: Callable[[int], T], count: int) -> T:
+    """What the first sound record gives. The others are named when their turn comes."""
+    for index in range(min(count, _FIRST_TRIED)):
+        try:
+            return read(index)
+        except InputError:
+            continue
+    return read(0)
+
+
+def readable(
+    path: Path, read: Callable[[int], object], count: int, findings: list[Finding] | None
+) -> list[int]:
+    """The records that can be read, with a warning that counts the others."""
+
+    def fault(index: int) -> Finding | None:
+        try:
+            read(index)
+        except InputError as error:
+            return error.findings[0]
+        return None
+
+    faults: list[Finding | None] = []
+    with ThreadPoolExecutor() as pool:
+        for start in range(0, count, 1024):
+            faults += pool.map(fault, range(count)[start : start + 1024])
+    if bad := list(filter(None, faults)):
+        cause = bad[0].message if bad[0].file == str(path) else f"{bad[0].file}: {bad[0].message}"
+        message = f"{len(bad):,} of {count:,} records are skipped, as asked; the first: {cause}"
+        place = Place(path, bad[0].line)
+        report([finding("records-skipped", message, place, severity="warning")], findings)
+    return [index for index, found in enumerate(faults) if found is None]

@@ -1,0 +1,119 @@
+"""Labels that a net has no class for, and an order of them that it cannot learn from."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from netwright.data.box_store import BoxStore
+from netwright.data.faults import SHOWN, collapsed
+from netwright.data.store import Store
+from netwright.spec.feed import Feed
+from netwright.spec.findings import Faults, Finding, Place, finding
+from netwright.spec.graph import Graph, Value
+from netwright.spec.layers.yolo import BoxLoss
+from netwright.spec.types import Array
+from netwright.tasks.classes import IndexLimit
+
+
+class Labels(NamedTuple):
+    indices: Array
+    """Of their records, rising."""
+    values: Array
+
+
+def read_labels(store: Store, indices: Iterable[int], faults: Faults) -> Labels:
+    """Those of these records, or all if the store holds them in memory."""
+    if store.labels is not None:
+        return Labels(np.arange(len(store)), store.labels)
+    labels = {}
+    for index in sorted(set(indices)):
+        with faults.gathering():
+            labels[index] = store.label(index)
+    return Labels(np.array(list(labels), np.intp), np.array(list(labels.values())))
+
+
+def bad_labels(store: Store, labels: Labels, limit: IndexLimit | None) -> list[Finding]:
+    """Without a limit, any finite number will do."""
+    whole = np.trunc(labels.values.astype(np.float64))
+    if limit:
+        counted = whole != limit.ignored
+        bad = np.flatnonzero(counted & ~((whole >= 0) & (whole < limit.entries)))
+        takes, advice = (
+            f"the layer takes 0 to {limit.entries - 1}",
+            _advice(whole[counted], limit.entries),
+        )
+    else:
+        bad, takes, advice = np.flatnonzero(~np.isfinite(whole)), "it has to be finite", ("", None)
+    found, layer = [], limit.reader.layer.name if limit else None
+    for at in bad[:SHOWN]:
+        place, record = store.locate(int(labels.indices[at]))
+        message = f"{record} has the label {labels.values[at]:g}, but {takes}{advice[0]}"
+        found.append(finding("bad-label", message, place, layer=layer, fix=advice[1]))
+    return collapsed(found, len(bad))
+
+
+def _advice(labels: Array, classes: int) -> tuple[str, str | None]:
+    """What all labels together show, and the fix."""
+    if not len(labels) or not np.isfinite(labels).all():
+        return "", None
+    low, high = labels.min(), labels.max()
+    if low >= 1 and high == classes and (low == 1 or len(np.unique(labels)) > 1):
+        evidence = f"; they run from {low:g} to {high:g}, so these look one-based"
+        return evidence, "subtract 1 from every label"
+    if low >= 0:
+        return "", f"correct it, or give the net {high + 1:g} classes"
+    return "", None
+
+
+def box_limits(graph: Graph) -> dict[Value, IndexLimit]:
+    """The values that are read as true boxes, each with the classes of its strictest reader."""
+    limits = [
+        IndexLimit(node, node.layer.classes)
+        for node in graph.nodes
+        if isinstance(node.layer, BoxLoss)
+    ]
+    return {x.reader.inputs[1]: x for x in sorted(limits, key=lambda limit: -limit.entries)}
+
+
+def bad_box_classes(graph: Graph, feed: Feed, store: BoxStore) -> list[Finding]:
+    """By the net's losses or, where it has none, by the job's class names."""
+    limit = box_limits(graph).get(graph.fed(feed.label_name)) if feed.labelled else None
+    classes, files = limit.entries if limit else len(graph.job.classes), store.label_files.values()
+    bad = [
+        (Place(file.path, line), label)
+        for file in files
+        for line, label in zip(file.lines, file.boxes[:, 4].tolist(), strict=True)
+        if classes and not 0 <= label < classes
+    ]
+    if not bad:
+        return []
+    evidence, fix = _advice(np.concatenate([file.boxes[:, 4] for file in files]), classes)
+    takes = f"the net takes 0 to {classes - 1}{evidence}"
+    layer = limit.reader.layer.name if limit else None
+    found = [
+        finding(
+            "bad-label", f"this box has the class {label:g}, but {takes}", at, layer=layer, fix=fix
+        )
+        for at, label in bad[:SHOWN]
+    ]
+    return collapsed(found, len(bad))
+
+
+def sorted_by_class(store: Store, feed: Feed, labels: Labels, per_update: int) -> list[Finding]:
+    """For a feed that is read in order: the class changes far more rarely than by chance."""
+    _, counts = np.unique(labels.values, return_counts=True)
+    if len(counts) < 2 or len(store) <= per_update:
+        return []
+    changes = np.count_nonzero(labels.values[1:] != labels.values[:-1])
+    by_chance = counts.sum() - (counts**2).sum() / counts.sum()
+    if changes * (2 if changes == len(counts) - 1 else 10) > by_chance:
+        return []
+    run = len(store) / (changes + 1)
+    holds = "one class" if run >= per_update else f"only about {per_update / run + 1:.0f} classes"
+    message = (
+        f"{store.path} is sorted by class and is not shuffled: a class lasts for {run:,.0f} "
+        f"records on average, so nearly every batch of {per_update} holds {holds}"
+    )
+    fix = "set the feed's shuffle to true, as --set data.train.shuffle=true does"
+    return [finding("sorted-data", message, feed.at("shuffle"), fix=fix, severity="warning")]

@@ -1,0 +1,129 @@
+"""Looking over the data of a phase, for every fault at once."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from netwright.data import pictures
+from netwright.data.box_store import BoxStore
+from netwright.data.faults import collapsed
+from netwright.data.loader import require_fit
+from netwright.data.picture_stores import PictureStore
+from netwright.data.sources import open_store
+from netwright.data.statistics import read_statistic
+from netwright.data.store import Store
+from netwright.diagnose import labels
+from netwright.formats.files import exists
+from netwright.spec.feed import Feed
+from netwright.spec.findings import Faults, Finding, InputError, finding, listening, refusal
+from netwright.spec.graph import Graph
+from netwright.spec.types import Array
+from netwright.tasks.classes import IndexLimit, index_limits
+
+_GLANCES, _GLANCED_VALUES = 10_000, 1 << 26
+"""Records and values that a quick check looks at, where that takes no decoding."""
+
+
+def check_records(graph: Graph, *, most: int | None) -> list[Finding]:
+    """The faults of the phase's own feeds. Of each, `most` pictures are decoded, or all if None."""
+    found: list[Finding] = []
+    with listening(found.append):
+        for feed in graph.job.data.of(graph.phase):
+            faults = Faults()
+            for name in ("mean", "std"):
+                with faults.gathering():
+                    read_statistic(feed, name)
+            if feed.source:
+                with faults.gathering():
+                    store = open_store(feed, graph.job.classes, graph.job.path_map, found)
+                    found += _check_store(graph, feed, store, most)
+            found += faults.found
+    return list(dict.fromkeys(found))
+
+
+def spread(count: int, most: int | None) -> list[int]:
+    """Evenly over a store, with its first and last."""
+    places = np.linspace(0, count - 1, count if most is None else min(most, count))
+    return list(map(round, places.tolist()))
+
+
+def glanced(store: Store) -> int:
+    """How many records are quick to look at without decoding them."""
+    if isinstance(store, PictureStore):
+        return _GLANCES
+    return min(_GLANCES, _GLANCED_VALUES // math.prod(store.shape))
+
+
+def _check_store(graph: Graph, feed: Feed, store: Store, most: int | None) -> list[Finding]:
+    limits, faults = index_limits(graph.nodes), Faults()
+    decoded = spread(len(store), most)
+    seen = sorted({*decoded, *spread(len(store), glanced(store))})
+    limit, turned = limits.get(graph.fed(feed.name)), []
+    chosen = sorted({*decoded, *_suspects(store, seen)})
+    for index in chosen:
+        with faults.gathering():
+            values, _ = store.record(index)
+            require_fit(store, feed, index, values.shape)
+            _require_sound(store, index, values, limit)
+            if (data := store.encoded(index)) and pictures.is_turned(data):
+                turned.append(index)
+
+    found = []
+    if isinstance(store, BoxStore):
+        found += labels.bad_box_classes(graph, feed, store)
+    elif feed.labelled:
+        read = labels.read_labels(store, seen, faults)
+        limit = limits.get(graph.fed(feed.label_name))
+        found += labels.bad_labels(store, read, limit)
+        if limit and graph.phase == "train" and feed.shuffle is False:
+            per_update = feed.batch * graph.job.solver.accumulate
+            found += labels.sorted_by_class(store, feed, read, per_update)
+    return [*found, *_by_kind(faults.found), *_turned(store, turned, len(chosen))]
+
+
+def _suspects(store: Store, indices: Sequence[int]) -> Iterable[int]:
+    """Pictures that are absent or empty; or all records, where they are not decoded."""
+    if isinstance(store, PictureStore):
+        files = zip(indices, map(store.file, indices), strict=True)
+        return [index for index, file in files if not exists(file) or not file.stat().st_size]
+    try:
+        return [] if store.encoded(0) else indices
+    except InputError:
+        return []
+
+
+def _require_sound(store: Store, index: int, values: Array, limit: IndexLimit | None) -> None:
+    if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+        place, record = store.locate(index)
+        first = np.unravel_index(finite.argmin(), values.shape)
+        message = (
+            f"{record} has {np.count_nonzero(~finite)} value(s) that are NaN or infinite, "
+            f"the first being {values[first]} at {list(map(int, first))}"
+        )
+        raise refusal("bad-record", message, place, fix="correct or remove the record")
+    if limit and (at := limit.first_breach(values.ravel())) is not None:
+        place, record = store.locate(index)
+        takes = f"the layer takes 0 to {limit.entries - 1}"
+        message = f"{record} has the label {values.flat[at]:g}, but {takes}"
+        raise refusal("bad-label", message, place, layer=limit.reader.layer.name)
+
+
+def _by_kind(found: Iterable[Finding]) -> list[Finding]:
+    kinds = defaultdict(list)
+    for each in dict.fromkeys(found):
+        kinds[each.code, each.fix].append(each)
+    return [each for kind in kinds.values() for each in collapsed(kind)]
+
+
+def _turned(store: Store, indices: list[int], read: int) -> list[Finding]:
+    if not indices:
+        return []
+    place, record = store.locate(indices[0])
+    policy = ", and their boxes must be those of the upright picture" * isinstance(store, BoxStore)
+    message = (
+        f"{len(indices):,} of the {read:,} pictures read have an EXIF rotation, such as {record}; "
+        f"they are turned upright, as a viewer shows them{policy}"
+    )
+    return [finding("exif-rotation", message, place, severity="note")]

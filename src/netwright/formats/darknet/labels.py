@@ -1,0 +1,154 @@
+"""Darknet's labels: a file of boxes for each picture, or a class's word in the picture's path."""
+
+import enum
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+from typing import NamedTuple
+
+import numpy as np
+
+from netwright.formats.files import read_lines
+from netwright.spec.types import Array
+
+_RENAMED = re.compile(r"(?<![^/])(?:JPEGImages(?=/)|images(?=/(?:train|val)201[47]/))")
+_LARGEST_FRACTION = 2
+"""A box may overhang its picture. Beyond this, its numbers are taken for pixels."""
+
+
+def label_paths(picture: PurePath) -> list[Path]:
+    """Where a picture's label file may be: by Darknet's rule, beside it, or under `labels`."""
+    beside = (picture.parent / f"{picture.stem}.txt").as_posix()
+    sibling = re.sub(r"^(.*/|)images/", r"\1labels/", beside)
+    return list(map(Path, dict.fromkeys([_RENAMED.sub("labels", beside), beside, sibling])))
+
+
+class Flaw(enum.Enum):
+    COMMAS = "is written with commas"
+    PIXELS = "seems to be in pixels, not in fractions of the picture"
+    NEGATIVE = "has a negative size"
+    OUTSIDE = "lies outside the picture"
+    EXTRA = "has more than five numbers"
+    UNREADABLE = "is not `class x y width height`"
+
+
+class BadLine(NamedTuple):
+    line: int
+    text: str
+    flaw: Flaw
+
+    def corrected(self, size: tuple[int, int] | None) -> str | None:
+        """What the line is likely to mean, in a picture of this height and width."""
+        if self.flaw in (Flaw.OUTSIDE, Flaw.UNREADABLE):
+            return None
+        label, *box = _numbers(self.text) or _numbers_among_commas(self.text)
+        if len(box) > 5 and len(box) % 2 == 0:  # an outline, as segmentation tools write
+            box = _from_corners(min(box[::2]), min(box[1::2]), max(box[::2]), max(box[1::2]))
+        box = [*box[:2], *map(abs, box[2:4])]
+        if max(box) > _LARGEST_FRACTION:
+            if size is None:
+                return None
+            box = _from_pixels(box, *size)
+        return " ".join(f"{round(number, 6):g}" for number in (label, *box))
+
+
+class LabelFile(NamedTuple):
+    path: Path
+    boxes: Array
+    """Rows of x, y, width, height and class."""
+    lines: list[int]
+    """Of those rows."""
+    bad: list[BadLine]
+
+
+def read_boxes(path: Path) -> LabelFile:
+    rows, lines, bad = [], [], []
+    for line, text in read_lines(path):
+        if not (text := text.partition("#")[0].strip()).strip(",; \t"):
+            continue
+        numbers = _numbers(text)
+        if flaw := _flaw(numbers, text):
+            bad.append(BadLine(line, text, flaw))
+        else:
+            rows.append([*numbers[1:], numbers[0]])
+            lines.append(line)
+    return LabelFile(path, np.array(rows, np.float32).reshape(-1, 5), lines, bad)
+
+
+def _numbers(text: str) -> list[float]:
+    """A class and at least four more numbers, or else none."""
+    try:
+        numbers = [float(word) for word in text.replace("\N{MINUS SIGN}", "-").split()]
+    except ValueError:
+        return []
+    is_box = len(numbers) >= 5 and all(map(math.isfinite, numbers)) and numbers[0].is_integer()
+    return numbers if is_box and abs(numbers[0]) < 2**24 else []
+
+
+def _numbers_among_commas(text: str) -> list[float]:
+    """Commas may mark the decimals, or part the numbers."""
+    plain = re.sub(r'[;"]', " ", text)
+    return _numbers(plain.replace(",", ".")) or _numbers(plain.replace(",", " "))
+
+
+def _flaw(numbers: list[float], text: str) -> Flaw | None:
+    if not numbers:
+        return Flaw.COMMAS if "," in text and _numbers_among_commas(text) else Flaw.UNREADABLE
+    if len(numbers) > 5:
+        return Flaw.EXTRA
+    _, x, y, width, height = numbers
+    if max(x, y, abs(width), abs(height)) > _LARGEST_FRACTION:
+        return Flaw.PIXELS
+    if min(width, height) < 0:
+        return Flaw.NEGATIVE
+    is_outside = abs(x - 0.5) > (1 + width) / 2 or abs(y - 0.5) > (1 + height) / 2
+    return Flaw.OUTSIDE if is_outside else None
+
+
+def _from_corners(left: float, top: float, right: float, bottom: float) -> list[float]:
+    return [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
+
+
+def _from_pixels(box: list[float], height: int, width: int) -> list[float]:
+    """As centre and size, two corners, or corner and size: the first that fits the picture."""
+    a, b, c, d = box
+    readings = np.array([box, _from_corners(*box), _from_corners(a, b, a + c, b + d)])
+    readings /= (width, height) * 2
+    centres, sizes = readings[:, :2], readings[:, 2:]
+    fits = ((sizes >= 0) & (abs(centres - 0.5) + sizes / 2 <= 0.51)).all(1)
+    return list(readings[fits.argmax()])
+
+
+class Words:
+    """Finds a picture's class in its path."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        longest_first = sorted(filter(None, words), key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def found_in(self, written: str) -> list[str]:
+        """The word in the file's name, or else in the nearest folder's. Several if in doubt.
+
+        A word inside a longer one of the classes does not count. One inside any other word, as
+        `cat` is in `location`, yields to a whole one in the same name, and is in doubt against a
+        whole one further up.
+        """
+        path = re.sub(r"\.\w+$", ".", written.replace("\\", "/"))
+        matches = [
+            (path.count("/", match.end() - 1), not _stands_alone(match), match[0])
+            for match in self._pattern.finditer(path)
+        ]
+        if not matches:
+            return []
+        best = min(matches)[:2]
+        words = [word for *rank, word in matches if tuple(rank) == best]
+        if best[1]:
+            words += [word for _, is_inside, word in sorted(matches) if not is_inside][:1]
+        return list(dict.fromkeys(words))
+
+
+def _stands_alone(match: re.Match[str]) -> bool:
+    start, end = match.span()
+    joints = match.string[max(start - 1, 0) : start + 1], match.string[end - 1 : end + 1]
+    return not any(len(pair) == 2 and (pair.isalpha() or pair.isdigit()) for pair in joints)
