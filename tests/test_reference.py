@@ -8,7 +8,7 @@ from helpers import CASES, CORPUS
 
 FOLDERS = [
     file.parent
-    for root in (CASES, CORPUS / "caffe", CORPUS / "mxnet")
+    for root in (CASES, CORPUS / "caffe", CORPUS / "darknet", CORPUS / "mxnet")
     for file in sorted(root.rglob("case.json"))
 ]
 WAYS = [("tuned", None), ("reference", None), ("auto", "native"), ("auto", "onnx")]
@@ -26,5 +26,5 @@ def runs():
 @pytest.mark.parametrize(("folder", "case", "engine", "via"), list(runs()))
 def test_case(folder, case, engine, via, said):
     conform.run_case(folder, case, via, engine)
-    lacks_a_layer = folder.name == "weights_by_name"
+    lacks_a_layer = folder.name in ("weights_by_name", "dontload", "partial_weights")
     assert any(finding.code == "missing-weights" for finding in said) == lacks_a_layer

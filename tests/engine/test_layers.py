@@ -39,6 +39,7 @@ SSD = [
     {"prior_boxes": {"from": ["x", "y"], "name": "priors", "min_sizes": 2, "max_sizes": 5}},
 ]
 DETECTIONS = {"from": ["offsets", "scores", "priors"], "classes": 3}
+HEAD = {"classes": 2, "anchors": [[1, 2], [3, 2], [4, 5]], "mask": [1, 2]}
 NETS = [
     [{"conv": 5}],
     [{"conv": {"filters": 4, "kernel": [3, 2], "stride": [2, 1], "pad": [0, 2], "bias": False}}],
@@ -186,6 +187,42 @@ NETS = [
     [{"dense": 4}, {"accuracy": 2}],
     [{"top_classes": 3}],
     [{"Gate": {"channels": 6}}],
+    ["mish", {"mish": {"hard": True}}, {"gelu": {"approximate": True}}],
+    [{"leaky_clip": {"low": -0.5, "high": 1, "slope": 2, "shift": 1}}, "leaky_clip", "stair"],
+    *([{"shares": of}] for of in ("relu", "exp", "exp_below_max")),
+    [{"local": {"filters": 2, "stride": 2}}],
+    ["blur", {"blur": {"stride": 1, "taps": [1, 1]}}],
+    [{"max_pool": {"stride": 1, "extra": 1}}],
+    [{"avg_pool": {"kernel": 4, "stride": 2, "pad": 1, "extra": 1, "count_padding": False}}],
+    [{"avg_pool": {"kernel": 3, "stride": 2, "extra": [1, 2], "rounding": "ceil"}}],
+    [{"conv": 4}, {"overlay": {"from": ["x", "conv1", "y"], "weights": "channel"}}],
+    [{"conv": 4}, {"overlay": {"from": "x", "weights": "input", "normalize": "softmax"}}],
+    [{"conv": {"filters": 8, "stride": 2, "pad": 0}}, {"overlay": "x"}],
+    [
+        "max_pool",
+        {"overlay": {"from": ["x", "max_pool1"], "weights": "input", "normalize": "relu"}},
+    ],
+    [{"conv": 4}, "upsample", "space_to_depth"],
+    [{"conv": 4}, "upsample", {"space_to_depth": {"scrambled": True}}],
+    *(
+        [{"conv": {"filters": filters, "stride": 2}}, {kind: HEAD | more | {"from": inputs}}]
+        for kind, inputs in (("yolo_map", "conv1"), ("yolo_boxes", ["conv1", "x"]))
+        for filters, more in (
+            (14, {"scale_xy": 1.2}),
+            (14, {"coding": "square", "scale_xy": 2}),
+            (14, {"coding": "region"}),
+            (22, {"coding": "gaussian", "scale_xy": 1.1}),
+        )
+    ),
+    [{"dense": 48}, {"grid_boxes": {"classes": 2, "side": 2}}],
+    *(
+        [{"conv": 14}, "tanh", {"yolo_boxes": HEAD | {"from": "x"}}, {"suppress": more}]
+        for more in (
+            {"candidates": 40},
+            {"distance_power": 0.6, "overlap": 0.1},
+            {"threshold": 2, "distance_power": 1},
+        )
+    ),
 ]
 STRAIGHT_THROUGH = [
     ["quantize"],
@@ -205,8 +242,18 @@ STRAIGHT_THROUGH = [
     ],
     [{"binary_dense": {"units": 4, "count": True, "scale": "tensor", "bias": True}}],
     [{"binary_dense": {"units": 4, "axis": -1, "input_bits": 32}}],
+    ["relu", {"binary_conv": {"filters": 4, "zero_sign": -1, "training_pad_value": 0}}],
+    *(
+        [{"fill": {"shape": [3, 2, 5], "init": 0.4}}, {"conv": {"filters": 14, "from": "x"}}, loss]
+        for own in [HEAD | {"from": ["conv1", "fill1", "x"]}]
+        for loss in (
+            {"yolo_loss": own | {"box_loss": "ciou", "anchors_above": 0.2, "match_above": 0.3}},
+            {"yolo_loss": own | {"focal": True, "anchors_above": 0.2, "anchor_overlap": "ciou"}},
+            {"region_loss": own},
+        )
+    ),
 ]
-"""Their gradients are no derivatives. test_binary.py holds them to their stated formulas."""
+"""Their gradients are no derivatives. test_binary.py and Darknet's cases hold them to theirs."""
 NETS += STRAIGHT_THROUGH
 
 
@@ -254,7 +301,7 @@ class Subject:
 def check(subject, training, device="cpu"):
     _, gradients, values = subject.run("reference", training)
     for value in subject.asked:
-        assert values[value].shape == value.shape or value.name == "detections1"
+        assert values[value].shape == value.shape or value.name in ("detections1", "suppress1")
     for dtype, tolerance in ((torch.float64, 1e-10), (torch.float32, 2e-5)):
         _, tuned_gradients, tuned_values = subject.run("tuned", training, None, device, dtype)
         assert tuned_values.keys() == values.keys()

@@ -1,6 +1,7 @@
 """The grammar of the command line. Each command imports its code only when it runs."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from typing import Annotated, Literal
@@ -104,10 +105,50 @@ def train(output: Output, job: Job, run: Run, common: Common) -> None:
 
 
 @command()
-def test(output: Output, job: Job, common: Common, weights: Weights = None) -> None:
-    """Measure loss and accuracy on the test data."""
+def check(
+    output: Output,
+    common: Common,
+    job: Job,
+    weights: Weights = None,
+    deep: Annotated[
+        bool, Option("--deep", help="Read all the data, and try to overfit one batch.")
+    ] = False,
+) -> None:
+    """List every fault in a job, its weights and its data, without training."""
+    from netwright.cli.check import check
+
+    check(output, job, weights, deep, common)
+
+
+@command()
+def report(
+    output: Output,
+    common: Common,
+    run: Annotated[Path, Argument(metavar="RUN", help="A run folder.")],
+    out: Annotated[Path | None, Option(help="The page. By default RUN/report.html.")] = None,
+    tensorboard: Annotated[
+        bool, Option("--tensorboard", help="Also write TensorBoard's events.")
+    ] = False,
+) -> None:
+    """Write one HTML page about a run: findings, curves, statistics and samples."""
+    from netwright.cli.report import report
+
+    report(output, run, out, tensorboard)
+
+
+@command()
+def test(
+    output: Output,
+    job: Job,
+    common: Common,
+    weights: Weights = None,
+    coco: Annotated[bool, Option("--coco", help="For a detector, COCO's figures too.")] = False,
+) -> None:
+    """Measure loss and accuracy, or mAP, on the test data."""
     from netwright.cli.test import test
 
+    if coco:
+        common = replace(common, changes=["solver.map.coco=true", *(common.changes or ())])
     test(output, job, weights, common)
 
 
@@ -146,7 +187,9 @@ def convert(
     model: Model,
     out: Annotated[
         Path,
-        Argument(help="A .onnx, .yaml, .safetensors, .caffemodel, .h5, .params or .ckpt file."),
+        Argument(
+            help="A .onnx, .yaml, .safetensors, .caffemodel, .h5, .weights, .params or .ckpt file."
+        ),
     ],
     weights: Weights = None,
 ) -> None:

@@ -32,10 +32,8 @@ def convert(
         raise refusal("bad-option", "--preprocess, --fixed and --no-nms are for ONNX files")
     if how.one_bit and suffix not in (*saving.JOB_SUFFIXES, ".safetensors"):
         raise refusal("bad-option", "--one-bit is for .yaml and .safetensors files")
-    start, part = (
-        Start.of(model),
-        Part.of(model.graph("test"), _names(how.inputs), _names(how.outputs)),
-    )
+    start, cut = Start.of(model), Part.exported if suffix == saving.ONNX_SUFFIX else Part.of
+    part = cut(model.graph("test"), _names(how.inputs), _names(how.outputs))
     is_cut, files = bool(how.inputs or how.outputs), saving.files_of(out)
     has_weights = bool(model.job.weights) or suffix not in saving.JOB_SUFFIXES
     if has_weights:

@@ -39,6 +39,9 @@ class Common:
         list[str] | None,
         _common("--map", metavar="OLD=NEW", help="Replace the start of the job's paths."),
     ] = None
+    data: Annotated[
+        Path | None, _common(metavar="FILE", help="Darknet's .data file: lists and class names.")
+    ] = None
     shape: Annotated[
         list[str] | None,
         _common(metavar="NAME=SHAPE", help="The shape of an input: data=1x3x224x224."),
@@ -63,6 +66,7 @@ class Common:
     @property
     def settings(self) -> dict[str, Any]:
         changes = {key: _value(key, text) for key, text in _pairs("--set", self.changes).items()}
+        changes = ({"data": str(self.data.absolute())} if self.data else {}) | changes
         return changes | ({"path_map": self.path_map} if self.maps else {})
 
     @property
@@ -101,6 +105,20 @@ class Run:
     resume: Annotated[bool, Option("--resume", help="Go on from RUN's last checkpoint.")] = False
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in RUN.")] = False
     seed: Annotated[int | None, Option(min=0, help="Short for --set solver.seed=N.")] = None
+    precision: Annotated[
+        Literal["fp32", "fp16", "bf16"] | None, Option(help="Train in mixed precision.")
+    ] = None
+    on_fault: Annotated[
+        Literal["stop", "skip", "rollback"] | None,
+        Option(help="What to do about a step that is not finite, or explodes."),
+    ] = None
+    monitor: Annotated[
+        str | None,
+        Option(metavar="EVERY[:REGEX]", help="Record statistics of the layers that match."),
+    ] = None
+    tensorboard: Annotated[
+        bool, Option("--tensorboard", help="Also write TensorBoard's events.")
+    ] = False
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 What stands between a value and the binary layers that read it, such as batch norm and a sign,
 matters only for where the sign turns. So it becomes a limit for each channel, which is applied
-while packing, or by the binary layer that makes the value.
+while packing, or by the binary layer that makes the value. A max pooling on the way is an OR.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -13,13 +13,14 @@ from torch import Tensor
 
 from netwright.engine import xnor
 from netwright.engine.ops import binary
-from netwright.engine.plan import Operation, Readers, Stage
+from netwright.engine.plan import Operation, Readers, Stage, picks_pixels
 from netwright.kernels.xnor_counts import methods
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers.activation import Relu
 from netwright.spec.layers.arithmetic import Add, Scale
 from netwright.spec.layers.binary import BinaryConv, BinaryDense, Quantize
 from netwright.spec.layers.normalization import BatchNorm
+from netwright.spec.layers.pooling import MaxPool
 
 
 def operations(nodes: Sequence[Node], readers: Readers) -> list[Operation]:
@@ -28,16 +29,19 @@ def operations(nodes: Sequence[Node], readers: Readers) -> list[Operation]:
     for node in nodes:
         if node in taken:
             continue
-        chain = _to_signs(readers.only(node) if _is_binary(node) else node, readers)
+        chain, zero_sign = _to_signs(readers.only(node) if _is_binary(node) else node, readers)
         if _is_binary(node):
             add = None if chain else _shortcut(node, readers.only(node), taken)
             chain = chain if isinstance(node.layer, BinaryConv) else []
-            found.append(_Layer(node, chain, add).operation())
+            found.append(_Layer(node, chain, zero_sign, add).operation())
         elif chain:
-            found.append(_packing(chain))
+            found.append(_packing(chain, zero_sign))
         else:
             continue
         taken.update(found[-1].nodes)
+        if chain and (pool := _pool_after(chain[-1], readers)):
+            found.append(_pooling(pool))
+            taken.add(pool)
     return found
 
 
@@ -60,16 +64,26 @@ def _is_monotonic(node: Node) -> bool:
     return isinstance(layer, Quantize) or (isinstance(layer, Relu) and layer.slope >= 0)
 
 
-def _to_signs(node: Node | None, readers: Readers) -> list[Node]:
-    """The monotonic nodes from this one on, if nothing but binary convolutions reads the last."""
+def _to_signs(node: Node | None, readers: Readers) -> tuple[list[Node], int]:
+    """The monotonic nodes from this one on, if they lead to nothing but binary convolutions; and
+    the sign that those give 0."""
     chain = []
     while node and _is_monotonic(node):
         chain.append(node)
-        last = readers.all(node.outputs[0])
-        if last and all(_is_binary(each) and isinstance(each.layer, BinaryConv) for each in last):
-            return chain
+        last = readers.all((_pool_after(node, readers) or node).outputs[0])
+        signs = {
+            each.layer.zero_sign if isinstance(each.layer, BinaryConv) and _is_binary(each) else 0
+            for each in last
+        }
+        if signs in ({1}, {-1}):
+            return chain, signs.pop()
         node = readers.only(node)
-    return []
+    return [], 1
+
+
+def _pool_after(node: Node, readers: Readers) -> Node | None:
+    pool = readers.only(node)
+    return pool if pool and picks_pixels(pool) else None
 
 
 def _shortcut(node: Node, add: Node | None, taken: set[Node]) -> Node | None:
@@ -79,9 +93,10 @@ def _shortcut(node: Node, add: Node | None, taken: set[Node]) -> Node | None:
     return add if is_plain and len(add.inputs) == 2 else None
 
 
-def _signs(stage: Stage, chain: Sequence[Node]) -> xnor.Signs | None:
+def _signs(stage: Stage, chain: Sequence[Node], zero_sign: int) -> xnor.Signs | None:
     def function(x: Tensor) -> Tensor:
-        return _in_turn(stage, chain, x[:, :, None, None])[:, :, 0, 0]
+        y = _in_turn(stage, chain, x[:, :, None, None])
+        return binary.quantized(y, 1, zero_sign)[:, :, 0, 0]
 
     return xnor.Signs.after(function, chain[0].inputs[0].shape[1])
 
@@ -92,11 +107,11 @@ def _in_turn(stage: Stage, chain: Sequence[Node], x: Tensor) -> Tensor:
     return x
 
 
-def _packing(chain: list[Node]) -> Operation:
+def _packing(chain: list[Node], zero_sign: int) -> Operation:
     """Where a value is not finite it gives floats instead, so that a NaN is not lost."""
 
     def prepare(stage: Stage) -> Callable[..., Any]:
-        signs = _signs(stage, chain)
+        signs = _signs(stage, chain, zero_sign)
 
         def run(x: Tensor) -> Any:
             words = signs.pack(x) if signs else None
@@ -109,11 +124,26 @@ def _packing(chain: list[Node]) -> Operation:
     )
 
 
+def _pooling(node: Node) -> Operation:
+    layer = node.layer
+    assert isinstance(layer, MaxPool)
+
+    def prepare(stage: Stage) -> Callable[..., Tensor]:
+        def run(x: Tensor) -> Tensor:
+            if x.dtype == torch.float32:
+                return stage.formula(node, x)
+            return torch.from_numpy(xnor.pooled(x.numpy(), layer))
+
+        return run
+
+    return Operation((node,), node.inputs, node.outputs, None, "packed signs", prepare)
+
+
 class _Layer:
     """A binary layer, with what follows: the way to the next one's signs, or a shortcut's sum."""
 
-    def __init__(self, node: Node, chain: list[Node], add: Node | None) -> None:
-        self._node, self._chain, self._add = node, chain, add
+    def __init__(self, node: Node, chain: list[Node], zero_sign: int, add: Node | None) -> None:
+        self._node, self._chain, self._zero_sign, self._add = node, chain, zero_sign, add
 
     def operation(self) -> Operation:
         node, add = self._node, self._add
@@ -128,11 +158,14 @@ class _Layer:
         layer, stored = self._node.layer, stage.stored(self._node)
         assert isinstance(layer, BinaryConv | BinaryDense)
         filters, channels = _filters(layer, self._node.inputs[0], stored), stored["weight"].shape[1]
-        signs = _signs(stage, self._chain) if self._chain and filters else None
+        signs = _signs(stage, self._chain, self._zero_sign) if self._chain and filters else None
         if filters and signs:
             filters.give_signs(signs)
 
-        plain, is_dense = xnor.Signs.plain(channels), isinstance(layer, BinaryDense)
+        plain, is_dense = (
+            xnor.Signs.plain(channels, layer.zero_sign),
+            isinstance(layer, BinaryDense),
+        )
 
         def run(x: Tensor, *shortcut: Tensor) -> Tensor:
             is_packed = x.dtype != torch.float32
@@ -160,7 +193,7 @@ def _filters(layer: binary.Binary, x: Value, stored: Mapping[str, Tensor]) -> xn
         return None
     weight, (window, _, pad_value) = stored["weight"], binary.as_convolution(layer, x.shape)
     scale, gain = binary.scales(layer, weight)
-    kernel = weight.reshape(*weight.shape[:2], *window.kernel)
+    kernel = binary.quantized(weight, 1, layer.zero_sign).reshape(*weight.shape[:2], *window.kernel)
     return xnor.Filters(
         kernel, window, pad_value, count=layer.count, terms=(scale, stored.get("bias"), gain)
     )

@@ -11,7 +11,7 @@ from torch import Tensor
 from netwright.engine import binary_plan, fused, winograd, xnor
 from netwright.engine.call import Call
 from netwright.engine.ops import OPS, binary
-from netwright.engine.plan import Operation, Readers, Stage, plain
+from netwright.engine.plan import Operation, Readers, Stage, picks_pixels, plain
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers import Layer
 from netwright.spec.layers.activation import Relu
@@ -119,7 +119,7 @@ def _frozen_batch_norm(
     layer: BatchNorm, nodes: list[Node], inputs: list[Value], after: Node | None
 ) -> Operation:
     """A max pooling that follows can go first, and shrink the map, if every gain is positive."""
-    pool = after if after and _picks_pixels(after) and len(inputs) == 1 else None
+    pool = after if after and picks_pixels(after) and len(inputs) == 1 else None
 
     def prepare(stage: Stage) -> Callable[..., Tensor]:
         stored = {role: x for node in nodes for role, x in stage.stored(node).items()}
@@ -131,12 +131,6 @@ def _frozen_batch_norm(
 
     whole = (*nodes, pool) if pool else tuple(nodes)
     return Operation(whole, tuple(inputs), whole[-1].outputs, None, "fused batch norm", prepare)
-
-
-def _picks_pixels(node: Node) -> bool:
-    return (
-        isinstance(node.layer, MaxPool) and len(node.outputs) == 1 and not node.layer.may_be_empty
-    )
 
 
 def _relu_in_place(
@@ -152,7 +146,7 @@ def _relu_in_place(
     if not isinstance(relu.layer, Relu) or relu.layer.slope < 0:
         return None
     slope, first = relu.layer.slope, _alone(node, own_kernels)
-    pool = after if (after := following(relu)) and _picks_pixels(after) else None
+    pool = after if (after := following(relu)) and picks_pixels(after) else None
 
     def run(layer: Layer, call: Call, *inputs: Tensor, **stored: Tensor) -> Tensor:
         assert first.run

@@ -11,6 +11,7 @@ from netwright.engine.call import Call
 from netwright.engine.ops import OPS, Op
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers import Layer
+from netwright.spec.layers.pooling import MaxPool
 
 
 @dataclass(eq=False)
@@ -53,6 +54,12 @@ def formula_of(node: Node) -> Op:
         return formula(layer, call, *cut, **stored)
 
     return run if detached else formula
+
+
+def picks_pixels(node: Node) -> bool:
+    """Whether it is a max pooling that commutes with any rising function."""
+    layer = node.layer
+    return isinstance(layer, MaxPool) and len(node.outputs) == 1 and not layer.may_be_empty
 
 
 class Readers:

@@ -13,6 +13,7 @@ from torch import Tensor
 from netwright.kernels import xnor as kernels
 from netwright.kernels.xnor_counts import BLOCK, MOST_TERMS, Method, arranged, cell_type, methods
 from netwright.spec.layers.linear import Window
+from netwright.spec.layers.pooling import MaxPool
 from netwright.spec.types import Array, Shape
 
 _NO_FLOATS, _NO_WORDS = np.empty((0, 0), np.float32), np.empty((0, 0), np.uint32)
@@ -41,8 +42,9 @@ class Signs:
 
     @classmethod
     @functools.cache
-    def plain(cls, channels: int) -> "Signs":
-        return cls(np.zeros(channels, np.float32), kernels.packed(np.zeros(channels, bool)))
+    def plain(cls, channels: int, zero_sign: int = 1) -> "Signs":
+        least = 0 if zero_sign > 0 else np.finfo(np.float32).smallest_subnormal
+        return cls(np.full(channels, least, np.float32), kernels.packed(np.zeros(channels, bool)))
 
     @classmethod
     def after(cls, function: Callable[[Tensor], Tensor], channels: int) -> "Signs | None":
@@ -80,6 +82,20 @@ class Signs:
 def unpacked(words: Array, channels: int) -> Tensor:
     bits = np.unpackbits(words.view(np.uint8), axis=-1, count=channels, bitorder="little")
     return torch.from_numpy(2 * bits.astype(np.float32) - 1).permute(0, 3, 1, 2)
+
+
+def pooled(words: Array, layer: MaxPool) -> Array:
+    """The largest sign of each window."""
+    batch, height, width, depth = words.shape
+    *_, rows, columns = layer.shapes([(batch, depth, height, width)])[0]
+    (top, left), (down, across), (tall, wide) = layer.pad, layer.step, layer.kernel
+    size = max(rows * down + tall, top + height), max(columns * across + wide, left + width)
+    padded = np.zeros((batch, *size, depth), words.dtype)
+    padded[:, top : top + height, left : left + width] = words
+    result = np.zeros((batch, rows, columns, depth), words.dtype)
+    for y, x in np.ndindex(tall, wide):
+        result |= padded[:, y : y + rows * down : down, x : x + columns * across : across]
+    return result
 
 
 class Filters:

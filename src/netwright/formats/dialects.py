@@ -6,6 +6,9 @@ from pathlib import Path
 
 from netwright.formats.caffe import caffemodel, solverstate
 from netwright.formats.caffe import reader as caffe
+from netwright.formats.darknet import data_file
+from netwright.formats.darknet import reader as darknet
+from netwright.formats.darknet import weights as darknet_weights
 from netwright.formats.files import exists, read_bytes, read_text
 from netwright.formats.mxnet import params
 from netwright.formats.mxnet import reader as mxnet
@@ -25,9 +28,12 @@ WEIGHT_WRITERS: dict[str, Callable[[Path, Arrays, Layout], None]] = {
     ".ckpt": lambda path, arrays, layout: checkpoint.write(path, arrays, layout.parameters),
     ".v1.caffemodel": partial(caffemodel.write, form="v1"),
     ".caffemodel": caffemodel.write,
+    ".v1.weights": partial(darknet_weights.write, old_header=True),
+    ".weights": darknet_weights.write,
+    ".conv.N": darknet_weights.write,
     ".h5": partial(caffemodel.write, form="hdf5"),
 }
-"""By how the file's name ends. The first that fits is taken."""
+"""By how the file's name ends. The first that fits is taken, and N is any number."""
 
 
 def read_job(path: Path, path_map: Mapping[str, str] | None = None) -> Job:
@@ -35,6 +41,8 @@ def read_job(path: Path, path_map: Mapping[str, str] | None = None) -> Job:
     text = read_text(path)
     if mxnet.recognises(text):
         document = mxnet.read(text, path)
+    elif darknet.recognises(text):
+        document = darknet.read(text, path)
     elif native.recognises(text):
         document = native.read(text, path)
     elif singa.recognises(text):
@@ -43,10 +51,16 @@ def read_job(path: Path, path_map: Mapping[str, str] | None = None) -> Job:
         document = caffe.read(text, path, path_map or {})
     elif path.suffix in (".yaml", ".yml"):
         document = native.read(text, path)
+    elif path.suffix == ".cfg":
+        document = darknet.read(text, path)
     else:
-        message = "this is no native job, SINGA job, Caffe net or solver, or MXNet symbol"
+        message = "this is no job or net of netwright, SINGA, Caffe, Darknet or MXNet"
         raise refusal("unknown-format", message, Place(path))
     return validate(Job, document)
+
+
+def with_data_file(job: Job, path: Path, path_map: Mapping[str, str]) -> Job:
+    return data_file.with_data(job, data_file.read(path, path_map))
 
 
 def read_weights(path: Path, layout: Layout) -> Stored:
@@ -55,6 +69,8 @@ def read_weights(path: Path, layout: Layout) -> Stored:
         return tensors.read_weights(path, layout.parameters)
     if start == params.MAGIC:
         return params.read(path, layout)
+    if darknet_weights.recognises(start, path):
+        return darknet_weights.read(path, layout)
     if solverstate.recognises(path):
         fix = "give its .caffemodel, or resume from it"
         raise refusal("unknown-format", "it is a solver's state, not weights", Place(path), fix=fix)

@@ -49,7 +49,8 @@ def with_found_paths(job: Job, folder: Path) -> Job:
 
     def find(written: str, named_at: Place) -> str:
         finder = Finder(job.path_map, Path(named_at.file or folder / "job").parent, folder)
-        return written if written.startswith(DATASET_PREFIX) else str(finder.find(written))
+        is_path = written and not written.startswith(DATASET_PREFIX)
+        return str(finder.find(written)) if is_path else written
 
     def found(spec: P) -> P:
         paths = {name: getattr(spec, name) for name in spec.path_fields}

@@ -1,9 +1,10 @@
 """What a weights file holds, in the net's own names and layouts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from netwright.spec.graph import Node, Parameter
+from netwright.spec.layers import Layer
 from netwright.spec.types import Arrays, Shape
 
 
@@ -16,6 +17,8 @@ class Layout:
     """By name, the layers that use any of them."""
     training: list[str] = field(default_factory=list)
     """The parameters of the training net, in its order."""
+    layers: tuple[Layer, ...] = ()
+    """All those of the job."""
     seen: int = 0
     """The samples that they have been trained on, as far as that is known."""
 
@@ -23,7 +26,8 @@ class Layout:
         nodes = {
             n: node for n, node in self.nodes.items() if {*node.params.values()} <= {*self.training}
         }
-        return Layout({name: self.parameters[name] for name in self.training}, nodes, self.training)
+        parameters = {name: self.parameters[name] for name in self.training}
+        return replace(self, parameters=parameters, nodes=nodes)
 
 
 @dataclass

@@ -5,11 +5,14 @@ import numpy as np
 from netwright.kernels.jit import Array
 
 
-def suppress(boxes: Array, limit: float, tightening: float = 1.0) -> Array:
+def suppress(
+    boxes: Array, limit: float, tightening: float = 1.0, distance_power: float | None = None
+) -> Array:
     """The indices of the boxes that overlap no earlier kept one by more than the limit.
 
     `boxes` are rows of left, top, right and bottom, best first. While the limit is above 0.5, each
-    box that is kept multiplies it by `tightening`.
+    box that is kept multiplies it by `tightening`. With a `distance_power`, boxes overlap less the
+    further their centres are apart.
     """
     areas = np.maximum(boxes[:, 2:] - boxes[:, :2], 0).prod(1)
     kept, rest, worst = [], np.arange(len(boxes)), np.zeros(len(boxes))
@@ -20,6 +23,17 @@ def suppress(boxes: Array, limit: float, tightening: float = 1.0) -> Array:
         starts = np.maximum(boxes[rest, :2], boxes[best, :2])
         shared = np.maximum(np.minimum(boxes[rest, 2:], boxes[best, 2:]) - starts, 0).prod(1)
         unions = np.maximum(areas[rest] + areas[best] - shared, np.finfo(np.float32).tiny)
-        worst[rest] = np.maximum(worst[rest], shared / unions)
+        overlaps = shared / unions
+        if distance_power:
+            overlaps -= _apart(boxes[rest], boxes[best]) ** distance_power
+        worst[rest] = np.fmax(worst[rest], overlaps)
         rest = rest[worst[rest] <= limit]
     return np.array(kept, np.intp)
+
+
+def _apart(boxes: Array, box: Array) -> Array:
+    """The squared distance of the centres, over the squared diagonal of what encloses both."""
+    distances = np.square((boxes[:, :2] + boxes[:, 2:] - box[:2] - box[2:]) / 2).sum(1)
+    sides = np.maximum(boxes[:, 2:], box[2:]) - np.minimum(boxes[:, :2], box[:2])
+    shares: Array = distances / np.maximum(np.square(sides).sum(1), np.finfo(np.float32).tiny)
+    return shares

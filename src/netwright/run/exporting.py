@@ -56,7 +56,9 @@ class Export:
             left = steps.but(channel_order="rgb", mean=0.0, std=1.0) if self.prelude else steps
             facts["preprocessing"] = {
                 "input": self._picture.name,
-                **left.model_dump(include={"shape", "resize", "channel_order", "crop"}),
+                **left.model_dump(
+                    include={"shape", "resize", "channel_order", "crop", "interpolation"}
+                ),
                 **{name: _stated(left, name) for name in ("mean", "std")},
             }
         return {key: json.dumps(value) for key, value in facts.items()}

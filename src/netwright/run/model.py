@@ -35,7 +35,7 @@ class Model:
     """
 
     def __init__(self, job: Job, phase: Phase) -> None:
-        self.job, self.layout = job, Layout()
+        self.job, self.layout = job, Layout(layers=job.layers)
         self.parameters = self.layout.parameters
         self._graphs: dict[Phase, Graph] = {}
         self.graph(phase)
@@ -103,6 +103,9 @@ def open_job(
     else:
         path = run.job if (run := run_folder(source)) else Path(source)
         folder, job = path.parent, dialects.read_job(path, as_path_map(settings))
+    if isinstance(settings.get("data"), str | os.PathLike):
+        job = dialects.with_data_file(job, Path(settings["data"]), as_path_map(settings))
+        settings = {key: value for key, value in settings.items() if key != "data"}
     job = with_facts_of_data(
         with_found_paths(apply_settings(job, settings).with_fed_inputs(), folder)
     )

@@ -15,6 +15,7 @@ from netwright.engine.engine import Engine, as_array
 from netwright.engine.module import NetModule
 from netwright.formats.files import exists
 from netwright.run import saving
+from netwright.run.detecting import Detector
 from netwright.run.feeding import Feeder, require_indices
 from netwright.run.memory import require_room_for_outputs
 from netwright.run.model import (
@@ -32,7 +33,7 @@ from netwright.run.weights import Start, fits, listing
 from netwright.spec.findings import InputError, refusal, suggestion, warn
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, Arrays, Phase, Shape, shape_text
-from netwright.tasks.boxes import Box, boxes_value, found_boxes
+from netwright.tasks.boxes import Box, found_boxes
 from netwright.tasks.classes import (
     Answer,
     IndexLimit,
@@ -133,9 +134,9 @@ class Net:
 
     @functools.cached_property
     def _ends(self) -> list[Value]:
-        return list(
-            dict.fromkeys([*self._graph.ends(scores=False), *self._graph.ends(scores=True)])
-        )
+        graph = self._graph
+        scores = (value for value in graph.ends(scores=True) if graph.makers[value].is_score)
+        return list(dict.fromkeys([*graph.ends(scores=False), *scores]))
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -196,12 +197,14 @@ class Net:
 
         They are as `classify`'s answers, with `box`: left, top, right and bottom in its pixels.
         """
-        if (answer := boxes_value(self._graph)) is None:
-            raise refusal("no-boxes", "the net has no layer that gives boxes", self._model.job.at())
-        prepare, names, boxes = Preparation(self._graph, answer), self._model.job.classes, []
+        detector, names, boxes = Detector(self._graph), self._model.job.classes, []
+        prepare = Preparation(self._graph, detector.answer)
         for batch in prepare.batches(pictures, _PICTURES_AT_ONCE):
-            (rows,) = self._run({prepare.input: prepare(batch)}, [answer])
-            boxes += found_boxes(rows, list(map(prepare.frame, batch)), names, threshold)
+            found = detector.rows(
+                self._run({prepare.input: prepare(batch)}, detector.asked), threshold
+            )
+            for rows, picture in zip(found, batch, strict=True):
+                boxes.append(found_boxes(rows, prepare.frame(picture), names))
         return boxes
 
     def save(
@@ -214,14 +217,14 @@ class Net:
         """Write the format of the file's suffix.
 
         That is `.onnx`; `.yaml`, with `.safetensors` beside it; or weights alone as `.safetensors`,
-        `.caffemodel`, `.h5`, `.params` or `.ckpt`. With `inputs` or `outputs`, only the layers
-        between those values are kept.
+        `.caffemodel`, `.h5`, `.weights`, `.params` or `.ckpt`. With `inputs` or `outputs`, only the
+        layers between those values are kept.
         """
         path, arrays = Path(file), self.weights()
         if saving.suffix_of(path) == saving.ONNX_SUFFIX:
             from netwright.run.exporting import Export  # onnx is slow to import
 
-            Export(saving.Part.of(self._graph, inputs, outputs), arrays).write(path)
+            Export(saving.Part.exported(self._graph, inputs, outputs), arrays).write(path)
         elif inputs or outputs:
             saving.save(*saving.cut(saving.Part.of(self._graph, inputs, outputs), arrays), path)
         else:

@@ -14,11 +14,11 @@ from netwright.spec.findings import Place, TrainingFault, finding, note
 from netwright.spec.graph import Value
 from netwright.spec.layers.activation import Threshold
 from netwright.spec.layers.binary import Quantize, Quantized, Round
-from netwright.spec.layers.detection import Detections
+from netwright.spec.layers.detection import Detections, Suppression
 from netwright.spec.layers.ranking import Ranking
 from netwright.spec.types import Array
 
-_CHOOSING = (Detections, Quantize, Quantized, Ranking, Round, Threshold)
+_CHOOSING = (Quantize, Quantized, Ranking, Round, Suppression, Threshold)
 """Layers whose output can jump when rounding moves their input."""
 
 
@@ -85,7 +85,9 @@ class OnnxProof:
                 offsets, scores, priors = (want[each] for each in makers[value].inputs)
                 boxes = decoded(layer, torch.from_numpy(offsets), torch.from_numpy(priors))
                 wanted = [boxes[:, :, 0].numpy(), scores.reshape(len(scores), -1, layer.classes)]
-            elif isinstance(layer, Detections):
+            elif len(own) > 1:
+                wanted = np.split(np.hstack([want[x] for x in makers[value].inputs]), [4], 2)
+            elif isinstance(layer, Suppression):
                 wanted = [wanted[0][:, :, wanted[0][0, 0, :, 1] >= 0]]
             errors[value] = max(map(relative_error, own, wanted))
         return errors

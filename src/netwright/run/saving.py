@@ -1,5 +1,6 @@
 """Writing a net to a file of the kind that its suffix names."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from netwright.spec.job import Job
 from netwright.spec.layers import Layer
 from netwright.spec.params import Param
 from netwright.spec.types import PHASES, Arrays
+from netwright.tasks.boxes import boxes_value
 
 JOB_SUFFIXES = (".yaml", ".yml")
 ONNX_SUFFIX = ".onnx"
@@ -24,7 +26,7 @@ ONNX_SUFFIX = ".onnx"
 
 def suffix_of(path: Path) -> str:
     known = [*JOB_SUFFIXES, ONNX_SUFFIX, *WEIGHT_WRITERS]
-    if suffix := next(filter(path.name.endswith, known), None):
+    if suffix := next(filter(re.sub(r"\.\d+$", ".N", path.name).endswith, known), None):
         return suffix
     message = f"no format has the suffix '{path.suffix}'"
     raise refusal("unknown-format", message, Place(path), fix=suggestion("", known))
@@ -105,6 +107,14 @@ class Part(NamedTuple):
             message = f"the outputs also need {listing(value.name for value in sources)}"
             raise refusal("missing-data", message, fix="add that to the inputs")
         return cls(graph, fed, sources, nodes, asked)
+
+    @classmethod
+    def exported(
+        cls, graph: Graph, inputs: Sequence[str] | None, outputs: Sequence[str] | None
+    ) -> "Part":
+        """A detector that names its raw maps as its outputs is exported with its boxes."""
+        boxes = boxes_value(graph) if graph.job.outputs and not inputs else None
+        return cls.of(graph, inputs, outputs or ([boxes.name] if boxes else None))
 
     @property
     def inputs(self) -> list[Value]:

@@ -24,6 +24,8 @@ class Start:
     loaded: Arrays = field(default_factory=dict)
     unused: dict[str, Shape] = field(default_factory=dict)
     step: int | None = None
+    shortfalls: dict[Path, str] = field(default_factory=dict)
+    """The files that hold only the net's first layers, each with where it ends."""
 
     @classmethod
     def of(cls, model: Model) -> "Start":
@@ -41,6 +43,12 @@ class Start:
                 f"has a name of the net's ({listing(self.model.parameters)})"
             )
             raise refusal("weights-mismatch", message, Place(path))
+        if stored.misfit and not fine_tune:
+            fix = "use the file's own net; or keep the layers that fit, with --fine-tune"
+            raise refusal("weights-mismatch", stored.misfit, Place(path), fix=fix)
+        if stored.misfit:
+            note("weights-mismatch", stored.misfit, Place(path))
+        self.shortfalls |= {path: stored.shortfall} if stored.shortfall else {}
         faults = Faults()
         for name, parameter in self.model.parameters.items():
             if (array := stored.arrays.get(name)) is None:
@@ -77,6 +85,10 @@ class Start:
             if not (job.weights or self.loaded or parameter.settings.pretrained):
                 fix = "give them with --weights, or name a run folder"
                 raise refusal("missing-weights", "the net has no weights", job.at(), fix=fix)
+            for path, shortfall in self.shortfalls.items():
+                fix = "such a backbone is for training to start from; give whole weights"
+                layer = parameter.layer.name.partition("/")[0]
+                raise refusal("missing-weights", shortfall, Place(path), layer=layer, fix=fix)
             if parameter.layer.name not in blamed:
                 blamed.add(parameter.layer.name)
                 message = f"no file holds its {parameter.role} ({shape_text(parameter.shape)})"

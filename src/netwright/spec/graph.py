@@ -10,6 +10,7 @@ from netwright.spec.job import Job
 from netwright.spec.layers import Layer
 from netwright.spec.layers.routing import Write
 from netwright.spec.layers.scoring import ClassScore, Score
+from netwright.spec.layers.yolo import BoxLoss
 from netwright.spec.params import Param, Slot
 from netwright.spec.types import Phase, Shape, shape_text
 
@@ -211,7 +212,7 @@ class Graph:
         self.nodes.append(Node(layer, inputs, outputs, slots, params))
 
     def _implied_shape(self, layer: Layer, name: str) -> Shape:
-        if isinstance(layer, ClassScore) and name != layer.inputs[0]:
+        if isinstance(layer, ClassScore | BoxLoss) and name == layer.inputs[1] != layer.inputs[0]:
             return layer.label_shape(self.asked(layer.inputs[0]).shape)
         message, fix = f"the shape of '{name}' is not known", f"give it as --shape {name}=NxCxHxW"
         raise refusal("missing-shape", message, self.job.at("inputs"), fix=fix)

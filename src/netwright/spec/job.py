@@ -11,6 +11,7 @@ from netwright.spec.feed import Data, Feed, Preprocess
 from netwright.spec.findings import refusal, suggestion
 from netwright.spec.layers import KINDS, Layer
 from netwright.spec.layers.scoring import ClassScore
+from netwright.spec.layers.yolo import BoxLoss
 from netwright.spec.solver import Solver
 from netwright.spec.types import PHASES, Count, Many, Natural, Phase, Shape, shape_text
 
@@ -92,7 +93,7 @@ class Job(Spec):
         input and its labels, unless it names others."""
         if not self.inputs or not self.feeds("test"):
             return self
-        scores = (layer for layer in self.layers if isinstance(layer, ClassScore))
+        scores = (layer for layer in self.layers if isinstance(layer, ClassScore | BoxLoss))
         labels = [name for layer in scores for name in layer.inputs[1:2] if name in self.inputs]
         values = [name for name in self.inputs if name not in labels]
         read = {name for layer in self.layers for name in layer.inputs}

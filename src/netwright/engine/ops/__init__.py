@@ -13,6 +13,8 @@ from netwright.engine.ops import (  # noqa: F401 (each registers its family)
     reshaping,
     routing,
     scoring,
+    yolo,
+    yolo_losses,
 )
 from netwright.engine.ops.registry import OPS, Op
 

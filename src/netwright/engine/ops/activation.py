@@ -15,16 +15,20 @@ from netwright.spec.layers.activation import (
     Elu,
     Exp,
     Gelu,
+    LeakyClip,
     Log,
+    Mish,
     Power,
     Prelu,
     Relu,
     Selu,
+    Shares,
     Sigmoid,
     Silu,
     Softmax,
     Softplus,
     Softsign,
+    Stair,
     Tanh,
     Threshold,
 )
@@ -92,7 +96,33 @@ def silu(layer: Silu, call: Call, x: Tensor) -> Tensor:
 
 @op(Gelu)
 def gelu(layer: Gelu, call: Call, x: Tensor) -> Tensor:
-    return F.gelu(x)
+    return F.gelu(x, approximate="tanh" if layer.approximate else "none")
+
+
+@op(Mish)
+def mish(layer: Mish, call: Call, x: Tensor) -> Tensor:
+    return x * (x / 2 + 1).clamp(0, 1) if layer.hard else F.mish(x)
+
+
+@op(LeakyClip)
+def leaky_clip(layer: LeakyClip, call: Call, x: Tensor) -> Tensor:
+    within = x.clamp(layer.low, layer.high)
+    return layer.slope * within + layer.outer_slope * (x - within) + layer.shift
+
+
+@op(Stair)
+def stair(layer: Stair, call: Call, x: Tensor) -> Tensor:
+    level = (x / 2).floor()
+    return level + (x - 2 * level - 1).relu()
+
+
+@op(Shares)
+def shares(layer: Shares, call: Call, x: Tensor) -> Tensor:
+    if layer.of == "exp":  # as a softmax with the epsilon for one more channel, lest it overflow
+        rest = torch.full_like(x[:, :1], math.log(layer.epsilon))
+        return torch.cat([x, rest], 1).softmax(1)[:, :-1]
+    sizes = x.relu() if layer.of == "relu" else (x - x.amax(1, keepdim=True)).exp()
+    return sizes / (sizes.sum(1, keepdim=True) + layer.epsilon)
 
 
 @op(Power)

@@ -11,6 +11,7 @@ from netwright.spec.layers.arithmetic import (
     Add,
     Broadcasting,
     Maximum,
+    Overlay,
     Product,
     Quotient,
     Reduce,
@@ -24,6 +25,29 @@ def add(layer: Add, call: Call, *terms: Tensor) -> Tensor:
     if layer.factors:
         terms = tuple(factor * x for factor, x in zip(layer.factors, terms, strict=True))
     return functools.reduce(torch.add, terms)
+
+
+@op(Overlay)
+def overlay(layer: Overlay, call: Call, *terms: Tensor, weight: Tensor | None = None) -> Tensor:
+    first, *others = terms
+    if weight is None:
+        weight = first.new_ones(len(terms), 1)
+    elif layer.normalize != "none":
+        sizes = (
+            weight.clamp(min=0.001)
+            if layer.normalize == "relu"
+            else (weight - weight.amax(0)).exp()
+        )
+        weight = sizes / (sizes.sum(0) + 1e-4)
+    y = first * weight[0, :, None, None]
+    for x, factor in zip(others, weight[1:, :, None, None], strict=True):
+        spread, skip = layer.strides(first.shape, x.shape)
+        channels, rows, columns = map(min, first.shape[1:], x.shape[1:])
+        part = x[:, :channels, : rows * skip : skip, : columns * skip : skip]
+        y[:, :channels, : rows * spread : spread, : columns * spread : spread] += (
+            part * factor[:channels]
+        )
+    return y
 
 
 @op(Product)

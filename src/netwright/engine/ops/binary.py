@@ -47,8 +47,10 @@ def _within(window: float | None, bits: int) -> Callable[[Tensor], Tensor | None
     return lambda x: x.abs() <= window if bits == 1 else (x >= 0) & (x <= window)
 
 
-def quantized(x: Tensor, bits: int) -> Tensor:
+def quantized(x: Tensor, bits: int, zero_sign: int = 1) -> Tensor:
     x = x.detach()
+    if bits == 1 and zero_sign < 0:
+        return quantized(-x, 1).neg_()
     if bits == 1:  # adding 0 turns -0 into 0, and the clamp keeps nothing but a NaN
         return x.clamp(1, 1).copysign_(x + 0)
     levels = 2**bits - 1
@@ -95,7 +97,9 @@ def quantized_weight(layer: Binary, weight: Tensor) -> Tensor:
     if layer.weight_bits == FLOAT_BITS:
         return weight
     if layer.weight_bits == 1:
-        return _through(weight, quantized(weight, 1), _within(layer.weight_window, 1))
+        return _through(
+            weight, quantized(weight, 1, layer.zero_sign), _within(layer.weight_window, 1)
+        )
     squashed = weight.tanh()
     largest = squashed.detach().abs().max().clamp(min=torch.finfo(weight.dtype).tiny)
     levels = 2 * quantized(squashed / (2 * largest) + 0.5, layer.weight_bits) - 1
@@ -112,11 +116,14 @@ def scales(layer: Binary, weight: Tensor) -> tuple[Tensor | None, Tensor | None]
     return None, sizes.mean().to(weight.dtype).expand(len(weight))
 
 
-def as_convolution(layer: Binary, shape: tuple[int, ...]) -> tuple[Window, int, int]:
+def as_convolution(
+    layer: Binary, shape: tuple[int, ...], *, training: bool = False
+) -> tuple[Window, int, int]:
     """The window, the groups and the pad value. A dense layer is a 1x1 convolution of one pixel."""
     if isinstance(layer, BinaryDense):
         return Window((1, 1), (1, 1), (0, 0), (1, 1)), 1, 0
-    return layer.geometry(shape), layer.groups_of(shape[1]), layer.pad_value
+    own = layer.training_pad_value if training else None
+    return layer.geometry(shape), layer.groups_of(shape[1]), layer.pad_value if own is None else own
 
 
 @op(BinaryConv)
@@ -131,22 +138,26 @@ def binary(
     fast: Product | None = None,
 ) -> Tensor:
     shape = layer.shapes([tuple(x.shape)])[0]
-    window, groups, pad_value = as_convolution(layer, tuple(x.shape))
+    window, groups, pad_value = as_convolution(layer, tuple(x.shape), training=call.training)
     if isinstance(layer, BinaryDense):
         x, weight = x.reshape(-1, weight.shape[1], 1, 1), weight[:, :, None, None]
     inputs, weights = x, quantized_weight(layer, weight)
     if layer.input_bits < FLOAT_BITS:
         _report_nan(x, call)
         inputs = _through(
-            x, quantized(x, layer.input_bits), _within(layer.window, layer.input_bits)
+            x,
+            quantized(x, layer.input_bits, layer.zero_sign),
+            _within(layer.window, layer.input_bits),
         )
     if layer.overwrite and call.training:
         call.keep("weight", weights)
 
     back = weight if layer.backward_weights == "real" else weights
     back = back * weight.abs().mean() if layer.backward_weights == "scaled" else back
+    if layer.backward_weights == "filter_scaled":
+        back = back * weight.abs().mean(list(range(1, weight.ndim)), keepdim=True)
     seen, seen_pad = (x, 0) if layer.backward_input == "real" else (inputs, pad_value)
-    known = fast(x, weight, window, groups, pad_value) if fast else None
+    known = fast(inputs, weights, window, groups, pad_value) if fast else None
     y = convolve(
         Operands(inputs, weights, pad_value),
         Operands(seen.detach(), back.detach(), seen_pad),

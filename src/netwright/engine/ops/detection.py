@@ -7,7 +7,7 @@ from torch import Tensor
 from netwright.engine.call import Call
 from netwright.engine.ops.registry import op
 from netwright.kernels.suppression import suppress
-from netwright.spec.layers.detection import ROW, Detections, PriorBoxes
+from netwright.spec.layers.detection import ROW, Detections, PriorBoxes, Suppress
 from netwright.spec.types import Array
 
 
@@ -32,12 +32,37 @@ def detections(
     if call.device.type == "meta":
         return boxes.new_empty(1, 1, 1, ROW)
     by_class = scores.detach().reshape(len(scores), -1, layer.classes)
-    pictures = enumerate(zip(boxes.cpu().numpy(), by_class.cpu().numpy(), strict=True))
-    rows = np.concatenate([_rows(layer, number, *picture) for number, picture in pictures])
+    pictures = zip(boxes.cpu().numpy(), by_class.cpu().numpy(), strict=True)
+    return _listed([_rows(layer, *picture) for picture in pictures], call)
+
+
+@op(Suppress)
+def suppress_(layer: Suppress, call: Call, *heads: Tensor) -> Tensor:
+    if call.device.type == "meta":
+        return heads[0].new_empty(1, 1, 1, ROW)
+    pictures = torch.cat(heads, 1).numpy(force=True)
+    return _listed([survivors(layer, boxes) for boxes in pictures], call)
+
+
+def _listed(pictures: list[Array], call: Call) -> Tensor:
+    rows = np.concatenate([np.insert(own, 0, n, axis=1) for n, own in enumerate(pictures)])
     if not len(rows):
-        rows = np.full((len(scores), ROW), -1.0)
-        rows[:, 0] = range(len(scores))
+        rows = np.full((len(pictures), ROW), -1.0)
+        rows[:, 0] = range(len(pictures))
     return torch.from_numpy(rows[None, None]).to(call.device, call.dtype)
+
+
+def survivors(layer: Suppress, boxes: Array) -> Array:
+    """One picture's rows of class, score and corners, by class and falling score."""
+    indices, labels = np.nonzero(boxes[:, 4:] > layer.threshold)
+    rows = np.column_stack([labels, boxes[indices, 4 + labels], boxes[indices, :4]])
+    rows = rows[np.argsort(-rows[:, 1], kind="stable")[: layer.candidates]]
+    classes = (rows[rows[:, 0] == label] for label in np.unique(rows[:, 0]))
+    with np.errstate(invalid="ignore", over="ignore"):  # an untrained net's sizes may be infinite
+        kept = [
+            own[suppress(own[:, 2:], layer.overlap, 1, layer.distance_power)] for own in classes
+        ]
+    return np.concatenate([rows[:0], *kept])
 
 
 def decoded(layer: Detections, offsets: Tensor, priors: Tensor) -> Tensor:
@@ -55,15 +80,16 @@ def decoded(layer: Detections, offsets: Tensor, priors: Tensor) -> Tensor:
     return boxes.clamp(0, 1) if layer.clip else boxes
 
 
-def _rows(layer: Detections, picture: int, boxes: Array, scores: Array) -> Array:
-    found, least = [np.empty((0, ROW))], -np.inf if layer.threshold is None else layer.threshold
+def _rows(layer: Detections, boxes: Array, scores: Array) -> Array:
+    found, least = [np.empty((0, ROW - 1))], -np.inf if layer.threshold is None else layer.threshold
     for label, own in enumerate(scores.T):
         if label != layer.background:
             above = np.flatnonzero(own > least)
             best = above[np.argsort(-own[above], kind="stable")][: layer.candidates]
             corners = boxes[best, 0 if layer.shared_boxes else label]
             kept = suppress(corners, layer.overlap, layer.tightening)
-            numbers = np.tile((picture, label), (len(kept), 1))
-            found.append(np.column_stack([numbers, own[best[kept]], corners[kept]]))
+            found.append(
+                np.column_stack([np.full(len(kept), label), own[best[kept]], corners[kept]])
+            )
     rows = np.concatenate(found)
-    return rows[np.sort(np.argsort(-rows[:, 2], kind="stable")[: layer.keep])]
+    return rows[np.sort(np.argsort(-rows[:, 1], kind="stable")[: layer.keep])]

@@ -8,7 +8,16 @@ from netwright.engine.call import Call
 from netwright.engine.convolution import Operands, convolve
 from netwright.engine.ops.indices import as_indices
 from netwright.engine.ops.registry import op
-from netwright.spec.layers.linear import Conv, Deconv, Dense, Embedding, OneHot, Unfold, Variable
+from netwright.spec.layers.linear import (
+    Conv,
+    Deconv,
+    Dense,
+    Embedding,
+    Local,
+    OneHot,
+    Unfold,
+    Variable,
+)
 
 
 @op(Conv)
@@ -41,6 +50,13 @@ def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
 def unfold(layer: Unfold, call: Call, x: Tensor) -> Tensor:
     kernel, stride, pad, dilation = layer.geometry(x.shape)
     return F.unfold(x, kernel, dilation, pad, stride).reshape(layer.shapes([tuple(x.shape)])[0])
+
+
+@op(Local)
+def local(layer: Local, call: Call, x: Tensor, *, weight: Tensor, bias: Tensor) -> Tensor:
+    kernel, stride, pad, dilation = layer.geometry(x.shape)
+    y = torch.einsum("ntp,pft->nfp", F.unfold(x, kernel, dilation, pad, stride), weight) + bias
+    return y.reshape(layer.shapes([tuple(x.shape)])[0])
 
 
 @op(Dense)

@@ -12,6 +12,7 @@ from netwright.engine.call import Call
 from netwright.engine.ops.registry import op
 from netwright.spec.layers.pooling import (
     AvgPool,
+    Blur,
     GlobalPool,
     MaxPool,
     Pool,
@@ -68,6 +69,12 @@ def sum_pool(layer: SumPool, call: Call, x: Tensor) -> Tensor:
     return _windows(layer, x, fill=0).sum(-1)
 
 
+@op(Blur)
+def blur(layer: Blur, call: Call, x: Tensor) -> Tensor:
+    filters = torch.from_numpy(layer.filters(x.shape[1])).to(x)
+    return F.conv2d(x, filters, None, layer.stride, layer.margin, groups=x.shape[1])
+
+
 @op(GlobalPool)
 def global_pool(layer: GlobalPool, call: Call, x: Tensor) -> Tensor:
     return x.mean((2, 3), keepdim=True) if layer.mode == "avg" else F.max_pool2d(x, x.shape[2:])
@@ -82,11 +89,16 @@ def pyramid_pool(layer: PyramidPool, call: Call, x: Tensor) -> Tensor:
 
 def _windows(layer: Pool, x: Tensor, fill: float, margin: float | None = None) -> Tensor:
     """The values of each window, along a last axis. `margin` is the padding's, if not `fill`."""
-    (above, beside), (*_, height, width) = layer.pad, layer.shapes([tuple(x.shape)])[0]
+    *_, height, width = layer.shapes([tuple(x.shape)])[0]
     (rows, columns), (down, across) = layer.kernel, layer.step
-    padded = F.pad(x, (beside, beside, above, above), value=fill if margin is None else margin)
+    padded = _padded(layer, x, fill if margin is None else margin)
     padded = F.pad(padded, (0, across, 0, down), value=fill)
     return padded.unfold(2, rows, down).unfold(3, columns, across)[:, :, :height, :width].flatten(4)
+
+
+def _padded(layer: Pool, x: Tensor, fill: float) -> Tensor:
+    (top, left), (bottom, right) = layer.pad, layer.end_pad
+    return F.pad(x, (left, right, top, bottom), value=fill)
 
 
 def _ceils(layer: Pool) -> bool:
@@ -94,10 +106,11 @@ def _ceils(layer: Pool) -> bool:
 
 
 def _is_narrow(layer: Pool) -> bool:
-    return all(2 * pad <= kernel for pad, kernel in zip(layer.pad, layer.kernel, strict=True))
+    axes = zip(layer.pad, layer.kernel, strict=True)
+    return not any(layer.extra) and all(2 * pad <= kernel for pad, kernel in axes)
 
 
 def _over_padded(layer: Pool, x: Tensor, pool: Callable[..., Tensor], fill: float) -> Tensor:
-    (above, beside), (*_, height, width) = layer.pad, layer.shapes([tuple(x.shape)])[0]
-    padded = F.pad(x, (beside, beside, above, above), value=fill)
+    *_, height, width = layer.shapes([tuple(x.shape)])[0]
+    padded = _padded(layer, x, fill)
     return pool(padded, layer.kernel, layer.step, ceil_mode=_ceils(layer))[:, :, :height, :width]

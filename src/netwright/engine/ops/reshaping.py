@@ -15,6 +15,7 @@ from netwright.spec.layers.reshaping import (
     Reshape,
     Resize,
     Shuffle,
+    SpaceToDepth,
     Tile,
     Upsample,
 )
@@ -41,6 +42,14 @@ def shuffle(layer: Shuffle, call: Call, x: Tensor) -> Tensor:
     # With the channels last, which is how the tuned engine keeps them.
     groups = x.movedim(1, -1).reshape(len(x), *x.shape[2:], layer.groups, -1)
     return groups.mT.flatten(-2).movedim(-1, 1)
+
+
+@op(SpaceToDepth)
+def space_to_depth(layer: SpaceToDepth, call: Call, x: Tensor) -> Tensor:
+    shape, block = layer.shapes([tuple(x.shape)])[0], layer.block
+    rows, columns = x.shape[2:] if layer.scrambled else shape[2:]
+    blocks = x.reshape(len(x), -1, rows, block, columns, block)
+    return blocks.permute(0, 3, 5, 1, 2, 4).reshape(shape)
 
 
 @op(CropLike)

@@ -12,10 +12,11 @@ from netwright.spec.layers.linear import Variable
 from netwright.spec.layers.plugin import PLUGINS
 from netwright.spec.layers.routing import Concat, Terminal
 from netwright.spec.layers.scoring import ClassScore, Score
+from netwright.spec.layers.yolo import Head
 
 MAX_LAYERS = 100_000
 MAX_DEPTH = 32
-RESIDUAL = "residual"
+RESIDUAL, YOLO = "residual", "yolo"
 BLOCK_INPUT = "$input"
 
 
@@ -41,23 +42,23 @@ class _Scope:
 
 def expand_layers(document: Section, first_input: str, labels: str) -> list[Section]:
     """One section per layer, each with its type, name and inputs."""
-    expander = _Expander(document, labels)
+    expander = _Expander(document, first_input, labels)
     expander.sequence(document, "layers", _Scope(), first_input)
     expander.faults.raise_any()
     return expander.layers
 
 
 class _Expander:
-    def __init__(self, document: Section, labels: str) -> None:
+    def __init__(self, document: Section, picture: str, labels: str) -> None:
         self.layers: list[Section] = []
         self.faults = Faults()
-        self._labels = labels
+        self._picture, self._labels = picture, labels
         self._entries = 0
         self._blocks = document.get("blocks") or Section()
         if not isinstance(self._blocks, Section):
             message = "'blocks' should map each block's name to its layers"
             raise refusal("bad-value", message, document.origin.of("blocks"))
-        for name in self._blocks.keys() & {*KINDS, RESIDUAL}:
+        for name in self._blocks.keys() & {*KINDS, RESIDUAL, YOLO}:
             message = f"the block '{name}' has the name of a layer type"
             raise refusal("duplicate-name", message, self._blocks.origin.of(name))
 
@@ -87,7 +88,7 @@ class _Expander:
                 "bad-value", "a layer should be one type with its options", place, fix=fix
             )
         ((kind, given),) = entry.items()
-        known = [*KINDS, RESIDUAL, *self._blocks, *PLUGINS]
+        known = [*KINDS, RESIDUAL, YOLO, *self._blocks, *PLUGINS]
         if kind not in known:
             fix = suggestion(kind, known) or "for a layer of your own, name its file with --plugin"
             raise refusal("unknown-type", f"unknown layer type '{kind}'", place, fix=fix)
@@ -126,6 +127,8 @@ class _Expander:
                     raise refusal("bad-value", "a block has one input", options.origin.of("from"))
                 inner = scope.inner(name, inputs[0] if inputs else previous)
                 previous = scope.names[name] = self._group(kind, options, inner)
+            elif kind == YOLO:
+                previous = self._yolo(options, name, inputs[0] if inputs else previous, scope)
             else:
                 previous = self._layer(kind, options, name, inputs, scope, previous)
             inputs = []
@@ -159,6 +162,17 @@ class _Expander:
         if "outputs" in layer:
             layer["outputs"] = [scope.names[output] for output in outputs]
         return previous if issubclass(cls, Score | Terminal) else scope.names[outputs[0]]
+
+    def _yolo(self, options: Section, name: str, source: str, scope: _Scope) -> str:
+        """A head: its loss in training, and its boxes."""
+        loss = Section(options.origin.place, phases="train").take(options, options)
+        kind = "region_loss" if options.get("coding") == "region" else "yolo_loss"
+        self._layer(
+            kind, loss, f"{name}_loss", [source, self._labels, self._picture], scope, source
+        )
+        own = options.keys() & (Head.model_fields.keys() - Layer.model_fields.keys())
+        head = Section(options.origin.place).take(options, own)
+        return self._layer("yolo_boxes", head, name, [source, self._picture], scope, source)
 
     def _inputs(self, cls: type[Layer], given: list[str], previous: str) -> list[str]:
         """What a layer reads: the one before, too, wherever the job names too few."""

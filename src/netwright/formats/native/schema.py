@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
-from netwright.formats.native.blocks import RESIDUAL
+from netwright.formats.native.blocks import RESIDUAL, YOLO
 from netwright.spec.document import Spec
 from netwright.spec.job import Job
 from netwright.spec.layers import KINDS
@@ -78,6 +78,7 @@ def _add_layers(definitions: Schema, job: Schema) -> None:
     placing = {name: _ref(f"layer.{name}") for name in ("name", "from", "repeat")}
     residual = _record({"layers": layers, "shortcut": layers, **placing}, "layers")
     options[RESIDUAL] = _any_of(layers, residual) | {"description": "layers(x) + shortcut(x)."}
+    options[YOLO] = _any_of(_ref("YoloLoss"), _ref("RegionLoss")) | {"description": "A head."}
     # Any other name may be a block or a plugin, which a schema cannot know.
     entry = {"type": "object", "properties": options, "minProperties": 1, "maxProperties": 1}
     definitions["Entry"] = _any_of({"enum": list(KINDS)}, {"type": "string"}, entry)

@@ -14,22 +14,25 @@ SIZES_PREFIX = "@sizes/"
 
 def packed(arrays: Arrays, layout: Layout) -> tuple[Arrays, dict[str, Shape]]:
     """The arrays, with bytes for those that only 1-bit layers use, and the shapes of these."""
-    scales: dict[str, set[str | None]] = {}
+    scales: dict[str, set[tuple[str, int] | None]] = {}
     for node in layout.nodes.values():
         for role, name in node.params.items():
             layer, users = node.layer, scales.setdefault(name, set())
             is_weight = role == "weight"
             users.add(
-                layer.scale
+                (layer.scale, layer.zero_sign)
                 if isinstance(layer, Quantized) and layer.weight_bits == 1 and is_weight
                 else None
             )
     result, shapes = dict(arrays), {}
-    for name, (scale, *others) in scales.items():
-        if scale and not others and np.isfinite(weight := arrays[name]).all():
+    for name, (rule, *others) in scales.items():
+        if rule and not others and np.isfinite(weight := arrays[name]).all():
+            scale, zero_sign = rule
             sizes = abs(weight).reshape(len(weight), -1).astype(np.float64)
             means = np.full(len(weight), sizes.mean()) if scale == "tensor" else sizes.mean(1)
-            result[name] = np.packbits(weight.ravel() >= 0, bitorder="little")
+            result[name] = np.packbits(
+                weight >= 0 if zero_sign > 0 else weight > 0, bitorder="little"
+            )
             result[SIZES_PREFIX + name], shapes[name] = means.astype(np.float32), weight.shape
     return result, shapes
 

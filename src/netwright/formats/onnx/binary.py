@@ -16,9 +16,9 @@ def _rounded(b: Builder, x: str) -> str:
     return b("Add", whole, b("Floor", b("Mul", b("Sub", x, whole), 2)))
 
 
-def _quantized(b: Builder, x: str, bits: int) -> str:
+def _quantized(b: Builder, x: str, bits: int, zero_sign: int = 1) -> str:
     if bits == 1:  # ONNX's Sign gives 0 for 0
-        signs = b("Where", b("Less", x, 0), -1, 1)
+        signs = b("Where", b("Less" if zero_sign > 0 else "LessOrEqual", x, 0), -1, 1)
         return b("Where", b("IsNaN", x), x, signs)
     levels, clipped = 2**bits - 1, b("Clip", x, 0, 1)
     return (
@@ -36,11 +36,11 @@ def round_(layer: Round, b: Builder, x: str) -> str:
     return b("Mul", _rounded(b, b("Abs", x)), b("Sign", x))
 
 
-def _quantized_weight(weight: Array, bits: int) -> Array:
+def _quantized_weight(weight: Array, bits: int, zero_sign: int) -> Array:
     if bits == FLOAT_BITS:
         return weight
     if bits == 1:
-        return np.where(weight < 0, -1, np.where(np.isnan(weight), np.nan, 1))
+        return np.where(weight == 0, zero_sign, np.sign(weight))
     squashed, levels = np.tanh(weight), np.float32(2**bits - 1)
     shares = squashed / (2 * max(abs(squashed).max(), np.finfo(np.float32).tiny)) + 0.5
     steps: Array = np.floor((shares * levels).astype(np.float64) + 0.5).astype(np.float32)
@@ -50,8 +50,8 @@ def _quantized_weight(weight: Array, bits: int) -> Array:
 @exports(BinaryConv, BinaryDense)
 def binary(layer: BinaryConv | BinaryDense, b: Builder, x: str) -> str:
     real, trailing = b.array("weight"), 0
-    weight = _quantized_weight(real, layer.weight_bits)
-    x = x if layer.input_bits == FLOAT_BITS else _quantized(b, x, layer.input_bits)
+    weight = _quantized_weight(real, layer.weight_bits, layer.zero_sign)
+    x = x if layer.input_bits == FLOAT_BITS else _quantized(b, x, layer.input_bits, layer.zero_sign)
     if isinstance(layer, BinaryDense):
         axis = len(layer.kept(b.shape()))
         y = b(

@@ -1,9 +1,10 @@
 """Exporters of the detection layers."""
 
 import numpy as np
+from onnx import TensorProto, helper
 
 from netwright.formats.onnx.builder import END, Builder, exports
-from netwright.spec.layers.detection import ROW, Detections, PriorBoxes
+from netwright.spec.layers.detection import ROW, Detections, PriorBoxes, Suppress, Suppression
 
 _OUT = -1e30
 """The score of a box that is no longer in the running."""
@@ -30,10 +31,17 @@ def prior_boxes(layer: PriorBoxes, b: Builder, cells: str, picture: str) -> str:
     return b("Concat", *(b.reshape(x, [1, 1, -1]) for x in (corners, variances)), axis=1)
 
 
-def decoded(
+def decoded(layer: Suppression, b: Builder, *inputs: str) -> tuple[str, str]:
+    """Boxes of N x priors x 4, and scores of N x priors x classes."""
+    if isinstance(layer, Detections):
+        return _moved_priors(layer, b, *inputs)
+    rows = b("Concat", *inputs, axis=1)
+    return b.slice(rows, [0], [4], [2]), b.slice(rows, [4], [END], [2])
+
+
+def _moved_priors(
     layer: Detections, b: Builder, offsets: str, scores: str, priors: str
 ) -> tuple[str, str]:
-    """Boxes of N x priors x 4, and scores of N x priors x classes."""
     if not layer.shared_boxes:
         raise b.refuse("its classes each have their own boxes")
     both = b.reshape(priors, [2, -1, 4])
@@ -83,7 +91,70 @@ def detections(layer: Detections, b: Builder, *inputs: str) -> str:
         best = b("Reshape", _only_best(b, survivors, 1, layer.keep), b("Shape", scores))
         stays = b("Greater", b("GatherND", best, picked), _OUT / 2)
         picked, own = (b("Compress", x, stays, axis=0) for x in (picked, own))
-    corners = b("GatherND", boxes, b("Gather", picked, b.ints([0, 2]), axis=1))
+    return _listed(b, picked, own, _corners(b, boxes, picked))
+
+
+@exports(Suppress)
+def suppress(layer: Suppress, b: Builder, *inputs: str) -> str:
+    boxes, scores = decoded(layer, b, *inputs)
+    scores = b("Transpose", scores, perm=[0, 2, 1])
+    scores = b("Reshape", _only_best(b, b.rows(scores), 1, layer.candidates), b("Shape", scores))
+    overlap = 1 if layer.distance_power else min(layer.overlap, 1)
+    limits = b.ints([layer.candidates]), b.floats([overlap]), b.floats([layer.threshold])
+    picked = b("NonMaxSuppression", boxes, scores, *limits)
+    if layer.distance_power:  # then that has only put them in order
+        stays = _unbeaten(b, _beats(layer, b, picked, _corners(b, boxes, picked)))
+        picked = b("Compress", picked, stays, axis=0)
+    return _listed(b, picked, b("GatherND", scores, picked), _corners(b, boxes, picked))
+
+
+def _beats(layer: Suppress, b: Builder, picked: str, corners: str) -> str:
+    """A matrix with a 1 where the box of its row would suppress that of its column."""
+
+    def both(x: str) -> tuple[str, str]:
+        return b("Unsqueeze", x, b.ints([1])), b("Unsqueeze", x, b.ints([0]))
+
+    def folded(operator: str, x: str) -> str:
+        return b(operator, x, axes=[-1], keepdims=0)
+
+    starts, ends = b.slice(corners, [0], [2], [1]), b.slice(corners, [2], [4], [1])
+    sides = b("Sub", b("Min", *both(ends)), b("Max", *both(starts)))
+    shared = folded("ReduceProd", b("Relu", sides))
+    unions = b("Sub", b("Add", *both(folded("ReduceProd", b("Sub", ends, starts)))), shared)
+    distances = folded("ReduceSumSquare", b("Mul", b("Sub", *both(b("Add", starts, ends))), 0.5))
+    diagonals = folded("ReduceSumSquare", b("Sub", b("Max", *both(ends)), b("Min", *both(starts))))
+    apart = b("Pow", b("Div", distances, diagonals), layer.distance_power or 1)
+    is_close = b("Greater", b("Sub", b("Div", shared, unions), apart), layer.overlap)
+    group = b.as_floats(b.slice(picked, [0], [2], [1]))
+    is_rival = b("Equal", folded("ReduceL1", b("Sub", *both(group))), 0)
+    return b("Trilu", b.as_floats(b("And", is_close, is_rival)), b.ints(1))
+
+
+def _unbeaten(b: Builder, beats: str) -> str:
+    """Greedy suppression: a box stays if none that stays beats it. Each round settles more."""
+    first = len(b.nodes)
+    turn, going, before = (b.fresh(f"{b.scope}/{name}") for name in ("turn", "going", "before"))
+    beaten = b(
+        "ReduceSum", b("Mul", beats, b("Unsqueeze", before, b.ints([1]))), b.ints([0]), keepdims=0
+    )
+    after = b.as_floats(b("Less", beaten, 0.5))
+    goes_on = b("Greater", b("ReduceL1", b("Sub", after, before), keepdims=0), 0)
+    nodes, b.nodes[first:] = b.nodes[first:], []
+
+    declared = helper.make_tensor_value_info
+    inputs = [declared(turn, TensorProto.INT64, []), declared(going, TensorProto.BOOL, [])]
+    inputs += [declared(before, TensorProto.FLOAT, [None])]
+    outputs = [declared(goes_on, TensorProto.BOOL, []), declared(after, TensorProto.FLOAT, [None])]
+    body = helper.make_graph(nodes, f"{b.scope}/round", inputs, outputs)
+    everyone, always = b("Expand", 1, b.sizes(beats, 0, 1)), b("Greater", 1, 0)
+    return b("Greater", b("Loop", "", always, everyone, body=body), 0.5)
+
+
+def _corners(b: Builder, boxes: str, picked: str) -> str:
+    return b("GatherND", boxes, b("Gather", picked, b.ints([0, 2]), axis=1))
+
+
+def _listed(b: Builder, picked: str, own: str, corners: str) -> str:
     numbers = b.as_floats(b.slice(picked, [0], [2], [1]))
     rows = b("Concat", numbers, b("Unsqueeze", own, b.ints([1])), corners, axis=1)
     return b.reshape(b("Unsqueeze", rows, b.ints([0, 1])), [1, 1, 0, ROW])

@@ -11,6 +11,7 @@ from netwright.spec.layers.linear import (
     Deconv,
     Dense,
     Embedding,
+    Local,
     OneHot,
     Unfold,
     Variable,
@@ -19,6 +20,7 @@ from netwright.spec.layers.linear import (
 from netwright.spec.layers.normalization import BatchNorm, L2Norm, Lrn, Standardize
 from netwright.spec.layers.pooling import (
     AvgPool,
+    Blur,
     GlobalPool,
     MaxPool,
     Pool,
@@ -54,11 +56,19 @@ def deconv(layer: Deconv, b: Builder, x: str) -> str:
 
 
 @exports(Unfold)
-def unfold(layer: Unfold, b: Builder, x: str) -> str:
+def unfold(layer: Unfold | Local, b: Builder, x: str) -> str:
     """A depthwise convolution whose filters each pick one place of the window."""
     window, channels = layer.geometry(b.shape()), b.shape()[1]
     picks = np.tile(np.eye(math.prod(window.kernel)), (channels, 1)).reshape(-1, 1, *window.kernel)
     return b("Conv", x, b.floats(picks), group=channels, **sliding(window))
+
+
+@exports(Local)
+def local(layer: Local, b: Builder, x: str) -> str:
+    windows = b("Transpose", b.rows(unfold(layer, b, x), 2), perm=[2, 1, 0])
+    y = b("Transpose", b("MatMul", b.stored("weight"), windows), perm=[2, 1, 0])
+    b.fixes_size = True
+    return b.reshape(b("Add", y, b.stored("bias")), [0, *b.node.outputs[0].shape[1:]])
 
 
 @exports(Dense)
@@ -90,12 +100,12 @@ def _pooled(
     operator: str, layer: Pool, b: Builder, x: str, *, zeros_count: bool = False, outputs: int = 1
 ) -> list[str]:
     """Rounding up is written as more padding at the end, which every runtime reads alike."""
-    axes = zip(layer.pad, layer.kernel, layer.step, strict=True)
+    axes = zip(layer.end_pad, layer.kernel, layer.step, strict=True)
     before = list(layer.pad)
     after = [min(p + s - 1, max(k - 1, p)) if layer.rounding == "ceil" else p for p, k, s in axes]
-    if zeros_count and any(before):
-        x = b("Pad", x, b.ints([0, 0, *before] * 2))
-        before, after = [0, 0], np.subtract(after, before).tolist()
+    if zeros_count and any(layer.end_pad):
+        x = b("Pad", x, b.ints([0, 0, *before, 0, 0, *layer.end_pad]))
+        before, after = [0, 0], np.subtract(after, layer.end_pad).tolist()
     window = {"kernel_shape": layer.kernel, "strides": layer.step, "pads": before + after}
     return b.several(outputs, operator, x, **window)
 
@@ -105,7 +115,12 @@ def _over_padded(
 ) -> str:
     """With all the padding in the open, for windows that may lie wholly in it."""
     beyond = [(step - 1) * (layer.rounding == "ceil") for step in layer.step]
-    x = b("Pad", x, b.ints([0, 0, *layer.pad] * 2), fill if margin is None else margin)
+    x = b(
+        "Pad",
+        x,
+        b.ints([0, 0, *layer.pad, 0, 0, *layer.end_pad]),
+        fill if margin is None else margin,
+    )
     x = b("Pad", x, b.ints([0] * 6 + beyond), fill)
     # ONNX Runtime would fold a padding of zeros into the pooling, which then refuses it.
     return b(operator, b("Max", x, -FLOAT32_MAX), kernel_shape=layer.kernel, strides=layer.step)
@@ -138,6 +153,14 @@ def avg_pool(layer: AvgPool, b: Builder, x: str) -> list[str]:
 def stochastic_pool(layer: StochasticPool, b: Builder, x: str) -> str:
     (squares,), (values,) = (_pooled("AveragePool", layer, b, y) for y in (b("Mul", x, x), x))
     return b("Div", squares, b("Add", values, float(np.finfo(np.float32).tiny)))
+
+
+@exports(Blur)
+def blur(layer: Blur, b: Builder, x: str) -> str:
+    window = Window((len(layer.taps),) * 2, layer.stride, (layer.margin,) * 2, (1, 1))
+    return b(
+        "Conv", x, b.floats(layer.filters(b.shape()[1])), group=b.shape()[1], **sliding(window)
+    )
 
 
 @exports(GlobalPool)

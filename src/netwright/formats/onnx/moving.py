@@ -17,6 +17,7 @@ from netwright.spec.layers.reshaping import (
     Resize,
     Shuffle,
     Size,
+    SpaceToDepth,
     Tile,
     Upsample,
 )
@@ -117,6 +118,16 @@ def tile(layer: Tile, b: Builder, x: str) -> str:
 def shuffle(layer: Shuffle, b: Builder, x: str) -> str:
     groups = b.reshape(x, [0, layer.groups, b.shape()[1] // layer.groups, -1])
     return b("Reshape", b("Transpose", groups, perm=[0, 2, 1, 3]), b("Shape", x))
+
+
+@exports(SpaceToDepth)
+def space_to_depth(layer: SpaceToDepth, b: Builder, x: str) -> str:
+    if not layer.scrambled:
+        return b("SpaceToDepth", x, blocksize=layer.block)
+    size, block = b.sizes(x, 2), b.ints(layer.block)
+    larger = b.reshape(x, [0, b.shape()[1] // layer.block**2], b("Mul", size, block))
+    y = b("SpaceToDepth", larger, blocksize=layer.block)
+    return b.reshape(y, [0, b.node.outputs[0].shape[1]], b("Div", size, block))
 
 
 @exports(Upsample)

@@ -3,6 +3,8 @@
 import functools
 import math
 
+import numpy as np
+
 from netwright.formats.onnx.builder import Builder, exports
 from netwright.spec.layers import Layer
 from netwright.spec.layers import activation as act
@@ -10,12 +12,14 @@ from netwright.spec.layers.arithmetic import (
     Add,
     Broadcasting,
     Maximum,
+    Overlay,
     Product,
     Quotient,
     Reduce,
     Scale,
     Shift,
 )
+from netwright.spec.types import FLOAT32_MAX, Shape
 
 _PLAIN: dict[type[Layer], str] = {
     **{act.Abs: "Abs", act.Selu: "Selu", act.Sigmoid: "Sigmoid", act.Softplus: "Softplus"},
@@ -74,7 +78,46 @@ def silu(layer: act.Silu, b: Builder, x: str) -> str:
 
 @exports(act.Gelu)
 def gelu(layer: act.Gelu, b: Builder, x: str) -> str:
-    return b("Mul", b("Mul", x, b("Add", b("Erf", b("Div", x, math.sqrt(2))), 1)), 0.5)
+    if layer.approximate:
+        cubic = b("Add", x, b("Mul", b("Mul", b("Mul", x, x), x), 0.044715))
+        curve = b("Tanh", b("Mul", cubic, math.sqrt(2 / math.pi)))
+    else:
+        curve = b("Erf", b("Div", x, math.sqrt(2)))
+    return b("Mul", b("Mul", x, b("Add", curve, 1)), 0.5)
+
+
+@exports(act.Mish)
+def mish(layer: act.Mish, b: Builder, x: str) -> str:
+    if layer.hard:
+        return b("Mul", x, b("Clip", b("Add", b("Mul", x, 0.5), 1), 0, 1))
+    return b("Mul", x, b("Tanh", b("Softplus", x)))
+
+
+@exports(act.LeakyClip)
+def leaky_clip(layer: act.LeakyClip, b: Builder, x: str) -> str:
+    within = b("Clip", x, layer.low, FLOAT32_MAX if layer.high is None else layer.high)
+    beyond = b("Mul", b("Sub", x, within), layer.outer_slope)
+    return b("Add", b("Add", _times(b, within, layer.slope), beyond), layer.shift)
+
+
+@exports(act.Stair)
+def stair(layer: act.Stair, b: Builder, x: str) -> str:
+    level = b("Floor", b("Mul", x, 0.5))
+    return b("Add", level, b("Relu", b("Sub", b("Sub", x, b("Mul", level, 2)), 1)))
+
+
+@exports(act.Shares)
+def shares(layer: act.Shares, b: Builder, x: str) -> str:
+    epsilon: str | float = layer.epsilon
+    if layer.of == "relu":
+        sizes = b("Relu", x)
+    else:
+        largest = b("ReduceMax", x, axes=[1])
+        sizes = b("Exp", b("Sub", x, largest))
+        epsilon = (
+            b("Exp", b("Sub", math.log(layer.epsilon), largest)) if layer.of == "exp" else epsilon
+        )
+    return b("Div", sizes, b("Add", b("ReduceSum", sizes, b.ints([1])), epsilon))
 
 
 @exports(act.Power)
@@ -113,6 +156,37 @@ def add(layer: Add, b: Builder, *terms: str) -> str:
         _times(b, x, f) for x, f in zip(terms, layer.factors or [1] * len(terms), strict=True)
     ]
     return functools.reduce(functools.partial(b, "Add"), scaled)
+
+
+@exports(Overlay)
+def overlay(layer: Overlay, b: Builder, *terms: str) -> str:
+    weight = np.ones((len(terms), 1)) if layer.weights == "none" else b.array("weight")
+    if layer.weights != "none" and layer.normalize != "none":
+        sizes = weight.clip(0.001) if layer.normalize == "relu" else np.exp(weight - weight.max(0))
+        weight = sizes / (sizes.sum(0) + 1e-4)
+    fitted = [_fitted(layer, b, x, b.shape(position)) for position, x in enumerate(terms)]
+    if layer.weights != "none":
+        fitted = [
+            b("Mul", x, b.floats(w[:, None, None])) for x, w in zip(fitted, weight, strict=True)
+        ]
+    return functools.reduce(functools.partial(b, "Add"), fitted)
+
+
+def _fitted(layer: Overlay, b: Builder, x: str, shape: Shape) -> str:
+    """One of the inputs, in the shape of the first."""
+    own = b.shape()
+    (spread, skip), (channels, *size) = layer.strides(own, shape), map(min, own[1:], shape[1:])
+    x = b.slice(x, [0], [channels], [1]) if channels < shape[1] else x
+    spare = [0, 0]
+    if shape[2:] != own[2:]:
+        b.fixes_size = True
+        x = b("Slice", x, *map(b.ints, ([0, 0], np.multiply(size, skip), [2, 3], [skip] * 2)))
+        if spread > 1:
+            ones = b.floats(np.ones((channels, 1, 1, 1)))
+            x = b("ConvTranspose", x, ones, group=channels, strides=[spread] * 2)
+        spare = [whole - (part - 1) * spread - 1 for whole, part in zip(own[2:], size, strict=True)]
+    margins = [0, 0, 0, 0, 0, own[1] - channels, *spare]
+    return b("Pad", x, b.ints(margins)) if any(margins) else x
 
 
 @exports(Product)

@@ -9,12 +9,12 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from netwright.formats.onnx import binary, detection, filtering, moving, pointwise  # noqa: F401 (they register)
+from netwright.formats.onnx import binary, detection, filtering, moving, pointwise, yolo  # noqa: F401 (they register)
 from netwright.formats.onnx.builder import EXPORTERS, Builder
 from netwright.formats.onnx.sizes import Sizes, free_sizes
 from netwright.spec.findings import Faults, InputError, refusal
 from netwright.spec.graph import Graph, Node, Value
-from netwright.spec.layers.detection import Detections
+from netwright.spec.layers.detection import Detections, Suppression
 from netwright.spec.layers.normalization import BatchNorm
 from netwright.spec.layers.plugin import Plugin
 from netwright.spec.types import Array, Arrays
@@ -96,13 +96,16 @@ class Writer:
 
     def _declared(self, value: Value) -> list[onnx.ValueInfoProto]:
         names, maker = self._names[value], self._graph.makers.get(value)
-        if value in self._inputs or not maker or not isinstance(maker.layer, Detections):
+        if value in self._inputs or not maker or not isinstance(maker.layer, Suppression):
             return [_info(names[0], self._sizes[value])]
         if len(names) == 1:
             return [_info(names[0], [1, 1, "boxes", value.shape[3]])]
-        batch, offsets = self._sizes[maker.inputs[0]][0], self._sizes[maker.inputs[0]][1:]
-        priors = "priors" if str in map(type, offsets) else math.prod(map(int, offsets)) // 4
-        widths = 4, maker.layer.classes
+        batch, *sizes = self._sizes[maker.inputs[0]]
+        if isinstance(maker.layer, Detections):
+            count, classes = math.prod(maker.inputs[0].shape[1:]) // 4, maker.layer.classes
+        else:
+            count, classes = sum(x.shape[1] for x in maker.inputs), maker.inputs[0].shape[2] - 4
+        priors, widths = "priors" if str in map(type, sizes) else count, (4, classes)
         return [_info(name, [batch, priors, n]) for name, n in zip(names, widths, strict=True)]
 
     def _add_prelude(self, prelude: Prelude) -> None:
@@ -127,7 +130,7 @@ class Writer:
         if layer.acts_as == "train" and not isinstance(layer, BatchNorm):
             raise b.refuse("it acts as in training")
 
-        if isinstance(layer, Detections) and is_end and not self._options.suppress:
+        if isinstance(layer, Suppression) and is_end and not self._options.suppress:
             made = zip(detection.decoded(layer, b, *inputs), ("boxes", "scores"), strict=True)
             (value,) = node.outputs
             self._names[value] = [b.named(x, b.fresh(f"{value.name}/{n}"), first) for x, n in made]

@@ -14,6 +14,7 @@ from netwright.spec.layers import (
     reshaping,
     routing,
     scoring,
+    yolo,
 )
 from netwright.spec.layers.base import KINDS, Layer
 
@@ -30,6 +31,7 @@ FAMILIES = (
     scoring,
     ranking,
     detection,
+    yolo,
     plugin,
 )
 

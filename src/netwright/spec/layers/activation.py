@@ -1,6 +1,7 @@
 """Activations."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from pydantic import field_validator
 
@@ -109,6 +110,51 @@ class Gelu(Layer):
     """`x * Φ(x)`, where Φ is the normal distribution function."""
 
     kind = "gelu"
+
+    approximate: bool = False
+    """Take Φ as `(1 + tanh(sqrt(2 / π) * (x + 0.044715 * x³))) / 2`."""
+
+
+class Mish(Layer):
+    """`x * tanh(softplus(x))` (Misra, 2019)."""
+
+    kind = "mish"
+
+    hard: bool = False
+    """Instead `x * clip(x / 2 + 1, 0, 1)`."""
+
+
+class LeakyClip(Layer):
+    """`slope * x + shift` from `low` to `high`, going on with `outer_slope` beyond them."""
+
+    kind = "leaky_clip"
+
+    low: float = 0.0
+    high: float | None = None
+    slope: float = 1.0
+    shift: float = 0.0
+    outer_slope: float = 0.01
+
+
+class Stair(Layer):
+    """Steps that are level from each even number, and rise by 1 from each odd one."""
+
+    kind = "stair"
+
+
+class Shares(Layer):
+    """`f(x) / (Σ f(x) + epsilon)`, summed over the channels."""
+
+    kind = "shares"
+    shorthand = "of"
+
+    of: Literal["relu", "exp", "exp_below_max"] = "relu"
+    """`f`. The last subtracts the largest channel first."""
+    epsilon: Positive = 1e-4
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        self.axis_of(inputs[0], 1)
+        return [inputs[0]]
 
 
 class Affine(Layer):

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from netwright.spec.layers.base import Layer
-from netwright.spec.params import Slot, constant
+from netwright.spec.params import Init, Slot, constant
 from netwright.spec.types import Many, Shape, shape_text
 
 
@@ -42,6 +42,42 @@ class Add(Joining):
             message = f"it has {len(self.factors)} factors for {len(inputs)} inputs"
             raise self.misfit(message, "factors")
         return super().shapes(inputs)
+
+
+class Overlay(Layer):
+    """The first input with the others added onto it, whatever their channels and sizes.
+
+    Channels are added to the first ones, and surplus ones are dropped. Of a map that is `r` times
+    as large, every `r`-th row and column is taken; a smaller one is added to every `r`-th.
+    """
+
+    kind = "overlay"
+    shorthand = "from"
+    arity = (2, math.inf)
+
+    weights: Literal["none", "input", "channel"] = "none"
+    """Learn a `weight` for each input, or for each of its channels. They start at 1."""
+    normalize: Literal["none", "relu", "softmax"] = "none"
+    """Use `u / (Σ u + 1e-4)`, where `u` is `max(weight, 0.001)` or `exp(weight - largest)`."""
+
+    def strides(self, own: Sequence[int], other: Sequence[int]) -> tuple[int, int]:
+        """From cell to cell that meet: in the first input, and in another."""
+        return max(own[3] // other[3], 1), max(other[3] // own[3], 1)
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        own, *others = map(self.pictures, inputs)
+        for other in others:
+            ratios = [max(a, b) // min(a, b) for a, b in zip(own[2:], other[2:], strict=True)]
+            crossed = (own[2] - other[2]) * (own[3] - other[3]) < 0
+            if own[0] != other[0] or ratios[0] != ratios[1] or crossed:
+                raise self.misfit(f"it cannot line up {self.listing(inputs)}", "from")
+        return [own]
+
+    def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
+        if self.weights == "none":
+            return {}
+        shape = len(inputs), inputs[0][1] if self.weights == "channel" else 1
+        return {"weight": Slot(shape, Init(value=1), decays=True)}
 
 
 class Product(Joining):

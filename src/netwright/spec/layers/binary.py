@@ -45,6 +45,8 @@ class Quantized(Layer):
     weight_bits: Bits = 1
     """1 takes the sign. More give `2 * quantize(tanh(w) / (2 * max(abs(tanh(w)))) + 1/2) - 1` (Zhou
     et al., 2016), and 32 leaves the weights as they are."""
+    zero_sign: Literal[1, -1] = 1
+    """That of an input or a weight of 0, at 1 bit."""
     window: Positive | None = 1.0
     """That of `quantize`, for the input's gradient."""
     weight_window: Positive | None = 1.0
@@ -56,9 +58,9 @@ class Quantized(Layer):
     """Give `(product + n) / 2` for `n` terms: at 1 bit, the number of signs that agree."""
     plain_gradient: bool = False
     """Give the gradients of the bare product, as if there were no `count`, `scale` or `tanh`."""
-    backward_weights: Literal["quantized", "real", "scaled"] = "quantized"
+    backward_weights: Literal["quantized", "real", "scaled", "filter_scaled"] = "quantized"
     """Those that the input's gradient goes back through. `scaled` is `quantized` times the mean of
-    `abs(w)`."""
+    `abs(w)`, and `filter_scaled` times each filter's own."""
     backward_input: Literal["quantized", "real"] = "quantized"
     """That from which the weights' gradient is made. `real` is padded with zeros."""
     overwrite: bool = False
@@ -84,6 +86,8 @@ class BinaryConv(Quantized, Conv):
     bias: bool = False
     pad_value: Literal[1, -1, 0] = 1
     """What the quantized input is padded with."""
+    training_pad_value: Literal[1, -1, 0] | None = None
+    """The same in training, if that differs."""
 
 
 class BinaryDense(Quantized, Dense):

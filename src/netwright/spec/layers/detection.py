@@ -68,7 +68,11 @@ class PriorBoxes(Layer):
         return [(1, 2, 4 * height * width * len(self.sizes()))]
 
 
-class Detections(Layer):
+class Suppression(Layer):
+    """A layer that gives a net's boxes, as 1 x 1 x rows x 7."""
+
+
+class Detections(Suppression):
     """Boxes from offsets, class scores and prior boxes, after non-maximum suppression.
 
     The output is 1 x 1 x rows x 7: picture, class, score, left, top, right and bottom, ordered by
@@ -112,4 +116,33 @@ class Detections(Layer):
                 f"{boxes * self.classes} scores, but it gets {self.listing(inputs)}",
                 "classes",
             )
+        return [(1, 1, 1, ROW)]
+
+
+class Suppress(Suppression):
+    """The boxes of one or more heads, after non-maximum suppression within each class.
+
+    Each input is N x boxes x (4 + classes), as `yolo_boxes` gives it. The output is as that of
+    `detections`. `detect` and `test` put their own threshold in the place of its two limits.
+    """
+
+    kind = "suppress"
+    shorthand = "from"
+    arity = (1, math.inf)
+
+    threshold: float = 0.25
+    """Scores must be above it."""
+    candidates: Count = 1024
+    """Only this many of a picture's best scores enter the suppression."""
+    overlap: NonNegative = 0.45
+    """A box goes if its intersection over union with a better one is above this."""
+    distance_power: Positive | None = None
+    """First subtract `(d² / c²)` to this power, for centres `d` apart within a box of diagonal
+    `c` (Zheng et al., 2020)."""
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        forms = {(len(shape), shape[:1], shape[2:]) for shape in inputs}
+        if len(forms) > 1 or len(inputs[0]) != 3 or inputs[0][2] < 5:
+            given = self.listing(inputs)
+            raise self.misfit(f"it needs N x boxes x (4 + classes), but gets {given}", "from")
         return [(1, 1, 1, ROW)]

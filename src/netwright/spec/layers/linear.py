@@ -178,6 +178,32 @@ class Unfold(Sliding):
         return [(batch, values, *self.positions(inputs[0]))]
 
 
+class Local(Sliding):
+    """A convolution with filters of its own at each position.
+
+    `weight` is positions x filters x channels·height·width, and `bias` filters x positions.
+    """
+
+    kind = "local"
+    shorthand = "filters"
+
+    filters: Count
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        return [(self.pictures(inputs[0])[0], self.filters, *self.positions(inputs[0]))]
+
+    def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
+        positions = math.prod(self.positions(inputs[0]))
+        terms = inputs[0][1] * math.prod(self.geometry(inputs[0]).kernel)
+        return {
+            "weight": matrix((positions, self.filters, terms), math.sqrt(2 / terms)),
+            "bias": constant((self.filters, positions), 0),
+        }
+
+    def multiply_adds(self, inputs: Sequence[Shape]) -> int:
+        return inputs[0][0] * math.prod(self.slots(inputs)["weight"].shape)
+
+
 class Dense(Layer):
     """`x Wᵀ + b` on each sample, flattened in channel, row, column order.
 

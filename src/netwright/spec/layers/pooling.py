@@ -5,11 +5,12 @@ import operator
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
+import numpy as np
 from pydantic import Field
 
 from netwright.spec.document import Section
 from netwright.spec.layers.base import Layer
-from netwright.spec.types import Count, Natural, Pair, Shape, shape_text
+from netwright.spec.types import Array, Count, Many, Natural, Pair, Positive, Shape, shape_text
 
 
 class Pool(Layer):
@@ -22,6 +23,8 @@ class Pool(Layer):
     """By default, the kernel."""
     pad: Pair[Natural] = (0, 0)
     """On each side."""
+    extra: Pair[Natural] = (0, 0)
+    """More padding, at the bottom and on the right."""
     rounding: Literal["floor", "ceil"] = "floor"
     """`ceil` adds a last window that overhangs the edge, if it starts inside the picture."""
     outside: Literal["drop", "refuse", "keep"] = "drop"
@@ -33,11 +36,15 @@ class Pool(Layer):
         return self.stride or self.kernel
 
     @property
+    def end_pad(self) -> tuple[int, int]:
+        return self.pad[0] + self.extra[0], self.pad[1] + self.extra[1]
+
+    @property
     def may_be_empty(self) -> bool:
         """Whether at some size a window that it keeps has no pixel."""
         reach = (
             p + (s - 1) * (self.rounding == "ceil")
-            for p, s in zip(self.pad, self.step, strict=True)
+            for p, s in zip(self.end_pad, self.step, strict=True)
         )
         return self.outside == "keep" and any(map(operator.ge, reach, self.kernel))
 
@@ -48,11 +55,12 @@ class Pool(Layer):
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         batch, channels, *size = self.pictures(inputs[0])
         kernel, windows = shape_text(self.kernel), []
-        for length, extent, step, pad in zip(size, self.kernel, self.step, self.pad, strict=True):
-            if pad >= extent and not self.allows_empty_windows:
-                message = f"with a pad of {pad}, its {kernel} kernel has windows of padding alone"
+        axes = zip(size, self.kernel, self.step, self.pad, self.end_pad, strict=True)
+        for length, extent, step, pad, end in axes:
+            if end >= extent and not self.allows_empty_windows:
+                message = f"with a pad of {end}, its {kernel} kernel has windows of padding alone"
                 raise self.misfit(message, "pad")
-            room = length + 2 * pad - extent
+            room = length + pad + end - extent
             count, overhangs = room // step + 1, self.rounding == "ceil" and room % step > 0
             starts_inside = count * step < length + pad
             if overhangs and self.outside == "refuse" and not starts_inside:
@@ -104,6 +112,29 @@ class SumPool(Pool):
     """The sum of each window."""
 
     kind = "sum_pool"
+
+
+class Blur(Layer):
+    """Each channel smoothed by a fixed kernel, over zero padding (Zhang, 2019)."""
+
+    kind = "blur"
+    shorthand = "stride"
+
+    stride: Pair[Count] = (2, 2)
+    taps: Annotated[Many[Positive], Field(min_length=1)] = (1, 2, 1)
+    """The kernel along each axis, which is scaled to a sum of 1."""
+
+    @property
+    def margin(self) -> int:
+        return (len(self.taps) - 1) // 2
+
+    def filters(self, channels: int) -> Array:
+        kernel: Array = np.outer(self.taps, self.taps) / sum(self.taps) ** 2
+        return np.tile(kernel, (channels, 1, 1, 1))
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        window = {"kernel": len(self.taps), "stride": self.stride, "pad": self.margin}
+        return SumPool.model_validate(Section(self.at(), name=self.name, **window)).shapes(inputs)
 
 
 class GlobalPool(Layer):

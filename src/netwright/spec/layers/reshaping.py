@@ -150,6 +150,23 @@ class Shuffle(Layer):
         return [inputs[0]]
 
 
+class SpaceToDepth(Layer):
+    """Each block of pixels as channels, with the place in the block as their slow part."""
+
+    kind = "space_to_depth"
+    shorthand = "block"
+
+    block: Count = 2
+    scrambled: bool = False
+    """As YOLOv2 does it: on the same memory read as C / block² maps, `block` times the size."""
+
+    def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
+        (batch, channels, height, width), block = self.pictures(inputs[0]), self.block
+        if height % block or width % block or (self.scrambled and channels % block**2):
+            raise self.misfit(f"blocks of {block} do not divide {shape_text(inputs[0])}", "block")
+        return [(batch, channels * block**2, height // block, width // block)]
+
+
 class CropLike(Layer):
     """The first input, cut to the sizes of the second from `axis` on."""
 

@@ -1,0 +1,86 @@
+"""YOLO's heads. Here a map is N x rows x columns x anchors x entries."""
+
+import torch
+from torch import Tensor
+
+from netwright.engine.call import Call
+from netwright.engine.ops.registry import op
+from netwright.spec.layers.yolo import GridBoxes, Head, YoloBoxes, YoloMap
+
+
+def as_slots(layer: Head, x: Tensor) -> Tensor:
+    return x.movedim(1, -1).reshape(len(x), *x.shape[2:], len(layer.used), -1)
+
+
+def as_map(slots: Tensor) -> Tensor:
+    return slots.flatten(3).movedim(-1, 1)
+
+
+def activated(layer: Head, slots: Tensor) -> Tensor:
+    if layer.coding == "region":
+        classes = slots[..., 5:].softmax(-1) if layer.softmax else slots[..., 5:]
+        return torch.cat([slots[..., :4], slots[..., 4:5].sigmoid(), classes], -1)
+    y = slots.clone() if layer.coding == "square" else slots.sigmoid().clone()
+    offsets, sizes = _box_entries(layer)
+    y[..., sizes] = slots[..., sizes]
+    y[..., offsets] = y[..., offsets] * layer.scale_xy - (layer.scale_xy - 1) / 2
+    return y
+
+
+def _box_entries(layer: Head) -> tuple[slice, slice]:
+    return (
+        (slice(0, 4, 2), slice(4, 8, 2)) if layer.coding == "gaussian" else (slice(2), slice(2, 4))
+    )
+
+
+def grid(rows: int, columns: int, like: Tensor) -> Tensor:
+    """The column and the row of each cell, as rows x columns x 1 x 2."""
+    steps = (torch.arange(n, dtype=like.dtype, device=like.device) for n in (columns, rows))
+    return torch.stack(torch.meshgrid(*steps, indexing="xy"), -1)[:, :, None]
+
+
+def anchor_shares(layer: Head, slots: Tensor, picture: Tensor) -> Tensor:
+    """All the anchors' sizes, as shares of the picture."""
+    height, width = slots.shape[1:3] if layer.coding == "region" else picture.shape[2:]
+    return slots.new_tensor([(w / width, h / height) for w, h in layer.anchors])
+
+
+def decoded(layer: Head, y: Tensor, picture: Tensor) -> Tensor:
+    """The centre and size of each activated slot's box, as shares of the picture."""
+    (rows, columns), (offsets, sizes) = y.shape[1:3], (y[..., at] for at in _box_entries(layer))
+    offsets = offsets.sigmoid() if layer.coding == "region" else offsets
+    sizes = 4 * sizes.square() if layer.coding == "square" else sizes.exp()
+    centres = (grid(rows, columns, y) + offsets) / y.new_tensor([columns, rows])
+    return torch.cat([centres, sizes * anchor_shares(layer, y, picture)[list(layer.used)]], -1)
+
+
+def _with_corners(boxes: Tensor, scores: Tensor) -> Tensor:
+    centres, halves = boxes[..., :2], boxes[..., 2:] / 2
+    return torch.cat([centres - halves, centres + halves, scores], -1).flatten(1, -2)
+
+
+@op(YoloMap)
+def yolo_map(layer: YoloMap, call: Call, x: Tensor) -> Tensor:
+    return as_map(activated(layer, as_slots(layer, x)))
+
+
+@op(YoloBoxes)
+def yolo_boxes(layer: YoloBoxes, call: Call, x: Tensor, picture: Tensor) -> Tensor:
+    y, first_class = activated(layer, as_slots(layer, x)), layer.box_entries
+    scores = y[..., first_class - 1 : first_class] * y[..., first_class:]
+    if layer.coding == "gaussian":
+        scores = scores * (1 - y[..., 1:8:2].mean(-1, keepdim=True))
+    return _with_corners(decoded(layer, y, picture), scores)
+
+
+@op(GridBoxes)
+def grid_boxes(layer: GridBoxes, call: Call, x: Tensor) -> Tensor:
+    side, count = layer.side, layer.boxes
+    parts = x.reshape(len(x), -1).split([side**2 * n for n in (layer.classes, count, 4 * count)], 1)
+    classes, confidences, boxes = (
+        part.reshape(len(x), side, side, n, -1)
+        for part, n in zip(parts, (1, count, count), strict=True)
+    )
+    centres, sizes = (grid(side, side, x) + boxes[..., :2]) / side, boxes[..., 2:]
+    sizes = sizes.square() if layer.squared else sizes
+    return _with_corners(torch.cat([centres, sizes], -1), confidences * classes)

@@ -1,0 +1,146 @@
+"""The text of a cfg or a .data file: sections of `key=value` lines, read as Darknet reads them."""
+
+import difflib
+import math
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from netwright.spec.findings import Faults, InputError, Place, note, refusal, suggestion, warn
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_WHOLE = re.compile(r"[-+]?\d+")
+_LONGEST_NUMBER = 100
+
+
+class Options:
+    """A section's keys. Reading one makes it known, and `finish` names those that are not.
+
+    A value that cannot be read is added to `faults` and gives the default, so that one pass finds
+    all faults.
+    """
+
+    def __init__(self, kind: str, place: Place, faults: Faults, layer: str | None = None) -> None:
+        self.kind, self.place, self.layer, self.faults = kind, place, layer, faults
+        self._values: dict[str, tuple[str, Place]] = {}
+        self._known: dict[str, None] = {}
+
+    def add(self, key: str, value: str, place: Place) -> None:
+        if key not in self._values:
+            self._values[key] = value, place
+        elif (first := self._values[key])[0] != value:
+            message = f"'{key}' is given on line {first[1].line} too, and Darknet takes the first"
+            note("as-original", message, place, layer=self.layer)
+
+    def __contains__(self, key: str) -> bool:
+        self._known[key] = None
+        return key in self._values
+
+    def at(self, key: str) -> Place:
+        return self._values[key][1] if key in self._values else self.place
+
+    def fault(self, code: str, message: str, key: str = "", fix: str | None = None) -> InputError:
+        return refusal(code, message, self.at(key), layer=self.layer, fix=fix)
+
+    def text(self, key: str, default: str = "") -> str:
+        return self._values[key][0] if key in self else default
+
+    def whole(self, key: str, default: int = 0) -> int:
+        return int(self._number(key, self.text(key), _WHOLE, default)) if key in self else default
+
+    def number(self, key: str, default: float = 0) -> float:
+        return self._number(key, self.text(key), _NUMBER, default) if key in self else default
+
+    def count(self, key: str, default: int = 1) -> int:
+        """A whole number that the reader itself divides by, or builds on."""
+        if (value := self.whole(key, default)) < 1:
+            self.faults.add(
+                self.fault("bad-value", f"{key} should be at least 1, not {value}", key)
+            )
+        return max(value, 1)
+
+    def wholes(self, key: str) -> list[int]:
+        return [int(self._number(key, item, _WHOLE, 0)) for item in self._items(key)]
+
+    def numbers(self, key: str) -> list[float]:
+        return [self._number(key, item, _NUMBER, 0) for item in self._items(key)]
+
+    def choice(self, key: str, default: str, known: Collection[str], fallback: str) -> str:
+        """Darknet takes `fallback` for an unknown word. So do we, unless that is plainly a typo."""
+        if (word := self.text(key, default)) in known:
+            return word
+        message, fix = f"unknown {key} '{word:.60}'", suggestion(word, known)
+        if "#" in word or ";" in word:
+            fix = "Darknet has no comments after a value; move it to a line of its own"
+        elif _is_typo(word, known):
+            self.faults.add(self.fault("bad-value", message, key, fix))
+            return fallback
+        message += f", which Darknet takes as {fallback}"
+        warn("as-original", message, self.at(key), layer=self.layer, fix=fix)
+        return fallback
+
+    def changed(self, **defaults: float) -> list[str]:
+        """Those of these keys that have another value."""
+        return [key for key, default in defaults.items() if self.number(key, default) != default]
+
+    def refuse(self, *keys: str) -> None:
+        """Options that change the result, and that netwright lacks."""
+        for key in keys:
+            if self.text(key, "0") != "0":
+                message = f"Darknet's '{key}' in [{self.kind}] is not supported"
+                self.faults.add(self.fault("unsupported", message, key))
+
+    def ignore(self, *keys: str) -> None:
+        """Options that change no result."""
+        self._known.update(dict.fromkeys(keys))
+
+    def finish(self) -> None:
+        for key in self._values.keys() - self._known.keys():
+            if _is_typo(key, self._known.keys() - self._values.keys()):
+                message, fix = f"unknown field '{key:.60}'", suggestion(key, self._known)
+                self.faults.add(self.fault("unknown-field", message, key, fix))
+            else:
+                message = f"[{self.kind}] has no '{key:.60}', and Darknet passes over it too"
+                warn("no-effect", message, self.at(key), layer=self.layer)
+
+    def _items(self, key: str) -> list[str]:
+        return [item for item in re.split("[#;]", self.text(key))[0].split(",") if item]
+
+    def _number(self, key: str, text: str, form: re.Pattern[str], default: float) -> float:
+        """C reads up to the first foreign character."""
+        match = form.match(text[:_LONGEST_NUMBER])
+        if not match or not math.isfinite(float(match[0])) or re.match(r",\d", text[match.end() :]):
+            wanted = "a whole number" if form is _WHOLE else "a number with a decimal point"
+            message = f"{key} should be {wanted}, but is '{text:.60}'"
+            self.faults.add(self.fault("bad-value", message, key))
+            return default
+        if not re.fullmatch(r"(\.0*|f)?([#;].*)?", text[match.end() :]):
+            message = f"{key}={text:.60} is read as {match[0]}, as in Darknet"
+            warn("as-original", message, self.at(key), layer=self.layer)
+        return float(match[0])
+
+
+def _is_typo(word: str, known: Iterable[str]) -> bool:
+    return bool(difflib.get_close_matches(word.lower(), [each.lower() for each in known], 1, 0.75))
+
+
+def lines_of(text: str, path: Path) -> Iterable[tuple[str, Place]]:
+    for number, written in enumerate(text.split("\n"), start=1):
+        if (line := written.strip()) and line[0] not in "#;":
+            yield line, Place(path, number)
+
+
+def parse(text: str, path: Path, faults: Faults) -> list[Options]:
+    sections: list[Options] = []
+    for written, place in lines_of(text, path):
+        line = "".join(written.split())
+        key, equals, value = line.partition("=")
+        if header := re.fullmatch(r"\[([^]]*)]([#;].*)?", line):
+            layer = f"layer{len(sections) - 1}" if sections else None
+            sections.append(Options(header[1], place, faults, layer))
+        elif not (sections and key and equals):
+            message = f"expected [section] or key=value, but found {written!r:.60}"
+            faults.add(refusal("syntax", message, place))
+        elif value:
+            sections[-1].add(key, value, place)
+    return sections

@@ -1,0 +1,125 @@
+"""A .data file: where a job's pictures and class names are."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from netwright.formats.darknet.cfg import Options, lines_of
+from netwright.formats.files import exists, read_lines, read_text
+from netwright.formats.paths import Finder
+from netwright.spec.document import Section, as_document, validate
+from netwright.spec.feed import Feed
+from netwright.spec.findings import Faults, Place, refusal, warn
+from netwright.spec.job import Job
+from netwright.spec.layers.scoring import Accuracy, CrossEntropy
+from netwright.spec.layers.yolo import GridBoxes, Head
+from netwright.spec.solver import Evaluation
+
+_EPOCHS_PER_TEST = "4 epochs"
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """Its paths are found as far as they exist, and are "" where it names none."""
+
+    options: Options
+    classes: int | None
+    names: tuple[str, ...]
+    labels: tuple[str, ...]
+    """For a classifier, the word in a picture's path that tells each class."""
+    train: str
+    valid: str
+    difficult: str
+    backup: str
+    top: int
+    saveweights: int | None
+    savelast: int | None
+
+
+def read(path: Path, path_map: Mapping[str, str]) -> DataFile:
+    faults, finder = Faults(), Finder(path_map, path.parent)
+    options = Options("data", Place(path, 1), faults)
+    for line, place in lines_of(read_text(path), path):
+        key, equals, value = map(str.strip, line.partition("="))
+        if not key or not equals:
+            message = f"expected key=value, as in a .data file, but found {line!r:.60}"
+            raise refusal("syntax", message, place)
+        if value:
+            options.add(key, value.strip("\"'"), place)
+
+    def found(key: str) -> str:
+        return str(finder.find(options.text(key))) if key in options else ""
+
+    def words(key: str) -> tuple[str, ...]:
+        if (file := found(key)) and not exists(Path(file)):
+            message = f"{file} does not exist, so the classes have no {key}"
+            warn("missing-file", message, options.at(key), fix="correct it, or use --map OLD=NEW")
+            return ()
+        return tuple(line for _, line in read_lines(Path(file))) if file else ()
+
+    labels = words("labels")
+    data = DataFile(
+        options,
+        classes=options.whole("classes") or None,
+        names=words("names") or labels,
+        labels=labels,
+        train=found("train"),
+        valid=found("valid"),
+        difficult=found("difficult"),
+        backup=finder.mapped(options.text("backup", "backup")),
+        top=options.count("top"),
+        saveweights=options.whole("saveweights") or None,
+        savelast=options.whole("savelast") or None,
+    )
+    options.ignore("eval", "results", "map", "test", "leaves", "top_k")
+    options.finish()
+    faults.raise_any()
+    return data
+
+
+def with_data(job: Job, data: DataFile) -> Job:
+    """The job on the file's lists, with their pictures prepared as it prepared its own."""
+    classes = _classes(job, data)
+
+    def feeds(own: tuple[Feed, ...], key: str, source: str) -> list[Section]:
+        feed = own[0].document() if own else Section(data.options.at(key))
+        feed.put("source", source, data.options.at(key))
+        feed.pop("format", None)
+        if not feed.get("boxes"):
+            feed["label_words"] = (data.labels or data.names)[:classes]
+        elif data.difficult and key == "valid":
+            feed.put("difficult", data.difficult, data.options.at("difficult"))
+        return [feed]
+
+    document, solver = job.document(), job.solver
+    lists = Section(
+        data.options.place,
+        train=feeds(job.feeds("train"), "train", data.train),
+        test=feeds(job.feeds("test"), "valid", data.valid),
+    )
+    document.update(data=lists, classes=data.names[:classes] or job.classes)
+    loss = next((each for each in job.layers[::-1] if isinstance(each, CrossEntropy)), None)
+    if loss and data.top > 1 and not any(isinstance(each, Accuracy) for each in job.layers):
+        top = {"type": "accuracy", "name": "top", "top": min(data.top, classes or data.top)}
+        top |= {"from": loss.inputs, "phases": ["val", "test"]}
+        document["layers"].append(as_document(top, data.options.at("top")))
+    if exists(Path(data.valid or "\0")) and solver.test == Evaluation():
+        document["solver"] = solver.but(test=Evaluation(every=_EPOCHS_PER_TEST)).document()
+    return validate(Job, document)
+
+
+def _classes(job: Job, data: DataFile) -> int | None:
+    heads = [layer for layer in job.layers if isinstance(layer, Head | GridBoxes)]
+    if heads and data.classes not in (None, heads[0].classes):
+        place = heads[0].at("classes")
+        message = (
+            f"it has classes={data.classes}, but {place.file}:{place.line} has {heads[0].classes}"
+        )
+        raise data.options.fault("shape-mismatch", message, "classes")
+    classes = heads[0].classes if heads else data.classes
+    if classes and 0 < len(data.names) < classes:
+        message = f"it has {len(data.names)} names for {classes} classes"
+        raise data.options.fault(
+            "shape-mismatch", message, "names" if "names" in data.options else "labels"
+        )
+    return classes

@@ -1,0 +1,72 @@
+"""How Darknet prepares a net's pictures. Their lists are named apart, by a .data file."""
+
+from typing import Any
+
+from netwright.formats.darknet.cfg import Options
+from netwright.formats.darknet.translation import PICTURE, Net
+from netwright.spec.document import Section, as_document
+
+_RANDOM_SIZES = 1.4
+_MIXUP, _CUTMIX, _MOSAIC, _CUTMIX_AND_MOSAIC = 1, 2, 3, 4
+
+
+def feeds(net: Net, batch: int) -> Section:
+    options = net.options
+    shared: dict[str, Any] = {"source": "", "shape": net.shapes[PICTURE][1:], "std": 255}
+    augment = _any_augment(options)
+    if net.heads:
+        last = net.heads[-1].options
+        shared["boxes"] = last.count("max", 200)
+        shared["resize"] = "letterbox" if options.whole("letter_box") else "stretch"
+        augment |= _detector_augment(options, last)
+    else:
+        shared["resize"] = "fill"
+        augment |= _classifier_augment(options, net.shapes[PICTURE][3])
+    options.ignore("letter_box", "mosaic_bound", "resize_step", "gaussian_noise")
+    options.ignore("min_crop", "max_crop", "aspect", "angle")
+    train = shared | {"batch": batch, "augment": augment}
+    test = shared | {"batch": 1, "interpolation": "corners"}
+    section: Section = as_document({"train": [train], "test": [test]}, options.place)
+    return section
+
+
+def _any_augment(options: Options) -> dict[str, Any]:
+    mixing = options.whole("mixup")
+    cutmix = options.whole("cutmix") or mixing in (_CUTMIX, _CUTMIX_AND_MOSAIC)
+    mosaic = options.whole("mosaic") or mixing in (_MOSAIC, _CUTMIX_AND_MOSAIC)
+    hsv = options.number("hue"), options.number("saturation", 1), options.number("exposure", 1)
+    return {
+        "flip": bool(options.whole("flip", 1)),
+        "hsv": None if hsv == (0, 1, 1) else hsv,
+        "mosaic": bool(mosaic),
+        "cutmix": bool(cutmix),
+        "mixup": mixing == _MIXUP and not (cutmix or mosaic),
+        "blur": options.whole("blur"),
+    }
+
+
+def _detector_augment(options: Options, head: Options) -> dict[str, Any]:
+    sizes = head.number("random")
+    return {
+        "cutmix": False,
+        "jitter": head.number("jitter", 0.2),
+        "rescale": _at_least_one(head.number("resize", 1)),
+        "sizes": _RANDOM_SIZES if sizes == 1 else _at_least_one(sizes),
+        "size_step": options.count("resize_step", 32),
+        "mosaic_bound": bool(options.whole("mosaic_bound")),
+        "noise": options.whole("gaussian_noise"),
+    }
+
+
+def _classifier_augment(options: Options, width: int) -> dict[str, Any]:
+    sides = options.count("min_crop", width), options.count("max_crop", 2 * width)
+    return {
+        "short_side": sorted(sides),
+        "aspect": _at_least_one(options.number("aspect", 1)),
+        "angle": abs(options.number("angle")),
+    }
+
+
+def _at_least_one(factor: float) -> float:
+    """A factor and its inverse give the same range."""
+    return max(factor, 1 / factor) if factor > 0 else 1

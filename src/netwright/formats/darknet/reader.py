@@ -1,0 +1,136 @@
+"""A cfg as a job's document."""
+
+import re
+from pathlib import Path
+
+from netwright.formats.darknet import cfg, heads  # noqa: F401 (it registers)
+from netwright.formats.darknet.feeds import feeds
+from netwright.formats.darknet.layers import set_params
+from netwright.formats.darknet.solver import solver
+from netwright.formats.darknet.translation import LABELS, PICTURE, TRANSLATORS, Net, Part, Unsound
+from netwright.spec.document import Section, as_document
+from netwright.spec.findings import Faults, InputError, Place, refusal, suggestion
+from netwright.spec.types import Shape
+
+_NET = re.compile(r"^[ \t]*\[\s*net(work)?\s*]", re.MULTILINE)
+_RECURRENT = ("rnn", "gru", "lstm", "crnn", "conv_lstm", "history")
+_OTHERS = ("contrastive", "implicit", "implicit_add", "implicit_mul")
+_NMS_KINDS = ("default", "greedynms", "diounms")
+_DISTANCE_POWER = 0.6
+
+
+def recognises(text: str) -> bool:
+    return _NET.search(text) is not None
+
+
+def read(text: str, path: Path) -> Section:
+    faults = Faults()
+    options, *sections = cfg.parse(text, path, faults) or [None]
+    if options is None or options.kind not in ("net", "network") or not sections:
+        place = options.place if options else Place(path, 1)
+        raise refusal("syntax", "a cfg should have [net] first, and then its layers", place)
+    _refuse_unsupported(sections)
+    passes = options.count("subdivisions")
+    batch = max(options.count("batch") // passes, 1)
+    net = Net(options, sections, {PICTURE: (batch, *_input_shape(options)), LABELS: (batch,)})
+    for section in sections:
+        _translate(Part(net, section), faults)
+    _freeze(net)
+    for loss in net.losses:  # Darknet shows their mean, and follows the sum of their deltas
+        loss["loss_weight"] = [] if len(net.losses) == 1 else 1 / len(net.losses)
+        loss["gradient_scale"] = loss.get("gradient_scale", 1) * len(net.losses)
+
+    outputs = [part.name for part in net.heads] or net.values[-1:]
+    job: Section = as_document({"name": path.stem, "outputs": outputs}, Place(path, 1))
+    job["layers"] = [layer for part in net.parts for layer in (*part.layers, *part.branches)]
+    job["layers"] += [_suppression(net)] if net.heads else []
+    with faults.gathering():
+        job.update(data=feeds(net, batch), solver=solver(net, batch * passes))
+        options.finish()
+    faults.raise_any()
+    return job
+
+
+def _refuse_unsupported(sections: list[cfg.Options]) -> None:
+    faults = Faults()
+    for section in (section for section in sections if section.kind in (*_RECURRENT, *_OTHERS)):
+        what = "the recurrent layer" if section.kind in _RECURRENT else "the layer"
+        faults.add(section.fault("unsupported", f"{what} [{section.kind}] is not supported"))
+    faults.raise_any()
+
+
+def _input_shape(options: cfg.Options) -> Shape:
+    keys = "channels", "height", "width"
+    missing = [key for key in keys if key not in options]
+    if "inputs" in options and missing:
+        return options.count("inputs"), 1, 1
+    for key in missing:
+        options.faults.add(options.fault("missing-field", f"'{key}' is missing"))
+    return tuple(map(options.count, keys))
+
+
+def _translate(part: Part, faults: Faults) -> None:
+    options = part.options
+    try:
+        if options.kind not in TRANSLATORS:
+            message, fix = (
+                f"unknown section [{options.kind:.60}]",
+                suggestion(options.kind, TRANSLATORS),
+            )
+            raise options.fault("unknown-type", message, fix=fix)
+        TRANSLATORS[options.kind](part, options)
+        _apply_common_keys(part, options)
+        options.finish()
+    except InputError as error:
+        faults.add(error)
+        part.add("identity", "")
+    except Unsound:  # its layer stands in for it, until the job's validation names the cause
+        part.add(
+            "identity", next((v for v in part.net.values[::-1] if v not in part.net.shapes), "")
+        )
+    if not part.layers and options.kind != "cost":
+        part.add("identity")
+    part.close()
+
+
+def _apply_common_keys(part: Part, options: cfg.Options) -> None:
+    if options.changed(learning_rate=1):
+        set_params(part, lr_scale=options.number("learning_rate"))
+    if options.whole("dontload"):
+        set_params(part, unnamed="absent")
+    if options.whole("onlyforward"):
+        set_params(part, gradient_from=None)
+        for layer in part.layers:
+            layer["detach"] = list(range(len(layer["from"])))
+    part.net.lacks(options, *options.changed(dont_update=0, burnin_update=0, train_only_bn=0))
+    options.ignore("stopbackward", "dontloadscales", "clip")
+
+
+def _freeze(net: Net) -> None:
+    """The backward pass ends before a layer with `stopbackward`: 1 for ever, N for N updates."""
+    stops = [part.options.whole("stopbackward") for part in net.parts]
+    last = max((index for index, stop in enumerate(stops) if stop == 1), default=-1)
+    until = 0
+    for part, stop in zip(net.parts[::-1], stops[::-1], strict=True):
+        until = max(until, stop - 1)
+        if part.index < last:
+            set_params(part, lr_scale=0)
+            for layer in (layer for layer in part.layers if layer["type"] == "batch_norm"):
+                layer["acts_as"] = "test"
+        elif part.index == last:
+            set_params(part, gradient_from=None)
+        elif until and not part.options.whole("onlyforward"):
+            set_params(part, gradient_from=until)
+
+
+def _suppression(net: Net) -> Section:
+    options = net.heads[-1].options
+    powers = {"greedynms": _DISTANCE_POWER, "diounms": options.number("beta_nms", _DISTANCE_POWER)}
+    fields = {
+        "type": "suppress",
+        "name": "detections",
+        "from": [part.branches[0]["name"] for part in net.heads],
+        "distance_power": powers.get(options.choice("nms_kind", "default", _NMS_KINDS, "default")),
+    }
+    layer: Section = as_document(fields, options.place)
+    return layer

@@ -1,0 +1,113 @@
+"""The training that `[net]` describes."""
+
+import itertools
+import operator
+from typing import Any
+
+from netwright.formats.darknet.cfg import Options
+from netwright.formats.darknet.translation import Net
+from netwright.spec.document import Section, as_document
+from netwright.spec.findings import note
+
+_POLICIES = ("constant", "steps", "step", "exp", "poly", "sigmoid", "sgdr", "random")
+_KEYS = {
+    "lr": "learning_rate",
+    "steps": "max_batches",
+    "momentum": "momentum",
+    "weight_decay": "decay",
+    "warmup": "burn_in",
+    "schedule": "policy",
+    "accumulate": "subdivisions",
+}
+_STEPS_AFTER_AVERAGING = 1000
+
+
+def solver(net: Net, pictures: int) -> Section:
+    """`pictures` are those of one update."""
+    options, steps = net.options, net.options.whole("max_batches")
+    fields = {
+        "lr": options.number("learning_rate", 0.001),
+        "steps": steps or None,
+        "momentum": options.number("momentum", 0.9),
+        "weight_decay": options.number("decay", 0.0001),
+        "warmup": options.whole("burn_in"),
+        "warmup_power": options.number("power", 4),
+        "schedule": _schedule(options, steps),
+        "counts_updates": True,
+        "accumulate": options.count("subdivisions"),
+        "loss_scale": options.number("loss_scale") if options.changed(loss_scale=1) else None,
+        "log": 10,
+    }
+    options.ignore("B1", "B2", "eps")
+    if options.whole("adam"):  # Darknet's gradient is the sum over the pictures, and ours the mean
+        fields |= {"optimizer": "adam", "epsilon": options.number("eps", 1e-6) / pictures}
+        fields |= {"beta1": options.number("B1", 0.9), "beta2": options.number("B2", 0.999)}
+        note(
+            "original-fault",
+            "Adam trains every layer here; Darknet's CPU build ignores it",
+            options.at("adam"),
+        )
+    if (memory := options.number("ema_alpha")) and steps // 2 < steps - _STEPS_AFTER_AVERAGING:
+        fields["averaging"] = {
+            "memory": memory,
+            "start": steps // 2,
+            "end": steps - _STEPS_AFTER_AVERAGING,
+        }
+    net.lacks(
+        options,
+        *options.changed(adversarial_lr=0, attention=0, contrastive=0, unsupervised=0, track=0),
+        *options.changed(weights_reject_freq=0, equidistant_point=0, dynamic_minibatch=0),
+        *options.changed(badlabels_rejection_percentage=0, num_sigmas_reject_badlabels=0),
+    )
+    options.ignore("try_fix_nan", "use_cuda_graph", "optimized_memory", "workspace_size_limit_MB")
+    options.ignore("max_chart_loss", "show_receptive_field", "seen", "max_epochs", "time_steps")
+    options.ignore("augment_speed", "sequential_subdivisions", "seq_scales")
+    options.ignore("contrastive_jit_flip", "contrastive_color", "label_smooth_eps")
+
+    section: Section = as_document(fields, options.place)
+    section.origin.fields.update({name: options.at(key) for name, key in _KEYS.items()})
+    if net.lacking:
+        section.put("unsupported", list(dict(net.lacking)), net.lacking[0][1])
+    return section
+
+
+def _schedule(options: Options, length: int) -> dict[str, Any]:
+    options.ignore("steps", "scales", "step", "scale", "gamma")
+    options.ignore("sgdr_cycle", "sgdr_mult", "learning_rate_min")
+    match options.choice("policy", "constant", _POLICIES, "constant"):
+        case "steps":
+            steps, scales = options.wholes("steps"), options.numbers("scales")
+            if not steps or len(scales) < len(steps):
+                message = f"policy=steps has {len(steps)} steps and {len(scales)} scales"
+                raise options.fault("bad-value", message, "scales")
+            return {
+                "type": "piecewise",
+                "steps": list(itertools.accumulate(steps, max, initial=0))[1:],
+                "factors": list(itertools.accumulate(scales[: len(steps)], operator.mul)),
+            }
+        case "step":
+            return {
+                "type": "step",
+                "gamma": options.number("scale", 1),
+                "every": options.count("step"),
+            }
+        case "exp":
+            return {"type": "exponential", "gamma": options.number("gamma", 1)}
+        case "poly":
+            return {"type": "polynomial", "power": options.number("power", 4)}
+        case "sigmoid":
+            return {
+                "type": "logistic",
+                "gamma": -options.number("gamma", 1),
+                "centre": options.whole("step", 1),
+            }
+        case "sgdr":
+            return {
+                "type": "restarts",
+                "first": options.count("sgdr_cycle", length or 1),
+                "growth": options.count("sgdr_mult", 2),
+                "final_lr": options.number("learning_rate_min", 1e-5),
+            }
+        case "random":
+            return {"type": "random", "power": options.number("power", 4)}
+    return {"type": "constant"}

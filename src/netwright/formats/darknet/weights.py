@@ -1,0 +1,171 @@
+"""A .weights file: a header, then floats in the order of the layers, with no names or shapes."""
+
+import math
+import re
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from netwright.formats.files import damaged, read_bytes, replacing
+from netwright.formats.stored import Layout, Stored
+from netwright.spec.findings import Place, refusal
+from netwright.spec.graph import Node, Parameter
+from netwright.spec.layers.arithmetic import Overlay
+from netwright.spec.layers.linear import Conv, Dense, Local
+from netwright.spec.layers.normalization import BatchNorm
+from netwright.spec.layers.scoring import CrossEntropy
+from netwright.spec.layers.yolo import Head
+from netwright.spec.types import Array, Arrays, Shape
+
+PARTIAL_NAME = re.compile(r"\.conv\.(\d+)$")
+"""As in `yolov4-tiny.conv.29`, which holds the layers before layer 29."""
+_VERSION, _OLD_VERSION = (0, 2, 5), (0, 1, 0)
+_TRANSPOSING_VERSION = 1000
+_FLOAT = np.dtype("<f4")
+
+Block = list[Parameter]
+"""The tensors of one of Darknet's layers, in the file's order."""
+
+
+def recognises(start: bytes, path: Path) -> bool:
+    is_named = path.suffix in (".weights", ".backup") or PARTIAL_NAME.search(path.name)
+    return bool(is_named) or bool(re.match(rb"\0\0\0\0[\0-\2]\0\0\0[\0-\x09]\0\0\0", start))
+
+
+def read(path: Path, layout: Layout) -> Stored:
+    data = read_bytes(path)
+    major, minor, revision = struct.unpack("<3I", data[:12].ljust(12))
+    is_transposed = max(major, minor) > _TRANSPOSING_VERSION
+    header = 20 if major * 10 + minor >= 2 else 16
+    if len(data) < header or max(major, minor, revision) > 0xFFFF:
+        raise damaged(path, "Darknet's weights", "it does not start with their header")
+    stored = Stored(seen=int.from_bytes(data[12:header], "little"))
+    floats = np.frombuffer(data, _FLOAT, (len(data) - header) // 4, header)
+    blocks = [
+        [p for p in block if p.settings.unnamed != "absent"] for block in _blocks(layout, path)
+    ]
+    shapes = {parameter.name: parameter.shape for block in blocks for parameter in block}
+
+    def sizes() -> list[int]:
+        return [sum(math.prod(shapes[p.name]) for p in block) for block in blocks]
+
+    expected, ends = sum(sizes()), header + 4 * np.cumsum([0, *sizes()])
+    skips = any(p.settings.unnamed == "absent" for p in layout.parameters.values())
+    if len(data) != ends[-1] and not (skips and len(data) > ends[-1]):
+        found = f"it has {len(data):,} bytes, and the net needs {ends[-1]:,}"
+        short = int(np.searchsorted(ends, len(data), "right")) - 1
+        if other := _other_classes(layout, (len(data) - header) / 4 - expected):
+            classes, resized = other
+            stored.misfit = f"{found}; this file fits classes={classes}"
+            shapes |= resized
+        elif len(data) > ends[-1]:
+            stored.misfit = f"{found}, so it is another net's"
+        elif len(data) in ends[1:]:
+            stored.shortfall = f"{found}: they end before {_name(blocks[short])}"
+        else:
+            layer = _name(blocks[short])
+            message = f"{found}: they run out within {layer}, so it is cut short or another net's"
+            raise refusal("weights-mismatch", message, Place(path), layer=layer)
+
+    start = 0
+    for parameter in (parameter for block in blocks for parameter in block):
+        shape = shapes[parameter.name]
+        if (stop := start + math.prod(shape)) > len(floats):
+            break
+        is_dense = isinstance(parameter.layer, Dense) and parameter.role == "weight"
+        is_turned = parameter.settings.unnamed == "transposed" or (is_dense and is_transposed)
+        values = floats[start:stop].reshape(-1, shape[0]).T if is_turned else floats[start:stop]
+        stored.arrays[parameter.name], start = np.array(values.reshape(shape)), stop
+    return stored
+
+
+def write(path: Path, arrays: Arrays, layout: Layout, *, old_header: bool = False) -> None:
+    """Under a name such as `net.conv.29`, only the layers before that one."""
+    blocks, seen = list(_blocks(layout, path)), layout.seen
+    if partial_name := PARTIAL_NAME.search(path.name):
+        blocks, seen = [b for b in blocks if _number(b, path) < int(partial_name[1])], 0
+    form, version = ("<3II", _OLD_VERSION) if old_header else ("<3IQ", _VERSION)
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.write(struct.pack(form, *version, min(seen, 2**32 - 1) if old_header else seen))
+        for parameter in (parameter for block in blocks for parameter in block):
+            file.write(_as_stored(parameter, arrays[parameter.name]).astype(_FLOAT).tobytes())
+
+
+def _as_stored(parameter: Parameter, array: Array) -> Array:
+    return array.reshape(len(array), -1).T if parameter.settings.unnamed == "transposed" else array
+
+
+def _blocks(layout: Layout, path: Path) -> Iterator[Block]:
+    nodes = list(layout.nodes.values())
+    while nodes:
+        node, own = nodes[0], _owned(nodes.pop(0), layout)
+        layer, order = node.layer, ["bias", "weight"]
+        if isinstance(layer, Conv | Dense) and not layer.bias and nodes and _norms(nodes[0], node):
+            own |= {f"norm {role}": p for role, p in _owned(nodes.pop(0), layout).items()}
+            norm = ["norm weight", "norm mean", "norm variance"]
+            order = [
+                "norm bias",
+                *([*norm, "weight"] if isinstance(layer, Conv) else ["weight", *norm]),
+            ]
+        elif isinstance(layer, BatchNorm):
+            order = ["bias", "weight", "mean", "variance"]
+        elif isinstance(layer, Overlay):
+            order = ["weight"]
+        is_known = isinstance(layer, Conv | Dense | Local | BatchNorm | Overlay)
+        if own and (not is_known or set(own) != set(order) or getattr(layer, "transpose", False)):
+            message = f"{path.name} is in Darknet's format, which has no place for such a layer"
+            raise layer.fault("weights-mismatch", message)
+        if own:
+            yield [own[role] for role in order]
+
+
+def _owned(node: Node, layout: Layout) -> dict[str, Parameter]:
+    parameters = {role: layout.parameters[name] for role, name in node.params.items()}
+    return {role: p for role, p in parameters.items() if p.layer.name == node.layer.name}
+
+
+def _norms(node: Node, before: Node) -> bool:
+    return isinstance(node.layer, BatchNorm) and node.layer.inputs == before.layer.output_names
+
+
+def _name(block: Block) -> str:
+    return min((parameter.layer.name for parameter in block), key=len)
+
+
+def _number(block: Block, path: Path) -> int:
+    if not (match := re.fullmatch(r"layer(\d+)", _name(block))):
+        message = "only a net that came from a cfg has numbered layers to cut at"
+        raise refusal("unknown-format", message, Place(path))
+    return int(match[1])
+
+
+def _other_classes(layout: Layout, surplus: float) -> tuple[int, dict[str, Shape]] | None:
+    """The number of classes that would make the net this many floats larger, with its shapes."""
+    own, ends = _class_layers(layout)
+    resized = {
+        name: layout.parameters[name].shape for node, _ in ends for name in node.params.values()
+    }
+    units = {name: count for node, count in ends for name in node.params.values()}
+    per_class = sum(units[name] * math.prod(shape[1:]) for name, shape in resized.items())
+    if not per_class or surplus % per_class or (classes := own + int(surplus // per_class)) < 1:
+        return None
+    more = classes - own
+    return classes, {n: (shape[0] + more * units[n], *shape[1:]) for n, shape in resized.items()}
+
+
+def _class_layers(layout: Layout) -> tuple[int, list[tuple[Node, int]]]:
+    """The net's number of classes; and the layers that it sizes, with their filters per class."""
+    layers = layout.layers
+    makers = {name: layer for layer in layers for name in layer.output_names}
+    classes, ends = 0, {}
+    for head in (layer for layer in layers if isinstance(layer, Head | CrossEntropy)):
+        layer = makers.get(head.inputs[0])
+        while layer and layer.name not in layout.nodes and len(layer.inputs) == 1:
+            layer = makers.get(layer.inputs[0]) if layer.inputs != layer.outputs else None
+        if isinstance(layer, Conv | Dense):
+            node = layout.nodes[layer.name]
+            classes = head.classes if isinstance(head, Head) else node.slots["weight"].shape[0]
+            ends[node] = len(head.used) if isinstance(head, Head) else 1
+    return classes, list(ends.items())

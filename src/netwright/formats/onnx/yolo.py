@@ -1,0 +1,85 @@
+"""Exporters of YOLO's heads. As in the engine, a map is N x rows x columns x anchors x entries."""
+
+import numpy as np
+
+from netwright.formats.onnx.builder import END, Builder, exports
+from netwright.spec.layers.yolo import GridBoxes, Head, YoloBoxes, YoloMap
+
+
+def _entries(b: Builder, x: str, start: int, stop: int = END) -> str:
+    return b.slice(x, [start], [stop], [4])
+
+
+def _activated(layer: Head, b: Builder, x: str) -> list[str]:
+    """Each of a slot's entries before the classes on its own, and then the classes."""
+    slots = b.reshape(b("Transpose", x, perm=[0, 2, 3, 1]), [0, 0, 0, len(layer.used), -1])
+    parts = [_entries(b, slots, at, at + 1) for at in range(layer.box_entries)]
+    parts.append(_entries(b, slots, layer.box_entries))
+    if layer.coding == "region":
+        classes = b("Softmax", parts[5], axis=4) if layer.softmax else parts[5]
+        return [*parts[:4], b("Sigmoid", parts[4]), classes]
+    across, down, *sizes = _box_positions(layer)
+    if layer.coding != "square":
+        parts = [x if at in sizes else b("Sigmoid", x) for at, x in enumerate(parts)]
+    for at in (across, down) if layer.scale_xy != 1 else ():
+        parts[at] = b("Sub", b("Mul", parts[at], layer.scale_xy), (layer.scale_xy - 1) / 2)
+    return parts
+
+
+def _box_positions(layer: Head) -> range:
+    return range(0, 8, 2) if layer.coding == "gaussian" else range(4)
+
+
+def _with_corners(b: Builder, centres: str, sizes: str, scores: str, classes: int) -> str:
+    halves = b("Mul", sizes, 0.5)
+    rows = b("Concat", b("Sub", centres, halves), b("Add", centres, halves), scores, axis=4)
+    return b.reshape(rows, [0, -1, 4 + classes])
+
+
+@exports(YoloMap)
+def yolo_map(layer: YoloMap, b: Builder, x: str) -> str:
+    slots = b("Concat", *_activated(layer, b, x), axis=4)
+    return b("Transpose", b.rows(slots, 3), perm=[0, 3, 1, 2])
+
+
+@exports(YoloBoxes)
+def yolo_boxes(layer: YoloBoxes, b: Builder, x: str, picture: str) -> str:
+    def width_and_height(value: str) -> str:
+        return b.as_floats(b("Gather", b("Shape", value), b.ints([3, 2])))
+
+    def numbered(axis: int, shape: list[int]) -> str:
+        return b.reshape(b("Range", 0, b("Gather", cells, b.ints(axis)), 1), shape)
+
+    parts, cells = _activated(layer, b, x), width_and_height(x)
+    across, down, width, height = (parts[at] for at in _box_positions(layer))
+    if layer.coding == "region":
+        across, down = b("Sigmoid", across), b("Sigmoid", down)
+    places = b("Add", across, numbered(0, [-1, 1, 1])), b("Add", down, numbered(1, [-1, 1, 1, 1]))
+    centres = b("Div", b("Concat", *places, axis=4), cells)
+
+    sizes = b("Concat", width, height, axis=4)
+    sizes = b("Mul", b("Mul", sizes, sizes), 4) if layer.coding == "square" else b("Exp", sizes)
+    unit = cells if layer.coding == "region" else width_and_height(picture)
+    sizes = b("Mul", sizes, b("Div", b.floats(layer.own_anchors, "anchors"), unit))
+
+    confidence = parts[-2]
+    if layer.coding == "gaussian":
+        confidence = b("Mul", confidence, b("Sub", 1, b("Mean", *parts[1:8:2])))
+    return _with_corners(b, centres, sizes, b("Mul", confidence, parts[-1]), layer.classes)
+
+
+@exports(GridBoxes)
+def grid_boxes(layer: GridBoxes, b: Builder, x: str) -> str:
+    side, count, row = layer.side, layer.boxes, b.rows(x)
+    ends = side**2 * np.cumsum([0, layer.classes, count, 4 * count])
+    classes, confidences, boxes = (
+        b.reshape(b.slice(row, [start], [stop], [1]), [0, side, side, n, -1])
+        for start, stop, n in zip(ends, ends[1:], (1, count, count), strict=False)
+    )
+    grid = np.stack(np.meshgrid(range(side), range(side)), -1)[:, :, None]
+    centres, sizes = (
+        b("Div", b("Add", _entries(b, boxes, 0, 2), b.floats(grid)), side),
+        _entries(b, boxes, 2),
+    )
+    sizes = b("Mul", sizes, sizes) if layer.squared else sizes
+    return _with_corners(b, centres, sizes, b("Mul", confidences, classes), layer.classes)

@@ -1,0 +1,34 @@
+"""From a detector's outputs to each picture's boxes, at any threshold."""
+
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+
+from netwright.engine.ops.detection import survivors
+from netwright.spec.findings import refusal
+from netwright.spec.graph import Graph
+from netwright.spec.layers.detection import ROW, Suppress
+from netwright.spec.types import Array
+from netwright.tasks.boxes import boxes_value
+
+
+class Detector:
+    def __init__(self, graph: Graph) -> None:
+        if (answer := boxes_value(graph)) is None:
+            raise refusal("no-boxes", "the net has no layer that gives boxes", graph.job.at())
+        self.answer, node = answer, graph.makers[answer]
+        self._layer = node.layer
+        self.asked = (
+            list(node.inputs) if isinstance(node.layer, Suppress) else [answer, node.inputs[0]]
+        )
+        """The values to run."""
+
+    def rows(self, arrays: Sequence[Array], threshold: float) -> list[Array]:
+        """Class, score, left, top, right and bottom, the last four as shares of the net's input."""
+        if isinstance(self._layer, Suppress):
+            layer = self._layer.but(threshold=threshold, candidates=sys.maxsize)
+            return [survivors(layer, boxes) for boxes in np.concatenate(arrays, 1)]
+        rows = arrays[0].reshape(-1, ROW)
+        rows = rows[(rows[:, 1] >= 0) & (rows[:, 2] >= threshold)]
+        return [rows[rows[:, 0] == picture, 1:] for picture in range(len(arrays[1]))]
