@@ -1,3 +1,4 @@
+import colorsys
 from pathlib import Path
 
 import numpy as np
@@ -60,3 +61,54 @@ def test_a_mean_of_another_size_names_both():
     np.save("mean.npy", np.zeros((3, 5, 5)))
     message = refused(loader, mean="mean.npy")[0].message
     assert all(part in message for part in ("mean.npy", "3x5x5", "3x6x6"))
+
+
+def test_with_replacement_there_are_no_passes():
+    labels = loader(batch=1000, with_replacement=True).take(0).labels
+    assert len(set(labels[:10])) < 10
+    assert np.bincount(labels.astype(int)).min() > 70
+    assert list(loader(training=False, with_replacement=True).take(0).labels[:10]) == [*range(10)]
+
+
+def of_pictures(pictures, **augment):
+    store = ArrayStore(Path("x"), pictures, np.arange(len(pictures)), pictures.shape[1:])
+    feed = Feed(source="x", shape=store.shape, batch=600, augment=augment)
+    return Loader(store, feed, 0, training=True).take(0)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize("exposure", [1.5, 1 / 1.5])
+def test_hsv_spans_its_ranges(dtype, exposure):
+    red = np.array([120, 60, 60], dtype).reshape(1, 3, 1, 1)
+    values = of_pictures(red, hsv=(0.1, 1.25, exposure)).values.reshape(-1, 3)
+    hue, saturation, value = np.transpose([colorsys.rgb_to_hsv(*colour) for colour in values])
+    ranges = [(x.min(), x.max()) for x in ((hue + 0.5) % 1 - 0.5, saturation / 0.5, value / 120)]
+    assert np.allclose(ranges, [(-0.1, 0.1), (0.8, 1.25), (1 / 1.5, 1.5)], atol=0.025)
+
+
+@pytest.mark.parametrize("change", ["mixup", "cutmix", "mosaic"])
+def test_a_mixed_label_is_drawn_by_each_pictures_share(change):
+    pictures = np.zeros((2, 1, 20, 20), np.uint8)
+    pictures[1] = 200
+    batch = of_pictures(pictures, **{change: True})
+    shares = batch.values.mean((1, 2, 3)) / 200
+    is_mixed = shares % 1 > 0
+    assert np.array_equal(batch.labels[~is_mixed], shares[~is_mixed])
+    for group in (is_mixed & (shares <= 0.5), is_mixed & (shares >= 0.5)):
+        assert abs(batch.labels[group].mean() - shares[group].mean()) < 0.12
+
+
+def test_short_side_aspect_and_angle():
+    ramps = np.stack([*np.indices((32, 32), np.float32)[::-1], np.zeros((32, 32))])[None]
+
+    def slopes(**augment):
+        """Of the picture's x and y, along the input's x."""
+        values = of_pictures(ramps, **augment).values
+        return (values[:, :2, 16, 20] - values[:, :2, 16, 12]).T / 8
+
+    def span(values):
+        return values.min(), values.max()
+
+    assert np.allclose(span(slopes(short_side=(32, 64))[0]), (0.5, 1), atol=0.02)
+    assert np.allclose(span(slopes(aspect=0.75)[0]), (0.75**2, 4 / 3), atol=0.03)
+    assert np.allclose(span(np.degrees(np.arcsin(slopes(angle=7)[1]))), (-7, 7), atol=0.3)
