@@ -51,9 +51,9 @@ def train(
 
 def test(output: Output, model: Path, iterations: int, flags: CaffeFlags, common: Common) -> None:
     common = replace(common, changes=[f"solver.test.batches={iterations}", *(common.changes or ())])
-    scores, outputs = measured(output, _job(model, flags, common), _weights(flags), common)
-    output.results.update(scores, outputs=outputs)
-    for name, value in outputs.items():
+    result = measured(output, _job(model, flags, common), _weights(flags), common)
+    output.results.update(result.scores, outputs=result.outputs)
+    for name, value in result.outputs.items():
         _line(output, f"{name} = {value:g}")
 
 
@@ -94,7 +94,7 @@ class _Log(Display):
     def logged(self, step: int, loss: float, rate: float) -> None:
         _line(self._output, f"Iteration {step}, loss = {loss:g}")
         _line(self._output, f"    Train net output #0: loss = {loss:g}")
-        _line(self._output, f"Iteration {step}, lr = {self._learner.course.rate(step):g}")
+        _line(self._output, f"Iteration {step}, lr = {self._learner.rate(step):g}")
 
     def measured(self, step: int, phase: Phase, result: Measurement) -> None:
         number = int(phase == "test" and bool(self._learner.model.job.data.val))

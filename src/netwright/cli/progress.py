@@ -3,19 +3,29 @@
 import re
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, TextColumn
 
 from netwright.cli.output import Output
-from netwright.run.observer import Measurement, Observer
+from netwright.diagnose.monitor import Row
+from netwright.report.logs import tensor_label
+from netwright.run.loop import Listener
+from netwright.run.observer import Measurement
 from netwright.spec.types import Phase
 
 _RECENT_STEPS = 50
+_COLUMNS = (
+    ("mean |x|", ("output", "weight"), "mean_abs"),
+    ("max |x|", ("output", "weight"), "max_abs"),
+    ("zeros", ("output", "weight"), "zeros"),
+    ("mean |gradient|", ("output_gradient", "gradient"), "mean_abs"),
+    ("update/weight", ("update",), "ratio"),
+)
 
 
-class Display(Observer):
+class Display(Listener):
     def __init__(self, output: Output, pictures_per_step: int = 0) -> None:
         self._output, self._pictures = output, pictures_per_step
         self._bar = Progress(
@@ -59,6 +69,25 @@ class Display(Observer):
 
     def measured(self, step: int, phase: Phase, result: Measurement) -> None:
         self._output.say(f"step {step:,}  {phase}  {scores_text(result.scores)}")
+        self.restart_clock()
+
+    def monitored(self, rows: Sequence[Row]) -> None:
+        """A line for each tensor, with its gradient and its update beside it."""
+        tensors: dict[tuple[str, str], dict[str, str]] = {}
+        for row in rows:
+            cells = tensors.setdefault((row["layer"], row["name"]), {})
+            for head, kinds, field in _COLUMNS:
+                if row["kind"] in kinds and field in row:
+                    number = row.get(field)
+                    cells[head] = "-" if number is None else f"{number:.3g}"
+        heads = [h for h, *_ in _COLUMNS if any(h in cells for cells in tensors.values())]
+        self._output.table(
+            [f"step {rows[0]['step']:,}", *(f">{head}" for head in heads)],
+            (
+                [tensor_label(*names), *(cells.get(head, "") for head in heads)]
+                for names, cells in tensors.items()
+            ),
+        )
         self.restart_clock()
 
     def saved(self, step: int) -> None:

@@ -1,5 +1,6 @@
 """`train` and `demo`."""
 
+import shlex
 import time
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,8 @@ from netwright.run.journal import Journal
 from netwright.run.loop import Loop
 from netwright.run.model import as_path_map, run_folder
 from netwright.run.signals import Stopped
-from netwright.run.training import Training
-from netwright.spec.findings import Place, note, refusal
+from netwright.run.training import Training, monitor_settings
+from netwright.spec.findings import FindingsError, Place, note, refusal
 
 RUNS = Path("runs")
 
@@ -23,10 +24,7 @@ def train(output: Output, job: Path, run: Run, common: Common) -> None:
     output.results.update(steps=None, workers=1, loss=None, accuracy=None)
     if run.resume and run.overwrite:
         raise refusal("bad-option", "--resume and --overwrite exclude each other")
-    settings: dict[str, Any] = common.settings
-    settings |= {"fine_tune": True} if run.fine_tune else {}
-    settings |= {} if run.seed is None else {"solver.seed": run.seed}
-
+    settings = common.settings | settings_of(run)
     out = run.out or _default_out(job, settings, resume=run.resume)
     resumes = run.resume and not RunFolder(out).is_free()
     if run.resume and not resumes and not run_folder(job):
@@ -49,6 +47,19 @@ def train(output: Output, job: Path, run: Run, common: Common) -> None:
     run_training(output, training, journal, display, run.steps)
 
 
+def settings_of(run: Run) -> dict[str, Any]:
+    """Those that the options are short for."""
+    settings = {
+        "fine_tune": run.fine_tune or None,
+        "solver.seed": run.seed,
+        "solver.precision": run.precision,
+        "solver.on_fault": run.on_fault,
+        "solver.tensorboard": run.tensorboard or None,
+    }
+    given = {key: value for key, value in settings.items() if value is not None}
+    return given | ({} if run.monitor is None else monitor_settings(run.monitor))
+
+
 def run_training(
     output: Output, training: Training, journal: Journal, display: Display, steps: int | None
 ) -> None:
@@ -56,14 +67,28 @@ def run_training(
     job, first = learner.model.job, learner.progress.step
     journal.require_free()
     verb = f"Resuming {job.name} at step {first:,}" if training.resumed else f"Training {job.name}"
-    output.say(f"{verb} on {learner.engine.device}, into {out}", "bold")
+    half = "" if job.solver.precision == "fp32" else f" in {job.solver.precision}"
+    output.say(f"{verb} on {learner.engine.device}{half}, into {out}", "bold")
+    training.said[:0] = output.findings
     loop = Loop(learner, journal, display)
     try:
         with display:
             training.run(loop, steps)
     except Stopped:
         output.say(f"Stopped at step {learner.progress.step:,}; nothing is lost.", "bold")
+        _say_report(output, journal)
         output.suggest((["train", out, "--resume"], "go on from there"))
+        raise
+    except FindingsError as error:
+        for found in error.findings:
+            output.report(found)
+        if reproducer := journal.reproducer:
+            script = out / reproducer.script.relative_to(journal.folder.path)
+            script = reproducer.script if str(script)[0] in "-+" else script  # sh's options
+            output.results["reproduce"] = command = shlex.join(["sh", str(script)])
+            output.say(f"The update was not made. The batch and the state are in {script.parent}")
+            output.say(f"To see it again: {command}")
+        _say_report(output, journal)
         raise
     finally:
         output.results.update(loop.summary(), run=out)
@@ -73,11 +98,18 @@ def run_training(
     accuracy = f": mAP {summary['map']:.2%}" if "map" in summary else accuracy
     output.say(f"\nTrained {summary['steps'] - first:,} steps in {seconds:.0f} s{accuracy}", "bold")
     output.say(f"The weights are in {RunFolder(out).weights}")
+    _say_report(output, journal)
     output.suggest(
         (["predict", out, "PICTURE..."], "run it on your own pictures"),
         (["show", out], "list the layers"),
         (["test", out], "measure it on the test data"),
     )
+
+
+def _say_report(output: Output, journal: Journal) -> None:
+    if journal.report:
+        output.results["report"] = report = RunFolder(journal.path).report
+        output.say(f"The report is in {report}")
 
 
 def _default_out(job: Path, settings: dict[str, Any], *, resume: bool) -> Path:

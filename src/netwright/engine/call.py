@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from netwright.engine.precision import Mixed
 from netwright.spec.graph import Node
 
 
@@ -23,6 +24,8 @@ class Pass:
     """The samples of the steps before this one."""
     statistics: dict[str, Tensor] = field(default_factory=dict)
     """New running statistics. They reach the weights only once the step is known to be sound."""
+    mixed: Mixed | None = None
+    """Without it, everything runs in the engine's own type."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Call:
         return self.during.training if acts_as is None else acts_as == "train"
 
     def keep(self, role: str, statistic: Tensor) -> None:
-        self.during.statistics[self.node.params[role]] = statistic.detach()
+        self.during.statistics[self.node.params[role]] = statistic.detach().to(self.dtype)
 
     def key(self) -> int:
         """64 bits that stand for the seed, the step and the layer."""

@@ -12,6 +12,7 @@ from netwright.engine import devices
 from netwright.engine.call import Call, Pass
 from netwright.engine.fusion import tuned_operations
 from netwright.engine.plan import Operation, plain, schedule
+from netwright.engine.precision import widened
 from netwright.spec.findings import Place, refusal, suggestion
 from netwright.spec.graph import Graph, Node, Parameter, Value
 from netwright.spec.types import Array, Arrays
@@ -70,6 +71,16 @@ class Engine:
         for name, value in values.items():
             self.tensors[name].copy_(self.tensor(value).reshape(self.tensors[name].shape))
 
+    def reference(self, dtype: torch.dtype | None = None) -> "Engine":
+        """The reference engine on these very tensors, or on copies of them in another type."""
+        twin = Engine({}, {}, "reference", self.device, dtype or self.dtype)
+        twin.parameters = self.parameters
+        twin.tensors = {
+            name: x.detach().to(twin.dtype).requires_grad_(x.requires_grad)
+            for name, x in self.tensors.items()
+        }
+        return twin
+
     def running(self) -> AbstractContextManager[None]:
         """The context for a forward pass and the backward pass that belongs to it."""
         return devices.tuned_for(self.device) if self.tuned else nullcontext()
@@ -83,7 +94,7 @@ class Engine:
         probe: Probe | None = None,
     ) -> list[Tensor]:
         values = dict(fed)
-        for operation in self._plan(graph, fed, asked, during):
+        for operation in self.plan(graph, fed, asked, during):
             inputs = [values[value] for value in operation.inputs]
             if probe:
                 probe(operation, inputs)
@@ -99,14 +110,18 @@ class Engine:
                 self._prepared[operation] = operation.prepare(self)
             return (self._prepared[operation](*inputs),)
         assert operation.run
-        stored = {
-            role: x for node in operation.nodes for role, x in self.stored(node, during).items()
+        nodes, mixed, half = operation.nodes, during.mixed, None
+        stored: Mapping[str, Tensor] = {
+            role: x for node in nodes for role, x in self.stored(node, during).items()
         }
-        node = operation.nodes[0]
-        outputs = operation.run(
-            node.layer, Call(node, during, self.device, self.dtype), *inputs, **stored
-        )
-        return (outputs,) if isinstance(outputs, Tensor) else outputs
+        if mixed and mixed.halves(nodes, inputs):
+            (inputs, stored), half = mixed.operands(nodes, inputs, stored), mixed.half
+        elif mixed:
+            inputs = list(map(widened, inputs))
+        call = Call(nodes[0], during, self.device, self.dtype)
+        made = operation.run(nodes[0].layer, call, *inputs, **stored)
+        outputs = (made,) if isinstance(made, Tensor) else made
+        return [y.to(half) if y.is_floating_point() else y for y in outputs] if half else outputs
 
     def stored(self, node: Node, during: Pass | None = None) -> dict[str, Tensor]:
         """A node's tensors by role, with the statistics that an earlier batch of the step left."""
@@ -121,7 +136,7 @@ class Engine:
     def formula(self, node: Node, *inputs: Tensor) -> Tensor:
         return self.run(plain(node), inputs, Pass())[0]
 
-    def _plan(
+    def plan(
         self, graph: Graph, fed: Mapping[Value, Tensor], asked: Sequence[Value], during: Pass
     ) -> list[Operation]:
         infers = not during.training and not torch.is_grad_enabled() and self.dtype == torch.float32
@@ -140,4 +155,5 @@ class Engine:
 
 def as_array(tensor: Tensor) -> Array:
     """A copy on the host, in row-major order."""
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format).numpy()
+    values = widened(tensor.detach())
+    return values.to("cpu", copy=True, memory_format=torch.contiguous_format).numpy()

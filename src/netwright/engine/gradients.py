@@ -1,13 +1,18 @@
 """The first half of a step: from batches to the loss and its gradients. It changes nothing."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
+from netwright.engine.precision import summing_in_fp32
+from netwright.kernels import norms
 from netwright.spec.graph import Graph, Value
 
 
@@ -19,19 +24,14 @@ class Outcome:
     """Of every trainable tensor of the graph, in that tensor's layout."""
     statistics: dict[str, Tensor]
 
-    def non_finite(self) -> list[str]:
-        """The tensors whose gradient or new statistic holds a NaN or an infinity."""
-        tensors = self.gradients | self.statistics
-        # A sum is many times cheaper than isfinite, which only has to rule out its overflowing.
-        sums = torch.stack([self.loss.new_zeros(()), *(t.sum().double() for t in tensors.values())])
-        if sums.isfinite().all():
-            return []
-        return [name for name, tensor in tensors.items() if not tensor.isfinite().all()]
-
 
 def total_loss(graph: Graph, values: Mapping[Value, Tensor]) -> Tensor:
     terms = [weight * values[value].double().sum() for value, weight in graph.losses.items()]
     return torch.stack(terms).sum()
+
+
+def samples_in(fed: Mapping[Value, Tensor]) -> int:
+    return max((len(x) for x in fed.values() if x.ndim), default=1)
 
 
 def compute_gradients(
@@ -40,40 +40,76 @@ def compute_gradients(
     batches: Iterable[Mapping[Value, Tensor]],
     during: Pass,
     *,
+    scale: float = 1.0,
     watched: Sequence[Value] = (),
     watch: Callable[[dict[Value, Tensor]], None] | None = None,
 ) -> Outcome:
-    """Average over the batches. `watch` gets the `watched` values of each."""
+    """Average over the batches. `watch` gets the `watched` values of each, before going back.
+
+    The gradients are `scale` times too large on their way through the net, and not in the result.
+    """
     asked = [*graph.losses, *watched]
     names = [name for name, own in graph.parameters.items() if own.gets_gradient(during.step)]
     weights = [engine.tensors[name] for name in names]
     sums: dict[str, Tensor] = {}
     reported = []
-    with engine.running(), torch.enable_grad():
+    summing = summing_in_fp32() if during.mixed else nullcontext()
+    with engine.running(), torch.enable_grad(), summing:
         for fed in batches:
             values = dict(zip(asked, engine.forward(graph, fed, asked, during), strict=True))
             loss = total_loss(graph, values)
             if watch:
                 watch(values)
             if loss.requires_grad and weights:
-                parts = torch.autograd.grad(loss, weights, allow_unused=True)
+                scaled = loss if scale == 1 else loss * scale
+                parts = torch.autograd.grad(scaled, weights, allow_unused=True)
                 for name, part in zip(names, parts, strict=True):
                     if part is not None:
                         sums[name] = sums[name] + part if name in sums else part
             reported.append(loss.detach())
-            during.first_sample += max((len(x) for x in fed.values() if x.ndim), default=1)
+            during.first_sample += samples_in(fed)
 
-    count, gradients = len(reported), {}
+    divisor, gradients = len(reported) * scale, {}
     for name in (name for name, parameter in graph.parameters.items() if parameter.trainable):
         gradient = _laid_out_as(engine.tensors[name], sums.pop(name, None))
-        gradients[name] = gradient / count if count > 1 else gradient
-    return Outcome(torch.stack(reported).mean(), gradients, during.statistics)
+        gradients[name] = gradient if divisor == 1 else gradient / divisor
+    loss = reported[0] if len(reported) == 1 else torch.stack(reported).mean()
+    return Outcome(loss, gradients, during.statistics)
 
 
 def _laid_out_as(weight: Tensor, gradient: Tensor | None) -> Tensor:
     if gradient is None:
         return torch.zeros_like(weight)
+    if gradient.stride() == weight.stride():
+        return gradient
     strides = zip(weight.shape, weight.stride(), gradient.stride(), strict=True)
     if all(size == 1 or own == other for size, own, other in strides):
         return gradient
     return torch.empty_like(weight).copy_(gradient)
+
+
+def read_out(engine: Engine, outcome: Outcome) -> tuple[float, float]:
+    """The loss and the gradient's norm, in one read from the device.
+
+    The norm is NaN if a gradient or a new statistic holds a value that is not finite.
+    """
+    count = len(outcome.gradients)
+    tensors = [*outcome.gradients.values(), *(x.contiguous() for x in outcome.statistics.values())]
+    loss, squares = squared_norms(engine, tensors, outcome.loss)
+    return loss, math.sqrt(sum(squares[:count])) if math.isfinite(sum(squares)) else math.nan
+
+
+def squared_norms(
+    engine: Engine, tensors: Sequence[Tensor], also: Tensor | None = None
+) -> tuple[float, list[float]]:
+    """The number in `also`, and the sum of squares of each of these dense tensors."""
+    if engine.own_kernels and engine.dtype == torch.float32:
+        spans = [*map(Tensor.data_ptr, tensors), *map(Tensor.numel, tensors)]
+        norms.squares(np.array(spans, np.int64), sums := np.empty(len(tensors)))
+        if math.isfinite(sum(squares := sums.tolist())):  # else the squares may have overflowed
+            return 0.0 if also is None else also.item(), squares
+    first = torch.zeros((), dtype=torch.float64, device=engine.device) if also is None else also
+    with torch.no_grad():
+        sizes = torch._foreach_norm(list(tensors), 2, torch.float64) if tensors else ()
+    number, *read = torch.stack([first, *sizes]).tolist()
+    return number, [size * size for size in read]

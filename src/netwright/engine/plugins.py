@@ -5,8 +5,8 @@ import json
 import sys
 import traceback
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,11 +16,14 @@ from torch import Tensor, nn
 from netwright.engine.call import Call
 from netwright.engine.ops.registry import op
 from netwright.spec.findings import FindingsError, Place, refusal
+from netwright.spec.layers import Layer
 from netwright.spec.layers.plugin import PLUGINS, DryRun, Plugin
 from netwright.spec.params import Slot
 from netwright.spec.types import Shape
 
 M = TypeVar("M", bound=type[nn.Module])
+
+_IMPORTED: list[Path] = []
 
 
 def layer(name: str) -> Callable[[M], M]:
@@ -54,6 +57,17 @@ def import_plugin(path: Path) -> None:
         raise refusal(
             "plugin-failed", f"{type(error).__name__}: {error}", Place(path, line)
         ) from error
+    _IMPORTED.append(path.absolute())
+
+
+def plugin_files(layers: Iterable[Layer]) -> list[Path]:
+    """What another process needs as `--plugin` to have these layers. A main script is left out,
+    since loading it would run it."""
+    modules = (PLUGINS.get(layer.module) for layer in layers if isinstance(layer, Plugin))
+    own = (module.file for module in modules if isinstance(module, _Registered))
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    files = [*_IMPORTED, *(Path(file).absolute() for file in own if file and file != script)]
+    return [file for file in dict.fromkeys(files) if file.is_file()]
 
 
 def _line_in(path: Path, error: Exception) -> int | None:
@@ -68,6 +82,10 @@ class _Registered:
     def __init__(self, cls: type[nn.Module]) -> None:
         self._cls = cls
         self._instances: dict[tuple[str, str], nn.Module] = {}
+
+    @property
+    def file(self) -> str | None:
+        return getattr(sys.modules.get(self._cls.__module__), "__file__", None)
 
     def instance(self, spec: Plugin) -> nn.Module:
         key = spec.name, json.dumps(spec.options, default=str)
@@ -91,18 +109,17 @@ class _Registered:
             return DryRun([tuple(output.shape) for output in outputs], slots)
 
     @contextmanager
-    def blamed(self, spec: Plugin) -> Iterator[None]:
+    def blamed(self, spec: Plugin, fix: str | None = None) -> Iterator[None]:
         """Turn an error in the user's code into a finding that names its line."""
         try:
             yield
         except FindingsError:
             raise
         except Exception as error:
-            file = getattr(sys.modules.get(self._cls.__module__), "__file__", None)
-            line = _line_in(Path(file), error) if file else None
-            where = f" at {file}:{line}" if line else ""
+            line = _line_in(Path(self.file), error) if self.file else None
+            where = f" at {self.file}:{line}" if line else ""
             message = f"{spec.module} raised {type(error).__name__}{where}: {error}"
-            raise spec.fault("plugin-failed", message) from error
+            raise spec.fault("plugin-failed", message, fix=fix) from error
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -133,7 +150,13 @@ def plugin(spec: Plugin, call: Call, /, *inputs: Tensor, **stored: Tensor) -> tu
         for role, own in module.named_buffers()
     }
     devices = [call.device] if call.device.type == "cuda" else []
-    with registered.blamed(spec), torch.random.fork_rng(devices):
+    # Half inputs meet fp32 parameters, which is what modules are written for under autocast.
+    mixed = call.during.mixed
+    half = mixed.half if mixed and any(x.dtype == mixed.half for x in inputs) else None
+    casts = half and torch.amp.is_autocast_available(call.device.type)
+    autocast = torch.autocast(call.device.type, half) if casts else nullcontext()
+    fix = "if it cannot work in half, give the layer `precision: fp32`" if half else None
+    with registered.blamed(spec, fix), torch.random.fork_rng(devices), autocast:
         seed = (call.key() + call.during.first_sample) % 2**63
         torch.default_generator.manual_seed(seed)
         for device in devices:
@@ -141,5 +164,5 @@ def plugin(spec: Plugin, call: Call, /, *inputs: Tensor, **stored: Tensor) -> tu
         tensors = stored | buffers
         outputs = _as_tuple(torch.func.functional_call(module, tensors, inputs))
     for role in buffers if call.training else ():
-        call.keep(role, tensors[role].to(call.dtype))
+        call.keep(role, tensors[role])
     return outputs

@@ -36,7 +36,9 @@ class Updater:
                     self.state[f"{slot}/{name}"] = torch.zeros_like(engine.tensors[name])
                 if solver.averaging:
                     self.state[f"{AVERAGE}/{name}"] = engine.tensors[name].detach().clone()
-        self._limits = {n: p.settings.limit for n, p in graph.parameters.items() if p.settings.limit}
+        self._limits = {
+            n: p.settings.limit for n, p in graph.parameters.items() if p.settings.limit
+        }
 
     def arrays(self) -> Arrays:
         return {name: as_array(tensor) for name, tensor in self.state.items()}

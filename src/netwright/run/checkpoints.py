@@ -1,28 +1,41 @@
 """A learner's whole state as one file, and back."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
+from torch import Tensor
 
 from netwright.formats.files import damaged
 from netwright.formats.native import tensors
 from netwright.formats.stored import Stored
-from netwright.run.learner import Learner, Progress
+from netwright.run.learner import Learner, Progress, Snapshot
 from netwright.run.weights import fits, listing
 from netwright.spec.findings import Place, TrainingFault, finding, warn
+from netwright.spec.types import Arrays
 
 
 def save(learner: Learner, path: Path) -> None:
-    arrays = learner.engine.arrays()
-    for name, array in arrays.items():
+    """With the states that a rollback can return to, so that a resumed run returns to the same."""
+    now = learner.snapshot()
+    for name, array in now.weights.items():
         if not np.isfinite(array).all():
             layer = learner.model.parameters[name].layer
             message = f"at step {learner.progress.step} {name} is not finite, so it was not saved"
             raise TrainingFault(finding("non-finite", message, layer.at(), layer=layer.name))
-    state = {tensors.STATE_PREFIX + name: array for name, array in learner.updater.arrays().items()}
-    tensors.write(path, arrays | state, asdict(learner.progress))
+    write(now, path, learner.kept)
+
+
+def write(now: Snapshot, path: Path, kept: Sequence[Snapshot] = ()) -> None:
+    arrays, facts = now.weights | _named("", now.state), asdict(now.progress)
+    for number, earlier in enumerate(kept):
+        arrays |= _named(f"kept{number}/weights/", earlier.weights)
+        arrays |= _named(f"kept{number}/state/", earlier.state)
+    facts |= {"kept": [asdict(earlier.progress) for earlier in kept]} if kept else {}
+    tensors.write(path, arrays, facts)
 
 
 def restore(learner: Learner, stored: Stored, path: Path) -> None:
@@ -43,8 +56,28 @@ def restore(learner: Learner, stored: Stored, path: Path) -> None:
         message = f"it lacks the updater's {listing(missing, 3)}, which start at 0"
         warn("state-reset", message, Place(path))
         facts |= {} if state else {"updates": 0}
+    learner.progress = _progress(facts, path)
+    if learner.solver.on_fault == "rollback" and isinstance(kept := facts.get("kept"), list):
+        for number, own in enumerate(kept):
+            weights = _taken(stored.state, f"kept{number}/weights/", learner.engine.tensors)
+            state = _taken(stored.state, f"kept{number}/state/", wanted)
+            if weights is not None and state is not None:  # else the job has changed since
+                learner.kept.append(Snapshot(_progress(own, path), weights, state))
+
+
+def _progress(facts: Any, path: Path) -> Progress:
     try:
-        learner.progress = TypeAdapter(Progress).validate_python(facts)
+        return TypeAdapter(Progress).validate_python(facts)
     except ValidationError as error:
-        field = error.errors()[0]["loc"][0]
+        field = ".".join(map(str, error.errors()[0]["loc"])) or "kept"
         raise damaged(path, "a checkpoint", f"its '{field}' is no number") from None
+
+
+def _named(prefix: str, arrays: Arrays) -> Arrays:
+    return {f"{tensors.STATE_PREFIX}{prefix}{name}": array for name, array in arrays.items()}
+
+
+def _taken(state: Arrays, prefix: str, wanted: Mapping[str, Tensor]) -> Arrays | None:
+    arrays = {name: state[prefix + name] for name in wanted if prefix + name in state}
+    is_whole = all(name in arrays and arrays[name].shape == x.shape for name, x in wanted.items())
+    return arrays if is_whole else None

@@ -3,21 +3,37 @@
 import json
 import math
 import os
+import shlex
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from netwright.diagnose.monitor import Row
 from netwright.formats.files import exists, read_text, write_text, writing
 from netwright.formats.native import tensors, writer
 from netwright.formats.native.folder import RunFolder
-from netwright.run import checkpoints
+from netwright.report.events import Events
+from netwright.report.logs import tensor_label
+from netwright.run import checkpoints, reporting
+from netwright.run.guard import WithheldStep
+from netwright.run.hearing import overhearing
 from netwright.run.learner import Learner
+from netwright.run.reproducer import Reproducer
 from netwright.spec.document import as_document
-from netwright.spec.findings import NOWHERE, Place, refusal
+from netwright.spec.findings import (
+    NOWHERE,
+    Finding,
+    FindingsError,
+    Place,
+    refusal,
+    warn,
+)
 from netwright.spec.types import Phase
 
+Entry = Mapping[str, Any]
 INTERIM_CHECKPOINTS = 2
 
 
@@ -29,6 +45,12 @@ class Journal:
     ) -> None:
         self.folder, self._learner, self._settings = RunFolder(path.absolute()), learner, settings
         self.path, self._is_ours, self._replaces = path, continues, False
+        self.report: Path | None = None
+        """Once the run has ended, and it is written."""
+        self.reproducer: Reproducer | None = None
+        """Once a step has stopped the run."""
+        self._events: Events | None = None
+        self._told: set[Finding] = set()
 
     def allow_replacing(self) -> None:
         """Let it delete the files of a run that is in its folder."""
@@ -45,38 +67,99 @@ class Journal:
         raise refusal("run-exists", message, Place(self.path), fix=fix)
 
     @contextmanager
-    def opened(self) -> Iterator[None]:
+    def opened(self, *, events: bool = False) -> Iterator[None]:
         """Hold the folder against other processes, with the job written in it."""
         self.require_free()
         with writing(self.folder.job), _locked(self.folder.path, self.path):
             self.require_free()
-            old = self.folder.files() if self._replaces and not self._is_ours else []
-            for file in [*self.folder.partial_files(), *old]:
-                file.unlink()
-            self._is_ours = True
-            writer.write(self.folder.job, self._learner.model.job)
-            settings = as_document(self._settings, NOWHERE)
-            write_text(self.folder.settings, json.dumps(settings, indent=2, default=float) + "\n")
-            self.folder.metrics.touch()
-            yield
+            board = self.folder.path / "tensorboard"
+            old = []
+            if self._replaces and not self._is_ours:
+                old = [*Reproducer(self.folder).files(), *board.glob("events.out.tfevents.*")]
+                old += self.folder.files()
+            # Before anything is deleted, since the package may be missing.
+            with closing(Events(board, f".{os.getpid()}")) if events else nullcontext() as opened:
+                self._events = opened
+                for file in [*self.folder.partial_files(), *old]:
+                    file.unlink()
+                self._is_ours = True
+                writer.write(self.folder.job, self._learner.model.job)
+                settings = json.dumps(as_document(self._settings, NOWHERE), indent=2, default=float)
+                write_text(self.folder.settings, settings + "\n")
+                self.folder.metrics.touch()
+                yield
+
+    @contextmanager
+    def running(self, said: Iterable[Finding]) -> Iterator[None]:
+        """Opened for a run: it notes what was `said` and what will be, and ends with the report."""
+        with self.opened(events=self._learner.solver.tensorboard):
+            self.report = self.reproducer = None
+            self._forget_findings()
+            reporting.describe(self.folder, self._learner.graph)
+            for found in said:
+                self._note(found)
+            try:
+                with overhearing(self._note):
+                    yield
+            except FindingsError as error:
+                with _harmless("the fault's record"):
+                    for found in error.findings:
+                        self._note(found)
+                    if isinstance(error, WithheldStep):
+                        (reproducer := Reproducer(self.folder)).write(self._learner, error.batches)
+                        self.reproducer = reproducer
+                        error.add_note(f"To reproduce it: sh {shlex.quote(str(reproducer.script))}")
+                raise
+            finally:
+                with _harmless("the report"):
+                    self.report = reporting.write_report(self.folder)
 
     def keep_metrics(self, keeps: Callable[[int, str], bool]) -> None:
-        """Drop the lines that a resumed run is about to write again, and one that a kill tore."""
-        kept = []
-        for line in read_text(self.folder.metrics).splitlines():
-            try:
-                entry = json.loads(line)
-                if keeps(entry["step"], entry["phase"]):
-                    kept.append(f"{line}\n")
-            except (KeyError, TypeError, ValueError):
-                continue
-        write_text(self.folder.metrics, "".join(kept))
+        """Drop the lines that a run is about to write again, and one that a kill tore."""
+        step = self._learner.progress.step
+        _keep(self.folder.metrics, lambda entry: keeps(entry["step"], entry["phase"]))
+        _keep(self.folder.monitor, lambda entry: entry["step"] < step)
 
     def log(self, phase: Phase, scores: Mapping[str, float]) -> None:
+        step = self._learner.progress.step
         numbers = {name: x if math.isfinite(x) else None for name, x in scores.items()}
-        entry = {"step": self._learner.progress.step, "phase": phase} | numbers
-        with writing(self.folder.metrics), self.folder.metrics.open("a") as file:
-            file.write(json.dumps(entry) + "\n")
+        _append(self.folder.metrics, [{"step": step, "phase": phase} | numbers])
+        if self._events:
+            self._events.add(step, phase, scores)
+
+    def log_monitored(self, rows: Sequence[Row]) -> None:
+        _append(self.folder.monitor, rows)
+        for row in rows if self._events else ():
+            numbers = {name: x for name, x in row.items() if isinstance(x, float)}
+            prefix = f"{row['kind']}/{tensor_label(row['layer'], row['name'])}"
+            assert self._events
+            self._events.add(row["step"], prefix, numbers)
+
+    def _note(self, found: Finding) -> None:
+        if found not in self._told:
+            self._told.add(found)
+            _append(self.folder.findings, [asdict(found) | {"step": self._learner.progress.step}])
+
+    def _forget_findings(self) -> None:
+        """Those of steps that are to come again, and the fault that ended the run before."""
+        step, self._told = self._learner.progress.step, set()
+
+        def keeps(entry: Entry) -> bool:
+            found = Finding(**{name: x for name, x in entry.items() if name != "step"})
+            if is_past := entry["step"] < step + (found.severity != "error"):
+                self._told.add(found)
+            return bool(is_past)
+
+        _keep(self.folder.findings, keeps)
+
+    def roll_back(self) -> None:
+        """Make the learner's state the newest checkpoint: later ones led to the fault."""
+        path = self.folder.checkpoint(step := self._learner.progress.step)
+        path = self.folder.checkpoint(step, interim=not exists(path))
+        checkpoints.save(self._learner, path)
+        files = self.folder.checkpoints()
+        for file in files[: files.index(path)]:
+            file.unlink()
 
     def checkpoint(self, *, interim: bool = False) -> None:
         step = self._learner.progress.step
@@ -95,6 +178,32 @@ class Journal:
         if "scores" not in facts or _merit(scores) > _merit(facts["scores"]):
             facts = {"scores": scores, "measured_at": self._learner.progress.step}
             tensors.write(self.folder.best, self._learner.engine.arrays(), facts)
+
+
+def _append(path: Path, entries: Iterable[Entry]) -> None:
+    with writing(path), path.open("a") as file:
+        file.writelines(json.dumps(entry) + "\n" for entry in entries)
+
+
+def _keep(path: Path, keeps: Callable[[Entry], bool]) -> None:
+    if not exists(path):
+        return
+    kept = []
+    for line in read_text(path).splitlines():
+        with suppress(AttributeError, KeyError, TypeError, ValueError):
+            if keeps(json.loads(line)):
+                kept.append(f"{line}\n")
+    write_text(path, "".join(kept))
+
+
+@contextmanager
+def _harmless(what: str) -> Iterator[None]:
+    """For what is written after a run, and must not take the place of its result or its error."""
+    try:
+        yield
+    except Exception as error:
+        cause = error.findings[0].message if isinstance(error, FindingsError) else repr(error)
+        warn("unwritable-file", f"{what} could not be written: {cause}")
 
 
 def _merit(scores: Mapping[str, float]) -> tuple[float, float]:

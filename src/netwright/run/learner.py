@@ -1,12 +1,15 @@
 """The training step, and the state that it moves on."""
 
-import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from torch import Tensor
 
+from netwright.diagnose.monitor import Look, Monitor, Row, Statistic
 from netwright.engine import devices
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
@@ -14,10 +17,14 @@ from netwright.engine.gradients import Outcome, compute_gradients
 from netwright.engine.updater import Updater
 from netwright.run.course import Course
 from netwright.run.feeding import Fed, Feeder, require_indices
+from netwright.run.guard import Guard, GuardState, Step, WithheldStep
+from netwright.run.hearing import tell
 from netwright.run.model import Model
 from netwright.run.sinks import Sinks
 from netwright.run.weights import listing
-from netwright.spec.findings import TrainingFault, finding, refusal
+from netwright.spec.findings import NOWHERE, Place, refusal
+from netwright.spec.graph import Node, Value
+from netwright.spec.types import Array, Arrays
 from netwright.tasks.classes import index_limits
 
 
@@ -35,18 +42,48 @@ class Progress:
     unlogged_loss: float = 0.0
     """The sum over the `unlogged_steps`."""
     unlogged_steps: int = 0
+    guard: GuardState = field(default_factory=GuardState)
+    rate_factor: float = 1.0
+    """On the schedule's rate, since the `rollbacks`."""
+    rollbacks: int = 0
+    skipped: int = 0
+    """The steps' worth of records that were passed over after a fault."""
+
+
+class Snapshot(NamedTuple):
+    progress: Progress
+    weights: Arrays
+    state: Arrays
+    """The updater's."""
+
+
+class _Inputs(NamedTuple):
+    """Where a step's batches come from."""
+
+    given: dict[Value, list[Array]]
+    sources: Sequence[Value]
+    position: int
+    nodes: Sequence[Node]
 
 
 class Learner:
-    def __init__(self, model: Model, engine: Engine, sinks: Sinks) -> None:
+    def __init__(
+        self, model: Model, engine: Engine, sinks: Sinks, statistic: Statistic | None = None
+    ) -> None:
         self.model, self.engine, self.sinks = model, engine, sinks
         self.graph, self.solver = model.graph("train"), model.job.solver
         self.feeder = Feeder(self.graph, engine)
         self.course = Course(self.solver, lambda: self.feeder.records() / self.feeder.batch)
         self.updater = Updater(engine, self.graph, self.solver)
+        self.guard = Guard(engine, self.graph)
         self.progress = Progress()
-        self._watched = sinks.values(self.graph)
-        self._asked = [*self.graph.losses, *self._watched]
+        self.kept: list[Snapshot] = []
+        """The states that a rollback can return to, oldest first."""
+        self.monitored: list[Row] = []
+        """Of the last step that was tried."""
+        self._monitor = Monitor(self.graph, statistic)
+        self._written = sinks.values(self.graph)
+        self._asked = [*self.graph.losses, *self._written]
 
     @property
     def pictures_per_step(self) -> int:
@@ -56,40 +93,88 @@ class Learner:
         self._require_loss()
         self.feeder.open(self.graph.between((), self._asked)[1])
 
+    def rate(self, step: int) -> float:
+        return self.course.rate(step) * self.progress.rate_factor
+
     def step(self, batch: Mapping[str, ArrayLike] | None = None) -> float:
         """One update; returns the loss before it. If it raises, nothing has changed."""
+        self.monitored = []
         self._require_loss()
         if self.engine.own_kernels:
             devices.keep_freed_memory()
-        before, rate = self.progress, self.course.rate(self.progress.step)
-        batches, records = self._batches(batch or {})
-        outcome = compute_gradients(
-            self.engine,
-            self.graph,
-            batches,
+        before, inputs = self.progress, self._inputs(batch or {})
+        rate, look = self.rate(before.step), self._monitor.look(before.step, inputs.nodes)
+        written: list[Fed] = []
+        step = Step(
             Pass(True, self.solver.seed, before.step, seen=before.step * self.pictures_per_step),
-            watched=self._watched,
-            watch=lambda values: self.sinks.add(self.graph, values),
+            rate,
+            partial(self._compute, inputs, look, written),
+            partial(self._batches, inputs),
+            partial(self._locate, inputs),
         )
-        loss = self._sound_loss(outcome)
+        try:
+            outcome, loss, guard, remarks = self.guard.run(step, before.guard)
+        except WithheldStep:
+            self.monitored = look.rows() if look else []
+            raise
+        for remark in remarks:
+            tell(remark)
+        for values in written:
+            self.sinks.add(self.graph, values)
         self.updater.apply(outcome, rate, before.updates + 1, before.step + 1)
         self.model.layout.seen = (before.step + 1) * self.pictures_per_step
-        self.progress = Progress(
+        self.progress = replace(
+            before,
             step=before.step + 1,
             updates=before.updates + 1,
-            position=before.position + records,
+            position=before.position + (self.pictures_per_step if inputs.sources else 0),
             loss=loss,
             unlogged_loss=before.unlogged_loss + loss,
             unlogged_steps=before.unlogged_steps + 1,
+            guard=guard,
         )
+        if look:
+            look.add_updates(self.engine.tensors)
+            self.monitored = look.rows()
         return loss
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.progress, self.engine.arrays(), self.updater.arrays())
+
+    def go_back(self, snapshot: Snapshot) -> None:
+        self.engine.assign(snapshot.weights)
+        self.updater.restore(snapshot.state)
+        self.progress = snapshot.progress
+        self.model.layout.seen = snapshot.progress.step * self.pictures_per_step
 
     def mark_logged(self) -> None:
         self.progress = replace(self.progress, unlogged_loss=0.0, unlogged_steps=0)
 
-    def _batches(self, batch: Mapping[str, ArrayLike]) -> tuple[Iterator[Fed], int]:
-        """The step's batches, and the number of records that they take from the job's data."""
-        count, size, arrays = self.solver.accumulate, self.feeder.batch, self.feeder.given(batch)
+    def _compute(
+        self, inputs: _Inputs, look: Look | None, written: list[Fed], during: Pass, scale: float
+    ) -> Outcome:
+        """One try at a step. It replaces what an earlier one left in `look` and `written`."""
+
+        def watch(values: dict[Value, Tensor]) -> None:
+            if self._written:
+                written.append({value: values[value].detach() for value in self._written})
+            if look:
+                look.add_batch(values, scale * self.solver.accumulate)
+
+        written.clear()
+        if look:
+            look.restart()
+        watched = [*self._written, *look.values] if look else self._written
+        batches, engine = self._batches(inputs), self.engine
+        outcome = compute_gradients(
+            engine, self.graph, batches, during, scale=scale, watched=watched, watch=watch
+        )
+        if look:
+            look.add_weights(engine.tensors, outcome.gradients)
+        return outcome
+
+    def _inputs(self, batch: Mapping[str, ArrayLike]) -> _Inputs:
+        count, arrays = self.solver.accumulate, self.feeder.given(batch)
         nodes, sources = self.graph.between(arrays, self._asked)
         own_feeds = [self.graph.sources.get(value) for value in arrays]
         if missing := [v.name for v in sources if self.graph.sources[v] in own_feeds]:
@@ -102,31 +187,19 @@ class Learner:
         parts = {value: np.split(array, count) for value, array in arrays.items()}
         if any(part[0].shape != value.shape for value, part in parts.items()):
             self.graph.check_shapes(nodes, {value: part[0].shape for value, part in parts.items()})
+        return _Inputs(parts, sources, self.progress.position, nodes)
 
-        start = self.progress.position
-        batches = (
-            {value: self.engine.tensor(part[index]) for value, part in parts.items()}
-            | self.feeder.take(sources, start + index * size)
-            for index in range(count)
-        )
-        return batches, count * size if sources else 0
+    def _batches(self, inputs: _Inputs) -> Iterator[Fed]:
+        for index in range(self.solver.accumulate):
+            given = {value: self.engine.tensor(part[index]) for value, part in inputs.given.items()}
+            position = inputs.position + index * self.feeder.batch
+            yield given | self.feeder.take(inputs.sources, position)
 
-    def _sound_loss(self, outcome: Outcome) -> float:
-        if self.engine.device.type == "meta":  # it has shapes, but no numbers
-            return math.nan
-        loss, spoilt = float(outcome.loss), outcome.non_finite()
-        if math.isfinite(loss) and not spoilt:
-            return loss
-        step, outcome_text = self.progress.step, "so the update was not made"
-        if math.isfinite(loss):
-            name, layer = spoilt[-1], self.model.parameters[spoilt[-1]].layer
-            what = "gradient" if name in outcome.gradients else "new value"
-            message = f"at step {step} the {what} of {name} is not finite, {outcome_text}"
-        else:
-            layer = self.graph.makers[list(self.graph.losses)[-1]].layer
-            message = f"at step {step} the loss is {loss}, {outcome_text}"
-        fix = "lower solver.lr, or look for infinite values in the data and the weights"
-        raise TrainingFault(finding("non-finite", message, layer.at(), layer=layer.name, fix=fix))
+    def _locate(self, inputs: _Inputs, value: Value, index: int, sample: int) -> tuple[Place, str]:
+        if value in inputs.given:
+            return NOWHERE, f"sample {index * len(inputs.given[value][0]) + sample} of the batch"
+        position = inputs.position + index * self.feeder.batch
+        return self.feeder.locate(position, sample, self.graph.sources[value])
 
     def _require_loss(self) -> None:
         if lacking := self.solver.unsupported:

@@ -1,17 +1,32 @@
 """The training loop: steps, with their logs, tests and checkpoints."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import NotRequired, TypedDict
 
-from netwright.run import signals
+from netwright.diagnose.monitor import Row
+from netwright.run import checking, signals
 from netwright.run.evaluation import Evaluator, Scores, makes_own_data
+from netwright.run.guard import WithheldStep
+from netwright.run.hearing import overhearing, tell
 from netwright.run.journal import Journal
 from netwright.run.learner import Learner
 from netwright.run.observer import Observer
-from netwright.spec.findings import InputError, Place, TrainingFault, refusal, warn
+from netwright.run.recovery import Recovery
+from netwright.spec.findings import (
+    Finding,
+    InputError,
+    Place,
+    TrainingFault,
+    refusal,
+    warn,
+)
 from netwright.spec.types import Phase
+
+_FLAT_STEPS = 25
+"""At the loss of guessing, before the net is first probed; then twice as many, and so on."""
 
 
 class Summary(TypedDict):
@@ -25,17 +40,26 @@ class Summary(TypedDict):
     """A detector's, of the same test."""
 
 
+class Listener(Observer):
+    """An observer that hears the monitor too."""
+
+    def monitored(self, rows: Sequence[Row]) -> None:
+        """Those of one step."""
+
+
 class Loop:
     """At each step: the checkpoint, the measurements, the update, the log.
 
     So a checkpoint holds nothing of its step's measurements, and a resumed run repeats them.
     """
 
-    def __init__(self, learner: Learner, journal: Journal | None, observer: Observer) -> None:
+    def __init__(self, learner: Learner, journal: Journal | None, observer: Listener) -> None:
         self._learner, self._journal, self._observer = learner, journal, observer
         self._solver, self._course = learner.solver, learner.course
         self._evaluators: dict[Phase, Evaluator] = {}
         self._final: Scores = {}
+        self._recovery = Recovery(learner)
+        self._suspects: set[tuple[str, str | None]] = set()
         self._saved_step, self._saved_time = self._step, time.monotonic()
 
     @property
@@ -62,28 +86,92 @@ class Loop:
             warn("schedule-ended", message, Place("--steps"), fix=fix)
         return stop
 
-    def run(self, stop: int) -> None:
-        """Raises signals.Stopped, after a checkpoint, if Ctrl-C or SIGTERM came."""
-        self._learner.open_data()
-        self._course.rate(stop)
-        self._open_evaluators()
-        journal = self._journal
-        with signals.deferred() as check, journal.opened() if journal else nullcontext():
+    def run(self, stop: int, loaded: Collection[str] = (), said: Sequence[Finding] = ()) -> None:
+        """Raises signals.Stopped, after a checkpoint, if Ctrl-C or SIGTERM came.
+
+        The `loaded` tensors came from files, and what was `said` in setting up is the run's too.
+        """
+        said, journal = list(said), self._journal
+        with overhearing(said.append):
+            self._learner.open_data()
+            self._course.rate(stop)
+            self._open_evaluators()
+            if journal:
+                journal.require_free()
+            if self._solver.check and self._step < stop:
+                self._check(loaded)
+        with signals.deferred() as check, journal.running(said) if journal else nullcontext():
             if journal:
                 journal.keep_metrics(self._is_past)
             self._observer.started(self._step, stop)
             try:
                 while self._step < stop:
                     self._measure_due(check)
-                    self._observer.stepped(self._step + 1, self._learner.step())
-                    self._log_due()
-                    self._save_due(stop)
+                    if self._advance():
+                        self._log_due()
+                        self._probe_due()
+                        self._save_due(stop)
                     check()
             except (signals.Stopped, InputError, TrainingFault) as error:
-                if not _is_non_finite(error) and self._step != self._saved_step:
+                if not _blames_weights(error) and self._step != self._saved_step:
                     self._save(interim=True)
                 raise
             self._finish(check)
+
+    def _check(self, loaded: Collection[str]) -> None:
+        learner, position = self._learner, self._learner.progress.position
+        found = checking.quick_check(
+            learner.model, learner.engine, learner.feeder, loaded=loaded, position=position
+        )
+        for remark in (each for each in found if each.severity != "error"):
+            self._suspects.add((remark.code, remark.layer))
+            tell(remark)
+        if errors := [each for each in found if each.severity == "error"]:
+            raise TrainingFault(*errors)
+
+    def _advance(self) -> bool:
+        """Make the next update, or else go back to an earlier step."""
+        step = self._step
+        self._recovery.prepare()
+        while self._step == step:
+            try:
+                loss = self._learner.step()
+            except WithheldStep as error:
+                self._recover(error)
+                continue
+            self._observer.stepped(self._step, loss)
+            self._log_monitored()
+        return self._step > step
+
+    def _recover(self, error: WithheldStep) -> None:
+        step = self._step
+        try:
+            self._recovery.recover(error)
+        except WithheldStep:
+            self._log_monitored()
+            raise
+        if self._step < step and self._journal:
+            self._journal.roll_back()
+            self._journal.keep_metrics(self._is_past)
+            self._saved_step = self._step
+
+    def _log_monitored(self) -> None:
+        if rows := self._learner.monitored:
+            if self._journal:
+                self._journal.log_monitored(rows)
+            self._observer.monitored(rows)
+
+    def _probe_due(self) -> None:
+        learner, progress = self._learner, self._learner.progress
+        turn, rest = divmod(flat := progress.guard.memory.flat_steps, _FLAT_STEPS)
+        if rest or turn.bit_count() != 1 or not self._solver.check:
+            return
+        model, engine, feeder = learner.model, learner.engine, learner.feeder
+        for found in checking.probe_live(model, engine, feeder, position=progress.position):
+            if (found.code, found.layer) not in self._suspects:
+                self._suspects.add((found.code, found.layer))
+                sign = f"at step {self._step} the loss has been that of guessing for {flat} steps"
+                tell(replace(found, message=f"{sign}: {found.message}"))
 
     def _open_evaluators(self) -> None:
         model, learner = self._learner.model, self._learner
@@ -134,7 +222,7 @@ class Loop:
             self._learner.mark_logged()
 
     def _log(self) -> None:
-        progress, rate = self._learner.progress, self._course.rate(self._step - 1)
+        progress, rate = self._learner.progress, self._learner.rate(self._step - 1)
         loss = progress.unlogged_loss / progress.unlogged_steps
         if self._journal:
             self._journal.log("train", {"loss": loss, "lr": rate})
@@ -174,6 +262,8 @@ class _Interruptible(Observer):
         self._check()
 
 
-def _is_non_finite(error: BaseException) -> bool:
-    """Weights that led to a NaN are no state to resume from."""
+def _blames_weights(error: BaseException) -> bool:
+    """Weights that have diverged are no state to resume from."""
+    if isinstance(error, WithheldStep):
+        return error.cause not in ("data", "fast path")
     return isinstance(error, TrainingFault) and error.findings[0].code == "non-finite"

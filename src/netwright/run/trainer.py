@@ -2,7 +2,8 @@
 
 import functools
 import signal
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,12 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from netwright.diagnose.monitor import Row, Statistic
 from netwright.engine.engine import Engine
 from netwright.formats.native.folder import RunFolder
 from netwright.run.evaluation import Evaluator, test_phase
 from netwright.run.journal import Journal
-from netwright.run.loop import Loop, Summary
+from netwright.run.loop import Listener, Loop, Summary
 from netwright.run.model import (
     Model,
     PathLike,
@@ -27,8 +29,12 @@ from netwright.run.model import (
 from netwright.run.net import Net, ShapelessNet, lacks_shape
 from netwright.run.observer import Observer
 from netwright.run.signals import Stopped
-from netwright.run.training import Training
-from netwright.spec.findings import InputError, refusal
+from netwright.run.training import Training, monitor_settings
+from netwright.spec.findings import InputError, refusal, suggestion
+
+Monitor = int | str | Statistic | Mapping[str, Any] | None
+_MONITOR_KEYS = "every", "pattern", "statistic"
+_ROWS = 100_000
 
 
 class Trainer:
@@ -39,6 +45,9 @@ class Trainer:
         weights: A file to start from, or several of which later ones win.
         resume: A run folder or a checkpoint to go on from. True means the run in `out`.
         settings: Changes to the job, by the keys of `--set`: `{"solver.lr": 0.1}`.
+        monitor: Takes statistics of the layers, which `monitored` gives: every so many steps,
+            as `"EVERY:REGEX"`, with a function from a `torch.Tensor` to a number at every step,
+            or as a mapping of `every`, `pattern` and `statistic`.
         engine: `auto`, `tuned` or `reference`.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
         out: The folder that `run` writes. Without one, nothing is written.
@@ -51,19 +60,23 @@ class Trainer:
         weights: Weights = None,
         resume: PathLike | bool | None = None,
         settings: Mapping[str, Any] | None = None,
+        monitor: Monitor = None,
         engine: str = "auto",
         device: str | torch.device = "auto",
         out: PathLike | None = None,
     ) -> None:
+        monitoring, statistic = _monitoring(monitor)
+        self._rows = _Rows()
         self._open = functools.partial(
             Training,
             job,
             weights=weights,
             resume=_run_in(out, job) if resume is True else resume or None,
-            settings=settings,
+            settings={**(settings or {}), **monitoring},
             engine=engine,
             device=device,
             writes=out is not None,
+            statistic=statistic,
         )
         self._unshaped = functools.partial(unshaped_weights, job, weights)
         self._opened: Training | None = None
@@ -89,13 +102,22 @@ class Trainer:
             else ShapelessNet(opened, self._unshaped, "test")
         )
 
+    @property
+    def monitored(self) -> list[Row]:
+        """The monitor's rows, as in `monitor.jsonl`: the last 100,000, oldest first."""
+        return list(self._rows.rows)
+
     def step(self, batch: Mapping[str, ArrayLike] | None = None) -> float:
         """Make one update, from the job's data or from `batch`, and return the loss before it.
 
-        Raises TrainingFault, and changes nothing, if the loss or a gradient is not finite.
+        Raises TrainingFault, and changes nothing, if the step is not finite or explodes.
         """
         shapes = {} if self._opened else {name: np.shape(x) for name, x in (batch or {}).items()}
-        return self._training(shapes).learner.step(batch)
+        learner = self._training(shapes).learner
+        try:
+            return learner.step(batch)
+        finally:
+            self._rows.monitored(learner.monitored)
 
     def run(self) -> Summary:
         """Train to the job's end. Returns `steps`, `workers`, `loss` and `accuracy`.
@@ -106,7 +128,7 @@ class Trainer:
             self._training(),
             None if self._out is None else self._journal(self._out),
         )
-        loop = Loop(training.learner, journal, Observer())
+        loop = Loop(training.learner, journal, self._rows)
         try:
             training.run(loop)
         except Stopped as stopped:
@@ -142,6 +164,32 @@ class Trainer:
         journal = self._journals.setdefault(path.resolve(), self._training().journal(path))
         journal.require_free()
         return journal
+
+
+class _Rows(Listener):
+    def __init__(self) -> None:
+        self.rows: deque[Row] = deque(maxlen=_ROWS)
+
+    def monitored(self, rows: Sequence[Row]) -> None:
+        self.rows.extend(rows)
+
+
+def _monitoring(monitor: Monitor) -> tuple[dict[str, Any], Statistic | None]:
+    """The settings that `monitor` stands for, and its statistic."""
+    if monitor is None:
+        return {}, None
+    if isinstance(monitor, str):
+        return monitor_settings(monitor), None
+    if not isinstance(monitor, Mapping):
+        monitor = {"statistic" if callable(monitor) else "every": monitor}
+    given = {"every": 1, **monitor}
+    for key in given.keys() - _MONITOR_KEYS:
+        message = f"the monitor has no option '{key}'"
+        raise refusal("unknown-field", message, fix=suggestion(str(key), _MONITOR_KEYS))
+    statistic: Any = given.pop("statistic", None)
+    if statistic is not None and not callable(statistic):
+        raise refusal("bad-value", f"the monitor's statistic is no function: {statistic!r:.60}")
+    return {f"solver.monitor.{key}": value for key, value in given.items()}, statistic
 
 
 def _run_in(out: PathLike | None, job: Source) -> PathLike | None:

@@ -6,10 +6,13 @@ from typing import Any
 
 import torch
 
+from netwright.diagnose.monitor import Statistic
 from netwright.formats import dialects
 from netwright.formats.files import require
 from netwright.formats.native.folder import RunFolder
+from netwright.formats.stored import Stored
 from netwright.run import checkpoints
+from netwright.run.hearing import overhearing
 from netwright.run.journal import Journal
 from netwright.run.learner import Learner, Progress
 from netwright.run.loop import Loop
@@ -27,7 +30,7 @@ from netwright.run.model import (
 from netwright.run.net import start_engine
 from netwright.run.sinks import Sinks
 from netwright.run.weights import Start, listing
-from netwright.spec.findings import Place, note, refusal, warn
+from netwright.spec.findings import Finding, Place, note, refusal, warn
 from netwright.spec.job import Job
 
 
@@ -35,7 +38,7 @@ class Training:
     """A learner, with what it takes to write its run folder.
 
     `resume` is a run folder or a checkpoint. A run folder as the job resumes too, unless
-    `weights` are given. `writes` says whether `write` layers may.
+    `weights` are given. `writes` says whether `write` layers may. `statistic` is for the monitor.
     """
 
     def __init__(
@@ -49,8 +52,31 @@ class Training:
         engine: str = "auto",
         device: str | torch.device = "auto",
         writes: bool = True,
+        statistic: Statistic | None = None,
     ) -> None:
-        settings, own = dict(settings or {}), run_folder(source)
+        self.said: list[Finding] = []
+        """The notes and warnings of setting up."""
+        with overhearing(self.said.append):
+            start, checkpoint, stored = self._open(source, weights, resume, settings or {}, shapes)
+            sinks, self._loaded = Sinks(enabled=writes), set(start.loaded)
+            self.learner = Learner(
+                start.model, start_engine(start, engine, device), sinks, statistic
+            )
+            if checkpoint and stored:
+                checkpoints.restore(self.learner, stored, checkpoint)
+            else:
+                self.learner.progress = _first_progress(start, self.learner.pictures_per_step)
+        self._first_step = self.learner.progress.step
+
+    def _open(
+        self,
+        source: Source,
+        weights: Weights,
+        resume: PathLike | None,
+        settings: Mapping[str, Any],
+        shapes: Shapes | None,
+    ) -> tuple[Start, Path | None, Stored | None]:
+        settings, own = dict(settings), run_folder(source)
         self.folder, checkpoint = _resumed(resume, None if weights else own)
         self.resumed = checkpoint is not None
         earlier = self.folder.read_settings() if self.folder else {}
@@ -62,22 +88,13 @@ class Training:
         model = Model(with_weights(job, weights), "train")
         _note_workers(job)
 
-        stored = checkpoint and dialects.read_checkpoint(checkpoint, model.layout)
+        stored = dialects.read_checkpoint(checkpoint, model.layout) if checkpoint else None
         start = Start(model) if checkpoint else Start.of(model)
         if checkpoint and stored:
             start.add(stored, checkpoint)
         _check_fresh(start, resumed=self.resumed)
         require_room_for_outputs(model.graph("train").nodes)
-        self.learner = Learner(model, start_engine(start, engine, device), Sinks(enabled=writes))
-        if checkpoint and stored:
-            checkpoints.restore(self.learner, stored, checkpoint)
-        else:
-            stated = job.solver.first_step
-            step = (start.step or 0) if stated is None else stated
-            # Where a file counts samples, the stream of records goes on from there too.
-            position = step * self.learner.pictures_per_step if start.model.layout.seen else 0
-            self.learner.progress = Progress(step=step, position=position)
-        self._first_step = self.learner.progress.step
+        return start, checkpoint, stored
 
     def journal(self, out: Path) -> Journal:
         continues = self.folder is not None and self.folder.path.resolve() == out.resolve()
@@ -95,7 +112,23 @@ class Training:
                 raise refusal("nothing-to-train", message, job.solver.at("first_step"))
             fix = "ignore the step counter in the weights with --fine-tune"
             raise refusal("nothing-to-train", message, Place(job.weights[-1]), fix=fix)
-        loop.run(stop)
+        loop.run(stop, self._loaded, self.said)
+
+
+def _first_progress(start: Start, pictures_per_step: int) -> Progress:
+    stated = start.model.job.solver.first_step
+    step = (start.step or 0) if stated is None else stated
+    # Where a file counts samples, the stream of records goes on from there too.
+    return Progress(step=step, position=step * pictures_per_step if start.model.layout.seen else 0)
+
+
+def monitor_settings(text: str) -> dict[str, Any]:
+    """Those for `EVERY[:REGEX]`."""
+    every, _, pattern = text.partition(":")
+    if not (every.isascii() and every.isdigit() and len(every) < 19):
+        message = f"expected EVERY or EVERY:REGEX, as in 100:conv, not '{text}'"
+        raise refusal("bad-option", message, Place("--monitor"))
+    return {"solver.monitor.every": int(every), "solver.monitor.pattern": pattern}
 
 
 def _resumed(

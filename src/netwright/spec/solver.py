@@ -156,6 +156,8 @@ class Solver(Spec):
     on_fault: OnFault = "stop"
     """What a run does about a step that the guard withholds: end, leave the batch out, or go
     back to an earlier state with a lower rate."""
+    check: bool = True
+    """Probe the net on a few real samples before a run, and when its loss stays at chance."""
     unsupported: Many[str] = ()
     """What the original's training has and netwright's lacks. Training is refused until this is
     emptied."""

@@ -1,0 +1,210 @@
+"""A step run again, one operation at a time, to see where its numbers go wrong."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from netwright.engine.call import Pass
+from netwright.engine.engine import Engine
+from netwright.engine.gradients import samples_in
+from netwright.engine.plan import Operation
+from netwright.engine.precision import summing_in_fp32
+from netwright.spec.graph import Graph, Node, Value
+
+Batches = Sequence[Mapping[Value, Tensor]]
+
+
+@dataclass(frozen=True)
+class Site:
+    """An operation, with all that it takes to run it again."""
+
+    operation: Operation
+    inputs: Sequence[Tensor]
+    during: Pass
+    batch: int
+    incoming: Sequence[Tensor | None] = ()
+    """The gradients of its outputs, in the backward pass."""
+
+    @property
+    def node(self) -> Node:
+        return self.operation.nodes[0]
+
+
+class Break(NamedTuple):
+    """Where values that were in order first gave one that is not."""
+
+    site: Site
+    what: str
+    tensor: Tensor
+    by_sample: bool = False
+    """Whether the tensor's first axis may be the batch."""
+
+    @property
+    def is_backward(self) -> bool:
+        return bool(self.site.incoming)
+
+
+class _Ran(NamedTuple):
+    site: Site
+    outputs: Sequence[Tensor]
+    statistics: dict[str, Tensor]
+
+
+class _Back(NamedTuple):
+    site: Site
+    inputs: dict[Value, Tensor]
+    """Their gradients so far, those from other readers included."""
+    weights: dict[str, Tensor]
+
+
+class Replay:
+    """Changes nothing. The batches are the step's, and `during` is as the step began."""
+
+    def __init__(self, engine: Engine, graph: Graph, batches: Batches, during: Pass) -> None:
+        self._engine, self._graph, self._batches, self._during = engine, graph, batches, during
+
+    def first_break(self) -> Break | None:
+        """The origin of the first NaN or infinity that reaches the loss, a running statistic or
+        a weight's gradient. One that a later layer absorbs, as a mask's does, is no fault."""
+        with self._engine.running(), torch.enable_grad(), summing_in_fp32():
+            found = (self._break_in(trace) for trace in self._traces())
+            return next(filter(None, found), None)
+
+    def steepest(self) -> tuple[float, Break | None]:
+        """The operation whose backward pass enlarges the gradient most, and by how much."""
+        gains: list[tuple[float, Break | None]] = []
+        with self._engine.running(), torch.enable_grad():
+            for site, inputs, _ in (back for t in self._traces() for back in self._backward(t)):
+                if (arrived := largest(site.incoming)) and inputs and not site.node.is_score:
+                    value, dx = max(inputs.items(), key=lambda item: largest(item[1:]))
+                    found = Break(site, f"the gradient of its input {value.name}", dx, True)
+                    gains.append((largest([dx]) / arrived, found))
+        return max(gains, key=lambda pair: pair[0], default=(0.0, None))
+
+    def _traces(self) -> Iterator[list[_Ran]]:
+        during = replace(self._during, statistics={})
+        for fed in self._batches:
+            values, trace = dict(fed), []
+            for operation in self._engine.plan(self._graph, fed, list(self._graph.losses), during):
+                inputs = [_leaf(values[value]) for value in operation.inputs]
+                before = replace(during, statistics=dict(during.statistics))
+                outputs = self._engine.run(operation, inputs, during)
+                kept = {
+                    n: x for n, x in during.statistics.items() if x is not before.statistics.get(n)
+                }
+                trace.append(_Ran(Site(operation, inputs, before, samples_in(fed)), outputs, kept))
+                values |= dict(zip(operation.outputs, outputs, strict=True)) | dict(fed)
+            yield trace
+            during.first_sample += samples_in(fed)
+
+    def _backward(self, trace: Sequence[_Ran]) -> Iterator[_Back]:
+        graph, step = self._graph, self._during.step
+        gradients = {
+            value: torch.full_like(y, graph.losses[value])
+            for site, outputs, _ in trace
+            for value, y in zip(site.operation.outputs, outputs, strict=True)
+            if value in graph.losses
+        }
+        for site, outputs, _ in reversed(trace):
+            operation = site.operation
+            incoming = [gradients.pop(value, None) for value in operation.outputs]
+            names = [n for n in _tensor_names(operation) if graph.parameters[n].gets_gradient(step)]
+            weights = [self._engine.tensors[name] for name in names]
+            parts = _gradients(outputs, incoming, [*site.inputs, *weights])
+            for value, dx in zip(operation.inputs, parts, strict=False):
+                if dx is not None:
+                    gradients[value] = gradients[value] + dx if value in gradients else dx
+            of_inputs = zip(operation.inputs, parts, strict=False)
+            of_weights = zip(names, parts[len(site.inputs) :], strict=True)
+            yield _Back(
+                replace(site, incoming=incoming),
+                {value: gradients[value] for value, dx in of_inputs if dx is not None},
+                {name: dw for name, dw in of_weights if dw is not None},
+            )
+
+    def _break_in(self, trace: Sequence[_Ran]) -> Break | None:
+        origins: dict[Value, Break] = {}
+        for site, outputs, statistics in trace:
+            origin = _first(origins, site.operation.inputs)
+            for value, y in zip(site.operation.outputs, outputs, strict=True):
+                if is_spoilt(y):
+                    origins[value] = origin or Break(site, "its output", y, True)
+            for name in (name for name, x in statistics.items() if is_spoilt(x)):
+                origin = origin or _first(origins, site.operation.outputs)
+                return origin or Break(site, f"the new value of {name}", statistics[name])
+        if origin := _first(origins, self._graph.losses):
+            return origin
+
+        backward: dict[Value, Break] = {}
+        for site, inputs, weights in self._backward(trace):
+            operation = site.operation
+            origin = _first(backward, operation.outputs)
+            origin = origin or _first(origins, (*operation.inputs, *operation.outputs))
+            for value in (value for value, dx in inputs.items() if is_spoilt(dx)):
+                own = Break(site, f"the gradient of its input {value.name}", inputs[value], True)
+                backward.setdefault(value, origin or own)
+            for name in (name for name, dw in weights.items() if is_spoilt(dw)):
+                return origin or Break(site, f"the gradient of {name}", weights[name])
+        return None
+
+
+def breaks_alone(engine: Engine, site: Site, sample: int | None = None) -> bool | None:
+    """Whether an operation goes wrong in this engine's type, on the batch or on one sample of it.
+
+    None if it cannot be run so.
+    """
+
+    def taken(x: Tensor) -> Tensor:
+        is_batch = sample is not None and x.ndim and len(x) == site.batch
+        return (x.narrow(0, sample or 0, 1) if is_batch else x).to(engine.dtype)
+
+    inputs = [_leaf(taken(x)) for x in site.inputs]
+    weights = [engine.tensors[name] for name in _tensor_names(site.operation)]
+    during = replace(site.during, statistics={}, mixed=None)
+    try:
+        with engine.running(), torch.enable_grad():
+            outputs = engine.run(site.operation, inputs, during)
+            incoming = [None if dy is None else taken(dy) for dy in site.incoming]
+            parts = _gradients(outputs, incoming, [*inputs, *weights]) if incoming else []
+    except Exception:  # a user's layer need not take float64, or any batch size
+        return None
+    return any(is_spoilt(x) for x in (*outputs, *parts, *during.statistics.values()))
+
+
+def is_spoilt(x: Tensor | None) -> bool:
+    return x is not None and not bool(x.isfinite().all())
+
+
+def largest(tensors: Iterable[Tensor | None]) -> float:
+    """The greatest magnitude among their finite values."""
+    sizes = (x.detach().abs() for x in tensors if x is not None and x.numel())
+    return max((float(x.where(x < math.inf, 0).max()) for x in sizes), default=0.0)
+
+
+def _leaf(x: Tensor) -> Tensor:
+    return x.detach().requires_grad_(x.requires_grad)
+
+
+def _tensor_names(operation: Operation) -> list[str]:
+    return list(dict.fromkeys(name for node in operation.nodes for name in node.params.values()))
+
+
+def _first(origins: Mapping[Value, Break], values: Iterable[Value]) -> Break | None:
+    return next((origins[value] for value in values if value in origins), None)
+
+
+def _gradients(
+    outputs: Sequence[Tensor], incoming: Sequence[Tensor | None], leaves: Sequence[Tensor]
+) -> list[Tensor | None]:
+    pairs = zip(outputs, incoming, strict=True)
+    # Through a scalar, since passing the incoming gradients makes PyTorch import sympy.
+    terms = [(y * dy).sum().double() for y, dy in pairs if dy is not None and y.requires_grad]
+    wanted = [x for x in leaves if x.requires_grad]
+    if not terms or not wanted:
+        return [None] * len(leaves)
+    parts = iter(torch.autograd.grad(torch.stack(terms).sum(), wanted, allow_unused=True))
+    return [next(parts) if x.requires_grad else None for x in leaves]

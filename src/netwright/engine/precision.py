@@ -1,0 +1,113 @@
+"""Mixed precision: which layers work in half, and the scale that keeps their gradients in range.
+
+Values travel between layers as real half tensors on every device, so they and their gradients
+round and overflow alike everywhere. A CPU widens them again for the arithmetic of each operation.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from netwright.spec.graph import Node
+from netwright.spec.layers.normalization import BatchNorm
+from netwright.spec.layers.plugin import Plugin
+from netwright.spec.layers.pooling import MaxPool
+from netwright.spec.solver import Solver
+
+HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+PRODUCTS = frozenset({"conv", "deconv", "dense"})
+"""They round their inputs and weights to half, sum in fp32, and round the result."""
+FOLLOWERS = frozenset(
+    {
+        *("relu", "prelu", "elu", "selu", "softsign", "abs", "sigmoid", "tanh", "silu", "gelu"),
+        *("mish", "add", "product", "maximum", "scale", "shift", "batch_norm", "dropout"),
+        *("max_pool", "avg_pool", "global_pool", "flatten", "reshape", "permute", "tile"),
+        *("shuffle", "crop_like", "narrow", "upsample", "identity", "concat", "slice"),
+        *("space_to_depth", "overlay", "plugin"),
+    }
+)
+"""They work in half if all of their inputs are half. Every other kind works in fp32."""
+
+FIRST_SCALE, LARGEST_SCALE, STEPS_TO_DOUBLE = 2.0**16, 2.0**24, 1000
+
+
+@dataclass(frozen=True)
+class Mixed:
+    half: torch.dtype
+    pinned: frozenset[str] = frozenset()
+    """The layers that stay in fp32, besides those that say so themselves."""
+    emulated: bool = True
+    """Compute in fp32 on the rounded values."""
+
+    @classmethod
+    def of(cls, solver: Solver, device: torch.device, pinned: Sequence[str] = ()) -> "Mixed | None":
+        half = HALVES.get(solver.precision)
+        return None if half is None else cls(half, frozenset(pinned), device.type == "cpu")
+
+    def allows(self, node: Node) -> bool:
+        """Whether the node can work in half."""
+        layer = node.layer
+        if layer.precision or layer.name in self.pinned or node.is_score:
+            return False
+        if isinstance(layer, MaxPool):  # half holds neither places nor an empty window's value
+            return len(node.outputs) == 1 and not layer.may_be_empty
+        return layer.kind in PRODUCTS or layer.kind in FOLLOWERS
+
+    def halves(self, nodes: Sequence[Node], inputs: Sequence[Tensor]) -> bool:
+        """Whether these nodes, run as one operation on these inputs, work in half."""
+        follows = bool(inputs) and all(x.dtype == self.half for x in inputs)
+        return (follows or nodes[0].layer.kind in PRODUCTS) and all(map(self.allows, nodes))
+
+    def operands(
+        self, nodes: Sequence[Node], inputs: Sequence[Tensor], stored: Mapping[str, Tensor]
+    ) -> tuple[Sequence[Tensor], Mapping[str, Tensor]]:
+        """Those of an operation that works in half. Batch norm and plugins keep fp32 tensors."""
+        if isinstance(nodes[0].layer, Plugin):  # its inner values can only be rounded for real
+            return inputs, stored
+        if not any(isinstance(node.layer, BatchNorm) for node in nodes):
+            stored = {role: self._operand(x) for role, x in stored.items()}
+        return list(map(self._operand, inputs)), stored
+
+    def _operand(self, x: Tensor) -> Tensor:
+        return x.to(self.half).float() if self.emulated else x.to(self.half)
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+@contextmanager
+def summing_in_fp32() -> Iterator[None]:
+    """By default, cuBLAS may add up the parts of a product in half."""
+    matmul = torch.backends.cuda.matmul
+    flags = [f"allow_{name}_reduced_precision_reduction" for name in HALVES]
+    before = [getattr(matmul, flag) for flag in flags]
+    for flag in flags:
+        setattr(matmul, flag, False)
+    try:
+        yield
+    finally:
+        for flag, allowed in zip(flags, before, strict=True):
+            setattr(matmul, flag, allowed)
+
+
+@dataclass(frozen=True)
+class LossScale:
+    """The factor on the loss in fp16: as large as it can be without a gradient overflowing."""
+
+    factor: float
+    sound_steps: int = 0
+    """Since the factor last changed."""
+
+    def lowered(self) -> "LossScale | None":
+        """None, once an overflow can no longer be the scale's doing."""
+        return LossScale(max(self.factor / 2, 1.0)) if self.factor > 1 else None
+
+    def after_step(self) -> "LossScale":
+        if self.sound_steps + 1 < STEPS_TO_DOUBLE or self.factor >= LARGEST_SCALE:
+            return replace(self, sound_steps=self.sound_steps + 1)
+        return LossScale(self.factor * 2)

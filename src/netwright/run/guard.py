@@ -1,0 +1,115 @@
+"""The guard: it lets a step through only once that is known to be sound."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from netwright.diagnose.causes import Case, Cause, Locate, Verdict
+from netwright.diagnose.replay import Batches
+from netwright.diagnose.vitals import Memory, Vitals
+from netwright.engine.call import Pass
+from netwright.engine.engine import Engine
+from netwright.engine.gradients import Outcome, read_out
+from netwright.engine.precision import FIRST_SCALE, LossScale, Mixed
+from netwright.spec.findings import Finding, TrainingFault
+from netwright.spec.graph import Graph, Value
+
+
+@dataclass(frozen=True)
+class GuardState:
+    """The guard's part of a run's progress."""
+
+    memory: Memory = Memory()  # noqa: RUF009 (it is frozen)
+    loss_scale: LossScale | None = None
+    pinned: tuple[str, ...] = ()
+    """The layers that overflowed in half, and have been in fp32 since."""
+
+
+class Step(NamedTuple):
+    """A step that can be run any number of times, since running it changes nothing."""
+
+    during: Pass
+    rate: float
+    compute: Callable[[Pass, float], Outcome]
+    """Takes the pass and the loss scale."""
+    batches: Callable[[], Iterable[dict[Value, Tensor]]]
+    locate: Locate
+
+
+class Passed(NamedTuple):
+    outcome: Outcome
+    loss: float
+    state: GuardState
+    remarks: list[Finding]
+
+
+class WithheldStep(TrainingFault):
+    """A step that the guard did not let through, with what it takes to repeat or pass over it."""
+
+    cause: Cause
+    batches: Batches
+
+
+class Guard:
+    def __init__(self, engine: Engine, graph: Graph) -> None:
+        self._engine, self._graph, self._solver = engine, graph, graph.job.solver
+        self._vitals = Vitals(engine, graph)
+        self._first_scale = None
+        if self._solver.precision == "fp16":  # bf16 has the range of fp32
+            self._first_scale = LossScale(self._solver.loss_scale or FIRST_SCALE)
+
+    def run(self, step: Step, state: GuardState) -> Passed:
+        """Raises WithheldStep. A step that overflows in half is run again: with a lower loss
+        scale, or else with the layers at fault in fp32."""
+        scale = usual = self._first_scale and (state.loss_scale or self._first_scale)
+        pinned, remarks = state.pinned, []
+        while True:
+            mixed = Mixed.of(self._solver, self._engine.device, pinned)
+            during = replace(step.during, statistics={}, mixed=mixed) if mixed else step.during
+            outcome = step.compute(during, scale.factor if scale else 1.0)
+            if self._engine.device.type == "meta":  # it has shapes, but no numbers
+                return Passed(outcome, math.nan, state, [])
+            loss, gradient = read_out(self._engine, outcome)
+            if math.isfinite(loss + gradient):
+                break
+            if scale and math.isfinite(loss) and (lower := scale.lowered()):
+                scale = lower
+                continue
+            case = self._case(step, state.memory, mixed)
+            if not (pins := self._pins(step, case) if mixed else []):
+                raise _withheld(case, case.non_finite(outcome))
+            scale, pinned = usual, (*pinned, *(name for name, _ in pins))
+            remarks += [found for _, found in pins]
+        memory = self._judge(step, state.memory, loss, gradient)
+        state = GuardState(memory, scale and scale.after_step(), pinned)
+        return Passed(outcome, loss, state, remarks)
+
+    def _judge(self, step: Step, memory: Memory, loss: float, gradient: float) -> Memory:
+        after, symptom = self._vitals.read(memory, step.during.step, loss, gradient, step.rate)
+        if symptom:
+            case = self._case(step, memory, None)
+            if verdict := case.exploding(loss, gradient, diverged=symptom == "diverged"):
+                raise _withheld(case, verdict)
+        return after
+
+    def _pins(self, step: Step, case: Case) -> list[tuple[str, Finding]]:
+        """None, unless the step is sound in fp32: a net that diverges overflows half first."""
+        loss, gradient = case.in_fp32()
+        if not math.isfinite(loss + gradient):
+            return []
+        self._judge(step, case.memory, loss, gradient)
+        return case.pins()
+
+    def _case(self, step: Step, memory: Memory, mixed: Mixed | None) -> Case:
+        during = replace(step.during, first_sample=0, statistics={}, mixed=mixed)
+        engine, graph, batches = self._engine, self._graph, list(step.batches())
+        return Case(engine, graph, batches, during, step.rate, self._vitals, memory, step.locate)
+
+
+def _withheld(case: Case, verdict: Verdict) -> WithheldStep:
+    error = WithheldStep(verdict.finding)
+    error.cause, error.batches = verdict.cause, case.batches
+    return error
