@@ -12,7 +12,7 @@ import cv2
 import numpy as np
 
 CLASSES = {"trouser": 1, "pullover": 2, "sneaker": 7, "bag": 8}
-SIDE, SCENES = 256, 800
+SIDE = 256
 
 
 def scene(pieces, random):
@@ -35,13 +35,13 @@ def scene(pieces, random):
     return picture.clip(0, 255).astype(np.uint8), lines
 
 
-def main(folder):
+def main(folder, count=800):
     with np.load(resources.files("netwright") / "demo" / "fashion-sample-train.npz") as sample:
         pictures, labels = sample["pictures"], sample["labels"]
     pieces, random = [pictures[labels == n] for n in CLASSES.values()], np.random.default_rng(0)
     folder.mkdir(parents=True)
     (folder / "classes.txt").write_text("".join(f"{name}\n" for name in CLASSES))
-    for number in range(SCENES):
+    for number in range(count):
         picture, lines = scene(pieces, random)
         cv2.imwrite(str(folder / f"{number:03}.jpg"), picture)
         (folder / f"{number:03}.txt").write_text("".join(lines))

@@ -46,6 +46,11 @@ def test_a_match_needs_the_class_the_picture_and_more_than_the_overlap():
     assert judged(*wrong, labels=(0, 1), overlap=0.49).counts[:3] == (1, 2, 0)
 
 
+def test_equal_scores_give_one_answer_in_any_order():
+    right, wrong = scene([[0, 1, *A]], [[0, *A]]), scene([[0, 1, *A]])
+    assert judged(right, wrong).map == judged(wrong, right).map == 0.5
+
+
 def test_a_class_without_truths_counts_as_zero():
     assert judged(scene([[0, 0.9, *A]], [[0, *A]]), labels=(0, 1)).map == 0.5
 

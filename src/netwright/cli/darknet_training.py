@@ -46,11 +46,12 @@ def train(
     common, is_detector = with_flags(common, data, flags), isinstance(flags, DetectorFlags)
     job = open_job(cfg, "train", common.settings, common.shapes)
     epochs = flags.epochs if isinstance(flags, DetectorFlags) else 2
-    tests = _tests(job, epochs) if flags.measure else {"every": 0}
+    settings: dict[str, Any] = {"solver.test": _tests(job, epochs) if flags.measure else 0}
+    settings |= {"fine_tune": True} if flags.clear else {}
     training = Training(
         cfg,
         weights=start,
-        settings={"solver.test": tests, "fine_tune": flags.clear} | common.settings,
+        settings=settings | common.settings,
         shapes=common.shapes,
         engine=common.engine,
         device=common.device,
@@ -90,7 +91,8 @@ class _Log(Display):
         self._is_detector, self._keeps_best = is_detector, keeps_best
         self._average: float | None = None
         self._best, self._start = -math.inf, (0, time.monotonic())
-        self._saved: set[tuple[str, int]] = set()
+        self._written: set[str] = set()
+        """The tags that the present weights have been saved under."""
 
     def started(self, step: int, stop: int) -> None:
         with writing(self._backup.file("last")):  # so that a wrong folder shows before any work
@@ -108,12 +110,13 @@ class _Log(Display):
                 f"{step}, {seen / learner.feeder.records():.3f}: {loss:f}, {self._average:f} avg"
             )
         line(
-            f"{start}, {learner.course.rate(step - 1):f} rate, {now - self._last:f} seconds, "
+            f"{start}, {learner.rate(step - 1):f} rate, {now - self._last:f} seconds, "
             f"{seen} images, {(self._stop - step) * hours:f} hours left"
         )
         super().stepped(step, loss)
+        self._written.clear()
         for tag in self._backup.due(step):
-            self._save(tag, step)
+            self._save(tag)
 
     def logged(self, step: int, loss: float, rate: float) -> None:
         """Each step has had its line."""
@@ -128,7 +131,7 @@ class _Log(Display):
             if self._keeps_best and precision.map >= self._best:
                 self._best = precision.map
                 line("New best mAP!")
-                self._save("best", step)
+                self._save("best")
         elif "accuracy" in result.scores:
             print_accuracy(result)
             line(" accuracy top{} = {:f} ".format(*top_k(result)))
@@ -136,15 +139,15 @@ class _Log(Display):
 
     def saved(self, step: int) -> None:
         """A checkpoint follows the last step, and a signal."""
-        self._save("last", step)
+        self._save("last")
         if step == self._learner.course.length:
-            self._save("final", step)
+            self._save("final")
         super().saved(step)
 
-    def _save(self, tag: str, step: int) -> None:
-        if (tag, step) not in self._saved:
+    def _save(self, tag: str) -> None:
+        if tag not in self._written:
             path, learner = self._backup.file(tag), self._learner
             line(f"Saving weights to {path}")
             weights.write(path, learner.engine.arrays(), learner.model.layout)
-            self._saved.add((tag, step))
+            self._written.add(tag)
             self.restart_clock()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from netwright.cli.opening import model_of, require_apart
 from netwright.cli.options import Common, Pictures, picture_size
 from netwright.cli.output import Output
-from netwright.data.box_survey import box_sizes, has_label_files, survey_boxes
+from netwright.data.box_survey import box_sizes, has_boxes, survey_boxes
 from netwright.data.survey import Survey, survey
 from netwright.formats.files import exists, write_text
 from netwright.run import saving
@@ -134,7 +134,7 @@ def init(
 def _classifier(
     source: Start | None, folder: Path, train: Path, val: Path, size: str | None
 ) -> _Draft:
-    if folder.is_dir() and has_label_files(folder):
+    if folder.is_dir() and has_boxes(folder):
         fix = "start from a YOLO model: --from yolov4-tiny.cfg --weights yolov4-tiny.conv.29"
         message = "its pictures have label files with boxes, which only a detector can learn"
         raise refusal("no-boxes", message, Place(folder), fix=fix)

@@ -11,7 +11,7 @@ from netwright.data.box_store import BoxStore, clipped, framed
 from netwright.data.picture_stores import Entry, bare_entries
 from netwright.data.pictures import frame
 from netwright.data.survey import VALIDATION_NAMES, VALIDATION_SHARE
-from netwright.formats.darknet.labels import label_paths
+from netwright.formats.darknet.labels import label_paths, read_boxes
 from netwright.formats.files import exists, read_lines, require
 from netwright.formats.paths import Finder
 from netwright.spec.feed import Feed, Preprocess
@@ -36,10 +36,13 @@ class BoxSurvey:
         return max(len(file.boxes) for file in files)
 
 
-def has_label_files(folder: Path) -> bool:
-    """Whether most of its pictures do. A text file beside the odd one may be anything."""
-    labelled = [_is_labelled(Path(entry.path)) for entry in bare_entries(folder)]
-    return 2 * sum(labelled) > len(labelled)
+def has_boxes(folder: Path) -> bool:
+    """By a sample of its pictures. A text file beside one may be a caption instead."""
+    entries = bare_entries(folder)
+    paths = (
+        p for entry in entries[:: len(entries) // 100 + 1] for p in label_paths(Path(entry.path))
+    )
+    return any(len(read_boxes(path).boxes) for path in filter(exists, paths))
 
 
 def survey_boxes(folder: Path, names: Path | None, path_map: Mapping[str, str]) -> BoxSurvey:

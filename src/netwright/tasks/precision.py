@@ -80,7 +80,8 @@ def judge(scenes: Sequence[Scene], labels: Sequence[int], rules: MeanPrecision) 
     """Each of `labels` has a part in the mean, and one without a true box counts as 0."""
     classes, scores, overlaps = np.concatenate([_matches(s, rules.overlap) for s in scenes]).T
     true_classes = np.concatenate([scene.truths[:, 0] for scene in scenes])
-    order, results = np.argsort(-scores, kind="stable"), []
+    # Of equal scores the false come first, so that the order of the pictures has no say.
+    order, results = np.lexsort((overlaps, -scores)), []
     for label in labels:
         own, truths = order[classes[order] == label], int(np.sum(true_classes == label))
         sure = overlaps[own[scores[own] > rules.threshold]]
