@@ -97,3 +97,15 @@ def picture_folder(name="pictures", count=30, classes=("top", "middle", "bottom"
     for index, (picture, label) in enumerate(zip(*stripes(count), strict=True)):
         save_picture(f"{name}/{classes[label]}/{index}.png", picture[0])
     return Path(name)
+
+
+_BOX_KEYS = "class", "score", "left", "top", "width", "height"
+
+
+def recorded_boxes(record):
+    """Those of one of Darknet's detections.json, as `detect` gives them."""
+    return [
+        {"label": label, "score": score, "box": [left, top, left + width, top + height]}
+        for each in record["detections"]
+        for label, score, left, top, width, height in [map(each.get, _BOX_KEYS)]
+    ]

@@ -1,14 +1,16 @@
 """Other people's real files give the shapes, counts and answers that the originals report."""
 
 import json
+import math
 import re
 
 import cv2
 import numpy as np
 import pytest
-from helpers import CORPUS, error, needs_corpus, noise, write
+from helpers import CORPUS, error, needs_corpus, noise, recorded_boxes, write
 
 import netwright
+from netwright.run.model import open_model
 
 pytestmark = needs_corpus
 CAFFE = CORPUS / "caffe"
@@ -137,3 +139,70 @@ def test_a_converted_bmxnet_2_model_runs_on_both_engines():
     )
     assert error(*got.values(), *want.values()) < 1e-3
     assert [x.shape for x in netwright.load(path).predict(inputs).values()] == [(1, 1000)]
+
+
+DARKNET = CORPUS / "darknet"
+
+
+@pytest.mark.parametrize(("path", "expected"), configs("darknet"))
+def test_darknet_config(path, expected, cli):
+    if "out_of_scope" in expected:
+        assert is_refused_by_name(cli, path, path.read_text(), r"c?rnn|gru|lstm|contrastive(?=])")
+        return
+    graph = open_model(path, "test").graph("test")
+    sizes = [(math.prod(each.shape), each.slot.learned) for each in graph.parameters.values()]
+    outputs = {value.name: list(value.shape) for value in graph.ends(scores=False)}
+    if not expected["loads_in_original"]:  # an ImageNet classifier, whose counts are not recorded
+        assert list(outputs.values()) == [[1, 1000]]
+        return
+    assert sum(size for size, learned in sizes if learned) == expected["parameters"]
+    assert sum(size for size, _ in sizes) == expected["stored_floats"]
+    assert outputs == expected["outputs"]
+
+
+def darknet_model(record):
+    case = json.loads(record.with_name("case.json").read_text())
+    return record.parent / case["model"], record.parent / case["weights"]
+
+
+@pytest.mark.parametrize(
+    "file", sorted(DARKNET.rglob("detections*.json")), ids=lambda f: f"{f.parent.name}/{f.stem}"
+)
+def test_a_jpeg_gives_darknets_boxes(file, cli):
+    record, (model, weights) = json.loads(file.read_text()), darknet_model(file)
+    picture = file.parent / record["picture"]
+    (got,) = cli("predict --json --no-draw", model, picture, "--weights", weights).json["results"]
+    assert len(got) == len(record["detections"])
+    for want in recorded_boxes(record):
+        box = min(
+            got, key=lambda box: (box["label"] != want["label"], math.dist(box["box"], want["box"]))
+        )
+        assert box["label"] == want["label"]
+        assert box["score"] == pytest.approx(want["score"], abs=0.01)
+        assert box["box"] == pytest.approx(want["box"], abs=1)
+
+
+@pytest.mark.parametrize("file", sorted(DARKNET.rglob("top5.json")), ids=lambda f: f.parent.name)
+def test_a_jpeg_gives_darknets_classes(file):
+    for record in json.loads(file.read_text()):
+        names = (file.parent / record["names"]).read_text().split("\n")
+        (got,) = netwright.load(*darknet_model(file)).classify(file.parent / record["picture"])
+        want = {name: float(score) for name, score in (x.split(": ") for x in record["printed"])}
+        assert {names[each["label"]]: each["score"] for each in got} == pytest.approx(
+            want, abs=0.01
+        )
+
+
+@pytest.mark.skipif(cv2.__version__ < "5", reason="needs OpenCV 5")
+@pytest.mark.parametrize(
+    "file", sorted(DARKNET.rglob("detections.json")), ids=lambda f: f.parent.name
+)
+def test_opencv_runs_a_yolo_export(file, cli):
+    (model, weights), inputs = darknet_model(file), dict(np.load(file.with_name("inputs.npz")))
+    cli("convert --no-nms --no-verify", model, "net.onnx", "--weights", weights)
+    ours = netwright.load(model, weights)
+    heads = [name for name in ours.shapes if name.endswith("/yolo_boxes")]
+    want = np.split(np.hstack(list(ours.predict(inputs, heads).values())), [4], 2)
+    net = cv2.dnn.readNetFromONNX("net.onnx")
+    net.setInput(inputs["data"].astype(np.float32))
+    assert max(map(error, net.forward(["detections/boxes", "detections/scores"]), want)) < 1e-4

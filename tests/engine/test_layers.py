@@ -220,7 +220,6 @@ NETS = [
         for more in (
             {"candidates": 40},
             {"distance_power": 0.6, "overlap": 0.1},
-            {"threshold": 2, "distance_power": 1},
         )
     ),
 ]

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
+from netwright.cli.darknet_commands import darknet_app
 from netwright.cli.options import (
     Answers,
     CaffeFlags,
@@ -31,6 +32,7 @@ data_app = typer.Typer(no_args_is_help=True, help="Make and look at data.")
 app.add_typer(data_app, name="data")
 caffe_app = typer.Typer(no_args_is_help=True, help="Caffe's own command line.")
 app.add_typer(caffe_app, name="caffe")
+app.add_typer(darknet_app, name="darknet")
 
 Job = Annotated[Path, Argument(metavar="JOB", help="A job file of any dialect, or a run folder.")]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A net or job file, or a run folder.")]
@@ -78,14 +80,18 @@ def init(
     common: Common,
     pictures: Pictures,
     folder: Annotated[
-        Path, Argument(metavar="PICTURES", help="A folder with a subfolder of pictures per class.")
+        Path,
+        Argument(
+            metavar="PICTURES",
+            help="A folder with a subfolder per class, or with YOLO's label files.",
+        ),
     ],
     out: Annotated[
         Path | None, Option(help="The job file. By default PICTURES.yaml, here.")
     ] = None,
     model: Annotated[
         Path | None,
-        Option("--from", metavar="MODEL", help="Fine-tune this classifier, not a fresh net."),
+        Option("--from", metavar="MODEL", help="Fine-tune this classifier or YOLO detector."),
     ] = None,
     weights: Weights = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace files that exist.")] = False,

@@ -89,6 +89,10 @@ def _copy_proof(part: Part, original: Start, written: Model, out: Path) -> Proof
         same_job = with_weights(written.job, out).but(fine_tune=False)
         is_job = saving.suffix_of(out) in saving.JOB_SUFFIXES
         copy = open_model(out, "test") if is_job else Model(same_job, "test")
-        return prove_copy(part, original.arrays(), copy.graph("test"), Start.of(copy).arrays(), out)
+        start, proved = Start.of(copy), part
+        if start.shortfalls:  # a backbone: as far as it goes
+            kept = [node for node in part.nodes if node.params and not start.fresh([node])]
+            proved = Part.of(part.graph, None, [node.outputs[0].name for node in kept])
+        return prove_copy(proved, original.arrays(), copy.graph("test"), start.arrays(), out)
 
     return prove

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from netwright.spec.graph import Graph
 from netwright.spec.layers.detection import ROW, Suppress
 from netwright.spec.types import Array
 from netwright.tasks.boxes import boxes_value
+
+Span = tuple[float, float]
+"""The width and height of the net's input, as shares of the picture's."""
 
 
 class Detector:
@@ -24,11 +28,17 @@ class Detector:
         )
         """The values to run."""
 
-    def rows(self, arrays: Sequence[Array], threshold: float) -> list[Array]:
-        """Class, score, left, top, right and bottom, the last four as shares of the net's input."""
+    def rows(
+        self, arrays: Sequence[Array], threshold: float, spans: Sequence[Span] = ()
+    ) -> list[Array]:
+        """Class, score, left, top, right and bottom, the last four as shares of the net's input.
+
+        Suppression by distance measures in shares of the picture, so a letterbox needs its `spans`.
+        """
         if isinstance(self._layer, Suppress):
             layer = self._layer.but(threshold=threshold, candidates=sys.maxsize)
-            return [survivors(layer, boxes) for boxes in np.concatenate(arrays, 1)]
+            pictures = np.concatenate(arrays, 1)
+            return list(map(partial(survivors, layer), pictures, spans or [(1, 1)] * len(pictures)))
         rows = arrays[0].reshape(-1, ROW)
         rows = rows[(rows[:, 1] >= 0) & (rows[:, 2] >= threshold)]
         return [rows[rows[:, 0] == picture, 1:] for picture in range(len(arrays[1]))]

@@ -200,11 +200,13 @@ class Net:
         detector, names, boxes = Detector(self._graph), self._model.job.classes, []
         prepare = Preparation(self._graph, detector.answer)
         for batch in prepare.batches(pictures, _PICTURES_AT_ONCE):
-            found = detector.rows(
-                self._run({prepare.input: prepare(batch)}, detector.asked), threshold
-            )
-            for rows, picture in zip(found, batch, strict=True):
-                boxes.append(found_boxes(rows, prepare.frame(picture), names))
+            frames = list(map(prepare.frame, batch))
+            spans = [
+                (f[2] / x.shape[1], f[3] / x.shape[0]) for f, x in zip(frames, batch, strict=True)
+            ]
+            arrays = self._run({prepare.input: prepare(batch)}, detector.asked)
+            for rows, frame in zip(detector.rows(arrays, threshold, spans), frames, strict=True):
+                boxes.append(found_boxes(rows, frame, names))
         return boxes
 
     def save(

@@ -52,17 +52,20 @@ def _listed(pictures: list[Array], call: Call) -> Tensor:
     return torch.from_numpy(rows[None, None]).to(call.device, call.dtype)
 
 
-def survivors(layer: Suppress, boxes: Array) -> Array:
-    """One picture's rows of class, score and corners, by class and falling score."""
+def survivors(layer: Suppress, boxes: Array, units: tuple[float, float] = (1, 1)) -> Array:
+    """One picture's rows of class, score and corners, by class and falling score.
+
+    Distances are measured with widths and heights times their `units`.
+    """
     indices, labels = np.nonzero(boxes[:, 4:] > layer.threshold)
     rows = np.column_stack([labels, boxes[indices, 4 + labels], boxes[indices, :4]])
     rows = rows[np.argsort(-rows[:, 1], kind="stable")[: layer.candidates]]
-    classes = (rows[rows[:, 0] == label] for label in np.unique(rows[:, 0]))
+    kept = [rows[:0]]
     with np.errstate(invalid="ignore", over="ignore"):  # an untrained net's sizes may be infinite
-        kept = [
-            own[suppress(own[:, 2:], layer.overlap, 1, layer.distance_power)] for own in classes
-        ]
-    return np.concatenate([rows[:0], *kept])
+        for own in (rows[rows[:, 0] == label] for label in np.unique(rows[:, 0])):
+            corners = own[:, 2:] * np.tile(units, 2)
+            kept.append(own[suppress(corners, layer.overlap, 1, layer.distance_power)])
+    return np.concatenate(kept)
 
 
 def decoded(layer: Detections, offsets: Tensor, priors: Tensor) -> Tensor:

@@ -25,10 +25,11 @@ def recognises(text: str) -> bool:
 
 def read(text: str, path: Path) -> Section:
     faults = Faults()
-    options, *sections = cfg.parse(text, path, faults) or [None]
-    if options is None or options.kind not in ("net", "network") or not sections:
-        place = options.place if options else Place(path, 1)
+    parsed = cfg.parse(text, path, faults)
+    if len(parsed) < 2 or parsed[0].kind not in ("net", "network"):
+        place = parsed[0].place if parsed else Place(path, 1)
         raise refusal("syntax", "a cfg should have [net] first, and then its layers", place)
+    options, *sections = parsed
     _refuse_unsupported(sections)
     passes = options.count("subdivisions")
     batch = max(options.count("batch") // passes, 1)

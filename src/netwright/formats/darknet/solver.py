@@ -25,7 +25,7 @@ _STEPS_AFTER_AVERAGING = 1000
 def solver(net: Net, pictures: int) -> Section:
     """`pictures` are those of one update."""
     options, steps = net.options, net.options.whole("max_batches")
-    fields = {
+    fields: dict[str, Any] = {
         "lr": options.number("learning_rate", 0.001),
         "steps": steps or None,
         "momentum": options.number("momentum", 0.9),

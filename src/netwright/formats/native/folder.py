@@ -109,7 +109,8 @@ class RunFolder:
         """All that a run has written."""
         named = self.weights, self.best, self.metrics, self.job, self.settings
         watched = self.monitor, self.findings, self.net, self.samples, self.report
-        return [*self.checkpoints(), *filter(exists, (*watched, *named))]
+        events = filter(Path.is_file, (self.path / "tensorboard").rglob("events.*"))
+        return [*self.checkpoints(), *events, *filter(exists, (*watched, *named))]
 
 
 def next_run(parent: Path, name: str) -> Path:
