@@ -97,7 +97,8 @@ def with_preprocess(job: Job, changes: Mapping[str, Any]) -> Job:
         document = spec.document().take(as_document(changes, place), changes)
         if size and isinstance(spec, Feed):
             channels = spec.shape[0] if spec.shape else spec.channels or 3
-            document.update(shape=[channels, *size], crop=None, resize="stretch")
+            resize = "letterbox" if spec.resize == "letterbox" else "stretch"
+            document.update(shape=[channels, *size], crop=None, resize=resize)
         return validate(type(spec), document)
 
     pictures = (name for name, shape in inputs.items() if shape is None or len(shape) == 4)
