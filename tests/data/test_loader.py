@@ -70,9 +70,9 @@ def test_with_replacement_there_are_no_passes():
     assert list(loader(training=False, with_replacement=True).take(0).labels[:10]) == [*range(10)]
 
 
-def of_pictures(pictures, **augment):
+def of_pictures(pictures, batch=200, **augment):
     store = ArrayStore(Path("x"), pictures, np.arange(len(pictures)), pictures.shape[1:])
-    feed = Feed(source="x", shape=store.shape, batch=600, augment=augment)
+    feed = Feed(source="x", shape=store.shape, batch=batch, augment=augment)
     return Loader(store, feed, 0, training=True).take(0)
 
 
@@ -90,7 +90,7 @@ def test_hsv_spans_its_ranges(dtype, exposure):
 def test_a_mixed_label_is_drawn_by_each_pictures_share(change):
     pictures = np.zeros((2, 1, 20, 20), np.uint8)
     pictures[1] = 200
-    batch = of_pictures(pictures, **{change: True})
+    batch = of_pictures(pictures, 600, **{change: True})
     shares = batch.values.mean((1, 2, 3)) / 200
     is_mixed = shares % 1 > 0
     assert np.array_equal(batch.labels[~is_mixed], shares[~is_mixed])

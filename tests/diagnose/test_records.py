@@ -143,6 +143,8 @@ def test_a_bad_picture_is_named_or_skipped_on_request(spoil, code, said):
     (found,) = checked(feed | {"skip_bad": True})
     assert found.code == "records-skipped" and "1 of 30" in found.message
     assert len(open_store(Feed(**feed, skip_bad=True))) == 29
+    spoil(Path("p/13.jpg"))
+    assert [found.line for found in checked(feed, most=2)] == [1, 14]
 
 
 def test_a_bad_picture_in_recordio(said):

@@ -54,6 +54,7 @@ def size_period(update: int) -> int:
 
 class Composer:
     def __init__(self, store: Store, feed: Feed) -> None:
+        cv2.setNumThreads(1)  # the loader has threads, and OpenCV's would spin against the step's
         self._store, self._feed = store, feed
         self._augment = augment = feed.augment or Augment()
         changes = set(augment.document())
@@ -151,7 +152,8 @@ class Composer:
         Otherwise each gives the part that lies in its quarter."""
         size = height, width = first.picture.shape[:2]
         down, across = (random.uniform(0.2, 0.8, 2) * size).astype(int).tolist()
-        picture, labels, shares = np.empty_like(first.picture), [], []
+        picture, shares = np.empty_like(first.picture), []
+        labels: list[Array] = []
         for is_lower, is_right in np.ndindex(2, 2):
             part, label, margins = self._another(random, first) if labels else first
             left, right = (across, width) if is_right else (0, across)

@@ -1,6 +1,7 @@
 """Picture files to arrays of a given shape."""
 
 import math
+import os
 from pathlib import Path
 
 import cv2
@@ -17,6 +18,7 @@ Frame = tuple[float, float, float, float]
 
 _MIDDLE_GREY = 127.5
 _JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
+_ENDS = {_JPEG_START: _JPEG_END, b"\x89P": b"IEND"}
 
 cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)  # we name bad files ourselves
 
@@ -59,6 +61,17 @@ def _is_unfinished_jpeg(data: bytes) -> bool:
         is_padding = data.startswith(b"\xff\xff", at)
         at += 1 if is_padding else 2 + int.from_bytes(data[at + 2 : at + 4], "big")
     return data.rfind(_JPEG_END, at) < 0
+
+
+def ends_well(path: Path) -> bool:
+    """A quick sign that a file is whole: it can be read, and ends as its format does."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(2)
+            file.seek(max(file.seek(0, os.SEEK_END) - 32, 0))
+            return bool(start) and _ENDS.get(start, b"") in file.read()
+    except (OSError, ValueError):
+        return False
 
 
 def is_turned(data: bytes) -> bool:
@@ -184,5 +197,5 @@ def _corners_aligned(picture: Array, height: int, width: int) -> Array:
     (rows, down), (columns, across) = map(neighbours, picture.shape[:2], (height, width))
     planes = picture.take(rows, 0).take(columns, 1).transpose(2, 0, 1).astype(np.float32, "C")
     planes = planes[..., :width] + across * (planes[..., width:] - planes[..., :width])
-    planes = planes[:, :height] + down[:, None] * (planes[:, height:] - planes[:, :height])
-    return planes.transpose(1, 2, 0)
+    resized: Array = planes[:, :height] + down[:, None] * (planes[:, height:] - planes[:, :height])
+    return resized.transpose(1, 2, 0)

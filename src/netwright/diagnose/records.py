@@ -24,6 +24,8 @@ from netwright.tasks.classes import IndexLimit, index_limits
 
 _GLANCES, _GLANCED_VALUES = 10_000, 1 << 26
 """Records and values that a quick check looks at, where that takes no decoding."""
+_ODD_ENDS = 100
+"""Such files that it decodes. Some cameras append data to every picture."""
 
 
 def check_records(graph: Graph, *, most: int | None) -> list[Finding]:
@@ -84,10 +86,10 @@ def _check_store(graph: Graph, feed: Feed, store: Store, most: int | None) -> li
 
 
 def _suspects(store: Store, indices: Sequence[int]) -> Iterable[int]:
-    """Pictures that are absent or empty; or all records, where they are not decoded."""
+    """Picture files that are absent or end oddly; or all records, where none is decoded."""
     if isinstance(store, PictureStore):
-        files = zip(indices, map(store.file, indices), strict=True)
-        return [index for index, file in files if not exists(file) or not file.stat().st_size]
+        odd = [index for index in indices if not pictures.ends_well(store.file(index))]
+        return [*odd[:_ODD_ENDS], *(i for i in odd[_ODD_ENDS:] if not exists(store.file(i)))]
     try:
         return [] if store.encoded(0) else indices
     except InputError:
