@@ -14,7 +14,7 @@ from netwright.formats.paths import Finder
 from netwright.formats.protoschema import Message, bind, untyped
 from netwright.formats.prototext import Entry, children, text_of
 from netwright.spec.document import Section
-from netwright.spec.findings import Faults, Place, note, refusal, suggestion, warn
+from netwright.spec.findings import Faults, Place, refusal, suggestion, warn
 from netwright.spec.layers.plugin import PLUGINS
 from netwright.spec.types import Phase
 
@@ -87,8 +87,6 @@ class _Builder:
 
     def add_net(self, net: NetFile, states: Mapping[Phase, State]) -> None:
         self._add_inputs(feeds.declared_inputs(net.conf), list(states))
-        if net.conf["debug_info"]:
-            note_debug_info(net.conf)
         active = []
         for entry in net.layers:
             with self.faults.gathering():
@@ -160,14 +158,6 @@ def _part_namesakes(made: list[Section]) -> None:
             for index, layer in enumerate(namesakes):
                 if any({*layer["phases"]} & {*other["phases"]} for other in namesakes[:index]):
                     layer["name"] = f"{name}@{index + 1}"
-
-
-def note_debug_info(conf: Message) -> None:
-    note(
-        "no-effect",
-        "debug_info has no effect: no layer statistics are written",
-        conf.at("debug_info"),
-    )
 
 
 def _faults_in_place(active: list[Given]) -> Iterator[tuple[Given, str]]:

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from netwright.formats import prototext
 from netwright.formats.caffe import fields
-from netwright.formats.caffe.net import NetFile, State, note_debug_info, translate_nets
+from netwright.formats.caffe.net import NetFile, State, translate_nets
 from netwright.formats.caffe.solver import translate_solver, translate_test
 from netwright.formats.files import read_text, require
 from netwright.formats.paths import Finder
 from netwright.formats.protoschema import Message, bind
 from netwright.formats.prototext import Entry, children
 from netwright.spec.document import Section
-from netwright.spec.findings import Faults, Place, refusal, warn
+from netwright.spec.findings import Faults, Place, note, refusal, warn
 from netwright.spec.types import Phase
 
 _SIGN = re.compile(
@@ -50,6 +50,10 @@ def read(
     job = translate_nets({"train": (net, train), "val": (net, test), "test": (net, test)}, finder)
     job["data"].pop("val", None)
     job["name"] = net.conf["name"] or path.stem
+    if net.conf["debug_info"]:  # without a solver, Caffe reports every pass
+        _add_monitor(
+            job.setdefault("solver", Section(job.origin.place)), 1, net.conf.at("debug_info")
+        )
     return job
 
 
@@ -82,9 +86,16 @@ def _solver_job(entries: list[Entry], path: Path, finder: Finder, start: State) 
     )
     if "solver_mode" in conf and conf["solver_mode"] == "GPU":
         job["cluster"] = Section(conf.at("solver_mode"), gpus=max(conf["device_id"], 0))
-    if conf["debug_info"]:
-        note_debug_info(conf)
+    if asking := [own for own in (conf, nets["train"][0].conf) if own["debug_info"]]:
+        _add_monitor(solver, conf["display"], asking[0].at("debug_info"))
     return job
+
+
+def _add_monitor(solver: Section, display: int, place: Place) -> None:
+    if display > 0:
+        solver.put("monitor", Section(place, every=display), place)
+    else:
+        note("no-effect", "debug_info has no effect without a display interval", place)
 
 
 def _nets(

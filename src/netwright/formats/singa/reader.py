@@ -9,7 +9,7 @@ from netwright.formats.singa.fields import JOB
 from netwright.formats.singa.net import translate_net
 from netwright.formats.singa.solver import translate_solver
 from netwright.spec.document import Section
-from netwright.spec.findings import Faults, Place, note, refusal
+from netwright.spec.findings import Faults, Place, refusal
 
 _SIGN = re.compile(r"^[^#\n]*\b(neuralnet|train_one_batch|train_steps)\s*[:{<]", re.MULTILINE)
 _ALGORITHMS = {"kCD": "contrastive divergence, for RBMs", "kBPTT": "recurrent nets"}
@@ -45,8 +45,6 @@ def read(text: str, path: Path) -> Section:
         faults.add(refusal("unsupported", message, extension.place))
     faults.raise_any()
 
-    if conf["debug"]:
-        note("no-effect", "debug has no effect: no layer statistics are written", conf.at("debug"))
     return job
 
 

@@ -29,6 +29,10 @@ def translate_solver(conf: Message) -> Section:
 
     if conf["disp_freq"]:
         solver["log"] = _cadence(conf, "disp")
+    if conf["debug"] and conf["disp_freq"] > 0:
+        solver["monitor"] = conf.into(Section(conf.at("debug")), every="disp_freq")
+    elif conf["debug"]:
+        note("no-effect", "debug has no effect without a disp_freq", conf.at("debug"))
     solver["checkpoint"] = _cadence(conf, "checkpoint")
     for key, action in (("test", "test"), ("validation", "validate")):
         if conf[f"{action}_steps"] > 0:
