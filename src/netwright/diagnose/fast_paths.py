@@ -43,13 +43,15 @@ def check_fast_paths(trace: Trace, engine: Engine) -> Iterator[Finding]:
 
 def gaps(trace: Trace, engine: Engine) -> Iterator[tuple[Operation, Gap]]:
     """The widest of each operation, in the plan for training and in that for inference."""
-    varying, failed = varying_values(trace), set[Node]()
+    varying, failed, seen = varying_values(trace), set[Node](), set[tuple[Node, ...]]()
     is_plain = not engine.tuned and engine.device.type == "cpu"
     for training in (True, False) if trace.training else (False,):
         for operation, inputs in _operations(trace, engine, training):
             node = operation.nodes[0]
-            if not failed.isdisjoint(operation.nodes):
+            acts_alike = not operation.prepare and not isinstance(node.layer, BatchNorm | Plugin)
+            if not failed.isdisjoint(operation.nodes) or (acts_alike and operation.nodes in seen):
                 continue
+            seen.add(operation.nodes)
             trial = _Trial(trace, engine, operation, varying, training)
             if isinstance(node.layer, Plugin):
                 gap = trial.of_plugin()

@@ -54,7 +54,7 @@ def _losses_in_vain(
         optimizer.zero_grad()
         with engine.running(), torch.enable_grad():
             values = dict(zip(asked, engine.forward(graph, fed, asked, Pass(True)), strict=True))
-            (loss := total_loss(graph, values)).backward()  # type: ignore[no-untyped-call]
+            (loss := total_loss(graph, values)).backward()
         losses.append(float(loss.detach()))
         if not math.isfinite(losses[-1]):
             break

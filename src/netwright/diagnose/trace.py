@@ -115,7 +115,8 @@ class Trace:
 
 def plain_copy(x: Tensor) -> Tensor:
     """On the CPU, row-major and outside autograd. It may share the memory."""
-    return x.detach().to(CPU).contiguous()
+    # Through one axis, since `contiguous` keeps channels-last strides where an axis is of length 1.
+    return x.detach().to(CPU).reshape(-1).view(x.shape)
 
 
 def is_finite(x: Tensor) -> bool:
@@ -124,7 +125,10 @@ def is_finite(x: Tensor) -> bool:
 
 def size(x: Tensor) -> float:
     """The root of the mean square."""
-    return float(torch.linalg.vector_norm(x.double())) / math.sqrt(max(x.numel(), 1))
+    norm = float(torch.linalg.vector_norm(x if x.is_floating_point() else x.double()))
+    if not 1e-10 < norm < math.inf:  # the squares may have left the range of float32
+        norm = float(torch.linalg.vector_norm(x.double()))
+    return norm / math.sqrt(max(x.numel(), 1))
 
 
 def spread(x: Tensor) -> float:
@@ -134,11 +138,11 @@ def spread(x: Tensor) -> float:
 
 def distance(got: Tensor, wanted: Tensor) -> float:
     """Relative to the larger of the two. Infinite where only one of them is finite."""
-    if not is_finite(wanted):
+    if not math.isfinite(right := size(wanted)):
         return 0.0
-    if got.shape != wanted.shape or not is_finite(got):
+    if got.shape != wanted.shape or not math.isfinite(left := size(got)):
         return math.inf
-    return size(got.to(wanted.dtype) - wanted) / (max(size(got), size(wanted)) or 1)
+    return size(got.to(wanted.dtype) - wanted) / (max(left, right) or 1)
 
 
 def noise(like: Tensor, random: torch.Generator) -> Tensor:

@@ -36,8 +36,7 @@ if TYPE_CHECKING:
 
 RECORDS = 1000
 """Read of each store, unless the check is deep."""
-_REFUSALS = {"damaged-file", "shape-mismatch", "unreadable-file", "unknown-format"}
-"""Of what is found in the data, that which is the fault of a whole file."""
+_REFUSALS = {"damaged-file", "missing-file", "shape-mismatch", "unreadable-file", "unknown-format"}
 _UNCERTAIN = {"lost-signal", "samples-mixed", "wrong-gradient"}
 """Errors that may be meant, or be outgrown: they do not stop a run."""
 _SEVERITIES = "error", "warning", "note"
@@ -75,6 +74,8 @@ class Examination:
     def __init__(self, deep: bool, engine: str, device: "str | torch.device") -> None:
         self._deep, self._engine, self._device = deep, engine, device
         self._found: list[Finding] = []
+        self._phase: Phase = "test"
+        """That of the net which is probed."""
         self.refused = False
         """Whether a file or a setting was."""
         self.looked_at: list[str] = []
@@ -122,11 +123,13 @@ class Examination:
 
     def _model(self, job: Job, *, has_weights: bool) -> Model | None:
         """Opened for the phase that is probed, with each net that has data of its own."""
-        self._phase: Phase = "train" if job.data.train else "test"
-        if not job.feeds("test") and not has_weights and _has_loss(job):
+        phases = _phases_with_data(job)
+        if "train" in phases or (not phases and not has_weights and _has_loss(job)):
             self._phase = "train"
+        elif phases:
+            self._phase = phases[-1]
         model = None
-        for phase in dict.fromkeys([self._phase, *filter(job.data.of, PHASES)]):
+        for phase in dict.fromkeys([self._phase, *phases]):
             with self._stage():
                 if phase == self._phase:
                     opened = Model(job, phase)
@@ -136,7 +139,7 @@ class Examination:
                 else:
                     graph = model.graph(phase) if model else Graph(job, phase)
                     require_room_for_outputs(graph.nodes)
-        if model and self._phase == "train":
+        if model and "train" in phases:
             with self._stage():
                 _require_training(model.graph("train"))
         return model
@@ -165,7 +168,7 @@ class Examination:
                     raise refusal("damaged-file", message, Place(file))
 
     def _read_data(self, job: Job, model: Model | None) -> None:
-        phases = list(filter(job.data.of, PHASES))
+        phases = _phases_with_data(job)
         for phase in phases:
             with self._stage():
                 try:
@@ -174,7 +177,7 @@ class Examination:
                     graph = Graph(job.but(layers=(), inputs={}), phase)
                 found = check_records(graph, most=None if self._deep else RECORDS)
                 self._found += found
-                self.refused |= any(map(_refuses, found))
+                self.refused |= any(_refuses(each, job) for each in found)
         if phases:
             amount = "all records" if self._deep else f"up to {RECORDS:,} records"
             self.looked_at.append(f"{amount} of the {' and '.join(phases)} data")
@@ -195,8 +198,18 @@ class Examination:
                 raise probing.unread
 
 
-def _refuses(found: Finding) -> bool:
-    return found.severity == "error" and found.code in _REFUSALS
+def _phases_with_data(job: Job) -> list[Phase]:
+    return [phase for phase in PHASES if any(feed.source for feed in job.data.of(phase))]
+
+
+def _refuses(found: Finding, job: Job) -> bool:
+    """Whether a store or a mean file cannot be read, as against a label or a listed picture."""
+    is_unread = found.code in _REFUSALS or (found.code == "bad-record" and not found.fix)
+    places = []
+    for feed in (feed for phase in PHASES for feed in job.data.of(phase)):
+        for name in feed.path_fields:
+            places += [(str(feed.at(name).file), feed.at(name).line), (getattr(feed, name), None)]
+    return is_unread and (found.file, found.line) in places
 
 
 def _has_loss(job: Job) -> bool:

@@ -83,7 +83,7 @@ class Probing:
 
     def _trace(self, graph: Graph) -> Trace:
         count, fed = sample_count(graph), None
-        if graph.sources and all(graph.sources.values()):
+        if graph.sources and _has_data(graph):
             try:
                 fed = real_samples(graph, Feeder(graph, self._engine), count)
             except FindingsError as error:
@@ -104,11 +104,15 @@ def _stand_ins(model: Model, arrays: Arrays) -> Arrays:
 
 def live_trace(graph: Graph, engine: Engine, feeder: Feeder, position: int) -> Trace | None:
     """On the samples that a run reads next. None if it has none, or a value is not finite."""
-    if engine.device.type == "meta" or not all(graph.sources.values()):
+    if engine.device.type == "meta" or not _has_data(graph):
         return None
     fed = real_samples(graph, feeder, sample_count(graph, quick=True), position)
     trace = Trace(graph, engine.tensors, fed, bool(fed))
     return trace if trace.is_finite() else None
+
+
+def _has_data(graph: Graph) -> bool:
+    return all(feed and feed.source for feed in graph.sources.values())
 
 
 def twin_of(engine: Engine) -> Engine:

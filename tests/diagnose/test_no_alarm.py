@@ -1,0 +1,139 @@
+"""Healthy jobs and models get no error and no warning from `check`."""
+
+import json
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+from helpers import CORPUS, ROOT, needs_corpus
+
+import netwright
+from netwright.data.outputs import pack_kvfile, pack_lmdb
+from netwright.data.statistics import write_mean
+
+slow = pytest.mark.slow
+
+
+def alarms(*arguments, **keywords):
+    return [str(f) for f in netwright.check(*arguments, **keywords) if f.severity != "note"]
+
+
+class Pictures:
+    """As much of a store as packing needs."""
+
+    def __init__(self, pictures, labels):
+        self.pictures, self.labels = pictures, labels
+
+    def record(self, index):
+        return self.pictures[index], self.labels[index]
+
+    def pack(self, pack, *paths):
+        for path in paths:
+            pack(self, range(len(self.labels)), Path(path))
+
+
+def fashion():
+    with np.load(ROOT / "src/netwright/demo/fashion-sample-test.npz") as sample:
+        return Pictures(sample["pictures"][:200].reshape(-1, 1, 28, 28), sample["labels"][:200])
+
+
+def photos(side, classes, count=40):
+    files = sorted((CORPUS / "bccd/images").glob("*.jpg"))[:count]
+    resized = (cv2.resize(cv2.imread(str(file)), (side, side)) for file in files)
+    labels = np.random.default_rng(0).integers(classes, size=count)
+    return Pictures(np.stack([picture.transpose(2, 0, 1) for picture in resized]), labels)
+
+
+def caffe_mnist():
+    fashion().pack(pack_lmdb, *(f"examples/mnist/mnist_{p}_lmdb" for p in ("train", "test")))
+
+
+def caffe_cifar():
+    store = photos(32, 10)
+    store.pack(pack_lmdb, *(f"examples/cifar10/cifar10_{p}_lmdb" for p in ("train", "test")))
+    write_mean(Path("examples/cifar10/mean.binaryproto"), store.pictures.mean(0))
+
+
+def caffe_imagenet():
+    store = photos(256, 1000)
+    store.pack(pack_lmdb, *(f"examples/imagenet/ilsvrc12_{p}_lmdb" for p in ("train", "val")))
+    write_mean(Path("data/ilsvrc12/imagenet_mean.binaryproto"), store.pictures.mean(0))
+
+
+def singa_mnist():
+    fashion().pack(pack_kvfile, *(f"examples/mnist/{p}_data.bin" for p in ("train", "test")))
+
+
+def singa_cifar():
+    store = photos(32, 10)
+    store.pack(pack_kvfile, *(f"examples/cifar10/{p}_data.bin" for p in ("train", "test")))
+    write_mean(Path("examples/cifar10/image_mean.bin"), store.pictures.mean(0))
+
+
+def singa_imagenet():
+    store = photos(256, 1000)
+    store.pack(pack_kvfile, "train_record.bin", "val_record.bin")
+    write_mean(Path("image_mean.bin"), store.pictures.mean(0))
+    return {"path_map": dict.fromkeys(["/data/dataset/imagenet", "/data/dataset"], str(Path.cwd()))}
+
+
+def bccd():
+    return {"data": str(CORPUS / "bccd/bccd.data")}
+
+
+def job(name, data, *marks):
+    return pytest.param(name, data, marks=marks, id=name)
+
+
+JOBS = [
+    job("caffe/bvlc/examples/mnist/lenet_solver.prototxt", caffe_mnist),
+    job("caffe/bvlc/examples/mnist/mnist_autoencoder_solver.prototxt", caffe_mnist, slow),
+    job("caffe/bvlc/examples/cifar10/cifar10_quick_solver.prototxt", caffe_cifar),
+    job("caffe/bvlc/examples/cifar10/cifar10_full_solver.prototxt", caffe_cifar),
+    job("caffe/bvlc/examples/cifar10/cifar10_full_sigmoid_solver.prototxt", caffe_cifar, slow),
+    job("caffe/bvlc/examples/cifar10/cifar10_full_sigmoid_solver_bn.prototxt", caffe_cifar, slow),
+    job("caffe/bvlc/models/bvlc_alexnet/solver.prototxt", caffe_imagenet, slow),
+    job("caffe/bvlc/models/bvlc_reference_caffenet/solver.prototxt", caffe_imagenet, slow),
+    job("caffe/bvlc/models/bvlc_googlenet/solver.prototxt", caffe_imagenet, slow),
+    job("caffe/squeezenet/SqueezeNet_v1.1/train_val.prototxt", caffe_imagenet, slow),
+    job("singa/v0.3.0-rc3/examples/mnist/conv.conf", singa_mnist),
+    job("singa/v0.3.0-rc3/examples/mnist/job.conf", singa_mnist, slow),
+    job("singa/v0.3.0-rc3/examples/cifar10/job.conf", singa_cifar),
+    job("singa/v0.3.0-rc3/examples/cifar10/cudnn.conf", singa_cifar, slow),
+    job("singa/v0.3.0-rc3/examples/cifar10/cudnn_bm.conf", singa_cifar, slow),
+    job("singa/commit-6e815db3/examples/alexnet/job.conf", singa_imagenet, slow),
+    job("singa/commit-6e815db3/examples/alexnet/cudnn.conf", singa_imagenet, slow),
+    job("bccd/map/bccd-fastest.cfg", bccd, slow),
+]
+
+
+@needs_corpus
+@pytest.mark.parametrize(("name", "data"), JOBS)
+def test_a_job_of_the_corpus_on_real_pictures(name, data):
+    assert alarms(CORPUS / name, settings=data()) == []
+
+
+def trained_models():
+    """Each model of the corpus that comes with weights, with the shapes of its case."""
+    models = {}
+    for file in sorted(CORPUS.rglob("case.json")):
+        case = json.loads(file.read_text())
+        model, weights = ((file.parent / case[key]).resolve() for key in ("model", "weights"))
+        is_light = weights.stat().st_size < 300_000
+        models[model] = pytest.param(
+            model,
+            weights,
+            file.with_name("inputs.npz"),
+            id=file.parent.name,
+            marks=() if is_light else slow,
+        )
+    return list(models.values())
+
+
+@needs_corpus
+@pytest.mark.parametrize(("model", "weights", "inputs"), trained_models())
+def test_a_trained_model_of_the_corpus(model, weights, inputs):
+    with np.load(inputs) as arrays:
+        shapes = {name: x.shape for name, x in arrays.items()} if model.suffix == ".json" else None
+    assert alarms(model, weights, shapes=shapes) == []
