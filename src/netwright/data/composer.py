@@ -55,10 +55,11 @@ def size_period(update: int) -> int:
 class Composer:
     def __init__(self, store: Store, feed: Feed) -> None:
         cv2.setNumThreads(1)  # the loader has threads, and OpenCV's would spin against the step's
-        self._store, self._feed = store, feed
+        self._store, self._feed = store, feed.but(crop=None)  # which comes later
         self._augment = augment = feed.augment or Augment()
         changes = set(augment.document())
-        self._turns, self._has_window = bool(changes & _TURNING), bool(changes & _WINDOWING)
+        self._turns = bool(changes & _TURNING) and not feed.boxes
+        self._has_window = bool(changes & _WINDOWING)
         self._mixers: list[Callable[[Generator, Sample], Sample]] = [
             *[self._mosaic] * augment.mosaic,
             *[self._mixup] * augment.mixup,
@@ -106,21 +107,26 @@ class Composer:
             return Sample(store.as_picture(store.reshaped(index, record)), np.array(number))
 
         picture = store.picture(index)
+        if self._turns:
+            if augment.jitter or augment.rescale != 1:
+                window = self._window(random, picture)
+                picture = distortion.cut_out(picture, window, (window[3], window[2]))
+            picture = distortion.turned_crop(random, augment, picture, size)
+            return Sample(picture, np.array(store.label(index)))
+
         own = rows, columns = picture.shape[:2]
-        window = left, top, width, height = distortion.jittered(
-            random, augment, frame(self._feed.but(crop=None), rows, columns), own
-        )
+        window = left, top, width, height = self._window(random, picture)
         if isinstance(store, BoxStore):
             label = clipped(framed(store.truths(index), window, own), size)
         else:
             label = np.array(store.label(index))
-            if self._turns:
-                if augment.jitter or augment.rescale != 1:
-                    picture = distortion.cut_out(picture, window, (height, width))
-                return Sample(distortion.turned_crop(random, augment, picture, size), label)
         overhang = np.array([-left, -top, left + width - columns, top + height - rows])
         margins = overhang.clip(0) * (size[::-1] * 2) // (own[::-1] * 2)
         return Sample(distortion.cut_out(picture, window, size), label, tuple(margins.tolist()))
+
+    def _window(self, random: Generator, picture: Array) -> distortion.Window:
+        own = picture.shape[:2]
+        return distortion.jittered(random, self._augment, frame(self._feed, *own), own)
 
     def _another(self, random: Generator, like: Sample) -> Sample:
         index = int(random.integers(len(self._store)))
