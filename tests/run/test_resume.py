@@ -73,7 +73,7 @@ def test_ctrl_c_in_python_saves_and_then_interrupts():
                 signal.raise_signal(signal.SIGINT)
             return x
 
-    job = small_job()
+    job = small_job(check=False)
     job["layers"].insert(0, "Interrupt")
     with pytest.raises(KeyboardInterrupt):
         Trainer(job, out="run").run()
@@ -86,6 +86,30 @@ def test_steps_stops_early_without_changing_the_schedule(cli):
     small_job_file(schedule="cosine")
     cli("train small.yaml --out parts --steps 7")
     cli("train parts --resume")
+    cli("train small.yaml --out whole")
+    assert same_run("parts", "whole")
+
+
+def test_the_loss_scale_and_the_pinned_layers_are_resumed(said):
+    job = small_job(precision="fp16", loss_scale=2.0**30, check=False)
+    trainer = Trainer(job)
+    trainer.net.set_weights({"conv1.weight": 1e5 * trainer.net.weights()["conv1.weight"]})
+    trainer.step()
+    trainer.save("saved")
+    again, pins = Trainer("saved"), list(said)
+    assert [again.step() for _ in range(3)] == [trainer.step() for _ in range(3)]
+    assert again._training().learner.progress == trainer._training().learner.progress
+    assert pins == said
+    assert pins[0].layer == "conv1"
+
+
+def test_a_resumed_run_rolls_back_as_an_unbroken_one_does(cli, monkeypatch):
+    monkeypatch.setattr("netwright.run.recovery.STEPS_BETWEEN_STATES", 4)
+    schedule = {"type": "step", "every": 13, "gamma": 2e3}
+    small_job_file(steps=18, schedule=schedule, on_fault="rollback")
+    cli("train small.yaml --out parts --steps 13")
+    ran = cli("train parts --resume --json")
+    assert "to step 8" in ran.json["findings"][1]["message"]
     cli("train small.yaml --out whole")
     assert same_run("parts", "whole")
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from netwright.diagnose.replay import Batches, Break, Replay, breaks_alone, is_spoilt, largest
-from netwright.diagnose.vitals import BURST, GROWN, Growth, Memory, Vitals
+from netwright.diagnose.vitals import BURST, GROWN, STIRRED, Growth, Memory, Vitals
 from netwright.engine.call import Pass
 from netwright.engine.devices import without_cudnn
 from netwright.engine.engine import Engine
@@ -61,9 +61,9 @@ class Case:
     def exploding(self, loss: float, gradient: float, *, diverged: bool) -> Verdict | None:
         """None for a jump that nothing explains, which is then taken for noise."""
         if loss > self.vitals.ceiling / 2:
-            sign = f"the loss is {loss:.4g}, and cannot pass its ceiling of {self.vitals.ceiling:g}"
+            sign = f"the loss is {loss:.4g}, at or near its ceiling of {self.vitals.ceiling:g}"
         elif diverged or abs(loss) > 3 * self.memory.level:
-            sign = f"the loss is {loss:.4g}, where it began at {self.memory.opening_loss:.4g}"
+            sign = f"the loss is {loss:.4g}, where it began at about {self.memory.opening_loss:.3g}"
         else:
             before = self.memory.largest_gradient
             sign = f"the gradient's norm is {gradient:.3g}, and was never above {before:.3g}"
@@ -178,9 +178,10 @@ class Case:
             return _Blame("precision", evidence, "train with --precision fp32", layer)
         on_cuda, operation = self.engine.device.type == "cuda", found.site.operation
         names = ", ".join(node.layer.name for node in operation.nodes)
+        kernel = "cuDNN" if on_cuda else operation.kernel
         evidence = (
             f"{self._sign(found)}. The cause is the fast path: the step is sound on the reference "
-            f"engine, and fails in the kernel '{'cuDNN' if on_cuda else operation.kernel}' ({names})"
+            f"engine, and fails in the kernel '{kernel}' ({names})"
         )
         fix = "give the layer `cudnn: false`" if on_cuda else "train with --engine reference"
         return _Blame("fast path", evidence, f"{fix}, and report this fault", layer)
@@ -230,7 +231,7 @@ class Case:
         return _Blame("formula", evidence, fix, found.site.node.layer)
 
     def _rate(self, sign: str) -> _Blame:
-        solver, growth = self.graph.job.solver, self.memory.grew_first or self._growth(GROWN)
+        solver, growth = self.graph.job.solver, self.memory.grew_first or self._growth(STIRRED)
         fix = f"lower solver.lr from {solver.lr:g}, to {solver.lr / 10:g} at first"
         fix += "" if solver.momentum < 1 else ", and solver.momentum to below 1"
         if growth is None:

@@ -14,12 +14,14 @@ from netwright.engine.gradients import squared_norms
 from netwright.spec.graph import Graph, Node
 from netwright.spec.layers.scoring import CrossEntropy, LogLoss
 
-GROWN, BURST = 2.0, 10.0
+STIRRED, GROWN, BURST = 1.25, 2.0, 10.0
 """Factors on the norm of a layer's weights, since the run was last calm."""
 
 _OPENING_STEPS, _STEPS_TO_MEASURE = 10, 50
 _UNEASY, _HIGH, _ABSURD = 3.0, 1e2, 1e4
 """Factors on the opening loss. The last two also apply to the largest gradient so far."""
+_HINT = 1.05
+"""Beside a high loss, this much growth marks a layer as the first, before the rest follow."""
 _LEAST_SIZE = 0.1
 """Weights that start at 0, or nearly, have not burst by reaching an ordinary size."""
 
@@ -64,9 +66,10 @@ class Vitals:
         self._engine, solver = engine, graph.job.solver
         self._owners = {n: own.layer.name for n, own in graph.parameters.items() if own.trainable}
         self._clips = solver.clip_norm is not None or solver.clip_values is not None
+        self._is_plain = solver.optimizer in ("sgd", "nag") and not self._clips
         losses = [(graph.makers[value], weight) for value, weight in graph.losses.items()]
         self.ceiling = sum(weight * _ceiling(node) for node, weight in losses)
-        """The most that the reported loss can be. NaN, which nothing reaches, if it has no limit."""
+        """The most that the reported loss can be; without a limit NaN, which nothing reaches."""
         self._chance = sum(weight * _chance(node) for node, weight in losses)
 
     def read(
@@ -78,29 +81,30 @@ class Vitals:
             memory = Memory(0, size, gradient, recent_loss=loss, sizes=self.sizes(), sized_at=step)
         is_high = is_capped or size > _HIGH * memory.level
         opening, sizes, sized_at = memory.opening_loss, memory.sizes, memory.sized_at
-        symptom, growth = None, None
+        symptom: Symptom | None = None
+        growth, factor = None, 1.0
         if is_high or size > _UNEASY * memory.level or gradient > _HIGH * memory.largest_gradient:
             growth = self.growth(memory, step)
             factor = growth.factor if growth else 1.0
-            if is_high and self._has_diverged(memory, loss, factor):
+            swamps = rate * gradient > math.hypot(*sizes.values())
+            if is_high and self._has_diverged(memory, loss, factor, swamps):
                 symptom = "diverged"
-            elif self._has_jumped(memory, size, gradient, rate):
+            elif self._has_jumped(memory, size, gradient, swamps):
                 symptom = "jumped"
         elif step - sized_at >= _STEPS_TO_MEASURE:
             sizes, sized_at = self.sizes(), step
-        has_grown = growth is not None and growth.factor >= GROWN
-        recent = memory.recent_loss + (min(loss, _UNEASY * memory.level) - memory.recent_loss) / 8
+        recent = memory.recent_loss + (min(loss, _HIGH * memory.level) - memory.recent_loss) / 8
         is_flat = 0.97 * self._chance < recent < 1.25 * self._chance
         return Memory(
             memory.steps + 1,
-            max(opening, size) if memory.steps < _OPENING_STEPS and not has_grown else opening,
+            max(opening, size) if memory.steps < _OPENING_STEPS and factor < STIRRED else opening,
             max(memory.largest_gradient, gradient),
             memory.high_steps + 1 if is_high else 0,
             recent,
             memory.flat_steps + 1 if is_flat else 0,
             sizes,
             sized_at,
-            (memory.grew_first or growth) if has_grown else None,
+            (memory.grew_first or growth) if factor >= (_HINT if is_high else GROWN) else None,
         ), symptom
 
     def sizes(self) -> dict[str, float]:
@@ -122,18 +126,24 @@ class Vitals:
         layer = max(factors, key=factors.__getitem__, default=None)
         return None if layer is None else Growth(layer, factors[layer], memory.sized_at, step)
 
-    def _has_diverged(self, memory: Memory, loss: float, growth: float) -> bool:
-        """For a high loss. A run can recover from a short, mild bout."""
-        steps = memory.high_steps + 1
-        is_stuck = steps >= 10 and loss > 0.8 * self.ceiling
-        is_severe = steps >= 5 or abs(loss) > _ABSURD * memory.level
-        return is_stuck or growth >= (GROWN if is_severe else BURST)
+    def _has_diverged(self, memory: Memory, loss: float, growth: float, swamps: bool) -> bool:
+        """For a high loss. A run can recover from a short, mild bout.
 
-    def _has_jumped(self, memory: Memory, size: float, gradient: float, rate: float) -> bool:
+        `swamps` says that the rate times the gradient is larger than the weights.
+        """
+        steps = memory.high_steps + 1
+        if steps >= 10 and loss > 0.99 * self.ceiling:
+            return True
+        if steps >= 25 and min(loss, memory.recent_loss) > 0.8 * self.ceiling:
+            return True  # a net that saturates still guesses some labels right
+        if abs(loss) > _ABSURD * memory.level or (swamps and self._is_plain):
+            return growth >= STIRRED
+        return growth >= (GROWN if steps >= 5 else BURST)
+
+    def _has_jumped(self, memory: Memory, size: float, gradient: float, swamps: bool) -> bool:
         if size > _HIGH * memory.level and not memory.high_steps:
             return True
-        is_steep = gradient > _ABSURD * memory.largest_gradient > 0 and not self._clips
-        return is_steep and rate * gradient > math.hypot(*memory.sizes.values())
+        return swamps and not self._clips and gradient > _ABSURD * memory.largest_gradient > 0
 
 
 def _is_mean_log_loss(node: Node) -> bool:

@@ -153,8 +153,9 @@ def plugin(spec: Plugin, call: Call, /, *inputs: Tensor, **stored: Tensor) -> tu
     # Half inputs meet fp32 parameters, which is what modules are written for under autocast.
     mixed = call.during.mixed
     half = mixed.half if mixed and any(x.dtype == mixed.half for x in inputs) else None
-    casts = half and torch.amp.is_autocast_available(call.device.type)
-    autocast = torch.autocast(call.device.type, half) if casts else nullcontext()
+    if half and call.device.type == "meta":  # which has no autocast
+        inputs, half = tuple(x.float() for x in inputs), None
+    autocast = torch.autocast(call.device.type, half) if half else nullcontext()
     fix = "if it cannot work in half, give the layer `precision: fp32`" if half else None
     with registered.blamed(spec, fix), torch.random.fork_rng(devices), autocast:
         seed = (call.key() + call.during.first_sample) % 2**63

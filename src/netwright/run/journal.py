@@ -78,7 +78,7 @@ class Journal:
                 old = [*Reproducer(self.folder).files(), *board.glob("events.out.tfevents.*")]
                 old += self.folder.files()
             # Before anything is deleted, since the package may be missing.
-            with closing(Events(board, f".{os.getpid()}")) if events else nullcontext() as opened:
+            with closing(Events(board)) if events else nullcontext() as opened:
                 self._events = opened
                 for file in [*self.folder.partial_files(), *old]:
                     file.unlink()
