@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 from helpers import ROOT, noise, small_job
 
+import netwright
 from netwright.formats.native.folder import RunFolder
 from netwright.report import curves, heat
 from netwright.report.logs import Reading, Scores
@@ -238,6 +239,15 @@ def test_updates_show_their_ratio_and_a_users_statistic_has_its_own_map():
     ]
 
 
+def test_an_update_of_zero_weights_is_no_fault():
+    (updates,) = maps_of(
+        *(seen(0, "bias", 0.1, "update", ratio=None), seen(0, "weight", 0.1, "update", ratio=1)),
+        seen(1, "bias", None, "update", ratio=None),
+        order=["bias", "weight"],
+    )
+    assert [cell and cell.shade for cell in updates.bands[0].cells] == [None, "nan"]
+
+
 def test_a_large_net_and_a_long_run_share_cells_and_keep_their_faults(run):
     layers = ["relu"] * 1498 + [{"dense": 3}, "cross_entropy"]
     describe(run, graph_of(small_job() | {"layers": layers}))
@@ -259,6 +269,15 @@ def test_the_page_needs_only_what_describe_has_left(run, cli):
     page = Page(write_report(run))
     assert "251 parameters" in page.text
     assert np.array_equal(page.picture(), cv2.imread(str(run.samples)))
+
+
+def test_a_sound_run_leaves_a_page_with_every_part_and_no_alarm():
+    netwright.Trainer(small_job(steps=3, log=1, monitor={"every": 1}), out="run").run()
+    page = Page("run/report.html")
+    assert page.values("figure", "class") == 3 * ["card chart"] + 5 * ["card heat"]
+    assert "nan" not in page.values("i", "class")
+    assert not page.values("article", "class")
+    assert page.picture().std() > 0
 
 
 def test_a_large_sheet_is_scaled_down(run):

@@ -154,8 +154,9 @@ def _step_axis(first: float, last: float) -> Axis:
     first = min(first, max(last - 1, 0))
     last = max(last, first + 1)
     stride = max(_stride(last - first), 1)
-    steps = range(math.ceil(first / stride), math.floor(last / stride) + 1)
-    return Axis(first, last, {n * stride: f"{n * stride:,.0f}" for n in steps})
+    marks = [n * stride for n in range(math.ceil(first / stride), math.floor(last / stride) + 1)]
+    unit, suffix = (1000, "k") if stride >= 10_000 else (1, "")
+    return Axis(first, last, {n: f"{n / unit:,.0f}{suffix}" if n else "0" for n in marks})
 
 
 def _linear_axis(values: Array, unit: str = "") -> Axis:

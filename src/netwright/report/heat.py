@@ -70,12 +70,21 @@ def heat_maps(readings: Iterable[Reading], order: Mapping[str, int]) -> list[Hea
     """`order` has each layer's place in the net."""
     gathered: dict[tuple[str, str], _Values] = defaultdict(_Values)
     for reading in readings:
-        for measure in ("ratio" if reading.kind == "update" else "mean_abs", "value"):
-            if (value := reading.number(measure)) is not None:
+        for measure, value in _measures(reading).items():
+            if value is not None:
                 gathered[reading.kind, measure].add(reading, value)
     rank = {kind: index for index, kind in enumerate(_TITLES)}
     keys = sorted(gathered, key=lambda key: (key[1] == "value", rank.get(key[0], len(rank))))
     return [_heat_map(*key, gathered[key], order) for key in keys]
+
+
+def _measures(reading: Reading) -> dict[str, float | None]:
+    size, own = reading.number("mean_abs"), reading.number("value")
+    if reading.kind != "update":
+        return {"mean_abs": size, "value": own}
+    # A sound update has no ratio to weights that are all zero, as a new bias is.
+    has_none = reading.entry.get("ratio") is None and size is not None and math.isfinite(size)
+    return {"ratio": None if has_none else reading.number("ratio"), "value": own}
 
 
 def _heat_map(kind: str, measure: str, given: _Values, order: Mapping[str, int]) -> HeatMap:

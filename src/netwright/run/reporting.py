@@ -11,27 +11,20 @@ from netwright.report.page import render
 from netwright.spec.findings import FindingsError, listening
 from netwright.spec.graph import Graph
 
-SAMPLES = 16
+_SAMPLES, _LARGE_SAMPLES, _LARGE_SIDE = 16, 4, 300
 
 
 def describe(folder: RunFolder, graph: Graph) -> None:
     """Keep the net and some of its inputs, so that a report needs no plugin, data or PyTorch."""
+    from netwright.run.samples import write_first_batch  # it loads PyTorch
+
     write_text(folder.net, json.dumps(outline(graph)) + "\n")
+    is_large = any(side > _LARGE_SIDE for value in graph.sources for side in value.shape[2:])
     # The run reads the same records, and says in its own time what is wrong with them.
     with suppress(FindingsError), listening(lambda _: None):
-        _write_samples(graph, folder.samples)
+        write_first_batch(graph, folder.samples, _LARGE_SAMPLES if is_large else _SAMPLES)
 
 
 def write_report(folder: RunFolder, out: Path | None = None) -> Path:
     write_text(path := out or folder.report, render(folder))
     return path
-
-
-def _write_samples(graph: Graph, path: Path) -> None:
-    from netwright.data.pictures import picture_shape
-    from netwright.report.sheet import write_sheet
-    from netwright.run.samples import first_batch
-
-    values, _ = first_batch(graph)
-    if shape := picture_shape(values.shape[1:]):
-        write_sheet(path, values[:SAMPLES].reshape(-1, *shape), [])
