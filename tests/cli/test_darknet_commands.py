@@ -119,6 +119,22 @@ def test_boxes_are_printed_from_left_to_right_drawn_and_written(cli, detector):
 def test_a_letterbox_is_mapped_back(cli, detector):
     found = cli(f"darknet detector test {FILES} b.png -letter_box --json").json["results"][0]
     assert [0, -20, 40, 20] in [box["box"] for box in found]
+    write("list.txt", "b.png\n")
+    write("b.txt", "0 .25 0 .5 1\n")
+    scores = cli(f"darknet detector map {FILES} --json --set data.test.resize=letterbox").json
+    assert scores["classes"][0]["tp"] == 1
+    assert scores["classes"][0]["average_iou"] * (1 + scores["classes"][0]["fp"]) == pytest.approx(
+        1
+    )
+
+
+def test_difficult_objects_count_neither_way(cli, detector):
+    write("a.data", Path("a.data").read_text() + "difficult=hard.txt\n")
+    write("hard.txt", "hard_a.png\nhard_b.png\n")
+    write("hard_b.txt", "0 .25 .25 .5 .5\n")
+    write("b.txt", "")
+    scores = cli(f"darknet detector map {FILES} --json").json
+    assert (scores["map"], scores["tp"], scores["fp"]) == (1, 2, 0)
 
 
 def test_standard_input_names_pictures_and_a_bad_one_loses_no_other(cli, detector, monkeypatch):

@@ -190,6 +190,30 @@ def test_a_class_beyond_the_net_is_refused_by_test(cli):
     assert (found["code"], Path(found["file"]).name, found["line"]) == ("bad-label", "1.txt", 1)
 
 
+def test_the_background_of_an_ssd_is_no_class_of_the_mean(said):
+    save_picture("things/a.png", np.zeros((8, 8, 3)))
+    write("things/a.txt", "1 .5 .5 .5 .5\n")
+    job = {
+        "data": {"train": "things", "test": "things", "shape": [3, 8, 8], "boxes": 1, "batch": 2},
+        "layers": [
+            {"global_pool": {"name": "cell"}},
+            {"dense": {"name": "offsets", "units": 4}},
+            {
+                "dense": {
+                    "name": "scores",
+                    "units": 2,
+                    "from": "cell",
+                    "params": {"bias": {"init": 1}},
+                }
+            },
+            {"max_pool": {"name": "map", "from": "data", "kernel": 8}},
+            {"prior_boxes": {"name": "priors", "from": ["map", "data"], "min_sizes": [4]}},
+            {"detections": {"from": ["offsets", "scores", "priors"], "classes": 2}},
+        ],
+    }
+    assert netwright.Trainer(job).test() == {"map": 1}
+
+
 def test_boxes_need_a_detector_and_a_detector_needs_boxes(cli):
     things(2)
     (found,) = cli("init things --json", status=2).json["findings"]

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from netwright.data.box_store import BoxStore
-from netwright.data.pictures import frame
+from netwright.data.pictures import Frame, frame
 from netwright.engine.engine import as_array
 from netwright.run.detecting import Detector
 from netwright.run.feeding import Feeder
@@ -54,19 +54,22 @@ class BoxJudge:
     def scenes(self, values: Mapping[Value, Tensor], position: int, count: int) -> list[Scene]:
         """Of the first `count` pictures of the batch at a position."""
         arrays = [as_array(values[value].float()) for value in self.asked]
-        found = self._detector.rows(arrays, self._rules.least_score)[:count]
         indices = self._feeder.indices(position, position + count).tolist()
-        return [self._scene(rows, index) for rows, index in zip(found, indices, strict=True)]
+        sizes = list(map(self._store.size, indices))
+        frames = [frame(self._feeder.feeds[0], *size) for size in sizes]
+        spans = [
+            (f[2] / width, f[3] / height) for f, (height, width) in zip(frames, sizes, strict=True)
+        ]
+        found = self._detector.rows(arrays, self._rules.least_score, spans)
+        return list(map(self._scene, indices, frames, found))
 
     def precision(self, scenes: list[Scene]) -> Precision:
         return judge(scenes, self._labels, self._rules)
 
-    def _scene(self, rows: Array, index: int) -> Scene:
-        store = self._store
-        height, width = store.size(index)
-        left, top, *sides = frame(self._feeder.feeds[0], height, width)
+    def _scene(self, index: int, seen: Frame, rows: Array) -> Scene:
+        (height, width), (left, top, *sides) = self._store.size(index), seen
         found = rows * (1, 1, *sides, *sides) + (0, 0, left, top, left, top)
-        boxes = store.truths(index), store.difficult(index)
+        boxes = self._store.truths(index), self._store.difficult(index)
         return Scene(found, *(_corners(own * (width, height, width, height, 1)) for own in boxes))
 
 
