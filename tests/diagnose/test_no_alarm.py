@@ -6,11 +6,14 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from helpers import CORPUS, ROOT, needs_corpus
+from helpers import CORPUS, ROOT, needs_corpus, save_picture, small_job, write
 
 import netwright
 from netwright.data.outputs import pack_kvfile, pack_lmdb
 from netwright.data.statistics import write_mean
+from netwright.engine.plugins import import_plugin
+from netwright.run.checking import probe_live
+from netwright.run.training import Training
 
 slow = pytest.mark.slow
 
@@ -137,3 +140,40 @@ def test_a_trained_model_of_the_corpus(model, weights, inputs):
     with np.load(inputs) as arrays:
         shapes = {name: x.shape for name, x in arrays.items()} if model.suffix == ".json" else None
     assert alarms(model, weights, shapes=shapes) == []
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda f: f.stem)
+def test_an_example(file):
+    import_plugin(ROOT / "examples/plugin.py")
+    phases = ("train", "test") if "dataset:fashion-mnist" in file.read_text() else ()
+    settings = {f"data.{phase}.source": f"dataset:fashion-sample/{phase}" for phase in phases}
+    assert alarms(file, settings=settings) == []
+
+
+def test_a_detector_on_pictures_without_objects():
+    for index, picture in enumerate(fashion().pictures[:17]):
+        save_picture(f"{index}.png", picture[0])
+        write(f"{index}.txt", "0 0.5 0.5 0.4 0.4\n" if index == 16 else "")
+    write("list.txt", "".join(f"{index}.png\n" for index in range(17)))
+    settings = {"data.train.source": "list.txt", "data.train.shuffle": False}
+    assert alarms(ROOT / "examples/detector.yaml", settings=settings) == []
+
+
+def test_a_net_that_slices_its_batch():
+    job = small_job()
+    job["data"]["batch"] = 10
+    job["layers"] = [
+        {"conv": 4},
+        {"slice": {"axis": 0, "points": 9, "outputs": ["most", "last"]}},
+        {"concat": {"from": ["most", "last"], "axis": 0}},
+        *job["layers"][1:],
+    ]
+    assert alarms(job) == []
+
+
+@needs_corpus
+@slow
+def test_the_live_probe_on_alexnet_as_it_starts():
+    job = CORPUS / "singa/commit-6e815db3/examples/alexnet/job.conf"
+    learner = Training(job, settings=singa_imagenet()).learner
+    assert probe_live(learner.model, learner.engine, learner.feeder, position=0) == []

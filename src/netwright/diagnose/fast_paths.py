@@ -13,7 +13,7 @@ from netwright.engine import xnor
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.engine.plan import Operation
-from netwright.spec.findings import Finding, InputError, finding, listening
+from netwright.spec.findings import Finding, finding, listening
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers.activation import Relu
 from netwright.spec.layers.detection import Detections
@@ -117,7 +117,7 @@ class _Trial:
             ]
             try:
                 best = min(best, self.gap(moved))
-            except (InputError, RuntimeError, TypeError, ValueError):  # it takes float32 alone
+            except Exception:  # it takes float32 alone, or the gradient check has named the error
                 return Gap(0, "")
             if best.distance <= TOLERANCE:
                 break

@@ -97,7 +97,8 @@ class _Output:
 
     def _normalises(self) -> bool:
         """As batch norm does, which forgets the size of its input."""
-        large, larger = (self._of(self._all, False, factor) for factor in (1e3, 2e3))
+        usual = max(map(size, self._trace.inputs(self._node)))
+        large, larger = (self._of(self._all, False, factor / usual) for factor in (3, 6))
         return isinstance(self._node.layer, Plugin) and distance(large, larger) < 10 * _ROUNDING
 
     def _of(self, order: list[int], training: bool | None = None, factor: float = 1) -> Tensor:

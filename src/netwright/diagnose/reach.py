@@ -15,7 +15,7 @@ def check_losses(trace: Trace) -> Iterator[Finding]:
         names = [name for node in nodes for name in node.params.values()]
         learnable = any(trace.graph.parameters[name].slot.learned for name in names)
         # Otherwise a part is frozen on purpose, or the layer that cuts it off is named instead.
-        if value in trace.fed_losses or (learnable and trace.learned):
+        if value in trace.tracked or (learnable and trace.learned):
             continue
         layer = trace.graph.makers[value].layer
         message, fix = (
@@ -40,13 +40,17 @@ def check_reach(trace: Trace, *, zeros: bool) -> Iterator[Finding]:
             readers[value].append(node)
     # For each node, those at which its gradient ends; none, if it leads to no loss.
     ends: dict[Node, list[tuple[Node, Value]]] = {}
+    leading = set(trace.graph.between((), trace.graph.losses)[0])
     for node in reversed(trace.nodes):
         found = []
         for value in node.outputs:
             for reader in readers[value]:
-                is_end = reader.is_score or not reached.isdisjoint(reader.outputs)
-                counts = not reader.is_score or reader.loss_weights or reader.layer.loss_weight
-                found += ([(reader, value)] if counts else []) if is_end else ends[reader]
+                stops = value in trace.tracked and trace.tracked.isdisjoint(reader.outputs)
+                is_end = stops or not reached.isdisjoint(reader.outputs)
+                if _is_muted(reader) or (is_end and reader in leading):
+                    found.append((reader, value))
+                else:
+                    found += ends[reader]
         ends[node] = list(dict.fromkeys(found))
 
     starved: dict[Node | None, list[Node]] = defaultdict(list)
@@ -60,11 +64,14 @@ def check_reach(trace: Trace, *, zeros: bool) -> Iterator[Finding]:
         yield _no_gradient(cause, nodes)
 
 
+def _is_muted(node: Node) -> bool:
+    return node.is_score and bool(node.layer.loss_weight) and not node.loss_weights
+
+
 def _is_meant(trace: Trace, node: Node, value: Value) -> bool:
     """Whether it cuts the gradient off on purpose, or only for now."""
     layer = node.layer
-    is_muted = bool(layer.loss_weight) and not node.loss_weights
-    if is_muted or any(node.inputs[index] is value for index in layer.detach):
+    if _is_muted(node) or any(node.inputs[index] is value for index in layer.detach):
         return True
     if value not in trace.gradients:
         return False

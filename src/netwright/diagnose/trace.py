@@ -39,8 +39,8 @@ class Trace:
         ]
         self.gradients: dict[Value | str, Tensor] = {}
         """Of the loss, for the values and the learned tensors that it reaches."""
-        self.fed_losses: set[Value] = set()
-        """The losses that depend on a learned tensor."""
+        self.tracked: set[Value] = set()
+        """The values that have a gradient with respect to a learned tensor."""
         self.has_gradients = self.training and bool(graph.losses)
         first = next((value for value in fed if value.shape), None)
         self.batch, self.samples = (first.shape[0], len(fed[first])) if first else (0, 0)
@@ -93,8 +93,8 @@ class Trace:
             self.tensors[name].requires_grad_(self.has_gradients)
         for node in self.nodes:
             self.values.update(zip(node.outputs, self.apply(node, self.inputs(node)), strict=True))
-        self.fed_losses = {value for value in self.graph.losses if self.values[value].requires_grad}
-        if self.fed_losses:
+        self.tracked = {value for value, x in self.values.items() if x.requires_grad}
+        if self.tracked.intersection(self.graph.losses):
             self._run_backward()
         self.values = {value: x.detach() for value, x in self.values.items()}
         self.tensors = {name: x.detach() for name, x in self.tensors.items()}

@@ -104,7 +104,7 @@ def bind(
     faults = Faults()
     owner = "a layer" if layer else "the file"
     message = _bind(entries, table | dict.fromkeys(also, Ignored()), place, owner, faults)
-    faults.found = [replace(fault, layer=layer) for fault in faults.found]
+    faults.found = [replace(fault, layer=layer or fault.layer) for fault in faults.found]
     faults.raise_any()
     return message
 
@@ -147,7 +147,11 @@ def _value(entry: Entry, field: Any, faults: Faults) -> Any:
     if isinstance(field, dict):
         if isinstance(entry.value, Scalar):
             raise _wrong(entry, "a { block }")
-        return _bind(entry.value, field, entry.place, f"'{entry.name}'", faults)
+        known = len(faults.found)
+        block = _bind(entry.value, field, entry.place, f"'{entry.name}'", faults)
+        if entry.name == "layer" and "name" in block:
+            faults.found[known:] = [replace(f, layer=block["name"]) for f in faults.found[known:]]
+        return block
     if not isinstance(entry.value, Scalar):
         raise _wrong(entry, "a single value")
     text, quoted = entry.value

@@ -55,7 +55,8 @@ class _Parser:
 
     def entries(self, opener: _Token | None, depth: int) -> list[Entry]:
         if opener and depth > MAX_DEPTH:
-            raise self._error(opener, f"blocks are nested more than {MAX_DEPTH} deep")
+            message = f"blocks are nested more than {MAX_DEPTH} deep"
+            raise refusal("too-large", message, Place(self._file, opener.line))
         entries: list[Entry] = []
         while not (opener and self._accept(_CLOSERS[opener.text])):
             if self._next.kind == "end":

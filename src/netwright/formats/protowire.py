@@ -1,6 +1,6 @@
 """Message classes for binary protocol buffers, built at run time from field tables."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,14 @@ def unpack_floats(chunks: Any) -> Array:
 
 def pack_floats(values: Array) -> list[bytes]:
     return [np.asarray(values, "<f4").tobytes()]
+
+
+def excess(data: bytes, numbers: Collection[int]) -> str | None:
+    """For a message that should end with a field of one of these numbers: what goes beyond."""
+    ends = [stop for number, _, stop in spans(data) if number in numbers and stop <= len(data)]
+    if not ends or ends[-1] == len(data):
+        return None
+    return f"it has {len(data):,} bytes, but its last tensor ends at {ends[-1]:,}"
 
 
 def spans(data: bytes) -> Iterator[tuple[int, int, int]]:

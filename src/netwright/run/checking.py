@@ -136,9 +136,10 @@ class Examination:
                     require_room_for_weights(list(opened.parameters.values()))
                     require_room_for_outputs(opened.graph(phase).nodes)
                     model = opened
+                elif model:
+                    require_room_for_outputs(model.graph(phase).nodes)
                 else:
-                    graph = model.graph(phase) if model else Graph(job, phase)
-                    require_room_for_outputs(graph.nodes)
+                    Graph(job, phase)
         if model and "train" in phases:
             with self._stage():
                 _require_training(model.graph("train"))

@@ -1,14 +1,18 @@
 """Refusing a net that cannot fit in memory, before the allocation that would end the process."""
 
+import contextlib
+import functools
 import math
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from netwright.spec.graph import Node, Parameter, Value
 from netwright.spec.layers import Layer
 from netwright.spec.types import Shape, shape_text
 
 BYTES_PER_VALUE = 4
+_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
 def size_text(size: float) -> str:
@@ -33,11 +37,28 @@ def require_room_for_outputs(nodes: Iterable[Node], shapes: Mapping[Value, Shape
             _require_room(math.prod(shape), node.layer, "output", shape)
 
 
-def _require_room(values: int, layer: Layer, tensor: str, shape: Shape) -> None:
+def require_room_for_all(nodes: Iterable[Node], share: float) -> None:
+    """For a pass that keeps every output, with this share of the declared batch."""
+    outputs = [(math.prod(v.shape), v.shape, node.layer) for node in nodes for v in node.outputs]
+    if outputs:
+        _, shape, layer = max(outputs, key=lambda output: output[0])
+        _require_room(int(share * sum(output[0] for output in outputs)), layer, "output", shape)
+
+
+@functools.cache
+def _memory() -> float:
+    """The machine's, or its container's if that is less."""
     if not hasattr(os, "sysconf"):
-        return
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if (needed := values * BYTES_PER_VALUE) > memory:
+        return math.inf
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for file in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # without a limit it holds a word
+            limits.append(int(Path(file).read_text()))
+    return min(limits)
+
+
+def _require_room(values: int, layer: Layer, tensor: str, shape: Shape) -> None:
+    if (needed := values * BYTES_PER_VALUE) > (memory := _memory()):
         raise layer.fault(
             "too-large",
             f"with its {tensor} of {shape_text(shape)} the net needs {size_text(needed)}, "

@@ -14,6 +14,7 @@ from netwright.diagnose.trace import Trace, is_finite
 from netwright.engine.devices import choose_device
 from netwright.engine.engine import Engine, as_array
 from netwright.run.feeding import Fed, Feeder
+from netwright.run.memory import require_room_for_all
 from netwright.run.model import Model
 from netwright.run.weights import Start
 from netwright.spec.findings import Finding, FindingsError, InputError
@@ -66,7 +67,7 @@ class Probing:
         yield from found
         yield from self._of_other_plugins()
         is_sound = all(each.severity != "error" for each in found) and not explained
-        if deep and is_sound and self._own_weights and trace.real and trace.fed_losses:
+        if deep and is_sound and self._own_weights and trace.real and trace.gradients:
             self.description += ", which it was to learn by heart"
             yield from check_overfitting(trace, engine)
 
@@ -83,6 +84,7 @@ class Probing:
 
     def _trace(self, graph: Graph) -> Trace:
         count, fed = sample_count(graph), None
+        require_room_for_all(graph.nodes, count / _batch(graph))
         if graph.sources and _has_data(graph):
             try:
                 fed = real_samples(graph, Feeder(graph, self._engine), count)
@@ -127,7 +129,7 @@ def reader(engine: Engine) -> Callable[[str], Array]:
 
 def sample_count(graph: Graph, *, quick: bool = False) -> int:
     """Fewer for a net whose values would take much memory, or in the quick part much time."""
-    batch = next((value.shape[0] for value in graph.sources if value.shape), 1)
+    batch = _batch(graph)
     values = sum(math.prod(value.shape) for node in graph.nodes for value in node.outputs)
     count = min(SAMPLES, _MOST_VALUES * batch // max(values, 1))
     if quick:
@@ -135,6 +137,10 @@ def sample_count(graph: Graph, *, quick: bool = False) -> int:
         count = min(count, _QUICK_MULTIPLY_ADDS * batch // max(work, 1))
     count = max(count, 2)
     return count if _takes(graph, count) else batch
+
+
+def _batch(graph: Graph) -> int:
+    return next((value.shape[0] for value in graph.sources if value.shape), 1)
 
 
 def _takes(graph: Graph, count: int) -> bool:

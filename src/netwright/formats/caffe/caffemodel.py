@@ -98,7 +98,7 @@ def _damage(data: bytes) -> str:
             return (
                 f"it has {len(data):,} bytes, and is cut short in {where}, which ends at {stop:,}"
             )
-    return "it is damaged, or of another format"
+    return protowire.excess(data, (2, 100)) or "it is damaged, or of another format"
 
 
 def _read_hdf5(path: Path) -> Blobs:

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ _WORD = 32
 
 
 def read(path: Path, layout: Layout) -> Stored:
-    arrays, stored = _read_arrays(path), Stored()
+    arrays, stored = _read_arrays(path, layout.parameters), Stored()
     for name, parameter in layout.parameters.items():
         if (variable := _variable(parameter)) in arrays:
             stored.arrays[name] = _adapted(arrays[variable], parameter.layer, parameter.role)
@@ -155,11 +155,12 @@ class _Cursor:
             raise self.damaged(f"it has {len(self._data):,} bytes, but ends at {self._position:,}")
 
 
-def _read_arrays(path: Path) -> Arrays:
+def _read_arrays(path: Path, parameters: Mapping[str, Parameter] = {}) -> Arrays:
+    """The names come last, so where a file runs out is told by the shapes of `parameters`."""
     cursor, arrays = _Cursor(path), []
     for index in range(cursor.numbers("Q")[0]):
         cursor.place = f"array {index}"
-        arrays.append(_read_array(cursor))
+        arrays.append(_read_array(cursor, parameters))
     cursor.place = "its list of names"
     names = [bytes(cursor.take(*cursor.numbers("Q"))) for _ in range(cursor.numbers("Q")[0])]
     cursor.require_end()
@@ -171,7 +172,7 @@ def _read_arrays(path: Path) -> Arrays:
     return dict(zip(plain, arrays, strict=True))
 
 
-def _read_array(cursor: _Cursor) -> Array:
+def _read_array(cursor: _Cursor, parameters: Mapping[str, Parameter]) -> Array:
     (magic,) = cursor.numbers("I")
     if magic in (_V2, _V3) and cursor.numbers("i") != (0,):
         raise cursor.damaged(f"{cursor.place} is sparse, which is not supported")
@@ -186,4 +187,6 @@ def _read_array(cursor: _Cursor) -> Array:
     if not 0 <= code < len(_TYPES) or min(shape, default=0) < 0:
         raise cursor.damaged(f"{cursor.place} has the type {code} and the shape {shape}")
     dtype = np.dtype(_TYPES[code])
+    if alike := [name for name, own in parameters.items() if own.shape == shape]:
+        cursor.place += f" (of the shape of {' or '.join(alike[:3])})"
     return np.frombuffer(cursor.take(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)

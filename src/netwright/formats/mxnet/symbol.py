@@ -114,6 +114,7 @@ def parse(text: str, path: Path) -> tuple[list[Node], list[tuple[Node, int]]]:
                 for key in ("attr", "attrs", "param")
                 for k, v in entry.get(key, {}).items()
             }
+            _require_order(entry, document["nodes"], len(nodes), place)
             inputs = [_output(nodes, each) for each in entry["inputs"]]
             nodes.append(Node(str(entry["op"]), str(entry["name"]), options, place, inputs))
         place = Place(path, 1)
@@ -123,6 +124,15 @@ def parse(text: str, path: Path) -> tuple[list[Node], list[tuple[Node, int]]]:
     except (AttributeError, IndexError, TypeError, ValueError):
         message = "an input or head should be [an earlier node's number, an output's number]"
         raise refusal("bad-value", message, place) from None
+
+
+def _require_order(entry: Any, entries: list[Any], own: int, place: Place) -> None:
+    for number, *_ in entry["inputs"]:
+        if own <= number < len(entries):
+            message = (
+                f"its input '{entries[number]['name']}' is made later, so the nodes form a cycle"
+            )
+            raise refusal("cycle", message, place, layer=str(entry["name"]))
 
 
 def _output(nodes: list[Node], entry: list[int]) -> tuple[Node, int]:

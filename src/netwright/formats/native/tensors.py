@@ -10,7 +10,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from netwright.formats.files import damaged, reading, replacing
+from netwright.formats.files import damaged, read_bytes, reading, replacing
 from netwright.formats.native import signs
 from netwright.formats.stored import Layout, Stored
 from netwright.spec.findings import Place, refusal
@@ -20,6 +20,7 @@ from netwright.spec.types import Arrays
 
 STATE_PREFIX = "@"
 """Marks a checkpoint's tensors that are not weights, such as `@velocity/conv1.weight`."""
+_LONGEST_HEADER = 100_000_000
 
 
 def recognises(start: bytes) -> bool:
@@ -44,7 +45,26 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
                 raise refusal("newer-format", message, Place(path), fix="upgrade")
             yield file, facts
     except (safetensors.SafetensorError, TypeError, ValueError) as error:
-        raise damaged(path, "safetensors", str(error)) from error
+        raise damaged(path, "safetensors", _wrong_length(path) or str(error)) from error
+
+
+def _wrong_length(path: Path) -> str | None:
+    """Where the file runs out, or should have ended. Its header gives each tensor's bytes."""
+    size, header = path.stat().st_size, 8 + int.from_bytes(read_bytes(path, 8), "little")
+    if header > size:
+        return f"it has {size:,} bytes, and is cut short in its header, which ends at {header:,}"
+    try:
+        entries = json.loads(read_bytes(path, min(header, _LONGEST_HEADER))[8:])
+        entries.pop("__metadata__", None)
+        ends = sorted(
+            (header + int(each["data_offsets"][1]), name) for name, each in entries.items()
+        )
+    except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError):
+        return None
+    if not ends or size == ends[-1][0]:
+        return None
+    lacking = [f", and is cut short in {name}" for end, name in ends if end > size]
+    return f"it has {size:,} bytes, where {ends[-1][0]:,} are due{''.join(lacking[:1])}"
 
 
 def write_weights(path: Path, arrays: Arrays, layout: Layout, *, one_bit: bool = False) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from netwright.formats.files import damaged, read_bytes, replacing
-from netwright.formats.protowire import pack_floats, unpack_floats
+from netwright.formats.protowire import excess, pack_floats, spans, unpack_floats
 from netwright.formats.singa.wire import Checkpoint
 from netwright.formats.stored import Stored
 from netwright.spec.findings import Place, warn
@@ -17,6 +17,8 @@ from netwright.spec.layers.normalization import BatchNorm
 from netwright.spec.types import Array, Arrays, Shape
 
 FILE_NAME = re.compile(r"step(\d+)-worker(\d+)")
+_NAME, _BLOB = 4, 5
+"""The numbers of these fields."""
 
 
 def plain_name(name: str) -> str:
@@ -65,10 +67,9 @@ def _worker_files(path: Path) -> list[Path]:
 def _read_blobs(path: Path) -> Arrays:
     expected = "weights (safetensors, a caffemodel, .params or a SINGA checkpoint)"
     try:
-        checkpoint = Checkpoint.FromString(read_bytes(path))
+        checkpoint = Checkpoint.FromString(data := read_bytes(path))
     except DecodeError:
-        cause = f"its {path.stat().st_size} bytes are cut short, or of another format"
-        raise damaged(path, expected, cause) from None
+        raise damaged(path, expected, _damage(data)) from None
     if not checkpoint.blob or len(checkpoint.name) != len(checkpoint.blob):
         cause = f"it has {len(checkpoint.name)} names and {len(checkpoint.blob)} tensors"
         raise damaged(path, expected, cause)
@@ -80,6 +81,21 @@ def _read_blobs(path: Path) -> Arrays:
             cause = f"the values of {name!r} do not fill its shape, {list(blob.shape)}"
             raise damaged(path, expected, cause) from None
     return blobs
+
+
+def _damage(data: bytes) -> str:
+    """Where a file that does not parse runs out. Its names come before its tensors."""
+    names: list[str] = []
+    blobs = 0
+    for number, start, stop in spans(data):
+        if number == _NAME:
+            names.append(plain_name(data[start:stop].decode(errors="replace")))
+        elif number == _BLOB and stop > len(data) and blobs < len(names):
+            where = f"is cut short in {names[blobs]}, which ends at {stop:,}"
+            return f"it has {len(data):,} bytes, and {where}"
+        blobs += number == _BLOB
+    beyond = excess(data, [_BLOB]) if names else None
+    return beyond or f"its {len(data):,} bytes are cut short, or of another format"
 
 
 def _fitted(blob: Array, parts: list[Array], shape: Shape) -> Array:
