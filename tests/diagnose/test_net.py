@@ -1,6 +1,5 @@
 """Faults in the net itself: `check` names the layer, and stays silent on their healthy twins."""
 
-
 import numpy as np
 import pytest
 import torch
@@ -126,6 +125,7 @@ HEALTHY = {
     "kinks and ties": lambda x, _: F.max_pool2d(x.relu().clamp(max=0.5), 3, 1, 1).abs(),
     "float32 inside": lambda x, _: x.float().softmax(1).to(x.dtype),
     "float32 alone": lambda x, _: x @ torch.eye(8),
+    "a saturated softmax": lambda x, _: (1000 * x).softmax(1),
     "a fixed batch": lambda x, _: x.view(8, -1),
 }
 
@@ -305,6 +305,12 @@ def test_no_alarm_for_zeros_that_the_first_step_changes():
     gate = {"batch_norm": {"params": {"weight": {"init": 0}}}}
     branch = {"conv": 8}, gate, {"add": ["conv1", "batch_norm1"]}, "relu"
     assert alarms(job_of({"conv": 8}, *branch)) == []
+
+
+def test_signs_of_what_is_never_negative():
+    (found,) = alarms(job_of({"conv": 8}, "relu", {"binary_conv": 8}, "batch_norm"))
+    assert (found.code, found.layer) == ("lost-signal", "binary_conv1")
+    assert "every sign is +1" in found.message
 
 
 def test_dead_units():

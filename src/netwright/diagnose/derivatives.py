@@ -17,6 +17,8 @@ TOLERANCE = 0.01
 _STEPS = {torch.float64: (1e-7, 1e-5, 1e-4, 1e-3), torch.float32: (1e-4, 1e-3, 1e-2)}
 """Shares of a tensor's size. One that agrees is enough: a long one may cross a kink, and a short
 one drown in rounding."""
+_FLAT = 1e-4
+"""Slopes below this share of the output, as in a saturated softmax, are lost in its rounding."""
 _DIRECTIONS = 4
 _STATED = (Quantize, Quantized, Round)
 """Their gradients are stated formulas and no derivatives, as are those of the built-in losses."""
@@ -97,14 +99,12 @@ class _Point:
                 return None
             dy, by_hand = noise(y, self._random), _has_own_backward(y)
             found = torch.autograd.grad(y, [self._at[i] for i in free], dy, allow_unused=True)
-        self._at = [x.detach() for x in self._at]
+        self._at, y = [x.detach() for x in self._at], y.detach()
         for index, gradient in zip(free, found, strict=True):
             if gradient is None or not is_finite(gradient):
                 continue
-            if (error := self._error(index, gradient, dy)) and not self._is_meant(
-                index, y.detach()
-            ):
-                return self._wrong(index, error, self._habit(gradient, y.detach(), dy), by_hand)
+            if (error := self._error(index, gradient, y, dy)) and not self._is_meant(index, y):
+                return self._wrong(index, error, self._habit(gradient, y, dy), by_hand)
         return None
 
     def _outputs(self, at: Sequence[Tensor]) -> Tensor:
@@ -116,19 +116,20 @@ class _Point:
     def _moved(self, index: int, by: Tensor) -> Tensor:
         return self._outputs([x + by if i == index else x for i, x in enumerate(self._at)])
 
-    def _error(self, index: int, gradient: Tensor, dy: Tensor) -> float | None:
+    def _error(self, index: int, gradient: Tensor, y: Tensor, dy: Tensor) -> float | None:
         """How far the gradient is off, if the differences agree with each other and not with it."""
         x, scale = self._at[index], size(self._at[index])
         directions = [scale * noise(x, self._random) for _ in range(_DIRECTIONS)]
         stated = torch.stack([(gradient.double() * d).sum() for d in directions])
         usual = scale * size(gradient) * math.sqrt(x.numel())  # of a slope in a random direction
+        floor = _FLAT * size(y) * math.sqrt(y.numel())
         measured: list[Tensor] = []
         for step in _STEPS[self._dtype]:
             rises = (
                 self._moved(index, step * d) - self._moved(index, -step * d) for d in directions
             )
             measured.append(torch.stack([rise @ dy for rise in rises]) / (2 * step))
-            if size(measured[-1] - stated) <= TOLERANCE * usual:
+            if size(measured[-1] - stated) <= max(TOLERANCE * usual, floor):
                 return None
         for short, long in pairwise(measured):
             if short.any() and 10 * size(short - long) < (gap := size(short - stated)):

@@ -10,6 +10,7 @@ from netwright.engine.call import Pass
 from netwright.spec.findings import Finding, finding
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers.activation import Relu, Softmax
+from netwright.spec.layers.binary import Quantize, Quantized
 from netwright.spec.layers.scoring import CrossEntropy
 
 _FAINTEST = 1e-9
@@ -78,6 +79,9 @@ def _lost_signal(trace: Trace, node: Node) -> Finding:
     fix: str | None = _INIT_FIX
     if weight is not None and not weight.any():
         message += "its weights are all 0" + (", and get no gradient" if trace.training else "")
+    elif isinstance(layer, Quantize | Quantized) and trace.inputs(node)[0].min() >= 0 and not after:
+        message += "no value of its input is below 0, so every sign is +1"
+        fix = "put a batch norm before it, in place of a ReLU"
     elif after:
         message += (
             f"the samples differ by {spread(trace.values[source]):.2g} in '{source.name}', "

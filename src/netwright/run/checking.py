@@ -26,6 +26,7 @@ from netwright.spec.findings import (
 from netwright.spec.graph import Graph
 from netwright.spec.job import Job
 from netwright.spec.layers.plugin import Plugin
+from netwright.spec.layers.scoring import Loss
 from netwright.spec.types import PHASES, Phase
 
 if TYPE_CHECKING:
@@ -124,10 +125,12 @@ class Examination:
     def _model(self, job: Job, *, has_weights: bool) -> Model | None:
         """Opened for the phase that is probed, with each net that has data of its own."""
         phases = _phases_with_data(job)
-        if "train" in phases or (not phases and not has_weights and _has_loss(job)):
+        # A net without a loss, and without steps to take, is there to extract features.
+        trains = "train" in phases and bool(job.solver.steps or job.solver.epochs or _has_loss(job))
+        if trains or (not phases and not has_weights and _has_loss(job)):
             self._phase = "train"
-        elif phases:
-            self._phase = phases[-1]
+        elif "val" in phases and "test" not in phases:
+            self._phase = "val"
         model = None
         for phase in dict.fromkeys([self._phase, *phases]):
             with self._stage():
@@ -140,7 +143,7 @@ class Examination:
                     require_room_for_outputs(model.graph(phase).nodes)
                 else:
                     Graph(job, phase)
-        if model and "train" in phases:
+        if model and trains:
             with self._stage():
                 _require_training(model.graph("train"))
         return model
@@ -214,10 +217,11 @@ def _refuses(found: Finding, job: Job) -> bool:
 
 
 def _has_loss(job: Job) -> bool:
+    """If its training net is faulty, whether a layer is of a kind that could be one."""
     try:
         return bool(Graph(job, "train").losses)
     except InputError:
-        return False
+        return any(isinstance(layer, Loss) for layer in job.layers)
 
 
 def _require_training(graph: Graph) -> None:
