@@ -182,6 +182,14 @@ def test_map_is_measured_after_the_burn_in_and_then_every_hundred_updates(cli, d
     assert "test: {every: 100, after: 150}" in Path("runs/a/job.yaml").read_text()
 
 
+def test_without_a_valid_list_only_training_falls_back_on_its_own(cli, detector):
+    write("a.data", "train=list.txt\n")
+    assert cli(f"darknet detector map {FILES} --json", status=2).codes == ["missing-data"]
+    ran = cli(f"darknet detector train {FILES} -map --steps 1 --json")
+    assert "as-original" in ran.codes
+    assert ran.json["map"] > 0
+
+
 def test_backups_have_darknets_names_and_cadences(detector):
     data = data_file.read(Path("a.data"), {})
     short, long = (Backup.of(data, Path("x/y-1.1.cfg"), n, is_detector=True) for n in (9999, 10000))

@@ -91,6 +91,10 @@ def _measured(
 ) -> tuple[Model, Measurement]:
     common = with_flags(common, data, flags)
     model = trained(cfg, weights, flags, common)
+    if not model.job.feeds("test")[0].source:
+        raise refusal(
+            "missing-data", "it names no list to measure on", Place(data), fix="add valid="
+        )
     result = measurement_of(output, model, common)
     record(output, result, model.job)
     return model, result

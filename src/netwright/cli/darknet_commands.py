@@ -40,7 +40,9 @@ def _unheeded(name: str) -> Any:
 class Flags:
     """As in Darknet, a command takes all flags of its family, and heeds those that concern it."""
 
-    clear: Annotated[bool, Option("-clear", help="train: ignore the weights' counter.")] = False
+    clear: Annotated[
+        bool, Option("-clear", "--fine-tune", help="train: ignore the weights' counter.")
+    ] = False
     gpu: Annotated[int | None, Option("-i", help="The GPU's number; -1 is the CPU.")] = None
     gpus: Annotated[str, Option("-gpus", help="Numbers, as in 0,1. The first is used.")] = ""
     nogpu: Annotated[bool, Option("-nogpu", help="Use the CPU.")] = False

@@ -21,7 +21,7 @@ from netwright.formats.files import exists, write_text
 from netwright.report.drawing import write_boxes
 from netwright.run.net import Net, start_engine
 from netwright.run.weights import Start
-from netwright.spec.findings import Faults, Place, note
+from netwright.spec.findings import Faults, InputError, Place, note
 from netwright.spec.types import Array
 from netwright.tasks.boxes import Box
 
@@ -41,11 +41,14 @@ def detect(
 ) -> None:
     if flags.letter_box:
         common = replace(common, changes=["data.test.resize=letterbox", *(common.changes or ())])
-    net, frames, faults = _net(data, cfg, weights, flags, common), [], Faults()
+    written = [DRAWN, *filter(None, [flags.out])]
+    require_apart(written, [data, cfg, weights])
+    net, faults = _net(data, cfg, weights, flags, common), Faults()
+    frames: list[dict[str, Any]] = []
     output.results.update(pictures=[], results=[])
     for name in _names(picture):
-        with faults.gathering():
-            require_apart([DRAWN, *filter(None, [flags.out])], [Path(name), data, cfg, weights])
+        require_apart(written, [Path(name)])
+        with _going_on(output, faults):
             pixels = decode(Path(name))
             with _timed(name):
                 (found,) = net.detect([pixels], flags.thresh)
@@ -77,7 +80,7 @@ def classify(
     top = flags.top or data_file.read(data, common.path_map).top or 1
     output.results.update(pictures=[], results=[])
     for name in _names(picture):
-        with faults.gathering():
+        with _going_on(output, faults):
             pixels = decode(Path(name))
             with _timed(name):
                 (answers,) = net.classify([pixels], top)
@@ -106,6 +109,17 @@ def _names(picture: str | None) -> Iterator[str]:
             yield name
             line("Enter Image Path: ", end="")
     line("")
+
+
+@contextmanager
+def _going_on(output: Output, faults: Faults) -> Iterator[None]:
+    """A bad picture is reported at once, and costs the others nothing."""
+    try:
+        yield
+    except InputError as error:
+        faults.add(error)
+        for found in error.findings:
+            output.report(found)
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from netwright.run.learner import Learner
 from netwright.run.model import open_job
 from netwright.run.observer import Measurement
 from netwright.run.training import Training
+from netwright.spec.findings import Place, note
 from netwright.spec.job import Job
 from netwright.spec.types import Phase
 
@@ -44,10 +45,14 @@ def train(
 ) -> None:
     output.results.update(steps=None, workers=1, loss=None, accuracy=None)
     common, is_detector = with_flags(common, data, flags), isinstance(flags, DetectorFlags)
+    stated = data_file.read(data, common.path_map)
     job = open_job(cfg, "train", common.settings, common.shapes)
     epochs = flags.epochs if isinstance(flags, DetectorFlags) else 2
     settings: dict[str, Any] = {"solver.test": _tests(job, epochs) if flags.measure else 0}
     settings |= {"fine_tune": True} if flags.clear else {}
+    if flags.measure and not job.feeds("test")[0].source:
+        note("as-original", "it has no valid list, so the train list is measured", Place(data))
+        settings["data.test.source"] = stated.train
     training = Training(
         cfg,
         weights=start,
@@ -58,7 +63,6 @@ def train(
     )
     learner = training.learner
     require_family(learner.model.graph("test"), flags)
-    stated = data_file.read(data, common.path_map)
     backup = Backup.of(stated, cfg, learner.course.length or 0, is_detector=is_detector)
     log = _Log(output, learner, backup, is_detector=is_detector, keeps_best=flags.measure)
     run_training(output, training, training.journal(next_run(RUNS, job.name)), log, steps)
