@@ -216,13 +216,26 @@ def test_a_loss_stuck_at_the_ceiling_is_divergence():
     assert "ceiling of 87.3365" in found.message
 
 
-def test_a_fault_of_the_fast_path(monkeypatch):
+def test_nan_never_scores_as_correct():
+    trainer = Trainer(small_job())
+    trainer.net.set_weights({"dense1.bias": [np.nan, 0, 0]})
+    assert trainer.test()["accuracy"] == 0
+
+
+@pytest.mark.parametrize("factor", [math.nan, 1e6])
+def test_a_fault_of_the_fast_path(factor, monkeypatch):
     def planned(*arguments, tuned=engines.tuned_operations, **options):
         first, *rest = tuned(*arguments, **options)
-        return [replace(first, run=lambda *a, **k: first.run(*a, **k) * math.nan), *rest]
+
+        def run(layer, call, *inputs, **stored):
+            return first.run(layer, call, *inputs, **stored) * factor**call.during.step
+
+        return [replace(first, run=run), *rest]
 
     monkeypatch.setattr(engines, "tuned_operations", planned)
-    found = fault(Trainer(small_job()).step)
+    trainer = Trainer(plain_job())
+    trainer.step()
+    found = fault(trainer.step)
     assert found.layer == "conv1"
     assert "The cause is the fast path" in found.message
     assert "--engine reference" in found.fix

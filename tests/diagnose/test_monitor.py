@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import error, noise, refused, small_job, small_job_file
+from helpers import error, noise, refused, small_job, small_job_file, write
 
 from netwright import Trainer, TrainingFault
 
@@ -108,6 +108,21 @@ def test_a_bad_monitor_is_refused(monitor, code):
 def test_a_pattern_that_matches_nothing_is_pointed_out(said):
     Trainer(NET, monitor="1:dnese1")
     assert [(found.code, found.fix) for found in said] == [("no-effect", "did you mean 'dense1'?")]
+
+
+def test_caffes_debug_info_turns_it_on():
+    write("net.prototxt", """
+        layer { name: "x" type: "Input" top: "x" input_param { shape { dim: 6 dim: 4 } } }
+        layer {
+          name: "ip" type: "InnerProduct" bottom: "x" top: "ip" loss_weight: 1
+          inner_product_param { num_output: 2 }
+        }
+    """)  # fmt: skip
+    solver = 'net: "net.prototxt" base_lr: 0.1 lr_policy: "fixed" display: 2 debug_info: true'
+    trainer = Trainer(write("solver.prototxt", solver))
+    for _ in range(4):
+        trainer.step({"x": BATCH["x"]})
+    assert {(row["step"], row["layer"]) for row in trainer.monitored} == {(0, "ip"), (2, "ip")}
 
 
 def test_tensorboard_gets_the_metrics_and_the_monitor(cli):

@@ -25,7 +25,7 @@ Locate = Callable[[Value, int, int], tuple[Place, str]]
 
 _HUGE = 1e10
 """No healthy net has such values, and their products leave float32's range."""
-_OUTLIER, _STEEP = 1e3, 1e4
+_ASTRAY, _OUTLIER, _STEEP = 1e1, 1e3, 1e4
 
 
 class Verdict(NamedTuple):
@@ -55,7 +55,10 @@ class Case:
     locate: Locate
 
     def non_finite(self, outcome: Outcome) -> Verdict:
-        blame = self._spoilt_data() or self._spoilt_weights() or self._replayed(outcome)
+        try:
+            blame = self._spoilt_data() or self._spoilt_weights() or self._replayed(outcome)
+        except (MemoryError, torch.OutOfMemoryError):  # a replay keeps every layer's output
+            blame = self._unknown(outcome, "there is too little memory to replay the step")
         return Verdict(blame.cause, finding("non-finite", **self._details(blame)))
 
     def exploding(self, loss: float, gradient: float, *, diverged: bool) -> Verdict | None:
@@ -63,11 +66,12 @@ class Case:
         if loss > self.vitals.ceiling / 2:
             sign = f"the loss is {loss:.4g}, at or near its ceiling of {self.vitals.ceiling:g}"
         elif diverged or abs(loss) > 3 * self.memory.level:
-            sign = f"the loss is {loss:.4g}, where it began at about {self.memory.opening_loss:.3g}"
+            sign = f"the loss is {loss:.4g}, where it began at {self.memory.first_loss:.4g}"
         else:
             before = self.memory.largest_gradient
             sign = f"the gradient's norm is {gradient:.3g}, and was never above {before:.3g}"
-        blame = self._outlier(sign) or (self._rate(sign) if diverged else self._steep(sign))
+        blame = self._outlier(sign) or self._astray(sign, loss, gradient)
+        blame = blame or (self._rate(sign) if diverged else self._steep(sign))
         return blame and Verdict(blame.cause, finding("exploding", **self._details(blame)))
 
     def in_fp32(self, engine: Engine | None = None) -> tuple[float, float]:
@@ -96,6 +100,11 @@ class Case:
             f"step fails in {half} and is sound in fp32, so this layer stays in fp32 from now on"
         )
         fix = "give the layer `precision: fp32` to start so"
+        if growth := self._growth(BURST):
+            fix = (
+                f"try a lower solver.lr: the weights of {growth.layer} have grown "
+                f"{growth.factor:.3g} times since step {growth.since}"
+            )
         return finding(
             "half-overflow", message, layer.at(), layer=layer.name, fix=fix, severity="warning"
         )
@@ -166,7 +175,7 @@ class Case:
             loss, gradient = self.in_fp32(reference)
         found = self._replay(self.engine, plain) or self._replay(self.engine, self.during)
         if not found:
-            return self._unknown(outcome)
+            return self._unknown(outcome, "no layer goes wrong when the step is replayed")
         if self.vitals.read(self.memory, self.during.step, loss, gradient, self.rate)[1]:
             if blame := self._outlier(self._sign(found, named=True)):
                 return blame
@@ -176,15 +185,38 @@ class Case:
         if found.site.during.mixed:
             evidence = f"{self._sign(found)}. The cause is precision: the step is sound in fp32"
             return _Blame("precision", evidence, "train with --precision fp32", layer)
+        return self._fast_path(self._sign(found), found)
+
+    def _astray(self, sign: str, loss: float, gradient: float) -> _Blame | None:
+        """For finite numbers that the reference engine does not come near."""
+        if not self.engine.tuned and self.engine.device.type != "cuda":
+            return None
+        plain, reference = replace(self.during, mixed=None), self.engine.reference()
+        usual: dict[object, float] = {}
+        with without_cudnn():
+            true_loss, true_gradient = self.in_fp32(reference)
+            if not (abs(loss) > _ASTRAY * abs(true_loss) or gradient > _ASTRAY * true_gradient):
+                return None
+            for key, size, _ in Replay(reference, self.graph, self.batches, plain).sizes():
+                # Some weights' gradients are rounding alone, as a bias's before batch norm is.
+                usual[key] = max(size, usual.get(key, true_gradient if isinstance(key, str) else 0))
+        for key, size, found in Replay(self.engine, self.graph, self.batches, plain).sizes():
+            if size > _ASTRAY * usual.get(key, math.inf) > 0:
+                which = "backward" if found.is_backward else "forward"
+                sign = f"{sign}: {found.what} reaches {size:.3g} in the {which} pass"
+                return self._fast_path(sign, found)
+        return None
+
+    def _fast_path(self, sign: str, found: Break) -> _Blame:
         on_cuda, operation = self.engine.device.type == "cuda", found.site.operation
         names = ", ".join(node.layer.name for node in operation.nodes)
         kernel = "cuDNN" if on_cuda else operation.kernel
         evidence = (
-            f"{self._sign(found)}. The cause is the fast path: the step is sound on the reference "
-            f"engine, and fails in the kernel '{kernel}' ({names})"
+            f"{sign}. The cause is the fast path: the step is sound on the reference engine, "
+            f"and fails in the kernel '{kernel}' ({names})"
         )
         fix = "give the layer `cudnn: false`" if on_cuda else "train with --engine reference"
-        return _Blame("fast path", evidence, f"{fix}, and report this fault", layer)
+        return _Blame("fast path", evidence, f"{fix}, and report this fault", found.site.node.layer)
 
     def _own(self, found: Break) -> _Blame:
         """For a step that fails by the plain formulas too."""
@@ -253,7 +285,7 @@ class Case:
             fix = f"scale the pixels, as with --set data.std=255, or {fix}"
         return _Blame("rate", evidence, fix, layer, solver.at("lr"))
 
-    def _unknown(self, outcome: Outcome) -> _Blame:
+    def _unknown(self, outcome: Outcome, why: str) -> _Blame:
         tensors = outcome.gradients | outcome.statistics
         spoilt = [name for name, x in tensors.items() if is_spoilt(x)]
         if spoilt and not is_spoilt(outcome.loss):
@@ -262,9 +294,8 @@ class Case:
             layer = self.graph.parameters[spoilt[-1]].layer
         else:
             sign, layer = f"the loss is {float(outcome.loss)}", None
-        evidence = f"{sign}, and no layer goes wrong when the step is replayed"
-        fix = "look for a plugin that keeps state of its own, or for failing hardware"
-        return _Blame("unknown", evidence, fix, layer)
+        fix = "run with --monitor 1; suspect a plugin that keeps state, or failing hardware"
+        return _Blame("unknown", f"{sign}, and {why}", fix, layer)
 
     def _replay(self, engine: Engine, during: Pass) -> Break | None:
         return Replay(engine, self.graph, self.batches, during).first_break()

@@ -49,7 +49,7 @@ class _Key(NamedTuple):
 class _Part(NamedTuple):
     """Of one batch."""
 
-    count: int
+    size: int
     numbers: Tensor
     """The mean, the deviation, the mean and the largest magnitude, and the share of zeros."""
     value: float
@@ -74,8 +74,10 @@ class Monitor:
         """The outputs and stored tensors that match, each with its layer's name and its own."""
         keys: dict[Value | str, tuple[str, str]] = {}
         for node in nodes:
-            layer, names = node.layer.name, {value: value.name for value in node.outputs}
-            for key, name in (*names.items(), *((name, name) for name in node.params.values())):
+            layer = node.layer.name
+            own: list[Value | str] = [*node.outputs, *node.params.values()]
+            for key in own:
+                name = key if isinstance(key, str) else key.name
                 if self._matches(layer) or self._matches(name):
                     keys.setdefault(key, (layer, name))
         return keys
@@ -101,7 +103,7 @@ class Look:
             self._add(value, "output", 1.0, values[value])
             if values[value].requires_grad:
                 hook = partial(self._add, value, "output_gradient", divisor)
-                values[value].register_hook(hook)  # type: ignore[no-untyped-call]
+                values[value].register_hook(hook)
 
     def add_weights(self, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> None:
         for name in (key for key in self._keys if isinstance(key, str)):
@@ -171,7 +173,7 @@ def _joined(parts: Sequence[_Part]) -> Tensor:
     if len(parts) == 1:
         return parts[0].numbers
     numbers = torch.stack([part.numbers for part in parts])
-    shares = numbers.new_tensor([part.count for part in parts])
+    shares = numbers.new_tensor([part.size for part in parts])
     shares /= shares.sum()
     means, deviations, sizes, peaks, zeros = numbers.T
     mean = shares @ means

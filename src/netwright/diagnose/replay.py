@@ -85,6 +85,25 @@ class Replay:
                     gains.append((largest([dx]) / arrived, found))
         return max(gains, key=lambda pair: pair[0], default=(0.0, None))
 
+    def sizes(self) -> list[tuple[object, float, Break]]:
+        """The largest magnitude of each output and gradient, in the order in which they are made.
+
+        Each has a key that is the same on both engines.
+        """
+        made: list[tuple[object, Break]] = []
+        with self._engine.running(), torch.enable_grad():
+            for trace in self._traces():
+                for site, outputs, _ in trace:
+                    for value, y in zip(site.operation.outputs, outputs, strict=True):
+                        made.append((value, Break(site, "its output", y)))
+                for site, inputs, weights in self._backward(trace):
+                    for value, dx in inputs.items():
+                        what = f"the gradient of its input {value.name}"
+                        made.append(((value,), Break(site, what, dx)))
+                    for name, dw in weights.items():
+                        made.append((name, Break(site, f"the gradient of {name}", dw)))
+        return [(key, largest([found.tensor]), found) for key, found in made]
+
     def _traces(self) -> Iterator[list[_Ran]]:
         during = replace(self._during, statistics={})
         for fed in self._batches:

@@ -41,6 +41,7 @@ class Memory:
     """What the guard keeps from step to step."""
 
     steps: int = 0
+    first_loss: float = 0.0
     opening_loss: float = 0.0
     """The largest of the first steps."""
     largest_gradient: float = 0.0
@@ -78,7 +79,7 @@ class Vitals:
         """Judge a finite step by its loss and the norm of its gradient."""
         size, is_capped = abs(loss), loss > self.ceiling / 2 > 0
         if not memory.steps:
-            memory = Memory(0, size, gradient, recent_loss=loss, sizes=self.sizes(), sized_at=step)
+            memory = Memory(0, loss, size, gradient, 0, loss, sizes=self.sizes(), sized_at=step)
         is_high = is_capped or size > _HIGH * memory.level
         opening, sizes, sized_at = memory.opening_loss, memory.sizes, memory.sized_at
         symptom: Symptom | None = None
@@ -97,6 +98,7 @@ class Vitals:
         is_flat = 0.97 * self._chance < recent < 1.25 * self._chance
         return Memory(
             memory.steps + 1,
+            memory.first_loss,
             max(opening, size) if memory.steps < _OPENING_STEPS and factor < STIRRED else opening,
             max(memory.largest_gradient, gradient),
             memory.high_steps + 1 if is_high else 0,

@@ -23,11 +23,15 @@ def _floats_at(context: Any, address: Any) -> Any:
 
 
 # Reordering the sum lets it be vectorised, and hides no NaN.
-@numba.njit(fastmath={"reassoc", "contract"}, nogil=True)
+@numba.njit(fastmath={"reassoc", "contract"}, nogil=True)  # type: ignore[untyped-decorator]
 def _sum_of_squares(values: Array) -> Any:
-    total = np.float32(0)
-    for i in range(len(values)):
-        total += values[i] * values[i]
+    """In four runs side by side, which one core fetches from memory faster than one."""
+    n, total = len(values) // 4, np.float32(0)
+    a, b, c, d = values[:n], values[n : 2 * n], values[2 * n : 3 * n], values[3 * n :]
+    for i in range(n):
+        total += (a[i] * a[i] + b[i] * b[i]) + (c[i] * c[i] + d[i] * d[i])
+    for x in d[n:]:
+        total += x * x
     return total
 
 

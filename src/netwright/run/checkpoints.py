@@ -60,9 +60,9 @@ def restore(learner: Learner, stored: Stored, path: Path) -> None:
     if learner.solver.on_fault == "rollback" and isinstance(kept := facts.get("kept"), list):
         for number, own in enumerate(kept):
             weights = _taken(stored.state, f"kept{number}/weights/", learner.engine.tensors)
-            state = _taken(stored.state, f"kept{number}/state/", wanted)
-            if weights is not None and state is not None:  # else the job has changed since
-                learner.kept.append(Snapshot(_progress(own, path), weights, state))
+            slots_then = _taken(stored.state, f"kept{number}/state/", wanted)
+            if weights is not None and slots_then is not None:  # else the job has changed since
+                learner.kept.append(Snapshot(_progress(own, path), weights, slots_then))
 
 
 def _progress(facts: Any, path: Path) -> Progress:

@@ -120,6 +120,7 @@ class Loop:
 
     def _check(self, loaded: Collection[str]) -> None:
         learner, position = self._learner, self._learner.progress.position
+        loaded = learner.model.parameters if learner.progress.updates else loaded
         found = checking.quick_check(
             learner.model, learner.engine, learner.feeder, loaded=loaded, position=position
         )
@@ -127,7 +128,9 @@ class Loop:
             self._suspects.add((remark.code, remark.layer))
             tell(remark)
         if errors := [each for each in found if each.severity == "error"]:
-            raise TrainingFault(*errors)
+            way_on = "to train all the same, add --set solver.check=false"
+            fix = "; ".join(filter(None, [errors[-1].fix, way_on]))
+            raise TrainingFault(*errors[:-1], replace(errors[-1], fix=fix))
 
     def _advance(self) -> bool:
         """Make the next update, or else go back to an earlier step."""
