@@ -1,10 +1,12 @@
 """Faults in the net itself: `check` names the layer, and stays silent on their healthy twins."""
 
+import textwrap
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, same_arrays, small_job
+from helpers import ROOT, same_arrays, small_job, write
 from torch import nn
 from twins import TWINS
 
@@ -202,6 +204,12 @@ def test_a_backward_pass_that_raises():
     assert named(around(by_hand(torch.tanh, lambda dy, x, y: 1 // 0))) == [("plugin-failed", "own")]
 
 
+def test_no_alarm_for_pre_processing_that_has_no_backward_pass():
+    for forward in (by_hand(torch.tanh, lambda *_: 1 // 0), lambda x, _: torch.tensor(x.numpy())):
+        around(forward)
+        assert alarms(job_of("Own", {"conv": 4})) == []
+
+
 def test_a_wrong_derivative_in_a_built_in_layer(monkeypatch):
     wrong = DERIVATIVES["a lost square"]
     monkeypatch.setitem(OPS, Tanh, lambda layer, call, x: wrong(x, None))
@@ -352,6 +360,46 @@ def test_frozen_statistics(dialect):
     assert [(f.severity, f.code) for f in netwright.check(job, weights)] == [
         ("note", "frozen-statistics")
     ]
+
+
+CFG = """
+    [net]
+    batch=4
+    width=8
+    height=8
+    channels=1
+    [convolutional]
+    filters=8
+    size=3
+    activation=leaky
+    [convolutional]
+    filters=8
+    size=1
+    activation=leaky
+    [connected]
+    output=3
+    batch_normalize=1
+    activation=linear
+    [softmax]
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ("batch=4", "batch=4\nsubdivisions=4", ("single-value-statistics", "layer2", 15)),
+        ("[connected]", "[route]\nlayers=0\n[connected]", ("no-gradient", "layer1", 10)),
+    ],
+)
+def test_a_fault_in_a_darknet_net(old, new, expected):
+    (found,) = alarms(write("net.cfg", textwrap.dedent(CFG).replace(old, new)))
+    assert (found.code, found.layer.partition("/")[0], found.line) == expected
+
+
+@pytest.mark.parametrize("option", ["stopbackward=1", "learning_rate=0"])
+def test_no_alarm_for_a_frozen_darknet_layer(option):
+    text = textwrap.dedent(CFG).replace("size=1", f"size=1\n{option}")
+    assert alarms(write("net.cfg", text)) == []
 
 
 def test_a_layer_that_leads_to_no_loss():

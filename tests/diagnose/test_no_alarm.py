@@ -123,7 +123,7 @@ def trained_models():
     for file in sorted(CORPUS.rglob("case.json")):
         case = json.loads(file.read_text())
         model, weights = ((file.parent / case[key]).resolve() for key in ("model", "weights"))
-        is_light = weights.stat().st_size < 300_000
+        is_light = weights.stat().st_size < 300_000 and "wechat" not in str(file)
         models[model] = pytest.param(
             model,
             weights,

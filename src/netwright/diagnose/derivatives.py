@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import pairwise
 
 import torch
@@ -12,6 +13,7 @@ from netwright.spec.findings import Finding, InputError, Severity, finding
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers.binary import Quantize, Quantized, Round
 from netwright.spec.layers.plugin import Plugin
+from netwright.spec.layers.routing import Gather
 
 TOLERANCE = 0.01
 _STEPS = {torch.float64: (1e-7, 1e-5, 1e-4, 1e-3), torch.float32: (1e-4, 1e-3, 1e-2)}
@@ -61,7 +63,7 @@ def _check(trace: Trace, node: Node, varying: set[Value]) -> Finding | None:
             except Exception as error:
                 if not is_plugin:
                     raise
-                if dtype == torch.float32 and not made_up and not isinstance(error, InputError):
+                if dtype == torch.float32 and type(error) is type(trace.failure):
                     cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
                     message = f"its backward pass raised {cause}"
                     return finding("plugin-failed", message, layer.at(), layer=layer.name)
@@ -70,6 +72,20 @@ def _check(trace: Trace, node: Node, varying: set[Value]) -> Finding | None:
                 return found
             break
     return None
+
+
+def _inputs(trace: Trace, node: Node) -> list[Tensor]:
+    """For a built-in layer, a corner of three samples will do, if it takes that."""
+    whole = trace.inputs(node)
+    if isinstance(node.layer, Plugin | Gather):
+        return whole
+    few = [x[:3] if trace.is_batch(v) else x for v, x in zip(node.inputs, whole, strict=True)]
+    for inputs in ([x[:, :, :24, :24] if x.ndim == 4 else x for x in few], few):
+        with suppress(InputError):
+            shapes = {v: tuple(x.shape) for v, x in zip(node.inputs, inputs, strict=True)}
+            trace.graph.check_shapes([node], shapes)
+            return inputs
+    return whole
 
 
 class _Point:
@@ -84,7 +100,7 @@ class _Point:
         free = [v in varying and i not in node.layer.detach for i, v in enumerate(node.inputs)]
         free += [slot.learned for slot in node.slots.values()]
         self._at = []
-        for index, x in enumerate([*trace.inputs(node), *trace.stored(node).values()]):
+        for index, x in enumerate([*_inputs(trace, node), *trace.stored(node).values()]):
             x = x.to(dtype) if x.is_floating_point() else x
             if moves := free[index] and x.is_floating_point():
                 is_drawn = made_up and index < len(node.inputs)

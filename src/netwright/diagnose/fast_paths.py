@@ -156,10 +156,11 @@ class _Trial:
                 got = _gradients(outputs[0], [*fast, *(engine.tensors[n] for n in tensors)], dy)
         # A value that is read twice has one gradient, the sum of both.
         keys: list[Value | str] = [*operation.inputs, *tensors]
-        for key, want in zip([*plain, *tensors], expected, strict=True):
+        floor = _floor(expected)
+        for key, want in zip(dict.fromkeys(keys), expected, strict=True):
             total = torch.stack([x for own, x in zip(keys, got, strict=True) if own is key]).sum(0)
             name = key if isinstance(key, str) else f"its input '{key.name}'"
-            found.append(_gap(total, want, f"gradient of {name}", floor=_floor(expected)))
+            found.append(_gap(total, want, f"gradient of {name}", floor))
         return max(found)
 
     def _leaf(self, x: Tensor, moves: bool) -> Tensor:

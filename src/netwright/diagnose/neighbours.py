@@ -1,13 +1,14 @@
 """Layers that mix up the samples of a batch."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from netwright.diagnose.trace import Trace, distance, seeded, size, spread
 from netwright.engine.call import Pass
-from netwright.spec.findings import Finding, finding
+from netwright.spec.findings import Finding, InputError, finding
 from netwright.spec.graph import Node
 from netwright.spec.layers.activation import Softmax
 from netwright.spec.layers.plugin import Plugin
@@ -23,7 +24,11 @@ def check_neighbours(trace: Trace) -> Iterator[Finding]:
             continue
         differ = any(trace.is_batch(v) and spread(trace.values[v]) for v in node.inputs)
         for index, value in enumerate(node.outputs):
-            if differ and trace.is_batch(value) and (found := _Output(trace, node, index).judge()):
+            found = None
+            with suppress(InputError):  # a plugin need not take what it never gets in a run
+                if differ and trace.is_batch(value):
+                    found = _Output(trace, node, index).judge()
+            if found:
                 yield found
                 break
 

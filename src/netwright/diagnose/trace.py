@@ -41,6 +41,8 @@ class Trace:
         """Of the loss, for the values and the learned tensors that it reaches."""
         self.tracked: set[Value] = set()
         """The values that have a gradient with respect to a learned tensor."""
+        self.failure: Exception | None = None
+        """What the backward pass raised, in a net with plugins."""
         self.has_gradients = self.training and bool(graph.losses)
         first = next((value for value in fed if value.shape), None)
         self.batch, self.samples = (first.shape[0], len(fed[first])) if first else (0, 0)
@@ -105,10 +107,10 @@ class Trace:
         loss = total_loss(self.graph, self.values)
         try:
             found = torch.autograd.grad(loss, list(wanted.values()), allow_unused=True)
-        except Exception:
+        except Exception as error:
             if not any(self.plugins()):
                 raise
-            self.has_gradients = False  # the gradient check finds the plugin that raises
+            self.has_gradients, self.failure = False, error  # the gradient check finds the layer
         else:
             self.gradients = {key: x for key, x in zip(wanted, found, strict=True) if x is not None}
 
