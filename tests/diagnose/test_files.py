@@ -281,6 +281,19 @@ def test_the_status_tells_a_refused_store_from_a_bad_label(errors):
     assert [(each["code"], each["line"]) for each in errors(twin)] == [("missing-file", 1)]
 
 
+def test_a_damaged_store_and_a_mean_of_another_size_are_refusals(errors, cli):
+    (twin := TWINS["native"]).written("train.npz", "train.bin")
+    cli("data pack train.npz train.bin")
+    np.save("mean.npy", np.zeros((1, 9, 9)))
+    (found,) = errors(twin, "--set=data.mean=mean.npy")
+    assert all(shape in found["message"] for shape in ("1x9x9", "1x8x8"))
+    data = bytearray((store := Path("train.bin")).read_bytes())
+    start = len(data) // 2 + 24
+    data[start : start + 12] = b"\xff" * 12
+    store.write_bytes(data)
+    assert [Path(each["file"]).name for each in errors(twin)] == ["train.bin"]
+
+
 def test_python_gets_findings_and_no_exception():
     (found,) = netwright.check("absent.yaml")
     assert (found.severity, found.code, found.file) == ("error", "missing-file", "absent.yaml")

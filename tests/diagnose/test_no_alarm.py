@@ -117,6 +117,13 @@ def test_a_job_of_the_corpus_on_real_pictures(name, data):
     assert alarms(CORPUS / name, settings=data()) == []
 
 
+@needs_corpus
+@slow
+def test_a_trained_detector_on_its_own_data():
+    files = (CORPUS / f"bccd/map/bccd-fastest.{suffix}" for suffix in ("cfg", "weights"))
+    assert alarms(*files, settings=bccd()) == []
+
+
 def trained_models():
     """Each model of the corpus that comes with weights, with the shapes of its case."""
     models = {}
@@ -157,6 +164,13 @@ def test_a_detector_on_pictures_without_objects():
     write("list.txt", "".join(f"{index}.png\n" for index in range(17)))
     settings = {"data.train.source": "list.txt", "data.train.shuffle": False}
     assert alarms(ROOT / "examples/detector.yaml", settings=settings) == []
+
+
+@pytest.mark.parametrize("zero_sign", [1, -1])
+def test_binary_layers_whose_products_are_often_0(zero_sign):
+    binary = {"binary_conv": {"filters": 64, "zero_sign": zero_sign}}
+    layers = [{"conv": 64}, binary, "batch_norm", "max_pool", binary, {"relu": 0.1}, binary]
+    assert alarms({"inputs": {"data": [1, 1, 8, 8]}, "layers": layers}) == []
 
 
 def test_a_net_that_slices_its_batch():

@@ -12,10 +12,12 @@ from netwright.diagnose.trace import Trace, distance, jittered, noise, plain_cop
 from netwright.engine import xnor
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
+from netwright.engine.ops.binary import quantized
 from netwright.engine.plan import Operation
 from netwright.spec.findings import Finding, finding, listening
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers.activation import Relu
+from netwright.spec.layers.binary import Quantized
 from netwright.spec.layers.detection import Detections
 from netwright.spec.layers.normalization import BatchNorm
 from netwright.spec.layers.plugin import Plugin
@@ -143,7 +145,7 @@ class _Trial:
             with engine.running(), _exact_products(engine.device):
                 outputs = engine.run(operation, fast, Pass(self._training))
             found = [
-                _gap(_unpacked(value, y), _signs_if(_is_packed(value, y), values[value]), "output")
+                self._output_gap(value, y, values[value])
                 for value, y in zip(operation.outputs, outputs, strict=True)
             ]
             wanted = values[operation.outputs[0]]
@@ -162,6 +164,19 @@ class _Trial:
             name = key if isinstance(key, str) else f"its input '{key.name}'"
             found.append(_gap(total, want, f"gradient of {name}", floor))
         return max(found)
+
+    def _output_gap(self, value: Value, got: Tensor, wanted: Tensor) -> Gap:
+        """Packed bits are held to the signs that the binary layers which get them would take."""
+        if _is_packed(value, got):
+            reached = {value}
+            for node in self._trace.nodes:
+                if reached.isdisjoint(node.inputs):
+                    continue
+                if isinstance(node.layer, Quantized):
+                    wanted = quantized(wanted, 1, node.layer.zero_sign)
+                    break
+                reached.update(node.outputs)
+        return _gap(_unpacked(value, got), wanted, "output")
 
     def _leaf(self, x: Tensor, moves: bool) -> Tensor:
         x = x.to(self._dtype) if x.is_floating_point() else x
@@ -227,10 +242,6 @@ def _gradients(y: Tensor, leaves: Sequence[Tensor], dy: Tensor) -> list[Tensor]:
 def _floor(gradients: Sequence[Tensor]) -> float:
     """A gradient that cancels, as that of a bias before a batch norm does, is all rounding."""
     return 1e-5 * max(map(size, gradients))
-
-
-def _signs_if(packed: bool, y: Tensor) -> Tensor:
-    return torch.where(y >= 0, 1.0, -1.0) if packed else y
 
 
 def _gap(got: Tensor, wanted: Tensor, what: str, floor: float = 0) -> Gap:

@@ -26,27 +26,30 @@ def check_statistics(
 ) -> Iterator[Finding]:
     """Of the layers that use their stored statistics. `array` gives a tensor by its name."""
     updated = {node.params["mean"] for node, _ in _batch_norms(graph, training=True)}
-    frozen = []
-    for node, layer in _batch_norms(graph, training=False):
-        if node.params["mean"] in updated:
-            continue
-        if state := _unfilled(node, array, loaded):
-            message = f"it uses its stored statistics, which were never filled: {state}"
-            fix = (
-                "load trained weights, or let it use each batch's own: remove use_global_stats "
-                "(Caffe, MXNet) or acts_as"
-                if graph.phase == "train"
-                else "give weights that were saved after training with this layer"
-            )
-            place = layer.at("acts_as")
-            yield finding("unfilled-statistics", message, place, layer=layer.name, fix=fix)
-        elif graph.phase == "train":
-            frozen.append(layer)
-    if frozen:
-        others = f", as do {len(frozen) - 1} more layers" if frozen[1:] else ""
-        message = f"it keeps the statistics that it was given{others}"
-        layer = frozen[0]
+    states = [
+        (layer, _unfilled(node, array, loaded))
+        for node, layer in _batch_norms(graph, training=False)
+        if node.params["mean"] not in updated
+    ]
+    if unfilled := [(layer, state) for layer, state in states if state]:
+        (layer, state), others = unfilled[0], _others(len(unfilled) - 1)
+        message = f"it uses its stored statistics, which were never filled{others}: {state}"
+        fix = (
+            "load trained weights, or let it use each batch's own: remove use_global_stats "
+            "(Caffe, MXNet) or acts_as"
+            if graph.phase == "train"
+            else "give weights that were saved after training with this layer"
+        )
+        yield finding(
+            "unfilled-statistics", message, layer.at("acts_as"), layer=layer.name, fix=fix
+        )
+    if graph.phase == "train" and (frozen := [layer for layer, state in states if not state]):
+        layer, message = frozen[0], f"it keeps its loaded statistics{_others(len(frozen) - 1)}"
         yield finding("frozen-statistics", message, layer.at(), layer=layer.name, severity="note")
+
+
+def _others(count: int) -> str:
+    return f" (and {count} more like it)" if count else ""
 
 
 def _batch_norms(graph: Graph, *, training: bool) -> Iterator[tuple[Node, BatchNorm]]:

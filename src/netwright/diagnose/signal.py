@@ -118,7 +118,8 @@ def check_units(trace: Trace) -> Iterator[Finding]:
         if x.ndim < 2 or not x.any():
             continue
         units, highest = x.shape[1], x.transpose(0, 1).flatten(1).amax(1)
-        if (dead := int((highest <= 0).sum())) >= max(_DEAD_SHARE * units, 8):
+        share = _DEAD_SHARE if len(x) >= 4 else 1  # few samples leave many sound units quiet
+        if (dead := int((highest <= 0).sum())) >= max(share * units, 8):
             message = (
                 f"{dead} of its {units} units give 0 for all {len(x)} samples, so they pass no "
                 f"gradient: its input averages {float(x.mean()):.3g}"

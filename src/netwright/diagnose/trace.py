@@ -152,9 +152,9 @@ def noise(like: Tensor, random: torch.Generator) -> Tensor:
 
 
 def jittered(x: Tensor, random: torch.Generator) -> Tensor:
-    """Near `x`, with its signs, but without its ties and zeros."""
-    shares = 0.01 * (0.1 + torch.rand(x.shape, generator=random))
-    return torch.where(x == 0, shares * (size(x) or 100), x * (1 + shares))
+    """Near `x` and with its signs, but without its ties, and clear of 0."""
+    steps = 0.01 * (size(x) or 100) * (0.1 + torch.rand(x.shape, generator=random))
+    return x + torch.where(x < 0, -steps, steps)
 
 
 def seeded(seed: int = 0) -> torch.Generator:
