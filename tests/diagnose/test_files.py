@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import write
-from twins import TWINS
+from small_nets import TWINS
 
 import netwright
 

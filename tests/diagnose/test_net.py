@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from helpers import ROOT, same_arrays, small_job, write
 from torch import nn
-from twins import TWINS
+from small_nets import TWINS
 
 import netwright
 from netwright.diagnose import fast_paths
