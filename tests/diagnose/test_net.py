@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import ROOT, same_arrays, small_job, write
-from torch import nn
 from small_nets import TWINS
+from torch import nn
 
 import netwright
 from netwright.diagnose import fast_paths

@@ -245,3 +245,21 @@ def test_a_damaged_hdf5_file_is_refused_wherever_it_is_damaged():
         except netwright.InputError:
             refusals += 1
     assert refusals > 5
+
+
+@pytest.mark.parametrize(
+    ("in_net", "in_solver", "every"),
+    [
+        ("", "debug_info: true display: 7", 7),
+        ("debug_info: true\n", "display: 7", 7),
+        ("", "debug_info: true", 0),
+        ("debug_info: true\n", None, 1),
+    ],
+)
+def test_debug_info_turns_the_monitor_on(in_net, in_solver, every, said):
+    layer = 'layer { name: "r" type: "ReLU" bottom: "x" top: "r" }'
+    job = write("net.prototxt", in_net + 'input: "x" input_shape { dim: 1 } ' + layer)
+    if in_solver:
+        job = write("solver.prototxt", f'net: "net.prototxt" lr_policy: "fixed" {in_solver}')
+    assert read_job(job).solver.monitor.every == every
+    assert [each.code for each in said] == ([] if every else ["no-effect"])

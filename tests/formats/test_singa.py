@@ -9,6 +9,7 @@ import torch
 from helpers import CASES, error, noise, refused, same_arrays, write
 
 import netwright
+from netwright.formats.dialects import read_job
 from netwright.formats.singa.kvfile import KvFile
 
 JOB = """\
@@ -117,3 +118,13 @@ def test_resume_takes_singas_own_checkpoint(cli):
     ran = cli("singa -conf job.conf -resume --json")
     assert "Trained 2 steps" in ran.err
     assert ran.codes == ["state-reset"]
+
+
+def test_debug_turns_the_monitor_on(said):
+    job = job_with("train_steps: 6", "train_steps: 6 disp_freq: 3 debug: true")
+    assert read_job(job).solver.monitor.every == 3
+    assert not said
+    assert (
+        read_job(job_with("train_steps: 6", "train_steps: 6 debug: true")).solver.monitor.every == 0
+    )
+    assert [each.code for each in said] == ["no-effect"]
