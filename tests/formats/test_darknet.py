@@ -318,3 +318,8 @@ def test_a_data_file_names_lists_and_classes():
     (fault,) = refused(open_job, "net.cfg", "train", {"data": "set/my.data"})
     assert (fault.file, fault.line, "net.cfg:25" in fault.message) == ("set/my.data", 2, True)
     assert "--data" in refused(netwright.Trainer("net.cfg").step)[0].fix
+
+
+def test_a_nan_in_a_box_is_not_taken_for_padding():
+    with pytest.raises(netwright.TrainingFault, match="sample 0"):
+        netwright.Trainer(detector()).step(batch([[0.5, 0.5, np.nan, 0.2, 1]]))

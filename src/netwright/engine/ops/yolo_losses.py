@@ -31,6 +31,7 @@ class _Scene:
         self.anchors = anchor_shares(layer, y, picture)
         self.own_anchors = self.anchors[list(layer.used)]
 
+        self._spoilt = 0 * labels.sum()  # or a box with a NaN would pass for padding
         real = (labels[..., 0] != 0).cumprod(1).bool()
         most = max(int(real.sum(1).max()), 1) if real.is_cpu else real.shape[1]
         self.real = (real & (labels[..., 2:4] > 0).all(-1))[:, :most]
@@ -51,7 +52,7 @@ class _Scene:
 
     def loss(self, layer: BoxLoss, x: Tensor, deltas: Tensor, cost: Tensor) -> Tensor:
         gradient = as_map(deltas.reshape(self.shape)).to(x.dtype) * (-layer.gradient_scale / len(x))
-        return cost.double() / len(x) + ((x - x.detach()) * gradient).sum()
+        return (cost + self._spoilt).double() / len(x) + ((x - x.detach()) * gradient).sum()
 
 
 class _Matches:
