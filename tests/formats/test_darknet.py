@@ -85,6 +85,10 @@ def test_all_typos_are_named_at_once():
     assert [each.line for each in found[:2]] == [4, 5]
 
 
+def test_a_misspelt_key_is_named_beside_what_it_causes():
+    assert ("unknown-field", "layer2", 23) in faults(detector(("anchors=", "Anchors=")))
+
+
 def test_wrong_filters_are_named_for_every_head():
     found = refused(netwright.load, detector(("filters=30", "filters=13")))
     assert [(each.layer, each.line) for each in found] == [("layer1", 18), ("layer4", 31)]

@@ -94,12 +94,12 @@ class Options:
         """Options that change no result."""
         self._known.update(dict.fromkeys(keys))
 
-    def finish(self) -> None:
+    def finish(self, *, all_read: bool = True) -> None:
         for key in self._values.keys() - self._known.keys():
             if _is_typo(key, self._known.keys() - self._values.keys()):
                 message, fix = f"unknown field '{key:.60}'", suggestion(key, self._known)
                 self.faults.add(self.fault("unknown-field", message, key, fix))
-            else:
+            elif all_read:
                 message = f"[{self.kind}] has no '{key:.60}', and Darknet passes over it too"
                 warn("no-effect", message, self.at(key), layer=self.layer)
 

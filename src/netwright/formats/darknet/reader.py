@@ -84,6 +84,7 @@ def _translate(part: Part, faults: Faults) -> None:
         options.finish()
     except InputError as error:
         faults.add(error)
+        options.finish(all_read=False)  # a misspelt key may be the cause
         part.add("identity", "")
     except Unsound:  # its layer stands in for it, until the job's validation names the cause
         part.add(
