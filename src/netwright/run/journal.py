@@ -19,7 +19,6 @@ from netwright.report.events import Events
 from netwright.report.logs import tensor_label
 from netwright.run import checkpoints, reporting
 from netwright.run.guard import WithheldStep
-from netwright.run.hearing import overhearing
 from netwright.run.learner import Learner
 from netwright.run.reproducer import Reproducer
 from netwright.spec.document import as_document
@@ -28,6 +27,7 @@ from netwright.spec.findings import (
     Finding,
     FindingsError,
     Place,
+    overhearing,
     refusal,
     warn,
 )

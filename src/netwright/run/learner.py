@@ -18,11 +18,10 @@ from netwright.engine.updater import Updater
 from netwright.run.course import Course
 from netwright.run.feeding import Fed, Feeder, require_indices
 from netwright.run.guard import Guard, GuardState, Step, WithheldStep
-from netwright.run.hearing import tell
 from netwright.run.model import Model
 from netwright.run.sinks import Sinks
 from netwright.run.weights import listing
-from netwright.spec.findings import NOWHERE, Place, refusal
+from netwright.spec.findings import NOWHERE, Place, refusal, tell
 from netwright.spec.graph import Node, Value
 from netwright.spec.types import Array, Arrays
 from netwright.tasks.classes import index_limits

@@ -10,7 +10,6 @@ from netwright.diagnose.monitor import Row
 from netwright.run import checking, signals
 from netwright.run.evaluation import Evaluator, Scores, makes_own_data
 from netwright.run.guard import WithheldStep
-from netwright.run.hearing import overhearing, tell
 from netwright.run.journal import Journal
 from netwright.run.learner import Learner
 from netwright.run.observer import Observer
@@ -20,7 +19,9 @@ from netwright.spec.findings import (
     InputError,
     Place,
     TrainingFault,
+    overhearing,
     refusal,
+    tell,
     warn,
 )
 from netwright.spec.types import Phase

@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from netwright.run.guard import WithheldStep
-from netwright.run.hearing import tell
 from netwright.run.learner import Learner
-from netwright.spec.findings import finding
+from netwright.spec.findings import finding, tell
 
 SKIPS_IN_A_ROW, ROLLBACKS = 10, 10
 RATE_FACTOR, STEPS_BETWEEN_STATES = 0.25, 100

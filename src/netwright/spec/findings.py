@@ -137,6 +137,24 @@ def listening(listener: Callable[[Finding], None]) -> Iterator[None]:
         _listener.reset(token)
 
 
+def tell(found: Finding) -> None:
+    """Say a note or a warning that is already made."""
+    _listener.get()(found)
+
+
+@contextmanager
+def overhearing(listener: Callable[[Finding], None]) -> Iterator[None]:
+    """Send notes and warnings to `listener` too."""
+    outer = _listener.get()
+
+    def both(found: Finding) -> None:
+        listener(found)
+        outer(found)
+
+    with listening(both):
+        yield
+
+
 def note(code: str, message: str, at: Place = NOWHERE, *, layer: str | None = None) -> None:
     _listener.get()(finding(code, message, at, layer=layer, severity="note"))
 
