@@ -1,5 +1,6 @@
 """Faults in the net itself: `check` names the layer, and stays silent on their healthy twins."""
 
+import random
 import textwrap
 
 import numpy as np
@@ -94,7 +95,18 @@ def only_first(x, _):
     return torch.cat([x[:1], torch.zeros_like(x[1:])])
 
 
+def noisy_in_training(forward):
+    return lambda x, module: forward(x + torch.rand(()), module) if module.training else x
+
+
+def ghost_batch_norm(x, module):
+    parts = x.chunk(2) if module.training else ()
+    return torch.cat([F.batch_norm(part, None, None, training=True) for part in parts] or [x])
+
+
 MIXING = {
+    "one slot written, in training": (noisy_in_training(only_first), "samples-lost"),
+    "one picture everywhere, in training": (noisy_in_training(last_everywhere), "samples-lost"),
     "one picture in all slots": (last_everywhere, "samples-lost"),
     "only the first slot written": (only_first, "samples-lost"),
     "a leak from the neighbour": (lambda x, _: x + 0.05 * x.roll(1, 0), "samples-mixed"),
@@ -128,6 +140,12 @@ HEALTHY = {
     "float32 inside": lambda x, _: x.float().softmax(1).to(x.dtype),
     "float32 alone": lambda x, _: x @ torch.eye(8),
     "a saturated softmax": lambda x, _: (1000 * x).softmax(1),
+    "drop-path": lambda x, module: (
+        x * (torch.rand(len(x), 1, 1, 1) > 0.2) if module.training else x
+    ),
+    "ghost batch norm": ghost_batch_norm,
+    "noise from NumPy": lambda x, _: x + torch.tensor(np.random.rand(*x.shape)).to(x),
+    "noise from Python": lambda x, _: x + random.random(),
     "a fixed batch": lambda x, _: x.view(8, -1),
 }
 
@@ -481,6 +499,30 @@ def test_a_nan_on_the_first_samples(forward, words):
     (found,) = alarms(around(forward))
     assert (found.code, found.layer) == ("non-finite", "own")
     assert f"its {words} pass" in found.message
+
+
+def test_slots_beyond_the_probed_samples():
+    job = around(lambda x, _: torch.cat([x[:8], 0 * x[8:]]), batch=16)
+    (found,) = alarms(job)
+    assert (found.code, found.layer) == ("samples-lost", "own")
+    assert "8 of its 16 outputs" in found.message
+
+
+@pytest.mark.parametrize(
+    ("forward", "expected"), [(lambda x, _: x * 2, []), (only_first, [("samples-lost", "own")])]
+)
+def test_a_mask_of_minus_infinity_is_no_fault_and_hides_none(forward, expected):
+    mask = {"forward": lambda _, x: x.masked_fill(torch.arange(4) == 3, -torch.inf)}
+    netwright.layer("Mask")(type("Mask", (nn.Module,), mask))
+    job = around(forward)
+    job["layers"][2:] = [{"dense": 4}, "Mask", "cross_entropy"]
+    assert named(job) == expected
+
+
+def test_a_plugin_leaves_the_global_generators_as_they_were():
+    before = random.getstate()
+    alarms(around(HEALTHY["noise from Python"]))
+    assert random.getstate() == before
 
 
 def test_a_deep_check_tries_to_overfit_a_batch():

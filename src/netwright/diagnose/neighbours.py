@@ -14,6 +14,8 @@ from netwright.spec.layers.activation import Softmax
 from netwright.spec.layers.plugin import Plugin
 
 _ROUNDING = 1e-3
+_DRAWS = 8
+"""What holds in so many steps is not the work of chance, as a drop-path's empty samples are."""
 _FIX = "look at how it indexes and reshapes: axis 0 holds the samples"
 
 
@@ -43,10 +45,14 @@ class _Output:
         self._training = trace.training and not trace.is_random(node, True)
 
     def judge(self) -> Finding | None:
+        emptied = map(self._emptied, dict.fromkeys([self._training, self._trace.training]))
+        return self._mixed() or next(filter(None, emptied), None) or self._merged()
+
+    def _mixed(self) -> Finding | None:
         layer, count = self._node.layer, len(self._all)
         place, name = layer.at(), layer.name
         if not (leak := self._leak(self._training)):
-            return self._emptied()
+            return None
         y = self._of(self._all)
         if (alike := _most_alike(y)) >= max(count - 1, 2):
             what = "are all 0" if not y[1:].any() or not y[:-1].any() else "are the same"
@@ -56,26 +62,47 @@ class _Output:
             )
             return finding("samples-lost", message, place, layer=name, fix=_FIX)
         if self._minds_order():
+            if self._training and self._normalises(True) and not self._leak(False):
+                return None  # ghost batch norm, which has statistics for each part of the batch
             message = f"its samples depend on their neighbours: {leak}"
             return finding("samples-mixed", message, place, layer=name, fix=_FIX)
-        if self._leak(False) and not self._normalises():
+        if self._leak(False) and not self._normalises(False):
             message = f"at test too, a sample's result depends on the rest of its batch: {leak}"
             return finding(
                 "samples-mixed", message, place, layer=name, fix=_FIX, severity="warning"
             )
         return None
 
-    def _emptied(self) -> Finding | None:
-        """Some places of the batch are never written, whichever sample stands there."""
-        ahead, back = self._of(self._all), self._of(self._all[1:] + self._all[:1])
-        empty = [[not row.any() for row in y] for y in (ahead, back)]
-        if empty[0] != empty[1] or all(empty[0]) or not any(empty[0]):
+    def _emptied(self, training: bool) -> Finding | None:
+        """Some places of a whole batch are never written, whichever sample stands there."""
+        layer, samples = self._node.layer, len(self._all)
+        count = max(samples, self._trace.batch if isinstance(layer, Plugin) else 0)
+
+        def empty(step: int) -> list[bool]:
+            order = [(place + step) % samples for place in range(count)]
+            return [not row.any() for row in self._of(order, training, step=step)]
+
+        first = empty(0)
+        if all(first) or not any(first) or any(empty(step) != first for step in range(1, _DRAWS)):
             return None
         message = (
-            f"{sum(empty[0])} of its {len(ahead)} outputs are all 0, "
+            f"{sum(first)} of its {len(first)} outputs are all 0, "
             "whichever samples stand in those places of the batch"
         )
-        layer = self._node.layer
+        return finding("samples-lost", message, layer.at(), layer=layer.name, fix=_FIX)
+
+    def _merged(self) -> Finding | None:
+        """A layer that is random in training makes its samples equal, whatever it draws."""
+        trace, layer, count = self._trace, self._node.layer, len(self._all)
+        if self._training == trace.training:
+            return None
+        given = max(_most_alike(trace.values[v]) for v in self._node.inputs if trace.is_batch(v))
+        draws = (self._of(self._all, True, step=step) for step in range(_DRAWS))
+        if any(_most_alike(y) < max(count - 1, given + 1) for y in draws):
+            return None
+        if not (leak := self._leak(True)):
+            return None
+        message = f"in training its {count} input samples differ, but not its outputs, and {leak}"
         return finding("samples-lost", message, layer.at(), layer=layer.name, fix=_FIX)
 
     def _leak(self, training: bool) -> str | None:
@@ -100,14 +127,19 @@ class _Output:
         orders = shuffled, [1, 0, *self._all[2:]]
         return any(distance(self._of(order), before[order]) > 10 * _ROUNDING for order in orders)
 
-    def _normalises(self) -> bool:
+    def _normalises(self, training: bool) -> bool:
         """As batch norm does, which forgets the size of its input."""
         usual = max(map(size, self._trace.inputs(self._node)))
-        large, larger = (self._of(self._all, False, factor / usual) for factor in (3, 6))
+        large, larger = (self._of(self._all, training, factor / usual) for factor in (3, 6))
         return isinstance(self._node.layer, Plugin) and distance(large, larger) < 10 * _ROUNDING
 
-    def _of(self, order: list[int], training: bool | None = None, factor: float = 1) -> Tensor:
-        trace, during = self._trace, Pass(self._training if training is None else training)
+    def _of(
+        self, order: list[int], training: bool | None = None, factor: float = 1, step: int = 0
+    ) -> Tensor:
+        trace, during = (
+            self._trace,
+            Pass(self._training if training is None else training, step=step),
+        )
         inputs = [
             factor * trace.values[value][order] if trace.is_batch(value) else trace.values[value]
             for value in self._node.inputs

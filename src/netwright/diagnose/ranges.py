@@ -14,7 +14,7 @@ _SMALLEST = 2.0**-24
 
 
 def check_finite(trace: Trace) -> Iterator[Finding]:
-    """The first layer to make a NaN or an infinity. A spoilt input is the data's fault."""
+    """The first layer to make a harmful NaN or infinity. A spoilt input is the data's fault."""
     for name, tensor in trace.tensors.items():
         if not is_finite(tensor):
             own, fix = trace.graph.parameters[name], "go back to earlier weights"
@@ -27,8 +27,9 @@ def check_finite(trace: Trace) -> Iterator[Finding]:
             fix = "look at the records, the mean and the std"
             yield finding("non-finite", message, feed.at("source"), fix=fix)
             return
+    spoilt = trace.spoilt()
     for node in trace.nodes:
-        if bad := [x for value in node.outputs if not is_finite(x := trace.values[value])]:
+        if bad := [trace.values[value] for value in node.outputs if value in spoilt]:
             yield _made(trace, node, f"its forward pass gives {_spoilt(bad[0])}")
             return
     for node in reversed(trace.nodes):

@@ -10,6 +10,7 @@ from netwright.engine.call import Call, Pass
 from netwright.engine.gradients import total_loss
 from netwright.engine.plan import formula_of
 from netwright.spec.graph import Graph, Node, Value
+from netwright.spec.layers.binary import Quantize, Quantized
 from netwright.spec.layers.plugin import Plugin
 from netwright.spec.layers.pooling import StochasticPool
 from netwright.spec.layers.random import Crop, Dropout
@@ -43,6 +44,7 @@ class Trace:
         """The values that have a gradient with respect to a learned tensor."""
         self.failure: Exception | None = None
         """What the backward pass raised, in a net with plugins."""
+        self._spoil_statistics: set[Node] = set()
         self.has_gradients = self.training and bool(graph.losses)
         first = next((value for value in fed if value.shape), None)
         self.batch, self.samples = (first.shape[0], len(fed[first])) if first else (0, 0)
@@ -68,7 +70,7 @@ class Trace:
         dtype: torch.dtype = torch.float32,
     ) -> tuple[Tensor, ...]:
         """A node's outputs by its formula; by default with the tensors and mode of the trace."""
-        during = during or Pass(self.training and not isinstance(node.layer, _RANDOM))
+        during = during or self._pass(node)
         stored = self.stored(node) if stored is None else stored
         outputs = formula_of(node)(node.layer, Call(node, during, CPU, dtype), *inputs, **stored)
         return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
@@ -79,7 +81,20 @@ class Trace:
         return self.samples > 1 and sizes == ((self.batch,), (self.samples,))
 
     def is_finite(self) -> bool:
-        return all(map(is_finite, (*self.values.values(), *self.gradients.values())))
+        """Whether no NaN or infinity does harm. A mask of -inf before a softmax does none."""
+        learned = (self.gradients[name] for name in self.learned if name in self.gradients)
+        return not self.spoilt() and all(map(is_finite, learned))
+
+    def spoilt(self) -> set[Value]:
+        """The values that are not finite, and are fed or reach a result, a statistic or a sign."""
+        graph, bad = self.graph, {v for v, x in self.values.items() if not is_finite(x)}
+        named = graph.ends(scores=False) if bad and graph.job.outputs else []
+        found = bad.intersection([*graph.sources, *graph.losses, *graph.ends(scores=True), *named])
+        for node in reversed(self.nodes):
+            takes_signs = isinstance(node.layer, Quantize | Quantized)
+            if takes_signs or node in self._spoil_statistics or found.intersection(node.outputs):
+                found |= bad.intersection([*node.inputs, *node.outputs])
+        return found
 
     def is_random(self, node: Node, training: bool) -> bool:
         first, second = (
@@ -90,11 +105,17 @@ class Trace:
     def plugins(self) -> Iterator[Node]:
         return (node for node in self.nodes if isinstance(node.layer, Plugin))
 
+    def _pass(self, node: Node) -> Pass:
+        return Pass(self.training and not isinstance(node.layer, _RANDOM))
+
     def _run(self) -> None:
         for name in self.learned:
             self.tensors[name].requires_grad_(self.has_gradients)
         for node in self.nodes:
-            self.values.update(zip(node.outputs, self.apply(node, self.inputs(node)), strict=True))
+            outputs = self.apply(node, self.inputs(node), during=(during := self._pass(node)))
+            self.values.update(zip(node.outputs, outputs, strict=True))
+            if not all(map(is_finite, during.statistics.values())):
+                self._spoil_statistics.add(node)
         self.tracked = {value for value, x in self.values.items() if x.requires_grad}
         if self.tracked.intersection(self.graph.losses):
             self._run_backward()

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import random
 import sys
 import traceback
 import zlib
@@ -10,6 +11,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -90,13 +92,14 @@ class _Registered:
     def instance(self, spec: Plugin) -> nn.Module:
         key = spec.name, json.dumps(spec.options, default=str)
         if key not in self._instances:
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(zlib.crc32(spec.name.encode()))
+            seed = zlib.crc32(spec.name.encode())
+            with torch.random.fork_rng(devices=[]), _seeded(seed):
+                torch.default_generator.manual_seed(seed)
                 self._instances[key] = self._cls(**spec.options)
         return self._instances[key]
 
     def __call__(self, spec: Plugin, shapes: Sequence[Shape]) -> DryRun:
-        with self.blamed(spec), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with self.blamed(spec), torch.no_grad(), torch.random.fork_rng(devices=[]), _seeded(0):
             module = self.instance(spec).eval()
             outputs = _as_tuple(module(*(torch.zeros(shape) for shape in shapes)))
             learned = {name for name, tensor in module.named_parameters() if tensor.requires_grad}
@@ -120,6 +123,19 @@ class _Registered:
             where = f" at {self.file}:{line}" if line else ""
             message = f"{spec.module} raised {type(error).__name__}{where}: {error}"
             raise spec.fault("plugin-failed", message, fix=fix) from error
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators of Python and NumPy, and then put them back as they were."""
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -157,8 +173,8 @@ def plugin(spec: Plugin, call: Call, /, *inputs: Tensor, **stored: Tensor) -> tu
         inputs, half = tuple(x.float() for x in inputs), None
     autocast = torch.autocast(call.device.type, half) if half else nullcontext()
     fix = "if it cannot work in half, give the layer `precision: fp32`" if half else None
-    with registered.blamed(spec, fix), torch.random.fork_rng(devices), autocast:
-        seed = (call.key() + call.during.first_sample) % 2**63
+    seed = (call.key() + call.during.first_sample) % 2**63
+    with registered.blamed(spec, fix), torch.random.fork_rng(devices), _seeded(seed), autocast:
         torch.default_generator.manual_seed(seed)
         for device in devices:
             torch.cuda.default_generators[device.index].manual_seed(seed)

@@ -10,7 +10,7 @@ from netwright.diagnose import derivatives, neighbours, ranges, reach, signal
 from netwright.diagnose.fast_paths import check_fast_paths
 from netwright.diagnose.normalization import check_statistics
 from netwright.diagnose.overfitting import check_overfitting
-from netwright.diagnose.trace import Trace, is_finite
+from netwright.diagnose.trace import Trace
 from netwright.engine.devices import choose_device
 from netwright.engine.engine import Engine, as_array
 from netwright.run.feeding import Fed, Feeder
@@ -193,7 +193,7 @@ def probe(
     fault is known which would also cut the signal off.
     """
     found = [] if trace.is_finite() else list(ranges.check_finite(trace))
-    if not all(map(is_finite, trace.values.values())):
+    if trace.spoilt():
         return found
     found += neighbours.check_neighbours(trace)
     if own_weights:
