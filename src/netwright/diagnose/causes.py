@@ -114,7 +114,7 @@ class Case:
         return {
             "message": f"at step {self.during.step} {blame.evidence}",
             "at": blame.at or (layer.at() if layer else NOWHERE),
-            "layer": layer and layer.name,
+            "layer": layer and layer.shown_name,
             "fix": blame.fix,
         }
 

@@ -45,7 +45,7 @@ def bad_labels(store: Store, labels: Labels, limit: IndexLimit | None) -> list[F
         )
     else:
         bad, takes, advice = np.flatnonzero(~np.isfinite(whole)), "it has to be finite", ("", None)
-    found, layer = [], limit.reader.layer.name if limit else None
+    found, layer = [], limit.reader.layer.shown_name if limit else None
     for at in bad[:SHOWN]:
         place, record = store.locate(int(labels.indices[at]))
         message = f"{record} has the label {labels.values[at]:g}, but {takes}{advice[0]}"
@@ -90,7 +90,7 @@ def bad_box_classes(graph: Graph, feed: Feed, store: BoxStore) -> list[Finding]:
         return []
     evidence, fix = _advice(np.concatenate([file.boxes[:, 4] for file in files]), classes)
     takes = f"the net takes 0 to {classes - 1}{evidence}"
-    layer = limit.reader.layer.name if limit else None
+    layer = limit.reader.layer.shown_name if limit else None
     found = [
         finding(
             "bad-label", f"this box has the class {label:g}, but {takes}", at, layer=layer, fix=fix

@@ -49,7 +49,7 @@ class BoxJudge:
                 known = f"{self._labels[0]} to {self._labels[-1]}"
                 message = f"the box has the class {file.boxes[row, 4]:g}, but the net has {known}"
                 place = Place(file.path, file.lines[row])
-                raise refusal("bad-label", message, place, layer=self._maker.layer.name)
+                raise refusal("bad-label", message, place, layer=self._maker.layer.shown_name)
 
     def scenes(self, values: Mapping[Value, Tensor], position: int, count: int) -> list[Scene]:
         """Of the first `count` pictures of the batch at a position."""

@@ -168,4 +168,4 @@ def _bad_index(limit: IndexLimit | None, values: ArrayLike) -> tuple[int, str, s
     problem = (
         f"has the label {indices.flat[position]:g}, but the layer takes 0 to {limit.entries - 1}"
     )
-    return position // indices[0].size, problem, limit.reader.layer.name
+    return position // indices[0].size, problem, limit.reader.layer.shown_name

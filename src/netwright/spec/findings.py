@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -19,6 +19,8 @@ class Place:
 
     file: str | Path | None = None
     line: int | None = None
+    layer: str | None = field(default=None, compare=False)
+    """The file's own name for what stands there, where that becomes several layers."""
 
 
 NOWHERE = Place()
@@ -53,7 +55,7 @@ def finding(
     severity: Severity = "error",
 ) -> Finding:
     file = None if at.file is None else str(at.file)
-    return Finding(severity, code, layer, file, at.line, message, fix)
+    return Finding(severity, code, layer and (at.layer or layer), file, at.line, message, fix)
 
 
 class FindingsError(Exception):

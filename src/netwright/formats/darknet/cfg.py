@@ -4,8 +4,10 @@ import difflib
 import math
 import re
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from pathlib import Path
 
+from netwright.formats.darknet.keys import KEYS
 from netwright.spec.findings import Faults, InputError, Place, note, refusal, suggestion, warn
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -24,6 +26,7 @@ class Options:
         self.kind, self.place, self.layer, self.faults = kind, place, layer, faults
         self._values: dict[str, tuple[str, Place]] = {}
         self._known: dict[str, None] = {}
+        self._ignored: set[str] = set()
 
     def add(self, key: str, value: str, place: Place) -> None:
         if key not in self._values:
@@ -92,11 +95,15 @@ class Options:
 
     def ignore(self, *keys: str) -> None:
         """Options that change no result."""
+        self._ignored.update(keys)
+
+    def expect(self, *keys: str) -> None:
+        """Options that may be read after `finish`."""
         self._known.update(dict.fromkeys(keys))
 
     def finish(self, *, all_read: bool = True) -> None:
-        for key in self._values.keys() - self._known.keys():
-            if _is_typo(key, self._known.keys() - self._values.keys()):
+        for key in self._values.keys() - self._known.keys() - self._ignored:
+            if key not in KEYS and _is_typo(key, self._known.keys() - self._values.keys()):
                 message, fix = f"unknown field '{key:.60}'", suggestion(key, self._known)
                 self.faults.add(self.fault("unknown-field", message, key, fix))
             elif all_read:
@@ -137,10 +144,10 @@ def parse(text: str, path: Path, faults: Faults) -> list[Options]:
         key, equals, value = line.partition("=")
         if header := re.fullmatch(r"\[([^]]*)]([#;].*)?", line):
             layer = f"layer{len(sections) - 1}" if sections else None
-            sections.append(Options(header[1], place, faults, layer))
+            sections.append(Options(header[1], replace(place, layer=layer), faults, layer))
         elif not (sections and key and equals):
             message = f"expected [section] or key=value, but found {written!r:.60}"
             faults.add(refusal("syntax", message, place))
         elif value:
-            sections[-1].add(key, value, place)
+            sections[-1].add(key, value, replace(place, layer=sections[-1].layer))
     return sections

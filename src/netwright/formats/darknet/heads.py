@@ -39,7 +39,8 @@ def _head(part: Part, options: Options, coding: str) -> dict[str, Any]:
     part.blame(part.add("yolo_map", **fields), anchors="anchors", mask="mask", classes="classes")
     part.branch("yolo_boxes", part.input, PICTURE, **fields)
     part.net.heads.append(part)
-    options.ignore(*_FOR_THE_LAST_HEAD, *_TRACKING, "show_details", "uc_normalizer")
+    options.expect(*_FOR_THE_LAST_HEAD)
+    options.ignore(*_TRACKING, "show_details", "uc_normalizer")
     options.refuse("map", "embedding_layer")
     return fields
 
@@ -142,7 +143,8 @@ def detection(part: Part, options: Options) -> None:
     part.branch("grid_boxes", part.name, classes=classes, side=side, boxes=boxes, squared=squared)
     part.net.heads.append(part)
     part.net.lacking.append(("the loss of YOLOv1's [detection]", options.place))
-    options.ignore(*_FOR_THE_LAST_HEAD, "rescore", "forced", "reorg")
+    options.expect(*_FOR_THE_LAST_HEAD)
+    options.ignore("rescore", "forced", "reorg")
     options.ignore("coord_scale", "object_scale", "noobject_scale", "class_scale")
 
 

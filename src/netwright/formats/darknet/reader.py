@@ -105,7 +105,8 @@ def _apply_common_keys(part: Part, options: cfg.Options) -> None:
         for layer in part.layers:
             layer["detach"] = list(range(len(layer["from"])))
     part.net.lacks(options, *options.changed(dont_update=0, burnin_update=0, train_only_bn=0))
-    options.ignore("stopbackward", "dontloadscales", "clip")
+    options.expect("stopbackward")
+    options.ignore("dontloadscales", "clip")
 
 
 def _freeze(net: Net) -> None:

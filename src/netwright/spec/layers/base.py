@@ -79,6 +79,11 @@ class Layer(Spec):
             settings[role] = param
         return settings
 
+    @property
+    def shown_name(self) -> str:
+        """What findings call it."""
+        return self.at().layer or self.name
+
     def fault(
         self, code: str, message: str, field: str | None = None, *, fix: str | None = None
     ) -> InputError:
