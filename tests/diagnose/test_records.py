@@ -270,3 +270,32 @@ def test_no_data_is_not_the_working_folder():
 @pytest.mark.parametrize("part", ["train", "valid"])
 def test_bccd_is_healthy(part):
     assert checked({"source": str(CORPUS / "bccd" / f"{part}.txt"), "boxes": 90}, most=8) == []
+
+
+def hdf5_net(labels):
+    hdf5.write(Path("x.h5"), {"data": PICTURES / np.float32(255), "label": np.float32(labels)})
+    write("x.txt", "x.h5")
+    write(
+        "net.prototxt",
+        """
+        layer { type: "HDF5Data" top: "data" top: "label"
+                hdf5_data_param { source: "x.txt" batch_size: 6 } }
+        layer { name: "fc" type: "InnerProduct" bottom: "data" top: "fc"
+                inner_product_param { num_output: 3 } }
+        layer { name: "loss" type: "SoftmaxWithLoss" bottom: "fc" bottom: "label" top: "loss" }
+        """,
+    )
+    return write("solver.txt", 'net: "net.prototxt" base_lr: 0.01 lr_policy: "fixed" max_iter: 1')
+
+
+def test_an_hdf5_top_is_judged_as_labels():
+    assert [each.code for each in netwright.check(hdf5_net(np.sort(LABELS)))] == ["sorted-data"]
+    assert "one-based" in netwright.check(hdf5_net(LABELS + 1))[0].message
+    assert netwright.check(hdf5_net(np.isin(np.arange(30), [11, 19, 26]))) == []
+
+
+def test_train_warns_of_sorted_data():
+    sorted_list = job(stored("list", labels=np.sort(LABELS)) | {"shuffle": False, "std": 255})
+    for source in (sorted_list, hdf5_net(np.sort(LABELS))):
+        with pytest.warns(UserWarning, match="sorted by class"):
+            netwright.Trainer(source, engine="reference").run()

@@ -24,6 +24,7 @@ from netwright.tasks.classes import IndexLimit, index_limits
 
 _GLANCES, _GLANCED_VALUES = 10_000, 1 << 26
 """Records and values that a quick check looks at, where that takes no decoding."""
+_ORDER_GLANCES = 4000
 _ODD_ENDS = 100
 """Such files that it decodes. Some cameras append data to every picture."""
 
@@ -62,7 +63,8 @@ def _check_store(graph: Graph, feed: Feed, store: Store, most: int | None) -> li
     limits, faults = index_limits(graph.nodes), Faults()
     decoded = spread(len(store), most)
     seen = sorted({*decoded, *spread(len(store), glanced(store))})
-    limit, turned = limits.get(graph.fed(feed.name)), []
+    own = _holds_labels(graph, feed, store)
+    limit, turned = None if own else limits.get(graph.fed(feed.name)), []
     chosen = sorted({*decoded, *_suspects(store, seen)})
     for index in chosen:
         with faults.gathering():
@@ -75,14 +77,54 @@ def _check_store(graph: Graph, feed: Feed, store: Store, most: int | None) -> li
     found = []
     if isinstance(store, BoxStore):
         found += labels.bad_box_classes(graph, feed, store)
-    elif feed.labelled:
-        read = labels.read_labels(store, seen, faults)
-        limit = limits.get(graph.fed(feed.label_name))
+    elif own or feed.labelled:
+        read = _labels(graph, feed, store, seen, faults)
+        limit = limits.get(graph.fed(feed.name if own else feed.label_name))
         found += labels.bad_labels(store, read, limit)
-        if limit and graph.phase == "train" and feed.shuffle is False:
-            per_update = feed.batch * graph.job.solver.accumulate
-            found += labels.sorted_by_class(store, feed, read, per_update)
+        if _is_read_in_order(graph, feed, store):
+            found += _sorted(graph, feed, store, read)
     return [*found, *_by_kind(faults.found), *_turned(store, turned, len(chosen))]
+
+
+def check_order(graph: Graph, feed: Feed, store: Store) -> list[Finding]:
+    """The quick look of a run, which meets any damaged record by itself."""
+    if not _is_read_in_order(graph, feed, store):
+        return []
+    seen = spread(len(store), min(glanced(store), _ORDER_GLANCES))
+    return _sorted(graph, feed, store, _labels(graph, feed, store, seen, Faults()))
+
+
+def _holds_labels(graph: Graph, feed: Feed, store: Store) -> bool:
+    """Whether its records are themselves labels, as those of an HDF5 layer's second top are."""
+    limit = index_limits(graph.nodes).get(graph.fed(feed.name))
+    is_class = limit is not None and limit.reader.is_score
+    return is_class and not feed.labelled and math.prod(store.shape) == 1
+
+
+def _labels(
+    graph: Graph, feed: Feed, store: Store, indices: Sequence[int], faults: Faults
+) -> labels.Labels:
+    if not _holds_labels(graph, feed, store):
+        return labels.read_labels(store, indices, faults)
+    values = {}
+    for index in indices:
+        with faults.gathering():
+            record, _ = store.record(index)
+            _require_sound(store, index, record, None)
+            values[index] = record.flat[0]
+    return labels.Labels(np.array(list(values), np.intp), np.array(list(values.values())))
+
+
+def _is_read_in_order(graph: Graph, feed: Feed, store: Store) -> bool:
+    """Whether a net trains on its classes as they are stored."""
+    if graph.phase != "train" or feed.shuffle is not False or isinstance(store, BoxStore):
+        return False
+    has_classes = feed.labelled and graph.fed(feed.label_name) in index_limits(graph.nodes)
+    return has_classes or _holds_labels(graph, feed, store)
+
+
+def _sorted(graph: Graph, feed: Feed, store: Store, read: labels.Labels) -> list[Finding]:
+    return labels.sorted_by_class(store, feed, read, feed.batch * graph.job.solver.accumulate)
 
 
 def _suspects(store: Store, indices: Sequence[int]) -> Iterable[int]:
@@ -109,7 +151,7 @@ def _require_sound(store: Store, index: int, values: Array, limit: IndexLimit | 
         place, record = store.locate(index)
         takes = f"the layer takes 0 to {limit.entries - 1}"
         message = f"{record} has the label {values.flat[at]:g}, but {takes}"
-        raise refusal("bad-label", message, place, layer=limit.reader.layer.name)
+        raise refusal("bad-label", message, place, layer=limit.reader.layer.shown_name)
 
 
 def _by_kind(found: Iterable[Finding]) -> list[Finding]:

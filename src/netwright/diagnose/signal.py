@@ -12,6 +12,7 @@ from netwright.spec.graph import Node, Value
 from netwright.spec.layers.activation import Relu, Softmax
 from netwright.spec.layers.binary import Quantize, Quantized
 from netwright.spec.layers.scoring import CrossEntropy
+from netwright.tasks.classes import index_limits
 
 _FAINTEST = 1e-9
 """Samples that differ by less count as equal."""
@@ -100,8 +101,13 @@ def _lost_signal(trace: Trace, node: Node) -> Finding:
 
 
 def check_inputs(trace: Trace) -> Iterator[Finding]:
-    for value, feed in trace.graph.sources.items():
-        is_data = feed and value.name == feed.name and trace.is_batch(value)
+    """Labels and other targets may well be equal."""
+    graph = trace.graph
+    scored = [v for node in trace.nodes if node.is_score for v in node.inputs[:1]]
+    results = [value for value in scored if value in graph.makers] or graph.ends(scores=False)
+    data = set(graph.between((), results)[1]).difference(index_limits(graph.nodes))
+    for value, feed in graph.sources.items():
+        is_data = feed and value.name == feed.name and value in data and trace.is_batch(value)
         if feed and is_data and trace.samples > 3 and not spread(trace.values[value]):
             message = f"the first {trace.samples} samples of '{value.name}' are all the same"
             fix = "look at them with `netwright data show`"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from netwright.diagnose.normalization import check_batches, check_statistics
-from netwright.diagnose.records import check_records
+from netwright.diagnose.records import check_order, check_records
 from netwright.formats.files import impostor, require
 from netwright.run.memory import require_room_for_outputs, require_room_for_weights
 from netwright.run.model import Model, Shapes, Source, Weights, open_job, run_folder, with_weights
@@ -83,7 +83,10 @@ class Examination:
 
     @property
     def findings(self) -> list[Finding]:
-        return sorted(dict.fromkeys(self._found), key=lambda f: _SEVERITIES.index(f.severity))
+        found = list(dict.fromkeys(self._found))
+        if _has_error(each for each in found if each.code == "non-finite"):  # as loading warned
+            found = [f for f in found if (f.code, f.severity) != ("non-finite", "warning")]
+        return sorted(found, key=lambda f: _SEVERITIES.index(f.severity))
 
     def of(
         self,
@@ -272,6 +275,8 @@ def quick_check(
     found = [*check_batches(graph), *check_statistics(graph, probing.reader(engine), loaded)]
     if trace := probing.live_trace(graph, engine, feeder, position):
         found += probing.probe(trace, None, loaded=loaded, explained=_has_error(found))
+    for feed in (feed for feed in feeder.feeds if feed.source):
+        found += check_order(graph, feed, feeder.store(feed))
     return [
         replace(each, severity="warning") if each.code in _UNCERTAIN else each for each in found
     ]
