@@ -127,6 +127,29 @@ def test_all_faults_of_a_config_come_in_one_pass(dialect, changes, errors):
     assert {each["line"] for each in errors(twin)} == set(map(twin.line_of, changes[1::2]))
 
 
+@pytest.mark.parametrize(
+    ("dialect", "changes"),
+    [
+        ("native", ("kernel: 3", "kernal: 3", "from: relu1", "from: nothing")),
+        ("caffe", ("kernel_size: 3", "kernel_size: 9", "num_output: 3", "num_outputs: 3")),
+        ("singa", ("kernel: 3", "kernel: 9", "num_output", "num_outputs")),
+    ],
+)
+def test_a_typo_hides_no_fault_of_the_net(dialect, changes, errors):
+    (twin := TWINS[dialect]).written(*changes)
+    assert [each["layer"] for each in errors(twin)] == ["conv1", "fc1"]
+
+
+def test_weights_that_are_not_finite(cli):
+    net = netwright.load((twin := TWINS["native"]).written())
+    net.set_weights({"fc1.weight": net.weights()["fc1.weight"] * np.nan})
+    net.save("nan.safetensors")
+    with pytest.warns(UserWarning, match=r"nan.safetensors: .* fc1.weight holds"):
+        netwright.load(twin.file, "nan.safetensors")
+    found = netwright.check(twin.file, "nan.safetensors")
+    assert [(each.severity, each.code) for each in found] == [("error", "non-finite")]
+
+
 def test_config_weights_and_data_are_judged_together(errors):
     twin = TWINS["caffe"]
     twin.written("kernel_size: 3", "kernel_size: 9")

@@ -327,3 +327,33 @@ def test_a_data_file_names_lists_and_classes():
 def test_a_nan_in_a_box_is_not_taken_for_padding():
     with pytest.raises(netwright.TrainingFault, match="sample 0"):
         netwright.Trainer(detector()).step(batch([[0.5, 0.5, np.nan, 0.2, 1]]))
+
+
+def checked(old, new):
+    found = netwright.check(write("net.cfg", DETECTOR.replace(old, new, 1)))
+    return [(each.code, each.layer) for each in found if each.severity != "note"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ("mask=0,1,2", "mask=0,1,6", [("bad-value", "layer2")]),
+        ("num=6", "num=6\nthresh=.5", [("no-effect", "layer2")]),
+        ("num=6", "num=6\nshow_detail=1", [("no-effect", "layer2")]),
+        ("num=6", "num=6\njiter=.3", [("unknown-field", "layer2")]),
+        ("classes=5", "clases=5", [("unknown-field", "layer2")]),
+        ("pad=1", "pad=1\nstopbackwrd=1", [("unknown-field", "layer0")]),
+        (
+            "leaky\n\n    [convolutional]",
+            "leeky\n[convolutional]\nsize=99",
+            [("bad-value", "layer0"), ("shape-mismatch", "layer1")],
+        ),
+        (
+            "[net]",
+            "[net]\nbatch=1\nsubdivisions=1\nwidth=4\nheight=4",
+            [("single-value-statistics", "layer0")],
+        ),
+    ],
+)
+def test_each_fault_is_told_once_at_its_section(old, new, expected):
+    assert checked(old, new) == expected

@@ -36,9 +36,14 @@ WEIGHT_WRITERS: dict[str, Callable[[Path, Arrays, Layout], None]] = {
 """By how the file's name ends. The first that fits is taken, and N is any number."""
 
 
-def read_job(path: Path, path_map: Mapping[str, str] | None = None) -> Job:
-    """`path_map` is for the files that have to be read along with it, such as a solver's net."""
-    text = read_text(path)
+def read_job(
+    path: Path, path_map: Mapping[str, str] | None = None, texts: Mapping[Path, str] = {}
+) -> Job:
+    """`path_map` is for the files that have to be read along with it, such as a solver's net.
+
+    `texts` stand in for the files of those resolved paths.
+    """
+    text = texts.get(path.resolve()) or read_text(path)
     if mxnet.recognises(text):
         document = mxnet.read(text, path)
     elif darknet.recognises(text):
@@ -48,7 +53,7 @@ def read_job(path: Path, path_map: Mapping[str, str] | None = None) -> Job:
     elif singa.recognises(text):
         document = singa.read(text, path)
     elif caffe.recognises(text) or path.suffix == ".prototxt":
-        document = caffe.read(text, path, path_map or {})
+        document = caffe.read(text, path, path_map or {}, texts=texts)
     elif path.suffix in (".yaml", ".yml"):
         document = native.read(text, path)
     elif path.suffix == ".cfg":

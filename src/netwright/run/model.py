@@ -2,19 +2,20 @@
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from netwright.data.completion import with_every_shape, with_facts_of_data
-from netwright.formats import dialects
+from netwright.formats import dialects, typos
 from netwright.formats.files import exists
 from netwright.formats.native import reader as native
 from netwright.formats.native.folder import RunFolder
 from netwright.formats.paths import with_found_paths
 from netwright.formats.stored import Layout
 from netwright.spec.document import as_document, validate
-from netwright.spec.findings import InputError, Place, refusal, suggestion
+from netwright.spec.findings import Faults, InputError, Place, listening, refusal, suggestion
 from netwright.spec.graph import Graph, as_matrix
 from netwright.spec.job import Job
 from netwright.spec.settings import apply_settings, with_preprocess
@@ -102,7 +103,13 @@ def open_job(
         job = validate(Job, native.spell_out(as_document(source, Place("<job>")), folder))
     else:
         path = run.job if (run := run_folder(source)) else Path(source)
-        folder, job = path.parent, dialects.read_job(path, as_path_map(settings))
+        folder, path_map = path.parent, as_path_map(settings)
+        try:
+            job = dialects.read_job(path, path_map)
+        except InputError as error:
+            opened = partial(open_job, phase=phase, settings=settings, shapes=shapes, fed=fed)
+            _refuse_with_hidden_faults(error, path, path_map, opened, phase)
+            raise
     if isinstance(settings.get("data"), str | os.PathLike):
         job = dialects.with_data_file(job, Path(settings["data"]), as_path_map(settings))
         settings = {key: value for key, value in settings.items() if key != "data"}
@@ -117,6 +124,29 @@ def open_job(
     sizes = {name: tuple(map(int, shape)) for name, shape in {**given, **(shapes or {})}.items()}
     job = job.with_shapes(sizes, phase or job.main_phase)
     return with_every_shape(with_preprocess(job, preprocess) if preprocess else job)
+
+
+def _refuse_with_hidden_faults(
+    error: InputError,
+    path: Path,
+    path_map: Mapping[str, str],
+    opened: Callable[[Job], Job],
+    phase: Phase | None,
+) -> None:
+    """Typos stop a file from being read, so read it as it was meant, and build its net."""
+    if not (texts := typos.corrected(error.findings)):
+        return
+    faults, told = Faults(), error.findings
+    with listening(lambda _: None), faults.gathering():
+        meant = dialects.read_job(path, path_map, texts)
+        told = list(filter(typos.is_typo, told))  # the others have gone with them
+        job = opened(meant)
+        Graph(job, phase or job.main_phase)
+    # A suggestion may be wrong, so nothing more is said of its own line and layer.
+    lines, layers = {(each.file, each.line) for each in told}, {each.layer for each in told}
+    hidden = [each for each in faults.found if each.layer and each.layer not in layers]
+    faults.found = [*told, *(each for each in hidden if (each.file, each.line) not in lines)]
+    faults.raise_any()
 
 
 def as_path_map(settings: Mapping[str, Any]) -> dict[str, str]:

@@ -12,8 +12,9 @@ from netwright.formats.files import require
 from netwright.formats.stored import Stored
 from netwright.run.memory import require_room_for_weights
 from netwright.run.model import Model
-from netwright.spec.findings import Faults, Place, note, refusal
+from netwright.spec.findings import Faults, Place, note, refusal, warn
 from netwright.spec.graph import Node, Parameter
+from netwright.spec.layers.plugin import Plugin
 from netwright.spec.params import Init
 from netwright.spec.types import Array, Arrays, Shape, shape_text
 
@@ -63,6 +64,7 @@ class Start:
                 fix = "check the input's size; if the change is meant, train with --fine-tune"
                 faults.add(parameter.layer.fault("weights-mismatch", message, fix=fix))
         faults.raise_any()
+        self._warn_of_spoilt(stored, path)
         if stored.unused:
             message = f"the net has no place for its tensors {listing(stored.unused)}"
             note("unused-weights", message, Place(path))
@@ -87,7 +89,7 @@ class Start:
                 raise refusal("missing-weights", "the net has no weights", job.at(), fix=fix)
             for path, shortfall in self.shortfalls.items():
                 fix = "such a backbone is for training to start from; give whole weights"
-                layer = parameter.layer.name.partition("/")[0]
+                layer = parameter.layer.shown_name
                 raise refusal("missing-weights", shortfall, Place(path), layer=layer, fix=fix)
             if parameter.layer.name not in blamed:
                 blamed.add(parameter.layer.name)
@@ -104,10 +106,26 @@ class Start:
             for name, parameter in parameters.items()
         }
 
+    def _warn_of_spoilt(self, stored: Stored, path: Path) -> None:
+        for name, own in self.model.parameters.items():
+            if name in stored.arrays and name in self.loaded and _is_spoilt(self.loaded[name], own):
+                message = f"its tensor {name} holds values that are NaN or infinite"
+                layer, fix = own.layer.shown_name, "go back to earlier weights"
+                warn("non-finite", message, Place(path), layer=layer, fix=fix)
+                return
+
     def _stand_in(self, parameter: Parameter) -> str | None:
         size = np.prod(parameter.shape)
         alike = [name for name, shape in self.unused.items() if np.prod(shape) == size]
         return f"was it renamed? The unused {listing(alike)} would fit" if alike else None
+
+
+def _is_spoilt(array: Array, parameter: Parameter) -> bool:
+    with np.errstate(all="ignore"):
+        if np.isfinite(array.sum()):
+            return False
+    may_be_mask = isinstance(parameter.layer, Plugin) and not parameter.slot.learned
+    return bool(np.isnan(array).any() or (not may_be_mask and np.isinf(array).any()))
 
 
 def fits(given: Shape, wanted: Shape) -> bool:

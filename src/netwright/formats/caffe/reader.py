@@ -23,6 +23,8 @@ _INLINE_NETS = ("net_param", "train_net_param", "test_net_param")
 _SOLVER_SIGNS = {"net", "train_net", "base_lr", "lr_policy", "max_iter", *_INLINE_NETS}
 
 Nets = dict[Phase, tuple[NetFile, State]]
+Texts = Mapping[Path, str]
+"""What stands in for the files of these resolved paths."""
 
 
 def recognises(text: str) -> bool:
@@ -30,13 +32,18 @@ def recognises(text: str) -> bool:
 
 
 def read(
-    text: str, path: Path, path_map: Mapping[str, str], level: int = 0, stages: Iterable[str] = ()
+    text: str,
+    path: Path,
+    path_map: Mapping[str, str],
+    level: int = 0,
+    stages: Iterable[str] = (),
+    texts: Mapping[Path, str] = {},
 ) -> Section:
     """`level` and `stages` choose among a net's layers, as the flags of Caffe's tool do."""
     entries, finder = prototext.parse(text, path), Finder(path_map, path.parent)
     start = State("TRAIN", level, frozenset(stages))
     if _SOLVER_SIGNS.intersection(entry.name for entry in entries):
-        return _solver_job(entries, path, finder, start)
+        return _solver_job(entries, path, finder, start, texts)
 
     net = NetFile(entries, Place(path, 1))
     if (state := net.conf["state"])["level"] != level and "level" in state:
@@ -62,12 +69,14 @@ def parse_solver(entries: list[Entry], path: Path) -> Message:
     return bind(own, fields.SOLVER, Place(path, 1), also=_INLINE_NETS)
 
 
-def _solver_job(entries: list[Entry], path: Path, finder: Finder, start: State) -> Section:
+def _solver_job(
+    entries: list[Entry], path: Path, finder: Finder, start: State, texts: Texts
+) -> Section:
     conf, faults = parse_solver(entries, path), Faults()
     with faults.gathering():
         solver = translate_solver(conf)
     with faults.gathering():
-        nets, tests = _nets(conf, entries, finder, start)
+        nets, tests = _nets(conf, entries, finder, start, texts)
         job = translate_nets(nets, finder)
     faults.raise_any()
 
@@ -99,14 +108,14 @@ def _add_monitor(solver: Section, display: int, place: Place) -> None:
 
 
 def _nets(
-    conf: Message, entries: list[Entry], finder: Finder, start: State
+    conf: Message, entries: list[Entry], finder: Finder, start: State, texts: Texts
 ) -> tuple[Nets, dict[Phase, int]]:
     """Each phase's net, and the number of the test net that it is, if it is one.
 
     The last test net is the job's `test`, and the one before it its `val`.
     """
     general, train, tests = (
-        _named_nets(conf, entries, f"{kind}net", finder) for kind in ("", "train_", "test_")
+        _named_nets(conf, entries, f"{kind}net", finder, texts) for kind in ("", "train_", "test_")
     )
     if len(general) + len(train) != 1:
         message = "a solver needs exactly one of net, net_param, train_net and train_net_param"
@@ -138,7 +147,9 @@ def _nets(
     return nets, numbers
 
 
-def _named_nets(conf: Message, entries: list[Entry], key: str, finder: Finder) -> list[NetFile]:
+def _named_nets(
+    conf: Message, entries: list[Entry], key: str, finder: Finder, texts: Texts
+) -> list[NetFile]:
     """Those written inline as `<key>_param`, and then those in the files that `key` names."""
     nets = [
         NetFile(children(entry), entry.place) for entry in entries if entry.name == f"{key}_param"
@@ -147,5 +158,6 @@ def _named_nets(conf: Message, entries: list[Entry], key: str, finder: Finder) -
     for index, file in enumerate(files):
         path = require(finder.find(file), conf.at(key, index))
         shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-        nets.append(NetFile(prototext.parse(read_text(path), shown), Place(shown, 1)))
+        text = texts.get(path.resolve()) or read_text(path)
+        nets.append(NetFile(prototext.parse(text, shown), Place(shown, 1)))
     return nets
