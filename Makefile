@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test mypy pytest venv docs
+.PHONY: demo test mypy pytest venv docs benchmark
 
 demo: venv
 	$(BIN)/netwright train examples/fashion.yaml
@@ -22,6 +22,13 @@ venv: .venv/installed
 # The pages that are generated from the source; a test fails when they are stale.
 docs: venv
 	$(BIN)/python docs/generate.py
+
+# About twenty minutes, on a machine that is doing nothing else.
+benchmark: venv .venv/opencv4
+	$(BIN)/python benchmarks/targets.py --chart docs/performance.svg
+
+.venv/opencv4: | .venv/installed
+	$(BIN)/pip install --no-deps --target $@ 'opencv-python-headless<5'
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,50 +1,49 @@
-"""Time a training step of netwright beside plain PyTorch.
+"""A training step beside PyTorch's: both passes, and SGD with momentum and decay, in float32."""
 
-    python benchmarks/training.py [NET...] [--rounds N] [--device cuda]
-
-A step is the forward pass, the backward pass and SGD with momentum and decay, in float32, on a
-random batch in memory. Each contender has a process of its own, so that neither one's threads or
-allocator touch the other. They take turns, and each time is the median over all turns.
-"""
-
-import argparse
-import multiprocessing
+import re
 import statistics
-import time
-from collections.abc import Callable
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from racing import NETS, Options, Row, apart, race
 from twins import TWINS
 
 import netwright
+from netwright.run.model import open_job
 
-NETS = Path(__file__).parent / "nets"
-SECONDS_PER_TURN = 1.0
-Step = Callable[[], float]
-
-
-def random_batch(name: str) -> dict[str, np.ndarray]:
-    shapes, random = netwright.load(NETS / f"{name}.yaml").shapes, np.random.default_rng(0)
-    data = random.standard_normal(shapes["data"], np.float32)
-    return {"data": data, "label": random.integers(10, size=shapes["label"])}
+Batch = dict[str, np.ndarray]
+UNTUNED = "vgg"
 
 
-def netwright_step(name: str, batch: dict[str, np.ndarray], device: str) -> Step:
-    trainer = netwright.Trainer(NETS / f"{name}.yaml", device=device)
-    return lambda: trainer.step(batch)
+def random_batch(name: str) -> Batch:
+    shapes, random = open_job(NETS / f"{name}.yaml", "train").inputs, np.random.default_rng(0)
+    labels = {"label": random.integers(10, size=shapes["label"])} if "label" in shapes else {}
+    return {"data": random.standard_normal(shapes["data"], np.float32), **labels}
 
 
-def pytorch_step(name: str, batch: dict[str, np.ndarray], device: str) -> Step:
-    net = TWINS[name]().to(device)
-    optimizer = torch.optim.SGD(net.parameters(), lr=0.001, momentum=0.9, weight_decay=0.0005)
+def ours(name: str, batch: Batch, device: str) -> Callable[[], float]:
+    return partial(netwright.Trainer(NETS / f"{name}.yaml", device=device).step, batch)
+
+
+def pytorch(
+    name: str, batch: Batch, device: str, *, tuned: bool = False, compiled: bool = False
+) -> Callable[[], float]:
+    layout = torch.channels_last if tuned else torch.contiguous_format
+    torch.backends.cudnn.benchmark = tuned
+    net = TWINS[name]().to(device, memory_format=layout)
+    optimizer = torch.optim.SGD(
+        net.parameters(), 0.001, 0.9, weight_decay=0.0005, fused=tuned or None
+    )
+    net = torch.compile(net) if compiled else net
 
     def step() -> float:
-        data, labels = (torch.from_numpy(array).to(device) for array in batch.values())
+        data, *labels = (torch.from_numpy(array).to(device) for array in batch.values())
         optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(net(data), labels)
+        y = net(data.contiguous(memory_format=layout))
+        loss = torch.nn.functional.cross_entropy(y, *labels) if labels else y
         loss.backward()
         optimizer.step()
         return loss.item()
@@ -52,58 +51,37 @@ def pytorch_step(name: str, batch: dict[str, np.ndarray], device: str) -> Step:
     return step
 
 
-CONTENDERS = {"plain PyTorch": pytorch_step, "netwright": netwright_step}
-
-
-def serve(contender: str, name: str, batch: dict, device: str, pipe: Connection) -> None:
-    """Answer each request with the milliseconds of one turn's steps."""
-    step = CONTENDERS[contender](name, batch, device)
-    while pipe.recv():
-        times: list[float] = []
-        while sum(times) < 1000 * SECONDS_PER_TURN:
-            start = time.perf_counter()
-            step()
-            if device != "cpu":
-                torch.cuda.synchronize()
-            times.append(1000 * (time.perf_counter() - start))
-        pipe.send(times)
-
-
-def race(name: str, rounds: int, device: str) -> list[float]:
-    context, batch, pipes = multiprocessing.get_context("spawn"), random_batch(name), []
-    for contender in CONTENDERS:
-        ours, theirs = context.Pipe()
-        context.Process(target=serve, args=(contender, name, batch, device, theirs)).start()
-        theirs.close()
-        pipes.append(ours)
-    times: list[list[float]] = [[] for _ in pipes]
-    for round_ in range(-2, rounds):  # two rounds to compile and warm up
-        for pipe, own in zip(pipes, times, strict=True):
-            pipe.send(True)
-            turn = pipe.recv()
-            own += turn if round_ >= 0 else []
-    for pipe in pipes:
-        pipe.send(False)
-    return list(map(statistics.median, times))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("nets", nargs="*", default=list(TWINS), help=", ".join(TWINS))
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--device", default="cpu")
-    options = parser.parse_args()
-
-    print(f"PyTorch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads\n")
-    print(f"| net | {' | '.join(f'{contender}, ms' for contender in CONTENDERS)} | ratio |")
-    print("|---|--:|--:|--:|")
+def steps(options: Options) -> Iterator[Row]:
     ratios = []
-    for name in options.nets:
-        plain, ours = race(name, options.rounds, options.device)
-        ratios.append(plain / ours)
-        print(f"| {name} | {plain:.1f} | {ours:.1f} | {ratios[-1]:.2f} |", flush=True)
-    print(f"| geometric mean | | | {statistics.geometric_mean(ratios):.2f} |")
+    for name in filter(options.wants, TWINS):
+        given = name, random_batch(name), options.device
+        contenders = {
+            "netwright": partial(ours, *given),
+            "plain PyTorch": partial(pytorch, *given),
+            "PyTorch, channels-last": partial(pytorch, *given, tuned=True),
+        }
+        if options.compiles:
+            contenders["PyTorch, compiled"] = partial(pytorch, *given, tuned=True, compiled=True)
+        times = race(contenders, options.rounds, 1.0)
+        own, plain, counts = times.pop("netwright"), times.pop("plain PyTorch"), name != UNTUNED
+        what, best = f"training step, {name}", min(times, key=times.__getitem__)
+        yield Row(what, "plain PyTorch", plain, own, "ms", 1.5 if counts else None)
+        yield Row(what, best, times[best], own, "ms", 1.15 if counts else None)
+        ratios += [plain / own] * counts
+    if len(ratios) > 1:
+        mean = statistics.geometric_mean(ratios)
+        yield Row("training step, geometric mean", "plain PyTorch", mean, 1, "", 1.8)
 
 
-if __name__ == "__main__":
-    main()
+def _peak_megabytes(contender: Callable[[], Callable[[], float]]) -> float:
+    step = contender()
+    for _ in range(3):
+        step()
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
+
+
+def memory(options: Options) -> Iterator[Row]:
+    """The most that the whole process has had resident, after three steps."""
+    given = "alexnet", random_batch("alexnet"), "cpu"
+    peaks = (apart(_peak_megabytes, partial(each, *given)) for each in (pytorch, ours))
+    yield Row("peak memory, alexnet", "plain PyTorch", *peaks, "MB", 1.0)

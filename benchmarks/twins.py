@@ -1,5 +1,6 @@
 """The nets of `nets/`, as a user writes them in `torch.nn`."""
 
+import torch
 from torch import Tensor, nn
 
 
@@ -72,4 +73,60 @@ def alexnet() -> nn.Module:
     )
 
 
-TWINS = {twin.__name__: twin for twin in (lenet, cifar10, resnet20, alexnet)}
+def _unit(channels: int, filters: int, kernel: int = 3, stride: int = 1) -> nn.Module:
+    return nn.Sequential(_normed(channels, filters, kernel, stride), nn.LeakyReLU(0.1, True))
+
+
+class _Stage(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.whole = _unit(width, width)
+        self.first, self.second = (_unit(width // 2, width // 2) for _ in range(2))
+        self.joined = _unit(width, width, 1)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        x = self.whole(x)
+        first = self.first(x.chunk(2, 1)[1])
+        inner = self.joined(torch.cat([self.second(first), first], 1))
+        return nn.functional.max_pool2d(torch.cat([x, inner], 1), 2), inner
+
+
+class YoloV4Tiny(nn.Module):
+    """It gives its loss."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem = nn.Sequential(_unit(3, 32, 3, 2), _unit(32, 64, 3, 2))
+        self.stages = nn.ModuleList(map(_Stage, (64, 128, 256)))
+        self.neck = nn.Sequential(_unit(512, 512), _unit(512, 256, 1))
+        self.coarse = nn.Sequential(_unit(256, 512), nn.Conv2d(512, 255, 1))
+        self.up = nn.Sequential(_unit(256, 128, 1), nn.Upsample(scale_factor=2))
+        self.fine = nn.Sequential(_unit(384, 256), nn.Conv2d(256, 255, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.stem(x)
+        for stage in self.stages:
+            x, inner = stage(x)
+        x = self.neck(x)
+        heads = self.coarse(x), self.fine(torch.cat([self.up(x), inner], 1))
+        return sum(head.square().mean() for head in heads)
+
+
+def vgg() -> nn.Module:
+    layers, channels = [], 3
+    for widths in [32], [64], [128] * 2, [256] * 2, [256] * 2:
+        for filters in widths:
+            layers += [_normed(channels, filters), nn.ReLU(inplace=True)]
+            channels = filters
+        layers.append(nn.MaxPool2d(2))
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(256, 10))
+
+
+TWINS = {
+    "lenet": lenet,
+    "cifar10": cifar10,
+    "resnet20": resnet20,
+    "alexnet": alexnet,
+    "yolov4-tiny": YoloV4Tiny,
+    "vgg": vgg,
+}

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from netwright.cli.main import run
+from netwright.engine.cpu import convolution, tensors
 from netwright.spec.findings import listening
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # threads that wait for a busy core slow all workers down
@@ -29,6 +30,14 @@ def said():
     findings = []
     with listening(findings.append):
         yield findings
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    """Has the kernels take inputs that are too small to be worth them."""
+    monkeypatch.setattr(tensors, "LEAST_VALUES", 0)
+    monkeypatch.setattr(convolution, "LEAST_MULTIPLY_ADDS", 0)
+    monkeypatch.setattr(convolution, "LEAST_FILTERS", 0)
 
 
 @dataclass

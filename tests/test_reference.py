@@ -11,14 +11,15 @@ FOLDERS = [
     for root in (CASES, CORPUS / "caffe", CORPUS / "darknet", CORPUS / "mxnet")
     for file in sorted(root.rglob("case.json"))
 ]
-WAYS = [("tuned", None), ("reference", None), ("auto", "native"), ("auto", "onnx")]
+WAYS = [("tuned", None), ("reference", None), ("auto", "native")]
+EXPORTED_WAYS = [("auto", "onnx"), ("onnxruntime", None)]
 
 
 def runs():
     for folder in FOLDERS:
         case = json.loads((folder / "case.json").read_text())
         exports = case["kind"] == "forward" and case.get("onnx", True)
-        for engine, via in WAYS if exports else WAYS[:-1]:
+        for engine, via in WAYS + EXPORTED_WAYS * exports:
             name = f"{folder.parent.name}/{folder.name}-{via or engine}"
             yield pytest.param(folder, case, engine, via, id=name)
 

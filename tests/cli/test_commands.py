@@ -122,12 +122,13 @@ def test_show(cli):
     assert shown["multiply_adds"] == 2 * (64 * 4 * 9 + 64 * 3)
 
 
-def test_bench_names_the_kernels(cli):
+def test_bench_names_the_kernels(cli, any_size):
     timed = cli("bench --repeats 1 --device cpu --json", small_job_file()).json["operations"]
     assert (timed[1]["layers"], timed[1]["kernel"]) == (
         ["batch_norm1", "relu1"],
         "fused batch norm",
     )
+    assert (timed[0]["kernel"], timed[0]["multiply_adds"]) == ("direct", 2 * 8 * 64 * 4 * 9)
     assert all(each["forward"] > 0 and each["backward"] > 0 for each in timed)
 
 

@@ -11,8 +11,8 @@ from helpers import error, noise, same_arrays
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import netwright
-from netwright.engine import xnor
 from netwright.engine.call import Pass
+from netwright.engine.cpu import xnor
 from netwright.kernels.xnor_counts import methods
 from netwright.spec.layers.linear import Window
 

@@ -1,5 +1,6 @@
-"""One check for every kind of layer: tuned against reference, and that against calculus."""
+"""A line for every kind of layer, which is checked, exported and trained."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -8,16 +9,12 @@ import onnxruntime
 import pytest
 import torch
 from helpers import error, noise, refused
+from subjects import INPUTS, Subject, check
 
 import netwright
-from netwright.engine import winograd
-from netwright.engine.call import Pass
-from netwright.engine.engine import Engine
 from netwright.run.exporting import Export
-from netwright.run.model import open_model
 from netwright.run.onnx_proof import OnnxProof
 from netwright.run.proof import reference
-from netwright.run.samples import random_inputs
 from netwright.run.saving import Part
 from netwright.spec.layers import KINDS
 
@@ -32,7 +29,6 @@ class Gate(torch.nn.Module):
         return x * self.mix(x).sigmoid()
 
 
-INPUTS = {"x": [3, 6, 7, 9], "y": [3, 6, 7, 9], "label": [3]}
 SSD = [
     {"conv": {"filters": 8, "name": "offsets"}},
     {"sigmoid": {"from": "y", "name": "scores"}},
@@ -256,74 +252,10 @@ STRAIGHT_THROUGH = [
 NETS += STRAIGHT_THROUGH
 
 
-class Subject:
-    """A net with random weights and inputs, and a random weighting of its outputs as the loss."""
-
-    def __init__(self, layers, inputs=INPUTS):
-        self.has_derivative = layers not in STRAIGHT_THROUGH
-        self.model = open_model({"inputs": inputs, "layers": layers}, "train")
-        self.graph, random = self.model.graph("train"), np.random.default_rng(1)
-        self.asked = self.graph.ends(scores=True)
-        fed = random_inputs(self.graph, self.graph.between((), self.asked)[1])
-        self.indices = {value: x for value, x in fed.items() if x.dtype.kind == "i"}
-        self.point = {value: x.astype(float) for value, x in fed.items() if x.dtype.kind == "f"}
-        for name, parameter in self.model.parameters.items():
-            values = random.normal(0, 0.3, parameter.shape)
-            self.point[name] = values if parameter.slot.learned else 0.5 + abs(values)
-        self.weighting = [random.standard_normal(value.shape) for value in self.asked]
-
-    def run(self, kind, training, point=None, device="cpu", dtype=torch.float64):
-        """The loss; its gradients; and the outputs with the new statistics."""
-        point, during = point or self.point, Pass(training, seed=3)
-        engine = Engine(self.model.parameters, point, kind, torch.device(device), dtype)
-        inputs = {
-            v: engine.tensor(x).requires_grad_() for v, x in point.items() if type(v) is not str
-        }
-        fed = inputs | {value: engine.tensor(x) for value, x in self.indices.items()}
-        leaves = {key: x for key, x in (inputs | engine.tensors).items() if x.requires_grad}
-        with engine.running():
-            outputs = engine.forward(self.graph, fed, self.asked, during)
-            pairs = zip(outputs, self.weighting, strict=True)
-            loss = sum((y * torch.as_tensor(w, device=y.device)).sum() for y, w in pairs)
-            found = (
-                torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
-                if loss.requires_grad
-                else ()
-            )
-        values = dict(zip(self.asked, outputs, strict=True)) | during.statistics
-        gradients = dict(zip(leaves, found, strict=False))
-        return loss.item(), *(
-            {k: x.detach().cpu().numpy() for k, x in d.items()} for d in (gradients, values)
-        )
-
-
-def check(subject, training, device="cpu"):
-    _, gradients, values = subject.run("reference", training)
-    for value in subject.asked:
-        assert values[value].shape == value.shape or value.name in ("detections1", "suppress1")
-    for dtype, tolerance in ((torch.float64, 1e-10), (torch.float32, 2e-5)):
-        _, tuned_gradients, tuned_values = subject.run("tuned", training, None, device, dtype)
-        assert tuned_values.keys() == values.keys()
-        assert all(error(tuned_values[key], values[key]) < tolerance for key in values)
-        assert tuned_gradients.keys() == gradients.keys()
-        # Against the largest, since a bias before batch norm has a gradient of rounding alone.
-        scale = max(map(np.linalg.norm, gradients.values()), default=0)
-        for key, gradient in gradients.items():
-            assert np.linalg.norm(tuned_gradients[key] - gradient) <= tolerance * scale, key
-
-    for key, gradient in gradients.items() if subject.has_derivative else ():
-        nudge = 1e-7 * np.random.default_rng(2).standard_normal(gradient.shape)
-        up, down = (
-            subject.run("reference", training, subject.point | {key: subject.point[key] + way})[0]
-            for way in (nudge, -nudge)
-        )
-        assert (up - down) / 2 == pytest.approx(np.sum(gradient * nudge), rel=1e-5, abs=1e-12)
-
-
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("layers", NETS, ids=str)
 def test_value_and_gradient(layers, training):
-    check(Subject(layers), training)
+    check(Subject(layers), training, has_derivative=layers not in STRAIGHT_THROUGH)
 
 
 @pytest.mark.gpu
@@ -333,19 +265,15 @@ def test_value_and_gradient(layers, training):
 def test_value_and_gradient_on_cuda(layers, training, cudnn, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "enabled", cudnn)
     monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
-    check(Subject(layers), training, "cuda")
+    check(Subject(layers), training, "cuda", has_derivative=layers not in STRAIGHT_THROUGH)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_winograd(seed, monkeypatch):
-    monkeypatch.setattr(winograd, "pays", lambda layer, shape: True)
-    monkeypatch.setattr(winograd, "_TILES_AT_ONCE", 10)
-    random, kernel = np.random.default_rng(seed), (3, 5)[seed % 2]
-    shape = [*random.integers(1, 6, 2).tolist(), *random.integers(kernel, 15, 2).tolist()]
-    conv = {"filters": 1 + seed, "kernel": kernel, "pad": random.integers(kernel, size=2).tolist()}
-    check(
-        Subject([{"conv": conv | {"bias": seed < 8}}, "relu"][: 1 + seed % 3], {"x": shape}), True
-    )
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    "layers", [net for net in NETS if re.search("conv|pool|norm|lrn", str(net))], ids=str
+)
+def test_value_and_gradient_on_the_kernels(layers, training, any_size):
+    check(Subject(layers), training, has_derivative=False)
 
 
 @pytest.mark.parametrize("layers", NETS, ids=str)

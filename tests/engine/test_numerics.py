@@ -6,12 +6,10 @@ import torch
 from helpers import error, noise
 
 import netwright
-from netwright.engine import winograd
 from netwright.engine.call import Pass
+from netwright.run.engines import start_engine
 from netwright.run.model import open_model
-from netwright.run.net import start_engine
 from netwright.run.weights import Start
-from netwright.spec.layers.linear import Conv
 
 pytestmark = pytest.mark.parametrize("engine", ["tuned", "reference"])
 HUGE = np.float32(3e38)
@@ -66,7 +64,6 @@ def test_crop_gives_each_picture_its_own_place_and_mirror(engine):
 
 def test_a_wide_convolution_gives_pytorchs_answer(engine):
     x = noise(8, 128, 16, 16)
-    assert winograd.pays(Conv(name="c", filters=128), x.shape)
     net = netwright.load({"inputs": {"x": list(x.shape)}, "layers": [{"conv": 128}]}, engine=engine)
     weight = torch.from_numpy(net.weights()["conv1.weight"])
     want = torch.nn.functional.conv2d(torch.from_numpy(x), weight, padding=1)

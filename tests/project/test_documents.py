@@ -47,5 +47,5 @@ def test_a_benchmark_net_is_its_twin(name):
     theirs = [x for key, x in twin.state_dict().items() if "num_batches" not in key]
     net.set_weights(dict(zip(net.weights(), map(np.asarray, theirs), strict=True)))
     x = 50 * noise(2, *net.shapes["data"][1:])
-    (got,) = net.predict({"data": x}).values()
+    got = sum(net.predict({"data": x}).values())
     assert error(got, twin(torch.from_numpy(x)).detach()) < 1e-4

@@ -1,7 +1,7 @@
 """`bench`."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -9,9 +9,9 @@ import torch
 from netwright.cli.opening import graph_of, model_of
 from netwright.cli.options import Common
 from netwright.cli.output import Output
+from netwright.run.engines import start_engine
 from netwright.run.memory import require_room_for_outputs
 from netwright.run.model import Source
-from netwright.run.net import start_engine
 from netwright.run.timing import Stopwatch, Timing
 from netwright.run.weights import Start
 from netwright.spec.types import Phase, shape_text
@@ -28,11 +28,13 @@ def bench(
     model = model_of(source, common, weights, phase)
     graph = graph_of(model, phase)
     require_room_for_outputs(graph.nodes)
-    engine = start_engine(Start.of(model), common.engine, common.device)
+    engine = start_engine(Start.of(model), common.engine, common.device, graph.phase)
     stopwatch = Stopwatch(graph, engine, repeats)
-    whole, parts = stopwatch.whole(), stopwatch.operations()
+    whole, parts, peak = stopwatch.whole(), stopwatch.operations(), stopwatch.peak()
     output.results.update(
         phase=graph.phase,
+        engine=engine.name,
+        peak=1000 * peak,
         operations=list(map(asdict, parts)),
         forward=whole.forward,
         backward=whole.backward,
@@ -43,11 +45,27 @@ def bench(
     output.say(f"{graph.job.name}, the {graph.phase} net on {where}: {inputs}\n", "bold")
     total = sum(map(_both, parts)) or 1
     rows = [
-        [" + ".join(part.layers), part.kernel, *_times(part), f"{_both(part) / total:.0%}"]
+        [
+            " + ".join(part.layers),
+            part.kernel,
+            *_times(part),
+            f"{_both(part) / total:.0%}",
+            _of_peak(part, peak),
+        ]
         for part in parts
     ]
-    rows.append(["the whole net", "", *_times(whole), ""])
-    output.table(["layers", "kernel", ">forward ms", ">backward ms", ">share"], rows)
+    whole = replace(whole, multiply_adds=sum(part.multiply_adds for part in parts))
+    rows.append(["the whole net", engine.name, *_times(whole), "", _of_peak(whole, peak)])
+    output.table(["layers", "kernel", ">forward ms", ">backward ms", ">share", ">of peak"], rows)
+    output.say(
+        f"\nThe peak is {peak / 1e6:,.0f} billion multiply-adds a second, as measured on a matrix "
+        "product. Winograd and XNOR kernels do less than is counted, and so can pass it.",
+        "dim",
+    )
+
+
+def _of_peak(timing: Timing, peak: float) -> str:
+    return f"{timing.multiply_adds / _both(timing) / peak:.0%}" if timing.multiply_adds else ""
 
 
 def _both(timing: Timing) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from netwright.cli.opening import model_of, require_apart
 from netwright.cli.options import Common, Conversion, Pictures
@@ -12,7 +13,9 @@ from netwright.run.model import Model, open_model, run_folder, with_weights
 from netwright.run.saving import Part
 from netwright.run.weights import Start
 from netwright.spec.findings import note, refusal
-from netwright.spec.types import Arrays
+
+if TYPE_CHECKING:
+    from netwright.run.exporting import Export
 
 Proof = Callable[[], float]
 """Gives the largest error. It loads PyTorch, which is why its imports wait until it is called."""
@@ -28,8 +31,10 @@ def convert(
     common: Common,
 ) -> None:
     suffix, model = saving.suffix_of(out), model_of(path, common, weights, pictures=pictures)
-    if suffix != saving.ONNX_SUFFIX and (how.preprocess or how.fixed or not how.nms):
-        raise refusal("bad-option", "--preprocess, --fixed and --no-nms are for ONNX files")
+    if suffix != saving.ONNX_SUFFIX and (how.preprocess or how.fixed or how.int8 or not how.nms):
+        raise refusal("bad-option", "--preprocess, --fixed, --int8 and --no-nms are for ONNX files")
+    if how.int8 and (how.inputs or how.outputs or how.fixed):
+        raise refusal("bad-option", "--int8 is for a whole net: no --inputs, --outputs or --fixed")
     if how.one_bit and suffix not in (*saving.JOB_SUFFIXES, ".safetensors"):
         raise refusal("bad-option", "--one-bit is for .yaml and .safetensors files")
     start, cut = Start.of(model), Part.exported if suffix == saving.ONNX_SUFFIX else Part.of
@@ -51,7 +56,17 @@ def convert(
     require_apart(files, [source, *map(Path, model.job.weights)])
 
     if suffix == saving.ONNX_SUFFIX:
-        prove = _export(part, start.arrays(), out, how)
+        from netwright.run.exporting import Export
+
+        options = {"preprocess": how.preprocess, "suppress": how.nms, "fixed": how.fixed}
+        export = Export(part, start.arrays(), **options)
+        if how.int8:
+            from netwright.cli.int8 import convert_to_int8
+
+            convert_to_int8(output, model, export, out, verify=how.verify)
+            return
+        export.write(out)
+        prove = _export_proof(export, out)
     else:
         arrays = start.arrays() if has_weights else None
         written, kept = saving.cut(part, arrays) if is_cut else (model, arrays)
@@ -68,12 +83,7 @@ def _names(given: list[str] | None) -> list[str]:
     return [name for names in given or () for name in names.split(",")]
 
 
-def _export(part: Part, arrays: Arrays, out: Path, how: Conversion) -> Proof:
-    from netwright.run.exporting import Export
-
-    export = Export(part, arrays, preprocess=how.preprocess, suppress=how.nms, fixed=how.fixed)
-    export.write(out)
-
+def _export_proof(export: "Export", out: Path) -> Proof:
     def prove() -> float:
         from netwright.run.onnx_proof import OnnxProof
 

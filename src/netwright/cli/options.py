@@ -50,7 +50,8 @@ class Common:
         list[Path] | None, _common(metavar="FILE.py", help="Load your own layers from a file.")
     ] = None
     engine: Annotated[
-        Literal["auto", "tuned", "reference"], _common(help="reference runs the plain formulas.")
+        Literal["auto", "tuned", "reference", "onnxruntime"],
+        _common(help="reference runs the plain formulas, and onnxruntime only inference."),
     ] = "auto"
     device: Annotated[str, _common(help="auto, cpu, cuda or cuda:N.")] = "auto"
     threads: Annotated[int | None, _common(min=1, max=4096, help="CPU threads to use.")] = None
@@ -189,6 +190,9 @@ class Conversion:
     fixed: Annotated[bool, Option("--fixed", help="ONNX: fix the batch and the picture size.")] = (
         False
     )
+    int8: Annotated[
+        bool, Option("--int8", help="ONNX: quantise, calibrating on the job's own data.")
+    ] = False
     one_bit: Annotated[
         bool, Option("--one-bit", help="Store 1-bit layers' weights as bits, for inference.")
     ] = False

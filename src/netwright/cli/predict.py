@@ -9,7 +9,8 @@ from netwright.cli.output import Output
 from netwright.data.pictures import decode, pictures_in
 from netwright.formats.files import require
 from netwright.report.drawing import write_boxes
-from netwright.run.net import Net, start_engine
+from netwright.run.engines import start_engine
+from netwright.run.net import Net
 from netwright.run.pictures import Preparation
 from netwright.run.weights import Start
 from netwright.spec.findings import Place, note, refusal
@@ -32,7 +33,7 @@ def predict(
     answer = boxes_value(graph) or answer_value(graph)[0]
     start.require(start.fresh(graph.between((), [answer])[0]))
     net, preparation = (
-        Net(model, start_engine(start, common.engine, common.device), "test"),
+        Net(model, start_engine(start, common.engine, common.device, "test"), "test"),
         Preparation(graph, answer),
     )
     output.results.update(pictures=files, preprocessing=preparation.describe())

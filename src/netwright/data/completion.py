@@ -21,7 +21,7 @@ def with_facts_of_data(job: Job) -> Job:
     resized = {feed.name: feed.shape for feed in job.feeds("train") if feed.shape is not None}
 
     def shaped(feed: Feed) -> Feed:
-        if feed.shape is not None or not _exists(feed):
+        if feed.shape is not None or not has_store(feed):
             return feed
         if feed.resize == "none" or feed.name not in resized:
             resized[feed.name] = _glance(feed, classes, job).shape
@@ -54,7 +54,7 @@ def _classes(job: Job) -> tuple[str, ...]:
             return datasets.classes_of(feed)
         if feed.label_words:
             return feed.label_words
-        if _exists(feed) and not feed.boxes and format_of(feed) in ("folder", "list"):
+        if has_store(feed) and not feed.boxes and format_of(feed) in ("folder", "list"):
             return _glance(feed, (), job).classes
     return ()
 
@@ -65,7 +65,7 @@ def _glance(feed: Feed, classes: tuple[str, ...], job: Job) -> Store:
     return open_store(feed.but(skip_bad=False, labelled=labelled), classes, job.path_map, [])
 
 
-def _exists(feed: Feed) -> bool:
+def has_store(feed: Feed) -> bool:
     return feed.source.startswith(DATASET_PREFIX) or (
         bool(feed.source) and exists(Path(feed.source))
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from netwright.diagnose.derivatives import varying_values
 from netwright.diagnose.trace import Trace, distance, jittered, noise, plain_copy, seeded, size
-from netwright.engine import xnor
+from netwright.engine.cpu import xnor
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.engine.ops.binary import quantized

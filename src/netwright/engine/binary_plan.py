@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from netwright.engine import xnor
+from netwright.engine.cpu import xnor
 from netwright.engine.ops import binary
 from netwright.engine.plan import Operation, Readers, Stage, picks_pixels
 from netwright.kernels.xnor_counts import methods

@@ -13,11 +13,8 @@ from netwright.engine.call import Call, Pass
 from netwright.engine.fusion import tuned_operations
 from netwright.engine.plan import Operation, plain, schedule
 from netwright.engine.precision import widened
-from netwright.spec.findings import Place, refusal, suggestion
 from netwright.spec.graph import Graph, Node, Parameter, Value
 from netwright.spec.types import Array, Arrays
-
-ENGINES = ("auto", "tuned", "reference")
 
 Probe = Callable[[Operation, Sequence[Tensor]], None]
 """Sees each operation with its inputs, before it runs."""
@@ -34,12 +31,9 @@ class Engine:
         device: torch.device,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        if kind not in ENGINES:
-            message = f"'{kind}' is no engine"
-            raise refusal("bad-value", message, Place("--engine"), fix=suggestion(kind, ENGINES))
         self.tuned, self.device, self.dtype = kind != "reference", device, dtype
         self.own_kernels = self.tuned and device.type == "cpu"
-        self.parameters = parameters
+        self.channels_last, self.parameters = self.tuned, parameters
         self.tensors = {
             name: self.tensor(np.array(arrays[name])).requires_grad_(parameter.trainable)
             for name, parameter in parameters.items()
@@ -47,12 +41,16 @@ class Engine:
         self._plans: dict[object, list[Operation]] = {}
         self._prepared: dict[Operation, Callable[..., Tensor]] = {}
 
+    @property
+    def name(self) -> str:
+        return "tuned" if self.tuned else "reference"
+
     def stage(self, array: ArrayLike) -> Tensor:
         """The part of `tensor` that a loader's thread can do: type, layout and pinning."""
         dtype = np.float64 if self.dtype == torch.float64 else np.float32
         values = np.require(array, dtype, ["C", "W"])
         tensor = torch.from_numpy(values)
-        if self.tuned and tensor.ndim == 4:
+        if self.channels_last and tensor.ndim == 4:
             # In NumPy, because PyTorch would start a pool of its own for each loader thread.
             pixels = np.ascontiguousarray(values.transpose(0, 2, 3, 1))
             tensor = torch.from_numpy(pixels.reshape(-1)).view(pixels.shape).permute(0, 3, 1, 2)
@@ -156,4 +154,6 @@ class Engine:
 def as_array(tensor: Tensor) -> Array:
     """A copy on the host, in row-major order."""
     values = widened(tensor.detach())
+    if values.is_cpu and values.is_contiguous():  # without waking PyTorch's threads
+        return values.numpy().copy()
     return values.to("cpu", copy=True, memory_format=torch.contiguous_format).numpy()

@@ -4,25 +4,20 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-import torch.nn.functional as F
-from torch import Tensor
-
-from netwright.engine import binary_plan, fused, winograd, xnor
-from netwright.engine.call import Call
-from netwright.engine.ops import OPS, binary
-from netwright.engine.plan import Operation, Readers, Stage, picks_pixels, plain
+from netwright.engine import binary_plan
+from netwright.engine.chains import Chain
+from netwright.engine.cpu import lrn, tensors, xnor
+from netwright.engine.ops import binary
+from netwright.engine.plan import Operation, Readers, picks_pixels, plain
 from netwright.spec.graph import Node, Value
-from netwright.spec.layers import Layer
 from netwright.spec.layers.activation import Relu
 from netwright.spec.layers.arithmetic import Add, Scale
 from netwright.spec.layers.binary import Quantized
 from netwright.spec.layers.linear import Conv, Dense
 from netwright.spec.layers.normalization import BatchNorm, Lrn
-from netwright.spec.layers.pooling import MaxPool
-
-_Following = Callable[[Node], Node | None]
-"""Gives the node that may be fused behind another, if there is one."""
+from netwright.spec.layers.pooling import AvgPool, MaxPool
 
 
 def tuned_operations(
@@ -37,36 +32,92 @@ def tuned_operations(
         reader = readers.only(node)
         return None if reader in taken or (reader and reader.layer.detach) else reader
 
-    for node in nodes:
-        if node not in taken:
-            found = (
-                rule(node, following, own_kernels, infers)
-                for rule in _RULES
-                if not node.layer.detach
-            )
-            operation = next(filter(None, found), None) or _alone(node, own_kernels)
-            taken.update(dict.fromkeys(operation.nodes, operation))
+    for node in (node for node in nodes if node not in taken):
+        fusion = _Fusion(node, following)
+        if node.layer.detach:
+            operation = plain(node)
+        else:
+            operation = fusion.on_kernels(infers=infers) if own_kernels else fusion.by_libraries()
+        taken.update(dict.fromkeys(operation.nodes, operation))
     # An operation runs where its last node stood, when all of its inputs exist.
     return [taken[node] for node in nodes if taken[node].nodes[-1] is node]
 
 
-def _alone(node: Node, own_kernels: bool) -> Operation:
-    """A node on its best kernel."""
-    operation, layer = plain(node), node.layer
-    own_kernels = own_kernels and not layer.detach
-    if own_kernels and isinstance(layer, Lrn) and not layer.within_channel:
-        return replace(operation, run=fused.lrn, kernel="fused LRN")
-    is_plain = type(layer) is Conv and len(node.inputs) == 1
-    if (
-        own_kernels
-        and is_plain
-        and isinstance(layer, Conv)
-        and winograd.pays(layer, node.inputs[0].shape)
-    ):
-        return replace(operation, run=winograd.conv, kernel="Winograd")
-    if own_kernels and isinstance(layer, Quantized) and layer.is_binary and _xnor_pays(node):
-        return replace(operation, run=partial(binary.binary, fast=xnor.product), kernel="XNOR")
-    return operation
+class _Fusion:
+    """Gathers the nodes behind one that can run with it."""
+
+    def __init__(self, first: Node, following: Callable[[Node], Node | None]) -> None:
+        self._first, self._nodes, self._following = first, [first], following
+
+    def by_libraries(self) -> Operation:
+        first = self._first
+        if _is_batch_norm(first):
+            return self._operation(self._normed().library_batch_norm, "torch")
+        if type(first.layer) in (Conv, Dense, Add, MaxPool) and self._is_next(_is_relu):
+            return self._operation(self._ended(Chain(first)).plain, "torch, in place")
+        return plain(first)
+
+    def on_kernels(self, *, infers: bool) -> Operation:
+        first, layer, shape = self._first, self._first.layer, self._first.inputs[:1]
+        is_large = bool(shape) and len(shape[0].shape) == 4
+        is_large = is_large and math.prod(shape[0].shape) >= tensors.LEAST_VALUES
+        if type(layer) is Conv and len(first.inputs) == 1:
+            return self._conv(infers=infers)
+        if _is_batch_norm(first):
+            chain, kernel = self._normed(), "fused batch norm" if is_large else "torch"
+            if not infers or layer.acts_as == "train":
+                return self._operation(chain.batch_norm, kernel)
+            chain = replace(chain, pool=None if chain.add else self._take(picks_pixels))
+            return replace(self._operation(None, kernel), prepare=chain.frozen_batch_norm)
+        if picks_pixels(first) or (isinstance(layer, AvgPool) and _has_pixels(layer)):
+            chain = Chain(first, slope=self._slope())
+            return self._operation(chain.pooling, "fused pooling" if is_large else "torch")
+        if isinstance(layer, Lrn) and lrn.takes(layer):
+            return self._operation(Chain(first).lrn, "fused LRN" if is_large else "torch")
+        if isinstance(layer, Quantized) and layer.is_binary and _xnor_pays(first):
+            return self._operation(partial(binary.binary, fast=xnor.product), "XNOR")
+        return self.by_libraries()
+
+    def _conv(self, *, infers: bool) -> Operation:
+        chain, shape = Chain(self._first), self._first.inputs[0].shape
+        geometry = chain.geometry(shape)
+        kernel = geometry.method(shape, packed=infers).name if geometry else "torch"
+        if not infers:
+            return self._operation(self._ended(chain).conv, kernel)
+        norm = self._take(lambda node: _is_batch_norm(node) and node.layer.acts_as != "train")
+        norms = tuple(filter(None, (norm, self._take(_scales_channels))))
+        chain = self._ended(replace(chain, norms=norms, add=self._take(_adds_two)))
+        return replace(self._operation(None, kernel), prepare=chain.frozen_conv)
+
+    def _normed(self) -> Chain:
+        """Batch norm, and of what may follow it: its scale, the sum with a shortcut, and ReLU."""
+        first, layer = self._first, self._first.layer
+        is_bare = isinstance(layer, BatchNorm) and not (layer.affine or layer.fixed_weight)
+        norms = tuple(filter(None, (first, self._take(_scales_channels) if is_bare else None)))
+        return Chain(first, norms, self._take(_adds_two), slope=self._slope())
+
+    def _ended(self, chain: Chain) -> Chain:
+        """With a ReLU and a max pooling, in either order."""
+        slope, pool = self._slope(), self._take(picks_pixels)
+        return replace(chain, pool=pool, slope=self._slope() if slope == 1 else slope)
+
+    def _slope(self) -> float:
+        relu = self._take(_is_relu)
+        return relu.layer.slope if relu and isinstance(relu.layer, Relu) else 1.0
+
+    def _is_next(self, fits: Callable[[Node], bool]) -> Node | None:
+        node = self._following(self._nodes[-1])
+        return node if node and fits(node) else None
+
+    def _take(self, fits: Callable[[Node], bool]) -> Node | None:
+        if node := self._is_next(fits):
+            self._nodes.append(node)
+        return node
+
+    def _operation(self, run: Callable[..., Any] | None, kernel: str) -> Operation:
+        made = {value for node in self._nodes for value in node.outputs}
+        inputs = tuple(value for node in self._nodes for value in node.inputs if value not in made)
+        return Operation(tuple(self._nodes), inputs, self._nodes[-1].outputs, run, kernel)
 
 
 def _xnor_pays(node: Node) -> bool:
@@ -75,8 +126,17 @@ def _xnor_pays(node: Node) -> bool:
     return xnor.pays(weight, math.prod(node.outputs[0].shape) / weight[0])
 
 
-def _is_relu(node: Node | None) -> bool:
-    return node is not None and isinstance(node.layer, Relu) and node.layer.slope == 0
+def _is_batch_norm(node: Node) -> bool:
+    return isinstance(node.layer, BatchNorm) and node.layer.axis == 1
+
+
+def _is_relu(node: Node) -> bool:
+    return isinstance(node.layer, Relu) and node.layer.slope >= 0
+
+
+def _has_pixels(layer: AvgPool) -> bool:
+    """Whether every window does."""
+    return not layer.may_be_empty and all(map(int.__lt__, layer.end_pad, layer.kernel))
 
 
 def _scales_channels(node: Node) -> bool:
@@ -85,78 +145,7 @@ def _scales_channels(node: Node) -> bool:
 
 
 def _adds_two(node: Node) -> bool:
+    layer = node.layer
     return (
-        isinstance(node.layer, Add)
-        and len(node.inputs) == 2
-        and not (node.layer.factors or node.layer.broadcast)
+        isinstance(layer, Add) and len(node.inputs) == 2 and not (layer.factors or layer.broadcast)
     )
-
-
-def _batch_norm(
-    node: Node, following: _Following, own_kernels: bool, infers: bool
-) -> Operation | None:
-    """Batch norm, and of what may follow it: its scale, the addition of a shortcut, and ReLU."""
-    if not isinstance(node.layer, BatchNorm) or node.layer.axis != 1:
-        return None
-    nodes, inputs = [node], list(node.inputs)
-    is_bare = not (node.layer.affine or node.layer.fixed_weight)
-    if is_bare and (scale := following(node)) and _scales_channels(scale):
-        nodes.append(scale)
-    if (add := following(nodes[-1])) and _adds_two(add):
-        inputs += [value for value in add.inputs if value not in nodes[-1].outputs]
-        nodes.append(add)
-    if (relu := following(nodes[-1])) and _is_relu(relu):
-        nodes.append(relu)
-    if own_kernels and infers and node.layer.acts_as != "train":
-        return _frozen_batch_norm(node.layer, nodes, inputs, following(nodes[-1]))
-    function = fused.batch_norm if own_kernels else fused.library_batch_norm
-    run = partial(function, relu=_is_relu(nodes[-1]))
-    kernel = "fused batch norm" if own_kernels else "torch"
-    return Operation(tuple(nodes), tuple(inputs), nodes[-1].outputs, run, kernel)
-
-
-def _frozen_batch_norm(
-    layer: BatchNorm, nodes: list[Node], inputs: list[Value], after: Node | None
-) -> Operation:
-    """A max pooling that follows can go first, and shrink the map, if every gain is positive."""
-    pool = after if after and picks_pixels(after) and len(inputs) == 1 else None
-
-    def prepare(stage: Stage) -> Callable[..., Tensor]:
-        stored = {role: x for node in nodes for role, x in stage.stored(node).items()}
-        norm = fused.FrozenBatchNorm(layer, stored, relu=_is_relu(nodes[-1]))
-        if pool is None:
-            return norm
-        pooled = partial(stage.formula, pool)
-        return (lambda x: norm(pooled(x))) if norm.keeps_order else (lambda x: pooled(norm(x)))
-
-    whole = (*nodes, pool) if pool else tuple(nodes)
-    return Operation(whole, tuple(inputs), whole[-1].outputs, None, "fused batch norm", prepare)
-
-
-def _relu_in_place(
-    node: Node, following: _Following, own_kernels: bool, infers: bool
-) -> Operation | None:
-    """ReLU overwrites an output that its maker's gradient does not need.
-
-    It commutes with max pooling, so where that follows, it waits and works on the smaller map.
-    """
-    relu = following(node)
-    if type(node.layer) not in (Conv, Dense, Add, MaxPool) or not relu:
-        return None
-    if not isinstance(relu.layer, Relu) or relu.layer.slope < 0:
-        return None
-    slope, first = relu.layer.slope, _alone(node, own_kernels)
-    pool = after if (after := following(relu)) and picks_pixels(after) else None
-
-    def run(layer: Layer, call: Call, *inputs: Tensor, **stored: Tensor) -> Tensor:
-        assert first.run
-        y = first.run(layer, call, *inputs, **stored)
-        y = OPS[MaxPool](pool.layer, call, y) if pool else y
-        assert isinstance(y, Tensor)
-        return F.leaky_relu_(y, slope) if slope else y.relu_()
-
-    nodes = (node, relu, pool) if pool else (node, relu)
-    return Operation(nodes, node.inputs, nodes[-1].outputs, run, f"{first.kernel}, in place")
-
-
-_RULES = (_batch_norm, _relu_in_place)

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,9 +12,11 @@ from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import Outcome
 from netwright.engine.rules import RULES, Tensors, Update
 from netwright.kernels import update as kernels
+from netwright.kernels.jit import parts_of
+from netwright.kernels.threads import Kernel
 from netwright.spec.graph import Graph
 from netwright.spec.solver import Solver
-from netwright.spec.types import Array, Arrays
+from netwright.spec.types import Arrays
 
 AVERAGE = "weights_average"
 
@@ -96,35 +98,37 @@ class Updater:
         if self._solver.decay_by_sign:
             g = list(torch._foreach_add(g, torch._foreach_sign(w), alpha=update.decay))
             update = replace(update, decay=0)
-        if self._engine.own_kernels and optimizer in _FUSED:
+        if self._engine.own_kernels and self._engine.dtype == torch.float32 and optimizer in _FUSED:
+            kernel, form, options = _FUSED[optimizer](update)
             for tensors in zip(w, g, *state, strict=True):
-                _FUSED[optimizer](update, *map(_memory, tensors))
+                task = form(tensors[0].numel(), *map(Tensor.data_ptr, tensors), *options)
+                kernel(task, parts_of(task.count, kernels.JOB))
             return
         if update.decay and optimizer != "adamw":
             g = list(torch._foreach_add(g, w, alpha=update.decay))
         self._rule.apply(update, w, g, *state)
 
 
-def _memory(tensor: Tensor) -> Array:
-    """A dense tensor's values in the order in which they lie."""
-    return tensor.detach().as_strided((tensor.numel(),), (1,)).numpy()
+_Fused = tuple[Kernel[Any], Callable[..., Any], tuple[float, ...]]
+"""A kernel, the form of its arguments, and those of them that follow the tensors."""
 
 
-def _fused_momentum(update: Update, w: Array, g: Array, velocity: Array) -> None:
-    options = np.array([update.decay, update.solver.momentum, *update.momentum_rates], w.dtype)
-    kernels.momentum(w, g, velocity, options, update.solver.optimizer == "nag")
+def _fused_momentum(update: Update) -> _Fused:
+    solver = update.solver
+    options = update.decay, solver.momentum, *update.momentum_rates, solver.optimizer == "nag"
+    return kernels.momentum, kernels.Momentum, options
 
 
-def _fused_adam(update: Update, w: Array, g: Array, average: Array, square: Array) -> None:
+def _fused_adam(update: Update) -> _Fused:
     beta1, beta2 = update.solver.beta1, update.solver.beta2
     decoupled = update.solver.optimizer == "adamw"
     decay, shrink = (0, 1 - update.rate * update.decay) if decoupled else (update.decay, 1)
     rate, unbias = update.rate / update.correction(beta1), 1 / update.correction(beta2)
-    options = [decay, shrink, rate, 1 - beta1, 1 - beta2, unbias, *update.epsilons]
-    kernels.adam(w, g, average, square, np.array(options, w.dtype))
+    options = decay, shrink, rate, 1 - beta1, 1 - beta2, unbias, *update.epsilons
+    return kernels.adam, kernels.Adam, options
 
 
-_FUSED: dict[str, Callable[..., None]] = {
+_FUSED: dict[str, Callable[[Update], _Fused]] = {
     **dict.fromkeys(["sgd", "nag"], _fused_momentum),
     **dict.fromkeys(["adam", "adamw"], _fused_adam),
 }

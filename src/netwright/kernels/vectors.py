@@ -1,8 +1,8 @@
 """Vectors for Numba: LLVM's own, of any width, which it maps to the registers that a CPU has.
 
 The functions here work only within compiled code. Positions count the elements of a contiguous
-array, whatever its shape, and are not checked. Float operations are never fused, so that they
-round as PyTorch's separate ones do.
+array, whatever its shape, or the floats from an address on, and are not checked. Float operations
+are never fused unless by `multiply_add`, so that they round as PyTorch's separate ones do.
 """
 
 import operator
@@ -12,7 +12,15 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
+
+from netwright.kernels.jit import instruction
+
+Floats = int
+"""The address of float32 values."""
+LANES = 16
+"""Of the float kernels' usual vector: one register of AVX-512, two of AVX2, four of NEON."""
+_INT = ir.IntType(32)
 
 
 class Vector(types.Type):  # type: ignore[misc]
@@ -30,13 +38,15 @@ class _Model(models.PrimitiveModel):  # type: ignore[misc]
 register_model(Vector)(_Model)
 
 
-def _instruction(typer: Callable[..., Any]) -> Any:
-    """`typer` gets the arguments' types, and returns the signature and the code's emitter."""
-    return intrinsic(prefer_literal=True)(typer)
+def _dtype(memory: Any) -> Any:
+    return types.float32 if isinstance(memory, types.Integer) else memory.dtype
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any, of: Any) -> Any:
-    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+    if isinstance(signature.args[0], types.Integer):
+        data = builder.inttoptr(arguments[0], ir.FloatType().as_pointer())
+    else:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
     position = context.cast(builder, arguments[1], signature.args[1], types.intp)
     return builder.bitcast(builder.gep(data, [position]), context.get_value_type(of).as_pointer())
 
@@ -53,19 +63,19 @@ def _lanes(builder: Any, first: Any, second: Any, picks: Any) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), len(picks))(picks))
 
 
-@_instruction
+@instruction
 def element(typing: Any, array: Any, position: Any) -> Any:
     """`array.flat[position]`, without the test for a negative position."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, signature, arguments, array.dtype))
+        return builder.load(_address(context, builder, signature, arguments, _dtype(array)))
 
-    return array.dtype(array, position), emit
+    return _dtype(array)(array, position), emit
 
 
-@_instruction
+@instruction
 def load(typing: Any, array: Any, position: Any, lanes: Any) -> Any:
-    vector = Vector(array.dtype, lanes.literal_value)
+    vector = Vector(_dtype(array), lanes.literal_value)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(_address(context, builder, signature, arguments, vector), align=1)
@@ -73,7 +83,7 @@ def load(typing: Any, array: Any, position: Any, lanes: Any) -> Any:
     return vector(array, position, lanes), emit
 
 
-@_instruction
+@instruction
 def store(typing: Any, array: Any, position: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         builder.store(
@@ -83,19 +93,110 @@ def store(typing: Any, array: Any, position: Any, vector: Any) -> Any:
     return types.none(array, position, vector), emit
 
 
-@_instruction
+def _partly(builder: Any, count: Any, lanes: int, whole: Any, part: Any) -> None:
+    """Masks are slow on some CPUs, so a whole vector goes without."""
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(lanes)), True) as (yes, no):
+        with yes:
+            whole()
+        with no:
+            places = ir.VectorType(ir.IntType(32), lanes)
+            limit = _spread(builder, builder.trunc(count, places.element), lanes)
+            part(builder.icmp_signed("<", places(list(range(lanes))), limit))
+
+
+def _spread(builder: Any, value: Any, lanes: int) -> Any:
+    empty = ir.VectorType(value.type, lanes)(ir.Undefined)
+    return _lanes(builder, builder.insert_element(empty, value, _INT(0)), empty, [0] * lanes)
+
+
+@instruction
+def load_first(typing: Any, floats: Any, position: Any, lanes: Any, count: Any) -> Any:
+    """No more than `count` floats are read, and the other lanes are 0."""
+    vector = Vector(types.float32, lanes.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer, own = (
+            _address(context, builder, signature, arguments, vector),
+            context.get_value_type(vector),
+        )
+        result, name = cgutils.alloca_once(builder, own), f"llvm.masked.load.v{vector.lanes}f32.p0"
+
+        def masked(mask: Any) -> None:
+            builder.store(_call(builder, name, own, pointer, _INT(4), mask, own(None)), result)
+
+        def whole() -> None:
+            builder.store(builder.load(pointer, align=4), result)
+
+        _partly(builder, arguments[3], vector.lanes, whole, masked)
+        return builder.load(result)
+
+    return vector(floats, position, lanes, types.int64), emit
+
+
+@instruction
+def store_first(typing: Any, floats: Any, position: Any, vector: Any, count: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, value = _address(context, builder, signature, arguments, vector), arguments[2]
+        name = f"llvm.masked.store.v{vector.lanes}f32.p0"
+
+        def masked(mask: Any) -> None:
+            _call(builder, name, ir.VoidType(), value, pointer, _INT(4), mask)
+
+        _partly(
+            builder, arguments[3], vector.lanes, lambda: builder.store(value, pointer, 4), masked
+        )
+
+    return types.none(floats, position, vector, types.int64), emit
+
+
+@instruction
+def prefetch(typing: Any, floats: Any, position: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer = _address(context, builder, signature, arguments, types.float32)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _INT(0), _INT(2), _INT(1))
+
+    return types.none(floats, position), emit
+
+
+@instruction
+def multiply_add(typing: Any, left: Any, right: Any, added: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _call(builder, f"llvm.fmuladd.v{added.lanes}f32", arguments[2].type, *arguments)
+
+    return added(left, right, added), emit
+
+
+@instruction
+def square_root(typing: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _call(builder, f"llvm.sqrt.v{vector.lanes}f32", arguments[0].type, *arguments)
+
+    return vector(vector), emit
+
+
+@instruction
+def where(typing: Any, left: Any, comparison: Any, right: Any, chosen: Any, other: Any) -> Any:
+    """Lane by lane, `chosen` if the comparison holds, such as "<=". With a NaN only "!=" does."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        symbol = comparison.literal_value
+        compare = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
+        return builder.select(compare(symbol, arguments[0], arguments[2]), *arguments[3:])
+
+    return chosen(left, comparison, right, chosen, other), emit
+
+
+@instruction
 def splat(typing: Any, value: Any, lanes: Any) -> Any:
     vector = Vector(value, lanes.literal_value)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        empty = context.get_value_type(vector)(ir.Undefined)
-        one = builder.insert_element(empty, arguments[0], ir.IntType(32)(0))
-        return _lanes(builder, one, empty, [0] * vector.lanes)
+        return _spread(builder, arguments[0], vector.lanes)
 
     return vector(value, lanes), emit
 
 
-@_instruction
+@instruction
 def as_shorts(typing: Any, vector: Any) -> Any:
     """Whole numbers as unsigned ones of 16 bits."""
 
@@ -106,7 +207,7 @@ def as_shorts(typing: Any, vector: Any) -> Any:
     return Vector(types.uint16, vector.lanes)(vector), emit
 
 
-@_instruction
+@instruction
 def as_bytes(typing: Any, number: Any) -> Any:
     """Those of a number, the lowest first."""
 
@@ -116,7 +217,7 @@ def as_bytes(typing: Any, number: Any) -> Any:
     return Vector(types.uint8, number.bitwidth // 8)(number), emit
 
 
-@_instruction
+@instruction
 def shifted(typing: Any, vector: Any, bits: Any) -> Any:
     """Each two bytes shifted down as one number, since x86 cannot shift single bytes."""
 
@@ -130,7 +231,7 @@ def shifted(typing: Any, vector: Any, bits: Any) -> Any:
     return vector(vector, bits), emit
 
 
-@_instruction
+@instruction
 def as_floats(typing: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.uitofp(arguments[0], context.get_value_type(signature.return_type))
@@ -138,7 +239,7 @@ def as_floats(typing: Any, vector: Any) -> Any:
     return Vector(types.float32, vector.lanes)(vector), emit
 
 
-@_instruction
+@instruction
 def popcount(typing: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         name = f"llvm.ctpop.v{vector.lanes}i{vector.dtype.bitwidth}"
@@ -147,7 +248,7 @@ def popcount(typing: Any, vector: Any) -> Any:
     return vector(vector), emit
 
 
-@_instruction
+@instruction
 def look_up(typing: Any, table: Any, indices: Any) -> Any:
     """64 bytes from a table of 16, by AVX2's `vpshufb`."""
 
@@ -161,7 +262,7 @@ def look_up(typing: Any, table: Any, indices: Any) -> Any:
     return indices(table, indices), emit
 
 
-@_instruction
+@instruction
 def at_least(typing: Any, values: Any, limits: Any) -> Any:
     """32 comparisons as the bits of one word, the first lowest. A NaN gives 0."""
 
@@ -172,8 +273,8 @@ def at_least(typing: Any, values: Any, limits: Any) -> Any:
 
 
 def _define(symbol: Callable[[Any, Any], Any], for_integers: str, for_floats: str) -> None:
-    @_instruction
-    def instruction(typing: Any, left: Any, right: Any) -> Any:
+    @instruction
+    def operation(typing: Any, left: Any, right: Any) -> Any:
         # Numba lets an operation without flags be fused; this flag concerns only divisions.
         is_float = isinstance(left.dtype, types.Float)
         name, flags = (for_floats, ["arcp"]) if is_float else (for_integers, [])
@@ -185,7 +286,7 @@ def _define(symbol: Callable[[Any, Any], Any], for_integers: str, for_floats: st
 
     def implementation(left: Any, right: Any) -> Any:
         if isinstance(left, Vector) and left == right:
-            return lambda left, right: instruction(left, right)
+            return lambda left, right: operation(left, right)
         return None
 
     overload(symbol, strict=False)(implementation)
@@ -194,4 +295,6 @@ def _define(symbol: Callable[[Any, Any], Any], for_integers: str, for_floats: st
 for _symbol in (operator.add, operator.iadd):
     _define(_symbol, "add", "fadd")
 _define(operator.mul, "mul", "fmul")
+_define(operator.sub, "sub", "fsub")
+_define(operator.truediv, "udiv", "fdiv")
 _define(operator.xor, "xor", "")

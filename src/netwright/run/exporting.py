@@ -1,10 +1,12 @@
 """A net as an ONNX file, with what a program needs to know to feed it."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import onnx
 
 from netwright.data.pictures import picture_shape
 from netwright.data.statistics import read_statistic
@@ -44,9 +46,21 @@ class Export:
         self.writer = Writer(graph, part.nodes, part.inputs, arrays, options, part.asked)
 
     def write(self, path: Path) -> None:
-        data = self.writer.model(self.part.asked, self._metadata()).SerializeToString()
+        data = self.model().SerializeToString()
         with replacing(path) as partial:
             partial.write_bytes(data)
+
+    def model(self, more_outputs: Sequence[Value] = ()) -> onnx.ModelProto:
+        return self.writer.model(
+            [*dict.fromkeys([*self.part.asked, *more_outputs])], self._metadata()
+        )
+
+    def as_input(self, name: str, prepared: Array) -> Array:
+        """What the file has to be given, for the net within it to get these values."""
+        if not self.prelude or self.prelude.value.name != name:
+            return prepared
+        raw = (prepared * self.prelude.std + self.prelude.mean).astype(np.float32)
+        return np.ascontiguousarray(raw[:, ::-1] if self.prelude.reverses else raw)
 
     def _metadata(self) -> dict[str, str]:
         graph = self.part.graph

@@ -10,12 +10,12 @@ import torch
 from numpy.typing import ArrayLike
 
 from netwright.engine.call import Pass
-from netwright.engine.devices import choose_device
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.module import NetModule
 from netwright.formats.files import exists
 from netwright.run import saving
 from netwright.run.detecting import Detector
+from netwright.run.engines import start_engine
 from netwright.run.feeding import Feeder, require_indices
 from netwright.run.memory import require_room_for_outputs
 from netwright.run.model import (
@@ -66,14 +66,14 @@ def load(
         shapes: Of inputs or a data layer's output, by name, in place of the file's.
         phase: `test`, `val` or `train`: which layers the net has, and how dropout and batch norm
             behave.
-        engine: `auto`, `tuned` or `reference`.
+        engine: `auto`, `tuned`, `reference` or `onnxruntime`.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
     """
 
     def opened(fed: Shapes) -> tuple[Model, Engine]:
         shaped = open_model(model, phase, weights=weights, shapes=shapes, fed=fed)
         start = _forgiving_start(shaped, phase)
-        return start.model, start_engine(start, engine, device)
+        return start.model, start_engine(start, engine, device, phase)
 
     try:
         return Net(*opened({}), phase)
@@ -100,11 +100,6 @@ def _forgiving_start(model: Model, phase: Phase) -> Start:
         layers = listing(parameter.layer.name for parameter in fresh)
         warn("missing-weights", f"no file holds the weights of {layers}", job.at())
     return start
-
-
-def start_engine(start: Start, kind: str, device: str | torch.device) -> Engine:
-    model = start.model
-    return Engine(model.parameters, start.arrays(), kind, choose_device(device, model.job.cluster))
 
 
 class _Question(NamedTuple):

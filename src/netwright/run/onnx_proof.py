@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import torch
 
 from netwright.engine.ops.detection import decoded
 from netwright.run.exporting import Export
 from netwright.run.proof import TOLERANCE, Values, mismatch, reference, relative_error, trial_inputs
+from netwright.run.runtime import open_session
 from netwright.spec.findings import Place, TrainingFault, finding, note
 from netwright.spec.graph import Value
 from netwright.spec.layers.activation import Threshold
@@ -93,12 +93,10 @@ class OnnxProof:
         return errors
 
     def _run(self, model: str | bytes, values: Sequence[Value]) -> dict[Value, list[Array]]:
-        options, writer = onnxruntime.SessionOptions(), self._export.writer
-        options.log_severity_level = 4  # its errors come as exceptions too
+        writer = self._export.writer
         names = [name for value in values for name in writer.names(value)]
         try:
-            session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-            arrays = iter(session.run(names, self._given))
+            arrays = iter(open_session(model).run(names, self._given))
         except Exception as error:  # its exceptions have no base of their own
             message = f"it is written but not proved: ONNX Runtime cannot run it: {error}"
             raise TrainingFault(

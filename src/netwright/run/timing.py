@@ -1,5 +1,6 @@
 """Timing a net, as a whole and operation by operation."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.engine.plan import Operation
 from netwright.run.samples import random_inputs
-from netwright.spec.graph import Graph
+from netwright.spec.graph import Graph, Node
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Timing:
     kernel: str
     forward: float
     backward: float | None
+    multiply_adds: int = 0
+    """Of the direct formulas, in all the passes that were timed."""
 
 
 class Stopwatch:
@@ -56,13 +59,24 @@ class Stopwatch:
             times = self._time(
                 lambda: self._engine.run(operation, inputs, Pass(self._training)), inputs + stored
             )
-            timings.append(
-                Timing([n.layer.name for n in operation.nodes], operation.kernel, *times)
+            names, work = [node.layer.name for node in operation.nodes], _work(operation.nodes)
+            passes = 1 + self._training * sum(
+                any(x.requires_grad for x in xs) for xs in (inputs, stored)
             )
+            timings.append(Timing(names, operation.kernel, *times, work * passes))
 
         with self._engine.running(), torch.set_grad_enabled(self._training):
             self._engine.forward(self._graph, self._fed, self._asked, Pass(self._training), probe)
         return timings
+
+    def peak(self) -> float:
+        """Multiply-adds per millisecond: the best of the library's large matrix products."""
+        side = 8192 if self._engine.device.type == "cuda" else 768
+        matrix, best = torch.rand(side, side, device=self._engine.device), math.inf
+        for _ in range(10):
+            start, _ = self._now(), matrix @ matrix
+            best = min(best, self._now() - start)
+        return side**3 / best
 
     def _time(
         self, run: Callable[[], Sequence[Tensor]], leaves: list[Tensor]
@@ -83,3 +97,7 @@ class Stopwatch:
         if self._engine.device.type == "cuda":
             torch.cuda.synchronize(self._engine.device)
         return 1000 * time.perf_counter()
+
+
+def _work(nodes: Sequence[Node]) -> int:
+    return sum(node.layer.multiply_adds([value.shape for value in node.inputs]) for node in nodes)

@@ -12,6 +12,7 @@ from netwright.formats.files import require
 from netwright.formats.native.folder import RunFolder
 from netwright.formats.stored import Stored
 from netwright.run import checkpoints
+from netwright.run.engines import start_engine
 from netwright.run.journal import Journal
 from netwright.run.learner import Learner, Progress
 from netwright.run.loop import Loop
@@ -26,7 +27,6 @@ from netwright.run.model import (
     run_folder,
     with_weights,
 )
-from netwright.run.net import start_engine
 from netwright.run.sinks import Sinks
 from netwright.run.weights import Start, listing
 from netwright.spec.findings import Finding, Place, note, overhearing, refusal, warn

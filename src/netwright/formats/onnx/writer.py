@@ -75,6 +75,10 @@ class Writer:
             graph, nodes, inputs, batch=free, picture=free and not b.fixes_size
         )
 
+    @property
+    def frees_batch(self) -> bool:
+        return all(self._sizes[value][:1] == ["batch"] for value in self._inputs)
+
     def names(self, value: Value) -> list[str]:
         """One, except for the boxes and scores of a detection layer that is left unsuppressed."""
         return self._names[value]

@@ -1,0 +1,137 @@
+"""Inference at a batch of 1, through `net.predict`, beside the float runtimes."""
+
+import math
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import peers
+import torch
+from racing import Options, Row, race
+
+import netwright
+from netwright.engine.call import Pass
+from netwright.run.engines import start_engine
+from netwright.run.exporting import Export
+from netwright.run.model import open_model
+from netwright.run.saving import Part
+from netwright.run.weights import Start
+from netwright.spec.job import Job
+from netwright.spec.layers.activation import Relu
+from netwright.spec.layers.binary import BinaryConv, Quantize
+from netwright.spec.layers.linear import Conv
+
+FLOAT_NETS = {
+    "alexnet": ("caffe/bvlc/models/bvlc_alexnet/deploy.prototxt", 227),
+    "googlenet": ("caffe/bvlc/models/bvlc_googlenet/deploy.prototxt", 224),
+    "resnet50": ("caffe/resnet/ResNet-50-deploy.prototxt", 224),
+    "yolov4-tiny": ("darknet/alexeyab/cfg/yolov4-tiny.cfg", 416),
+    "yolo-fastest": ("darknet/yolo-fastest/yolo-fastest-1.1.cfg", 320),
+}
+BINARY_NETS = {
+    "resnet18": ("mxnet/bmxnet/binarized_imagenet-resnet18-64bit-symbol.json", 224, 3.5),
+    "tiny-yolo_xnor": ("darknet/alexeyab/cfg/tiny-yolo_xnor.cfg", 416, 3.0),
+}
+BINARY_LAYERS = [(64, 56), (128, 28), (256, 14), (512, 7)]
+"""Channels and sides, as in ResNet-18."""
+_TURN, _MORE_ROUNDS = 0.25, 2
+
+
+def _picture(side: int) -> np.ndarray:
+    return np.random.default_rng(0).random((1, 3, side, side), np.float32)
+
+
+def _random_net(model: Path | Job, x: np.ndarray) -> netwright.Net:
+    """With weights that keep the values in range, and none of them 0."""
+    net, random = (
+        netwright.load(model, shapes={"data": x.shape}, device="cpu"),
+        np.random.default_rng(0),
+    )
+
+    def drawn(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if len(shape) > 1:
+            return random.standard_normal(shape, np.float32) * math.prod(shape[1:]) ** -0.5
+        return random.normal(0 if name.endswith(("bias", "mean")) else 1, 0.1, shape)
+
+    net.set_weights({name: drawn(name, array.shape) for name, array in net.weights().items()})
+    return net
+
+
+def _export(model: Path | Job, x: np.ndarray, file: Path) -> None:
+    graph = open_model(model, "test", shapes={"data": x.shape}).graph("test")
+    Export(Part.of(graph, None, None), _random_net(model, x).weights(), fixed=True).write(file)
+
+
+def ours(model: Path, x: np.ndarray) -> Callable[[], object]:
+    return partial(_random_net(model, x).predict, {"data": x})
+
+
+def float_nets(options: Options) -> Iterator[Row]:
+    for name in filter(options.wants, FLOAT_NETS):
+        model, x = options.corpus / FLOAT_NETS[name][0], _picture(FLOAT_NETS[name][1])
+        with tempfile.TemporaryDirectory() as folder:
+            weights = Path(folder, "net.weights" if model.suffix == ".cfg" else "net.caffemodel")
+            _random_net(model, x).save(weights)
+            _export(model, x, exported := Path(folder, "net.onnx"))
+            contenders = {
+                "netwright": partial(ours, model, x),
+                "ONNX Runtime": partial(peers.onnx_runtime, exported, x),
+                "OpenCV 4": partial(peers.opencv_4, model, weights, x),
+            }
+            times = race(contenders, _MORE_ROUNDS * options.rounds, _TURN)
+        own, best = times.pop("netwright"), min(times, key=times.__getitem__)
+        yield Row(f"inference, {name}", best, times[best], own, "ms", 1 / 1.05)
+
+
+def _float_twin(model: Path, x: np.ndarray) -> Job:
+    """With float convolutions, and ReLU in place of each sign."""
+
+    def twin(own):
+        if isinstance(own, BinaryConv):
+            return Conv(**{name: getattr(own, name) for name in Conv.model_fields})
+        return Relu(name=own.name, inputs=own.inputs) if isinstance(own, Quantize) else own
+
+    job = open_model(model, "test", shapes={"data": x.shape}).job
+    return job.but(layers=tuple(map(twin, job.layers)))
+
+
+def layer(channels: int, side: int, *, binary: bool) -> Callable[[], object]:
+    """From floats to floats, packing included, on channels-last tensors."""
+    job = {"inputs": {"x": [1, channels, side, side]}, "layers": [{"binary_conv": channels}]}
+    model = open_model(job, "test")
+    graph, engine = model.graph("test"), start_engine(Start(model), "tuned", "cpu")
+    x = engine.tensor(np.random.default_rng(0).standard_normal(job["inputs"]["x"]))
+    torch.set_grad_enabled(False)
+    if not binary:
+        return partial(
+            torch.nn.functional.conv2d, x, engine.tensors["binary_conv1.weight"], padding=1
+        )
+    with engine.running():
+        return partial(engine.forward, graph, {graph.fed("x"): x}, graph.ends(scores=False), Pass())
+
+
+def binary_layers(options: Options) -> Iterator[Row]:
+    for channels, side in BINARY_LAYERS:
+        contenders = {
+            str(kind): partial(layer, channels, side, binary=kind) for kind in (False, True)
+        }
+        times = race(contenders, _MORE_ROUNDS * options.rounds, _TURN).values()
+        yield Row(
+            f"binary 3x3 layer, {channels} x {side}x{side}", "PyTorch, float", *times, "ms", 7
+        )
+
+
+def binary_nets(options: Options) -> Iterator[Row]:
+    for name in filter(options.wants, BINARY_NETS):
+        path, side, must = BINARY_NETS[name]
+        model, x = options.corpus / path, _picture(side)
+        with tempfile.TemporaryDirectory() as folder:
+            _export(_float_twin(model, x), x, twin := Path(folder, "float.onnx"))
+            contenders = {
+                "float": partial(peers.onnx_runtime, twin, x),
+                "ours": partial(ours, model, x),
+            }
+            times = race(contenders, _MORE_ROUNDS * options.rounds, _TURN).values()
+        yield Row(f"binary inference, {name}", "ONNX Runtime, float twin", *times, "ms", must)

@@ -1,0 +1,130 @@
+"""What loading data, the guard and starting up cost."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from racing import NETS, Options, Row, apart
+from training import random_batch
+from twins import TWINS
+
+import netwright
+from netwright.data import picture_stores
+from netwright.run.guard import Guard, GuardState, Passed, Step
+
+_PICTURES, _BOXES = 96, 8
+
+
+def _write_pictures(folder: Path, height: int, width: int) -> Path:
+    """JPEG files about as detailed as photographs, with a class and some boxes each."""
+    random, lines = np.random.default_rng(0), []
+    for index in range(_PICTURES):
+        coarse = random.integers(256, size=(height // 6, width // 6, 3), dtype=np.uint8)
+        cv2.imwrite(str(folder / f"{index}.jpg"), cv2.resize(coarse, (width, height)))
+        boxes = random.uniform((0, 0.2, 0.2, 0.1, 0.1), (80, 0.8, 0.8, 0.4, 0.4), (_BOXES, 5))
+        np.savetxt(folder / f"{index}.txt", boxes, fmt=["%d"] + ["%.4f"] * 4)
+        lines.append(f"{folder / str(index)}.jpg {index % 10}\n")
+    (folder / "train.list").write_text("".join(lines))
+    return folder / "train.list"
+
+
+def _loading(job: Path, settings: dict[str, Any], rounds: int) -> tuple[float, float]:
+    """Steps from memory and from files. A turn is several, since a step prepares the next."""
+    picture_stores.CACHE_BYTES = 0  # as for a data set that is too large to keep
+    trainer = netwright.Trainer(job, settings=settings | {"solver.lr": 0}, device="cpu")
+    learner = trainer._training().learner
+    batch = learner.feeder.take(learner.graph.sources, 0)
+    batch = {value.name: np.ascontiguousarray(x.numpy()) for value, x in batch.items()}
+    times: list[list[float]] = [[], []]
+    for _ in range(rounds):
+        for own, given in zip(times, (batch, None), strict=True):
+            trainer.step(given)
+            start = time.perf_counter()
+            trainer.step(given), trainer.step(given)
+            own.append(500 * (time.perf_counter() - start))
+    return statistics.median(times[0]), statistics.median(times[1])
+
+
+def loading(options: Options) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        feed = {"source": _write_pictures(folder, 256, 256), "batch": 32, "shape": [3, 256, 256]}
+        feed |= {"crop": 227, "mean": 127, "std": 64, "augment": {"flip": True}}
+        times = apart(_loading, NETS / "alexnet.yaml", {"data.train": feed}, options.rounds)
+        yield Row("training from JPEG files, alexnet", "from memory", *times, "ms", 1 / 1.15)
+
+        _write_pictures(folder, 480, 640)
+        settings = {"data.train.source": folder, "data.train.batch": 4}
+        job = options.corpus / "darknet/alexeyab/cfg/yolov4-tiny.cfg"
+        times = apart(_loading, job, settings, options.rounds)
+        yield Row("training from JPEG files, yolov4-tiny", "from memory", *times, "ms", 1 / 1.15)
+
+
+class _TimedGuard:
+    """Notes the time within a guard, without that of the passes which it asks for."""
+
+    def __init__(self, guard: Guard, now: Callable[[], float]) -> None:
+        self._guard, self._now, self.spent = guard, now, 0.0
+
+    def run(self, step: Step, state: GuardState) -> Passed:
+        def compute(*arguments: Any) -> Any:
+            start, outcome = self._now(), step.compute(*arguments)
+            self.spent -= self._now() - start
+            return outcome
+
+        timed = step._replace(compute=compute)
+        start, passed = self._now(), self._guard.run(timed, state)
+        self.spent += self._now() - start
+        return passed
+
+
+def _guarded(name: str, device: str, seconds: float) -> tuple[float, float]:
+    """The mean step without the time in the guard, and with it. Its rare work counts too."""
+
+    def now() -> float:
+        if device != "cpu":
+            torch.cuda.synchronize()
+        return 1000 * time.perf_counter()
+
+    trainer = netwright.Trainer(NETS / f"{name}.yaml", settings={"solver.lr": 0}, device=device)
+    learner, step = trainer._training().learner, partial(trainer.step, random_batch(name))
+    step(), step()
+    learner.guard = guard = _TimedGuard(learner.guard, now)
+    start, count = now(), 0
+    while (total := now() - start) < 1000 * seconds:
+        step()
+        count += 1
+    return (total - guard.spent) / count, total / count
+
+
+def guard(options: Options) -> Iterator[Row]:
+    for name in filter(options.wants, TWINS):
+        times = apart(_guarded, name, options.device, options.rounds)
+        yield Row(f"the guard, {name}", "without it", *times, "ms", 1 / 1.02)
+
+
+def starting(options: Options) -> Iterator[Row]:
+    """With the bytecode cached, as it is after an install."""
+    model = options.corpus / "caffe/resnet/ResNet-152-deploy.prototxt"
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        for what, arguments, limit in (
+            ("--help", ["--help"], 500),
+            ("show, ResNet-152", ["show", model], 1500),
+        ):
+            command, times = [sys.executable, "-m", "netwright", *arguments], []
+            for _ in range(1 + options.rounds):
+                start = time.perf_counter()
+                subprocess.run(command, check=True, capture_output=True, env=environment)
+                times.append(1000 * (time.perf_counter() - start))
+            yield Row(what, "the limit", limit, statistics.median(times[1:]), "ms", 1)

@@ -1,0 +1,183 @@
+"""Chains of layers that run as one operation: by the libraries, or on our own kernels.
+
+A chain on our kernels still takes the libraries' way for an input that is small, or in float64.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from netwright.engine.call import Call
+from netwright.engine.cpu import batch_norm, lrn
+from netwright.engine.cpu.convolution import FrozenConv, Geometry, convolve
+from netwright.engine.cpu.pooling import Pooling
+from netwright.engine.cpu.tensors import is_for_kernels
+from netwright.engine.ops import OPS, normalization
+from netwright.engine.ops.normalization import Norm, bessel
+from netwright.engine.plan import Stage
+from netwright.kernels.batch_norm import GAIN
+from netwright.spec.graph import Node
+from netwright.spec.layers import Layer
+from netwright.spec.layers.linear import Conv
+from netwright.spec.layers.normalization import BatchNorm, Lrn
+from netwright.spec.layers.pooling import AvgPool, MaxPool
+
+_NEGLIGIBLE = 1e-18
+"""Beside a tensor's largest weight. Such weights give denormal products, which are very slow."""
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A layer and what is fused behind it, in this order. A ReLU commutes with the max pooling."""
+
+    first: Node
+    norms: tuple[Node, ...] = ()
+    """A batch norm, a scale of each channel, or both; they may include `first`."""
+    add: Node | None = None
+    pool: Node | None = None
+    slope: float = 1.0
+
+    @functools.cached_property
+    def _pooling(self) -> Pooling:
+        layer = (self.pool or self.first).layer
+        assert isinstance(layer, MaxPool | AvgPool)
+        return Pooling(layer)
+
+    @functools.cached_property
+    def geometry(self) -> Callable[[tuple[int, ...]], Geometry | None]:
+        assert isinstance(self.first.layer, Conv)
+        return functools.lru_cache(64)(functools.partial(Geometry.of, self.first.layer))
+
+    def _activated(self, y: Tensor) -> Tensor:
+        """In place, since no gradient here needs the result before it."""
+        return y if self.slope == 1 else F.leaky_relu_(y, self.slope) if self.slope else y.relu_()
+
+    def plain(self, layer: Layer, call: Call, *inputs: Tensor, **stored: Tensor) -> Tensor:
+        y = OPS[type(layer)](layer, call, *inputs, **stored)
+        y = OPS[MaxPool](self.pool.layer, call, y) if self.pool else y
+        assert isinstance(y, Tensor)
+        return self._activated(y)
+
+    def conv(
+        self, layer: Conv, call: Call, x: Tensor, *, weight: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        if x.dtype != torch.float32 or not (geometry := self.geometry(x.shape)):
+            return self.plain(
+                layer, call, x, weight=weight, **({} if bias is None else {"bias": bias})
+            )
+        if self.pool:
+            return self._pooling(convolve(geometry, x, weight, None), bias, self.slope)
+        return convolve(geometry, x, weight, bias, self.slope)
+
+    def pooling(self, layer: MaxPool | AvgPool, call: Call, x: Tensor) -> Tensor:
+        return (
+            self._pooling(x, None, self.slope) if is_for_kernels(x) else self.plain(layer, call, x)
+        )
+
+    def lrn(self, layer: Lrn, call: Call, x: Tensor) -> Tensor:
+        return lrn.normalise(layer, x) if is_for_kernels(x) else self.plain(layer, call, x)
+
+    def batch_norm(
+        self, layer: BatchNorm, call: Call, x: Tensor, *shortcut: Tensor, **stored: Tensor
+    ) -> Tensor:
+        if is_for_kernels(x):
+            added = shortcut[0] if shortcut else None
+            y = batch_norm.batch_norm(layer, call, x, added, Norm(**stored), self.slope)
+            if y is not None:
+                return y
+        return self._activated(sum(shortcut, normalization.batch_norm(layer, call, x, **stored)))
+
+    def library_batch_norm(
+        self, layer: BatchNorm, call: Call, x: Tensor, *shortcut: Tensor, **stored: Tensor
+    ) -> Tensor:
+        """PyTorch's own, which on CUDA is cuDNN's."""
+        norm = Norm(**stored)
+        if not layer.epsilon or (call.training and x.numel() == x.shape[1]):  # it refuses these
+            y = normalization.batch_norm(layer, call, x, **stored)
+        elif call.training:
+            mean, variance = torch.zeros_like(norm.mean), torch.zeros_like(norm.mean)
+            y = F.batch_norm(x, mean, variance, *norm.affine(layer), True, 1, layer.epsilon)
+            count = x.numel() // x.shape[1]  # PyTorch's variance is the unbiased one
+            norm.keep(layer, call, mean, variance * ((count - 1) / count * bessel(layer, x)))
+        else:
+            y = F.batch_norm(x, *norm.statistics(), *norm.affine(layer), False, 0, layer.epsilon)
+        return self._activated(y.add_(*shortcut) if shortcut else y)
+
+    def frozen_batch_norm(self, stage: Stage) -> Callable[..., Tensor]:
+        """For inference. If no gain is negative, the max pooling goes first and shrinks the map."""
+        layer, pool = self.first.layer, self.pool
+        assert isinstance(layer, BatchNorm)
+        stored = {role: x for node in self.norms for role, x in stage.stored(node).items()}
+        terms = batch_norm.stored_terms(layer, Norm(**stored), self.slope)
+
+        def normalised(x: Tensor, *shortcut: Tensor) -> Tensor:
+            if is_for_kernels(x):
+                return terms.apply(x, *shortcut)
+            for node in self.norms:
+                x = stage.formula(node, x)
+            return self._activated(sum(shortcut, x))
+
+        if pool is None:
+            return normalised
+        if (terms.rows[GAIN] > 0).all():
+            return lambda x: normalised(self._pooled(stage, x))
+        return lambda x: self._pooled(stage, normalised(x))
+
+    def frozen_conv(self, stage: Stage) -> Callable[..., Tensor]:
+        """For inference, with the norms folded into the weights."""
+        layer, frozen = self.first.layer, {}
+        assert isinstance(layer, Conv)
+        weight, bias = self._folded(stage)
+
+        def run(x: Tensor, *shortcut: Tensor) -> Tensor:
+            if (geometry := self.geometry(x.shape)) is None:
+                (_, stride, pad, dilation), groups = (
+                    layer.geometry(x.shape),
+                    layer.groups_of(x.shape[1]),
+                )
+                y = torch.convolution(
+                    x, weight, bias, stride, pad, dilation, False, [0] * len(pad), groups
+                )
+                y = self._activated(y.add_(*shortcut) if shortcut else y)
+            else:
+                if geometry not in frozen:
+                    frozen[geometry] = FrozenConv(geometry, weight, bias, self.slope)
+                y = frozen[geometry](x, *shortcut)
+            return self._pooled(stage, y) if self.pool else y
+
+        return run
+
+    def _pooled(self, stage: Stage, x: Tensor) -> Tensor:
+        assert self.pool
+        return self._pooling(x) if is_for_kernels(x) else stage.formula(self.pool, x)
+
+    def _folded(self, stage: Stage) -> tuple[Tensor, Tensor | None]:
+        own = stage.stored(self.first)
+        weight, bias = own["weight"].detach(), own.get("bias")
+        if self.norms:
+            gain, shift = torch.ones(len(weight), dtype=torch.float64), 0 if bias is None else bias
+            for node in self.norms:
+                factor, offset = _as_affine(node.layer, stage.stored(node))
+                gain, shift = gain * factor, shift * factor + offset
+            weight = weight * gain.float().view(-1, *[1] * (weight.ndim - 1))
+            bias = torch.as_tensor(shift).float()
+        return flushed(weight), bias
+
+
+def _as_affine(layer: Layer, stored: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    wide = {role: x.double() for role, x in stored.items()}
+    if not isinstance(layer, BatchNorm):
+        return wide["weight"], wide.get("bias", torch.zeros_like(wide["weight"]))
+    (mean, variance), (weight, bias) = Norm(**wide).statistics(), Norm(**wide).affine(layer)
+    gain = weight * (variance + layer.epsilon).rsqrt()
+    return gain, bias - mean * gain
+
+
+def flushed(weight: Tensor) -> Tensor:
+    sizes = weight.abs()
+    is_tiny = (sizes > 0) & (sizes < _NEGLIGIBLE * sizes.max().nan_to_num(0, 0))
+    return weight.masked_fill(is_tiny, 0) if is_tiny.any() else weight

@@ -1,0 +1,1 @@
+"""The tuned engine's operations on a CPU, made of the kernels."""

@@ -1,0 +1,52 @@
+"""Starting the engine that is asked for, or the one that suits a net."""
+
+import torch
+
+from netwright.engine.cpu.convolution import Geometry
+from netwright.engine.devices import choose_device
+from netwright.engine.engine import Engine
+from netwright.run.weights import Start
+from netwright.spec.findings import Place, refusal, suggestion
+from netwright.spec.graph import Graph
+from netwright.spec.layers.binary import Quantized
+from netwright.spec.layers.linear import Conv
+from netwright.spec.types import Phase
+
+ENGINES = ("auto", "tuned", "reference", "onnxruntime")
+_LEAST_CONVOLUTIONS = 12
+_SMALL_LAYER = 20_000_000
+"""Multiply-adds that take about as long as the Python around them."""
+
+
+def start_engine(
+    start: Start, kind: str, device: str | torch.device, phase: Phase = "train"
+) -> Engine:
+    """`phase` is that of the net which it will mostly run."""
+    model, place = start.model, Place("--engine")
+    if kind not in ENGINES:
+        raise refusal("bad-value", f"'{kind}' is no engine", place, fix=suggestion(kind, ENGINES))
+    if kind == "onnxruntime" and phase == "train":
+        raise refusal("bad-value", "ONNX Runtime does not train", place, fix="use auto or tuned")
+    chosen = choose_device(
+        "cpu" if (kind, device) == ("onnxruntime", "auto") else device, model.job.cluster
+    )
+    if kind == "onnxruntime" and chosen.type != "cpu":
+        raise refusal("bad-value", "ONNX Runtime is used on the CPU only", place)
+    is_free = kind == "auto" and phase != "train" and chosen.type == "cpu"
+    if kind == "onnxruntime" or (is_free and suits_runtime(model.graph(phase))):
+        from netwright.run.runtime import RuntimeEngine  # onnx is slow to import
+
+        return RuntimeEngine(model.parameters, start.arrays())
+    return Engine(model.parameters, start.arrays(), kind, chosen)
+
+
+def suits_runtime(graph: Graph) -> bool:
+    """ONNX Runtime wins on deep float nets whose layers are small, or not for our kernels."""
+    layers = [(n.layer, n.inputs[0].shape) for n in graph.nodes if isinstance(n.layer, Conv)]
+    if len(layers) < _LEAST_CONVOLUTIONS or any(
+        isinstance(n.layer, Quantized) for n in graph.nodes
+    ):
+        return False
+    work = sum(layer.multiply_adds([shape]) for layer, shape in layers)
+    others = sum(Geometry.of(layer, shape) is None for layer, shape in layers)
+    return work < _SMALL_LAYER * len(layers) or 4 * others > len(layers)

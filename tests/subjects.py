@@ -1,0 +1,82 @@
+"""The check for every layer and kernel: tuned against reference, and that against calculus."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import error
+
+from netwright.engine.call import Pass
+from netwright.engine.engine import Engine
+from netwright.run.model import open_model
+from netwright.run.samples import random_inputs
+
+INPUTS = {"x": [3, 6, 7, 9], "y": [3, 6, 7, 9], "label": [3]}
+TOLERANCE = 2e-5
+"""Of float32 against float64."""
+
+
+class Subject:
+    """A net with random weights and inputs, and a random weighting of its outputs as the loss."""
+
+    def __init__(self, layers, inputs=INPUTS):
+        self.model = open_model({"inputs": inputs, "layers": layers}, "train")
+        self.graph, random = self.model.graph("train"), np.random.default_rng(1)
+        self.asked = self.graph.ends(scores=True)
+        fed = random_inputs(self.graph, self.graph.between((), self.asked)[1])
+        self.indices = {value: x for value, x in fed.items() if x.dtype.kind == "i"}
+        self.point = {value: x.astype(float) for value, x in fed.items() if x.dtype.kind == "f"}
+        for name, parameter in self.model.parameters.items():
+            values = random.normal(0, 0.3, parameter.shape)
+            self.point[name] = values if parameter.slot.learned else 0.5 + abs(values)
+        self.weighting = [random.standard_normal(value.shape) for value in self.asked]
+
+    def run(self, kind, training, point=None, device="cpu", dtype=torch.float64):
+        """The loss; its gradients; and the outputs with the new statistics."""
+        point, during = point or self.point, Pass(training, seed=3)
+        engine = Engine(self.model.parameters, point, kind, torch.device(device), dtype)
+        inputs = {
+            v: engine.tensor(x).requires_grad_() for v, x in point.items() if type(v) is not str
+        }
+        fed = inputs | {value: engine.tensor(x) for value, x in self.indices.items()}
+        leaves = {key: x for key, x in (inputs | engine.tensors).items() if x.requires_grad}
+        with engine.running():
+            outputs = engine.forward(self.graph, fed, self.asked, during)
+            pairs = zip(outputs, self.weighting, strict=True)
+            loss = sum((y * torch.as_tensor(w, device=y.device)).sum() for y, w in pairs)
+            found = (
+                torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
+                if loss.requires_grad
+                else ()
+            )
+        values = dict(zip(self.asked, outputs, strict=True)) | during.statistics
+        gradients = dict(zip(leaves, found, strict=False))
+        return loss.item(), *(
+            {k: x.detach().cpu().numpy() for k, x in d.items()} for d in (gradients, values)
+        )
+
+
+def check(subject, training, device="cpu", *, has_derivative=True):
+    _, gradients, values = subject.run("reference", training)
+    for value in subject.asked:
+        assert values[value].shape == value.shape or value.name in ("detections1", "suppress1")
+    for dtype, tolerance in ((torch.float64, 1e-10), (torch.float32, TOLERANCE)):
+        _, tuned_gradients, tuned_values = subject.run("tuned", training, None, device, dtype)
+        assert tuned_values.keys() == values.keys()
+        assert all(error(tuned_values[key], values[key]) < tolerance for key in values)
+        assert tuned_gradients.keys() == gradients.keys()
+        # Against the largest, since a bias before batch norm has a gradient of rounding alone.
+        scale = max(map(np.linalg.norm, gradients.values()), default=0)
+        for key, gradient in gradients.items():
+            assert np.linalg.norm(tuned_gradients[key] - gradient) <= tolerance * scale, key
+
+    if not training:
+        with torch.no_grad():  # the plan for inference
+            inferred = subject.run("tuned", False, None, device, torch.float32)[2]
+        assert all(error(inferred[key], values[key]) < TOLERANCE for key in values)
+    for key, gradient in gradients.items() if has_derivative else ():
+        nudge = 1e-7 * np.random.default_rng(2).standard_normal(gradient.shape)
+        up, down = (
+            subject.run("reference", training, subject.point | {key: subject.point[key] + way})[0]
+            for way in (nudge, -nudge)
+        )
+        assert (up - down) / 2 == pytest.approx(np.sum(gradient * nudge), rel=1e-5, abs=1e-12)
