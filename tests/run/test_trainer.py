@@ -144,3 +144,17 @@ def test_a_counter_past_the_end_points_to_fine_tuning(said):
 def test_a_run_that_cannot_start_leaves_no_folder(settings, code):
     assert refused(Trainer(small_job(), settings=settings, out="run").run)[0].code == code
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_updating_before_the_verdict_as_on_cuda_changes_nothing(precision):
+    job = small_job(optimizer="adam", precision=precision, loss_scale=2**24)
+    plain, early = (Trainer(job, device="cpu") for _ in range(2))
+    early._training().learner.updates_early = True
+    for trainer in (plain, early):
+        for step in range(6):
+            trainer.step()
+            if step == 3:
+                with pytest.raises(TrainingFault):
+                    trainer.step({"data": np.full((2, 1, 8, 8), np.nan), "label": [0, 1]})
+    assert same_arrays(plain.net.weights(), early.net.weights())

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from netwright.diagnose.derivatives import varying_values
 from netwright.diagnose.trace import Trace, distance, jittered, noise, plain_copy, seeded, size
-from netwright.engine.cpu import xnor
 from netwright.engine.call import Pass
+from netwright.engine.cpu import xnor
 from netwright.engine.engine import Engine
 from netwright.engine.ops.binary import quantized
 from netwright.engine.plan import Operation

@@ -6,6 +6,7 @@ only beside weights that have grown, and those are measured now and then, and wh
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -63,7 +64,8 @@ class Memory:
 
 
 class Vitals:
-    def __init__(self, engine: Engine, graph: Graph) -> None:
+    def __init__(self, engine: Engine, graph: Graph, before_measuring: Callable[[], None]) -> None:
+        self._before_measuring = before_measuring
         self._engine, solver = engine, graph.job.solver
         self._owners = {n: own.layer.name for n, own in graph.parameters.items() if own.trainable}
         self._clips = solver.clip_norm is not None or solver.clip_values is not None
@@ -110,6 +112,7 @@ class Vitals:
         ), symptom
 
     def sizes(self) -> dict[str, float]:
+        self._before_measuring()
         tensors = [self._engine.tensors[name] for name in self._owners]
         with self._engine.running():
             _, squares = squared_norms(self._engine, tensors)

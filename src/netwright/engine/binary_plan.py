@@ -115,7 +115,7 @@ def _packing(chain: list[Node], zero_sign: int) -> Operation:
 
         def run(x: Tensor) -> Any:
             words = signs.pack(x) if signs else None
-            return _in_turn(stage, chain, x) if words is None else torch.from_numpy(words)
+            return _in_turn(stage, chain, x) if words is None else words
 
         return run
 
@@ -168,18 +168,11 @@ class _Layer:
         )
 
         def run(x: Tensor, *shortcut: Tensor) -> Tensor:
-            is_packed = x.dtype != torch.float32
-            words = (
-                x.numpy()
-                if is_packed
-                else plain.pack(x.reshape(-1, channels, 1, 1) if is_dense else x)
-            )
-            if words is None or not filters:
-                y = stage.formula(
-                    self._node, xnor.unpacked(x.numpy(), channels) if is_packed else x
-                )
+            given = x.reshape(-1, channels, 1, 1) if is_dense else x
+            if (y := filters(given, plain, *shortcut) if filters else None) is None:
+                floats = x if x.dtype == torch.float32 else xnor.unpacked(x.numpy(), channels)
+                y = stage.formula(self._node, floats)
                 return y + shortcut[0] if shortcut else _in_turn(stage, self._chain, y)
-            y = filters(words, *shortcut)
             if is_dense:
                 return y.reshape(layer.shapes([tuple(x.shape)])[0])
             return y if signs else _in_turn(stage, self._chain, y)

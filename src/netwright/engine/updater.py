@@ -132,3 +132,33 @@ _FUSED: dict[str, Callable[[Update], _Fused]] = {
     **dict.fromkeys(["sgd", "nag"], _fused_momentum),
     **dict.fromkeys(["adam", "adamw"], _fused_adam),
 }
+
+
+class EarlyUpdate:
+    """An update that is queued before the step is judged, so that a GPU need not wait for the host.
+
+    It keeps a copy of what it overwrites, in case it has to be taken back.
+    """
+
+    def __init__(self, engine: Engine, updater: Updater) -> None:
+        self._engine, self._updater = engine, updater
+        self._copies: Tensors = []
+        self.stands = False
+
+    @property
+    def _tensors(self) -> Tensors:
+        return [*self._engine.tensors.values(), *self._updater.state.values()]
+
+    @torch.no_grad()
+    def make(self, outcome: Outcome, rate: float, count: int, step: int) -> None:
+        self._copies = self._copies or list(map(torch.empty_like, self._tensors))
+        if self._copies:
+            torch._foreach_copy_(self._copies, self._tensors)
+        self.stands = True
+        self._updater.apply(outcome, rate, count, step)
+
+    @torch.no_grad()
+    def take_back(self) -> None:
+        if self.stands and self._copies:
+            torch._foreach_copy_(self._tensors, self._copies)
+        self.stands = False

@@ -10,7 +10,7 @@ import hashlib
 import struct
 import threading
 import types as python_types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar, get_type_hints
 
@@ -52,6 +52,7 @@ def _claim(typing: Any, address: Any) -> Any:
 
 @parallel
 def _launch(function: int, arguments: Array, jobs: int, threads: int, room: int, size: int) -> None:
+    """`size` is the bytes from one thread's room to the next."""
     start, claimed = np.int64(arguments.ctypes.data), np.zeros(1, np.int64)
     for thread in prange(threads):
         counter = np.int64(claimed.ctypes.data)
@@ -89,10 +90,11 @@ class Kernel(Generic[A]):
         self._form = next(iter(get_type_hints(work).values()))
 
     def __call__(self, arguments: A, jobs: int, room: int = 0) -> None:
+        """`room` is the number of floats that a job needs."""
         packed = np.frombuffer(self._pack(*_leaves(arguments)), np.uint8)
-        threads, room = jit.threads(), jit.round_up(room, _LINE)
-        start = rooms.take("threads", threads * room)
-        _launch(self._compiled.address, packed, jobs, min(threads, jobs), start, 4 * room)
+        threads, room = min(jit.threads(), jobs), jit.round_up(room, _LINE)
+        start = rooms.take("threads", threads * room) if room else 0
+        _launch(self._compiled.address, packed, jobs, threads, start, 4 * room)
 
     @functools.cached_property
     def _pack(self) -> Callable[..., bytes]:
@@ -131,12 +133,11 @@ def _example(form: Any) -> Any:
     )
 
 
-def _leaves(values: tuple[Any, ...]) -> Iterator[Any]:
+def _leaves(values: tuple[Any, ...]) -> list[Any]:
+    leaves: list[Any] = []
     for value in values:
-        if isinstance(value, tuple):
-            yield from value
-        else:
-            yield value
+        leaves += value if isinstance(value, tuple) else (value,)
+    return leaves
 
 
 @functools.cache

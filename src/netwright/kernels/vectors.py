@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
-from netwright.kernels.jit import instruction
+from netwright.kernels.jit import cpu_features, instruction
 
 Floats = int
 """The address of float32 values."""
@@ -45,6 +45,8 @@ def _dtype(memory: Any) -> Any:
 def _address(context: Any, builder: Any, signature: Any, arguments: Any, of: Any) -> Any:
     if isinstance(signature.args[0], types.Integer):
         data = builder.inttoptr(arguments[0], ir.FloatType().as_pointer())
+    elif isinstance(signature.args[0], types.CPointer):
+        data = arguments[0]
     else:
         data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
     position = context.cast(builder, arguments[1], signature.args[1], types.intp)
@@ -64,11 +66,24 @@ def _lanes(builder: Any, first: Any, second: Any, picks: Any) -> Any:
 
 
 @instruction
+def typed(typing: Any, address: Any, dtype: Any) -> Any:
+    """An address at which there are no floats, but numbers of a NumPy type."""
+    pointer = types.CPointer(dtype.instance_type)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+
+    return pointer(address, dtype), emit
+
+
+@instruction
 def element(typing: Any, array: Any, position: Any) -> Any:
     """`array.flat[position]`, without the test for a negative position."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, signature, arguments, _dtype(array)))
+        return builder.load(
+            _address(context, builder, signature, arguments, _dtype(array)), align=1
+        )
 
     return _dtype(array)(array, position), emit
 
@@ -197,24 +212,16 @@ def splat(typing: Any, value: Any, lanes: Any) -> Any:
 
 
 @instruction
-def as_shorts(typing: Any, vector: Any) -> Any:
-    """Whole numbers as unsigned ones of 16 bits."""
+def resized(typing: Any, vector: Any, dtype: Any) -> Any:
+    """Unsigned whole numbers as wider or narrower ones."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        change = builder.zext if vector.dtype.bitwidth < 16 else builder.trunc
+        change = (
+            builder.zext if vector.dtype.bitwidth < dtype.instance_type.bitwidth else builder.trunc
+        )
         return change(arguments[0], context.get_value_type(signature.return_type))
 
-    return Vector(types.uint16, vector.lanes)(vector), emit
-
-
-@instruction
-def as_bytes(typing: Any, number: Any) -> Any:
-    """Those of a number, the lowest first."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.bitcast(arguments[0], context.get_value_type(signature.return_type))
-
-    return Vector(types.uint8, number.bitwidth // 8)(number), emit
+    return Vector(dtype.instance_type, vector.lanes)(vector, dtype), emit
 
 
 @instruction
@@ -250,14 +257,19 @@ def popcount(typing: Any, vector: Any) -> Any:
 
 @instruction
 def look_up(typing: Any, table: Any, indices: Any) -> Any:
-    """64 bytes from a table of 16, by AVX2's `vpshufb`."""
+    """64 bytes from a table of 16, by `vpshufb`. An index with its top bit set gives 0."""
+    width, name = (
+        (64, "avx512.pshuf.b.512") if "avx512bw" in cpu_features() else (32, "avx2.pshuf.b")
+    )
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         entries, wanted = arguments
-        twice = _lanes(builder, entries, entries, [*range(16)] * 2)
-        halves = (_lanes(builder, wanted, wanted, range(start, start + 32)) for start in (0, 32))
-        low, high = (_call(builder, "llvm.x86.avx2.pshuf.b", x.type, twice, x) for x in halves)
-        return _lanes(builder, low, high, range(64))
+        copies = _lanes(builder, entries, entries, [*range(16)] * (width // 16))
+        parts = (
+            _lanes(builder, wanted, wanted, range(at, at + width)) for at in range(0, 64, width)
+        )
+        found = [_call(builder, f"llvm.x86.{name}", x.type, copies, x) for x in parts]
+        return _lanes(builder, found[0], found[-1], range(64))
 
     return indices(table, indices), emit
 
@@ -298,3 +310,6 @@ _define(operator.mul, "mul", "fmul")
 _define(operator.sub, "sub", "fsub")
 _define(operator.truediv, "udiv", "fdiv")
 _define(operator.xor, "xor", "")
+_define(operator.and_, "and_", "")
+_define(operator.or_, "or_", "")
+_define(operator.lshift, "shl", "")

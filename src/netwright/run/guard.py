@@ -54,9 +54,11 @@ class WithheldStep(TrainingFault):
 
 
 class Guard:
-    def __init__(self, engine: Engine, graph: Graph) -> None:
+    """`take_back` undoes the step's update, where that was made before the guard's verdict."""
+
+    def __init__(self, engine: Engine, graph: Graph, take_back: Callable[[], None]) -> None:
         self._engine, self._graph, self._solver = engine, graph, graph.job.solver
-        self._vitals = Vitals(engine, graph)
+        self._vitals, self._take_back = Vitals(engine, graph, take_back), take_back
         self._first_scale = None
         if self._solver.precision == "fp16":  # bf16 has the range of fp32
             self._first_scale = LossScale(self._solver.loss_scale or FIRST_SCALE)
@@ -75,6 +77,7 @@ class Guard:
             loss, gradient = read_out(self._engine, outcome)
             if math.isfinite(loss + gradient):
                 break
+            self._take_back()
             if scale and math.isfinite(loss) and (lower := scale.lowered()):
                 scale = lower
                 continue
@@ -90,6 +93,7 @@ class Guard:
     def _judge(self, step: Step, memory: Memory, loss: float, gradient: float) -> Memory:
         after, symptom = self._vitals.read(memory, step.during.step, loss, gradient, step.rate)
         if symptom:
+            self._take_back()
             case = self._case(step, memory, None)
             if verdict := case.exploding(loss, gradient, diverged=symptom == "diverged"):
                 raise _withheld(case, verdict)

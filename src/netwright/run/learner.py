@@ -14,7 +14,7 @@ from netwright.engine import devices
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.engine.gradients import Outcome, compute_gradients
-from netwright.engine.updater import Updater
+from netwright.engine.updater import EarlyUpdate, Updater
 from netwright.run.course import Course
 from netwright.run.feeding import Fed, Feeder, require_indices
 from netwright.run.guard import Guard, GuardState, Step, WithheldStep
@@ -74,7 +74,9 @@ class Learner:
         self.feeder = Feeder(self.graph, engine)
         self.course = Course(self.solver, lambda: self.feeder.records() / self.feeder.batch)
         self.updater = Updater(engine, self.graph, self.solver)
-        self.guard = Guard(engine, self.graph)
+        self.updates_early = engine.device.type == "cuda"
+        self._early = EarlyUpdate(engine, self.updater)
+        self.guard = Guard(engine, self.graph, self._early.take_back)
         self.progress = Progress()
         self.kept: list[Snapshot] = []
         """The states that a rollback can return to, oldest first."""
@@ -113,14 +115,17 @@ class Learner:
         )
         try:
             outcome, loss, guard, remarks = self.guard.run(step, before.guard)
-        except WithheldStep:
-            self.monitored = look.rows() if look else []
+            for remark in remarks:
+                tell(remark)
+            for values in written:
+                self.sinks.add(self.graph, values)
+        except BaseException as error:
+            self._early.take_back()
+            self.monitored = look.rows() if look and isinstance(error, WithheldStep) else []
             raise
-        for remark in remarks:
-            tell(remark)
-        for values in written:
-            self.sinks.add(self.graph, values)
-        self.updater.apply(outcome, rate, before.updates + 1, before.step + 1)
+        if not self._early.stands:
+            self.updater.apply(outcome, rate, before.updates + 1, before.step + 1)
+        self._early.stands = False
         self.model.layout.seen = (before.step + 1) * self.pictures_per_step
         self.progress = replace(
             before,
@@ -170,6 +175,9 @@ class Learner:
         )
         if look:
             look.add_weights(engine.tensors, outcome.gradients)
+        if self.updates_early:
+            count, step = self.progress.updates, self.progress.step
+            self._early.make(outcome, self.rate(step), count + 1, step + 1)
         return outcome
 
     def _inputs(self, batch: Mapping[str, ArrayLike]) -> _Inputs:

@@ -2,21 +2,29 @@
 
 import functools
 import math
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from netwright.engine.cpu.tensors import address, as_map, channels_last, dense, new_map
+from netwright.kernels import jit, maps
 from netwright.kernels import xnor as kernels
-from netwright.kernels.xnor_counts import BLOCK, MOST_TERMS, Method, arranged, cell_type, methods
+from netwright.kernels.jit import parts_of, round_up
+from netwright.kernels.xnor import BASE, GAIN, LIMIT, SCALE, SLACK, SLOPE, TERMS, WORD
+from netwright.kernels.xnor_counts import BLOCK, MOST_TERMS, PIXELS, TABLES, Runs, arranged, methods
 from netwright.spec.layers.linear import Window
 from netwright.spec.layers.pooling import MaxPool
 from netwright.spec.types import Array, Shape
 
-_NO_FLOATS, _NO_WORDS = np.empty((0, 0), np.float32), np.empty((0, 0), np.uint32)
+_BAND_BYTES = 24_000
+_LEAST_BAND = 300
+"""Pixels, below which threads share the filters and not the rows."""
 _LEAST_CHANNELS = 16
 _LEAST_USES = 64
 
@@ -71,12 +79,38 @@ class Signs:
             low, high = np.where(turned, low, middle), np.where(turned, middle, high)
         return cls(number(high), kernels.packed(flips))
 
-    def pack(self, x: Tensor) -> Array | None:
+    @functools.cached_property
+    def _padded_limits(self) -> Array:
+        return np.pad(self.limits, (0, -len(self.limits) % WORD), constant_values=np.inf)
+
+    @functools.cached_property
+    def _addresses(self) -> tuple[int, int]:
+        return self._padded_limits.ctypes.data, self.flips.ctypes.data
+
+    def for_kernels(self) -> kernels.Signs:
+        return kernels.Signs(*self._addresses, _alarm.armed())
+
+    def pack(self, x: Tensor) -> Tensor | None:
         """N x C x H x W as N x H x W x words, or None if a value is not finite."""
-        pixels = np.ascontiguousarray(x.numpy(force=True).transpose(0, 2, 3, 1))
-        words = np.empty((*pixels.shape[:3], len(self.flips)), np.uint32)
-        rows, packed = pixels.reshape(-1, pixels.shape[3]), words.reshape(-1, words.shape[3])
-        return words if kernels.pack(rows, self.limits, self.flips, packed) else None
+        (batch, _, height, width), x = x.shape, channels_last(x)
+        words = torch.empty(batch, height, width, len(self.flips), dtype=torch.uint32)
+        kernels.pack(kernels.Packing(as_map(x), self.for_kernels(), address(words)), batch * height)
+        return None if _alarm.flag[0] else words
+
+
+class _Alarm(threading.local):
+    """Where the kernels report a value that is not finite."""
+
+    def __init__(self) -> None:
+        self.flag = np.zeros(1, np.float32)
+        self._address = self.flag.ctypes.data
+
+    def armed(self) -> int:
+        self.flag[0] = 0
+        return int(self._address)
+
+
+_alarm = _Alarm()
 
 
 def unpacked(words: Array, channels: int) -> Tensor:
@@ -109,119 +143,129 @@ class Filters:
         *,
         count: bool = False,
         terms: tuple[Tensor | None, Tensor | None, Tensor | None] = (None, None, None),
-        method: Method | None = None,
     ) -> None:
-        signs, method = (
-            (weight.detach() >= 0).permute(0, 2, 3, 1).numpy(),
-            method or methods()[0],
-        )
-        self.filters, *_, self.channels = signs.shape
-        self._weights, excess = arranged(kernels.packed(signs).reshape(self.filters, -1), method)
-        self._window, self._cell, slope = window, cell_type(method), -1 if count else -2
+        signs, method = (weight.detach() >= 0).permute(0, 2, 3, 1).numpy(), methods()[0]
+        (self.filters, rows, _, self.channels), self._window = signs.shape, window
+        self._kernel, slope = kernels.CONVOLUTIONS[method], -1 if count else -2
+        self._depth = round_up(self.channels, 8 if method == "avx2" else WORD) // 8
+        self._runs_per_row = 1 if window.dilation[1] == 1 else window.kernel[1]
+        pixels = kernels.packed(signs).view(np.uint8)[..., : self._depth]
+        runs = np.ascontiguousarray(pixels).reshape(self.filters, rows * self._runs_per_row, -1)
+        self._weights, excess = arranged(runs, method)
         self._border = kernels.packed(np.full(self.channels, pad_value > 0))
-        rows = [0, signs[0].size - slope * excess, slope]
-        if any(term is not None for term in terms):
-            rows += [
-                x if term is None else term.detach().numpy()
-                for term, x in zip(terms, (1, 0, 1), strict=True)
-            ]
-        self._terms = np.zeros((len(rows), len(self._weights) * BLOCK), np.float32)
-        self._terms[:, : self.filters] = [np.broadcast_to(row, self.filters) for row in rows]
-        self._terms[0, self.filters :] = math.inf
+
+        self._terms = np.zeros((len(TERMS), round_up(self.filters, BLOCK)), np.float32)
+        self._terms[LIMIT], own = math.inf, self._terms[:, : self.filters]
+        own[BASE], own[SLOPE], own[SCALE], own[GAIN] = signs[0].size - slope * excess, slope, 1, 1
+        for row, term in enumerate(terms, SCALE):
+            own[row] = own[row] if term is None else term.detach().numpy()
+        self._layer = kernels.Layer(
+            *(self._weights.ctypes.data, self._weights[0].nbytes, self.filters),
+            *(self._terms.ctypes.data, any(term is not None for term in terms), 0),
+            *(self._border.ctypes.data, TABLES.ctypes.data),
+        )
         # The kernel pads with -1 where 0 is wanted; these sums of each tap's weights undo that.
         has_zeros = pad_value == 0 and any(window.pad)
         self._taps = (
             (2 * signs.sum(3, np.float32) - self.channels) / (1 + count) if has_zeros else None
         )
-        self._flips: Array | None = None
-        self._places: dict[tuple[int, ...], tuple[Array, Array, Array, tuple[int, ...]]] = {}
+        self._plan: tuple[object, _Plan] | None = None
 
     def give_signs(self, signs: Signs) -> None:
         """Have the result packed."""
-        self._terms[0, : self.filters], self._flips = signs.limits, signs.flips
+        self._terms[LIMIT, : self.filters], self._flips = signs.limits, signs.flips
+        self._layer = self._layer._replace(flips=signs.flips.ctypes.data)
 
-    def __call__(self, words: Array, shortcut: Tensor | None = None) -> Tensor:
-        (batch, height, width, depth), (above, beside) = words.shape, self._window.pad
-        if words.shape not in self._places:
-            self._places = {words.shape: self._geometry(*words.shape)}
-        corners, taps, offsets, size = self._places[words.shape]
-        cells = np.empty((batch, height + 2 * above, width + 2 * beside, depth), self._cell)
-        room, added, y, bits = self._terms.shape[1], _NO_FLOATS, _NO_FLOATS, _NO_WORDS
-        if shortcut is not None:
-            pixels = shortcut.numpy().transpose(0, 2, 3, 1).reshape(-1, self.filters)
-            spare = room - self.filters
-            added = np.ascontiguousarray(np.pad(pixels, [(0, 0), (0, spare)]) if spare else pixels)
-        if self._flips is None:
-            y = np.empty((len(corners), room), np.float32)
+    def __call__(self, x: Tensor, signs: Signs, shortcut: Tensor | None = None) -> Tensor | None:
+        """`x` is packed, or floats that count by `signs`. None if one of those is not finite."""
+        if x.dtype == torch.float32:
+            source, how = as_map(x := channels_last(x)), signs.for_kernels()
         else:
-            bits = np.empty((len(corners), len(self._flips)), np.uint32)
-        flips = self._border if self._flips is None else self._flips
-        kernels.convolve(
-            words,
-            self._border,
-            cells,
-            corners,
-            taps,
-            self._weights,
-            self._terms,
-            offsets,
-            added,
-            y,
-            flips,
-            bits,
+            source = maps.Map(x.data_ptr(), *x.shape[:3], self.channels, *x.stride()[:3])
+            how = kernels.Signs(0, 0, _alarm.armed())
+        if (key := (source[1:4], jit.threads())) != (self._plan and self._plan[0]):
+            self._plan = key, self._planned(*source[1:4])
+        assert self._plan
+        plan, shortcut = self._plan[1], None if shortcut is None else dense(shortcut)
+        if self._layer.flips:
+            y = torch.empty(source.pictures, *plan.bands[:2], len(self._flips), dtype=torch.uint32)
+        else:
+            y = new_map(source.pictures, self.filters, *plan.bands[:2])
+        geometry = plan.window, self._layer, plan.bands, plan.runs
+        self._kernel(
+            kernels.Xnor(source, how, *geometry, address(shortcut), address(y)),
+            plan.jobs,
+            plan.room,
         )
-        if self._flips is not None:
-            return torch.from_numpy(bits.reshape(batch, *size, -1))
-        return torch.from_numpy(
-            y.reshape(batch, *size, room)[..., : self.filters].transpose(0, 3, 1, 2)
+        return None if _alarm.flag[0] else y
+
+    def _planned(self, batch: int, height: int, width: int) -> "_Plan":
+        window, depth, threads = self._window, self._depth, jit.threads()
+        axes = zip((height, width), window.pad, window.extent, window.stride, strict=True)
+        rows, columns = ((size + 2 * pad - extent) // step + 1 for size, pad, extent, step in axes)
+        line = (round_up(columns, 2) - 1) * window.stride[1] + window.extent[1]
+        bands = parts_of(rows * window.stride[0] * line * depth, _BAND_BYTES)
+        if batch * bands < threads and rows * columns >= _LEAST_BAND:
+            bands = parts_of(threads, batch)
+        band = parts_of(rows, bands if bands == 1 else round_up(bands, threads))
+        jobs = batch * parts_of(rows, band)
+        groups = min(parts_of(threads, jobs), len(self._weights))
+        pixels = ((band - 1) * window.stride[0] + window.extent[0]) * line
+        room = 2 * PIXELS * BLOCK + pixels * (5 * depth + 4) + 4 * SLACK + window.stride[1] * depth
+
+        offsets, (down, across) = self._offsets(height, width), window.dilation
+        length = window.kernel[1] // self._runs_per_row * depth
+        return _Plan(
+            maps.Window(*window.kernel, *window.stride, *window.pad),
+            kernels.Bands(
+                rows,
+                columns,
+                band,
+                groups,
+                line,
+                depth,
+                window.extent[0],
+                down,
+                across,
+                address(offsets),
+            ),
+            Runs(window.kernel[0], down * line * depth, self._runs_per_row, across * depth, length),
+            jobs * groups,
+            parts_of(room, 4),
+            offsets,
         )
 
-    def _geometry(
-        self, batch: int, height: int, width: int, depth: int
-    ) -> tuple[Array, Array, Array, tuple[int, ...]]:
-        window = self._window
-        rows, columns = (
-            side + 2 * pad for side, pad in zip((height, width), window.pad, strict=True)
+    def _offsets(self, height: int, width: int) -> Tensor | None:
+        if self._taps is None:
+            return None
+        (above, beside), window = self._window.pad, self._window
+        border = F.pad(torch.zeros(1, 1, height, width), (beside, beside, above, above), value=1)
+        sums = F.conv2d(
+            border, torch.from_numpy(self._taps[:, None]), None, window.stride, 0, window.dilation
         )
-        cells = np.arange(batch * rows * columns).reshape(batch, rows, columns) * depth
-        (tall, wide), (down, across) = window.extent, window.stride
-        corners = cells[:, : rows - tall + 1 : down, : columns - wide + 1 : across]
-        taps = cells[0, : tall : window.dilation[0], : wide : window.dilation[1], None] + np.arange(
-            depth
-        )
-        offsets = _NO_FLOATS
-        if self._taps is not None:
-            above, beside = window.pad
-            border = F.pad(
-                torch.zeros(1, 1, height, width), (beside, beside, above, above), value=1
-            )
-            sums = F.conv2d(
-                border,
-                torch.from_numpy(self._taps[:, None]),
-                None,
-                window.stride,
-                0,
-                window.dilation,
-            )
-            offsets = np.zeros((corners[0].size, self._terms.shape[1]), np.float32)
-            offsets[:, : self.filters] = sums[0].flatten(1).T.numpy()
-        return corners.ravel(), taps.ravel(), offsets, corners.shape[1:]
+        return F.pad(sums[0].flatten(1).T, (0, self._terms.shape[1] - self.filters)).contiguous()
+
+
+class _Plan(NamedTuple):
+    """What follows from the size of the input."""
+
+    window: maps.Window
+    bands: kernels.Bands
+    runs: Runs
+    jobs: int
+    room: int
+    offsets: Tensor | None
 
 
 def product(
-    x: Tensor,
-    weight: Tensor,
-    window: Window,
-    groups: int,
-    pad_value: int,
-    method: Method | None = None,
+    x: Tensor, weight: Tensor, window: Window, groups: int, pad_value: int
 ) -> Tensor | None:
     """The convolution of the signs of both, or None if a value is not finite."""
-    if x.dtype != torch.float32:
+    if x.dtype != torch.float32 or weight.sum().isnan():
         return None
     parts = []
-    for own, filters in zip(x.chunk(groups, 1), weight.chunk(groups), strict=True):
-        if (words := Signs.plain(own.shape[1]).pack(own)) is None or filters.sum().isnan():
+    for own, filters in zip(x.detach().chunk(groups, 1), weight.chunk(groups), strict=True):
+        if (y := Filters(filters, window, pad_value)(own, Signs.plain(own.shape[1]))) is None:
             return None
-        parts.append(Filters(filters, window, pad_value, method=method)(words))
+        parts.append(y)
     return torch.cat(parts, 1) if groups > 1 else parts[0]
