@@ -6,7 +6,7 @@ import pytest
 from helpers import error, metrics, noise, refused, same_arrays, small_job, stripes
 
 import netwright
-from netwright import Trainer
+from netwright import Trainer, TrainingFault
 
 
 def test_a_run_learns_and_writes_its_folder():
