@@ -5,9 +5,11 @@ from typing import NamedTuple
 from netwright.kernels.filters import Panels, size
 from netwright.kernels.jit import inner, parts_of
 from netwright.kernels.maps import Finish, Map, Window, clear, moved, place, stage
-from netwright.kernels.products import Rows, Terms, multiply
+from netwright.kernels.products import Panel, Rows, Terms, multiply
 from netwright.kernels.threads import Kernel
 from netwright.kernels.vectors import LANES, Floats, load_first, store
+
+_MOST_AHEAD = 50_000
 
 
 class Direct(NamedTuple):
@@ -37,6 +39,12 @@ def _band(task: Direct, picture: int, row: int, rows: int, room: Floats) -> tupl
     return room, width * x.channels
 
 
+@inner
+def _ahead(panels: Panels, panel: int) -> int:
+    """The floats of the next panel, unless they would push this one out of the cache."""
+    return size(panels) if panel + 1 < panels.count and size(panels) <= _MOST_AHEAD else 0
+
+
 @Kernel
 def convolve(task: Direct, job: int, room: Floats) -> None:
     """A job is one group of panels on one band."""
@@ -54,10 +62,14 @@ def convolve(task: Direct, job: int, room: Floats) -> None:
         at = place(y, picture, row, 0) + first
         results = Rows(y.floats + 4 * at, y.width, y.pixel_step, y.row_step)
         own = Finish(moved(finish.bias, first), moved(finish.added, at), finish.slope)
-        weights = panels.floats + 4 * panel * size(panels)
-        multiply(
-            pixels, rows * y.width, terms, weights, panels.width, results, y.channels - first, own
+        floats = panels.floats + 4 * panel * size(panels)
+        weights = Panel(
+            floats,
+            panels.width,
+            floats + 4 * size(panels),
+            size(panels) * (panel + 1 < panels.count),
         )
+        multiply(pixels, rows * y.width, terms, weights, results, y.channels - first, own)
 
 
 @Kernel
@@ -81,7 +93,8 @@ def weight_gradient(task: Direct, job: int, room: Floats) -> None:
             )
             own = sums + 4 * panel * size(panels)
             results, adding = Rows(own, 1, panels.width, panels.width), Finish(0, own, 1.0)
-            multiply(taps, count, pixels, room, panels.width, results, panels.width, adding)
+            gradient = Panel(room, panels.width, own + 4 * size(panels), _ahead(panels, panel))
+            multiply(taps, count, pixels, gradient, results, panels.width, adding)
 
 
 @inner

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from netwright.kernels.jit import cpu_features, inner, outlined
+from netwright.kernels.jit import cpu_features, inner, outlined, parts_of
 from netwright.kernels.maps import Finish, leaky
 from netwright.kernels.vectors import (
     LANES,
@@ -26,8 +26,6 @@ from netwright.kernels.vectors import (
 ROWS = 6
 WIDEST = 2 * LANES if "avx512f" in cpu_features() else LANES
 """Six rows of this many fill twelve registers."""
-_AHEAD = 1024
-"""Floats of a panel that are asked for before their turn."""
 
 
 class Rows(NamedTuple):
@@ -46,6 +44,14 @@ class Terms(NamedTuple):
     length: int
     step: int
     run_step: int
+
+
+class Panel(NamedTuple):
+    floats: Floats
+    width: int
+    ahead: Floats
+    ahead_count: int
+    """The floats that the next product will wait for, and which are fetched during this one."""
 
 
 def panel_width(columns: int) -> int:
@@ -72,7 +78,15 @@ def _starts(rows: Rows, reciprocal: int, first: int, last: int) -> tuple[int, ..
 
 def _multiplier(width: int) -> Callable[..., None]:
     @inner
-    def sums(x: Floats, starts: tuple[int, ...], terms: Terms, panel: Floats, bias: Any) -> Any:
+    def sums(
+        x: Floats,
+        starts: tuple[int, ...],
+        terms: Terms,
+        panel: Floats,
+        bias: Any,
+        ahead: Floats,
+        pace: int,
+    ) -> Any:
         a, b, c = x + 4 * starts[0], x + 4 * starts[1], x + 4 * starts[2]
         d, e, f = x + 4 * starts[3], x + 4 * starts[4], x + 4 * starts[5]
         sum_a = sum_b = sum_c = sum_d = sum_e = sum_f = bias
@@ -81,25 +95,31 @@ def _multiplier(width: int) -> Callable[..., None]:
             at, stop = run * terms.run_step, done + terms.length * width
             while done < stop:
                 w = load(panel, done, width)
-                prefetch(panel, done + _AHEAD)
+                prefetch(ahead, 0)
                 sum_a = multiply_add(splat(element(a, at), width), w, sum_a)
                 sum_b = multiply_add(splat(element(b, at), width), w, sum_b)
                 sum_c = multiply_add(splat(element(c, at), width), w, sum_c)
                 sum_d = multiply_add(splat(element(d, at), width), w, sum_d)
                 sum_e = multiply_add(splat(element(e, at), width), w, sum_e)
                 sum_f = multiply_add(splat(element(f, at), width), w, sum_f)
-                at, done = at + terms.step, done + width
+                at, done, ahead = at + terms.step, done + width, ahead + pace
         return sum_a, sum_b, sum_c, sum_d, sum_e, sum_f
 
     @outlined
     def multiply(
-        x: Rows, count: int, terms: Terms, panel: Floats, y: Rows, columns: int, finish: Finish
+        x: Rows, count: int, terms: Terms, panel: Panel, y: Rows, columns: int, finish: Finish
     ) -> None:
         zeros, slope = splat(np.float32(0), width), splat(np.float32(finish.slope), width)
         bias = load_first(finish.bias, 0, width, columns) if finish.bias else zeros
         per_x, per_y = 2**40 // x.per_line + 1, 2**40 // y.per_line + 1
+        steps = terms.runs * terms.length
+        pace = parts_of(4 * panel.ahead_count, parts_of(count, ROWS) * steps)
         for first in range(0, count, ROWS):
-            results = sums(x.floats, _starts(x, per_x, first, count - 1), terms, panel, bias)
+            starts, ahead = (
+                _starts(x, per_x, first, count - 1),
+                panel.ahead + first // ROWS * steps * pace,
+            )
+            results = sums(x.floats, starts, terms, panel.floats, bias, ahead, pace)
             targets = _starts(y, per_y, first, count - 1)
             for row in range(ROWS):
                 if first + row < count:
@@ -122,14 +142,13 @@ def multiply(
     x: Rows,
     count: int,
     terms: Terms,
-    panel: Floats,
-    width: int,
+    panel: Panel,
     y: Rows,
     columns: int,
     finish: Finish,
 ) -> None:
     """`count` rows of `x` by a panel. Of each result, no more than `columns` are stored."""
-    if width == LANES:
+    if panel.width == LANES:
         _narrow(x, count, terms, panel, y, columns, finish)
     else:
         _wide(x, count, terms, panel, y, columns, finish)

@@ -11,7 +11,7 @@ import numpy as np
 from netwright.kernels.filters import Panels, size
 from netwright.kernels.jit import inner, outlined, parts_of
 from netwright.kernels.maps import Finish, Map, Window, leaky, place
-from netwright.kernels.products import Rows, Terms, multiply
+from netwright.kernels.products import Panel, Rows, Terms, multiply
 from netwright.kernels.threads import Kernel, call
 from netwright.kernels.transforms import LARGEST_TILE
 from netwright.kernels.vectors import LANES, Floats, load, load_first, splat, store, store_first
@@ -135,6 +135,16 @@ def _inputs(
     _transform(task.x, tiling, how, start, count, patch, target)
 
 
+@inner
+def _turns(panels: Panels, first: int, stop: int, panel: int, tap: int) -> tuple[Floats, Floats]:
+    """One tap of a panel; and the next, for a group that goes through its panels for each tap."""
+    following = (
+        (panel + 1) * panels.taps + tap if panel + 1 < stop else first * panels.taps + tap + 1
+    )
+    each = 4 * panels.channels * panels.width
+    return panels.floats + (panel * panels.taps + tap) * each, panels.floats + following * each
+
+
 @Kernel
 def convolve(task: Winograd, job: int, room: Floats) -> None:
     """A job is one group of panels on one run of tiles.
@@ -153,16 +163,15 @@ def convolve(task: Winograd, job: int, room: Floats) -> None:
     for tap in range(panels.taps):
         tiles = Rows(products + 4 * (tap + 1) * plane, 1, tiling.pitch, tiling.pitch)
         for panel in range(first, stop):
-            weights = (
-                panels.floats + 4 * (panel * panels.taps + tap) * panels.channels * panels.width
-            )
+            own, ahead = _turns(panels, first, stop, panel, tap)
+            weights = Panel(own, panels.width, ahead, panels.channels * panels.width)
             results = Rows(
                 products + 4 * (tap * plane + (panel - first) * block),
                 1,
                 panels.width,
                 panels.width,
             )
-            multiply(tiles, count, terms, weights, panels.width, results, panels.width, plain)
+            multiply(tiles, count, terms, weights, results, panels.width, plain)
 
     for tile in range(count):
         corner = _corner(tiling, start + tile)
@@ -204,6 +213,8 @@ def weight_gradient(task: Winograd, job: int, room: Floats) -> None:
         tiling.step, 0, 0, task.y_transform, first * width, stop * width, width, width, plane
     )
 
+    floats = panels.floats + 4 * part * panels.count * size(panels)
+    sums = Panels(floats, panels.count, panels.taps, panels.channels, width)
     run = parts_of(end - begin, parts_of(end - begin, tiling.run))
     for start in range(begin, end, run):
         count = min(run, end - start)
@@ -216,19 +227,8 @@ def weight_gradient(task: Winograd, job: int, room: Floats) -> None:
         for tap in range(panels.taps):
             channels = Rows(room + 4 * (PATCH + tap * x_plane), 1, 1, 1)
             for panel in range(first, stop):
-                at = ((part * panels.count + panel) * panels.taps + tap) * panels.channels * width
-                sums, own = (
-                    panels.floats + 4 * at,
-                    gradients + 4 * (tap * plane + (panel - first) * block),
-                )
-                adding = Finish(0, sums if start > begin else 0, 1.0)
-                multiply(
-                    channels,
-                    panels.channels,
-                    terms,
-                    own,
-                    width,
-                    Rows(sums, 1, width, width),
-                    width,
-                    adding,
-                )
+                own, ahead = _turns(sums, first, stop, panel, tap)
+                floats = gradients + 4 * (tap * plane + (panel - first) * block)
+                gradient = Panel(floats, width, ahead, panels.channels * width)
+                results, adding = Rows(own, 1, width, width), Finish(0, own * (start > begin), 1.0)
+                multiply(channels, panels.channels, terms, gradient, results, width, adding)

@@ -18,7 +18,7 @@ from netwright.kernels.vectors import LANES
 
 _TILES = {3: (4, 6, 7, 8), 5: (6, 7, 8)}
 """For each size of kernel."""
-_TRANSFORM_COST = 24
+_TRANSFORM_COST = 22
 _FILTER_COST, _PACKED_FILTER_COST = 80, 24
 """In multiply-adds: of a float of a transformed tile, and of a transformed filter that has to be
 made, or only read."""
@@ -161,7 +161,7 @@ class Tiled(Method):
         layout, pitch = self.layout, round_up(self.layout.channels, LANES)
         pitch += LANES * (pitch % (8 * LANES) == 0)  # or all tiles would meet in few cache sets
         each = layout.taps * (pitch + layout.count * layout.width)
-        most = max(_CACHE // each, 4 * ROWS) if floats_in(layout) < 2 * _CACHE else 16 * ROWS
+        most = max(_CACHE // each, 4 * ROWS) if floats_in(layout) < 4 * _CACHE else 12 * ROWS
         runs = parts_of(self._tiles, most)
         runs = round_up(runs, self._threads) if runs > 1 else 1
         run = round_up(parts_of(self._tiles, runs), ROWS)
