@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from netwright.formats.native.schema import job_schema
+from netwright.formats.native.schema import describe_fields, job_schema
 from netwright.spec.document import Spec
 from netwright.spec.feed import Augment, Data, Feed, Preprocess
 from netwright.spec.job import Cluster, Job
@@ -30,7 +30,7 @@ SECTIONS = {
 
 
 def section(title: str, cls: type[Spec], without: Iterable[str] = ()) -> str:
-    cls.model_rebuild()
+    describe_fields()
     rows = []
     for name, field in cls.model_fields.items():
         if name not in without:

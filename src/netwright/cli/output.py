@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
 from netwright.spec.findings import Finding
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_GAP = "   "
 _STYLES = {"error": "red", "warning": "yellow", "note": "dim"}
 
 
@@ -41,16 +43,37 @@ class Output:
 
     def table(self, heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         """A head that starts with `>` is that of a column of numbers."""
+        lines = [[head.lstrip(">") for head in heads], *(list(map(plain, row)) for row in rows)]
+        widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+        if self.console.is_terminal and sum(widths) + len(_GAP) * len(widths) > self.console.width:
+            self._folded_table(heads, lines[1:])
+            return
+
+        def joined(cells: Sequence[str]) -> str:
+            spares = (
+                " " * (width - cell_len(cell)) for width, cell in zip(widths, cells, strict=True)
+            )
+            padded = zip(heads, cells, spares, strict=True)
+            return _GAP.join(
+                s + c if head.startswith(">") else c + s for head, c, s in padded
+            ).rstrip()
+
+        self.say(joined(lines[0]), "bold")
+        self.say(
+            "\n".join(
+                ["─" * (sum(widths) + len(_GAP) * (len(widths) - 1)), *map(joined, lines[1:])]
+            )
+        )
+
+    def _folded_table(self, heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+        """Rich takes a millisecond for each row, so it is left the tables that do not fit."""
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
         for head in heads:
             side = "right" if head.startswith(">") else "left"
             table.add_column(head.lstrip(">"), justify=side, overflow="fold")  # type: ignore[arg-type]
         for row in rows:
-            table.add_row(*map(plain, row))
-        is_piped = not self.console.is_terminal
-        (Console(markup=False, emoji=False, width=10_000) if is_piped else self.console).print(
-            table
-        )
+            table.add_row(*row)
+        self.console.print(table)
 
     def suggest(self, *steps: tuple[Sequence[str | Path], str]) -> None:
         """Commands to run next, each as its arguments and its purpose."""

@@ -72,7 +72,6 @@ class Spec(BaseModel):
         extra="forbid",
         frozen=True,
         populate_by_name=True,
-        use_attribute_docstrings=True,
     )
 
     kind: ClassVar[str | None] = None

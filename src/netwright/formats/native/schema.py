@@ -1,6 +1,10 @@
 """The JSON Schema of a native job, for editors: the specs' fields in all their short forms."""
 
+import ast
+import functools
 import inspect
+import itertools
+import textwrap
 from typing import Any, get_args
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
@@ -39,7 +43,31 @@ class _Generator(GenerateJsonSchema):
         return _any_of(single, full) if single else full
 
 
+@functools.cache
+def describe_fields() -> None:
+    """Give every field its docstring. Pydantic can, but at each import, and that is slow."""
+    texts = {cls: _docstrings(cls) for cls in _descendants(Spec)}
+    for cls in _descendants(Spec):
+        for name, field in cls.model_fields.items():
+            owners = (base for base in cls.__mro__ if name in inspect.get_annotations(base))
+            field.description = texts[next(owners)].get(name)
+    for cls in _descendants(Spec):
+        cls.model_rebuild(force=True)
+
+
+def _docstrings(cls: type) -> dict[str, str]:
+    definition = ast.parse(textwrap.dedent(inspect.getsource(cls))).body[0]
+    assert isinstance(definition, ast.ClassDef)
+    texts = {}
+    for pair in itertools.pairwise(definition.body):
+        match pair:
+            case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                texts[name] = inspect.cleandoc(text)
+    return texts
+
+
 def job_schema() -> Schema:
+    describe_fields()
     classes: list[type[Spec]] = [Job, *KINDS.values(), *SCHEDULES.values()]
     wanted: Any = [(cls, "validation") for cls in classes]
     definitions: Schema = models_json_schema(wanted, schema_generator=_Generator)[1]["$defs"]
