@@ -52,7 +52,7 @@ class Engine:
         tensor = torch.from_numpy(values)
         if self.channels_last and tensor.ndim == 4:
             # In NumPy, because PyTorch would start a pool of its own for each loader thread.
-            pixels = np.ascontiguousarray(values.transpose(0, 2, 3, 1))
+            pixels = _channels_last(values)
             tensor = torch.from_numpy(pixels.reshape(-1)).view(pixels.shape).permute(0, 3, 1, 2)
         return tensor.pin_memory() if self.device.type == "cuda" else tensor
 
@@ -149,6 +149,12 @@ class Engine:
                 operations = list(map(plain, nodes))
             self._plans[key] = schedule(operations, set(asked))
         return self._plans[key]
+
+
+def _channels_last(values: Array) -> Array:
+    if 1 < values.shape[1] <= 4:  # NumPy is slow to copy along so short an axis
+        return np.ascontiguousarray(np.stack(list(values.swapaxes(0, 1)), -1))
+    return np.ascontiguousarray(values.transpose(0, 2, 3, 1))
 
 
 def as_array(tensor: Tensor) -> Array:

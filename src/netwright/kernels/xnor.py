@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from netwright.kernels import xnor_counts
-from netwright.kernels.jit import Array, inner, parts_of
+from netwright.kernels.jit import Array, inner, outlined, parts_of
 from netwright.kernels.maps import Map, Window, place
 from netwright.kernels.threads import Kernel
 from netwright.kernels.vectors import (
@@ -138,120 +138,133 @@ def pack(task: Packing, line: int, room: Floats) -> None:
     _report(task.signs, sums)
 
 
+class _Room(NamedTuple):
+    """The addresses of the parts of a thread's room."""
+
+    counts: int
+    bits: int
+    picks: int
+    odds: int
+    """For each pixel, the number of its nibbles that are odd; later, that of its window's."""
+
+
+def room_size(bands: Bands, window: Window) -> int:
+    """In floats."""
+    pixels = ((bands.band - 1) * window.down + bands.extent) * bands.columns
+    counts = 2 * BLOCK * (bands.band * (bands.width + 1) + PIXELS)
+    return parts_of(counts + pixels * (5 * bands.depth + 4) + 5 * SLACK, 4)
+
+
 @inner
-def _stage(task: Xnor, picture: int, top: int, rows: int, bits: int, odds: Any) -> None:
-    """Copy a band's bits, and count the odd nibbles of each pixel."""
+def _divided(room: Floats, bands: Bands, staged: int) -> _Room:
+    size = staged * bands.columns * bands.depth
+    bits = room + 2 * BLOCK * (bands.band * (bands.width + 1) + PIXELS)
+    return _Room(room, bits, bits + size + SLACK, bits + 5 * size + 3 * SLACK)
+
+
+@outlined
+def _stage(task: Xnor, picture: int, top: int, rows: int, room: _Room) -> None:
     x, bands, left, sums = task.x, task.bands, task.window.left, splat(np.float32(0), 32)
     for row in range(rows):
-        start = place(x, picture, top + row, -left)
-        for column in range(bands.columns):
-            is_inside = 0 <= top + row < x.height and 0 <= column - left < x.width
-            pixel, odd = row * bands.columns + column, splat(np.uint32(0), 1)
-            for word in range(parts_of(x.channels, WORD)):
-                own = element(typed(task.layer.border, np.uint32), word)
-                if is_inside:
+        start, end = place(x, picture, top + row, -left), min(x.width + left, bands.columns)
+        first = min(left, end) if 0 <= top + row < x.height else end
+        # Backwards, since a pixel's last word may reach into the next pixel's first.
+        for word in range(parts_of(x.channels, WORD) - 1, -1, -1):
+            line = room.bits + row * bands.columns * bands.depth + 4 * word
+            border = element(typed(task.layer.border, np.uint32), word)
+            for column in range(bands.columns):
+                own = border
+                if first <= column < end:
                     own, sums = _word(x, task.signs, start + column * x.pixel_step, word, sums)
-                store(typed(bits + pixel * bands.depth, np.uint32), word, splat(own, 1))
-                odd += xnor_counts.odd_nibbles(own)
-            store(odds, pixel, odd)
+                store(typed(line + column * bands.depth, np.uint32), 0, splat(own, 1))
     _report(task.signs, sums)
 
 
-@inner
-def _finish(task: Xnor, counts: Any, first: int, pixel: int, within: int) -> None:
-    """One pixel's filters from `first` on. `within` is its number in its picture."""
-    layer, pitch = task.layer, parts_of(task.layer.filters, BLOCK) * BLOCK
-    for at in range(first, min(first + BLOCK, layer.filters), WORD):
-        terms, own, lanes = layer.terms + 4 * at, pixel * layer.filters + at, layer.filters - at
-        value = as_floats(load(counts, at - first, 32))
-        value = load(terms, BASE * pitch, 32) + load(terms, SLOPE * pitch, 32) * value
-        if task.bands.offsets:
-            value += load(task.bands.offsets, within * pitch + at, 32)
-        if layer.is_scaled:
-            value = value * load(terms, SCALE * pitch, 32) + load(terms, BIAS * pitch, 32)
-            value = value * load(terms, GAIN * pitch, 32)
-        if task.shortcut:
-            value += load_first(task.shortcut, own, 32, lanes)
-        if layer.flips:
-            bits = at_least(value, load(terms, LIMIT * pitch, 32))
-            bits = np.uint32(bits ^ element(typed(layer.flips, np.uint32), at // WORD))
-            store(
-                typed(task.y, np.uint32),
-                pixel * parts_of(layer.filters, WORD) + at // WORD,
-                splat(bits, 1),
-            )
-        else:
-            store_first(task.y, own, value, lanes)
+@outlined
+def _count_odd_nibbles(task: Xnor, pixels: int, room: _Room) -> None:
+    bands, odds = task.bands, typed(room.odds, np.uint32)
+    for pixel in range(pixels):
+        total, start = splat(np.uint32(0), 1), room.bits + pixel * bands.depth
+        for at in range(0, bands.depth, 8):
+            word = element(typed(start + at, np.uint64), 0)
+            total += xnor_counts.odd_nibbles(word << np.uint64(8 * max(at + 8 - bands.depth, 0)))
+        store(odds, pixel, total)
+    reach = (task.window.height - 1) * bands.row_gap * bands.columns
+    for first in range(0, pixels - reach - (task.window.width - 1) * bands.column_gap, 16):
+        sums = splat(np.uint32(0), 16)
+        for row in range(0, reach + 1, bands.row_gap * bands.columns):
+            for column in range(task.window.width):
+                sums += load(odds, first + row + column * bands.column_gap, 16)
+        store(odds, first, sums)
 
 
-@inner
-def _start_counts(task: Xnor, odds: Any, corner: int, counts: Any) -> None:
-    total, bands = np.uint32(0), task.bands
-    for row in range(task.window.height):
-        for column in range(task.window.width):
-            total += element(
-                odds, corner + row * bands.row_gap * bands.columns + column * bands.column_gap
-            )
-    store(counts, 0, splat(np.uint16(total), 64))
+@outlined
+def _finish(task: Xnor, picture: int, top: int, rows: int, at: int, counts: Any) -> None:
+    """A band's results for the 32 filters from `at` on."""
+    layer, bands, pitch = task.layer, task.bands, parts_of(task.layer.filters, BLOCK) * BLOCK
+    terms, lanes, depth = layer.terms + 4 * at, layer.filters - at, parts_of(layer.filters, WORD)
+    base, slope = load(terms, BASE * pitch, 32), splat(element(terms, SLOPE * pitch), 32)
+    for row in range(rows):
+        within, own = (top + row) * bands.width, row * parts_of(bands.width, 2) * 2
+        first = picture * bands.height * bands.width + within
+        for x in range(bands.width):
+            value = base + slope * as_floats(load(counts, (own + x) * BLOCK + at % BLOCK, 32))
+            if bands.offsets:
+                value += load(bands.offsets, (within + x) * pitch + at, 32)
+            if layer.is_scaled:
+                value = value * load(terms, SCALE * pitch, 32) + load(terms, BIAS * pitch, 32)
+                value = value * load(terms, GAIN * pitch, 32)
+            if task.shortcut:
+                value += load_first(task.shortcut, (first + x) * layer.filters + at, 32, lanes)
+            if layer.flips:
+                bits = at_least(value, load(terms, LIMIT * pitch, 32))
+                bits = np.uint32(bits ^ element(typed(layer.flips, np.uint32), at // WORD))
+                store(typed(task.y, np.uint32), (first + x) * depth + at // WORD, splat(bits, 1))
+            else:
+                store_first(task.y, (first + x) * layer.filters + at, value, lanes)
 
 
 def _convolution(by_tables: bool) -> Kernel[Xnor]:
     """Each method is compiled apart, so that a CPU only meets its own."""
 
-    def convolve(task: Xnor, job: int, room: Floats) -> None:
-        """A job is one group of blocks on one band. Pixels go in pairs that lie side by side."""
-        bands, window, layer = task.bands, task.window, task.layer
-        per_picture, band, group = (
-            parts_of(bands.height, bands.band),
-            job // bands.groups,
-            job % bands.groups,
-        )
-        picture, top = band // per_picture, band % per_picture * bands.band
-        rows = min(bands.band, bands.height - top)
-        staged = (rows - 1) * window.down + bands.extent
-        size, bits = staged * bands.columns * bands.depth, room + 2 * PIXELS * BLOCK
-        picks = bits + size + SLACK
-        odds, apart = typed(picks + 4 * size + 2 * SLACK, np.uint32), window.across * bands.depth
-        _stage(task, picture, top * window.down - window.top, staged, bits, odds)
-        if by_tables:
-            xnor_counts.pick_tables(bits, size + 4, apart, picks)
+    @outlined
+    def count(task: Xnor, rows: int, weights: int, room: _Room) -> None:
+        """Pixels go in pairs that lie side by side."""
+        depth, across, width = task.bands.depth, task.window.across, task.bands.width
+        line, row, column, done = task.window.down * task.bands.columns, 0, 0, room.counts
+        while row < rows:
+            a = row * line + column * across
+            row, column = _next_pair(row, column, width)
+            b = row * line + column * across if row < rows else a
+            row, column = _next_pair(row, column, width)
+            counts, done = typed(done, np.uint16), done + 2 * PIXELS * BLOCK
+            if by_tables:
+                for pixel, corner in enumerate((a, a + across, b, b + across)):
+                    odd = np.uint16(element(typed(room.odds, np.uint32), corner))
+                    store(counts, pixel * BLOCK, splat(odd, 64))
+                picks = room.picks + 4 * a * depth, room.picks + 4 * b * depth
+                xnor_counts.count_by_tables(*picks, task.runs, task.layer.tables, weights, counts)
+            else:
+                a, b, apart = room.bits + a * depth, room.bits + b * depth, across * depth
+                xnor_counts.count_by_words((a, a + apart, b, b + apart), task.runs, weights, counts)
 
-        blocks, counts = parts_of(layer.filters, BLOCK), typed(room, np.uint16)
+    def convolve(task: Xnor, job: int, floats: Floats) -> None:
+        """A job is one group of blocks on one band."""
+        bands, window, layer = task.bands, task.window, task.layer
+        per_picture, (band, group) = parts_of(bands.height, bands.band), divmod(job, bands.groups)
+        picture, top = band // per_picture, band % per_picture * bands.band
+        rows, blocks = min(bands.band, bands.height - top), parts_of(layer.filters, BLOCK)
+        staged = (rows - 1) * window.down + bands.extent
+        room, pixels = _divided(floats, bands, staged), staged * bands.columns
+        _stage(task, picture, top * window.down - window.top, staged, room)
+        if by_tables:
+            _count_odd_nibbles(task, pixels, room)
+            apart = window.across * bands.depth
+            xnor_counts.pick_tables(room.bits, pixels * bands.depth + 4, apart, room.picks)
         for block in range(group * blocks // bands.groups, (group + 1) * blocks // bands.groups):
-            weights, row, column = layer.weights + block * layer.block_size, 0, 0
-            while row < rows:
-                pairs = (row, column), _next_pair(row, column, bands.width)
-                row, column = _next_pair(*pairs[1], bands.width)
-                a = _corner(task, *pairs[0])
-                b = _corner(task, *pairs[1]) if pairs[1][0] < rows else a
-                if by_tables:
-                    for pixel, corner in enumerate((a, a + window.across, b, b + window.across)):
-                        _start_counts(
-                            task, odds, corner, typed(room + 2 * pixel * BLOCK, np.uint16)
-                        )
-                    first, second = picks + 4 * a * bands.depth, picks + 4 * b * bands.depth
-                    xnor_counts.count_by_tables(
-                        first, second, task.runs, layer.tables, weights, counts
-                    )
-                else:
-                    first, second = bits + a * bands.depth, bits + b * bands.depth
-                    xnor_counts.count_by_words(
-                        (first, first + apart, second, second + apart), task.runs, weights, counts
-                    )
-                for pixel in range(PIXELS):
-                    y, x = pairs[pixel // 2][0], pairs[pixel // 2][1] + pixel % 2
-                    if y < rows and x < bands.width:
-                        within, own = (
-                            (top + y) * bands.width + x,
-                            typed(room + 2 * pixel * BLOCK, np.uint16),
-                        )
-                        _finish(
-                            task,
-                            own,
-                            block * BLOCK,
-                            picture * bands.height * bands.width + within,
-                            within,
-                        )
+            count(task, rows, layer.weights + block * layer.block_size, room)
+            for at in range(block * BLOCK, min(block * BLOCK + BLOCK, layer.filters), WORD):
+                _finish(task, picture, top, rows, at, typed(room.counts, np.uint16))
 
     convolve.__name__ += "_by_tables" * by_tables
     return Kernel(convolve)
@@ -260,11 +273,6 @@ def _convolution(by_tables: bool) -> Kernel[Xnor]:
 @inner
 def _next_pair(row: int, column: int, width: int) -> tuple[int, int]:
     return (row, column + 2) if column + 2 < width else (row + 1, 0)
-
-
-@inner
-def _corner(task: Xnor, row: int, column: int) -> int:
-    return row * task.window.down * task.bands.columns + column * task.window.across
 
 
 CONVOLUTIONS = {"avx2": _convolution(True), "portable": _convolution(False)}

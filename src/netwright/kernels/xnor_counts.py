@@ -96,8 +96,9 @@ def _differing(weights: Any, address: int) -> Any:
 
 @inner
 def odd_nibbles(word: Any) -> Any:
-    halves = word ^ word >> np.uint32(2)
-    return popcount(splat(np.uint32((halves ^ halves >> np.uint32(1)) & np.uint32(0x11111111)), 1))
+    halves = word ^ word >> np.uint64(2)
+    ones = (halves ^ halves >> np.uint64(1)) & np.uint64(0x1111111111111111)
+    return resized(popcount(splat(ones, 1)), np.uint32)
 
 
 @inner

@@ -16,15 +16,14 @@ from netwright.engine.cpu.tensors import address, as_map, channels_last, dense, 
 from netwright.kernels import jit, maps
 from netwright.kernels import xnor as kernels
 from netwright.kernels.jit import parts_of, round_up
-from netwright.kernels.xnor import BASE, GAIN, LIMIT, SCALE, SLACK, SLOPE, TERMS, WORD
-from netwright.kernels.xnor_counts import BLOCK, MOST_TERMS, PIXELS, TABLES, Runs, arranged, methods
+from netwright.kernels.xnor import BASE, GAIN, LIMIT, SCALE, SLOPE, TERMS, WORD
+from netwright.kernels.xnor_counts import BLOCK, MOST_TERMS, TABLES, Runs, arranged, methods
 from netwright.spec.layers.linear import Window
 from netwright.spec.layers.pooling import MaxPool
 from netwright.spec.types import Array, Shape
 
-_BAND_BYTES = 24_000
-_LEAST_BAND = 300
-"""Pixels, below which threads share the filters and not the rows."""
+_LEAST_BAND, _LARGEST_BAND = 300, 1700
+"""In pixels. Below the first, threads share the filters and not the rows."""
 _LEAST_CHANNELS = 16
 _LEAST_USES = 64
 
@@ -120,16 +119,17 @@ def unpacked(words: Array, channels: int) -> Tensor:
 
 def pooled(words: Array, layer: MaxPool) -> Array:
     """The largest sign of each window."""
-    batch, height, width, depth = words.shape
-    *_, rows, columns = layer.shapes([(batch, depth, height, width)])[0]
-    (top, left), (down, across), (tall, wide) = layer.pad, layer.step, layer.kernel
-    size = max(rows * down + tall, top + height), max(columns * across + wide, left + width)
-    padded = np.zeros((batch, *size, depth), words.dtype)
-    padded[:, top : top + height, left : left + width] = words
-    result = np.zeros((batch, rows, columns, depth), words.dtype)
-    for y, x in np.ndindex(tall, wide):
-        result |= padded[:, y : y + rows * down : down, x : x + columns * across : across]
-    return result
+    size = layer.shapes([(1, 1, *words.shape[1:3])])[0][2:]
+    for axis, (count, kernel, step, pad) in enumerate(
+        zip(size, layer.kernel, layer.step, layer.pad, strict=True), 1
+    ):
+        lines = words.swapaxes(0, axis)
+        words = np.zeros((*words.shape[:axis], count, *words.shape[axis + 1 :]), words.dtype)
+        for tap in range(-pad, kernel - pad):
+            first = max(-(tap // step), 0)
+            own = lines[first * step + tap :: step][: max(count - first, 0)]
+            words.swapaxes(0, axis)[first : first + len(own)] |= own
+    return words
 
 
 class Filters:
@@ -151,7 +151,8 @@ class Filters:
         self._runs_per_row = 1 if window.dilation[1] == 1 else window.kernel[1]
         pixels = kernels.packed(signs).view(np.uint8)[..., : self._depth]
         runs = np.ascontiguousarray(pixels).reshape(self.filters, rows * self._runs_per_row, -1)
-        self._weights, excess = arranged(runs, method)
+        blocks, excess = arranged(runs, method)
+        self._weights = torch.from_numpy(blocks).clone().numpy()  # PyTorch aligns what it allocates
         self._border = kernels.packed(np.full(self.channels, pad_value > 0))
 
         self._terms = np.zeros((len(TERMS), round_up(self.filters, BLOCK)), np.float32)
@@ -204,36 +205,22 @@ class Filters:
         axes = zip((height, width), window.pad, window.extent, window.stride, strict=True)
         rows, columns = ((size + 2 * pad - extent) // step + 1 for size, pad, extent, step in axes)
         line = (round_up(columns, 2) - 1) * window.stride[1] + window.extent[1]
-        bands = parts_of(rows * window.stride[0] * line * depth, _BAND_BYTES)
-        if batch * bands < threads and rows * columns >= _LEAST_BAND:
-            bands = parts_of(threads, batch)
-        band = parts_of(rows, bands if bands == 1 else round_up(bands, threads))
+        parts = parts_of(rows * columns, _LARGEST_BAND)
+        if batch * parts < threads and rows * columns >= _LEAST_BAND:
+            parts = parts_of(threads, batch)
+        band = parts_of(rows, parts if parts == 1 else round_up(parts, threads))
         jobs = batch * parts_of(rows, band)
         groups = min(parts_of(threads, jobs), len(self._weights))
-        pixels = ((band - 1) * window.stride[0] + window.extent[0]) * line
-        room = 2 * PIXELS * BLOCK + pixels * (5 * depth + 4) + 4 * SLACK + window.stride[1] * depth
 
         offsets, (down, across) = self._offsets(height, width), window.dilation
+        copy = line, depth, window.extent[0], down, across
+        bands = kernels.Bands(rows, columns, band, groups, *copy, address(offsets))
         length = window.kernel[1] // self._runs_per_row * depth
-        return _Plan(
-            maps.Window(*window.kernel, *window.stride, *window.pad),
-            kernels.Bands(
-                rows,
-                columns,
-                band,
-                groups,
-                line,
-                depth,
-                window.extent[0],
-                down,
-                across,
-                address(offsets),
-            ),
-            Runs(window.kernel[0], down * line * depth, self._runs_per_row, across * depth, length),
-            jobs * groups,
-            parts_of(room, 4),
-            offsets,
+        runs = Runs(
+            window.kernel[0], down * line * depth, self._runs_per_row, across * depth, length
         )
+        own = maps.Window(*window.kernel, *window.stride, *window.pad)
+        return _Plan(own, bands, runs, jobs * groups, kernels.room_size(bands, own), offsets)
 
     def _offsets(self, height: int, width: int) -> Tensor | None:
         if self._taps is None:
