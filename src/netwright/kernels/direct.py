@@ -42,7 +42,7 @@ def _band(task: Direct, picture: int, row: int, rows: int, room: Floats) -> tupl
 @inner
 def _ahead(panels: Panels, panel: int) -> int:
     """The floats of the next panel, unless they would push this one out of the cache."""
-    return size(panels) if panel + 1 < panels.count and size(panels) <= _MOST_AHEAD else 0
+    return size(panels) if panel + 1 < panels.number and size(panels) <= _MOST_AHEAD else 0
 
 
 @Kernel
@@ -56,7 +56,7 @@ def convolve(task: Direct, job: int, room: Floats) -> None:
     pixels = Rows(floats, y.width, window.across * panels.channels, window.down * row_step)
     terms = Terms(window.height, window.width * panels.channels, 1, row_step)
     for panel in range(
-        group * panels.count // task.groups, (group + 1) * panels.count // task.groups
+        group * panels.number // task.groups, (group + 1) * panels.number // task.groups
     ):
         first = panel * panels.width
         at = place(y, picture, row, 0) + first
@@ -67,7 +67,7 @@ def convolve(task: Direct, job: int, room: Floats) -> None:
             floats,
             panels.width,
             floats + 4 * size(panels),
-            size(panels) * (panel + 1 < panels.count),
+            size(panels) * (panel + 1 < panels.number),
         )
         multiply(pixels, rows * y.width, terms, weights, results, y.channels - first, own)
 
@@ -77,8 +77,8 @@ def weight_gradient(task: Direct, job: int, room: Floats) -> None:
     """`y` is the gradient of the result. A job is one group of panels on one part of the bands."""
     dy, window, panels = task.y, task.window, task.panels
     part, group, bands = job // task.groups, job % task.groups, parts_of(dy.height, task.band)
-    start, stop = group * panels.count // task.groups, (group + 1) * panels.count // task.groups
-    sums, total = panels.floats + 4 * part * panels.count * size(panels), dy.pictures * bands
+    start, stop = group * panels.number // task.groups, (group + 1) * panels.number // task.groups
+    sums, total = panels.floats + 4 * part * panels.number * size(panels), dy.pictures * bands
     clear(sums + 4 * start * size(panels), (stop - start) * size(panels))
     staged, count = room + 4 * task.band * dy.width * panels.width, panels.taps * panels.channels
     for band in range(part * total // task.parts, (part + 1) * total // task.parts):

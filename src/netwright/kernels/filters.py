@@ -13,7 +13,7 @@ class Filters(NamedTuple):
     """Weights where they lie. A step may be negative, which turns the kernel round."""
 
     floats: Floats
-    count: int
+    number: int
     height: int
     width: int
     channels: int
@@ -27,7 +27,7 @@ class Panels(NamedTuple):
     """Panels x taps x channels x `width` filters."""
 
     floats: Floats
-    count: int
+    number: int
     taps: int
     channels: int
     width: int
@@ -52,7 +52,7 @@ def _tap(filters: Filters, panels: Panels, job: int) -> tuple[Floats, Floats, in
     first, tap = job // panels.taps * panels.width, job % panels.taps
     at = tap // filters.width * filters.row_step + tap % filters.width * filters.column_step
     own = panels.floats + 4 * job * panels.channels * panels.width
-    return filters.floats + 4 * (first * filters.filter_step + at), own, filters.count - first
+    return filters.floats + 4 * (first * filters.filter_step + at), own, filters.number - first
 
 
 @Kernel
@@ -75,7 +75,7 @@ def unpack(packing: Packing, job: int, room: Floats) -> None:
     filters, panels = packing.filters, packing.panels
     target, source, count = _tap(filters, panels, job)
     for part in range(1, packing.parts):
-        other = source + 4 * part * panels.count * size(panels)
+        other = source + 4 * part * panels.number * size(panels)
         for at in range(0, panels.channels * panels.width, LANES):
             store(source, at, load(source, at, LANES) + load(other, at, LANES))
     for i in range(min(count, panels.width)):

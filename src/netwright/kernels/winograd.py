@@ -154,7 +154,7 @@ def convolve(task: Winograd, job: int, room: Floats) -> None:
     tiling, panels, group = task.tiling, task.panels, job % task.groups
     start = job // task.groups * tiling.run
     count = min(tiling.run, task.x.pictures * tiling.rows * tiling.columns - start)
-    first, stop = group * panels.count // task.groups, (group + 1) * panels.count // task.groups
+    first, stop = group * panels.number // task.groups, (group + 1) * panels.number // task.groups
     products, block = room + 4 * PATCH, tiling.run * panels.width
     plane = max(tiling.run * tiling.pitch, (stop - first) * block) + _STAGGER
     _inputs(task, start, count, plane, room, products + 4 * plane)
@@ -204,7 +204,7 @@ def _finish(task: Winograd, corner: tuple[int, int, int], channel: int, patch: F
 def weight_gradient(task: Winograd, job: int, room: Floats) -> None:
     """`y` is the gradient of the result. A job is one group of panels on one part of the tiles."""
     tiling, panels, part, group = task.tiling, task.panels, job // task.groups, job % task.groups
-    first, stop = group * panels.count // task.groups, (group + 1) * panels.count // task.groups
+    first, stop = group * panels.number // task.groups, (group + 1) * panels.number // task.groups
     total, width = task.x.pictures * tiling.rows * tiling.columns, panels.width
     begin, end = part * total // task.parts, (part + 1) * total // task.parts
     block = tiling.run * width
@@ -213,8 +213,8 @@ def weight_gradient(task: Winograd, job: int, room: Floats) -> None:
         tiling.step, 0, 0, task.y_transform, first * width, stop * width, width, width, plane
     )
 
-    floats = panels.floats + 4 * part * panels.count * size(panels)
-    sums = Panels(floats, panels.count, panels.taps, panels.channels, width)
+    floats = panels.floats + 4 * part * panels.number * size(panels)
+    sums = Panels(floats, panels.number, panels.taps, panels.channels, width)
     run = parts_of(end - begin, parts_of(end - begin, tiling.run))
     for start in range(begin, end, run):
         count = min(run, end - start)

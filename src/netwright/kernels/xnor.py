@@ -152,7 +152,7 @@ def room_size(bands: Bands, window: Window) -> int:
     """In floats."""
     pixels = ((bands.band - 1) * window.down + bands.extent) * bands.columns
     counts = 2 * BLOCK * (bands.band * (bands.width + 1) + PIXELS)
-    return parts_of(counts + pixels * (5 * bands.depth + 4) + 5 * SLACK, 4)
+    return int(parts_of(counts + pixels * (5 * bands.depth + 4) + 5 * SLACK, 4))
 
 
 @inner

@@ -78,7 +78,8 @@ def _filter_groups(weight: Tensor, groups: int) -> list[Filters]:
 
 
 def _finish(bias: Tensor | None, added: Tensor | None, slope: float, first: int) -> Finish:
-    return Finish(*(0 if x is None else address(x) + 4 * first for x in (bias, added)), slope)
+    to_bias, to_added = (0 if x is None else address(x) + 4 * first for x in (bias, added))
+    return Finish(to_bias, to_added, slope)
 
 
 def convolve(
@@ -131,10 +132,10 @@ def _input_gradient(dy: Map, filters: Filters, window: Window, dx: Map) -> None:
     for row, column in itertools.product(rows, columns):
         start = dx.floats + 4 * (row.first * dx.row_step + column.first * dx.pixel_step)
         steps = dx.picture_step, dx.row_step * window.down, dx.pixel_step * window.across
-        target = Map(start, dx.pictures, row.count, column.count, dx.channels, *steps)
+        target = Map(start, dx.pictures, row.length, column.length, dx.channels, *steps)
         last = row.last_tap * filters.row_step + column.last_tap * filters.column_step
         turned = Filters(
-            *(filters.floats + 4 * last, filters.channels, row.taps, column.taps, filters.count),
+            *(filters.floats + 4 * last, filters.channels, row.taps, column.taps, filters.number),
             *(filters.channel_step, -filters.row_step * window.down),
             *(-filters.column_step * window.across, filters.filter_step),
         )
@@ -146,7 +147,7 @@ class _Residue(NamedTuple):
     """Every stride-th place along an axis of the input, and the taps that reach those."""
 
     first: int
-    count: int  # type: ignore[assignment]
+    length: int
     last_tap: int
     taps: int
     pad: int

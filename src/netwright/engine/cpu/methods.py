@@ -70,7 +70,7 @@ class Method:
     def arrange(self, weights: Filters, floats: int | None = None) -> Panels:
         """Without room of their own, they last until the next are arranged."""
         panels = self._plain._replace(floats=floats or rooms.take("plain", floats_in(self._plain)))
-        filters.pack(Packing(weights, panels), panels.count * panels.taps)
+        filters.pack(Packing(weights, panels), panels.number * panels.taps)
         return panels
 
     def convolve(self, x: Map, y: Map, panels: Panels, finish: Finish) -> None:
@@ -84,7 +84,7 @@ class Method:
         sums, groups, parts = self._sums(bands, "plain")
         task = direct.Direct(x, dy, self._problem.window, sums, Finish(), band, groups, parts)
         direct.weight_gradient(task, groups * parts, room + band * dy.width * sums.width)
-        filters.unpack(Packing(gradient, sums, parts), sums.count * sums.taps)
+        filters.unpack(Packing(gradient, sums, parts), sums.number * sums.taps)
 
     @functools.cached_property
     def _bands(self) -> tuple[int, int, int]:
@@ -92,7 +92,7 @@ class Method:
         (pictures, height, width, channels, _, window), threads = self._problem, self._threads
         line = ((width - 1) * window.across + window.width) * channels
         most = max(_CACHE // 2 // max(line * window.down, width * self._plain.width), 1)
-        each = max(parts_of(height, most), parts_of(threads, pictures * self._plain.count))
+        each = max(parts_of(height, most), parts_of(threads, pictures * self._plain.number))
         band = parts_of(height, each)
         band = round_up(band, ROWS) if width == 1 else band
         room = ((band - 1) * window.down + window.height) * line + LANES
@@ -100,13 +100,13 @@ class Method:
 
     def _groups(self, jobs: int) -> int:
         wanted = self._threads * _JOBS_PER_THREAD if self._threads > 1 else 1
-        return min(parts_of(wanted, jobs), self.layout.count)
+        return min(parts_of(wanted, jobs), self.layout.number)
 
     def _sums(self, most_parts: int, purpose: str) -> tuple[Panels, int, int]:
         """Threads divide large weights among them, and each has a copy of small ones."""
         layout, threads = self.layout, self._threads
         wanted = max(floats_in(layout) // (2 * _CACHE), parts_of(threads, most_parts))
-        groups = math.gcd(threads, min(wanted, threads, layout.count))
+        groups = math.gcd(threads, min(wanted, threads, layout.number))
         parts = min(threads // groups, most_parts)
         return layout._replace(floats=rooms.take(purpose, parts * floats_in(layout))), groups, parts
 
@@ -124,7 +124,7 @@ class Tiled(Method):
 
     def cost(self, *, packed: bool) -> float:
         layout = self.layout
-        transformed = round_up(layout.channels, LANES) + layout.count * layout.width
+        transformed = round_up(layout.channels, LANES) + layout.number * layout.width
         products = round_up(self._tiles, ROWS) + (_PACKED_FILTER_COST if packed else _FILTER_COST)
         return (
             products * floats_in(layout) + _TRANSFORM_COST * self._tiles * layout.taps * transformed
@@ -133,12 +133,12 @@ class Tiled(Method):
     def arrange(self, weights: Filters, floats: int | None = None) -> Panels:
         panels = self.layout._replace(floats=floats or rooms.take("tiled", floats_in(self.layout)))
         how = self._kernel, self._side, transform("filters", self._side, self._kernel)
-        winograd.spread(winograd.Spreading(super().arrange(weights), panels, *how), panels.count)
+        winograd.spread(winograd.Spreading(super().arrange(weights), panels, *how), panels.number)
         return panels
 
     def convolve(self, x: Map, y: Map, panels: Panels, finish: Finish) -> None:
         runs = parts_of(self._tiles, self._tiling.run)
-        groups = min(parts_of(self._threads, runs), panels.count)
+        groups = min(parts_of(self._threads, runs), panels.number)
         how = self._tiling, *self._transforms(transposed=False), groups
         task = winograd.Winograd(x, y, self._problem.window, panels, finish, *how)
         winograd.convolve(task, runs * groups, self._room(groups))
@@ -151,16 +151,16 @@ class Tiled(Method):
         plain = self._plain._replace(floats=rooms.take("plain", parts * floats_in(self._plain)))
         back = transform("filters", self._side, self._kernel, transposed=True)
         winograd.spread(
-            winograd.Spreading(sums, plain, self._side, self._kernel, back), parts * sums.count
+            winograd.Spreading(sums, plain, self._side, self._kernel, back), parts * sums.number
         )
-        filters.unpack(Packing(gradient, plain, parts), plain.count * plain.taps)
+        filters.unpack(Packing(gradient, plain, parts), plain.number * plain.taps)
 
     @functools.cached_property
     def _tiling(self) -> winograd.Tiling:
         """A run fits the cache, or is long enough to pay for fetching weights that do not."""
         layout, pitch = self.layout, round_up(self.layout.channels, LANES)
         pitch += LANES * (pitch % (8 * LANES) == 0)  # or all tiles would meet in few cache sets
-        each = layout.taps * (pitch + layout.count * layout.width)
+        each = layout.taps * (pitch + layout.number * layout.width)
         most = max(_CACHE // each, 4 * ROWS) if floats_in(layout) < 4 * _CACHE else 12 * ROWS
         runs = parts_of(self._tiles, most)
         runs = round_up(runs, self._threads) if runs > 1 else 1
@@ -173,7 +173,7 @@ class Tiled(Method):
 
     def _room(self, groups: int) -> int:
         layout, tiling = self.layout, self._tiling
-        each = tiling.pitch + parts_of(layout.count, groups) * layout.width
+        each: int = tiling.pitch + parts_of(layout.number, groups) * layout.width
         return winograd.PATCH + layout.taps * (tiling.run * each + 2 * LANES)
 
 

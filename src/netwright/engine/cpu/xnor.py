@@ -182,7 +182,8 @@ class Filters:
         if x.dtype == torch.float32:
             source, how = as_map(x := channels_last(x)), signs.for_kernels()
         else:
-            source = maps.Map(x.data_ptr(), *x.shape[:3], self.channels, *x.stride()[:3])
+            pictures, height, width, _ = x.shape
+            source = maps.Map(x.data_ptr(), pictures, height, width, self.channels, *x.stride()[:3])
             how = kernels.Signs(0, 0, _alarm.armed())
         if (key := (source[1:4], jit.threads())) != (self._plan and self._plan[0]):
             self._plan = key, self._planned(*source[1:4])
