@@ -14,7 +14,8 @@ from torch import nn
 import netwright
 from netwright.diagnose import fast_paths
 from netwright.diagnose.trace import Trace
-from netwright.engine import fused, winograd, xnor
+from netwright.engine import chains
+from netwright.engine.cpu import lrn, xnor
 from netwright.engine.engine import Engine
 from netwright.engine.ops import OPS
 from netwright.run import checking, probing
@@ -257,27 +258,26 @@ def test_a_kernel_that_is_wrong_only_with_padding(monkeypatch):
     assert alarms(job, engine="reference") == []
 
 
-def test_a_kernel_that_is_wrong_only_in_its_gradient(monkeypatch):
-    def lrn(layer, call, x, right=fused.lrn):
-        y = right(layer, call, x)
+def test_a_kernel_that_is_wrong_only_in_its_gradient(monkeypatch, any_size):
+    def normalise(layer, x, right=lrn.normalise):
+        y = right(layer, x)
         return y + 0.01 * (y - y.detach())
 
-    monkeypatch.setattr(fused, "lrn", lrn)
+    monkeypatch.setattr(lrn, "normalise", normalise)
     (found,) = alarms(job_of({"conv": 8}, "lrn"))
     assert (found.code, found.layer) == ("fast-path-differs", "lrn1")
     assert "gradient of its input" in found.message
 
 
 @pytest.mark.parametrize("fault", [0, 0.01])
-def test_ties_that_rounding_flips_are_no_fault_and_hide_none(fault, monkeypatch):
+def test_ties_that_rounding_flips_are_no_fault_and_hide_none(fault, monkeypatch, any_size):
     """Whole numbers tie all over, and a kernel's rounding breaks each tie at random."""
 
-    def conv(layer, call, x, *, weight, bias):
-        y = F.conv2d(x, weight, bias, padding=1)
+    def convolve(geometry, x, weight, bias, slope=1.0):
+        y = F.leaky_relu(F.conv2d(x, weight, bias, padding=1), slope)
         return y + fault * (y - y.detach()) + 1e-5 * torch.randn(y.shape)
 
-    monkeypatch.setattr(winograd, "pays", lambda *_: True)
-    monkeypatch.setattr(winograd, "conv", conv)
+    monkeypatch.setattr(chains, "convolve", convolve)
     layers = [filled("conv", 4, weight=1), "relu", "max_pool", {"dense": 3}, "cross_entropy"]
     model = open_model({"inputs": {"data": [8, 2, 8, 8], "label": [8]}, "layers": layers}, "train")
     graph = model.graph("train")
