@@ -23,7 +23,7 @@ venv: .venv/installed
 docs: venv
 	$(BIN)/python docs/generate.py
 
-# About twenty minutes, on a machine that is doing nothing else.
+# Needs a machine that is doing nothing else.
 benchmark: venv .venv/opencv4
 	$(BIN)/python benchmarks/targets.py --chart docs/performance.svg
 

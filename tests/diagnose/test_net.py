@@ -7,39 +7,18 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, same_arrays, small_job, write
+from checked_jobs import alarms, filled, job_of, named
+from helpers import ROOT, same_arrays, write
 from small_nets import TWINS
 from torch import nn
 
 import netwright
-from netwright.diagnose import fast_paths
-from netwright.diagnose.trace import Trace
-from netwright.engine import chains
-from netwright.engine.cpu import lrn, xnor
-from netwright.engine.engine import Engine
 from netwright.engine.ops import OPS
-from netwright.run import checking, probing
-from netwright.run.model import open_model
+from netwright.run import checking
 from netwright.run.training import Training
-from netwright.run.weights import Start
 from netwright.spec.layers.activation import Tanh
 
 FAULTS = ROOT / "examples" / "faults"
-
-
-def alarms(job, *arguments, **keywords):
-    found = netwright.check(job, *arguments, **keywords)
-    return [each for each in found if each.severity != "note"]
-
-
-def named(job, *arguments, **keywords):
-    return [(each.code, each.layer) for each in alarms(job, *arguments, **keywords)]
-
-
-def job_of(*layers, batch=8, **solver):
-    job = small_job(**solver)
-    job["data"]["batch"] = batch
-    return job | {"layers": [*layers, {"dense": {"name": "head", "units": 3}}, "cross_entropy"]}
 
 
 def around(forward, **solver):
@@ -63,11 +42,6 @@ def by_hand(forward, backward):
             return backward(dy, *ctx.saved_tensors)
 
     return lambda x, _: Function.apply(x)
-
-
-def filled(kind, size, **inits):
-    (option,) = {"conv": ["filters"], "dense": ["units"]}[kind]
-    return {kind: {option: size, "params": {role: {"init": x} for role, x in inits.items()}}}
 
 
 @pytest.mark.parametrize(
@@ -244,54 +218,6 @@ def test_data_that_is_one_picture():
     job["data"].pop("augment")
     np.savez("train.npz", data=np.full((9, 1, 8, 8), 7, np.uint8), label=np.arange(9) % 3)
     assert named(job) == [("samples-lost", None)]
-
-
-def test_a_kernel_that_is_wrong_only_with_padding(monkeypatch):
-    product = xnor.product
-    monkeypatch.setattr(xnor, "pays", lambda *_: True)
-    monkeypatch.setattr(xnor, "product", lambda *terms: product(*terms[:-1], -1))
-    binary = [{"binary_conv": {"name": f"pad{pad}", "filters": 64, "pad": pad}} for pad in (0, 1)]
-    job = job_of({"conv": 64}, binary[0], "batch_norm", binary[1], "batch_norm")
-    (found,) = alarms(job)
-    assert (found.code, found.layer) == ("fast-path-differs", "pad1")
-    assert "look at the padding" in found.message and "--engine reference" in found.fix
-    assert alarms(job, engine="reference") == []
-
-
-def test_a_kernel_that_is_wrong_only_in_its_gradient(monkeypatch, any_size):
-    def normalise(layer, x, right=lrn.normalise):
-        y = right(layer, x)
-        return y + 0.01 * (y - y.detach())
-
-    monkeypatch.setattr(lrn, "normalise", normalise)
-    (found,) = alarms(job_of({"conv": 8}, "lrn"))
-    assert (found.code, found.layer) == ("fast-path-differs", "lrn1")
-    assert "gradient of its input" in found.message
-
-
-@pytest.mark.parametrize("fault", [0, 0.01])
-def test_ties_that_rounding_flips_are_no_fault_and_hide_none(fault, monkeypatch, any_size):
-    """Whole numbers tie all over, and a kernel's rounding breaks each tie at random."""
-
-    def convolve(geometry, x, weight, bias, slope=1.0):
-        y = F.leaky_relu(F.conv2d(x, weight, bias, padding=1), slope)
-        return y + fault * (y - y.detach()) + 1e-5 * torch.randn(y.shape)
-
-    monkeypatch.setattr(chains, "convolve", convolve)
-    layers = [filled("conv", 4, weight=1), "relu", "max_pool", {"dense": 3}, "cross_entropy"]
-    model = open_model({"inputs": {"data": [8, 2, 8, 8], "label": [8]}, "layers": layers}, "train")
-    graph = model.graph("train")
-    engine = Engine(model.parameters, Start(model).arrays(), "tuned", torch.device("cpu"))
-    fed = {value: x.round() for value, x in probing.made_up_samples(graph, 8).items()}
-    gaps = fast_paths.gaps(Trace(graph, engine.tensors, fed, real=False), engine)
-    widest = max(gap.distance for _, gap in gaps)
-    assert widest > 2 * fast_paths.TOLERANCE if fault else widest < fast_paths.TOLERANCE / 100
-
-
-@pytest.mark.gpu
-def test_the_gpu_agrees_with_the_cpu():
-    job = job_of({"conv": 64}, "batch_norm", "relu", "max_pool", {"binary_conv": 64}, "batch_norm")
-    assert alarms(job, device="cuda") == []
 
 
 NO_FILLERS = {

@@ -1,0 +1,63 @@
+"""Faults in a kernel: `check` finds where the tuned engine leaves the reference."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checked_jobs import alarms, filled, job_of
+
+from netwright.diagnose import fast_paths
+from netwright.diagnose.trace import Trace
+from netwright.engine import chains
+from netwright.engine.cpu import lrn, xnor
+from netwright.engine.engine import Engine
+from netwright.run import probing
+from netwright.run.model import open_model
+from netwright.run.weights import Start
+
+
+def test_a_kernel_that_is_wrong_only_with_padding(monkeypatch):
+    product = xnor.product
+    monkeypatch.setattr(xnor, "pays", lambda *_: True)
+    monkeypatch.setattr(xnor, "product", lambda *terms: product(*terms[:-1], -1))
+    binary = [{"binary_conv": {"name": f"pad{pad}", "filters": 64, "pad": pad}} for pad in (0, 1)]
+    job = job_of({"conv": 64}, binary[0], "batch_norm", binary[1], "batch_norm")
+    (found,) = alarms(job)
+    assert (found.code, found.layer) == ("fast-path-differs", "pad1")
+    assert "look at the padding" in found.message and "--engine reference" in found.fix
+    assert alarms(job, engine="reference") == []
+
+
+def test_a_kernel_that_is_wrong_only_in_its_gradient(monkeypatch, any_size):
+    def normalise(layer, x, right=lrn.normalise):
+        y = right(layer, x)
+        return y + 0.01 * (y - y.detach())
+
+    monkeypatch.setattr(lrn, "normalise", normalise)
+    (found,) = alarms(job_of({"conv": 8}, "lrn"))
+    assert (found.code, found.layer) == ("fast-path-differs", "lrn1")
+    assert "gradient of its input" in found.message
+
+
+@pytest.mark.parametrize("fault", [0, 0.01])
+def test_ties_that_rounding_flips_are_no_fault_and_hide_none(fault, monkeypatch, any_size):
+    """Whole numbers tie all over, and a kernel's rounding breaks each tie at random."""
+
+    def convolve(geometry, x, weight, bias, slope=1.0):
+        y = F.leaky_relu(F.conv2d(x, weight, bias, padding=1), slope)
+        return y + fault * (y - y.detach()) + 1e-5 * torch.randn(y.shape)
+
+    monkeypatch.setattr(chains, "convolve", convolve)
+    layers = [filled("conv", 4, weight=1), "relu", "max_pool", {"dense": 3}, "cross_entropy"]
+    model = open_model({"inputs": {"data": [8, 2, 8, 8], "label": [8]}, "layers": layers}, "train")
+    graph = model.graph("train")
+    engine = Engine(model.parameters, Start(model).arrays(), "tuned", torch.device("cpu"))
+    fed = {value: x.round() for value, x in probing.made_up_samples(graph, 8).items()}
+    gaps = fast_paths.gaps(Trace(graph, engine.tensors, fed, real=False), engine)
+    widest = max(gap.distance for _, gap in gaps)
+    assert widest > 2 * fast_paths.TOLERANCE if fault else widest < fast_paths.TOLERANCE / 100
+
+
+@pytest.mark.gpu
+def test_the_gpu_agrees_with_the_cpu():
+    job = job_of({"conv": 64}, "batch_norm", "relu", "max_pool", {"binary_conv": 64}, "batch_norm")
+    assert alarms(job, device="cuda") == []
