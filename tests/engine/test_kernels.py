@@ -8,8 +8,9 @@ from subjects import TOLERANCE, Subject, check
 
 import netwright
 from netwright.engine.chains import flushed
-from netwright.engine.cpu import methods
+from netwright.engine.cpu import dense, methods
 from netwright.engine.cpu.methods import Method, Problem, Tiled
+from netwright.engine.cpu.tensors import new_map
 from netwright.kernels.maps import Window
 
 pytestmark = pytest.mark.usefixtures("any_size")
@@ -154,6 +155,29 @@ def test_steps_repeat_exactly_on_several_threads():
     finally:
         torch.set_num_threads(before)
     assert same_arrays(*(trainer.net.weights() for trainer in trainers))
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_large_dense_layer(bias, monkeypatch):
+    monkeypatch.setattr(dense, "LEAST_WEIGHTS", 0)
+    check_both([{"dense": {"units": 7, "bias": bias}}, {"relu": 0.1}, {"dense": 3}], [4, 3, 5, 5])
+
+
+def test_a_gradients_room_is_reused_only_when_nothing_holds_it():
+    spare, weight = dense.Spare(), torch.empty(3, 4)
+    row = spare.like(weight)[0]
+    start = row.data_ptr()
+    assert spare.like(weight).data_ptr() != start
+    del row
+    assert spare.like(weight).data_ptr() == start
+
+
+def test_large_maps_are_laid_out_as_small_ones():
+    for shape in ((2, 3, 4, 5), (2, 30, 400, 50)):
+        x = new_map(*shape)
+        assert x.shape == shape
+        assert x.is_contiguous(memory_format=torch.channels_last)
+        assert x.data_ptr() % 64 == 0
 
 
 def test_winograd_is_chosen_where_it_saves_work():

@@ -12,17 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from netwright.engine.call import Call
-from netwright.engine.cpu import batch_norm, lrn
+from netwright.engine.cpu import batch_norm, dense, lrn
 from netwright.engine.cpu.convolution import FrozenConv, Geometry, convolve
 from netwright.engine.cpu.pooling import Pooling
 from netwright.engine.cpu.tensors import is_for_kernels
 from netwright.engine.ops import OPS, normalization
 from netwright.engine.ops.normalization import Norm, bessel
 from netwright.engine.plan import Stage
-from netwright.kernels.batch_norm import GAIN
+from netwright.kernels.batch_norm import BIAS, GAIN, ORIGIN
 from netwright.spec.graph import Node
 from netwright.spec.layers import Layer
-from netwright.spec.layers.linear import Conv
+from netwright.spec.layers.linear import Conv, Dense
 from netwright.spec.layers.normalization import BatchNorm, Lrn
 from netwright.spec.layers.pooling import AvgPool, MaxPool
 
@@ -73,6 +73,18 @@ class Chain:
             return self._pooling(convolve(geometry, x, weight, None), bias, self.slope)
         return convolve(geometry, x, weight, bias, self.slope)
 
+    @functools.cached_property
+    def _spare(self) -> dense.Spare:
+        return dense.Spare()
+
+    def linear(self, layer: Dense, call: Call, x: Tensor, **stored: Tensor) -> Tensor:
+        if x.dtype != torch.float32 or layer.transpose or len(layer.kept(x.shape)) != 1:
+            return self.plain(layer, call, x, **stored)
+        rows = x.reshape(len(x), -1)
+        return self._activated(
+            dense.linear(rows, stored["weight"], stored.get("bias"), self._spare)
+        )
+
     def pooling(self, layer: MaxPool | AvgPool, call: Call, x: Tensor) -> Tensor:
         return (
             self._pooling(x, None, self.slope) if is_for_kernels(x) else self.plain(layer, call, x)
@@ -113,12 +125,16 @@ class Chain:
         assert isinstance(layer, BatchNorm)
         stored = {role: x for node in self.norms for role, x in stage.stored(node).items()}
         terms = batch_norm.stored_terms(layer, Norm(**stored), self.slope)
+        origin, gain, bias = torch.from_numpy(terms.rows[[ORIGIN, GAIN, BIAS], :, None, None])
 
         def normalised(x: Tensor, *shortcut: Tensor) -> Tensor:
             if is_for_kernels(x):
                 return terms.apply(x, *shortcut)
-            for node in self.norms:
-                x = stage.formula(node, x)
+            if x.ndim == 4:
+                x = torch.addcmul(bias, x - origin, gain)
+            else:
+                for node in self.norms:
+                    x = stage.formula(node, x)
             return self._activated(sum(shortcut, x))
 
         if pool is None:

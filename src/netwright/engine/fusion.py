@@ -8,7 +8,7 @@ from typing import Any
 
 from netwright.engine import binary_plan
 from netwright.engine.chains import Chain
-from netwright.engine.cpu import lrn, tensors, xnor
+from netwright.engine.cpu import dense, lrn, tensors, xnor
 from netwright.engine.ops import binary
 from netwright.engine.plan import Operation, Readers, picks_pixels, plain
 from netwright.spec.graph import Node, Value
@@ -72,6 +72,8 @@ class _Fusion:
         if picks_pixels(first) or (isinstance(layer, AvgPool) and _has_pixels(layer)):
             chain = Chain(first, slope=self._slope())
             return self._operation(chain.pooling, "fused pooling" if is_large else "torch")
+        if type(layer) is Dense and not infers and _has_many_weights(first):
+            return self._operation(Chain(first, slope=self._slope()).linear, "torch, reusing")
         if isinstance(layer, Lrn) and lrn.takes(layer):
             return self._operation(Chain(first).lrn, "fused LRN" if is_large else "torch")
         if isinstance(layer, Quantized) and layer.is_binary and _xnor_pays(first):
@@ -124,6 +126,11 @@ def _xnor_pays(node: Node) -> bool:
     """For a pass that has to arrange the weights anew."""
     weight = node.slots["weight"].shape
     return xnor.pays(weight, math.prod(node.outputs[0].shape) / weight[0])
+
+
+def _has_many_weights(node: Node) -> bool:
+    weight = node.slots.get("weight")
+    return bool(weight and math.prod(weight.shape) >= dense.LEAST_WEIGHTS)
 
 
 def _is_batch_norm(node: Node) -> bool:

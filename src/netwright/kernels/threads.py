@@ -24,6 +24,8 @@ from netwright.kernels import jit
 from netwright.kernels.jit import Array, inner, instruction, parallel
 
 A = TypeVar("A", bound=tuple[Any, ...])
+LATER = -(2**63)
+"""Stands for an address that is given at each call."""
 _WORD = ir.IntType(64)
 _LINE = 64
 """Bytes in a line of the cache."""
@@ -91,8 +93,27 @@ class Kernel(Generic[A]):
 
     def __call__(self, arguments: A, jobs: int, room: int = 0) -> None:
         """`room` is the number of floats that a job needs."""
-        packed = np.frombuffer(self._pack(*_leaves(arguments)), np.uint8)
-        threads, room = min(jit.threads(), jobs), jit.round_up(room, _LINE)
+        self._run(_leaves(arguments), jobs, jit.round_up(room, _LINE))
+
+    def bound(self, arguments: A, jobs: int, room: int = 0) -> Callable[..., None]:
+        """For a call that repeats: a function of just the arguments that are `LATER`, in order.
+
+        After a kernel has swept the caches, Python needs longer to build the arguments anew than
+        a small layer needs to run.
+        """
+        leaves, room = _leaves(arguments), jit.round_up(room, _LINE)
+        places = [place for place, leaf in enumerate(leaves) if leaf == LATER]
+
+        def run(*values: int) -> None:
+            own = leaves.copy()
+            for place, value in zip(places, values, strict=True):
+                own[place] = value
+            self._run(own, jobs, room)
+
+        return run
+
+    def _run(self, leaves: list[Any], jobs: int, room: int) -> None:
+        packed, threads = np.frombuffer(self._pack(*leaves), np.uint8), min(jit.threads(), jobs)
         start = rooms.take("threads", threads * room) if room else 0
         _launch(self._compiled.address, packed, jobs, threads, start, 4 * room)
 

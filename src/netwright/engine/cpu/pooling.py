@@ -31,7 +31,7 @@ class Pooling:
         """The result; an average's shares; and a maximum's winners."""
         x, (size, shares) = channels_last(x), self._size(x.shape[2:])
         y = new_map(*x.shape[:2], *size)
-        winners = torch.empty_like(y) if remembers and shares is None else None
+        winners = new_map(*y.shape) if remembers and shares is None else None
         how = self.window, address(shares), address(winners), Finish(address(bias), 0, slope)
         pooling.pool(pooling.Pooling(as_map(x), as_map(y), *how), len(y) * size[0])
         return y, shares, winners

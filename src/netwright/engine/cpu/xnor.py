@@ -1,8 +1,8 @@
 """A binary layer on the XNOR kernels: its weights arranged for them, and its inputs packed."""
 
+import ctypes
 import functools
 import math
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,20 +12,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from netwright.engine.cpu.tensors import address, as_map, channels_last, dense, new_map
+from netwright.engine.cpu.tensors import address, channels_last, dense, map_at, new_map
 from netwright.kernels import jit, maps
 from netwright.kernels import xnor as kernels
 from netwright.kernels.jit import parts_of, round_up
+from netwright.kernels.threads import LATER
 from netwright.kernels.xnor import BASE, GAIN, LIMIT, SCALE, SLOPE, TERMS, WORD
 from netwright.kernels.xnor_counts import BLOCK, MOST_TERMS, TABLES, Runs, arranged, methods
 from netwright.spec.layers.linear import Window
 from netwright.spec.layers.pooling import MaxPool
 from netwright.spec.types import Array, Shape
 
-_LEAST_BAND, _LARGEST_BAND = 300, 1700
+_LEAST_BAND, _LARGEST_BAND = 300, 450
 """In pixels. Below the first, threads share the filters and not the rows."""
 _LEAST_CHANNELS = 16
 _LEAST_USES = 64
+_SIZES_KEPT = 16
 
 
 def pays(weight: Shape, uses: float = math.inf) -> bool:
@@ -39,7 +41,7 @@ def pays(weight: Shape, uses: float = math.inf) -> bool:
     )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Signs:
     """For each channel, the inputs that count as +1: `(x >= limit) != flip`."""
 
@@ -83,33 +85,24 @@ class Signs:
         return np.pad(self.limits, (0, -len(self.limits) % WORD), constant_values=np.inf)
 
     @functools.cached_property
-    def _addresses(self) -> tuple[int, int]:
-        return self._padded_limits.ctypes.data, self.flips.ctypes.data
+    def _packers(self) -> Callable[[Shape, Shape], Callable[..., None]]:
+        @functools.lru_cache(_SIZES_KEPT)
+        def packer(shape: Shape, strides: Shape) -> Callable[..., None]:
+            task = kernels.Packing(map_at(LATER, shape, strides), self.for_kernels(), LATER)
+            return kernels.pack.bound(task, shape[0] * shape[2])
+
+        return packer
 
     def for_kernels(self) -> kernels.Signs:
-        return kernels.Signs(*self._addresses, _alarm.armed())
+        return kernels.Signs(self._padded_limits.ctypes.data, self.flips.ctypes.data, LATER)
 
     def pack(self, x: Tensor) -> Tensor | None:
         """N x C x H x W as N x H x W x words, or None if a value is not finite."""
-        (batch, _, height, width), x = x.shape, channels_last(x)
-        words = torch.empty(batch, height, width, len(self.flips), dtype=torch.uint32)
-        kernels.pack(kernels.Packing(as_map(x), self.for_kernels(), address(words)), batch * height)
-        return None if _alarm.flag[0] else words
-
-
-class _Alarm(threading.local):
-    """Where the kernels report a value that is not finite."""
-
-    def __init__(self) -> None:
-        self.flag = np.zeros(1, np.float32)
-        self._address = self.flag.ctypes.data
-
-    def armed(self) -> int:
-        self.flag[0] = 0
-        return int(self._address)
-
-
-_alarm = _Alarm()
+        x, spoilt = channels_last(x), ctypes.c_float()
+        batch, _, height, width = shape = x.shape
+        words = torch.empty((batch, height, width, len(self.flips)), dtype=torch.uint32)
+        self._packers(shape, x.stride())(x.data_ptr(), ctypes.addressof(spoilt), words.data_ptr())
+        return None if spoilt.value else words
 
 
 def unpacked(words: Array, channels: int) -> Tensor:
@@ -170,7 +163,7 @@ class Filters:
         self._taps = (
             (2 * signs.sum(3, np.float32) - self.channels) / (1 + count) if has_zeros else None
         )
-        self._plan: tuple[object, _Plan] | None = None
+        self._plan: _Plan | None = None
 
     def give_signs(self, signs: Signs) -> None:
         """Have the result packed."""
@@ -179,29 +172,22 @@ class Filters:
 
     def __call__(self, x: Tensor, signs: Signs, shortcut: Tensor | None = None) -> Tensor | None:
         """`x` is packed, or floats that count by `signs`. None if one of those is not finite."""
-        if x.dtype == torch.float32:
-            source, how = as_map(x := channels_last(x)), signs.for_kernels()
-        else:
-            pictures, height, width, _ = x.shape
-            source = maps.Map(x.data_ptr(), pictures, height, width, self.channels, *x.stride()[:3])
-            how = kernels.Signs(0, 0, _alarm.armed())
-        if (key := (source[1:4], jit.threads())) != (self._plan and self._plan[0]):
-            self._plan = key, self._planned(*source[1:4])
-        assert self._plan
-        plan, shortcut = self._plan[1], None if shortcut is None else dense(shortcut)
-        if self._layer.flips:
-            y = torch.empty(source.pictures, *plan.bands[:2], len(self._flips), dtype=torch.uint32)
-        else:
-            y = new_map(source.pictures, self.filters, *plan.bands[:2])
-        geometry = plan.window, self._layer, plan.bands, plan.runs
-        self._kernel(
-            kernels.Xnor(source, how, *geometry, address(shortcut), address(y)),
-            plan.jobs,
-            plan.room,
-        )
-        return None if _alarm.flag[0] else y
+        floats = signs if x.dtype is torch.float32 else None
+        x, spoilt = channels_last(x) if floats else x, ctypes.c_float()
+        key = x.shape, x.stride(), floats, jit.threads()
+        if (plan := self._plan) is None or plan.key != key:
+            plan = self._plan = self._planned(key, x, floats)
+        y, shortcut = plan.new_result(), None if shortcut is None else dense(shortcut)
+        plan.launch(x.data_ptr(), ctypes.addressof(spoilt), address(shortcut), y.data_ptr())
+        return None if spoilt.value else y
 
-    def _planned(self, batch: int, height: int, width: int) -> "_Plan":
+    def _planned(self, key: object, x: Tensor, signs: Signs | None) -> "_Plan":
+        if signs:
+            source, how = map_at(LATER, x.shape, x.stride()), signs.for_kernels()
+        else:
+            source = maps.Map(LATER, len(x), x.shape[1], x.shape[2], self.channels, *x.stride()[:3])
+            how = kernels.Signs(0, 0, LATER)
+        batch, height, width = source[1:4]
         window, depth, threads = self._window, self._depth, jit.threads()
         axes = zip((height, width), window.pad, window.extent, window.stride, strict=True)
         rows, columns = ((size + 2 * pad - extent) // step + 1 for size, pad, extent, step in axes)
@@ -221,7 +207,14 @@ class Filters:
             window.kernel[0], down * line * depth, self._runs_per_row, across * depth, length
         )
         own = maps.Window(*window.kernel, *window.stride, *window.pad)
-        return _Plan(own, bands, runs, jobs * groups, kernels.room_size(bands, own), offsets)
+        task = kernels.Xnor(source, how, own, self._layer, bands, runs, LATER, LATER)
+        launch = self._kernel.bound(task, jobs * groups, kernels.room_size(bands, own))
+        if self._layer.flips:
+            size = batch, rows, columns, len(self._flips)
+            new_result = functools.partial(torch.empty, size, dtype=torch.uint32)
+        else:
+            new_result = functools.partial(new_map, batch, self.filters, rows, columns)
+        return _Plan(key, launch, new_result, offsets)
 
     def _offsets(self, height: int, width: int) -> Tensor | None:
         if self._taps is None:
@@ -237,12 +230,11 @@ class Filters:
 class _Plan(NamedTuple):
     """What follows from the size of the input."""
 
-    window: maps.Window
-    bands: kernels.Bands
-    runs: Runs
-    jobs: int
-    room: int
+    key: object
+    launch: Callable[..., None]
+    new_result: Callable[[], Tensor]
     offsets: Tensor | None
+    """Kept for the kernel, which has only their address."""
 
 
 def product(
