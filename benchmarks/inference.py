@@ -36,7 +36,7 @@ BINARY_NETS = {
 }
 BINARY_LAYERS = [(64, 56), (128, 28), (256, 14), (512, 7)]
 """Channels and sides, as in ResNet-18."""
-_TURN, _MORE_ROUNDS = 0.25, 2
+_TURN, _MORE_ROUNDS = 0.15, 4
 
 
 def _picture(side: int) -> np.ndarray:

@@ -32,6 +32,13 @@ def test_auto_takes_it_for_many_small_layers_at_inference():
     )
 
 
+@pytest.mark.parametrize(("kernel", "engine"), [(3, "tuned"), (1, "onnxruntime")])
+def test_auto_keeps_large_layers_that_winograd_helps(kernel, engine):
+    layers = [{"conv": {"filters": 64, "kernel": kernel}}] * 12
+    job = {"inputs": {"x": [1, 64, 160, 160]}, "layers": layers}
+    assert netwright.load(job, device="cpu")._engine.name == engine
+
+
 @pytest.mark.parametrize("last", ["Twice", {"crop": 4}], ids=str)
 def test_it_gives_the_references_answers_for_any_part_size_and_weights(last, said):
     job = DEEP | {"layers": [*SEPARABLE, last, {"conv": 2}]}

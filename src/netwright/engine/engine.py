@@ -96,11 +96,20 @@ class Engine:
             inputs = [values[value] for value in operation.inputs]
             if probe:
                 probe(operation, inputs)
-            values.update(zip(operation.outputs, self.run(operation, inputs, during), strict=True))
-            values.update((value, fed[value]) for value in operation.outputs if value in fed)
+            for value, y in zip(
+                operation.outputs, self.run(operation, inputs, during), strict=True
+            ):
+                values.setdefault(value, y)  # what is fed stands
             for value in operation.frees:
                 del values[value]
         return [values[value] for value in asked]
+
+    def results(
+        self, graph: Graph, fed: Mapping[Value, Tensor], asked: Sequence[Value], during: Pass
+    ) -> list[Array]:
+        """A forward pass without gradients, as float32 arrays that the caller may change."""
+        with torch.no_grad(), self.running():
+            return [as_array(x.float()) for x in self.forward(graph, fed, asked, during)]
 
     def run(self, operation: Operation, inputs: Sequence[Tensor], during: Pass) -> Sequence[Tensor]:
         if operation.prepare:

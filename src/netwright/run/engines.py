@@ -3,6 +3,7 @@
 import torch
 
 from netwright.engine.cpu.convolution import Geometry
+from netwright.engine.cpu.methods import Tiled
 from netwright.engine.devices import choose_device
 from netwright.engine.engine import Engine
 from netwright.run.weights import Start
@@ -10,12 +11,15 @@ from netwright.spec.findings import Place, refusal, suggestion
 from netwright.spec.graph import Graph
 from netwright.spec.layers.binary import Quantized
 from netwright.spec.layers.linear import Conv
+from netwright.spec.layers.normalization import Lrn
 from netwright.spec.types import Phase
 
 ENGINES = ("auto", "tuned", "reference", "onnxruntime")
 _LEAST_CONVOLUTIONS = 12
-_SMALL_LAYER = 20_000_000
-"""Multiply-adds that take about as long as the Python around them."""
+_SMALL_LAYER = 60_000_000
+"""Multiply-adds on which the tiles save about as much as the Python around them costs."""
+_LEAST_TILED = 0.6
+"""Of a net's multiply-adds."""
 
 
 def start_engine(
@@ -41,12 +45,15 @@ def start_engine(
 
 
 def suits_runtime(graph: Graph) -> bool:
-    """ONNX Runtime wins on deep float nets whose layers are small, or not for our kernels."""
+    """On a deep float net, our kernels win only by Winograd's tiles in large layers, or by LRN."""
     layers = [(n.layer, n.inputs[0].shape) for n in graph.nodes if isinstance(n.layer, Conv)]
-    if len(layers) < _LEAST_CONVOLUTIONS or any(
-        isinstance(n.layer, Quantized) for n in graph.nodes
-    ):
+    kinds = [node.layer for node in graph.nodes]
+    if len(layers) < _LEAST_CONVOLUTIONS or any(isinstance(own, Quantized) for own in kinds):
         return False
-    work = sum(layer.multiply_adds([shape]) for layer, shape in layers)
-    others = sum(Geometry.of(layer, shape) is None for layer, shape in layers)
-    return work < _SMALL_LAYER * len(layers) or 4 * others > len(layers)
+    work = tiled = 0
+    for layer, shape in layers:
+        geometry, own = Geometry.of(layer, shape), layer.multiply_adds([shape])
+        is_tiled = geometry is not None and isinstance(geometry.method(shape, packed=True), Tiled)
+        work, tiled = work + own, tiled + own * is_tiled
+    is_small = work < _SMALL_LAYER * len(layers) and not any(isinstance(own, Lrn) for own in kinds)
+    return is_small or tiled < _LEAST_TILED * work

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from netwright.engine.call import Pass
-from netwright.engine.engine import Engine, as_array
+from netwright.engine.engine import Engine
 from netwright.engine.module import NetModule
 from netwright.formats.files import exists
 from netwright.run import saving
@@ -254,17 +254,16 @@ class Net:
 
         def run(part: Mapping[Value, Array]) -> list[Array]:
             fed = {value: self._engine.tensor(array) for value, array in part.items()} | taken
-            return [as_array(x.float()) for x in self._engine.forward(graph, fed, asked, during)]
+            return self._engine.results(graph, fed, asked, during)
 
         size, batch = (
             self._question.portion,
             max((len(x) for x in arrays.values() if x.ndim), default=0),
         )
-        with torch.no_grad(), self._engine.running():
-            if size is None or size >= batch:
-                return run(arrays)
-            parts = ({v: x[i : i + size] for v, x in arrays.items()} for i in range(0, batch, size))
-            return list(map(np.concatenate, zip(*map(run, parts), strict=True)))
+        if size is None or size >= batch:
+            return run(arrays)
+        parts = ({v: x[i : i + size] for v, x in arrays.items()} for i in range(0, batch, size))
+        return list(map(np.concatenate, zip(*map(run, parts), strict=True)))
 
     def _last_values(self, fed: Iterable[Value]) -> list[Value]:
         """The net's results and its scores, without those that the fed values do not settle."""

@@ -77,12 +77,26 @@ class RuntimeEngine(Engine):
         during: Pass,
         probe: Probe | None = None,
     ) -> list[Tensor]:
-        if not (probe or during.training or torch.is_grad_enabled()):
-            if (key := (graph, frozenset(fed), frozenset(asked))) not in self._stretches:
-                self._stretches[key] = self.stretch(graph, list(fed), asked)
-            if (stretch := self._stretches[key]) and stretch.takes(fed):
-                fed = {**fed, **stretch(fed)}
+        infers = not (probe or during.training or torch.is_grad_enabled())
+        if infers and (stretch := self._stretch_for(graph, fed, asked)):
+            fed = {**fed, **stretch(fed)}
         return super().forward(graph, fed, asked, during, probe)
+
+    def results(
+        self, graph: Graph, fed: Mapping[Value, Tensor], asked: Sequence[Value], during: Pass
+    ) -> list[Array]:
+        stretch = None if during.training else self._stretch_for(graph, fed, asked)
+        if not (stretch and all(value in stretch.outputs for value in asked)):
+            return super().results(graph, fed, asked, during)
+        made = stretch(fed)  # new arrays, which need no copy
+        return [made[value].float().numpy() for value in asked]
+
+    def _stretch_for(
+        self, graph: Graph, fed: Mapping[Value, Tensor], asked: Sequence[Value]
+    ) -> Stretch | None:
+        if (key := (graph, frozenset(fed), frozenset(asked))) not in self._stretches:
+            self._stretches[key] = self.stretch(graph, list(fed), asked)
+        return stretch if (stretch := self._stretches[key]) and stretch.takes(fed) else None
 
     def stretch(self, graph: Graph, fed: Sequence[Value], asked: Sequence[Value]) -> Stretch | None:
         nodes, known, own = graph.between(fed, asked)[0], set(fed), []
