@@ -1,5 +1,6 @@
 """The program: it runs a command, and turns whatever ends it into findings and an exit status."""
 
+import gc
 import signal
 import sys
 import traceback
@@ -15,10 +16,15 @@ from netwright.run.signals import Stopped
 from netwright.spec.findings import Finding, FindingsError, InputError, finding, listening
 
 DONE, FAULT, REFUSED = 0, 1, 2
+_OBJECTS_PER_COLLECTION = 50_000
 
 
 def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+    # The collector would walk through all that the imports have made, several times and at exit.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from netwright.data.completion import with_every_shape, with_facts_of_data
 from netwright.formats import dialects, typos
 from netwright.formats.files import exists
 from netwright.formats.native import reader as native
@@ -39,13 +38,13 @@ class Model:
         self.job, self.layout = job, Layout(layers=job.layers)
         self.parameters = self.layout.parameters
         self._graphs: dict[Phase, Graph] = {}
-        self.graph(phase)
-        for other in PHASES:
-            with contextlib.suppress(InputError):
-                self.graph(other)
-        self.layout.training.extend(
-            self._graphs["train"].parameters if "train" in self._graphs else ()
-        )
+        trained: Graph | None = self.graph(phase)
+        if job.feeds(phase) or any(len(set(layer.phases)) < len(PHASES) for layer in job.layers):
+            for other in PHASES:
+                with contextlib.suppress(InputError):
+                    self.graph(other)
+            trained = self._graphs.get("train")
+        self.layout.training.extend(trained.parameters if trained else ())
 
     def graph(self, phase: Phase) -> Graph:
         if phase not in self._graphs:
@@ -113,9 +112,11 @@ def open_job(
     if isinstance(settings.get("data"), str | os.PathLike):
         job = dialects.with_data_file(job, Path(settings["data"]), as_path_map(settings))
         settings = {key: value for key, value in settings.items() if key != "data"}
-    job = with_facts_of_data(
-        with_found_paths(apply_settings(job, settings).with_fed_inputs(), folder)
-    )
+    job = with_found_paths(apply_settings(job, settings).with_fed_inputs(), folder)
+    if has_data := bool(job.feeds("test")):
+        from netwright.data import completion  # OpenCV is slow to import
+
+        job = completion.with_facts_of_data(job)
     within = {name for layer in job.layers for name in layer.output_names} - {
         *job.inputs,
         *(name for feed in job.feeds(phase or job.main_phase) for name in feed.names),
@@ -123,7 +124,8 @@ def open_job(
     given = {name: shape for name, shape in (fed or {}).items() if name not in within}
     sizes = {name: tuple(map(int, shape)) for name, shape in {**given, **(shapes or {})}.items()}
     job = job.with_shapes(sizes, phase or job.main_phase)
-    return with_every_shape(with_preprocess(job, preprocess) if preprocess else job)
+    job = with_preprocess(job, preprocess) if preprocess else job
+    return completion.with_every_shape(job) if has_data else job
 
 
 def _refuse_with_hidden_faults(
