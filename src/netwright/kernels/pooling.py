@@ -71,9 +71,12 @@ def unpool(task: Pooling, line: int, room: Floats) -> None:
     dx, dy, window = task.x, task.y, task.window
     picture, own_row, zeros = line // dx.height, line % dx.height, splat(np.float32(0), LANES)
     start, reach = place(dx, picture, own_row, 0), own_row + window.top
-    clear(dx.floats + 4 * start, dx.width * dx.channels)
     first_row = max((reach - window.height) // window.down + 1, 0)
-    for row in range(first_row, min(reach // window.down + 1, dy.height)):
+    end_row = min(reach // window.down + 1, dy.height)
+    is_tiled = window.across == window.width and dy.width * window.width >= dx.width + window.left
+    if first_row >= end_row or not is_tiled:
+        clear(dx.floats + 4 * start, dx.width * dx.channels)
+    for row in range(first_row, end_row):
         down = reach - row * window.down
         for column in range(dy.width):
             left, first, end = _span(column, window.across, window.left, window.width, dx.width)

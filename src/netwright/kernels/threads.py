@@ -2,7 +2,7 @@
 
 A kernel is a plain C function of its arguments, a job's number and a thread's. One parallel loop
 serves them all, since Numba takes far longer to compile such a loop than the work within it. Each
-thread claims the next job when it is free, and no job's result depends on who ran it.
+thread claims the next jobs when it is free, and no job's result depends on who ran it.
 """
 
 import functools
@@ -27,6 +27,8 @@ A = TypeVar("A", bound=tuple[Any, ...])
 LATER = -(2**63)
 """Stands for an address that is given at each call."""
 _WORD = ir.IntType(64)
+_CLAIMS = 24
+"""For each thread. With more, small jobs would fight over the same lines of the cache."""
 _LINE = 64
 """Bytes in a line of the cache."""
 
@@ -56,12 +58,14 @@ def _claim(typing: Any, address: Any) -> Any:
 def _launch(function: int, arguments: Array, jobs: int, threads: int, room: int, size: int) -> None:
     """`size` is the bytes from one thread's room to the next."""
     start, claimed = np.int64(arguments.ctypes.data), np.zeros(1, np.int64)
+    run = max(jobs // (_CLAIMS * max(threads, 1)), 1)
     for thread in prange(threads):
         counter = np.int64(claimed.ctypes.data)
-        job = _claim(counter)
-        while job < jobs:
-            call(function, (start, job, room + np.int64(thread) * size))
-            job = _claim(counter)
+        first = _claim(counter) * run
+        while first < jobs:
+            for job in range(first, min(first + run, jobs)):
+                call(function, (start, job, room + np.int64(thread) * size))
+            first = _claim(counter) * run
     claimed[0] = 0  # keeps it alive until here
 
 

@@ -61,7 +61,10 @@ def crop_like(layer: CropLike, call: Call, x: Tensor, like: Tensor) -> Tensor:
 
 @op(Narrow)
 def narrow(layer: Narrow, call: Call, x: Tensor) -> Tensor:
-    return x[layer.slices(x.shape)]
+    cuts = layer.slices(x.shape)
+    if x.ndim == 4 and x.stride(1) == 1:  # so that the gradient has its channels last too
+        return x.movedim(1, -1)[cuts[0], cuts[2], cuts[3], cuts[1]].movedim(-1, 1)
+    return x[cuts]
 
 
 @op(Pad)
