@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
+from netwright.cli.assembly import open_training
 from netwright.cli.bench import bench
 from netwright.cli.options import CaffeFlags, Common
 from netwright.cli.output import Output
@@ -17,7 +20,6 @@ from netwright.formats.files import read_text
 from netwright.formats.native.folder import next_run
 from netwright.run.learner import Learner
 from netwright.run.observer import Measurement
-from netwright.run.training import Training
 from netwright.spec.document import as_document, validate
 from netwright.spec.findings import Place, refusal
 from netwright.spec.job import Job
@@ -36,17 +38,13 @@ def train(
     if snapshot and flags.weights:
         raise refusal("bad-option", "give --snapshot to resume or --weights to fine-tune, not both")
     snapshots, job = Snapshots.of(solver, common.path_map), _job(solver, flags, common)
-    training = Training(
-        job,
-        weights=_weights(flags),
-        resume=snapshot,
-        settings={"solver.checkpoint.minutes": None} | common.settings,
-        shapes=common.shapes,
-        engine=common.engine,
-        device=common.device,
+    job = job.on_devices(job.cluster.workers) if flags.gpu else job
+    settings = {"solver.checkpoint.minutes": None} | common.settings
+    out = next_run(RUNS, job.name)
+    training, journal = open_training(
+        output, job, out, common, settings, weights=_weights(flags), resume=snapshot
     )
-    log = _Log(output, training.learner, snapshots)
-    run_training(output, training, training.journal(next_run(RUNS, job.name)), log, steps)
+    run_training(output, training, journal, _Log(output, training.learner, snapshots), steps)
 
 
 def test(output: Output, model: Path, iterations: int, flags: CaffeFlags, common: Common) -> None:
@@ -68,7 +66,8 @@ def _job(path: Path, flags: CaffeFlags, common: Common) -> Job:
     stages = filter(None, flags.stage.split(","))
     document = reader.read(read_text(path), path, common.path_map, flags.level, stages)
     if flags.gpu:
-        gpus = ["0"] if flags.gpu == "all" else flags.gpu.split(",")
+        every = list(range(max(torch.cuda.device_count(), 1)))
+        gpus = every if flags.gpu == "all" else flags.gpu.split(",")
         document["cluster"] = as_document({"gpus": gpus, "workers": len(gpus)}, Place("--gpu"))
     return validate(Job, document)
 

@@ -44,7 +44,7 @@ class Flags:
         bool, Option("-clear", "--fine-tune", help="train: ignore the weights' counter.")
     ] = False
     gpu: Annotated[int | None, Option("-i", help="The GPU's number; -1 is the CPU.")] = None
-    gpus: Annotated[str, Option("-gpus", help="Numbers, as in 0,1. The first is used.")] = ""
+    gpus: Annotated[str, Option("-gpus", help="Numbers, as in 0,1. Each trains on a batch.")] = ""
     nogpu: Annotated[bool, Option("-nogpu", help="Use the CPU.")] = False
     dont_show: Annotated[bool, Option("-dont_show", help="No window ever opens.")] = False
     show: Annotated[bool, _unheeded("-show")] = False

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from netwright.cli.assembly import open_training
 from netwright.cli.darknet import (
     line,
     print_accuracy,
@@ -26,7 +27,6 @@ from netwright.formats.native.folder import next_run
 from netwright.run.learner import Learner
 from netwright.run.model import open_job
 from netwright.run.observer import Measurement
-from netwright.run.training import Training
 from netwright.spec.findings import Place, note
 from netwright.spec.job import Job
 from netwright.spec.types import Phase
@@ -47,25 +47,28 @@ def train(
     common, is_detector = with_flags(common, data, flags), isinstance(flags, DetectorFlags)
     stated = data_file.read(data, common.path_map)
     job = open_job(cfg, "train", common.settings, common.shapes)
+    if (devices := len(flags.gpus.split(","))) > 1 and not flags.nogpu:
+        job = job.on_devices(devices)
+        message = (
+            f"a step takes a batch on each of {devices} devices. Darknet would also count it as "
+            f"{devices} iterations, at {devices} times the rate; here both are as the cfg states"
+        )
+        note("workers-changed", message, Place("-gpus"))
     epochs = flags.epochs if isinstance(flags, DetectorFlags) else 2
     settings: dict[str, Any] = {"solver.test": _tests(job, epochs) if flags.measure else 0}
     settings |= {"fine_tune": True} if flags.clear else {}
     if flags.measure and not job.feeds("test")[0].source:
         note("as-original", "it has no valid list, so the train list is measured", Place(data))
         settings["data.test.source"] = stated.train
-    training = Training(
-        cfg,
-        weights=start,
-        settings=settings | common.settings,
-        shapes=common.shapes,
-        engine=common.engine,
-        device=common.device,
-    )
+    settings |= common.settings
+    settings |= {"data.train.batch": job.feeds("train")[0].batch} if devices > 1 else {}
+    out = next_run(RUNS, job.name)
+    training, journal = open_training(output, cfg, out, common, settings, weights=start)
     learner = training.learner
     require_family(learner.model.graph("test"), flags)
     backup = Backup.of(stated, cfg, learner.course.length or 0, is_detector=is_detector)
     log = _Log(output, learner, backup, is_detector=is_detector, keeps_best=flags.measure)
-    run_training(output, training, training.journal(next_run(RUNS, job.name)), log, steps)
+    run_training(output, training, journal, log, steps)
 
 
 def _tests(job: Job, epochs: int) -> dict[str, Any]:
@@ -102,6 +105,9 @@ class _Log(Display):
         with writing(self._backup.file("last")):  # so that a wrong folder shows before any work
             self._start = step, time.monotonic()
         super().started(step, stop)
+
+    def reads_weights(self, step: int) -> bool:
+        return bool(self._backup.due(step))
 
     def stepped(self, step: int, loss: float) -> None:
         now, learner, (first, began) = time.monotonic(), self._learner, self._start

@@ -10,10 +10,19 @@ from pathlib import Path
 
 import typer
 
+from netwright.cli import worker
 from netwright.cli.commands import app
 from netwright.cli.output import Output
+from netwright.run.launch import Launch
 from netwright.run.signals import Stopped
-from netwright.spec.findings import Finding, FindingsError, InputError, finding, listening
+from netwright.spec.findings import (
+    Finding,
+    FindingsError,
+    InputError,
+    finding,
+    is_shared,
+    listening,
+)
 
 DONE, FAULT, REFUSED = 0, 1, 2
 _OBJECTS_PER_COLLECTION = 50_000
@@ -29,12 +38,19 @@ def main() -> None:
 
 def run(arguments: Sequence[str]) -> int:
     # Read here, since an object is due even when the other options cannot be parsed.
-    wants_json = "--json" in arguments
+    wants_json, launch = "--json" in arguments, Launch.of_this_process()
     with redirect_stdout(sys.stderr) if wants_json else nullcontext():
-        output = Output()
+        output = Output(arguments)
+        if launch and launch.meeting:
+            worker.begin(output, launch)
         with listening(output.report):
             status = _status_of(arguments, output)
-    if wants_json:
+    if launch and launch.meeting:
+        worker.Ending(status, output.results, output.findings).write(launch)
+    elif launch and output.is_muted:
+        for found in output.own_errors:
+            output.complain(found, f"worker {launch.rank}: ")
+    elif wants_json:
         print(output.as_json())
     return status
 
@@ -45,6 +61,7 @@ def _status_of(arguments: Sequence[str], output: Output) -> int:
     except FindingsError as error:
         for found in error.findings:
             output.report(found)
+        output.own_errors = [] if is_shared(error) else error.findings
         return REFUSED if isinstance(error, InputError) else FAULT
     except typer.TyperException as error:
         if message := error.format_message():  # without one, it has printed the help
@@ -57,7 +74,8 @@ def _status_of(arguments: Sequence[str], output: Output) -> int:
     except (KeyboardInterrupt, typer.Abort):
         return 128 + signal.SIGINT
     except Exception as error:
-        output.report(_unforeseen(error))
+        output.report(found := _unforeseen(error))
+        output.own_errors = [found]
         return FAULT
 
 

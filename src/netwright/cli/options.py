@@ -106,6 +106,12 @@ class Run:
     resume: Annotated[bool, Option("--resume", help="Go on from RUN's last checkpoint.")] = False
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in RUN.")] = False
     seed: Annotated[int | None, Option(min=0, help="Short for --set solver.seed=N.")] = None
+    workers: Annotated[
+        int | None, Option(min=1, help="Processes that share each batch, with one worker's result.")
+    ] = None
+    restarts: Annotated[
+        int | None, Option(min=0, help="How often to resume by itself after a worker has died.")
+    ] = None
     precision: Annotated[
         Literal["fp32", "fp16", "bf16"] | None, Option(help="Train in mixed precision.")
     ] = None
@@ -207,7 +213,7 @@ def caffe_flag(name: str, help: str, **details: Any) -> Any:
 @dataclass(frozen=True)
 class CaffeFlags:
     weights: Annotated[str, caffe_flag("weights", "Weights files, with commas between.")] = ""
-    gpu: Annotated[str, caffe_flag("gpu", "Device numbers, or all. The first is used.")] = ""
+    gpu: Annotated[str, caffe_flag("gpu", "Device numbers, or all. Each trains on a batch.")] = ""
     level: Annotated[int, caffe_flag("level", "The net's level.")] = 0
     stage: Annotated[str, caffe_flag("stage", "The net's stages, with commas between.")] = ""
 

@@ -26,12 +26,26 @@ _STYLES = {"error": "red", "warning": "yellow", "note": "dim"}
 class Output:
     """No text is read as markup or reaches the terminal as a control code: much of it is users'."""
 
-    def __init__(self) -> None:
+    def __init__(self, arguments: Sequence[str] = ()) -> None:
+        self.arguments = arguments
+        """The command's, for workers that run it again."""
+        self.unprinted: set[str] = set()
+        """The codes of findings that are only kept."""
         self.findings: list[Finding] = []
+        self.own_errors: list[Finding] = []
+        """Those that ended the command, unless the first worker has them too."""
         self.results: dict[str, Any] = {}
         """The fields of the JSON object besides `findings`."""
         self.console = Console(markup=False, emoji=False, highlight=False)
         self._errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+    @property
+    def is_muted(self) -> bool:
+        return self.console.quiet
+
+    def mute(self) -> None:
+        """For a worker other than the first."""
+        self.console.quiet = True
 
     def say(self, text: str = "", style: str | None = None) -> None:
         self.console.print(plain(text), style=style, soft_wrap=True)
@@ -39,7 +53,12 @@ class Output:
     def report(self, finding: Finding) -> None:
         if finding not in self.findings:
             self.findings.append(finding)
-            self._errors.print(plain(str(finding)), style=_STYLES[finding.severity], soft_wrap=True)
+            if not self.is_muted and finding.code not in self.unprinted:
+                self.complain(finding)
+
+    def complain(self, finding: Finding, start: str = "") -> None:
+        text = plain(f"{start}{finding}")
+        self._errors.print(text, style=_STYLES[finding.severity], soft_wrap=True)
 
     def table(self, heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         """A head that starts with `>` is that of a column of numbers."""

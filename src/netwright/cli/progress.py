@@ -32,7 +32,7 @@ class Display(Listener):
             BarColumn(bar_width=None),
             TextColumn("{task.description}", markup=False),
             console=output.console,
-            disable=not output.console.is_terminal,
+            disable=output.is_muted or not output.console.is_terminal,
             expand=True,
             refresh_per_second=4,
             transient=True,

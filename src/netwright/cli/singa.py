@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from netwright.cli.assembly import open_training
 from netwright.cli.options import Common
 from netwright.cli.output import Output
 from netwright.cli.progress import Display
@@ -14,7 +15,6 @@ from netwright.formats.paths import Finder
 from netwright.formats.singa import checkpoint
 from netwright.formats.singa.workspace import Workspace
 from netwright.run.learner import Learner
-from netwright.run.training import Training
 from netwright.spec.findings import Place, note
 
 
@@ -31,17 +31,8 @@ def singa(
     output.results.update(steps=None, workers=1, loss=None, accuracy=None)
     runs = workspace.folder / "runs"
     resumed = _resumed(workspace, last_run(runs, job.name)) if resume or workspace.resumes else None
-    training = Training(
-        conf,
-        resume=resumed,
-        settings=common.settings,
-        shapes=common.shapes,
-        engine=common.engine,
-        device=common.device,
-    )
-    journal = training.journal(
-        training.folder.path if training.folder else next_run(runs, job.name)
-    )
+    out = resumed if resumed and resumed.is_dir() else next_run(runs, job.name)
+    training, journal = open_training(output, conf, out, common, common.settings, resume=resumed)
     run_training(output, training, journal, _Saver(output, training.learner, workspace), steps)
 
 

@@ -5,12 +5,14 @@ import time
 from pathlib import Path
 from typing import Any
 
+from netwright.cli.assembly import open_training
 from netwright.cli.options import Common, Run
 from netwright.cli.output import Output
 from netwright.cli.progress import Display
 from netwright.formats import dialects
 from netwright.formats.native.folder import RunFolder, last_run, next_run
 from netwright.run.journal import Journal
+from netwright.run.learner import Learner
 from netwright.run.loop import Loop
 from netwright.run.model import as_path_map, run_folder
 from netwright.run.signals import Stopped
@@ -29,19 +31,12 @@ def train(output: Output, job: Path, run: Run, common: Common) -> None:
     resumes = run.resume and not RunFolder(out).is_free()
     if run.resume and not resumes and not run_folder(job):
         note("no-checkpoint", "it holds no run yet, so one is started", Place(out))
-    training = Training(
-        job,
-        weights=run.weights,
-        resume=out if resumes else None,
-        settings=settings,
-        shapes=common.shapes,
-        engine=common.engine,
-        device=common.device,
+    if run.overwrite and run_folder(job) and job.resolve() == out.resolve() and not run.weights:
+        raise refusal("bad-option", "--overwrite would delete the run that is the job")
+    training, journal = open_training(
+        output, job, out, common, settings, weights=run.weights, resume=out if resumes else None
     )
-    journal = training.journal(out)
     if run.overwrite:
-        if training.folder and training.folder.path.resolve() == out.resolve():
-            raise refusal("bad-option", "--overwrite would delete the run that is the job")
         journal.allow_replacing()
     display = Display(output, training.learner.pictures_per_step)
     run_training(output, training, journal, display, run.steps)
@@ -52,6 +47,9 @@ def settings_of(run: Run) -> dict[str, Any]:
     settings = {
         "fine_tune": run.fine_tune or None,
         "solver.seed": run.seed,
+        "cluster.workers": run.workers,
+        "cluster.groups": run.workers and 1,
+        "cluster.restarts": run.restarts,
         "solver.precision": run.precision,
         "solver.on_fault": run.on_fault,
         "solver.tensorboard": run.tensorboard or None,
@@ -65,10 +63,10 @@ def run_training(
 ) -> None:
     learner, out, started = training.learner, journal.path, time.monotonic()
     job, first = learner.model.job, learner.progress.step
-    journal.require_free()
+    learner.team.by_chief(journal.require_free)
     verb = f"Resuming {job.name} at step {first:,}" if training.resumed else f"Training {job.name}"
     half = "" if job.solver.precision == "fp32" else f" in {job.solver.precision}"
-    output.say(f"{verb} on {learner.engine.device}{half}, into {out}", "bold")
+    output.say(f"{verb} on {_place(learner)}{half}, into {out}", "bold")
     training.said[:0] = output.findings
     loop = Loop(learner, journal, display)
     try:
@@ -104,6 +102,12 @@ def run_training(
         (["show", out], "list the layers"),
         (["test", out], "measure it on the test data"),
     )
+
+
+def _place(learner: Learner) -> str:
+    workers, device = learner.team.size, learner.engine.device
+    groups = f" in {learner.groups} groups" if learner.groups > 1 else ""
+    return f"{workers} {device.type} workers{groups}" if workers > 1 else str(device)
 
 
 def _say_report(output: Output, journal: Journal) -> None:

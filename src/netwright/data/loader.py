@@ -62,13 +62,17 @@ class Loader:
         self._pool = ThreadPoolExecutor(_AHEAD, thread_name_prefix="loader")
         self._ahead: dict[tuple[int, int], Future[Batch]] = {}
 
-    def take(self, position: int, end: int | None = None) -> Batch:
-        """The batch that starts at a position, cut short at `end`. Those after it are begun."""
-        size = self.feed.batch
-        stop = position + (_AHEAD + 1) * size if end is None else end
-        spans = [
-            (start, min(start + size, stop)) for start in range(position, stop, size)[: _AHEAD + 1]
-        ]
+    def take(
+        self, position: int, end: int | None = None, part: range | None = None, stride: int = 1
+    ) -> Batch:
+        """The batch that starts at a position, cut short at `end`, or these of its samples.
+
+        The next ones are begun, each `stride` batches on.
+        """
+        part, step = part or range(self.feed.batch), stride * self.feed.batch
+        stop = position + (_AHEAD + 1) * step if end is None else end
+        starts = range(position, stop, step)[: _AHEAD + 1]
+        spans = [(start + part.start, min(start + part.stop, stop)) for start in starts]
         begun, self._ahead = self._ahead, {}
         for span in spans:
             future = begun.pop(span) if span in begun else self._pool.submit(self.batch, *span)

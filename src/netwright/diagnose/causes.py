@@ -22,6 +22,8 @@ from netwright.spec.layers.plugin import Plugin
 Cause = Literal["data", "weights", "rate", "formula", "precision", "fast path", "unknown"]
 Locate = Callable[[Value, int, int], tuple[Place, str]]
 """Names the record behind a sample, given the input, the step's batch and the place in that."""
+Holders = Callable[[Sequence[int]], str]
+"""Names the workers that had these samples of the step, as the end of a phrase. Empty for one."""
 
 _HUGE = 1e10
 """No healthy net has such values, and their products leave float32's range."""
@@ -53,12 +55,16 @@ class Case:
     vitals: Vitals
     memory: Memory
     locate: Locate
+    holders: Holders
 
     def non_finite(self, outcome: Outcome) -> Verdict:
         try:
             blame = self._spoilt_data() or self._spoilt_weights() or self._replayed(outcome)
         except (MemoryError, torch.OutOfMemoryError):  # a replay keeps every layer's output
             blame = self._unknown(outcome, "there is too little memory to replay the step")
+        if outcome.reading and outcome.reading.spoilt and blame.cause != "data":
+            seen = f"The step's numbers were not finite{outcome.reading.spoilt} alone"
+            blame = blame._replace(evidence=f"{blame.evidence}. {seen}")
         return Verdict(blame.cause, finding("non-finite", **self._details(blame)))
 
     def exploding(self, loss: float, gradient: float, *, diverged: bool) -> Verdict | None:
@@ -325,12 +331,13 @@ class Case:
     def _among(self, found: Break, samples: Sequence[int]) -> str:
         count, first = self._sample_count(), found.site.during.first_sample
         if len(samples) == count > 1:
-            return f", for all {count} samples"
+            return f", for all {count} samples{self.holders(samples)}"
+        if not samples:
+            return ""
         listed = ", ".join(str(first + sample) for sample in samples[:6])
         more = f" and {len(samples) - 6} more" if len(samples) > 6 else ""
-        return (
-            f", for sample{'s' * (len(samples) > 1)} {listed}{more} of {count}" if samples else ""
-        )
+        holders = self.holders([first + sample for sample in samples])
+        return f", for sample{'s' * (len(samples) > 1)} {listed}{more} of {count}{holders}"
 
     def _sample_count(self) -> int:
         return sum(map(samples_in, self.batches))

@@ -18,6 +18,8 @@ Kind = Literal["output", "output_gradient", "weight", "gradient", "update"]
 KINDS: tuple[Kind, ...] = ("output", "output_gradient", "weight", "gradient", "update")
 Statistic = Callable[[Tensor], Any]
 """The user's own: one number for a tensor."""
+Joining = Callable[[Value, Tensor], Tensor]
+"""From a worker's part of a tensor to the whole."""
 
 
 class Row(TypedDict):
@@ -97,13 +99,23 @@ class Look:
     def restart(self) -> None:
         self._parts.clear()
 
-    def add_batch(self, values: Mapping[Value, Tensor], divisor: float) -> None:
+    def add_batch(
+        self,
+        values: Mapping[Value, Tensor],
+        divisor: float,
+        whole: Joining = lambda value, x: x,
+        whole_gradient: Joining = lambda value, x: x,
+    ) -> None:
         """Between the two passes. `divisor` takes gradients to those of the step's own loss."""
+
+        def add_gradient(value: Value, dx: Tensor | None) -> None:
+            if dx is not None:
+                self._add(value, "output_gradient", divisor, whole_gradient(value, dx))
+
         for value in self.values:
-            self._add(value, "output", 1.0, values[value])
+            self._add(value, "output", 1.0, whole(value, values[value].detach()))
             if values[value].requires_grad:
-                hook = partial(self._add, value, "output_gradient", divisor)
-                values[value].register_hook(hook)
+                values[value].register_hook(partial(add_gradient, value))
 
     def add_weights(self, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> None:
         for name in (key for key in self._keys if isinstance(key, str)):
@@ -144,8 +156,8 @@ class Look:
         return rows
 
     @torch.no_grad()
-    def _add(self, key: Value | str, kind: Kind, divisor: float, tensor: Tensor | None) -> None:
-        if tensor is None or not tensor.numel():
+    def _add(self, key: Value | str, kind: Kind, divisor: float, tensor: Tensor) -> None:
+        if not tensor.numel():
             return
         x = widened(tensor.detach()) / divisor  # a copy, which the user's function may change
         sizes = x.abs()

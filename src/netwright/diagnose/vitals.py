@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from netwright.engine.engine import Engine
 from netwright.engine.gradients import squared_norms
+from netwright.engine.workers.team import Team
 from netwright.spec.graph import Graph, Node
 from netwright.spec.layers.scoring import CrossEntropy, LogLoss
 
@@ -64,8 +65,10 @@ class Memory:
 
 
 class Vitals:
-    def __init__(self, engine: Engine, graph: Graph, before_measuring: Callable[[], None]) -> None:
-        self._before_measuring = before_measuring
+    def __init__(
+        self, engine: Engine, graph: Graph, team: Team, before_measuring: Callable[[], None]
+    ) -> None:
+        self._team, self._before_measuring = team, before_measuring
         self._engine, solver = engine, graph.job.solver
         self._owners = {n: own.layer.name for n, own in graph.parameters.items() if own.trainable}
         self._clips = solver.clip_norm is not None or solver.clip_values is not None
@@ -119,7 +122,7 @@ class Vitals:
         sums: dict[str, float] = defaultdict(float)
         for layer, square in zip(self._owners.values(), squares, strict=True):
             sums[layer] += square
-        return {layer: math.sqrt(total) for layer, total in sums.items()}
+        return self._team.chiefs({layer: math.sqrt(total) for layer, total in sums.items()})
 
     def growth(self, memory: Memory, step: int) -> Growth | None:
         """Of the layer that has grown most."""

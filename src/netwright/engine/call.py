@@ -2,12 +2,14 @@
 
 import hashlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from netwright.engine.precision import Mixed
+from netwright.engine.workers.share import Share
 from netwright.spec.graph import Node
 
 
@@ -26,6 +28,10 @@ class Pass:
     """New running statistics. They reach the weights only once the step is known to be sound."""
     mixed: Mixed | None = None
     """Without it, everything runs in the engine's own type."""
+    shares: Mapping[Node, Share] = field(default_factory=dict)
+    """The nodes that get only this worker's part of the batch."""
+    stride: int | None = None
+    """From one batch's first sample to the next one's, where that is not the size that is fed."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,10 @@ class Call:
         acts_as = self.node.layer.acts_as
         return self.during.training if acts_as is None else acts_as == "train"
 
+    @property
+    def share(self) -> Share | None:
+        return self.during.shares.get(self.node)
+
     def keep(self, role: str, statistic: Tensor) -> None:
         self.during.statistics[self.node.params[role]] = statistic.detach().to(self.dtype)
 
@@ -55,7 +65,8 @@ class Call:
 
         So they are the same on every engine and device, and however a step is cut into batches.
         """
-        first, key = self.during.first_sample, self.key()
+        first = self.during.first_sample + (self.share.own.start if self.share else 0)
+        key = self.key()
         samples = torch.arange(first, first + shape[0], dtype=torch.int32, device=self.device)
         elements = torch.arange(math.prod(shape[1:]), dtype=torch.int32, device=self.device)
         rows, columns = _mixed(samples ^ _int32(key)), _mixed(elements ^ _int32(key >> 32))

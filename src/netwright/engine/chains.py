@@ -108,13 +108,14 @@ class Chain:
     ) -> Tensor:
         """PyTorch's own, which on CUDA is cuDNN's."""
         norm = Norm(**stored)
-        if not layer.epsilon or (call.training and x.numel() == x.shape[1]):  # it refuses these
+        is_unfit = call.training and (call.share or x.numel() == x.shape[1])
+        if is_unfit or not layer.epsilon:
             y = normalization.batch_norm(layer, call, x, **stored)
         elif call.training:
             mean, variance = torch.zeros_like(norm.mean), torch.zeros_like(norm.mean)
             y = F.batch_norm(x, mean, variance, *norm.affine(layer), True, 1, layer.epsilon)
             count = x.numel() // x.shape[1]  # PyTorch's variance is the unbiased one
-            norm.keep(layer, call, mean, variance * ((count - 1) / count * bessel(layer, x)))
+            norm.keep(layer, call, mean, variance * ((count - 1) / count * bessel(layer, call, x)))
         else:
             y = F.batch_norm(x, *norm.statistics(), *norm.affine(layer), False, 0, layer.epsilon)
         return self._activated(y.add_(*shortcut) if shortcut else y)

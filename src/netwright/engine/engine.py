@@ -1,5 +1,6 @@
 """The engine: a net's stored tensors on a device, and passes over its graphs."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
@@ -77,6 +78,12 @@ class Engine:
             name: x.detach().to(twin.dtype).requires_grad_(x.requires_grad)
             for name, x in self.tensors.items()
         }
+        return twin
+
+    def seeing(self, tensors: Mapping[str, Tensor]) -> "Engine":
+        """This engine, with views in the place of some of its tensors."""
+        twin = copy.copy(self)
+        twin.tensors = {**self.tensors, **tensors}
         return twin
 
     def running(self) -> AbstractContextManager[None]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,15 @@ from netwright.kernels import norms
 from netwright.spec.graph import Graph, Value
 
 
+class Reading(NamedTuple):
+    """What the workers have agreed on, since none of them may have all gradients."""
+
+    loss: float
+    norm: float
+    spoilt: str
+    """Names the workers whose own numbers were not finite, if only some."""
+
+
 @dataclass(frozen=True)
 class Outcome:
     loss: Tensor
@@ -23,6 +33,7 @@ class Outcome:
     gradients: dict[str, Tensor]
     """Of every trainable tensor of the graph, in that tensor's layout."""
     statistics: dict[str, Tensor]
+    reading: Reading | None = None
 
 
 def total_loss(graph: Graph, values: Mapping[Value, Tensor]) -> Tensor:
@@ -67,7 +78,7 @@ def compute_gradients(
                     if part is not None:
                         sums[name] = sums[name] + part if name in sums else part
             reported.append(loss.detach())
-            during.first_sample += samples_in(fed)
+            during.first_sample += during.stride or samples_in(fed)
 
     divisor, gradients = len(reported) * scale, {}
     for name in (name for name, parameter in graph.parameters.items() if parameter.trainable):
@@ -93,6 +104,8 @@ def read_out(engine: Engine, outcome: Outcome) -> tuple[float, float]:
 
     The norm is NaN if a gradient or a new statistic holds a value that is not finite.
     """
+    if outcome.reading:
+        return outcome.reading.loss, outcome.reading.norm
     count = len(outcome.gradients)
     tensors = [*outcome.gradients.values(), *(x.contiguous() for x in outcome.statistics.values())]
     loss, squares = squared_norms(engine, tensors, outcome.loss)

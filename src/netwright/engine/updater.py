@@ -1,7 +1,7 @@
 """The second half of a step: from gradients to new weights."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -84,14 +84,15 @@ class Updater:
             name: g / shared[name] if name in shared else g for name, g in gradients.items()
         }
         if (limit := self._solver.clip_norm) is not None and gradients:
-            norms = [torch.linalg.vector_norm(g, dtype=torch.float64) for g in gradients.values()]
-            factor = (
-                (limit / torch.linalg.vector_norm(torch.stack(norms))).nan_to_num(1).clamp(max=1)
-            )
+            factor = (limit / self._squared_norm(gradients).sqrt()).nan_to_num(1).clamp(max=1)
             gradients = {
                 name: gradient * factor.to(gradient.dtype) for name, gradient in gradients.items()
             }
         return gradients
+
+    def _squared_norm(self, gradients: Mapping[str, Tensor]) -> Tensor:
+        norms = [torch.linalg.vector_norm(g, dtype=torch.float64) for g in gradients.values()]
+        return torch.stack(norms).square().sum()
 
     def _update(self, update: Update, w: Tensors, g: Tensors, state: list[Tensors]) -> None:
         optimizer = self._solver.optimizer

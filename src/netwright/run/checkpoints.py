@@ -40,7 +40,8 @@ def write(now: Snapshot, path: Path, kept: Sequence[Snapshot] = ()) -> None:
 
 def restore(learner: Learner, stored: Stored, path: Path) -> None:
     """Everything but the weights, which the learner's engine was made with."""
-    wanted, state = learner.updater.state, {}
+    wanted = {key: learner.engine.tensors[key.partition("/")[2]] for key in learner.updater.state}
+    state = {}
     slots = {str(number): slot for number, slot in enumerate(learner.updater.slots)}
     for key, array in stored.state.items():
         slot, _, tensor = key.partition("/")

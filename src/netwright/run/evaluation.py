@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import total_loss
+from netwright.engine.workers.team import Team
 from netwright.run.box_scoring import BoxJudge, is_judged_by_boxes
 from netwright.run.feeding import Fed, Feeder
 from netwright.run.observer import Measurement, Observer, named_numbers
@@ -38,15 +40,28 @@ def test_phase(job: Job) -> Phase:
     return "test" if job.data.test else "val"
 
 
+class _Part(NamedTuple):
+    """What one batch has given."""
+
+    size: int
+    """The samples that count."""
+    numbers: tuple[Scores, ...]
+    """The scores, and the net's own outputs."""
+    scenes: list[Scene]
+    written: list[Tensor]
+
+
 class Evaluator:
     """Gives `loss`, top-1 `accuracy`, and each other single number that the net puts out.
 
     For a detector whose data has boxes it gives `map`, and COCO's main figures if asked.
     """
 
-    def __init__(self, graph: Graph, engine: Engine, sinks: Sinks) -> None:
-        self._graph, self._engine, self._sinks = graph, engine, sinks
-        self._feeder = Feeder(graph, engine)
+    def __init__(
+        self, graph: Graph, engine: Engine, sinks: Sinks, team: Team | None = None
+    ) -> None:
+        self._graph, self._engine, self._sinks, self._team = graph, engine, sinks, team or Team()
+        self._feeder = Feeder(graph, engine, self._team.size)
         self._judge = BoxJudge(graph, self._feeder) if is_judged_by_boxes(graph) else None
         self._main = main = classes.main_score(graph)
         self._named = {
@@ -85,21 +100,16 @@ class Evaluator:
         scenes: list[Scene] = []
         total, done, records = 0, 0, sum(len(span) for span, _ in spans)
         for span, repeats in spans:
-            for fed, position, size in self._batches(span):
-                during = Pass(seed=self._graph.job.solver.seed, first_sample=done)
-                with torch.no_grad(), self._engine.running():
-                    outputs = self._engine.forward(self._graph, fed, self._asked, during)
-                values = dict(zip(self._asked, outputs, strict=True))
-                if self._judge:
-                    scenes += self._judge.scenes(values, position, size)
-                else:
-                    both = self._scores(values), named_numbers(self._named.values(), values)
-                    for own, numbers in zip(sums, both, strict=True):
+            for parts in self._rounds(span, done, writing):
+                for part in parts:
+                    scenes += part.scenes
+                    for own, numbers in zip(sums, part.numbers, strict=False):
                         for name, number in numbers.items():
-                            own[name] += number * size * repeats
-                if writing:
-                    self._sinks.add(self._graph, values)
-                total, done = total + size * repeats, done + size
+                            own[name] += number * part.size * repeats
+                    if writing:
+                        written = zip(self._sinks.values(self._graph), part.written, strict=True)
+                        self._sinks.add(self._graph, dict(written))
+                    total, done = total + part.size * repeats, done + part.size
                 observer.measuring(self._graph.phase, done, records)
         if self._judge:
             precision = self._judge.precision(scenes)
@@ -122,15 +132,31 @@ class Evaluator:
         middle = start + rest
         return [(range(start, middle), rounds + 1), (range(middle, start + records), rounds)]
 
-    def _batches(self, span: range) -> Iterator[tuple[Fed, int, int]]:
-        """Each with its position, and the number of its samples that count."""
-        batch = self._feeder.batch
-        for position in span[::batch]:
-            size = min(batch, span.stop - position)
-            fed = self._feeder.take(self._sources, position, span.stop)
-            if size < batch and not self._takes(fed):
-                fed = self._feeder.take(self._sources, position, position + batch)
-            yield fed, position, size
+    def _rounds(self, span: range, done: int, writing: bool) -> Iterator[list[_Part]]:
+        """In each, every worker measures one batch. `done` samples came before the span."""
+        positions, team = span[:: self._feeder.batch], self._team
+        for first in range(0, len(positions), team.size):
+            with team.together():
+                own = [
+                    self._part(position, span.stop, done + position - span.start, writing)
+                    for position in positions[first + team.rank :][:1]
+                ]
+            yield [part for parts in team.everyones(own) for part in parts]
+
+    def _part(self, position: int, end: int, first_sample: int, writing: bool) -> _Part:
+        batch, during = self._feeder.batch, Pass(seed=self._graph.job.solver.seed)
+        size, during.first_sample = min(batch, end - position), first_sample
+        fed = self._feeder.take(self._sources, position, end)
+        if size < batch and not self._takes(fed):
+            fed = self._feeder.take(self._sources, position, position + batch)
+        with torch.no_grad(), self._engine.running():
+            outputs = self._engine.forward(self._graph, fed, self._asked, during)
+        values = dict(zip(self._asked, outputs, strict=True))
+        written = [values[value].cpu() for value in self._sinks.values(self._graph) if writing]
+        if self._judge:
+            return _Part(size, (), self._judge.scenes(values, position, size), written)
+        numbers = self._scores(values), named_numbers(self._named.values(), values)
+        return _Part(size, numbers, [], written)
 
     def _takes(self, fed: Fed) -> bool:
         """A net that slices its batch may need it whole."""

@@ -25,10 +25,13 @@ Fed = dict[Value, Tensor]
 
 
 class Feeder:
-    """The inputs of one phase's net. Positions count the records of its first feed."""
+    """The inputs of one phase's net. Positions count the records of its first feed.
 
-    def __init__(self, graph: Graph, engine: Engine) -> None:
-        self._graph, self._engine = graph, engine
+    `stride` is the number of readers that take turns at the batches.
+    """
+
+    def __init__(self, graph: Graph, engine: Engine, stride: int = 1) -> None:
+        self._graph, self._engine, self._stride = graph, engine, stride
         self._loaders: dict[str, Loader] = {}
         self._limits, self._box_limits = index_limits(graph.nodes), box_limits(graph)
         self.feeds = graph.job.feeds(graph.phase)
@@ -36,6 +39,9 @@ class Feeder:
 
     def records(self) -> int:
         return len(self.store())
+
+    def course(self) -> Course:
+        return Course(self._graph.job.solver, lambda: self.records() / self.batch / self._stride)
 
     def store(self, feed: Feed | None = None) -> Store:
         """By default, the first feed's."""
@@ -68,13 +74,21 @@ class Feeder:
         for value in sources:
             self._loader(self._feed_of(value))
 
-    def take(self, sources: Iterable[Value], position: int, end: int | None = None) -> Fed:
-        """The batch that starts at a position, cut short at `end`."""
+    def take(
+        self,
+        sources: Iterable[Value],
+        position: int,
+        end: int | None = None,
+        *,
+        part: range | None = None,
+    ) -> Fed:
+        """The batch that starts at a position, cut short at `end`, or these of its samples."""
         fed, batches = {}, {}
         for value in sources:
             feed = self._feed_of(value)
             if feed.name not in batches:
-                batches[feed.name] = self._loader(feed).take(*self._span(feed, position, end))
+                span = self._span(feed, position, end)
+                batches[feed.name] = self._loader(feed).take(*span, part, self._stride)
             batch = batches[feed.name]
             values = batch.values if value.name == feed.name else batch.labels
             self._check_records(value, values, batch, feed)
@@ -137,8 +151,8 @@ class Feeder:
                 store, feed, job.solver.seed, training=training, stage=self._engine.stage
             )
             if training and feed.augment and feed.augment.sizes != 1:
-                course = Course(job.solver, lambda: self.records() / self.batch)
-                self._loaders[feed.name].pace = Pace(job.solver.accumulate, course.length)
+                pace = Pace(job.solver.accumulate * self._stride, self.course().length)
+                self._loaders[feed.name].pace = pace
         return self._loaders[feed.name]
 
 

@@ -3,19 +3,23 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from netwright.diagnose.causes import Case, Cause, Locate, Verdict
+from netwright.diagnose.causes import Case, Cause, Holders, Locate, Verdict
 from netwright.diagnose.replay import Batches
 from netwright.diagnose.vitals import Memory, Vitals
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.engine.gradients import Outcome, read_out
 from netwright.engine.precision import FIRST_SCALE, LossScale, Mixed
+from netwright.engine.workers.team import Team
 from netwright.spec.findings import Finding, TrainingFault
 from netwright.spec.graph import Graph, Value
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Step(NamedTuple):
     """Takes the pass and the loss scale."""
     batches: Callable[[], Iterable[dict[Value, Tensor]]]
     locate: Locate
+    holders: Holders
 
 
 class Passed(NamedTuple):
@@ -50,15 +55,25 @@ class WithheldStep(TrainingFault):
     """A step that the guard did not let through, with what it takes to repeat or pass over it."""
 
     cause: Cause
-    batches: Batches
+    batches: Batches = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The batches stay with the worker that explained the step."""
+        return type(self), tuple(self.findings), {"cause": self.cause}
 
 
 class Guard:
-    """`take_back` undoes the step's update, where that was made before the guard's verdict."""
+    """All workers come to the same verdict. The chief looks for the cause, on the whole batch.
 
-    def __init__(self, engine: Engine, graph: Graph, take_back: Callable[[], None]) -> None:
+    `restore` makes the engine's weights those from before the step, and whole.
+    """
+
+    def __init__(
+        self, engine: Engine, graph: Graph, team: Team, restore: Callable[[], None]
+    ) -> None:
         self._engine, self._graph, self._solver = engine, graph, graph.job.solver
-        self._vitals, self._take_back = Vitals(engine, graph, take_back), take_back
+        self._team, self._restore = team, restore
+        self._vitals = Vitals(engine, graph, team, restore)
         self._first_scale = None
         if self._solver.precision == "fp16":  # bf16 has the range of fp32
             self._first_scale = LossScale(self._solver.loss_scale or FIRST_SCALE)
@@ -77,13 +92,11 @@ class Guard:
             loss, gradient = read_out(self._engine, outcome)
             if math.isfinite(loss + gradient):
                 break
-            self._take_back()
+            self._restore()
             if scale and math.isfinite(loss) and (lower := scale.lowered()):
                 scale = lower
                 continue
-            case = self._case(step, state.memory, mixed)
-            if not (pins := self._pins(step, case) if mixed else []):
-                raise _withheld(case, case.non_finite(outcome))
+            pins = self._examine(step, state.memory, mixed, partial(self._remedy, step, outcome))
             scale, pinned = usual, (*pinned, *(name for name, _ in pins))
             remarks += [found for _, found in pins]
         memory = self._judge(step, state.memory, loss, gradient)
@@ -92,12 +105,19 @@ class Guard:
 
     def _judge(self, step: Step, memory: Memory, loss: float, gradient: float) -> Memory:
         after, symptom = self._vitals.read(memory, step.during.step, loss, gradient, step.rate)
-        if symptom:
-            self._take_back()
-            case = self._case(step, memory, None)
+
+        def explain(case: Case) -> None:
             if verdict := case.exploding(loss, gradient, diverged=symptom == "diverged"):
                 raise _withheld(case, verdict)
+
+        if symptom:
+            self._examine(step, memory, None, explain)
         return after
+
+    def _remedy(self, step: Step, outcome: Outcome, case: Case) -> list[tuple[str, Finding]]:
+        if not (pins := self._pins(step, case) if case.during.mixed else []):
+            raise _withheld(case, case.non_finite(outcome))
+        return pins
 
     def _pins(self, step: Step, case: Case) -> list[tuple[str, Finding]]:
         """None, unless the step is sound in fp32: a net that diverges overflows half first."""
@@ -107,10 +127,17 @@ class Guard:
         self._judge(step, case.memory, loss, gradient)
         return case.pins()
 
+    def _examine(
+        self, step: Step, memory: Memory, mixed: Mixed | None, work: Callable[[Case], T]
+    ) -> T:
+        self._restore()
+        return self._team.by_chief(lambda: work(self._case(step, memory, mixed)))
+
     def _case(self, step: Step, memory: Memory, mixed: Mixed | None) -> Case:
         during = replace(step.during, first_sample=0, statistics={}, mixed=mixed)
         engine, graph, batches = self._engine, self._graph, list(step.batches())
-        return Case(engine, graph, batches, during, step.rate, self._vitals, memory, step.locate)
+        names = step.locate, step.holders
+        return Case(engine, graph, batches, during, step.rate, self._vitals, memory, *names)
 
 
 def _withheld(case: Case, verdict: Verdict) -> WithheldStep:

@@ -49,6 +49,8 @@ class Journal:
         """Once the run has ended, and it is written."""
         self.reproducer: Reproducer | None = None
         """Once a step has stopped the run."""
+        self.launchers: Sequence[str] = ()
+        """Those that may restart the workers."""
         self._events: Events | None = None
         self._told: set[Finding] = set()
 
@@ -94,6 +96,8 @@ class Journal:
         """Opened for a run: it notes what was `said` and what will be, and ends with the report."""
         with self.opened(events=self._learner.solver.tensorboard):
             self.report = self.reproducer = None
+            if self.launchers:
+                write_text(self.folder.launchers, "\n".join(self.launchers))
             self._forget_findings()
             reporting.describe(self.folder, self._learner.graph)
             for found in said:
@@ -101,6 +105,7 @@ class Journal:
             try:
                 with overhearing(self._note):
                     yield
+                self.folder.launchers.unlink(missing_ok=True)
             except FindingsError as error:
                 with _harmless("the fault's record"):
                     for found in error.findings:

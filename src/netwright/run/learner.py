@@ -15,7 +15,7 @@ from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.engine.gradients import Outcome, compute_gradients
 from netwright.engine.updater import EarlyUpdate, Updater
-from netwright.run.course import Course
+from netwright.engine.workers.team import Team
 from netwright.run.feeding import Fed, Feeder, require_indices
 from netwright.run.guard import Guard, GuardState, Step, WithheldStep
 from netwright.run.model import Model
@@ -56,7 +56,7 @@ class Snapshot(NamedTuple):
     """The updater's."""
 
 
-class _Inputs(NamedTuple):
+class Inputs(NamedTuple):
     """Where a step's batches come from."""
 
     given: dict[Value, list[Array]]
@@ -66,17 +66,27 @@ class _Inputs(NamedTuple):
 
 
 class Learner:
+    """Of one worker. The last three arguments are for `SharedLearner`."""
+
     def __init__(
-        self, model: Model, engine: Engine, sinks: Sinks, statistic: Statistic | None = None
+        self,
+        model: Model,
+        engine: Engine,
+        sinks: Sinks,
+        statistic: Statistic | None = None,
+        updater: Updater | None = None,
+        team: Team | None = None,
+        groups: int = 1,
     ) -> None:
         self.model, self.engine, self.sinks = model, engine, sinks
         self.graph, self.solver = model.graph("train"), model.job.solver
-        self.feeder = Feeder(self.graph, engine)
-        self.course = Course(self.solver, lambda: self.feeder.records() / self.feeder.batch)
-        self.updater = Updater(engine, self.graph, self.solver)
+        self.team, self.groups = team or Team(), groups
+        self.feeder = Feeder(self.graph, engine, groups)
+        self.course = self.feeder.course()
+        self.updater = updater or Updater(engine, self.graph, self.solver)
         self.updates_early = engine.device.type == "cuda"
         self._early = EarlyUpdate(engine, self.updater)
-        self.guard = Guard(engine, self.graph, self._early.take_back)
+        self.guard = Guard(engine, self.graph, self.team, self._restore)
         self.progress = Progress()
         self.kept: list[Snapshot] = []
         """The states that a rollback can return to, oldest first."""
@@ -88,7 +98,7 @@ class Learner:
 
     @property
     def pictures_per_step(self) -> int:
-        return self.feeder.batch * self.solver.accumulate
+        return self.feeder.batch * self.solver.accumulate * self.groups
 
     def open_data(self) -> None:
         self._require_loss()
@@ -112,6 +122,7 @@ class Learner:
             partial(self._compute, inputs, look, written),
             partial(self._batches, inputs),
             partial(self._locate, inputs),
+            partial(self._holders, inputs),
         )
         try:
             outcome, loss, guard, remarks = self.guard.run(step, before.guard)
@@ -124,7 +135,7 @@ class Learner:
             self.monitored = look.rows() if look and isinstance(error, WithheldStep) else []
             raise
         if not self._early.stands:
-            self.updater.apply(outcome, rate, before.updates + 1, before.step + 1)
+            self._update(outcome, rate)
         self._early.stands = False
         self.model.layout.seen = (before.step + 1) * self.pictures_per_step
         self.progress = replace(
@@ -138,9 +149,24 @@ class Learner:
             guard=guard,
         )
         if look:
+            self.gather()
             look.add_updates(self.engine.tensors)
             self.monitored = look.rows()
         return loss
+
+    def gather(self) -> None:
+        """Make the engine's weights whole, where workers keep only their own rows current."""
+
+    def settle(self) -> None:
+        """Make them the same on all workers too, by averaging the replicas of groups."""
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether settling leaves the run's course as it is."""
+        return True
+
+    def prepare_snapshot(self) -> None:
+        """Until the next step, the chief can then take one alone."""
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.progress, self.engine.arrays(), self.updater.arrays())
@@ -154,20 +180,35 @@ class Learner:
     def mark_logged(self) -> None:
         self.progress = replace(self.progress, unlogged_loss=0.0, unlogged_steps=0)
 
+    def _restore(self) -> None:
+        self._early.take_back()
+        self.gather()
+
+    def _update(self, outcome: Outcome, rate: float) -> None:
+        self.updater.apply(outcome, rate, self.progress.updates + 1, self.progress.step + 1)
+
     def _compute(
-        self, inputs: _Inputs, look: Look | None, written: list[Fed], during: Pass, scale: float
+        self, inputs: Inputs, look: Look | None, written: list[Fed], during: Pass, scale: float
     ) -> Outcome:
         """One try at a step. It replaces what an earlier one left in `look` and `written`."""
+        written.clear()
+        if look:
+            look.restart()
+        outcome = self._gradients(inputs, look, written, during, scale)
+        if self.updates_early:
+            count, step = self.progress.updates, self.progress.step
+            self._early.make(outcome, self.rate(step), count + 1, step + 1)
+        return outcome
 
+    def _gradients(
+        self, inputs: Inputs, look: Look | None, written: list[Fed], during: Pass, scale: float
+    ) -> Outcome:
         def watch(values: dict[Value, Tensor]) -> None:
             if self._written:
                 written.append({value: values[value].detach() for value in self._written})
             if look:
                 look.add_batch(values, scale * self.solver.accumulate)
 
-        written.clear()
-        if look:
-            look.restart()
         watched = [*self._written, *look.values] if look else self._written
         batches, engine = self._batches(inputs), self.engine
         outcome = compute_gradients(
@@ -175,12 +216,9 @@ class Learner:
         )
         if look:
             look.add_weights(engine.tensors, outcome.gradients)
-        if self.updates_early:
-            count, step = self.progress.updates, self.progress.step
-            self._early.make(outcome, self.rate(step), count + 1, step + 1)
         return outcome
 
-    def _inputs(self, batch: Mapping[str, ArrayLike]) -> _Inputs:
+    def _inputs(self, batch: Mapping[str, ArrayLike]) -> Inputs:
         count, arrays = self.solver.accumulate, self.feeder.given(batch)
         nodes, sources = self.graph.between(arrays, self._asked)
         own_feeds = [self.graph.sources.get(value) for value in arrays]
@@ -194,19 +232,26 @@ class Learner:
         parts = {value: np.split(array, count) for value, array in arrays.items()}
         if any(part[0].shape != value.shape for value, part in parts.items()):
             self.graph.check_shapes(nodes, {value: part[0].shape for value, part in parts.items()})
-        return _Inputs(parts, sources, self.progress.position, nodes)
+        return Inputs(parts, sources, self.progress.position, nodes)
 
-    def _batches(self, inputs: _Inputs) -> Iterator[Fed]:
-        for index in range(self.solver.accumulate):
+    def _batches(self, inputs: Inputs) -> Iterator[Fed]:
+        for index in range(self.solver.accumulate * self.groups):
             given = {value: self.engine.tensor(part[index]) for value, part in inputs.given.items()}
             position = inputs.position + index * self.feeder.batch
             yield given | self.feeder.take(inputs.sources, position)
 
-    def _locate(self, inputs: _Inputs, value: Value, index: int, sample: int) -> tuple[Place, str]:
+    def _locate(self, inputs: Inputs, value: Value, index: int, sample: int) -> tuple[Place, str]:
         if value in inputs.given:
-            return NOWHERE, f"sample {index * len(inputs.given[value][0]) + sample} of the batch"
-        position = inputs.position + index * self.feeder.batch
-        return self.feeder.locate(position, sample, self.graph.sources[value])
+            number = index * len(inputs.given[value][0]) + sample
+            place, record = NOWHERE, f"sample {number} of the batch"
+        else:
+            number, first = index * self.feeder.batch + sample, index * self.feeder.batch
+            feed = self.graph.sources[value]
+            place, record = self.feeder.locate(inputs.position + first, sample, feed)
+        return place, record + self._holders(inputs, [number])
+
+    def _holders(self, inputs: Inputs, samples: Sequence[int]) -> str:
+        return ""
 
     def _require_loss(self) -> None:
         if lacking := self.solver.unsupported:

@@ -1,9 +1,10 @@
 """The training loop: steps, with their logs, tests and checkpoints."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import NotRequired, TypedDict
 
 from netwright.diagnose.monitor import Row
@@ -16,6 +17,7 @@ from netwright.run.observer import Observer
 from netwright.run.recovery import Recovery
 from netwright.spec.findings import (
     Finding,
+    FindingsError,
     InputError,
     Place,
     TrainingFault,
@@ -47,15 +49,23 @@ class Listener(Observer):
     def monitored(self, rows: Sequence[Row]) -> None:
         """Those of one step."""
 
+    def reads_weights(self, step: int) -> bool:
+        """Whether `stepped` will. Every worker is asked, and only the chief hears the events."""
+        return False
+
 
 class Loop:
     """At each step: the checkpoint, the measurements, the update, the log.
 
     So a checkpoint holds nothing of its step's measurements, and a resumed run repeats them.
+    Every worker runs the loop, and the chief alone writes and shows it.
     """
 
     def __init__(self, learner: Learner, journal: Journal | None, observer: Listener) -> None:
-        self._learner, self._journal, self._observer = learner, journal, observer
+        self._learner, self._team = learner, learner.team
+        self._journal = journal if self._team.is_chief else None
+        self._observer = observer if self._team.is_chief else Listener()
+        self._reads_weights = observer.reads_weights
         self._solver, self._course = learner.solver, learner.course
         self._evaluators: dict[Phase, Evaluator] = {}
         self._final: Scores = {}
@@ -69,7 +79,7 @@ class Loop:
 
     def summary(self) -> Summary:
         loss, accuracy = self._learner.progress.loss, self._final.get("accuracy")
-        summary = Summary(steps=self._step, workers=1, loss=loss, accuracy=accuracy)
+        summary = Summary(steps=self._step, workers=self._team.size, loss=loss, accuracy=accuracy)
         if "map" in self._final:
             summary["map"] = self._final["map"]
         return summary
@@ -92,19 +102,22 @@ class Loop:
 
         The `loaded` tensors came from files, and what was `said` in setting up is the run's too.
         """
-        said, journal = list(said), self._journal
+        said, journal, team = list(said), self._journal, self._team
         with overhearing(said.append):
-            self._learner.open_data()
-            self._course.rate(stop)
-            self._open_evaluators()
-            if journal:
-                journal.require_free()
+            with team.together():
+                self._learner.open_data()
+                self._course.rate(stop)
+                self._open_evaluators()
+                if journal:
+                    journal.require_free()
             if self._solver.check and self._step < stop:
-                self._check(loaded)
-        with signals.deferred() as check, journal.running(said) if journal else nullcontext():
-            if journal:
-                journal.keep_metrics(self._is_past)
-            self._observer.started(self._step, stop)
+                team.by_chief(partial(self._check, loaded))
+        with signals.deferred(team.most) as check, self._ending_together(), ExitStack() as stack:
+            with team.together():
+                if journal:
+                    stack.enter_context(journal.running(said))
+                    journal.keep_metrics(self._is_past)
+                self._observer.started(self._step, stop)
             try:
                 while self._step < stop:
                     self._measure_due(check)
@@ -114,10 +127,29 @@ class Loop:
                         self._save_due(stop)
                     check()
             except (signals.Stopped, InputError, TrainingFault) as error:
-                if not _blames_weights(error) and self._step != self._saved_step:
-                    self._save(interim=True)
+                if self._ends_all(error):
+                    self._learner.prepare_snapshot()  # a withheld step's is written too
+                    if not _blames_weights(error) and self._step != self._saved_step:
+                        self._save(interim=True)
                 raise
             self._finish(check)
+
+    def _ends_all(self, error: signals.Stopped | FindingsError) -> bool:
+        return isinstance(error, signals.Stopped) or self._team.all_have(error)
+
+    @contextmanager
+    def _ending_together(self) -> Iterator[None]:
+        """A launcher would stop the chief in its last writes, if another worker ended first."""
+        try:
+            yield
+        except (signals.Stopped, FindingsError) as error:
+            if self._ends_all(error):
+                self._team.most(0)
+            raise
+
+    def _with_snapshot(self, work: Callable[[], None]) -> None:
+        self._learner.prepare_snapshot()
+        self._team.by_chief(work)
 
     def _check(self, loaded: Collection[str]) -> None:
         learner, position = self._learner, self._learner.progress.position
@@ -143,6 +175,8 @@ class Loop:
             except WithheldStep as error:
                 self._recover(error)
                 continue
+            if self._reads_weights(self._step):
+                self._learner.settle()
             self._observer.stepped(self._step, loss)
             self._log_monitored()
         return self._step > step
@@ -154,10 +188,14 @@ class Loop:
         except WithheldStep:
             self._log_monitored()
             raise
-        if self._step < step and self._journal:
+        if self._step < step:
+            self._with_snapshot(self._write_rollback)
+            self._saved_step = self._step
+
+    def _write_rollback(self) -> None:
+        if self._journal:
             self._journal.roll_back()
             self._journal.keep_metrics(self._is_past)
-            self._saved_step = self._step
 
     def _log_monitored(self) -> None:
         if rows := self._learner.monitored:
@@ -166,10 +204,13 @@ class Loop:
             self._observer.monitored(rows)
 
     def _probe_due(self) -> None:
+        turn, rest = divmod(flat := self._learner.progress.guard.memory.flat_steps, _FLAT_STEPS)
+        if not rest and turn.bit_count() == 1 and self._solver.check:
+            self._learner.gather()
+            self._team.by_chief(partial(self._probe, flat))
+
+    def _probe(self, flat: int) -> None:
         learner, progress = self._learner, self._learner.progress
-        turn, rest = divmod(flat := progress.guard.memory.flat_steps, _FLAT_STEPS)
-        if rest or turn.bit_count() != 1 or not self._solver.check:
-            return
         model, engine, feeder = learner.model, learner.engine, learner.feeder
         for found in checking.probe_live(model, engine, feeder, position=progress.position):
             if (found.code, found.layer) not in self._suspects:
@@ -188,7 +229,7 @@ class Loop:
                     warn("missing-data", message, cadence.at())
                 continue
             try:
-                evaluator = Evaluator(model.graph(phase), learner.engine, learner.sinks)
+                evaluator = Evaluator(model.graph(phase), learner.engine, learner.sinks, self._team)
                 evaluator.open()
                 self._evaluators[phase] = evaluator
             except InputError as error:
@@ -210,6 +251,7 @@ class Loop:
     def _measure(
         self, phase: Phase, check: Callable[[], None], turn: int, *, writing: bool
     ) -> Scores:
+        self._learner.settle()
         observer = _Interruptible(self._observer, check)
         result = self._evaluators[phase].measure(observer, turn, writing=writing)
         scores = result.scores
@@ -236,13 +278,18 @@ class Loop:
         cadence = self._solver.checkpoint
         if self._step == stop or self._course.due(cadence, self._step):
             self._save(interim=False)
-        elif cadence.minutes and time.monotonic() - self._saved_time > 60 * cadence.minutes:
-            self._save(interim=True)
+        elif cadence.minutes and self._learner.is_settled:
+            is_late = time.monotonic() - self._saved_time > 60 * cadence.minutes
+            if self._team.most(is_late):
+                self._save(interim=True)
 
     def _save(self, *, interim: bool) -> None:
-        if self._journal:
-            self._journal.checkpoint(interim=interim)
-            self._observer.saved(self._step)
+        def write() -> None:
+            if self._journal:
+                self._journal.checkpoint(interim=interim)
+                self._observer.saved(self._step)
+
+        self._with_snapshot(write)
         self._saved_step, self._saved_time = self._step, time.monotonic()
 
     def _finish(self, check: Callable[[], None]) -> None:

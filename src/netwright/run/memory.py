@@ -7,11 +7,13 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from netwright.spec.findings import Place, refusal
 from netwright.spec.graph import Node, Parameter, Value
 from netwright.spec.layers import Layer
 from netwright.spec.types import Shape, shape_text
 
 BYTES_PER_VALUE = 4
+_BYTES_PER_WORKER = 250_000_000
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
@@ -43,6 +45,16 @@ def require_room_for_all(nodes: Iterable[Node], share: float) -> None:
     if outputs:
         _, shape, layer = max(outputs, key=lambda output: output[0])
         _require_room(int(share * sum(output[0] for output in outputs)), layer, "output", shape)
+
+
+def require_room_for_workers(count: int, place: Place) -> None:
+    if (needed := count * _BYTES_PER_WORKER) > (memory := _memory()):
+        message = (
+            f"{count} workers need at least {size_text(needed)}, "
+            f"and this machine has {size_text(memory)}"
+        )
+        fix = "give --workers with fewer, or spread them over machines with torchrun"
+        raise refusal("too-large", message, place, fix=fix)
 
 
 @functools.cache

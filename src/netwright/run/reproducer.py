@@ -45,7 +45,11 @@ class Reproducer:
             file.unlink()
         job, step = learner.model.job, learner.progress.step
         solver = job.solver.but(on_fault="stop", check=False, tensorboard=False)
-        writer.write(self.folder.job, job.but(name=f"{job.name}-fault", solver=solver))
+        solver = solver.but(accumulate=solver.accumulate * learner.groups)
+        alone = job.cluster.but(workers=1, groups=1, restarts=0)
+        writer.write(
+            self.folder.job, job.but(name=f"{job.name}-fault", solver=solver, cluster=alone)
+        )
         checkpoints.write(learner.snapshot(), self.folder.checkpoint(step))
         self._write_batch(batches)
         write_text(self.script, f"#!/bin/sh\n{self._command(learner)}\n")

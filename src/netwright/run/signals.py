@@ -14,8 +14,11 @@ class Stopped(BaseException):
 
 
 @contextmanager
-def deferred() -> Iterator[Callable[[], None]]:
-    """Yield a function that raises Stopped once a signal has come. A second Ctrl-C acts at once."""
+def deferred(agreed: Callable[[int], int] = int) -> Iterator[Callable[[], None]]:
+    """Yield a function that raises Stopped once a signal has come. A second Ctrl-C acts at once.
+
+    `agreed` goes from this worker's signal, or 0, to that of any.
+    """
     caught: list[int] = []
 
     def catch(number: int, frame: object) -> None:
@@ -24,8 +27,8 @@ def deferred() -> Iterator[Callable[[], None]]:
         caught.append(number)
 
     def check() -> None:
-        if caught:
-            raise Stopped(caught[0])
+        if number := agreed(caught[0] if caught else 0):
+            raise Stopped(number)
 
     in_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()

@@ -13,10 +13,13 @@ from netwright.spec.layers.routing import Write
 
 
 class Sinks:
-    """Layers that name one file share it, whichever phases they are part of."""
+    """Layers that name one file share it, whichever phases they are part of.
 
-    def __init__(self, *, enabled: bool) -> None:
-        self._enabled = enabled
+    All workers need the values, but only one `writes`.
+    """
+
+    def __init__(self, *, enabled: bool, writes: bool = True) -> None:
+        self._enabled, self._writes = enabled, writes
         self._files: dict[Path, Sink] = {}
 
     def values(self, graph: Graph) -> list[Value]:
@@ -26,7 +29,7 @@ class Sinks:
 
     def add(self, graph: Graph, values: Mapping[Value, Tensor]) -> None:
         for node in graph.nodes:
-            if self._enabled and isinstance(node.layer, Write):
+            if self._enabled and self._writes and isinstance(node.layer, Write):
                 path = Path(Finder(graph.job.path_map).mapped(node.layer.path))
                 sink = self._files.setdefault(path, Sink(node.layer, path))
                 sink.add(*(as_array(values[value]) for value in node.inputs))

@@ -38,7 +38,7 @@ _ROWS = 100_000
 
 
 class Trainer:
-    """Trains a job.
+    """Trains a job. Under torchrun, the workers share it, and all have to make the same calls.
 
     Args:
         job: A job file of any dialect, a native job as a dict, or a run folder to go on from.
@@ -115,7 +115,9 @@ class Trainer:
         shapes = {} if self._opened else {name: np.shape(x) for name, x in (batch or {}).items()}
         learner = self._training(shapes).learner
         try:
-            return learner.step(batch)
+            loss = learner.step(batch)
+            learner.gather()
+            return loss
         finally:
             self._rows.monitored(learner.monitored)
 
@@ -139,18 +141,21 @@ class Trainer:
         """`loss` and top-1 `accuracy` on the test data, and `top5` or the like if the net asks."""
         learner = self._training().learner
         graph = learner.model.graph(test_phase(learner.model.job))
-        return (
-            Evaluator(graph, learner.engine, learner.sinks)
-            .measure(Observer(), writing=False)
-            .scores
-        )
+        evaluator = Evaluator(graph, learner.engine, learner.sinks, learner.team)
+        learner.settle()
+        return evaluator.measure(Observer(), writing=False).scores
 
     def save(self, folder: PathLike) -> None:
         """Write a run folder, from which `Trainer(folder)` goes on."""
-        journal = self._journal(folder)
-        with journal.opened():
-            journal.checkpoint()
-            journal.save_weights()
+        journal, learner = self._journal(folder), self._training().learner
+
+        def write() -> None:
+            with journal.opened():
+                journal.checkpoint()
+                journal.save_weights()
+
+        learner.prepare_snapshot()
+        learner.team.by_chief(write)
 
     def _training(self, shapes: Shapes | None = None) -> Training:
         if self._opened is None:
@@ -162,7 +167,7 @@ class Trainer:
     def _journal(self, folder: PathLike) -> Journal:
         path = Path(folder)
         journal = self._journals.setdefault(path.resolve(), self._training().journal(path))
-        journal.require_free()
+        self._training().learner.team.by_chief(journal.require_free)
         return journal
 
 

@@ -1,6 +1,6 @@
 """Setting a job up for training: afresh, from weights, or where a run left off."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from netwright.formats.files import require
 from netwright.formats.native.folder import RunFolder
 from netwright.formats.stored import Stored
 from netwright.run import checkpoints
+from netwright.run.crew import Crew, join
 from netwright.run.engines import start_engine
 from netwright.run.journal import Journal
 from netwright.run.learner import Learner, Progress
@@ -27,10 +28,11 @@ from netwright.run.model import (
     run_folder,
     with_weights,
 )
+from netwright.run.shared_learner import SharedLearner
 from netwright.run.sinks import Sinks
 from netwright.run.weights import Start, listing
 from netwright.spec.findings import Finding, Place, note, overhearing, refusal, warn
-from netwright.spec.job import Job
+from netwright.spec.job import Cluster, Job
 
 
 class Training:
@@ -38,6 +40,7 @@ class Training:
 
     `resume` is a run folder or a checkpoint. A run folder as the job resumes too, unless
     `weights` are given. `writes` says whether `write` layers may. `statistic` is for the monitor.
+    `assemble` gives the workers, once the job is read.
     """
 
     def __init__(
@@ -52,20 +55,28 @@ class Training:
         device: str | torch.device = "auto",
         writes: bool = True,
         statistic: Statistic | None = None,
+        assemble: Callable[[Cluster, str | torch.device], Crew] = join,
     ) -> None:
         self.said: list[Finding] = []
         """The notes and warnings of setting up."""
         with overhearing(self.said.append):
-            start, checkpoint, stored = self._open(source, weights, resume, settings or {}, shapes)
-            sinks, self._loaded = Sinks(enabled=writes), set(start.loaded)
-            self.learner = Learner(
-                start.model, start_engine(start, engine, device), sinks, statistic
-            )
-            if checkpoint and stored:
-                checkpoints.restore(self.learner, stored, checkpoint)
-            else:
-                self.learner.progress = _first_progress(start, self.learner.pictures_per_step)
-        self._first_step = self.learner.progress.step
+            job, checkpoint = self._open(source, weights, resume, settings or {}, shapes)
+            self.crew = crew = assemble(job.cluster, device)
+            with crew.world.together():
+                start, stored = self._start(Model(job, "train"), checkpoint)
+                started = start_engine(start, engine, crew.device or device)
+                given = start.model, started, Sinks(enabled=writes, writes=crew.world.is_chief)
+                self.learner = (
+                    SharedLearner(*given, statistic, crew)
+                    if crew.world.size > 1
+                    else Learner(*given, statistic)
+                )
+                if checkpoint and stored:
+                    checkpoints.restore(self.learner, stored, checkpoint)
+                else:
+                    self.learner.progress = _first_progress(start, self.learner.pictures_per_step)
+            _align(self.learner)
+        self._first_step, self._loaded = self.learner.progress.step, set(start.loaded)
 
     def _open(
         self,
@@ -74,7 +85,7 @@ class Training:
         resume: PathLike | None,
         settings: Mapping[str, Any],
         shapes: Shapes | None,
-    ) -> tuple[Start, Path | None, Stored | None]:
+    ) -> tuple[Job, Path | None]:
         settings, own = dict(settings), run_folder(source)
         self.folder, checkpoint = _resumed(resume, None if weights else own)
         self.resumed = checkpoint is not None
@@ -84,16 +95,16 @@ class Training:
         job = open_job(source, "train", settings if own else self.settings, shapes)
         if self.folder and not checkpoint and not weights and self.folder.holds_run():
             job = job.but(weights=dialects.read_job(self.folder.job).weights)
-        model = Model(with_weights(job, weights), "train")
-        _note_workers(job)
+        return with_weights(job, weights), checkpoint
 
+    def _start(self, model: Model, checkpoint: Path | None) -> tuple[Start, Stored | None]:
         stored = dialects.read_checkpoint(checkpoint, model.layout) if checkpoint else None
         start = Start(model) if checkpoint else Start.of(model)
         if checkpoint and stored:
             start.add(stored, checkpoint)
         _check_fresh(start, resumed=self.resumed)
         require_room_for_outputs(model.graph("train").nodes)
-        return start, checkpoint, stored
+        return start, stored
 
     def journal(self, out: Path) -> Journal:
         continues = self.folder is not None and self.folder.path.resolve() == out.resolve()
@@ -157,7 +168,20 @@ def _check_fresh(start: Start, *, resumed: bool) -> None:
         note("fresh-weights", f"these layers start afresh: {layers}", start.model.job.at("weights"))
 
 
-def _note_workers(job: Job) -> None:
-    if (workers := job.cluster.workers * job.cluster.groups) > 1:
-        message = f"the job is written for {workers} workers, and runs as one"
-        note("single-worker", message, job.cluster.at())
+def _align(learner: Learner) -> None:
+    """Have all workers start from the chief's weights, and refuse those with another job."""
+    if (team := learner.team).size == 1:
+        return
+    own = {
+        "net": [(name, parameter.shape) for name, parameter in learner.graph.parameters.items()],
+        "batch": learner.pictures_per_step,
+        "solver": learner.solver.model_dump(),
+        "checkpoint": (learner.progress.step, learner.progress.position),
+    }
+    chiefs = team.chiefs(own)
+    with team.together():
+        for part in (part for part in own if own[part] != chiefs[part]):
+            fix = "give each machine the same command and files, and the same run folder to resume"
+            raise refusal("workers-differ", f"the {part} is not that of worker 0", fix=fix)
+    for tensor in learner.engine.tensors.values():
+        team.spread(tensor)

@@ -61,12 +61,24 @@ def finding(
 class FindingsError(Exception):
     """An error that is explained by its `findings`."""
 
+    _is_shared = False
+    """Whether all workers of the run are raising it."""
+
     def __init__(self, *findings: Finding) -> None:
         super().__init__(*findings)
         self.findings = list(findings)
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.findings))
+
+
+def mark_shared(error: FindingsError) -> FindingsError:
+    error._is_shared = True
+    return error
+
+
+def is_shared(error: FindingsError) -> bool:
+    return error._is_shared
 
 
 class InputError(FindingsError):

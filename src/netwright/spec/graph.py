@@ -1,5 +1,6 @@
 """The net of one phase: layers joined by their values, with every shape worked out."""
 
+import copy
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -115,6 +116,13 @@ class Graph:
     @property
     def shapes(self) -> dict[str, Shape]:
         return {name: values[-1].shape for name, values in self._versions.items()}
+
+    def with_nodes(self, nodes: list[Node], losses: dict[Value, float]) -> "Graph":
+        """Another way to the same values."""
+        graph = copy.copy(self)
+        graph.nodes, graph.losses, graph._walks = nodes, losses, {}
+        graph.makers = {value: node for node in nodes for value in node.outputs}
+        return graph
 
     def fed(self, name: str) -> Value:
         """The value that a name means when it is fed: the first that carries it."""

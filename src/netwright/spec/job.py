@@ -19,20 +19,26 @@ FORMAT_VERSION: Literal[1] = 1
 
 
 class Cluster(Spec):
-    """The machines that the job was written for. It trains on one worker whatever they are."""
+    """The workers that train the job. `netwright train` starts them, unless torchrun has."""
 
     gpus: Many[Natural] = ()
-    """The CUDA devices to prefer when the device is `auto`."""
+    """The CUDA devices that a machine's workers take in turn, when the device is `auto`."""
     workers: Count = 1
     """Workers that share each batch."""
     groups: Count = 1
-    """Groups of workers that each train a replica."""
+    """Groups of that many workers. Each trains a replica on batches of its own."""
     servers: Count = 1
-    """Servers that share the updater's state."""
+    """The workers of a group that divide the updater's state among them. With 1, each has all."""
     server_groups: Count = 1
-    """Groups of servers that each hold all parameters."""
+    """It has no effect, since each group of workers holds all parameters."""
     sync_every: Count = 1
-    """Steps between exchanges among the groups."""
+    """Steps from one averaging of the groups to the next."""
+    batch_norm: Literal["whole", "worker"] = "whole"
+    """Whether batch norm takes its statistics from the whole batch, or from a worker's part."""
+    timeout: Annotated[float, Field(gt=0, le=1e6)] = 300.0
+    """Seconds after which a worker that does not answer is taken for dead."""
+    restarts: Natural = 0
+    """How often to go on from the last checkpoint after a worker has died."""
 
 
 class Job(Spec):
@@ -87,6 +93,11 @@ class Job(Spec):
     def with_feeds(self, change: Callable[[Feed], Feed]) -> Self:
         feeds = {phase: tuple(map(change, self.data.of(phase))) for phase in PHASES}
         return self.but(data=self.data.but(**feeds))
+
+    def on_devices(self, count: int) -> Self:
+        """With a worker for each, where the file's batch is that of one device."""
+        feeds = tuple(feed.but(batch=feed.batch * count) for feed in self.data.train)
+        return self.but(data=self.data.but(train=feeds), cluster=self.cluster.but(workers=count))
 
     def with_fed_inputs(self) -> Self:
         """Where a net with `inputs` is given data, the first feed takes the place of its first

@@ -1,6 +1,6 @@
 """Batch norm on our own kernels, with a shortcut's sum and a leaky ReLU after it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from netwright.engine.call import Call
 from netwright.engine.cpu.tensors import address, as_map, channels_last, dense, is_even, new_map
-from netwright.engine.ops.normalization import Norm, bessel
+from netwright.engine.ops.normalization import Norm, bessel, channel_size
+from netwright.engine.workers.share import Share
 from netwright.kernels import batch_norm as kernels
 from netwright.kernels.batch_norm import BIAS, GAIN, OFFSET, ORIGIN, PARTS, SLOPE, TERMS
 from netwright.kernels.jit import round_up
@@ -83,15 +84,28 @@ def batch_norm(
         terms = Terms(x.shape[1], slope)
         if (statistics := terms.measure(x)) is None:
             return None
-        mean, variance = statistics
-        norm.keep(layer, call, *map(torch.from_numpy, (mean, variance * bessel(layer, x))))
-        terms.settle(
-            mean, variance + layer.epsilon, weight.numpy(force=True), bias.numpy(force=True)
-        )
+        mean, variance = map(torch.from_numpy, statistics)
+        mean, variance = call.share.moments(mean, variance) if call.share else (mean, variance)
+        norm.keep(layer, call, mean, variance * bessel(layer, call, x))
+        terms.settle(*(t.numpy(force=True) for t in (mean, variance + layer.epsilon, weight, bias)))
     else:
         terms = stored_terms(layer, norm, slope)
-    y: Tensor = _BatchNorm.apply(x, shortcut, weight, bias, terms, call.training)  # type: ignore[no-untyped-call]
+    batch = _Batch(channel_size(layer, call, x), call.share) if call.training else None
+    y: Tensor = _BatchNorm.apply(x, shortcut, weight, bias, terms, batch)  # type: ignore[no-untyped-call]
     return y
+
+
+class _Batch(NamedTuple):
+    """What the statistics were taken from."""
+
+    size: int
+    share: Share | None
+
+    def spread(self, gradients: Array) -> Array:
+        """Those of the mean and the variance, per value. It sends what `Share.moments` does."""
+        if self.share:
+            gradients = self.share.team.sum(torch.from_numpy(gradients)).numpy()
+        return gradients / self.size
 
 
 class _BatchNorm(torch.autograd.Function):
@@ -103,11 +117,11 @@ class _BatchNorm(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor,
         terms: Terms,
-        of_batch: bool,
+        batch: _Batch | None,
     ) -> Tensor:
         y = terms.apply(x, shortcut)
         ctx.save_for_backward(x, None if shortcut is None or terms.slope == 1 else y)
-        ctx.terms, ctx.of_batch = terms, of_batch
+        ctx.terms, ctx.batch = terms, batch
         return y
 
     @staticmethod
@@ -119,9 +133,12 @@ class _BatchNorm(torch.autograd.Function):
         d_bias, products = terms.sums(task)
         d_weight, dx = (products - terms.offset * d_bias) * terms.inverse, None
         if ctx.needs_input_grad[0]:
-            share, dx = terms.rows[GAIN] * (-ctx.of_batch / task.pixels), new_map(*x.shape)
-            terms.rows[SLOPE] = slope = share * d_weight * terms.inverse
-            terms.rows[OFFSET] = share * d_bias - terms.offset * slope
+            dx = new_map(*x.shape)
+            if ctx.batch:
+                of_moments = -terms.rows[GAIN] * np.stack([d_bias, d_weight * terms.inverse / 2])
+                d_mean, d_variance = ctx.batch.spread(of_moments)
+                terms.rows[SLOPE] = 2 * d_variance
+                terms.rows[OFFSET] = d_mean - 2 * d_variance * terms.offset
             if passed is not None:
                 task = task._replace(dy=address(passed), dy_step=task.channels, leak=1.0)
             kernels.normalise(task._replace(dx=address(dx)), PARTS)

@@ -44,9 +44,15 @@ class Norm:
             call.keep("count", (1 - layer.momentum) * self.count + 1)
 
 
-def bessel(layer: BatchNorm, x: Tensor) -> float:
-    """The factor from a channel's variance over the batch `x` to the one that is stored."""
+def channel_size(layer: BatchNorm, call: Call, x: Tensor) -> int:
+    """The values that a channel has in the whole batch, of which `x` may be a part."""
     count = x.numel() // x.shape[layer.axis]
+    return count // len(x) * call.share.total if call.share else count
+
+
+def bessel(layer: BatchNorm, call: Call, x: Tensor) -> float:
+    """The factor from a channel's variance over the batch to the one that is stored."""
+    count = channel_size(layer, call, x)
     return count / max(count - 1, 1) if layer.unbiased else 1
 
 
@@ -56,7 +62,8 @@ def batch_norm(layer: BatchNorm, call: Call, x: Tensor, **stored: Tensor) -> Ten
     norm, wide = Norm(**stored), x.double().movedim(layer.axis, -1)
     if call.training:
         variance, mean = torch.var_mean(wide.flatten(0, -2), 0, correction=0)
-        norm.keep(layer, call, mean, variance * bessel(layer, x))
+        mean, variance = call.share.moments(mean, variance) if call.share else (mean, variance)
+        norm.keep(layer, call, mean, variance * bessel(layer, call, x))
     else:
         mean, variance = norm.statistics()
     weight, bias = norm.affine(layer)

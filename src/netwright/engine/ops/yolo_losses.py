@@ -112,7 +112,8 @@ def yolo_loss(layer: YoloLoss, call: Call, x: Tensor, labels: Tensor, picture: T
         cost = cost + boxes.square().sum()
     else:
         gaps = (1 - pairs.measure("giou" if layer.box_loss == "giou" else "iou")) * matches.real
-        mean_gap = gaps.sum() / matches.real.sum().clamp(min=1)
+        count = call.share.team.sum(matches.real.sum()) if call.share else matches.real.sum()
+        mean_gap = gaps.sum() / count.clamp(min=1)
         cost = layer.object_weight * cost + layer.box_weight * mean_gap
     return scene.loss(layer, x, torch.cat([boxes, objectness, classes], -1), cost)
 
@@ -185,7 +186,8 @@ def region_loss(
     own = scene.y[..., 4:5]
     is_background = scene.best_overlap[..., None] <= layer.ignore_above
     objectness = -layer.background_weight * own * own * (1 - own) * is_background
-    is_settling = call.during.seen + call.during.first_sample + len(x) < layer.settling
+    batch = call.share.total if call.share else len(x)
+    is_settling = call.during.seen + call.during.first_sample + batch < layer.settling
     boxes = _region_box(scene.y, 0.5, 0) * (_SETTLING_WEIGHT * is_settling)
     deltas = F.pad(torch.cat([boxes, objectness], -1), (0, layer.classes))
 

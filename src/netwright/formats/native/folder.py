@@ -57,6 +57,11 @@ class RunFolder:
     def report(self) -> Path:
         return self.path / "report.html"
 
+    @property
+    def launchers(self) -> Path:
+        """While several workers write the run, it names who started them."""
+        return self.path / ".launchers"
+
     def checkpoint(self, step: int, *, interim: bool = False) -> Path:
         """An interim checkpoint gives way to later ones; the others stay."""
         return self.path / "checkpoints" / f"step-{step:08d}{'-interim' * interim}.safetensors"
@@ -107,7 +112,7 @@ class RunFolder:
 
     def files(self) -> list[Path]:
         """All that a run has written."""
-        named = self.weights, self.best, self.metrics, self.job, self.settings
+        named = self.weights, self.best, self.metrics, self.job, self.settings, self.launchers
         watched = self.monitor, self.findings, self.net, self.samples, self.report
         events = filter(Path.is_file, (self.path / "tensorboard").rglob("events.*"))
         return [*self.checkpoints(), *events, *filter(exists, (*watched, *named))]

@@ -216,3 +216,6 @@ class Softmax(Layer):
         if count % self.groups:
             raise self.misfit(f"{self.groups} groups do not divide {count} values", "groups")
         return [rows if self.flatten else inputs[0]]
+
+    def mixes_samples(self, inputs: Sequence[Shape]) -> bool:
+        return self.axis in (0, -len(inputs[0]))

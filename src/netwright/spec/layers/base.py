@@ -41,7 +41,7 @@ class Layer(Spec):
     precision: Literal["fp32"] | None = None
     """Keeps it in fp32, whatever `solver.precision` is."""
     partition: Literal["sample", "feature"] = "sample"
-    """How several workers would divide it. It has no effect on one worker."""
+    """How several workers divide it. It has no effect on the result."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -59,6 +59,14 @@ class Layer(Spec):
     def multiply_adds(self, inputs: Sequence[Shape]) -> int:
         """Those of its matrix products, in one forward pass."""
         return 0
+
+    def mixes_samples(self, inputs: Sequence[Shape]) -> bool:
+        """Whether a sample's result depends on others, though the shape rule does not show it."""
+        return False
+
+    def averages_samples(self, inputs: Sequence[Shape]) -> bool:
+        """Whether it gives the mean of what each sample would give alone, gradient included."""
+        return False
 
     @property
     def output_names(self) -> tuple[str, ...]:

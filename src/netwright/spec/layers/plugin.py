@@ -42,6 +42,9 @@ class Plugin(Layer):
     def is_loss(self, output: Shape) -> bool:
         return output == ()
 
+    def mixes_samples(self, inputs: Sequence[Shape]) -> bool:
+        return True  # nothing is known of its code
+
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         return self._dry_run(inputs).shapes
 

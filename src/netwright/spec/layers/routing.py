@@ -89,6 +89,9 @@ class Gather(Layer):
             )
         return [(*inputs[1], *inputs[0][1:])]
 
+    def mixes_samples(self, inputs: Sequence[Shape]) -> bool:
+        return True
+
 
 class Write(Terminal):
     """Writes each sample of its input to a file, with its label if that is a second input.

@@ -13,6 +13,10 @@ FLOAT32_CEILING = 87.336544
 Divisor = Literal["counted", "all", "batch", "samples", "none"]
 
 
+def _grows_with_batch(divisor: Divisor, ignored: int | None) -> bool:
+    return divisor != "none" and (divisor != "counted" or ignored is None)
+
+
 class Score(Layer):
     """One number for a batch, from the net's output and what it should be."""
 
@@ -61,6 +65,12 @@ class ClassLoss(Loss, ClassScore):
     axis, the samples, or 1."""
     gradient_divisors: Many[Divisor] = ()
     """For the gradient, divide by each of these instead."""
+
+    def averages_samples(self, inputs: Sequence[Shape]) -> bool:
+        if self.axis in (0, -len(inputs[0])) or len(self.gradient_divisors) > 1:
+            return False
+        divisors = self.divisor, *self.gradient_divisors
+        return all(_grows_with_batch(each, self.ignore_label) for each in divisors)
 
 
 class CrossEntropy(ClassLoss):
@@ -118,6 +128,9 @@ class Comparison(Loss):
             raise self.misfit(f"it cannot compare {self.listing(inputs)}", "from")
         return [()]
 
+    def averages_samples(self, inputs: Sequence[Shape]) -> bool:
+        return True
+
 
 class SquaredError(Comparison):
     """`factor * sum((x - target)²) / batch`."""
@@ -138,6 +151,9 @@ class BinaryCrossEntropy(Comparison):
     """Targets of this value do not count."""
     divisor: Divisor = "counted"
     """What the sum is divided by: the targets that count, all targets, the batch size, or 1."""
+
+    def averages_samples(self, inputs: Sequence[Shape]) -> bool:
+        return _grows_with_batch(self.divisor, self.ignore_label)
 
 
 class Contrastive(Comparison):

@@ -141,6 +141,9 @@ class BoxLoss(Head, Loss):
             raise self.fault("shape-mismatch", message, "from", fix=fix)
         return [()]
 
+    def averages_samples(self, inputs: Sequence[Shape]) -> bool:
+        return True
+
 
 class YoloLoss(BoxLoss):
     """The loss of YOLOv3 to v7, from a head's raw map, the true boxes and the picture.

@@ -1,0 +1,74 @@
+"""Opening a job for training, on as many workers as it asks for."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import typer
+
+from netwright.cli.options import Common
+from netwright.cli.output import Output
+from netwright.cli.supervisor import supervise
+from netwright.formats.files import exists, read_text
+from netwright.formats.native.folder import RunFolder
+from netwright.run.crew import Crew, join
+from netwright.run.journal import Journal
+from netwright.run.launch import Launch, launcher
+from netwright.run.model import Source, Weights
+from netwright.run.training import Training
+from netwright.spec.job import Cluster
+
+
+def open_training(
+    output: Output,
+    source: Source,
+    out: Path,
+    common: Common,
+    settings: Mapping[str, Any],
+    *,
+    weights: Weights = None,
+    resume: Path | None = None,
+) -> tuple[Training, Journal]:
+    """If workers have to be started, they run the command, and this ends it with their status.
+
+    Workers that have been restarted go on with the run that they were writing, in place of `out`.
+    """
+    opened = partial(
+        Training,
+        source,
+        weights=weights,
+        settings=settings,
+        shapes=common.shapes,
+        engine=common.engine,
+        device=common.device,
+    )
+    training = opened(resume=resume, assemble=partial(_assemble, output))
+    if (launch := Launch.of_this_process()) is None:
+        return training, training.journal(out)
+
+    crew = training.crew
+    launchers, restarts = zip(*crew.world.everyones((launcher(), launch.restarts)), strict=True)
+    if any(restarts) and (run := crew.world.by_chief(partial(_interrupted, out, launchers))):
+        del training
+        training, out = opened(resume=run, assemble=lambda *_: crew), run
+    journal = training.journal(out)
+    journal.launchers = sorted(set(launchers))
+    return training, journal
+
+
+def _assemble(output: Output, cluster: Cluster, device: str | torch.device) -> Crew:
+    launch = Launch.of_this_process()
+    if launch is None and (cluster.workers * cluster.groups > 1 or cluster.restarts):
+        raise typer.Exit(supervise(output, cluster))
+    if launch and launch.rank:
+        output.mute()
+    return join(cluster, device)
+
+
+def _interrupted(out: Path, launchers: tuple[str, ...]) -> Path | None:
+    """It may lie beside `out`, which by default is the first name that is free."""
+    marks = filter(exists, (RunFolder(path).launchers for path in (out, *out.parent.glob("*"))))
+    own = [mark for mark in marks if set(read_text(mark).splitlines()) & set(launchers)]
+    return max(own, key=lambda mark: mark.stat().st_mtime).parent if own else None

@@ -1,0 +1,164 @@
+"""Starting the workers of one machine, and seeing them end.
+
+Each runs the command again. They meet through a file in a private folder, and listen on the
+loopback interface alone.
+"""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from netwright.cli.output import Output
+from netwright.cli.worker import SAID, Ending
+from netwright.run.launch import Launch
+from netwright.run.memory import require_room_for_workers
+from netwright.run.signals import Stopped
+from netwright.spec.findings import Finding, finding
+from netwright.spec.job import Cluster
+
+GRACE = 10.0
+"""Seconds that the others get to end by themselves, once one worker has."""
+_POLL = 0.02
+
+
+def supervise(output: Output, cluster: Cluster) -> int:
+    """The command's exit status. Its results and findings are left in `output`."""
+    size, restarts = cluster.workers * cluster.groups, 0
+    require_room_for_workers(size, cluster.at("workers"))
+    while True:
+        with tempfile.TemporaryDirectory(prefix="netwright-") as name:
+            attempt = _Attempt(output, size, restarts, Path(name))
+            attempt.run()
+            endings = attempt.endings
+        if chief := endings[0]:
+            output.results.update(chief.results)
+        output.results["workers"] = size
+        deaths = attempt.deaths(cluster)
+        if not deaths or attempt.signals or restarts == cluster.restarts:
+            break
+        restarts += 1
+        for death in deaths:
+            message = f"{death.message}; restart {restarts} of {cluster.restarts}"
+            output.report(replace(death, severity="warning", message=message, fix=None))
+
+    status = _report(output, endings, deaths)
+    if attempt.signals and (not status or status > 128):
+        raise Stopped(attempt.signals[0])
+    return status
+
+
+def _report(output: Output, endings: Sequence[Ending | None], deaths: Sequence[Finding]) -> int:
+    """The chief has printed its own findings."""
+    failed = [(rank, each) for rank, each in enumerate(endings) if each and not each.is_cut_off]
+    output.findings += [
+        f for f in (endings[0].findings if endings[0] else ()) if _is_new(f, output)
+    ]
+    for rank, ending in failed:
+        for found in ending.findings:
+            if found.severity == "error" and _is_new(found, output):
+                output.report(replace(found, message=f"{found.message} (on worker {rank})"))
+    for death in deaths:
+        output.report(death)
+    return 1 if deaths else next((ending.status for _, ending in failed if ending.status), 0)
+
+
+def _is_new(found: Finding, output: Output) -> bool:
+    return found.code != "worker-lost" and found not in output.findings
+
+
+class _Attempt:
+    def __init__(self, output: Output, size: int, restarts: int, meeting: Path) -> None:
+        self._output, self._meeting = output, meeting
+        self._launches = [Launch(rank, size, rank, size, restarts, meeting) for rank in range(size)]
+        self._workers: list[subprocess.Popen[bytes]] = []
+        self._silent: list[int] = []
+        self.signals: list[int] = []
+        self.endings: list[Ending | None] = []
+
+    def run(self) -> None:
+        (self._meeting / SAID).write_text(json.dumps(list(map(asdict, self._output.findings))))
+        command = [sys.executable, "-P", "-m", "netwright", *self._output.arguments]
+        try:
+            with self._passing_signals_on():
+                for launch in self._launches:
+                    environment = _environment(launch)
+                    self._workers.append(
+                        subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
+                    )
+                self._wait()
+        finally:
+            self._silent = [rank for rank, own in enumerate(self._workers) if own.poll() is None]
+            for worker in self._workers:
+                worker.kill()
+                worker.communicate()
+        self.endings = [Ending.read(launch) for launch in self._launches]
+
+    def deaths(self, cluster: Cluster) -> list[Finding]:
+        """Unless a worker has said why it ended: those that died, or else did not answer."""
+        endings, size = self.endings, len(self.endings)
+        if any(ending and not ending.is_cut_off for ending in endings):
+            return []
+        causes = {
+            rank: _cause(worker.returncode)
+            for rank, worker in enumerate(self._workers)
+            if not endings[rank] and rank not in self._silent
+        }
+        if self.signals and causes:  # it came before they could catch it
+            return []
+        silence = f"did not answer for {cluster.timeout:g} s"
+        causes = causes or dict.fromkeys(self._silent, silence)
+        messages = [f"worker {rank} of {size} {cause}" for rank, cause in causes.items()]
+        fix = "go on from the last checkpoint with --resume, or have that done with --restarts N"
+        fix += "" if any(map(silence.__ne__, causes.values())) else "; or raise cluster.timeout"
+        messages = messages or [f"a worker {silence}"]
+        return [finding("worker-lost", message, fix=fix) for message in messages]
+
+    def _wait(self) -> None:
+        deadline = float("inf")
+        while None in (codes := [worker.poll() for worker in self._workers]):
+            if any(code is not None for code in codes):
+                deadline = min(deadline, time.monotonic() + GRACE)
+            if time.monotonic() > deadline or self.signals.count(signal.SIGINT) > 1:
+                return
+            time.sleep(_POLL)
+
+    @contextmanager
+    def _passing_signals_on(self) -> Iterator[None]:
+        """As SIGTERM: a terminal sends its Ctrl-C to the workers too, and a second is harsher."""
+
+        def pass_on(number: int, frame: object) -> None:
+            self.signals.append(number)
+            for worker in self._workers:
+                worker.terminate()
+
+        numbers = signal.SIGINT, signal.SIGTERM
+        before = {number: signal.signal(number, pass_on) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+def _environment(launch: Launch) -> dict[str, str]:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
+    sockets = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], loopback)
+    threads = {"OMP_NUM_THREADS": str(max(cores // launch.size, 1))}
+    return threads | dict(os.environ) | sockets | launch.environment()
+
+
+def _cause(code: int) -> str:
+    if code >= 0:
+        return f"ended with the status {code}"
+    hint = ", as happens when the memory runs out" if -code == signal.SIGKILL else ""
+    return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"

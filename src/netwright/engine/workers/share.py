@@ -1,0 +1,88 @@
+"""An axis that a team divides, and the differentiable ways from its parts to the whole.
+
+The workers' losses add up to the true one. So the true gradient of a value that each has whole is
+the sum of theirs, and each backward pass here is the plain adjoint of its forward pass.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from netwright.engine.workers.team import Team
+
+
+@dataclass(frozen=True)
+class Share:
+    team: Team
+    sizes: tuple[int, ...]
+    """Of each worker's part."""
+    axis: int = 0
+
+    @classmethod
+    def of(cls, team: Team, total: int, axis: int = 0, among: int | None = None) -> Self:
+        """As evenly as can be; `among` leaves the later workers nothing."""
+        each, rest = divmod(total, among := among or team.size)
+        sizes = (each + (rank < rest) if rank < among else 0 for rank in range(team.size))
+        return cls(team, tuple(sizes), axis)
+
+    @property
+    def total(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def own(self) -> range:
+        return self.part_of(self.team.rank)
+
+    @property
+    def fraction(self) -> float:
+        return len(self.own) / self.total
+
+    def part_of(self, rank: int) -> range:
+        return range(start := sum(self.sizes[:rank]), start + self.sizes[rank])
+
+    def cut(self, whole: Tensor) -> Tensor:
+        return whole.narrow(self.axis, self.own.start, len(self.own))
+
+    def joined(self, part: Tensor) -> Tensor:
+        whole: Tensor = _Joined.apply(part, self)  # type: ignore[no-untyped-call]
+        return whole
+
+    def mean(self, own: Tensor) -> Tensor:
+        """That over the whole batch, from that over this part."""
+        return Share.of(self.team, self.team.size).joined(own[None] * self.fraction).sum(0)
+
+    def moments(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """Those of the whole batch, from those of this part.
+
+        The backward pass is one `team.sum` of the two results' gradients, stacked.
+        """
+        both: tuple[Tensor, Tensor] = _Moments.apply(mean, variance, self)  # type: ignore[no-untyped-call]
+        return both
+
+
+class _Joined(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, share: Share) -> Tensor:
+        ctx.share = share
+        return share.team.joined(part, share.sizes, share.axis)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return ctx.share.cut(ctx.share.team.sum(dy)), None
+
+
+class _Moments(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, mean: Tensor, variance: Tensor, share: Share) -> tuple[Tensor, Tensor]:
+        means, variances = share.team.joined(torch.stack([mean, variance])[None]).unbind(1)
+        fractions = means.new_tensor(share.sizes)[:, None] / share.total
+        whole = (fractions * means).sum(0)
+        ctx.share, ctx.offset = share, mean - whole
+        return whole, (fractions * (variances + (means - whole).square())).sum(0)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
+        d_mean, d_variance = ctx.share.fraction * ctx.share.team.sum(torch.stack(gradients))
+        return d_mean + 2 * ctx.offset * d_variance, d_variance, None

@@ -1,0 +1,70 @@
+"""Joining the other workers of a run."""
+
+import atexit
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from netwright.engine.workers.team import Team, keeping_contact
+from netwright.run.launch import Launch
+from netwright.spec.findings import note
+from netwright.spec.job import Cluster
+
+
+@dataclass(frozen=True)
+class Crew:
+    """By default, one worker."""
+
+    world: Team = field(default_factory=Team)
+    """All workers. They decide together, on the CPU."""
+    group: Team = field(default_factory=Team)
+    """Those that share this one's batch."""
+    peers: Team = field(default_factory=Team)
+    """Those in the same place of each group."""
+    device: torch.device | None = None
+    """This worker's GPU."""
+
+
+def join(cluster: Cluster, device: str | torch.device) -> Crew:
+    """Those that a launcher has started, however many the job asks for."""
+    launch, seconds = Launch.of_this_process(), cluster.timeout
+    size = launch.size if launch else 1
+    if (wanted := cluster.workers * cluster.groups) not in (1, size):
+        message = f"the job is written for {wanted} workers, and runs on {size}"
+        if size == 1:
+            note("single-worker", f"{message}; `netwright train` starts them all", cluster.at())
+        else:
+            note("workers-changed", message, cluster.at())
+    if launch is None or size == 1:
+        return Crew()
+
+    gpus = _gpus(cluster, str(device), launch.local_size)
+    own = torch.device("cuda", gpus[launch.local_rank % len(gpus)]) if gpus else None
+    if own:
+        torch.cuda.set_device(own)
+    if not dist.is_initialized():
+        address = f"file://{launch.meeting}/store" if launch.meeting else "env://"
+        with keeping_contact(seconds):
+            dist.init_process_group("gloo", address, timedelta(seconds=seconds), size, launch.rank)
+        atexit.register(_leave)
+    world = Team.of([range(size)], "gloo", seconds)
+    # NCCL takes no two workers on one GPU.
+    lacks_gpu = world.most(len(set(gpus[: launch.local_size])) < launch.local_size)
+    backend = "gloo" if lacks_gpu else "nccl"
+    each = size // cluster.groups if size % cluster.groups == 0 else size
+    groups = [range(first, first + each) for first in range(0, size, each)]
+    peers = [range(place, size, each) for place in range(each)]
+    return Crew(world, Team.of(groups, backend, seconds), Team.of(peers, backend, seconds), own)
+
+
+def _gpus(cluster: Cluster, device: str, workers: int) -> list[int]:
+    """Those that this machine's workers take in turn: the job's if they exist, or else all."""
+    present = list(range(torch.cuda.device_count())) if device in ("auto", "cuda") else []
+    return [gpu for gpu in cluster.gpus if gpu in present] or present[:workers]
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,202 @@
+"""The training step on several workers."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from netwright.diagnose.monitor import Look, Statistic
+from netwright.engine.call import Pass
+from netwright.engine.engine import Engine, as_array
+from netwright.engine.gradients import Outcome, Reading, compute_gradients, squared_norms
+from netwright.engine.workers.division import Division, feature_rows
+from netwright.engine.workers.shards import ShardedUpdater, own_rows
+from netwright.run.crew import Crew
+from netwright.run.feeding import Fed
+from netwright.run.learner import Inputs, Learner, Snapshot
+from netwright.run.model import Model
+from netwright.run.sinks import Sinks
+from netwright.run.weights import listing
+from netwright.spec.findings import refusal
+from netwright.spec.graph import Value
+
+
+class SharedLearner(Learner):
+    """All workers have to call its methods together.
+
+    The groups take turns at the stream's batches. A step is explained, and can be reproduced, as
+    that of one worker who accumulates them all.
+    """
+
+    updater: ShardedUpdater
+
+    def __init__(
+        self, model: Model, engine: Engine, sinks: Sinks, statistic: Statistic | None, crew: Crew
+    ) -> None:
+        graph = model.graph("train")
+        self._group, self._peers, self._rows = (
+            crew.group,
+            crew.peers,
+            feature_rows(graph, crew.group),
+        )
+        updater = ShardedUpdater(engine, graph, crew.group, self._rows)
+        super().__init__(model, engine, sinks, statistic, updater, crew.world, crew.peers.size)
+        self._own_engine, self._cluster = own_rows(engine, self._rows), model.job.cluster
+        self._divisions: dict[object, Division] = {}
+        self._has_drifted = self.updates_early = False
+
+    def open_data(self) -> None:
+        super().open_data()
+        self._division(self._inputs({}))
+
+    def step(self, batch: Mapping[str, ArrayLike] | None = None) -> float:
+        if batch and self.groups > 1:
+            message = "groups of workers read the job's data, and take no batch"
+            raise refusal("unsupported", message, self._cluster.at("groups"))
+        return super().step(batch)
+
+    def gather(self) -> None:
+        self.updater.gather()
+
+    @property
+    def is_settled(self) -> bool:
+        return not self._has_drifted
+
+    def settle(self) -> None:
+        self._average()
+        self.gather()
+
+    def snapshot(self) -> Snapshot:
+        self.settle()
+        return super().snapshot()
+
+    def prepare_snapshot(self) -> None:
+        self.settle()
+        self.updater.arrays()
+
+    def go_back(self, snapshot: Snapshot) -> None:
+        super().go_back(snapshot)
+        self._has_drifted = False
+
+    def _update(self, outcome: Outcome, rate: float) -> None:
+        super()._update(outcome, rate)
+        self._has_drifted = self.groups > 1
+        if (self.progress.step + 1) % self._cluster.sync_every == 0:
+            self._average()
+
+    def _average(self) -> None:
+        if self._has_drifted:
+            self.updater.average(self._peers)
+            self._has_drifted = False
+
+    def _gradients(
+        self, inputs: Inputs, look: Look | None, written: list[Fed], during: Pass, scale: float
+    ) -> Outcome:
+        division = self._division(inputs)
+
+        def watch(values: dict[Value, Tensor]) -> None:
+            if self._written:
+                written.extend(self._of_all_groups(division, values))
+            if look:
+                divisor = scale * self.solver.accumulate
+                look.add_batch(values, divisor, division.whole, division.whole_gradient)
+
+        own = replace(
+            during,
+            first_sample=self._peers.rank * division.batch,
+            stride=self.groups * division.batch,
+            shares=division.shares,
+            statistics={},
+        )
+        watched = [*self._written, *look.values] if look else self._written
+        compute = partial(compute_gradients, scale=scale, watched=watched, watch=watch)
+        outcome = self._summed(
+            compute(self._own_engine, division.graph, self._parts(inputs, division), own), division
+        )
+        if look:
+            self.gather()
+            rows, gradients = self._rows, outcome.gradients.items()
+            whole = {name: rows[name].joined(x) if name in rows else x for name, x in gradients}
+            look.add_weights(self.engine.tensors, whole)
+        return outcome
+
+    def _division(self, inputs: Inputs) -> Division:
+        shapes = {value: parts[0].shape for value, parts in inputs.given.items()}
+        shapes |= {value: value.shape for value in inputs.sources}
+        if (key := tuple(shapes.items())) not in self._divisions:
+            known = self.graph.check_shapes(inputs.nodes, shapes)
+            self._divisions[key] = Division(
+                self.graph, inputs.nodes, list(shapes), known, self._group, self._rows
+            )
+        return self._divisions[key]
+
+    def _parts(self, inputs: Inputs, division: Division) -> Iterator[Fed]:
+        """This worker's part of each batch. It reads no more than that."""
+        own, feeder = division.samples.own, self.feeder
+        divided = [value for value in inputs.sources if division.forms[value].share]
+        whole = [value for value in inputs.sources if value not in divided]
+        for index in range(self.solver.accumulate):
+            fed = {}
+            for value, arrays in inputs.given.items():
+                array, is_divided = arrays[index], division.forms[value].share
+                fed[value] = self.engine.tensor(
+                    array[own.start : own.stop] if is_divided else array
+                )
+            position = inputs.position + (index * self.groups + self._peers.rank) * feeder.batch
+            with self.team.together():
+                fed |= feeder.take(divided, position, part=own) | feeder.take(whole, position)
+            yield fed
+
+    def _summed(self, own: Outcome, division: Division) -> Outcome:
+        """The group's outcome, with a reading that is the same on all workers."""
+        common = {name: x for name, x in own.gradients.items() if name not in self._rows}
+        divided = {name: x for name, x in own.gradients.items() if name in self._rows}
+        squares = partial(_squares, self._own_engine)
+        own_loss, of_divided = float(own.loss), squares(divided)
+        is_spoilt = not math.isfinite(own_loss + of_divided + squares(common))
+
+        statistics = {name: x.contiguous() for name, x in own.statistics.items()}
+        if self._cluster.batch_norm == "worker":
+            weighted = {name: x * division.samples.fraction for name, x in statistics.items()}
+            statistics = _by_name(self._group.sums, weighted)
+        common = _by_name(self._group.sums, common)
+        of_common = squares(common) if self._group.is_chief else 0.0
+        of_statistics = 0 * squares(statistics)  # NaN, unless they are finite
+
+        numbers = [own_loss, of_common + of_divided + of_statistics, is_spoilt]
+        table = self.team.joined(torch.tensor([numbers], dtype=torch.float64))
+        loss, square, _ = table.sum(0) / self.groups
+        spoilt = table[:, 2].nonzero().flatten().tolist()
+        where = _naming(spoilt) if 0 < len(spoilt) < self.team.size else ""
+        reading = Reading(float(loss), float(square.sqrt()), where)
+        return Outcome(loss, own.gradients | common, statistics, reading)
+
+    def _of_all_groups(self, division: Division, values: Mapping[Value, Tensor]) -> list[Fed]:
+        own = [as_array(division.whole(value, values[value])) for value in self._written]
+        groups = filter(None, self.team.everyones(own if self._group.is_chief else []))
+        return [dict(zip(self._written, map(torch.from_numpy, g), strict=True)) for g in groups]
+
+    def _holders(self, inputs: Inputs, samples: Sequence[int]) -> str:
+        division, size = self._division(inputs), self._group.size
+        ranks = [rank for rank in range(size) for _ in division.samples.part_of(rank)]
+        places = (divmod(sample, division.batch) for sample in samples)
+        workers = sorted({batch % self.groups * size + ranks[place] for batch, place in places})
+        return " on every worker" if len(workers) == self.team.size else _naming(workers)
+
+
+def _naming(workers: Sequence[int]) -> str:
+    return f" on worker{'s' * (len(workers) > 1)} {listing(map(str, workers))}"
+
+
+def _squares(engine: Engine, tensors: Mapping[str, Tensor]) -> float:
+    return sum(squared_norms(engine, list(tensors.values()))[1]) if tensors else 0.0
+
+
+def _by_name(
+    change: Callable[[list[Tensor]], list[Tensor]], tensors: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    return dict(zip(tensors, change(list(tensors.values())), strict=True))
