@@ -26,7 +26,7 @@ def train(output: Output, job: Path, run: Run, common: Common) -> None:
     output.results.update(steps=None, workers=1, loss=None, accuracy=None)
     if run.resume and run.overwrite:
         raise refusal("bad-option", "--resume and --overwrite exclude each other")
-    settings = common.settings | settings_of(run)
+    settings = ({"cluster.groups": 1} if run.workers else {}) | common.settings | settings_of(run)
     out = run.out or _default_out(job, settings, resume=run.resume)
     resumes = run.resume and not RunFolder(out).is_free()
     if run.resume and not resumes and not run_folder(job):
@@ -48,7 +48,6 @@ def settings_of(run: Run) -> dict[str, Any]:
         "fine_tune": run.fine_tune or None,
         "solver.seed": run.seed,
         "cluster.workers": run.workers,
-        "cluster.groups": run.workers and 1,
         "cluster.restarts": run.restarts,
         "solver.precision": run.precision,
         "solver.on_fault": run.on_fault,

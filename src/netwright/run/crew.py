@@ -49,13 +49,13 @@ def join(cluster: Cluster, device: str | torch.device) -> Crew:
         with keeping_contact(seconds):
             dist.init_process_group("gloo", address, timedelta(seconds=seconds), size, launch.rank)
         atexit.register(_leave)
-    world = Team.of([range(size)], "gloo", seconds)
+    world = Team.of((range(size),), "gloo", seconds)
     # NCCL takes no two workers on one GPU.
     lacks_gpu = world.most(len(set(gpus[: launch.local_size])) < launch.local_size)
     backend = "gloo" if lacks_gpu else "nccl"
     each = size // cluster.groups if size % cluster.groups == 0 else size
-    groups = [range(first, first + each) for first in range(0, size, each)]
-    peers = [range(place, size, each) for place in range(each)]
+    groups = tuple(range(first, first + each) for first in range(0, size, each))
+    peers = tuple(range(place, size, each) for place in range(each))
     return Crew(world, Team.of(groups, backend, seconds), Team.of(peers, backend, seconds), own)
 
 

@@ -1,5 +1,6 @@
 """Workers that make each call together, over torch.distributed."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -39,7 +40,8 @@ class Team:
         self.size = 1 if group is None else dist.get_world_size(group)
 
     @classmethod
-    def of(cls, teams: Sequence[Sequence[int]], backend: str, seconds: float) -> "Team":
+    @functools.cache
+    def of(cls, teams: tuple[range, ...], backend: str, seconds: float) -> "Team":
         """This worker's, where all of them are divided into teams of these ranks."""
         if len(teams[0]) == 1:
             return cls()

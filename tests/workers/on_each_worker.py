@@ -1,0 +1,289 @@
+"""Tests that all workers of a team run side by side. test_team.py starts them."""
+
+import json
+import shutil
+from functools import partial
+from pathlib import Path
+
+import conform
+import numpy as np
+import pytest
+import torch
+from engine.test_layers import NETS
+from helpers import (
+    CASES,
+    error,
+    metrics,
+    noise,
+    refused,
+    same_arrays,
+    save_picture,
+    small_job,
+    write,
+)
+from subjects import INPUTS, Subject
+
+import netwright
+from netwright.engine.engine import Engine
+from netwright.run.launch import Launch
+
+LAUNCH = Launch.of_this_process()
+HEAD = [{"dense": 3}, "cross_entropy"]
+BY_FEATURE = {"partition": "feature"}
+ANCHORS = {"classes": 2, "anchors": [[3, 4], [8, 6]]}
+
+
+@netwright.layer("Centre")
+class Centre(torch.nn.Module):
+    def forward(self, x):
+        return x - x.mean(0) + torch.rand_like(x)
+
+
+def alone(*arguments, **keywords):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("RANK")
+        return netwright.Trainer(*arguments, **keywords)
+
+
+def both(job, **keywords):
+    team, one = netwright.Trainer(job, **keywords), alone(job, **keywords)
+    assert team._training().learner.team.size == LAUNCH.size
+    return team, one
+
+
+def flat(trainer):
+    return np.concatenate([x.ravel() for x in trainer.net.weights().values()])
+
+
+def assert_alike(team, one, steps, tolerance, batch=None):
+    """In the losses, and in how far the weights have moved."""
+    start = flat(one)
+    for _ in range(steps):
+        assert team.step(batch) == pytest.approx(one.step(batch), rel=tolerance, abs=tolerance)
+    difference = error(flat(team) - start, flat(one) - start)
+    print(f"difference {difference:.1e}")
+    assert difference < tolerance
+
+
+@pytest.fixture
+def float64(monkeypatch):
+    monkeypatch.setattr("netwright.run.engines.Engine", partial(Engine, dtype=torch.float64))
+
+
+@pytest.fixture
+def shared(request):
+    """A folder that all workers see."""
+    return LAUNCH.meeting / request.node.name
+
+
+def with_layers(*layers, cluster=None, **solver):
+    return small_job(**solver) | {"layers": list(layers), "cluster": cluster or {}}
+
+
+def hybrid(**changes):
+    return with_layers(
+        *({"conv": 4}, "relu", {"conv": {"filters": 5, **BY_FEATURE}}, {"max_pool": BY_FEATURE}),
+        *({"dense": {"units": 7, **BY_FEATURE}}, {"relu": BY_FEATURE}),
+        *({"dropout": {"ratio": 0.2, **BY_FEATURE}}, {"dense": {"units": 8, **BY_FEATURE}}, *HEAD),
+        **changes,
+    )
+
+
+def detector(head, filters):
+    random = np.random.default_rng(0)
+    for index in range(11):
+        save_picture(f"things/{index}.png", random.integers(256, size=(20, 24, 3)))
+        boxes = random.uniform((0, 0.3, 0.3, 0.2, 0.2), (2, 0.7, 0.7, 0.5, 0.5), (index % 3, 5))
+        np.savetxt(f"things/{index}.txt", boxes, fmt=["%d"] + ["%.3f"] * 4)
+    data = {"train": "things", "test": "things", "shape": [3, 16, 16], "std": 255, "batch": 5}
+    data |= {"boxes": 9, "augment": {"flip": True, "jitter": 0.2, "mosaic": True}}
+    trunk = [{"conv": {"filters": 8, "stride": 4}}, "batch_norm", "relu", {"conv": filters}]
+    solver = {"lr": 0.01, "momentum": 0.9, "accumulate": 2}
+    return {"data": data, "layers": [*trunk, head, "suppress"], "solver": solver}
+
+
+JOBS = {
+    "batch norm and dropout": small_job,
+    "binary": lambda: with_layers(
+        *({"conv": 16}, "batch_norm", {"binary_conv": 16}, "batch_norm", {"binary_dense": 8}),
+        *("batch_norm", *HEAD),
+    ),
+    "detector": lambda: detector({"yolo": ANCHORS | {"box_loss": "ciou"}}, 14),
+    "by feature": hybrid,
+    "servers": lambda: hybrid(cluster={"servers": 2}, clip_norm=0.5, weight_decay=0.01),
+    "ignored label": lambda: with_layers({"dense": 3}, {"cross_entropy": {"ignore_label": 1}}),
+    "mixing plugin": lambda: with_layers({"conv": 2}, "Centre", "dropout", *HEAD, accumulate=3),
+}
+
+
+@pytest.mark.parametrize("engine", ["tuned", "reference"])
+@pytest.mark.parametrize("name", JOBS)
+def test_one_step_in_fp32(name, engine, any_size):
+    assert_alike(*both(JOBS[name](), engine=engine), 1, 1e-5)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_twenty_steps_in_float64(name, float64):
+    team, one = both(JOBS[name]())
+    assert_alike(team, one, 20, 1e-9)
+    assert team.test() == pytest.approx(one.test(), rel=1e-6)
+
+
+@pytest.mark.parametrize("layers", NETS if LAUNCH.size == 2 else [], ids=str)
+def test_every_kind_of_layer(layers, float64):
+    """Behind a weight, so that its gradient counts."""
+    ends = [{"identity": {"from": v.name, "loss_weight": 1}} for v in Subject(layers).asked]
+    first = [{"scale": {"from": name + "0", "name": name}} for name in "yx"]
+    inputs = {"x0": INPUTS["x"], "y0": INPUTS["y"], "label": [3]}
+    batch = {"x0": noise(*INPUTS["x"]), "y0": noise(*INPUTS["y"], seed=1), "label": np.arange(3)}
+    team, one = both({"inputs": inputs, "layers": first + layers + ends}, engine="reference")
+    try:
+        want = one.step(batch)
+    except netwright.TrainingFault:  # a logarithm of these inputs, say
+        with pytest.raises(netwright.TrainingFault):
+            team.step(batch)
+        return
+    assert team.step(batch) == pytest.approx(want, rel=1e-9, abs=1e-9)
+    assert error(flat(team), flat(one)) < 1e-12
+
+
+def test_workers_on_the_kernel_and_on_the_formula_share_batch_norm(monkeypatch):
+    monkeypatch.setattr("netwright.engine.cpu.tensors.LEAST_VALUES", LAUNCH.rank * 10**9)
+    assert_alike(*both(small_job()), 1, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["train_two_workers_dim0", "train_two_workers_dim1"])
+def test_singas_own_results(name):
+    case = CASES / "singa" / name
+    conform.run_case(case, json.loads((case / "case.json").read_text()), None, "tuned")
+
+
+def test_a_worker_keeps_the_state_of_its_own_rows_alone():
+    state = netwright.Trainer(JOBS["servers"]())._training().learner.updater.state
+    rows = [len(state[f"velocity/{name}.weight"]) for name in ("dense1", "conv1")]
+    assert rows == {2: [[4, 2], [3, 2]], 3: [[3, 2], [2, 2], [2, 0]]}[LAUNCH.size][LAUNCH.rank]
+
+
+def test_batch_norm_by_worker_is_that_of_smaller_batches(float64):
+    job = with_layers({"conv": 4}, "batch_norm", "dropout", *HEAD)
+    own = {"data.train.batch": 4 * LAUNCH.size, "cluster.batch_norm": "worker"}
+    team = netwright.Trainer(job, settings=own)
+    one = alone(job, settings={"data.train.batch": 4, "solver.accumulate": LAUNCH.size})
+    assert [team.step() for _ in range(3)] == pytest.approx([one.step() for _ in range(3)])
+    means = team._training().learner.team.everyones(team.net.weights()["batch_norm1.mean"])
+    assert np.array_equal(means[0], means[-1])
+
+
+def test_groups_that_agree_after_each_step_are_one_large_batch(float64):
+    job = with_layers({"conv": 4}, "dropout", *HEAD)
+    team = netwright.Trainer(job, settings={"cluster.groups": LAUNCH.size})
+    assert_alike(team, alone(job, settings={"solver.accumulate": LAUNCH.size}), 5, 1e-9)
+
+
+def test_groups_drift_apart_until_they_are_averaged():
+    trainer = netwright.Trainer(
+        with_layers(*HEAD, cluster={"groups": LAUNCH.size, "sync_every": 3})
+    )
+    alike = []
+    for _ in range(6):
+        trainer.step()
+        replicas = trainer._training().learner.team.everyones(flat(trainer))
+        alike.append(np.array_equal(replicas[0], replicas[-1]))
+    assert alike == [False, False, True] * 2
+
+
+def test_the_monitor_sees_whole_tensors(float64):
+    team, one = both(hybrid(), monitor=lambda x: x.flatten()[-1])
+    team.step(), one.step()
+    assert team.monitored == [pytest.approx(row, abs=1e-12) for row in one.monitored]
+
+
+def test_a_run_writes_what_one_worker_would(shared, float64):
+    job = hybrid(test=8, checkpoint=8, check=False)
+    job["layers"].insert(-1, {"write": {"path": "scores.csv", "phases": ["train", "test"]}})
+    job["layers"][-1] = {"cross_entropy": {"from": ["dense3", "label"]}}
+    assert netwright.Trainer(job, out=shared).run()["workers"] == LAUNCH.size
+    assert Path("scores.csv").exists() == (LAUNCH.rank == 0)
+    if LAUNCH.rank == 0:
+        written = Path("scores.csv").read_text()
+        alone(job, out="one").run()
+        assert metrics(shared) == [pytest.approx(line) for line in metrics("one")]
+        assert written == Path("scores.csv").read_text()
+
+
+def test_a_checkpoint_resumes_on_any_number_of_workers(shared):
+    job = hybrid(cluster={"servers": 3}, optimizer="adam", lr=0.01)
+    team, one = both(job)
+    for trainer in (team, one) * 3:
+        trainer.step()
+    team.save(shared), one.save("one")
+    again = netwright.Trainer(job, resume=shared)
+    assert_alike(netwright.Trainer("one"), alone(job, resume=shared), 2, 1e-4)
+    assert [again.step() for _ in range(2)] == [team.step() for _ in range(2)]
+    assert same_arrays(again.net.weights(), team.net.weights())
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_mixed_precision(precision):
+    team, one = both(hybrid(precision=precision, loss_scale=2.0**30))
+    assert_alike(team, one, 3, 0.05)
+    states = team._training().learner.team.everyones(team._training().learner.progress)
+    assert states[0] == states[-1]
+
+
+def test_an_overflowing_layer_is_pinned_on_all(said):
+    trainer = netwright.Trainer(small_job(precision="fp16"))
+    trainer.net.set_weights({"conv1.weight": 1e5 * trainer.net.weights()["conv1.weight"]})
+    assert np.isfinite(trainer.step())
+    assert "conv1" in trainer._training().learner.progress.guard.pinned
+
+
+def test_the_guard_names_the_worker_of_a_bad_sample():
+    trainer, x = netwright.Trainer(small_job()), noise(8, 1, 8, 8)
+    before, x[7, 0, 2, 2] = flat(trainer), np.nan
+    with pytest.raises(netwright.TrainingFault, match=f"sample 7 .* on worker {LAUNCH.size - 1} "):
+        trainer.step({"data": x, "label": np.zeros(8)})
+    assert np.array_equal(flat(trainer), before)
+    assert np.isfinite(trainer.step())
+
+
+def test_the_guard_names_a_worker_that_fails_alone(monkeypatch):
+    trainer = netwright.Trainer(with_layers(*HEAD), engine="reference")
+    if LAUNCH.rank == 1:
+        monkeypatch.setattr(torch.nn.functional, "linear", lambda x, w, b: x @ w.T * np.nan + b)
+    with pytest.raises(netwright.TrainingFault, match="not finite on worker 1 alone"):
+        trainer.step()
+
+
+def test_a_rollback_takes_all_workers_back(shared, monkeypatch, said):
+    monkeypatch.setattr("netwright.run.recovery.STEPS_BETWEEN_STATES", 4)
+    schedule = {"type": "step", "every": 13, "gamma": 2e3}
+    job = hybrid(cluster={"servers": 2}, schedule=schedule, on_fault="rollback", check=False)
+    team, one = netwright.Trainer(job, out=shared), alone(job)
+    assert team.run()["steps"] == one.run()["steps"] == 20
+    rollbacks = [each._training().learner.progress.rollbacks for each in (team, one)]
+    assert rollbacks[0] == rollbacks[1] > 0
+
+
+def test_a_file_that_only_one_worker_reads_stops_all(shared):
+    job = detector({"yolo": ANCHORS}, 14)
+    job["data"] |= {"augment": None, "shuffle": False}
+    trainer = netwright.Trainer(
+        job, settings={"solver.steps": 3, "solver.check": False}, out=shared
+    )
+    write("things/4.png", "no picture")
+    if LAUNCH.rank == 0:
+        shutil.copy("things/0.png", "things/4.png")
+    (found,) = refused(trainer.run)
+    assert found.file.endswith("4.png")
+    assert "(on worker " in found.message
+
+
+def test_workers_with_different_jobs_are_refused():
+    job = small_job(lr=0.1 + LAUNCH.rank)
+    assert refused(netwright.Trainer, job)[0].code == "workers-differ"
+
+
+def test_a_batch_has_to_reach_round():
+    trainer = netwright.Trainer(small_job(), settings={"data.batch": 1})
+    assert "cannot be shared by" in refused(trainer.step)[0].message

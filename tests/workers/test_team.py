@@ -1,0 +1,32 @@
+"""Several workers against one. The checks are in on_each_worker.py."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from netwright.run.launch import Launch
+
+CHECKS = Path(__file__).with_name("on_each_worker.py")
+
+
+@pytest.mark.parametrize(
+    ("size", "chosen"),
+    [(2, ""), (3, "float64 or rows"), pytest.param(3, "", marks=pytest.mark.slow)],
+)
+def test_on_each_worker(size, chosen, tmp_path):
+    workers = []
+    for rank in range(size):
+        command = [sys.executable, "-m", "pytest", CHECKS, "-x", "-q", "-k", chosen]
+        command += ["-p", "no:cacheprovider", "--basetemp", tmp_path / str(rank)]
+        own = Launch(rank, size, rank, size, meeting=tmp_path).environment()
+        own |= {
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        }
+        with Path(f"{rank}.log").open("w") as log:
+            workers.append(subprocess.Popen(command, env=os.environ | own, stdout=log))
+    statuses = [worker.wait() for worker in workers]
+    assert statuses == [0] * size, "".join(log.read_text() for log in Path().glob("*.log"))
