@@ -134,7 +134,7 @@ def test_bench_names_the_kernels(cli, any_size):
 
 @pytest.mark.parametrize("out", ["net.yaml", "net.safetensors", "net.ckpt"])
 def test_convert_proves_its_work(cli, run, out):
-    assert cli(f"convert run {out} --json").json["error"] < 1e-6
+    assert cli(f"convert run {out} --json").json["relative_error"] < 1e-6
 
 
 def test_convert_without_weights_writes_the_job(cli):

@@ -205,7 +205,7 @@ def test_cudnn_stays_off_in_both_passes(kind):
 def test_weights_at_one_bit_each_give_the_same_answers(cli, scale):
     net, _ = net_pair(block(64, scale=scale), (1, 64, 4, 4))
     net.save("real.yaml")
-    assert cli("convert real.yaml bits.yaml --one-bit --json").json["error"] == 0
+    assert cli("convert real.yaml bits.yaml --one-bit --json").json["relative_error"] == 0
     inputs = {"x": noise(2, 64, 4, 4)}
     assert same_arrays(
         netwright.load("bits.yaml", device="cpu").predict(inputs), net.predict(inputs)

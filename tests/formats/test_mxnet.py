@@ -244,7 +244,7 @@ def test_a_symbol_trains_on_data_from_settings(cli):
         == 1
     )
     assert cli("predict run pictures/top/0.png --json").json["results"][0][0]["label"] == 2
-    assert cli("convert run out.params --json").json["error"] == 0
+    assert cli("convert run out.params --json").json["relative_error"] == 0
 
 
 def test_the_docs_list_the_operators_that_there_are():

@@ -36,7 +36,7 @@ def declared(values):
 
 
 def test_the_file_has_standard_operators_own_names_and_metadata(convert):
-    assert convert().json["error"] < 1e-6
+    assert convert().json["relative_error"] < 1e-6
     model, session = onnx.load("out.onnx"), onnxruntime.InferenceSession("out.onnx")
     assert [(each.domain, each.version) for each in model.opset_import] == [("", 17)]
     assert {"conv1", "batch_norm1", "relu1", "dense1"} <= {node.name for node in model.graph.node}

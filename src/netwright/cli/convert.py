@@ -72,10 +72,10 @@ def convert(
         written, kept = saving.cut(part, arrays) if is_cut else (model, arrays)
         saving.save(written, kept, out, one_bit=how.one_bit)
         prove = _copy_proof(part, start, written, out)
-    output.results.update(files=files, error=None)
+    output.results.update(files=files, relative_error=None)
     output.say(f"Wrote {' and '.join(map(str, files))}")
     if how.verify:
-        output.results["error"] = error = prove()
+        output.results["relative_error"] = error = prove()
         output.say(f"Both were run on the same inputs: the largest relative error is {error:.2g}")
 
 
