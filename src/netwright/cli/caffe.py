@@ -16,7 +16,7 @@ from netwright.cli.test import measured
 from netwright.cli.train import RUNS, run_training
 from netwright.formats.caffe import reader
 from netwright.formats.caffe.snapshots import Snapshots
-from netwright.formats.files import read_text
+from netwright.formats.files import read_job_text
 from netwright.formats.native.folder import next_run
 from netwright.run.learner import Learner
 from netwright.run.observer import Measurement
@@ -64,7 +64,7 @@ def time_layers(
 
 def _job(path: Path, flags: CaffeFlags, common: Common) -> Job:
     stages = filter(None, flags.stage.split(","))
-    document = reader.read(read_text(path), path, common.path_map, flags.level, stages)
+    document = reader.read(read_job_text(path), path, common.path_map, flags.level, stages)
     if flags.gpu:
         every = list(range(max(torch.cuda.device_count(), 1)))
         gpus = every if flags.gpu == "all" else flags.gpu.split(",")

@@ -1,8 +1,9 @@
 """Stores of picture files: a folder per class, or a list."""
 
+import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,10 +27,16 @@ _MISSING_FIX = "correct the path, replace its start with --map OLD=NEW, or --set
 _SUFFIX = "|".join(re.escape(suffix) for suffix in pictures.SUFFIXES)
 # A path ends at its picture suffix, so that both it and a class name may hold spaces.
 _LINE_FORMS = (
-    re.compile(rf"""["']?(.*(?:{_SUFFIX}))["']?[\s,;]+["']?(.+?)["']?[\s,;]*""", re.IGNORECASE),
-    re.compile(r"""["']?(.+?)["']?[\s,;]+([-+]?[\d.]+)[\s,;]*"""),
+    re.compile(rf"""["']?(.*(?:{_SUFFIX}))["']?[\s,;]++["']?(.+?)["']?""", re.IGNORECASE),
+    re.compile(r"""["']?(.+?)["']?(?<![\s,;])[\s,;]++([-+]?[\d.]++)"""),
 )
-_HEADER = re.compile(r"\W*(path|file|filename|image|picture)\W+(label|class)\W*", re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r"""([;\t]\s*+"?[-+]?\d++),(\d++"?)$""")
+_PICTURE = re.compile(_SUFFIX, re.IGNORECASE)
+_HEADER = re.compile(
+    r"\W*+((path|file|image|img|picture|name|id|label|class|category|target)s?[\W_]*+)++",
+    re.IGNORECASE,
+)
+_HEADING_LINES = 10
 
 
 class Entry(NamedTuple):
@@ -134,7 +141,7 @@ class PictureStore(Store):
 
 
 def _is_number(text: str) -> bool:
-    return re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)", text) is not None
+    return re.fullmatch(r"[-+]?(\d++\.?\d*|\.\d+)", text) is not None
 
 
 def in_natural_order(names: Iterable[str]) -> list[str]:
@@ -191,29 +198,39 @@ def word_entries(path: Path, words: Sequence[str], findings: list[Finding] | Non
     return entries
 
 
+def _listed(path: Path, labelled: bool) -> Iterator[tuple[int, str]]:
+    """A list's lines without comments, and without the title and the header of a spreadsheet's."""
+    trimmed = ((number, line.rstrip(",; \t")) for number, line in read_lines(path))
+    lines = ((number, line) for number, line in trimmed if line and not line.startswith("#"))
+    top = list(itertools.islice(lines, _HEADING_LINES))
+    above = list(itertools.takewhile(lambda each: not _PICTURE.search(each[1]), top))
+    start = max((n for n, (_, line) in enumerate(above, 1) if _HEADER.fullmatch(line)), default=0)
+    while (
+        labelled and start < len(above) < len(top) and not _LINE_FORMS[1].fullmatch(top[start][1])
+    ):
+        start += 1
+    for number, line in top[:start]:
+        if not _HEADER.fullmatch(line):
+            note("title-skipped", "this line of text is taken for a title", Place(path, number))
+    return itertools.chain(top[start:], lines)
+
+
 def list_entries(
     path: Path, *, labelled: bool, findings: list[Finding] | None = None
 ) -> list[Entry]:
     """Lines of `path label`. Those that start with `#` are comments."""
     entries: list[Entry] = []
     bad = []
-    for number, line in read_lines(path):
-        if (
-            line.startswith("#")
-            or not line.strip(",;")
-            or (not entries and _HEADER.fullmatch(line))
-        ):
-            continue
+    for number, line in _listed(path, labelled):
         if (
             path.suffix == ".lst" and len(cells := line.split("\t")) > 2
         ):  # MXNet's: id, labels, path
             entries.append(Entry(cells[-1], cells[1], number))
             continue
+        line = _DECIMAL_COMMA.sub(r"\1.\2", line) if "," in line else line
         match = next(filter(None, (form.fullmatch(line) for form in _LINE_FORMS)), None)
         if not labelled:
-            entries.append(
-                Entry(match[1] if match else line.rstrip(",; \t").strip("\"'"), "0", number)
-            )
+            entries.append(Entry(match[1] if match else line.strip("\"'"), "0", number))
         elif match:
             entries.append(Entry(match[1], match[2], number))
         else:

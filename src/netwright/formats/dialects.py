@@ -9,7 +9,7 @@ from netwright.formats.caffe import reader as caffe
 from netwright.formats.darknet import data_file
 from netwright.formats.darknet import reader as darknet
 from netwright.formats.darknet import weights as darknet_weights
-from netwright.formats.files import exists, read_bytes, read_text
+from netwright.formats.files import exists, read_bytes, read_job_text
 from netwright.formats.mxnet import params
 from netwright.formats.mxnet import reader as mxnet
 from netwright.formats.native import reader as native
@@ -43,7 +43,7 @@ def read_job(
 
     `texts` stand in for the files of those resolved paths.
     """
-    text = texts.get(path.resolve()) or read_text(path)
+    text = texts.get(path.resolve()) or read_job_text(path)
     if mxnet.recognises(text):
         document = mxnet.read(text, path)
     elif darknet.recognises(text):

@@ -1,6 +1,7 @@
 """Reading files as people save them, and writing them so that a crash leaves no half of one."""
 
 import codecs
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,12 +9,9 @@ from pathlib import Path
 
 from netwright.spec.findings import NOWHERE, InputError, Place, refusal
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+MAX_TEXT_BYTES = 4 << 30
+MAX_JOB_BYTES = 16 << 20
+"""Of a job or a net, in any dialect."""
 PARTIAL_SUFFIX = ".partial"
 
 
@@ -29,7 +27,10 @@ def require(path: Path, named_at: Place = NOWHERE) -> Path:
 
 def exists(path: Path) -> bool:
     """Unlike `Path.exists`, false as well for a path that is too long or out of reach."""
-    return os.access(path, os.F_OK) if "\0" not in str(path) else False
+    try:
+        return os.access(path, os.F_OK)
+    except ValueError:  # it has a character that no path can have
+        return False
 
 
 @contextmanager
@@ -47,26 +48,31 @@ def read_bytes(path: Path, limit: int = -1) -> bytes:
         return file.read(limit)
 
 
-def read_text(path: Path) -> str:
-    """Text in UTF-8, UTF-16 or Windows-1252, with any line ends, as a string with `\\n`."""
-    data = read_bytes(path)
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    """Text in UTF-8, -16, -32 or Windows-1252, with any line ends, as a string with `\\n`."""
+    with reading(path), path.open("rb") as file:
+        encoding = json.detect_encoding(start := file.peek())
+        _refuse_binary(start.decode(encoding, "ignore"), path)
+        if (size := path.stat().st_size) > limit:
+            message = f"it has {size:,} bytes, and such a file may have {limit:,}"
+            raise refusal("too-large", message, Place(path))
+        data = file.read()
     try:
-        text = data.decode(_encoding(data))
+        text = data.decode(encoding)
     except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
+    _refuse_binary(text, path)
+    # Files that were joined have a byte-order mark where each began.
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+def read_job_text(path: Path) -> str:
+    return read_text(path, MAX_JOB_BYTES)
+
+
+def _refuse_binary(text: str, path: Path) -> None:
     if "\0" in text:
         raise refusal("not-text", "this is a binary file, where text was expected", Place(path))
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    even, odd = data[0:64:2], data[1:64:2]
-    if even and odd and all(even) != all(odd) and not (any(even) and any(odd)):
-        return "utf-16-le" if all(even) else "utf-16-be"
-    return "utf-8-sig"
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:

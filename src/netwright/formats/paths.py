@@ -1,5 +1,7 @@
 """Finding the files that a job or a list names."""
 
+import contextlib
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,6 +12,12 @@ from netwright.spec.job import Job
 
 DATASET_PREFIX = "dataset:"
 
+_SLASHES = str.maketrans(
+    {"\\": "/"}
+    | {code: f"/{letter}" for code, letter in zip("\0\a\b\x1b\f\n\r\t\v", "0abefnrtv", strict=True)}
+)
+"""In a quoted Windows path, a backslash and the letter after it may have been read as an escape."""
+
 
 class Finder:
     """Tries a path from the working folder, then from the naming file's folder and its parents."""
@@ -18,21 +26,23 @@ class Finder:
         starts = [folder.absolute() for folder in folders]
         tried = (each for start in starts for each in (start, *start.parents))
         self._folders = list(dict.fromkeys([Path.cwd(), *tried]))
-        pairs = ((_slashes(old), new) for old, new in path_map.items())
+        pairs = ((forward_slashes(old), new) for old, new in path_map.items())
         self._map = sorted(pairs, key=lambda pair: -len(pair[0]))
 
     def find(self, written: str) -> Path:
         """An absolute path if the file is found; otherwise the path as mapped."""
-        mapped = Path(self.mapped(written)).expanduser()
+        mapped = _at_home(self.mapped(written))
+        # Accents have two encodings, and a name that has been through macOS may have the other.
+        twins = (unicodedata.normalize(form, str(mapped)) for form in ("NFC", "NFD"))
         # The path as written comes last: a stored job has been mapped before.
-        for path in dict.fromkeys([mapped, Path(written)]):
+        for path in dict.fromkeys([str(mapped), *twins, written]):
             for folder in self._folders:
                 if exists(folder / path):
                     return folder / path
         return mapped
 
     def mapped(self, written: str) -> str:
-        path = _slashes(written)
+        path = forward_slashes(written)
         for old, new in self._map:
             stem = old.rstrip("/")
             if path == stem or path.startswith(f"{stem}/"):
@@ -40,8 +50,14 @@ class Finder:
         return path
 
 
-def _slashes(path: str) -> str:
-    return path.replace("\\", "/")
+def forward_slashes(path: str) -> str:
+    return path.translate(_SLASHES) if "\\" in path or not path.isprintable() else path
+
+
+def _at_home(path: str) -> Path:
+    with contextlib.suppress(RuntimeError, ValueError):  # no user has that name
+        return Path(path).expanduser()
+    return Path(path)
 
 
 def with_found_paths(job: Job, folder: Path) -> Job:

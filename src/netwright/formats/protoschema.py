@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from netwright.formats.prototext import Entry, Scalar
-from netwright.spec.document import Section
+from netwright.spec.document import Section, refuse_field
 from netwright.spec.findings import Faults, InputError, Place, note, refusal, suggestion
 
 Table = dict[str, Any]
@@ -118,7 +118,8 @@ def _bind(entries: list[Entry], table: Table, place: Place, owner: str, faults: 
                 continue
             if entry.name not in table:
                 text = f"{owner} has no field '{entry.name}'"
-                raise refusal("unknown-field", text, entry.place, fix=suggestion(entry.name, table))
+                refuse_field(text, entry.place, fix=suggestion(entry.name, table))
+                continue
             field = table[entry.name]
             if isinstance(field, Unsupported):
                 text = f"'{entry.name}' is not supported: {field.feature}"

@@ -7,19 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from netwright.spec.document import MAX_DEPTH, too_deep
 from netwright.spec.findings import InputError, Place, refusal
-
-MAX_DEPTH = 64
 
 _TOKEN = re.compile(
     r"""(?P<blank>\s+|\#[^\n]*)
-      | (?P<string>"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')
+      | (?P<string>"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+')
       | (?P<word>[-+\w.]+)
       | (?P<mark>[{}<>\[\]:,;])
       | (?P<stray>.)""",
     re.VERBOSE,
 )
-_ESCAPE = re.compile(rb"""\\(?:[0-3]?[0-7]{1,2}|x[0-9a-fA-F]{2}|[abfnrtv\\'"])""")
+_ESCAPE = re.compile(r"""\\(?:[0-3][0-7]{2}|x[0-9a-fA-F]{2}|[abfnrtv\\'"])""")
 _CLOSERS = {"{": "}", "<": ">"}
 
 
@@ -55,8 +54,7 @@ class _Parser:
 
     def entries(self, opener: _Token | None, depth: int) -> list[Entry]:
         if opener and depth > MAX_DEPTH:
-            message = f"blocks are nested more than {MAX_DEPTH} deep"
-            raise refusal("too-large", message, Place(self._file, opener.line))
+            raise too_deep(Place(self._file, opener.line))
         entries: list[Entry] = []
         while not (opener and self._accept(_CLOSERS[opener.text])):
             if self._next.kind == "end":
@@ -119,8 +117,8 @@ class _Parser:
         found = "the end of the file" if self._next.kind == "end" else f"{self._next.text!r:.40}"
         return self._error(self._next, f"expected {wanted}, but found {found}")
 
-    def _error(self, token: _Token, message: str) -> InputError:
-        return refusal("syntax", message, Place(self._file, token.line))
+    def _error(self, token: _Token, message: str, fix: str | None = None) -> InputError:
+        return refusal("syntax", message, Place(self._file, token.line), fix=fix)
 
     def _scan(self, text: str) -> Iterator[_Token]:
         line = 1
@@ -131,16 +129,22 @@ class _Parser:
             elif token.kind != "stray":
                 yield token
             elif token.text in "\"'":
-                raise self._error(token, "this string is not closed on its line")
+                rest = text[match.end() :].partition("\n")[0]
+                fix = "end a path with / and not with \\" if f"\\{token.text}" in rest else None
+                raise self._error(token, "this string is not closed on its line", fix)
             else:
                 raise self._error(token, f"unexpected character {token.text!r}")
         yield _Token("end", "", line)
 
 
 def _unescape(text: str) -> str:
-    """Resolve C escapes. Any other backslash stays, as in a Windows path."""
-    data = _ESCAPE.sub(lambda match: codecs.escape_decode(match.group())[0], text.encode())
-    return data.decode(errors="replace")
+    """Resolve C escapes. Backslashes that make no sense as those are a Windows path's, and stay."""
+    if "\\" not in text or "\\" in _ESCAPE.sub("", text):
+        return text
+    try:
+        return codecs.escape_decode(text.encode())[0].decode()
+    except UnicodeDecodeError:
+        return text
 
 
 def children(entry: Entry, name: str | None = None) -> list[Entry]:

@@ -1,18 +1,25 @@
 """Tables of numbers in text: CSV as programs and spreadsheets write it."""
 
 import csv
+import itertools
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from netwright.formats.files import read_lines
-from netwright.spec.findings import Place, note, refusal
+from netwright.spec.findings import Place, note, refusal, warn
 from netwright.spec.types import Array
 
 _DECIMAL_MARK = re.compile(r"(?<=\d)[.,](?=(?:\d{1,2}|\d{4,})(?!\d))")
 """One that cannot be a mark of thousands."""
+_STARTS_WITH_NUMBER = re.compile(r"\W*+\d")
+_FEWEST_NUMBERED = 4
+"""Of columns, for a row that counts up to look like their numbers."""
 
 
 @dataclass(frozen=True)
@@ -24,21 +31,42 @@ class Table:
     """The line of each row."""
 
 
+class _Row(NamedTuple):
+    line: int
+    text: str
+    cells: list[str]
+
+
 def read_table(path: Path, separators: str | None = None) -> Table:
     """Rows of equally many numbers. Lines of text above them are a title and a header."""
     lines = read_lines(path)
     separators = separators or _separator([line for _, line in lines[-20:]])
+    last = next(_rows(reversed(lines), separators, path), _Row(0, "", []))
+    is_heading = partial(_is_heading, width=len(last.cells))
+    above = list(itertools.takewhile(is_heading, _rows(lines, separators, path)))
+    below = [each for each in lines if not above or each[0] > above[-1].line]
+    values, numbers = _values(below, separators, path)
+
+    header = above.pop().cells if above and len(above[-1].cells) == values.shape[1] else []
+    for row in above[:1]:
+        text = f"these {len(above)} lines of text are" if above[1:] else "this line of text is"
+        note("title-skipped", f"{text} taken for a title", Place(path, row.line))
+    if header and not header[0].strip() and len(set(values[:, 0])) == len(values):
+        message = "the first column has no heading and numbers the rows, so it is left out"
+        note("index-skipped", message, Place(path, numbers[0]))
+        return Table(header[1:], values[:, 1:], numbers)
+    if not header and [_numbers_columns(row) for row in values[:2]] == [True, False]:
+        message = "this row counts up as a header of numbers does, but is read as a record"
+        fix = "if it is a header, remove it, or name its column of labels `label`"
+        warn("bad-record", message, Place(path, numbers[0]), fix=fix)
+    return Table(header, values, numbers)
+
+
+def _values(lines: list[tuple[int, str]], separators: str, path: Path) -> tuple[Array, list[int]]:
     marks = {mark for _, line in lines for mark in _DECIMAL_MARK.findall(line)} - set(separators)
-    above: list[tuple[int, list[str]]] = []
     rows: list[Array] = []
     numbers: list[int] = []
-    for number, line in lines:
-        cells = _split(line, separators)
-        if not cells:
-            continue
-        if not rows and _is_heading(cells):
-            above.append((number, cells))
-            continue
+    for number, line, cells in _rows(lines, separators, path):
         _refuse_grouped(line, cells, marks, Place(path, number))
         row = _numbers(cells, Place(path, number))
         if rows and len(row) != len(rows[0]):
@@ -48,16 +76,26 @@ def read_table(path: Path, separators: str | None = None) -> Table:
         numbers.append(number)
     if not rows:
         raise refusal("empty-data", "it has no row of numbers", Place(path))
-
-    header = above.pop()[1] if above and len(above[-1][1]) == len(rows[0]) else []
-    for number, _ in above:
-        note("title-skipped", "this line of text is taken for a title", Place(path, number))
-    return Table(header, np.stack(rows), numbers)
+    return np.stack(rows), numbers
 
 
 def _separator(sample: list[str]) -> str:
-    """Commas come late: beside semicolons or tabs they are decimal marks."""
-    return next((mark for mark in ";\t|," if any(mark in line for line in sample)), " ")
+    """That of most rows. Commas come late: beside semicolons or tabs they are decimal marks."""
+    rows = list(filter(_STARTS_WITH_NUMBER.match, sample)) or sample
+    rows = [row.replace(",\t", ",") for row in rows]
+    common = (mark for mark in ";\t|," if 2 * sum(mark in row for row in rows) >= len(rows))
+    return next(common, " ")
+
+
+def _rows(lines: Iterable[tuple[int, str]], separators: str, path: Path) -> Iterator[_Row]:
+    """Those that have a cell with something in it."""
+    for number, line in lines:
+        try:
+            cells = _split(line, separators)
+        except (csv.Error, ValueError) as error:
+            raise refusal("bad-record", f"it is no CSV: {error}", Place(path, number)) from None
+        if cells:
+            yield _Row(number, line, cells)
 
 
 def _split(line: str, separators: str) -> list[str]:
@@ -91,13 +129,22 @@ def _number(cell: str) -> float | None:
         return None
 
 
-def _is_heading(cells: list[str]) -> bool:
-    """A row with numbers in it is data with a bad cell, unless they only number the columns."""
-    numbers = [number for cell in cells if (number := _number(cell)) is not None]
-    has_label = any(cell.strip().lower() == "label" for cell in cells)
-    return not numbers or has_label
+def _is_heading(row: _Row, width: int) -> bool:
+    """A row of the table's width with numbers in it is data, unless they number the columns."""
+    first, *others = numbers = [_number(cell) for cell in row.cells]
+    if any(cell.strip().lower() == "label" for cell in row.cells) or set(numbers) == {None}:
+        return True
+    if first is not None:
+        return False
+    return len(numbers) != width or _numbers_columns(np.array(others, float))
 
 
+def _numbers_columns(row: Array) -> bool:
+    counts = (np.arange(len(row)) + first for first in (0, 1))
+    return len(row) >= _FEWEST_NUMBERED and any(np.array_equal(row, each) for each in counts)
+
+
+@np.errstate(over="ignore")  # an infinity is named when the records are checked
 def _numbers(cells: list[str], place: Place) -> Array:
     try:
         return np.array(cells, np.float32)

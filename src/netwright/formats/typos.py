@@ -1,9 +1,10 @@
-"""Files as they were probably meant, in which to look for the faults that a typo hides."""
+"""Jobs as they were probably meant, in which to look for the faults that a typo hides."""
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from netwright.formats.files import exists, read_text
 from netwright.spec.findings import Finding
@@ -12,19 +13,21 @@ _WORD = re.compile(r"[\w/-]+")
 _MEANT = re.compile(r"did you mean '(.+)'\?")
 
 
-def is_typo(found: Finding) -> bool:
-    return _MEANT.fullmatch(found.fix or "") is not None
+def is_mendable(found: Finding) -> bool:
+    """Whether the job can be read on, with the suggested word or without the field."""
+    return found.code == "unknown-field" or _MEANT.fullmatch(found.fix or "") is not None
 
 
 def corrected(findings: Iterable[Finding]) -> dict[Path, str]:
     """The texts of the files that have typos, by their resolved paths, with the suggested words."""
-    texts: dict[Path, str] = {}
+    files: dict[Path, list[str]] = {}
     for found in findings:
         meant = _MEANT.fullmatch(found.fix or "")
         if not (meant and found.file and found.line and exists(Path(found.file))):
             continue
-        path = Path(found.file).resolve()
-        lines = (texts.get(path) or read_text(path)).split("\n")
+        if (path := Path(found.file).resolve()) not in files:
+            files[path] = read_text(path).split("\n")
+        lines = files[path]
         line, named = "".join(lines[found.line - 1 : found.line]), _WORD.findall(found.message)
         words = {
             w[0].lower(): w for w in _WORD.finditer(line) if w[0] in named and w[0] != meant[1]
@@ -32,5 +35,22 @@ def corrected(findings: Iterable[Finding]) -> dict[Path, str]:
         for nearest in difflib.get_close_matches(meant[1].lower(), words, n=1):
             start, end = words[nearest].span()
             lines[found.line - 1] = line[:start] + meant[1] + line[end:]
-            texts[path] = "\n".join(lines)
-    return texts
+    return {path: "\n".join(lines) for path, lines in files.items()}
+
+
+def corrected_types(job: Mapping[str, Any], findings: Iterable[Finding]) -> Any:
+    """A job from Python with the suggested layer types. It has no lines to find other typos by."""
+    types = {
+        found.message.split("'")[1]: meant[1]
+        for found in findings
+        if found.code == "unknown-type" and (meant := _MEANT.fullmatch(found.fix or ""))
+    }
+
+    def mended(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {mended(key): mended(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(mended, value))
+        return types.get(value, value) if isinstance(value, str) else value
+
+    return mended(job)

@@ -13,8 +13,16 @@ from netwright.formats.native import reader as native
 from netwright.formats.native.folder import RunFolder
 from netwright.formats.paths import with_found_paths
 from netwright.formats.stored import Layout
-from netwright.spec.document import as_document, validate
-from netwright.spec.findings import Faults, InputError, Place, listening, refusal, suggestion
+from netwright.spec.document import as_document, overlooking_unknown_fields, validate
+from netwright.spec.findings import (
+    Faults,
+    Finding,
+    InputError,
+    Place,
+    listening,
+    refusal,
+    suggestion,
+)
 from netwright.spec.graph import Graph, as_matrix
 from netwright.spec.job import Job
 from netwright.spec.settings import apply_settings, with_preprocess
@@ -25,6 +33,8 @@ Source = PathLike | Mapping[str, Any] | Job
 """A net or job file of any dialect, a run folder, or a native job as a dict."""
 Weights = PathLike | Sequence[PathLike] | None
 Shapes = Mapping[str, Sequence[int]]
+
+_IN_PYTHON = Place("<job>")
 
 
 class Model:
@@ -98,16 +108,16 @@ def open_job(
     settings, folder = settings or {}, Path.cwd()
     if isinstance(source, Job):
         job, folder = source, Path(source.at().file or "job").parent
-    elif isinstance(source, Mapping):
-        job = validate(Job, native.spell_out(as_document(source, Place("<job>")), folder))
     else:
-        path = run.job if (run := run_folder(source)) else Path(source)
-        folder, path_map = path.parent, as_path_map(settings)
+        if not isinstance(source, Mapping):
+            source = run.job if (run := run_folder(source)) else Path(source)
+            folder = source.parent
+        read = partial(_read_job, source, as_path_map(settings))
         try:
-            job = dialects.read_job(path, path_map)
+            job = read([])
         except InputError as error:
             opened = partial(open_job, phase=phase, settings=settings, shapes=shapes, fed=fed)
-            _refuse_with_hidden_faults(error, path, path_map, opened, phase)
+            _refuse_with_hidden_faults(error.findings, read, opened, phase)
             raise
     if isinstance(settings.get("data"), str | os.PathLike):
         job = dialects.with_data_file(job, Path(settings["data"]), as_path_map(settings))
@@ -128,26 +138,44 @@ def open_job(
     return completion.with_every_shape(job) if has_data else job
 
 
+def _read_job(
+    source: Path | Mapping[str, Any], path_map: Mapping[str, str], mended: list[Finding]
+) -> Job:
+    """With the words that these findings suggest."""
+    if isinstance(source, Path):
+        return dialects.read_job(source, path_map, typos.corrected(mended))
+    document = as_document(typos.corrected_types(source, mended) if mended else source, _IN_PYTHON)
+    return validate(Job, native.spell_out(document, Path.cwd()))
+
+
 def _refuse_with_hidden_faults(
-    error: InputError,
-    path: Path,
-    path_map: Mapping[str, str],
+    found: list[Finding],
+    read: Callable[[list[Finding]], Job],
     opened: Callable[[Job], Job],
     phase: Phase | None,
 ) -> None:
-    """Typos stop a file from being read, so read it as it was meant, and build its net."""
-    if not (texts := typos.corrected(error.findings)):
+    """Typos stop a job from being read, so read it as it was meant, and build its net.
+
+    That takes a second try if it has fields for which nothing can be suggested.
+    """
+    if not (slips := list(filter(typos.is_mendable, found))):
         return
-    faults, told = Faults(), error.findings
-    with listening(lambda _: None), faults.gathering():
-        meant = dialects.read_job(path, path_map, texts)
-        told = list(filter(typos.is_typo, told))  # the others have gone with them
-        job = opened(meant)
-        Graph(job, phase or job.main_phase)
-    # A suggestion may be wrong, so nothing more is said of its own line and layer.
-    lines, layers = {(each.file, each.line) for each in told}, {each.layer for each in told}
-    hidden = [each for each in faults.found if each.layer and each.layer not in layers]
-    faults.found = [*told, *(each for each in hidden if (each.file, each.line) not in lines)]
+    told, others, was_read = found, set(found).difference(slips), False
+    for manner in (contextlib.nullcontext, overlooking_unknown_fields):
+        faults = Faults()
+        with listening(lambda _: None), faults.gathering(), manner():
+            meant = read(slips)
+            # Its other faults have gone with the slips.
+            told, was_read = [f for f in told if f not in others], True
+            job = opened(meant)
+            Graph(job, phase or job.main_phase)
+        # A suggestion may be wrong, so nothing more is said of its own line and layer.
+        lines, layers = {(f.file, f.line) for f in told if f.line}, {f.layer for f in told}
+        hidden = (f for f in faults.found if f.layer and f.layer not in layers)
+        told = [*told, *(f for f in hidden if (f.file, f.line) not in lines)]
+        if was_read:
+            break
+    faults.found = told
     faults.raise_any()
 
 

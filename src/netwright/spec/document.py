@@ -4,7 +4,9 @@ Every reader produces a document in the native vocabulary. Validation happens he
 dialect gets the same checks, reported at its own lines.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -18,7 +20,12 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from netwright.spec.findings import NOWHERE, Faults, InputError, Place, refusal, suggestion
+from netwright.spec.findings import NOWHERE, Faults, InputError, Place, nearest, refusal, suggestion
+
+MAX_DEPTH = 64
+"""Of blocks, mappings and lists within one another, in any dialect."""
+
+_overlooks: ContextVar[bool] = ContextVar("overlooks", default=False)
 
 
 @dataclass
@@ -53,13 +60,38 @@ class Section(dict[str, Any]):
         return self
 
 
-def as_document(value: Any, place: Place) -> Any:
+def as_document(value: Any, place: Place, depth: int = 0) -> Any:
     """Nested dicts and lists as a document in which everything stands at one place."""
+    if depth > MAX_DEPTH:
+        raise too_deep(place)
     if isinstance(value, Mapping):
-        return Section(place, **{str(key): as_document(item, place) for key, item in value.items()})
+        fields = {str(key): as_document(item, place, depth + 1) for key, item in value.items()}
+        return Section(place, **fields)
     if isinstance(value, list | tuple):
-        return [as_document(item, place) for item in value]
+        return [as_document(item, place, depth + 1) for item in value]
     return str(value) if hasattr(value, "__fspath__") else value
+
+
+def too_deep(place: Place) -> InputError:
+    return refusal("too-large", f"it is nested more than {MAX_DEPTH} deep", place)
+
+
+@contextmanager
+def overlooking_unknown_fields() -> Iterator[None]:
+    """For a job that has been refused for them, to find the faults that they hide."""
+    token = _overlooks.set(True)
+    try:
+        yield
+    finally:
+        _overlooks.reset(token)
+
+
+def refuse_field(
+    message: str, place: Place, *, layer: str | None = None, fix: str | None = None
+) -> None:
+    """Refuse an unknown field, unless those are being overlooked."""
+    if not _overlooks.get():
+        raise refusal("unknown-field", message, place, layer=layer, fix=fix)
 
 
 class Spec(BaseModel):
@@ -89,7 +121,8 @@ class Spec(BaseModel):
         if not isinstance(data, Section):
             return handler(data)
         data.known = [info.alias or name for name, info in cls.model_fields.items()]
-        spec = handler({key: data[key] for key in data if not (cls.kind and key == "type")})
+        fields = {key: data[key] for key in data if not (cls.kind and key == "type")}
+        spec = handler(_as_meant(fields, data.known) if _overlooks.get() else fields)
         spec._origin = data.origin
         return spec
 
@@ -108,6 +141,12 @@ class Spec(BaseModel):
             if value != info.get_default(call_default_factory=True):
                 section.put(key, _plain(value, self.at(key)), self.at(key))
         return section
+
+
+def _as_meant(fields: dict[str, Any], known: Iterable[str]) -> dict[str, Any]:
+    """An unknown field becomes the nearest known one that is absent, or else is left out."""
+    meant = {nearest(key, known): value for key, value in fields.items() if key not in known}
+    return {key: value for key, value in (meant | fields).items() if key and key in known}
 
 
 def _plain(value: Any, place: Place) -> Any:

@@ -122,12 +122,17 @@ class Faults:
             raise InputError(*sorted(unique, key=lambda fault: fault.line or 0))
 
 
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """The known word that this one is likely to be a typo of."""
+    folded = {choice.lower(): choice for choice in reversed(list(known))}
+    return next(map(folded.get, difflib.get_close_matches(word.lower(), folded, n=1)), None)
+
+
 def suggestion(word: str, known: Iterable[str]) -> str | None:
     """A fix for a word that is not among the known ones: the nearest, or all if they are few."""
     choices = list(dict.fromkeys(known))
-    folded = {choice.lower(): choice for choice in reversed(choices)}
-    if nearest := difflib.get_close_matches(word.lower(), folded, n=1):
-        return f"did you mean '{folded[nearest[0]]}'?"
+    if (meant := nearest(word, choices)) is not None:
+        return f"did you mean '{meant}'?"
     return f"use one of: {', '.join(choices)}" if 0 < len(choices) <= 12 else None
 
 

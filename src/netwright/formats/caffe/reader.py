@@ -8,7 +8,7 @@ from netwright.formats import prototext
 from netwright.formats.caffe import fields
 from netwright.formats.caffe.net import NetFile, State, translate_nets
 from netwright.formats.caffe.solver import translate_solver, translate_test
-from netwright.formats.files import read_text, require
+from netwright.formats.files import read_job_text, require
 from netwright.formats.paths import Finder
 from netwright.formats.protoschema import Message, bind
 from netwright.formats.prototext import Entry, children
@@ -17,7 +17,7 @@ from netwright.spec.findings import Faults, Place, note, refusal, warn
 from netwright.spec.types import Phase
 
 _SIGN = re.compile(
-    r"^[^#\n]*\b(layers?\s*:?\s*[{<]|(net|train_net|base_lr|lr_policy)\s*:)", re.MULTILINE
+    r"^[^#\n]*\b(layers?\s*+:?\s*[{<]|(net|train_net|base_lr|lr_policy)\s*:)", re.MULTILINE
 )
 _INLINE_NETS = ("net_param", "train_net_param", "test_net_param")
 _SOLVER_SIGNS = {"net", "train_net", "base_lr", "lr_policy", "max_iter", *_INLINE_NETS}
@@ -158,6 +158,6 @@ def _named_nets(
     for index, file in enumerate(files):
         path = require(finder.find(file), conf.at(key, index))
         shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-        text = texts.get(path.resolve()) or read_text(path)
+        text = texts.get(path.resolve()) or read_job_text(path)
         nets.append(NetFile(prototext.parse(text, shown), Place(shown, 1)))
     return nets

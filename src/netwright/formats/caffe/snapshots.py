@@ -6,7 +6,7 @@ from pathlib import Path
 
 from netwright.formats import prototext
 from netwright.formats.caffe import caffemodel, reader, solverstate
-from netwright.formats.files import read_text
+from netwright.formats.files import read_job_text
 from netwright.formats.paths import Finder
 from netwright.formats.stored import Layout
 from netwright.spec.findings import Place, refusal
@@ -24,7 +24,7 @@ class Snapshots:
     @classmethod
     def of(cls, solver: Path, path_map: Mapping[str, str]) -> "Snapshots":
         """Without a prefix, or with a folder as one, they are named after the solver file."""
-        entries = prototext.parse(read_text(solver), solver)
+        entries = prototext.parse(read_job_text(solver), solver)
         if any(entry.name in ("layer", "layers") for entry in entries):
             raise refusal("unknown-format", "it is a net, where a solver is needed", Place(solver))
         conf = reader.parse_solver(entries, solver)

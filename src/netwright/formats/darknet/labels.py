@@ -1,5 +1,6 @@
 """Darknet's labels: a file of boxes for each picture, or a class's word in the picture's path."""
 
+import bisect
 import enum
 import math
 import re
@@ -135,8 +136,13 @@ class Words:
         whole one further up.
         """
         path = re.sub(r"\.\w+$", ".", written.replace("\\", "/"))
+        slashes = [match.end() for match in re.finditer("/", path)]
         matches = [
-            (path.count("/", match.end() - 1), not _stands_alone(match), match[0])
+            (
+                len(slashes) - bisect.bisect_left(slashes, match.end()),
+                not _stands_alone(match),
+                match[0],
+            )
             for match in self._pattern.finditer(path)
         ]
         if not matches:

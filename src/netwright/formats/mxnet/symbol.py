@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from netwright.spec.document import refuse_field, too_deep
 from netwright.spec.findings import InputError, Place, refusal, suggestion
 
 _GAP = re.compile(r"[\s,]*")
@@ -74,7 +75,8 @@ class Node:
         for name in self.options.keys() - self.read:
             if not _HINTS.fullmatch(name) and self.get(name) is not None:
                 message = f"{self.op} has no option '{name}' that netwright knows"
-                raise self.fault(message, "unknown-field", fix=suggestion(name, self.read - {name}))
+                fix = suggestion(name, self.read - {name})
+                refuse_field(message, self.place, layer=self.name, fix=fix)
 
     def fault(self, message: str, code: str = "bad-value", *, fix: str | None = None) -> InputError:
         return refusal(code, message, self.place, layer=self.name, fix=fix)
@@ -83,8 +85,12 @@ class Node:
 def _parsed(text: str) -> Any:
     text = text.strip()
     if text[:1] in ("(", "["):
-        return [_parsed(part) for part in text[1:-1].split(",") if part.strip()]
-    if re.fullmatch(r"[-+]?\d+L?", text):
+        return [_single(part.strip()) for part in text[1:-1].split(",") if part.strip()]
+    return _single(text)
+
+
+def _single(text: str) -> Any:
+    if re.fullmatch(r"[-+]?\d{1,19}L?", text):
         return int(text.removesuffix("L"))
     try:
         return float(text)
@@ -99,11 +105,13 @@ def recognises(text: str) -> bool:
 def parse(text: str, path: Path) -> tuple[list[Node], list[tuple[Node, int]]]:
     """The nodes, and the heads."""
     try:
-        document = json.loads(text)
+        document = json.loads(text, strict=False)
     except json.JSONDecodeError as error:
         raise refusal("syntax", error.msg, Place(path, error.lineno)) from None
     except RecursionError:
-        raise refusal("too-large", "it is nested too deep", Place(path)) from None
+        raise too_deep(Place(path)) from None
+    except ValueError:
+        raise refusal("too-large", "it has a number of thousands of digits", Place(path)) from None
     nodes: list[Node] = []
     place = Place(path, 1)
     try:
@@ -121,7 +129,7 @@ def parse(text: str, path: Path) -> tuple[list[Node], list[tuple[Node, int]]]:
         return nodes, [_output(nodes, each) for each in document["heads"]]
     except KeyError as error:
         raise refusal("missing-field", f"{error} is missing", place) from None
-    except (AttributeError, IndexError, TypeError, ValueError):
+    except (AttributeError, IndexError, OverflowError, TypeError, ValueError):
         message = "an input or head should be [an earlier node's number, an output's number]"
         raise refusal("bad-value", message, place) from None
 
@@ -143,7 +151,7 @@ def _output(nodes: list[Node], entry: list[int]) -> tuple[Node, int]:
 
 def _lines(text: str) -> Iterator[int]:
     """The line at which each node starts."""
-    decoder, counted, line = json.JSONDecoder(), 0, 1
+    decoder, counted, line = json.JSONDecoder(strict=False), 0, 1
     position = start.end() if (start := _NODES.search(text)) else 0
     while gap := _GAP.match(text, position):
         line, counted = line + text.count("\n", counted, gap.end()), gap.end()

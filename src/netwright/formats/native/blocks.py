@@ -1,12 +1,12 @@
 """The `layers` list of a native job: default names and inputs, blocks, repeats and residuals."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from netwright.formats.native.yaml import Items
-from netwright.spec.document import Section
-from netwright.spec.findings import Faults, Place, refusal, suggestion
+from netwright.formats.native.yaml import MAX_VALUES, Items
+from netwright.spec.document import MAX_DEPTH, Section, refuse_field, too_deep
+from netwright.spec.findings import Faults, InputError, Place, refusal, suggestion
 from netwright.spec.layers import KINDS, Layer
 from netwright.spec.layers.linear import Variable
 from netwright.spec.layers.plugin import PLUGINS
@@ -15,7 +15,8 @@ from netwright.spec.layers.scoring import ClassScore, Score
 from netwright.spec.layers.yolo import Head
 
 MAX_LAYERS = 100_000
-MAX_DEPTH = 32
+MAX_BLOCK_DEPTH = 32
+LONGEST_NAME = 1000
 RESIDUAL, YOLO = "residual", "yolo"
 BLOCK_INPUT = "$input"
 
@@ -26,18 +27,46 @@ class _Scope:
 
     prefix: str = ""
     depth: int = 0
-    names: dict[str, str] = field(default_factory=dict)
+    names: ChainMap[str, str] = field(default_factory=ChainMap)
     """The value that each name stands for here."""
     counts: Counter[str] = field(default_factory=Counter)
 
     def inner(self, name: str, block_input: str) -> "_Scope":
-        return _Scope(
-            f"{self.prefix}{name}.", self.depth + 1, self.names | {BLOCK_INPUT: block_input}
-        )
+        names = self.names.new_child({BLOCK_INPUT: block_input})
+        return _Scope(f"{self.prefix}{name}.", self.depth + 1, names)
+
+    def full_name(self, name: object, place: Place) -> str:
+        if len(full := f"{self.prefix}{name}") > LONGEST_NAME:
+            message = f"the name '{full:.40}...' has more than {LONGEST_NAME:,} characters"
+            raise refusal("too-large", message, place)
+        return full
 
     def fresh_name(self, kind: str) -> str:
         self.counts[kind] += 1
         return f"{kind}{self.counts[kind]}"
+
+
+class _Budget:
+    """Repeats and arguments can make a few lines stand for any number of layers and values."""
+
+    def __init__(self) -> None:
+        self._layers = self._values = 0
+
+    def add_layers(self, count: int, place: Place) -> None:
+        self._layers += count
+        if self._layers > MAX_LAYERS:
+            raise refusal("too-large", f"the job has more than {MAX_LAYERS:,} layers", place)
+
+    def add_values(self, value: Any, place: Place, depth: int = 0) -> None:
+        self._values += 1 + (len(value) // 100 if isinstance(value, str) else 0)
+        if self._values > MAX_VALUES:
+            message = f"with its blocks and repeats written out, it has over {MAX_VALUES:,} values"
+            raise refusal("too-large", message, place)
+        if depth > MAX_DEPTH:
+            raise too_deep(place)
+        if isinstance(value, dict | list):
+            for item in value.values() if isinstance(value, dict) else value:
+                self.add_values(item, place, depth + 1)
 
 
 def expand_layers(document: Section, first_input: str, labels: str) -> list[Section]:
@@ -53,7 +82,7 @@ class _Expander:
         self.layers: list[Section] = []
         self.faults = Faults()
         self._picture, self._labels = picture, labels
-        self._entries = 0
+        self._budget = _Budget()
         self._blocks = document.get("blocks") or Section()
         if not isinstance(self._blocks, Section):
             message = "'blocks' should map each block's name to its layers"
@@ -61,21 +90,25 @@ class _Expander:
         for name in self._blocks.keys() & {*KINDS, RESIDUAL, YOLO}:
             message = f"the block '{name}' has the name of a layer type"
             raise refusal("duplicate-name", message, self._blocks.origin.of(name))
+        self._known = dict.fromkeys([*KINDS, RESIDUAL, YOLO, *self._blocks, *PLUGINS])
 
     def sequence(self, owner: Section, key: str, scope: _Scope, previous: str) -> str:
         """Expand the list `owner[key]`, and return the name of its last output."""
         entries, start = owner.get(key), owner.origin.of(key)
         if not isinstance(entries, list):
             raise refusal("bad-value", f"'{key}' should be a list of layers", start)
-        if scope.depth > MAX_DEPTH:
-            message = f"blocks are nested more than {MAX_DEPTH} deep; does one use itself?"
+        if scope.depth > MAX_BLOCK_DEPTH:
+            message = f"blocks are nested more than {MAX_BLOCK_DEPTH} deep; does one use itself?"
             raise refusal("too-large", message, start)
         places = entries.places if isinstance(entries, Items) else [start] * len(entries)
         for entry, place in zip(entries, places, strict=True):
-            with self.faults.gathering():
+            try:
                 previous = self._entry(*self._options(entry, place), scope, previous)
-            if self._entries > MAX_LAYERS:
-                break
+            except InputError as error:
+                if error.findings[0].code == "too-large":
+                    raise
+                self.faults.add(error)
+                self._budget.add_layers(1, place)
         return previous
 
     def _options(self, entry: Any, place: Place) -> tuple[str, Section]:
@@ -88,9 +121,9 @@ class _Expander:
                 "bad-value", "a layer should be one type with its options", place, fix=fix
             )
         ((kind, given),) = entry.items()
-        known = [*KINDS, RESIDUAL, YOLO, *self._blocks, *PLUGINS]
-        if kind not in known:
-            fix = suggestion(kind, known) or "for a layer of your own, name its file with --plugin"
+        if kind not in self._known:
+            own = "for a layer of your own, name its file with --plugin"
+            fix = suggestion(kind, self._known) or own
             raise refusal("unknown-type", f"unknown layer type '{kind}'", place, fix=fix)
 
         options = Section(place)
@@ -104,6 +137,8 @@ class _Expander:
         return kind, options
 
     def _entry(self, kind: str, options: Section, scope: _Scope, previous: str) -> str:
+        place = options.origin.place
+        self._budget.add_values(options, place)
         times, stated = options.pop("repeat", 1), options.pop("name", None)
         if type(times) is not int or times < 0:
             message = f"repeat should be a whole number, but is {times!r:.40}"
@@ -115,16 +150,16 @@ class _Expander:
         if kind == Concat.kind and isinstance(written, str):  # as `add` reads a single name
             inputs.insert(0, previous)
 
+        self._budget.add_layers(times, place)
         for turn in range(1, times + 1):
-            self._entries += 1
-            if self._entries > MAX_LAYERS:
-                message = f"the job has more than {MAX_LAYERS:,} layers"
-                raise refusal("too-large", message, options.origin.place)
+            if turn > 1:
+                self._budget.add_values(options, place)
             name = scope.fresh_name(kind) if stated is None else str(stated)
             name += f"_{turn}" if stated is not None and times > 1 else ""
             if kind == RESIDUAL or kind in self._blocks:
                 if len(inputs) > 1:
                     raise refusal("bad-value", "a block has one input", options.origin.of("from"))
+                scope.full_name(name, place)
                 inner = scope.inner(name, inputs[0] if inputs else previous)
                 previous = scope.names[name] = self._group(kind, options, inner)
             elif kind == YOLO:
@@ -148,17 +183,16 @@ class _Expander:
         if kind not in KINDS:
             kind, options = "plugin", _plugin_options(kind, options)
         if "type" in options:
-            message = f"'{kind}' has no field 'type'"
-            raise refusal("unknown-field", message, options.origin.of("type"))
-        cls = KINDS[kind]
-        layer = Section(options.origin.place, type=kind, name=scope.prefix + name)
-        layer.take(options, options)
+            refuse_field(f"'{kind}' has no field 'type'", options.origin.of("type"))
+        cls, place = KINDS[kind], options.origin.place
+        layer = Section(place, type=kind, name=scope.full_name(name, place))
+        layer.take(options, (key for key in options if key != "type"))
         layer.put("from", self._inputs(cls, inputs, previous), options.origin.of("from"))
         self.layers.append(layer)
 
         outputs = layer.get("outputs") or [name]
         outputs = [str(output) for output in (outputs if isinstance(outputs, list) else [outputs])]
-        scope.names |= {output: scope.prefix + output for output in outputs}
+        scope.names |= {output: scope.full_name(output, place) for output in outputs}
         if "outputs" in layer:
             layer["outputs"] = [scope.names[output] for output in outputs]
         return previous if issubclass(cls, Score | Terminal) else scope.names[outputs[0]]
@@ -188,9 +222,7 @@ class _Expander:
 
         for key in options.keys() - {"layers", "shortcut"}:
             fix = suggestion(key, ["layers", "shortcut", "name", "from", "repeat"])
-            raise refusal(
-                "unknown-field", f"unknown field '{key}'", options.origin.of(key), fix=fix
-            )
+            refuse_field(f"unknown field '{key}'", options.origin.of(key), fix=fix)
         main = self.sequence(options, "layers", scope, start)
         if options.get("shortcut"):
             start = self.sequence(options, "shortcut", scope.inner("shortcut", start), start)
@@ -205,6 +237,7 @@ class _Expander:
         if not isinstance(defaults, dict) or block.keys() - {"layers", "defaults"}:
             message = f"the block '{name}' should be a list, or have 'layers' and 'defaults'"
             raise refusal("bad-value", message, block.origin.place)
+        self._budget.add_values(block, arguments.origin.place)
         values, used = {**defaults, **arguments}, set()
 
         def fill(value: Any) -> Any:
@@ -229,7 +262,7 @@ class _Expander:
         filled = Section(block.origin.of("layers"), layers=fill(block.get("layers")))
         for key in arguments.keys() - used:
             message, place = f"the block '{name}' has no '${key}'", arguments.origin.of(key)
-            raise refusal("unknown-field", message, place, fix=suggestion(key, used))
+            refuse_field(message, place, fix=suggestion(key, used))
         return filled
 
 

@@ -7,7 +7,8 @@ from typing import Any
 from netwright.formats.files import exists
 from netwright.formats.native import yaml
 from netwright.formats.native.blocks import expand_layers
-from netwright.spec.document import Section
+from netwright.formats.paths import forward_slashes
+from netwright.spec.document import Section, refuse_field
 from netwright.spec.feed import Feed, Preprocess
 from netwright.spec.findings import Place, refusal, suggestion
 from netwright.spec.job import FORMAT_VERSION
@@ -54,8 +55,7 @@ def _feeds(data: Section, folder: Path) -> Section:
     for key in shared:
         if key not in Feed.model_fields:
             fix = suggestion(key, [*PHASES, *Feed.model_fields])
-            message = f"unknown field 'data.{key}'"
-            raise refusal("unknown-field", message, data.origin.of(key), fix=fix)
+            refuse_field(f"unknown field 'data.{key}'", data.origin.of(key), fix=fix)
 
     spelled = Section(data.origin.place)
     for phase in [phase for phase in PHASES if phase in data] or ["train"]:
@@ -75,8 +75,8 @@ def _feeds(data: Section, folder: Path) -> Section:
 
 def _beside(path: Any, folder: Path) -> Any:
     """A path that starts with `./` is looked for beside the job first."""
-    if isinstance(path, str) and path.startswith("./") and exists(folder / path):
-        return str(folder / path)
+    if isinstance(path, str) and (plain := forward_slashes(path)).startswith("./"):
+        return str(folder / plain) if exists(folder / plain) else path
     return path
 
 

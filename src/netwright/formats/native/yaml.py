@@ -1,8 +1,8 @@
 """YAML text to a document that keeps its lines, and back."""
 
 import io
-import itertools
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +10,21 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.scanner import Scanner
 
-from netwright.spec.document import Section
+from netwright.spec.document import MAX_DEPTH, Section, too_deep
 from netwright.spec.findings import InputError, Place, refusal
 
-MAX_DEPTH = 64
 MAX_VALUES = 2_000_000
 """Aliases can make a short file stand for any number of values."""
+LONGEST_NUMBER = 100
 
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "int", "float")}
 _MERGE_TAG = "tag:yaml.org,2002:merge"
+_TAB_WIDTHS = 4, 2
+"""The first puts a layer's options below its type, and the other aligns fields after a dash."""
+_INDENT_OR_TAB = re.compile(r"""^(?P<indent>[\t -]++)|"[^"\n]*+"|'[^'\n]*+'|\t""", re.MULTILINE)
+_SPACE_INDENT = re.compile(r"^ ++[^\s#]", re.MULTILINE)
 
 
 class Items(list[Any]):
@@ -30,42 +35,92 @@ class Items(list[Any]):
 
 def parse(text: str, file: Path | str) -> Any:
     """Mappings become Sections and sequences Items. No tag builds an object."""
+    errors = []
+    for spaced in _without_tabs(text):
+        try:
+            root = _compose(spaced, file)
+        except InputError as error:
+            errors.append(error)
+        else:
+            return None if root is None else _Builder(file).build(root, depth=0)
+    raise errors[0]
+
+
+def _without_tabs(text: str) -> list[str]:
+    """The text's readings. Where spaces indent it too, none can be trusted, so such tabs stay."""
+    if "\t" not in text:
+        return [text]
+    is_mixed = _SPACE_INDENT.search(text)
+
+    def spaced(match: re.Match[str], width: int) -> str:
+        if not match["indent"]:
+            return " " if match[0] == "\t" else match[0]
+        is_blank = text[match.end() : match.end() + 1] in ("", "\n", "#")
+        keeps = is_mixed and not is_blank and "\t" in match[0].partition("-")[0]
+        return match[0] if keeps else match[0].expandtabs(width)
+
+    readings = (_INDENT_OR_TAB.sub(partial(spaced, width=width), text) for width in _TAB_WIDTHS)
+    return list(dict.fromkeys(readings))
+
+
+class _ShallowScanner(Scanner):
+    """Its time grows with the square of the open brackets, so it gives up early."""
+
+    def fetch_more_tokens(self) -> Any:
+        if self.flow_level > MAX_DEPTH:
+            raise RecursionError
+        return super().fetch_more_tokens()
+
+
+def _compose(text: str, file: Path | str) -> Node | None:
     yaml = YAML(typ="safe", pure=True)
-    # The scanner's time grows with the square of the open brackets.
-    depths = itertools.accumulate(1 if mark in "[{" else -1 for mark in re.findall(r"[][{}]", text))
-    if max(depths, default=0) > 4 * MAX_DEPTH:
-        raise refusal("too-large", f"it is nested more than {MAX_DEPTH} deep", Place(file))
+    yaml.Scanner = _ShallowScanner
+    yaml.composer.warn_double_anchors = False
     try:
-        root = yaml.compose(text)
+        root: Node | None = yaml.compose(text)
+        if root is not None and _count_values(root, 0, {}) > MAX_VALUES:
+            message = f"with its aliases written out, it holds more than {MAX_VALUES:,} values"
+            raise refusal("too-large", message, Place(file))
     except YAMLError as error:
         raise _syntax_error(error, text, file) from error
     except RecursionError:
-        raise refusal(
-            "too-large", f"it is nested more than {MAX_DEPTH} deep", Place(file)
-        ) from None
-    return None if root is None else _Builder(yaml, file).build(root, depth=0)
+        raise too_deep(Place(file)) from None
+    except (AssertionError, OverflowError, ValueError) as error:  # in a directive or an escape
+        raise refusal("syntax", f"it is no valid YAML: {error}", Place(file)) from error
+    return root
+
+
+def _count_values(node: Node, depth: int, counted: dict[int, int]) -> int:
+    if depth > MAX_DEPTH:
+        raise RecursionError
+    if id(node) not in counted:
+        parts = node.value if isinstance(node, SequenceNode) else []
+        parts = [item for _, item in node.value] if isinstance(node, MappingNode) else parts
+        counted[id(node)] = 1 + sum(_count_values(part, depth + 1, counted) for part in parts)
+    return counted[id(node)]
 
 
 def _syntax_error(error: YAMLError, text: str, file: Path | str) -> InputError:
     mark = getattr(error, "problem_mark", None)
-    line = mark.line + 1 if mark else None
     problem = getattr(error, "problem", None) or str(error).splitlines()[0]
     if (start := getattr(error, "context_mark", None)) and mark and start.line != mark.line:
         problem += f", {getattr(error, 'context', '')} that starts on line {start.line + 1}"
-    tabbed = mark and "\t" in "".join(text.split("\n")[mark.line : mark.line + 1])
-    fix = "YAML is indented with spaces: replace the tabs" if tabbed else None
-    return refusal("syntax", problem, Place(file, line), fix=fix)
+    line = mark.line if mark else text.count("\n", 0, getattr(error, "position", 0))
+    fix = None
+    if "escape" in problem:
+        fix = "put a path with backslashes in single quotes, or in none"
+    elif "\t" in "".join(text.split("\n")[line : line + 1]):
+        fix = "the file is indented with both spaces and tabs: replace the tabs"
+    return refusal("syntax", problem, Place(file, line + 1), fix=fix)
 
 
 class _Builder:
-    def __init__(self, yaml: YAML, file: Path | str) -> None:
-        self._constructor, self._file, self._count = yaml.constructor, file, 0
+    def __init__(self, file: Path | str) -> None:
+        self._constructor, self._file = YAML(typ="safe", pure=True).constructor, file
 
     def build(self, node: Node, depth: int) -> Any:
-        self._count += 1
-        if depth > MAX_DEPTH or self._count > MAX_VALUES:
-            message = f"it is nested more than {MAX_DEPTH} deep or holds over {MAX_VALUES:,} values"
-            raise refusal("too-large", message, self._place(node))
+        if depth > MAX_DEPTH:
+            raise too_deep(self._place(node))
         if not str(node.tag).startswith("tag:yaml.org,2002:") or "python" in str(node.tag):
             raise refusal("syntax", f"the tag {node.tag} is not allowed", self._place(node))
         if isinstance(node, MappingNode):
@@ -76,6 +131,9 @@ class _Builder:
             return items
         if str(node.tag) not in _PLAIN_TAGS:
             return node.value
+        if len(node.value) > LONGEST_NUMBER:
+            message = f"this number has more than {LONGEST_NUMBER} digits"
+            raise refusal("too-large", message, self._place(node))
         try:
             return self._constructor.construct_object(node)
         except (ValueError, KeyError, IndexError):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from netwright.formats.files import read_text
+from netwright.formats.files import read_job_text
 from netwright.formats.paths import Finder
 from netwright.formats.singa import reader
 from netwright.formats.singa.checkpoint import FILE_NAME
@@ -17,7 +17,7 @@ class Workspace:
 
     @classmethod
     def of(cls, job: Path, finder: Finder) -> "Workspace":
-        conf = reader.parse(read_text(job), job)
+        conf = reader.parse(read_job_text(job), job)
         return cls(finder.find(conf["cluster"]["workspace"] or "."), conf["resume"])
 
     def checkpoint(self, step: int) -> Path:
