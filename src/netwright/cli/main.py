@@ -1,10 +1,11 @@
 """The program: it runs a command, and turns whatever ends it into findings and an exit status."""
 
+import functools
 import gc
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 
@@ -55,9 +56,15 @@ def run(arguments: Sequence[str]) -> int:
     return status
 
 
+@functools.cache
+def _program() -> Callable[..., int | None]:
+    """Typer would build it anew for each call, which takes longer than many a command."""
+    return typer.main.get_command(app)
+
+
 def _status_of(arguments: Sequence[str], output: Output) -> int:
     try:
-        return app(list(arguments), "netwright", standalone_mode=False, obj=output) or DONE
+        return _program()(list(arguments), "netwright", standalone_mode=False, obj=output) or DONE
     except FindingsError as error:
         for found in error.findings:
             output.report(found)
