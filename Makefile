@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Python compiles the modules that are used, once. To compile them all takes longer than the install.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test mypy pytest venv docs benchmark
 
 demo: venv
@@ -32,5 +35,5 @@ benchmark: venv .venv/opencv4
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
