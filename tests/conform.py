@@ -115,10 +115,11 @@ def check_train(case: Case, via: str | None, engine: str) -> None:
 
 
 def run_case(folder: Path, case: Case, via: str | None, engine: str) -> None:
-    """Run in a scratch copy of the case's parent, since a case may name files beside it."""
+    """Run in a scratch copy of the case, and of the files beside it, which it may name."""
     with tempfile.TemporaryDirectory() as scratch:
-        shutil.copytree(folder.parent, scratch, dirs_exist_ok=True, copy_function=shutil.copyfile)
-        copy = Path(scratch, folder.name)
+        for file in filter(Path.is_file, folder.parent.iterdir()):
+            shutil.copyfile(file, Path(scratch, file.name))
+        copy = shutil.copytree(folder, Path(scratch, folder.name), copy_function=shutil.copyfile)
         copy.chmod(0o700)  # the original may be read-only
         with contextlib.chdir(copy):
             if case["kind"] == "forward":

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from dataclasses import dataclass
@@ -12,6 +13,12 @@ from netwright.spec.findings import listening
 if "PYTEST_XDIST_WORKER" in os.environ:  # threads that wait for a busy core slow all workers down
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Spare the collector from walking through PyTorch and the tests again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):
@@ -57,11 +64,11 @@ class Ran:
 
 @pytest.fixture
 def cli(capsys):
-    """Runs a command line, split at spaces, and holds it to an exit status."""
+    """Runs a command line, split at spaces, and holds it to an exit status unless that is None."""
 
     def call(line, *more, status=0):
         ran = Ran(run([*line.split(), *map(str, more)]), *capsys.readouterr())
-        assert ran.status == status, ran.err
+        assert status in (None, ran.status), ran.err
         assert "Traceback" not in ran.err
         return ran
 
