@@ -74,7 +74,7 @@ def train(
 def _tests(job: Job, epochs: int) -> dict[str, Any]:
     """The cadence of `-map` and `-topk`. The first test waits for the end of the burn-in."""
     feed, warmup = job.feeds("train")[0], job.solver.warmup
-    pictures = len(open_store(feed, job.classes, job.path_map))
+    pictures = len(open_store(feed.but(labelled=False), job.classes, job.path_map))
     every = max(
         epochs * pictures // (feed.batch * job.solver.accumulate), _LEAST_STEPS_BETWEEN_TESTS
     )

@@ -1,5 +1,7 @@
 """Filling in what a job leaves to its data: the shape of the records and the class names."""
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
 
 from netwright.data import datasets
@@ -17,14 +19,15 @@ from netwright.spec.types import Shape
 
 def with_facts_of_data(job: Job) -> Job:
     """As far as the stores exist. Pictures that are resized all get the training data's shape."""
-    classes = job.classes or _classes(job)
+    glance = functools.cache(functools.partial(_glance, job))
+    classes = job.classes or _classes(job, glance)
     resized = {feed.name: feed.shape for feed in job.feeds("train") if feed.shape is not None}
 
     def shaped(feed: Feed) -> Feed:
         if feed.shape is not None or not has_store(feed):
             return feed
         if feed.resize == "none" or feed.name not in resized:
-            resized[feed.name] = _glance(feed, classes, job).shape
+            resized[feed.name] = glance(feed).shape
         return _with_shape(feed, resized[feed.name])
 
     return job.with_feeds(shaped).but(classes=classes)
@@ -48,21 +51,21 @@ def with_every_shape(job: Job) -> Job:
     return job.with_feeds(shaped)
 
 
-def _classes(job: Job) -> tuple[str, ...]:
+def _classes(job: Job, glance: Callable[[Feed], Store]) -> tuple[str, ...]:
     for feed in job.feeds("train")[:1]:
         if feed.source.startswith(DATASET_PREFIX):
             return datasets.classes_of(feed)
         if feed.label_words:
             return feed.label_words
         if has_store(feed) and not feed.boxes and format_of(feed) in ("folder", "list"):
-            return _glance(feed, (), job).classes
+            return glance(feed).classes
     return ()
 
 
-def _glance(feed: Feed, classes: tuple[str, ...], job: Job) -> Store:
+def _glance(job: Job, feed: Feed) -> Store:
     """With as little reading as can be. Bad lines are named when the data is checked or used."""
     labelled = feed.labelled and not (feed.boxes or feed.label_words)
-    return open_store(feed.but(skip_bad=False, labelled=labelled), classes, job.path_map, [])
+    return open_store(feed.but(skip_bad=False, labelled=labelled), job.classes, job.path_map, [])
 
 
 def has_store(feed: Feed) -> bool:

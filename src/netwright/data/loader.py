@@ -58,6 +58,7 @@ class Loader:
             feed = feed.but(augment=feed.augment.but(flip=False))
         self._transform = Transform(feed, training=training)
         self._shuffles = training if feed.shuffle is None else feed.shuffle
+        self._order = functools.lru_cache(maxsize=2)(functools.partial(_order, seed, len(store)))
         self._skip = int(np.random.default_rng([seed, _SKIP]).integers(feed.random_skip + 1))
         self._pool = ThreadPoolExecutor(_AHEAD, thread_name_prefix="loader")
         self._ahead: dict[tuple[int, int], Future[Batch]] = {}
@@ -90,8 +91,7 @@ class Loader:
         epochs, indices = np.divmod(np.arange(start, stop) + self._skip % count, count)
         if self._shuffles:
             for epoch in np.unique(epochs).tolist():
-                order = _order(self._seed, epoch, count)
-                indices[epochs == epoch] = order[indices[epochs == epoch]]
+                indices[epochs == epoch] = self._order(epoch)[indices[epochs == epoch]]
         return indices
 
     def batch(self, start: int, stop: int) -> Batch:
@@ -135,6 +135,5 @@ def require_fit(store: Store, feed: Feed, index: int, shape: Shape) -> None:
         raise store.wrong_shape(index, shape)
 
 
-@functools.lru_cache(maxsize=8)
-def _order(seed: int, epoch: int, count: int) -> Array:
+def _order(seed: int, count: int, epoch: int) -> Array:
     return np.random.default_rng([seed, _ORDER, epoch]).permutation(count)

@@ -1,6 +1,7 @@
 """Stores in the binary formats of other frameworks."""
 
 import bisect
+import functools
 import itertools
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,9 @@ from netwright.formats.singa.kvfile import KvFile
 from netwright.spec.feed import Feed
 from netwright.spec.findings import InputError, Place, note, refusal, suggestion
 from netwright.spec.types import Array, shape_text
+
+_OPEN_FILES = 64
+"""Of an HDF5 list. Each has caches of its own, and a process may open only so many."""
 
 
 class KvFileStore(Store):
@@ -139,9 +143,10 @@ class Hdf5Store(Store):
         listed = () if hdf5.recognises(path) else read_lines(path)
         self._files = [require(finder.find(text), Place(path, line)) for line, text in listed]
         self._files = self._files if listed != () else [path]
-        self._datasets = [_datasets(file, names) for file in self._files]
-        self._starts = [0, *itertools.accumulate(len(each[0]) for each in self._datasets)]
-        own = self._datasets[0][0].shape[1:] if self._datasets else ()
+        self._datasets = functools.lru_cache(_OPEN_FILES)(functools.partial(_datasets, names=names))
+        shapes = [self._datasets(file)[0].shape for file in self._files]
+        self._starts = [0, *itertools.accumulate(shape[0] for shape in shapes)]
+        own = shapes[0][1:] if shapes else ()
         self.shape = own if feed.shape is None else feed.shape
 
     def __len__(self) -> int:
@@ -149,8 +154,8 @@ class Hdf5Store(Store):
 
     def record(self, index: int) -> tuple[Array, float]:
         part, row = self._row(index)
-        with hdf5.blamed(self._files[part]):
-            values, *label = (np.asarray(dataset[row]) for dataset in self._datasets[part])
+        with hdf5.blamed(file := self._files[part]):
+            values, *label = (np.asarray(dataset[row]) for dataset in self._datasets(file))
         return self.reshaped(index, values), float(label[0].flat[0]) if label else 0
 
     def locate(self, index: int) -> tuple[Place, str]:

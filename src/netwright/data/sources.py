@@ -18,7 +18,7 @@ from netwright.data.pictures import SUFFIXES
 from netwright.data.record_stores import DatumStore, Hdf5Store, KvFileStore, RecordIoStore
 from netwright.data.store import Selection, Store
 from netwright.formats import hdf5, idx, leveldb, lmdb
-from netwright.formats.files import read_bytes, read_lines, require
+from netwright.formats.files import read_bytes, read_text, require
 from netwright.formats.mxnet import recordio
 from netwright.formats.paths import DATASET_PREFIX, Finder
 from netwright.formats.singa import kvfile
@@ -34,6 +34,8 @@ _OPENERS: dict[StoreFormat, Callable[[Path, Feed], Store]] = {
     "numpy": open_numpy,
     "recordio": RecordIoStore,
 }
+_LAST_LINES = 40
+"""Those that tell what kind of text a source is."""
 
 
 def open_store(
@@ -123,7 +125,8 @@ def format_of(feed: Feed) -> StoreFormat:
         return "kvfile"
     if feed.boxes or feed.label_words:
         return "list"
-    rows = [line for _, line in read_lines(path) if line.strip(",;\t ")][-20:]
+    last = read_text(path).rstrip(",;\t \n").rsplit("\n", _LAST_LINES)[-_LAST_LINES:]
+    rows = [line.strip() for line in last if line.strip(",;\t ")]
     if rows and all(row.endswith((".h5", ".hdf5")) for row in rows):
         return "hdf5"
     numbers = [row for row in rows if set(row) <= set('0123456789+-\N{MINUS SIGN}.eE,;|\t "')]

@@ -10,12 +10,12 @@ from netwright.spec.layers.plugin import Plugin
 
 
 def check_losses(trace: Trace) -> Iterator[Finding]:
-    for value in trace.graph.losses:
+    for value in (value for value in trace.graph.losses if value not in trace.tracked):
         nodes, _ = trace.graph.between((), [value])
         names = [name for node in nodes for name in node.params.values()]
         learnable = any(trace.graph.parameters[name].slot.learned for name in names)
         # Otherwise a part is frozen on purpose, or the layer that cuts it off is named instead.
-        if value in trace.tracked or (learnable and trace.learned):
+        if learnable and trace.learned:
             continue
         layer = trace.graph.makers[value].layer
         message, fix = (
@@ -54,8 +54,9 @@ def check_reach(trace: Trace, *, zeros: bool) -> Iterator[Finding]:
         ends[node] = list(dict.fromkeys(found))
 
     starved: dict[Node | None, list[Node]] = defaultdict(list)
+    learned = set(trace.learned)
     for node in trace.nodes:
-        names = [name for name in node.params.values() if name in trace.learned]
+        names = [name for name in node.params.values() if name in learned]
         if not names or node.loss_weights or not reached.isdisjoint([*names, *node.outputs]):
             continue
         if not any(_is_meant(trace, *end) for end in ends[node]):

@@ -1,6 +1,7 @@
 """The charts of a run's metrics. Positions are percentages, from the left and from the top."""
 
 import math
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -87,13 +88,13 @@ def number(value: float, digits: int = 4) -> str:
 
 def gather(metrics: Iterable[Scores]) -> list[Series]:
     """A series for each number of each phase, the training's first."""
-    points = defaultdict(list)
+    points: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
     for step, phase, numbers in metrics:
         for name, value in numbers.items():
-            points[phase, name].append((step, value))
+            points[phase, name].extend((step, value))
     series = []
     for phase, name in sorted(points, key=lambda key: key[0] != "train"):
-        steps, values = np.array(points[phase, name], np.float64).T
+        steps, values = np.reshape(points[phase, name], (-1, 2)).T
         order = steps.argsort(kind="stable")
         series.append(Series(phase, name, steps[order], values[order]))
     return series

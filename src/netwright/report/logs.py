@@ -79,7 +79,7 @@ def _read(path: Path, convert: Callable[[Any], T]) -> Iterator[T]:
     with reading(path), path.open("rb") as file:
         for number, line in enumerate(file, start=1):
             try:
-                yield convert(_parse(line))
+                yield convert(parse_line(line))
             except (KeyError, OverflowError, RecursionError, TypeError, ValueError):
                 if line.endswith(b"\n") and line.strip():
                     damaged.append(number)
@@ -89,7 +89,7 @@ def _read(path: Path, convert: Callable[[Any], T]) -> Iterator[T]:
         warn("damaged-file", message, Place(path, damaged[0]))
 
 
-def _parse(line: bytes) -> Any:
+def parse_line(line: bytes) -> Any:
     """pydantic's parser is the faster, but refuses the name of a file that is not UTF-8."""
     try:
         return from_json(line)

@@ -32,6 +32,8 @@ class Feeder:
 
     def __init__(self, graph: Graph, engine: Engine, stride: int = 1) -> None:
         self._graph, self._engine, self._stride = graph, engine, stride
+        self.stores: dict[str, Store] = {}
+        """Those that are open, by the name of their feed. Opening one may read all its labels."""
         self._loaders: dict[str, Loader] = {}
         self._limits, self._box_limits = index_limits(graph.nodes), box_limits(graph)
         self.feeds = graph.job.feeds(graph.phase)
@@ -141,11 +143,7 @@ class Feeder:
     def _loader(self, feed: Feed) -> Loader:
         if feed.name not in self._loaders:
             job, training = self._graph.job, self._graph.phase == "train"
-            if not feed.source:
-                raise no_source(feed, self._graph.phase)
-            store = open_store(feed, job.classes, job.path_map)
-            if isinstance(store, BoxStore) and (bad := bad_box_classes(self._graph, feed, store)):
-                raise TrainingFault(*bad)
+            self.stores[feed.name] = store = self.stores.get(feed.name) or self._opened(feed)
             # One seed for all, so that feeds which run side by side shuffle alike.
             self._loaders[feed.name] = Loader(
                 store, feed, job.solver.seed, training=training, stage=self._engine.stage
@@ -154,6 +152,14 @@ class Feeder:
                 pace = Pace(job.solver.accumulate * self._stride, self.course().length)
                 self._loaders[feed.name].pace = pace
         return self._loaders[feed.name]
+
+    def _opened(self, feed: Feed) -> Store:
+        if not feed.source:
+            raise no_source(feed, self._graph.phase)
+        store = open_store(feed, self._graph.job.classes, self._graph.job.path_map)
+        if isinstance(store, BoxStore) and (bad := bad_box_classes(self._graph, feed, store)):
+            raise TrainingFault(*bad)
+        return store
 
 
 def _as_floats(name: str, values: ArrayLike) -> Array:

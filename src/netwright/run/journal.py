@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from netwright.diagnose.monitor import Row
-from netwright.formats.files import exists, read_text, write_text, writing
+from netwright.formats.files import exists, replacing, write_text, writing
 from netwright.formats.native import tensors, writer
 from netwright.formats.native.folder import RunFolder
 from netwright.report.events import Events
-from netwright.report.logs import tensor_label
+from netwright.report.logs import parse_line, tensor_label
 from netwright.run import checkpoints, reporting
 from netwright.run.guard import WithheldStep
 from netwright.run.learner import Learner
@@ -99,7 +99,7 @@ class Journal:
             if self.launchers:
                 write_text(self.folder.launchers, "\n".join(self.launchers))
             self._forget_findings()
-            reporting.describe(self.folder, self._learner.graph)
+            reporting.describe(self.folder, self._learner.graph, self._learner.feeder.stores)
             for found in said:
                 self._note(found)
             try:
@@ -169,8 +169,9 @@ class Journal:
     def checkpoint(self, *, interim: bool = False) -> None:
         step = self._learner.progress.step
         checkpoints.save(self._learner, self.folder.checkpoint(step, interim=interim))
-        for file in self.folder.checkpoints(interim_only=True)[INTERIM_CHECKPOINTS:]:
-            file.unlink()
+        if interim:  # the others pile up, and are not to be listed at each new one
+            for file in self.folder.checkpoints(interim_only=True)[INTERIM_CHECKPOINTS:]:
+                file.unlink()
 
     def save_weights(self) -> None:
         tensors.write(self.folder.weights, self._learner.engine.arrays())
@@ -191,14 +192,14 @@ def _append(path: Path, entries: Iterable[Entry]) -> None:
 
 
 def _keep(path: Path, keeps: Callable[[Entry], bool]) -> None:
+    """A line at a time, since a monitor's log can be larger than the memory."""
     if not exists(path):
         return
-    kept = []
-    for line in read_text(path).splitlines():
-        with suppress(AttributeError, KeyError, TypeError, ValueError):
-            if keeps(json.loads(line)):
-                kept.append(f"{line}\n")
-    write_text(path, "".join(kept))
+    with replacing(path) as partial, partial.open("wb") as kept, path.open("rb") as lines:
+        for line in lines:
+            with suppress(AttributeError, KeyError, RecursionError, TypeError, ValueError):
+                if keeps(parse_line(line)):
+                    kept.write(line.rstrip() + b"\n")
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """A run's report, and what the run leaves in its folder for it."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from netwright.data.store import Store
 from netwright.formats.files import write_text
 from netwright.formats.native.folder import RunFolder
 from netwright.report.outline import outline
@@ -14,15 +16,16 @@ from netwright.spec.graph import Graph
 _SAMPLES, _LARGE_SAMPLES, _LARGE_SIDE = 16, 4, 300
 
 
-def describe(folder: RunFolder, graph: Graph) -> None:
+def describe(folder: RunFolder, graph: Graph, stores: Mapping[str, Store] = {}) -> None:
     """Keep the net and some of its inputs, so that a report needs no plugin, data or PyTorch."""
-    from netwright.run.samples import write_first_batch  # it loads PyTorch
+    from netwright.run.samples import first_batch, write_first_batch  # it loads PyTorch
 
     write_text(folder.net, json.dumps(outline(graph)) + "\n")
     is_large = any(side > _LARGE_SIDE for value in graph.sources for side in value.shape[2:])
     # The run reads the same records, and says in its own time what is wrong with them.
     with suppress(FindingsError), listening(lambda _: None):
-        write_first_batch(graph, folder.samples, _LARGE_SAMPLES if is_large else _SAMPLES)
+        count = _LARGE_SAMPLES if is_large else _SAMPLES
+        write_first_batch(graph, folder.samples, count, first_batch(graph, count, stores))
 
 
 def write_report(folder: RunFolder, out: Path | None = None) -> Path:

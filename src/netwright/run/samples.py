@@ -1,12 +1,13 @@
 """Inputs for a look at a net: made-up ones, and the real ones as its first weights meet them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from netwright.data.pictures import picture_shape
+from netwright.data.store import Store
 from netwright.diagnose.labels import box_limits
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
@@ -45,13 +46,17 @@ def _random_boxes(random: np.random.Generator, shape: Shape, classes: int) -> Ar
     return boxes.astype(np.float32)
 
 
-def first_batch(graph: Graph, count: int = 1) -> tuple[Array, Array | None]:
+def first_batch(
+    graph: Graph, count: int = 1, stores: Mapping[str, Store] = {}
+) -> tuple[Array, Array | None]:
     """The first feed's first batch, through any crop layer that reads it, and its labels.
 
     Where an update has several batches, it takes as many of them as make up `count` samples.
+    `stores` are those that are open already.
     """
     engine = Engine({}, {}, "reference", torch.device("cpu"))
     feeder = Feeder(graph, engine)
+    feeder.stores.update(stores)
     feeder.records()
     sources = [graph.fed(name) for name in feeder.feeds[0].output_shapes()]
     asked = list(sources)
