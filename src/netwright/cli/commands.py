@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -13,6 +13,7 @@ from netwright.cli.darknet_commands import darknet_app
 from netwright.cli.options import (
     Answers,
     CaffeFlags,
+    Command,
     Common,
     Conversion,
     Phase,
@@ -27,12 +28,23 @@ from netwright.cli.options import (
 from netwright.cli.output import Output
 from netwright.spec.findings import Place, note
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-data_app = typer.Typer(no_args_is_help=True, help="Make and look at data.")
+_ORIGINALS = "The originals' command lines"
+_RUNNING = "engine", "device", "threads"
+_JOBS = "data", "shape", "plugin"
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+    epilog="Start with `netwright demo`, or with `netwright init FOLDER` on your own pictures. "
+    "`netwright COMMAND --help` lists a command's options.",
+)
+data_app = typer.Typer(no_args_is_help=True, help="Pack, measure, look at or download data.")
 app.add_typer(data_app, name="data")
 caffe_app = typer.Typer(no_args_is_help=True, help="Caffe's own command line.")
-app.add_typer(caffe_app, name="caffe")
-app.add_typer(darknet_app, name="darknet")
+app.add_typer(caffe_app, name="caffe", rich_help_panel=_ORIGINALS)
+app.add_typer(darknet_app, name="darknet", rich_help_panel=_ORIGINALS)
 
 Job = Annotated[Path, Argument(metavar="JOB", help="A job file of any dialect, or a run folder.")]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A net or job file, or a run folder.")]
@@ -42,11 +54,13 @@ Store = Annotated[
 CaffeModel = Annotated[Path, caffe_flag("model", "The net's prototxt.")]
 Iterations = Annotated[int, caffe_flag("iterations", "How many batches to run.", min=1)]
 Effect = Literal["stop", "snapshot", "none"]
-Command = Callable[..., None]
 
 
-def command(group: typer.Typer = app, name: str | None = None) -> Callable[[Command], Command]:
-    return lambda function: group.command(name)(with_groups(function))
+def command(
+    group: typer.Typer = app, name: str | None = None, *, panel: str | None = None, **details: Any
+) -> Callable[[Command], Command]:
+    register = group.command(name, rich_help_panel=panel)
+    return lambda function: register(with_groups(function, **details))
 
 
 def _print_version(wanted: bool) -> None:
@@ -63,7 +77,8 @@ def netwright(
         bool, Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Train and run convolutional networks from a config file."""
+    """Train, check and run convolutional networks, from netwright's own YAML or from the files of
+    Caffe, Darknet, MXNet and SINGA."""
 
 
 @command()
@@ -74,7 +89,7 @@ def demo(output: Output, run: Run, common: Common) -> None:
     train(output, Path(str(resources.files("netwright")), "demo", "fashion.yaml"), run, common)
 
 
-@command()
+@command(doing="looking at the pictures", hidden=_RUNNING)
 def init(
     output: Output,
     common: Common,
@@ -96,7 +111,13 @@ def init(
     weights: Weights = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace files that exist.")] = False,
 ) -> None:
-    """Write a job for your own pictures, with a validation split."""
+    """Write a job for your own pictures: a fresh net, or a model to fine-tune.
+
+    \b
+    netwright init photos
+    netwright init photos --from deploy.prototxt --weights net.caffemodel
+    netwright init scenes --from yolov4-tiny.cfg --weights yolov4-tiny.conv.29
+    """
     from netwright.cli.init import init
 
     init(output, folder, out, model, weights, overwrite, pictures, common)
@@ -104,13 +125,18 @@ def init(
 
 @command()
 def train(output: Output, job: Job, run: Run, common: Common) -> None:
-    """Train a job, and write a run folder."""
+    """Train a job, and write a run folder.
+
+    \b
+    netwright train photos.yaml --set solver.epochs=5 --set data.batch=32
+    netwright train runs/photos --resume
+    """
     from netwright.cli.train import train
 
     train(output, job, run, common)
 
 
-@command()
+@command(doing="checking")
 def check(
     output: Output,
     common: Common,
@@ -126,7 +152,7 @@ def check(
     check(output, job, weights, deep, common)
 
 
-@command()
+@command(doing="reading the run", hidden=(*_RUNNING, *_JOBS, "changes", "maps"))
 def report(
     output: Output,
     common: Common,
@@ -142,7 +168,7 @@ def report(
     report(output, run, out, tensorboard)
 
 
-@command()
+@command(doing="loading the net")
 def test(
     output: Output,
     job: Job,
@@ -158,7 +184,7 @@ def test(
     test(output, job, weights, common)
 
 
-@command()
+@command(doing="predicting")
 def predict(
     output: Output,
     answers: Answers,
@@ -166,17 +192,22 @@ def predict(
     common: Common,
     model: Model,
     files: Annotated[
-        list[Path], Argument(metavar="PICTURE...", help="Picture files, or folders of them.")
+        list[Path], Argument(metavar="PICTURE", help="Picture files, or folders of them.")
     ],
     weights: Weights = None,
 ) -> None:
-    """Give the classes or boxes of pictures, pre-processed as the model states."""
+    """Give the classes or boxes of pictures, pre-processed as the model states.
+
+    \b
+    netwright predict runs/photos new.jpg
+    netwright predict deploy.prototxt new.jpg --weights net.caffemodel --mean 104,117,123
+    """
     from netwright.cli.predict import predict
 
     predict(output, model, files, weights, answers, pictures, common)
 
 
-@command()
+@command(hidden=_RUNNING)
 def show(output: Output, model: Model, common: Common, phase: Phase = None) -> None:
     """List the layers, with shapes, parameters, multiply-adds and memory."""
     from netwright.cli.show import show
@@ -184,7 +215,7 @@ def show(output: Output, model: Model, common: Common, phase: Phase = None) -> N
     show(output, model, phase, common)
 
 
-@command()
+@command(doing="converting", hidden=("engine", "device"))
 def convert(
     output: Output,
     how: Conversion,
@@ -194,18 +225,24 @@ def convert(
     out: Annotated[
         Path,
         Argument(
-            help="A .onnx, .yaml, .safetensors, .caffemodel, .h5, .weights, .params or .ckpt file."
+            metavar="OUT",
+            help="A .onnx, .yaml, .safetensors, .caffemodel, .h5, .weights, .params or .ckpt file.",
         ),
     ],
     weights: Weights = None,
 ) -> None:
-    """Write a model in another format, and prove that it gives the same answers."""
+    """Export a model to ONNX or another format, and prove that it answers alike.
+
+    \b
+    netwright convert runs/photos photos.onnx --preprocess
+    netwright convert deploy.prototxt net.yaml --weights net.caffemodel
+    """
     from netwright.cli.convert import convert
 
     convert(output, model, out, weights, how, pictures, common)
 
 
-@command()
+@command(doing="timing")
 def bench(
     output: Output,
     common: Common,
@@ -220,7 +257,7 @@ def bench(
     bench(output, model, weights, phase, repeats, common)
 
 
-@command()
+@command(panel=_ORIGINALS)
 def singa(
     output: Output,
     common: Common,
@@ -271,7 +308,7 @@ def caffe_test(
     test(output, model, iterations, flags, common)
 
 
-@command(caffe_app, "time")
+@command(caffe_app, "time", doing="timing")
 def caffe_time(
     output: Output,
     flags: CaffeFlags,
@@ -286,13 +323,13 @@ def caffe_time(
     time_layers(output, model, iterations, phase, flags, common)
 
 
-@command(data_app)
+@command(data_app, hidden=(*_RUNNING, *_JOBS))
 def pack(
     output: Output,
     records: Records,
     common: Common,
     source: Store,
-    out: Annotated[Path, Argument(help="The store to write.")],
+    out: Annotated[Path, Argument(metavar="OUT", help="The store to write.")],
     format_: Annotated[
         Literal["kvfile", "lmdb", "recordio"] | None,
         Option("--format", help="By default told from OUT: *lmdb, *.rec, or else kvfile."),
@@ -307,14 +344,15 @@ def pack(
     pack(output, source, out, format_, records, shuffle, common)
 
 
-@command(data_app)
+@command(data_app, hidden=(*_RUNNING, *_JOBS))
 def mean(
     output: Output,
     records: Records,
     common: Common,
     source: Store,
     out: Annotated[
-        Path | None, Argument(help="A .npy, .csv or .binaryproto file, or else a kvfile.")
+        Path | None,
+        Argument(metavar="OUT", help="A .npy, .csv or .binaryproto file, or else a kvfile."),
     ] = None,
 ) -> None:
     """Write the mean picture, and print each channel's mean and deviation."""
@@ -323,7 +361,7 @@ def mean(
     mean(output, source, out, records, common)
 
 
-@command(data_app, "show")
+@command(data_app, "show", doing="drawing", hidden=_RUNNING)
 def show_data(
     output: Output,
     common: Common,
@@ -338,9 +376,11 @@ def show_data(
     show_data(output, job, out, phase, count, common)
 
 
-@command(data_app)
+@command(data_app, doing="downloading", hidden=(*_RUNNING, *_JOBS, "changes", "maps"))
 def get(
-    output: Output, common: Common, name: Annotated[str, Argument(help="fashion-mnist")]
+    output: Output,
+    common: Common,
+    name: Annotated[str, Argument(metavar="NAME", help="The one that is known: fashion-mnist.")],
 ) -> None:
     """Find a known data set on this machine, or download and check it."""
     from netwright.cli.stores import get

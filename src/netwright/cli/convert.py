@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from netwright.cli.bar import Status
 from netwright.cli.opening import model_of, require_apart
 from netwright.cli.options import Common, Conversion, Pictures
 from netwright.cli.output import Output
@@ -75,6 +76,7 @@ def convert(
     output.results.update(files=files, relative_error=None)
     output.say(f"Wrote {' and '.join(map(str, files))}")
     if how.verify:
+        output.bar.show(Status("running both"))
         output.results["relative_error"] = error = prove()
         output.say(f"Both were run on the same inputs: the largest relative error is {error:.2g}")
 

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from netwright.cli.options import Common, Steps, with_groups
+from netwright.cli.options import Command, Common, Steps, with_groups
 from netwright.cli.output import Output
 from netwright.spec.findings import Place, refusal, suggestion
 
@@ -24,11 +24,11 @@ DataPath = Annotated[Path, Argument(metavar="DATA", help="The .data file.")]
 Cfg = Annotated[Path, Argument(metavar="CFG", help="The .cfg file.")]
 Trained = Annotated[Path, Argument(metavar="WEIGHTS", help="The .weights file.")]
 Starting = Annotated[
-    Path | None, Argument(metavar="[WEIGHTS]", help="A backbone, or a backup to go on from.")
+    Path | None, Argument(metavar="WEIGHTS", help="A backbone, or a backup to go on from.")
 ]
 Picture = Annotated[
     str | None,
-    Argument(metavar="[PICTURE]", help="By default, each line of standard input names one."),
+    Argument(metavar="PICTURE", help="By default, each line of standard input names one."),
 ]
 
 
@@ -92,7 +92,8 @@ class _Command(TyperCommand):
     """Names a flag that it lacks, which would otherwise be read as a row of one-letter flags."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        known = [name for param in self.params for name in param.opts if re.match(r"-\w", name)]
+        names = (name for param in self.get_params(ctx) for name in param.opts)
+        known = [name for name in names if re.match(r"-\w", name)]
         for flag in (each.partition("=")[0] for each in args if re.match("-[a-zA-Z]", each)):
             if flag not in known:
                 fix = suggestion(flag, known) or f"see `{ctx.command_path} --help`"
@@ -101,14 +102,19 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-def _command(group: typer.Typer, name: str) -> Callable[[Callable[..., None]], object]:
-    return lambda function: group.command(name, cls=_Command)(with_groups(function))
+def _command(group: typer.Typer, name: str, **details: Any) -> Callable[[Command], Command]:
+    def register(function: Command) -> Command:
+        group.command(name, cls=_Command)(with_groups(function, **details))
+        return function
+
+    return register
 
 
-@_command(detector_app, "train")
-def detector_train(
+@_command(detector_app, "train", flags=DetectorFlags)
+@_command(classifier_app, "train", flags=ClassifierFlags)
+def train(
     output: Output,
-    flags: DetectorFlags,
+    flags: DetectorFlags | ClassifierFlags,
     common: Common,
     data_file: DataPath,
     cfg: Cfg,
@@ -168,22 +174,6 @@ def detector_calc_anchors(
     from netwright.cli.darknet import calc_anchors
 
     calc_anchors(output, data_file, count, width, height, common)
-
-
-@_command(classifier_app, "train")
-def classifier_train(
-    output: Output,
-    flags: ClassifierFlags,
-    common: Common,
-    data_file: DataPath,
-    cfg: Cfg,
-    weights: Starting = None,
-    steps: Steps = None,
-) -> None:
-    """Train, and leave weights in the .data file's backup folder under Darknet's names."""
-    from netwright.cli.darknet_training import train
-
-    train(output, data_file, cfg, weights, steps, flags, common)
 
 
 @_command(classifier_app, "predict")

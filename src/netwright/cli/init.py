@@ -17,7 +17,7 @@ from netwright.formats.files import exists, write_text
 from netwright.run import saving
 from netwright.run.box_transfer import with_new_heads
 from netwright.run.model import Model
-from netwright.run.pictures import steps_for
+from netwright.run.pictures import Preparation, steps_for
 from netwright.run.transfer import with_new_head
 from netwright.run.weights import Start
 from netwright.spec.document import as_document, validate
@@ -128,7 +128,10 @@ def init(
         f"Wrote {job}: {len(draft.classes)} classes of {shape_text(draft.shape)}, "
         f"with {counts['train']:,} pictures to train on and {counts['val']:,} to validate"
     )
-    output.suggest((["data", "show", job], "see what the net will"), (["train", job], "train it"))
+    output.suggest(
+        (["data", "show", job], "draw the pictures as the net gets them"),
+        (["train", job], "train it"),
+    )
 
 
 def _classifier(
@@ -233,8 +236,9 @@ def _fine_tuning(
     """The model with a new head, on pictures that are prepared as its own were."""
     labels, epochs = "label", _epochs(found, _PICTURES_TO_SEE // 4)
     picture, layers, arrays = with_new_head(source, len(found.classes), labels)
-    steps = steps_for(source.model.graph("test"), picture)
-    feed = steps.document() | {
+    preparation = Preparation(source.model.graph("test"), picture)
+    preparation.note_if_unstated()
+    feed = preparation.steps.document() | {
         "name": picture.name,
         "root": folder.absolute(),
         "batch": _batch(found, 32),

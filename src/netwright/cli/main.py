@@ -14,6 +14,7 @@ import typer
 from netwright.cli import worker
 from netwright.cli.commands import app
 from netwright.cli.output import Output
+from netwright.data.tracking import tracking
 from netwright.run.launch import Launch
 from netwright.run.signals import Stopped
 from netwright.spec.findings import (
@@ -44,7 +45,7 @@ def run(arguments: Sequence[str]) -> int:
         output = Output(arguments)
         if launch and launch.meeting:
             worker.begin(output, launch)
-        with listening(output.report):
+        with listening(output.report), tracking(output.bar.track), output.bar.showing(None):
             status = _status_of(arguments, output)
     if launch and launch.meeting:
         worker.Ending(status, output.results, output.findings).write(launch)
@@ -72,9 +73,7 @@ def _status_of(arguments: Sequence[str], output: Output) -> int:
         return REFUSED if isinstance(error, InputError) else FAULT
     except typer.TyperException as error:
         if message := error.format_message():  # without one, it has printed the help
-            context = getattr(error, "ctx", None)
-            fix = f"see `{context.command_path if context else 'netwright'} --help`"
-            output.report(finding("bad-option", message, fix=fix))
+            output.report(finding("bad-option", message, fix=_way_out(error)))
         return REFUSED
     except Stopped as stopped:
         return 128 + stopped.number
@@ -84,6 +83,17 @@ def _status_of(arguments: Sequence[str], output: Output) -> int:
         output.report(found := _unforeseen(error))
         output.own_errors = [found]
         return FAULT
+
+
+def _way_out(error: typer.TyperException) -> str:
+    """What other programs take as `--lr` is a field of the job here."""
+    from netwright.spec.settings import full_key
+
+    is_unknown, context = hasattr(error, "possibilities"), getattr(error, "ctx", None)
+    name = getattr(error, "option_name", "").lstrip("-").replace("-", "_")
+    if is_unknown and (key := full_key(name)):
+        return f"it is a field of the job: give --set {key}=VALUE"
+    return f"see `{context.command_path if context else 'netwright'} --help`"
 
 
 def _unforeseen(error: Exception) -> Finding:

@@ -1,24 +1,36 @@
 """The options that several commands share."""
 
+import copy
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 from typer import Option
 
+from netwright.cli.bar import Status
 from netwright.cli.output import Output
 from netwright.spec.findings import Place, refusal
 
+
+def _count(least: int, help: str) -> Any:
+    return Option(min=least, metavar="N", help=help)
+
+
+Command = Callable[..., None]
 Weights = Annotated[
     list[Path] | None,
-    Option("--weights", metavar="FILE", help="A weights file or a run folder. Later ones win."),
+    Option(
+        "--weights",
+        metavar="FILE",
+        help="A weights file of any dialect, or a run folder. If repeated, later ones win.",
+    ),
 ]
-Steps = Annotated[int | None, Option(min=0, help="The step to stop at. The schedule is unchanged.")]
+Steps = Annotated[int | None, _count(0, "The step to stop at. The schedule is unchanged.")]
 Phase = Annotated[
     Literal["train", "val", "test"] | None,
     Option(help="Which of the job's nets. By default the training net, if it has training data."),
@@ -51,10 +63,15 @@ class Common:
     ] = None
     engine: Annotated[
         Literal["auto", "tuned", "reference", "onnxruntime"],
-        _common(help="reference runs the plain formulas, and onnxruntime only inference."),
+        _common(
+            metavar="NAME",
+            help="auto, tuned, reference (the plain formulas) or onnxruntime (inference only).",
+        ),
     ] = "auto"
     device: Annotated[str, _common(help="auto, cpu, cuda or cuda:N.")] = "auto"
-    threads: Annotated[int | None, _common(min=1, max=4096, help="CPU threads to use.")] = None
+    threads: Annotated[
+        int | None, _common(min=1, max=4096, metavar="N", help="CPU threads to use.")
+    ] = None
     json: Annotated[
         bool, _common("--json", help="Print one JSON object, and all else to standard error.")
     ] = False
@@ -96,7 +113,8 @@ class Run:
     fine_tune: Annotated[
         bool,
         Option(
-            "--fine-tune", help="Ignore the weights' step counter, and layers that changed size."
+            "--fine-tune",
+            help="With --weights: count steps from 0, and start layers afresh that changed size.",
         ),
     ] = False
     out: Annotated[
@@ -105,12 +123,12 @@ class Run:
     steps: Steps = None
     resume: Annotated[bool, Option("--resume", help="Go on from RUN's last checkpoint.")] = False
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in RUN.")] = False
-    seed: Annotated[int | None, Option(min=0, help="Short for --set solver.seed=N.")] = None
+    seed: Annotated[int | None, _count(0, "Short for --set solver.seed=N.")] = None
     workers: Annotated[
-        int | None, Option(min=1, help="Processes that share each batch, with one worker's result.")
+        int | None, _count(1, "Processes that share each batch, with one worker's result.")
     ] = None
     restarts: Annotated[
-        int | None, Option(min=0, help="How often to resume by itself after a worker has died.")
+        int | None, _count(0, "How often to resume by itself after a worker has died.")
     ] = None
     precision: Annotated[
         Literal["fp32", "fp16", "bf16"] | None, Option(help="Train in mixed precision.")
@@ -121,7 +139,10 @@ class Run:
     ] = None
     monitor: Annotated[
         str | None,
-        Option(metavar="EVERY[:REGEX]", help="Record statistics of the layers that match."),
+        Option(
+            metavar="EVERY[:REGEX]",
+            help="Every so many steps, record statistics of the layers that match: 100:conv.",
+        ),
     ] = None
     tensorboard: Annotated[
         bool, Option("--tensorboard", help="Also write TensorBoard's events.")
@@ -150,7 +171,7 @@ class Records:
 
 
 def _pictures(*names: str, **details: Any) -> Any:
-    return Option(*names, rich_help_panel="What the model's file may lack", **details)
+    return Option(*names, rich_help_panel="Pictures, in place of what the model states", **details)
 
 
 @dataclass(frozen=True)
@@ -175,7 +196,7 @@ class Pictures:
 
 @dataclass(frozen=True)
 class Answers:
-    top: Annotated[int, Option(min=1, help="How many classes to give for each picture.")] = 5
+    top: Annotated[int, _count(1, "How many classes to give for each picture.")] = 5
     threshold: Annotated[float, Option(help="The least score of a box.")] = 0.25
     draw: Annotated[bool, Option(help="Draw the boxes on copies of the pictures.")] = True
     out: Annotated[Path, Option(help="The folder for those copies.")] = Path("predictions")
@@ -249,10 +270,16 @@ def _value(key: str, text: str) -> Any:
     return yaml.parse(text, f"--set {key}") if is_yaml else text
 
 
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of a command's dataclass parameters, and pass it the Output."""
+def with_groups(
+    command: Command, doing: str = "", hidden: Collection[str] = (), **chosen: type
+) -> Command:
+    """Show Typer the fields of a command's dataclass parameters, and pass it the Output.
+
+    `doing` is shown in a terminal meanwhile. The `hidden` fields do not concern the command, and
+    are left out of its help. `chosen` has the class of a parameter that may be of several.
+    """
     own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {
+    groups: dict[str, Any] = chosen | {
         name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)
     }
     keyword = inspect.Parameter.KEYWORD_ONLY
@@ -260,15 +287,24 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     shown += [p.replace(kind=keyword) for n, p in own.items() if n not in {*groups, "output"}]
     for group in groups.values():
         shown += [p.replace(kind=keyword) for p in inspect.signature(group).parameters.values()]
+    shown = [_hidden(parameter) if parameter.name in hidden else parameter for parameter in shown]
 
     @functools.wraps(command)
     def run(context: typer.Context, **values: Any) -> None:
         for name, group in groups.items():
             values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
-        values["common"].set_threads()
-        values["common"].load_plugins()
-        command(output=context.ensure_object(Output), **values)
+        output = context.ensure_object(Output)
+        with output.bar.showing(Status(doing) if doing else None):
+            values["common"].set_threads()
+            values["common"].load_plugins()
+            command(output=output, **values)
 
     run.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in shown}
     return run
+
+
+def _hidden(parameter: inspect.Parameter) -> inspect.Parameter:
+    kind, option = get_args(parameter.annotation)
+    (option := copy.copy(option)).hidden = True
+    return parameter.replace(annotation=Annotated[kind, option])

@@ -16,6 +16,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
+from netwright.cli.bar import Bar
 from netwright.spec.findings import Finding
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -31,13 +32,18 @@ class Output:
         """The command's, for workers that run it again."""
         self.unprinted: set[str] = set()
         """The codes of findings that are only kept."""
-        self.findings: list[Finding] = []
+        self._findings: dict[Finding, None] = {}
         self.own_errors: list[Finding] = []
         """Those that ended the command, unless the first worker has them too."""
         self.results: dict[str, Any] = {}
         """The fields of the JSON object besides `findings`."""
         self.console = Console(markup=False, emoji=False, highlight=False)
         self._errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
+        self.bar = Bar(self.console)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self._findings)
 
     @property
     def is_muted(self) -> bool:
@@ -51,14 +57,19 @@ class Output:
         self.console.print(plain(text), style=style, soft_wrap=True)
 
     def report(self, finding: Finding) -> None:
-        if finding not in self.findings:
-            self.findings.append(finding)
+        if finding not in self._findings:
+            self.keep([finding])
             if not self.is_muted and finding.code not in self.unprinted:
                 self.complain(finding)
 
+    def keep(self, findings: Iterable[Finding]) -> None:
+        """Those that another process has printed."""
+        self._findings |= dict.fromkeys(findings)
+
     def complain(self, finding: Finding, start: str = "") -> None:
         text = plain(f"{start}{finding}")
-        self._errors.print(text, style=_STYLES[finding.severity], soft_wrap=True)
+        with self.bar.showing(None):  # it makes way only for its own console
+            self._errors.print(text, style=_STYLES[finding.severity], soft_wrap=True)
 
     def table(self, heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         """A head that starts with `>` is that of a column of numbers."""

@@ -7,13 +7,14 @@ from netwright.cli.opening import model_of, require_apart
 from netwright.cli.options import Answers, Common, Pictures
 from netwright.cli.output import Output
 from netwright.data.pictures import decode, pictures_in
+from netwright.data.tracking import tracked
 from netwright.formats.files import require
 from netwright.report.drawing import write_boxes
 from netwright.run.engines import start_engine
 from netwright.run.net import Net
 from netwright.run.pictures import Preparation
 from netwright.run.weights import Start
-from netwright.spec.findings import Place, note, refusal
+from netwright.spec.findings import Place, refusal
 from netwright.tasks.boxes import Box, boxes_value
 from netwright.tasks.classes import answer_value
 
@@ -38,15 +39,7 @@ def predict(
     )
     output.results.update(pictures=files, preprocessing=preparation.describe())
     output.say(f"Pre-processing: {preparation.describe()}\n", "dim")
-    if (
-        not graph.sources[preparation.input]
-        and not preparation.steps.mean
-        and preparation.steps.std == 1
-    ):
-        message = (
-            "it states no mean or scale; if the net needs them, give --mean and --scale, or --like"
-        )
-        note("no-preprocessing", message, model.job.at())
+    preparation.note_if_unstated()
 
     heads = ["picture", ">score", ">label", "class"]
     if answer is boxes_value(graph):
@@ -63,8 +56,11 @@ def predict(
             for box in boxes
         ]
         output.results["results"] = found
-        output.table([*heads, ">left", ">top", ">right", ">bottom"], rows)
-        output.say(f"\n{len(rows)} box(es) scored at least {answers.threshold:g}")
+        if not rows:
+            output.say(f"No box scored {answers.threshold:g}; a lower --threshold shows more")
+        else:
+            output.table([*heads, ">left", ">top", ">right", ">bottom"], rows)
+            output.say(f"\n{len(rows)} box(es) scored at least {answers.threshold:g}")
         if answers.draw:
             _draw(output, files, found, answers.out)
         return
@@ -90,7 +86,7 @@ def _draw(output: Output, files: Sequence[Path], found: list[list[Box]], folder:
     names = (file.stem if is_unique else f"{i}-{file.stem}" for i, file in enumerate(files, 1))
     output.results["drawn"] = drawn = [folder / f"{name}.boxes.jpg" for name in names]
     require_apart(drawn, files)
-    for file, path, boxes in zip(files, drawn, found, strict=True):
+    for file, path, boxes in zip(tracked(files, "drawing"), drawn, found, strict=True):
         marks = ((box["label"], f"{box['name']} {box['score']:.0%}", box["box"]) for box in boxes)
         write_boxes(path, decode(file), marks)
-    output.say(f"They are drawn in {drawn[0] if len(drawn) == 1 else folder}")
+    output.say(f"Wrote {drawn[0] if len(drawn) == 1 else f'{len(drawn):,} pictures in {folder}'}")

@@ -6,8 +6,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
-from rich.progress import BarColumn, Progress, TextColumn
-
+from netwright.cli.bar import Status
 from netwright.cli.output import Output
 from netwright.diagnose.monitor import Row
 from netwright.report.logs import tensor_label
@@ -28,44 +27,34 @@ _COLUMNS = (
 class Display(Listener):
     def __init__(self, output: Output, pictures_per_step: int = 0) -> None:
         self._output, self._pictures = output, pictures_per_step
-        self._bar = Progress(
-            BarColumn(bar_width=None),
-            TextColumn("{task.description}", markup=False),
-            console=output.console,
-            disable=output.is_muted or not output.console.is_terminal,
-            expand=True,
-            refresh_per_second=4,
-            transient=True,
-        )
-        self._task = self._bar.add_task("starting", total=None)
+        self._bar = output.bar
         self._recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_STEPS)
         self._stop, self._last = 0, time.monotonic()
 
     def __enter__(self) -> "Display":
-        self._bar.start()
+        self._bar.show(Status("starting"))
         return self
 
     def __exit__(self, *error: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
+        self._bar.show(None)
 
     def started(self, step: int, stop: int) -> None:
         self._stop, self._last = stop, time.monotonic()
+        self._bar.show(Status("the first step, which may have kernels to compile"))
 
     def stepped(self, step: int, loss: float) -> None:
         now = time.monotonic()
         self._recent.append((now - self._last, loss))
         self._last = now
         line = self._line(step, sum(loss for _, loss in self._recent) / len(self._recent))
-        self._bar.update(self._task, completed=step, total=self._stop, description=line)
+        self._bar.show(Status(line, step, self._stop))
 
     def logged(self, step: int, loss: float, rate: float) -> None:
-        if self._bar.disable and self._recent:
+        if not self._bar.can_show and self._recent:
             self._output.say(self._line(step, loss))
 
     def measuring(self, phase: Phase, done: int, records: int) -> None:
-        line = f"{phase}: {done:,}/{records:,} pictures"
-        self._bar.update(self._task, completed=done, total=records, description=line)
+        self._bar.show(Status(f"{phase}: {done:,}/{records:,} pictures", done, records))
 
     def measured(self, step: int, phase: Phase, result: Measurement) -> None:
         self._output.say(f"step {step:,}  {phase}  {scores_text(result.scores)}")

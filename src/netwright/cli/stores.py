@@ -1,11 +1,10 @@
 """`data pack`, `data mean` and `data get`."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from rich.progress import track
 
 from netwright.cli.opening import require_apart
 from netwright.cli.options import Common, Records, sizes
@@ -15,6 +14,7 @@ from netwright.data.picture_stores import PictureStore
 from netwright.data.record_stores import DatumStore
 from netwright.data.sources import open_store
 from netwright.data.store import Store
+from netwright.data.tracking import tracked
 from netwright.formats.paths import DATASET_PREFIX
 from netwright.spec.document import as_document, validate
 from netwright.spec.feed import Feed
@@ -44,7 +44,7 @@ def pack(
     # Caffe and SINGA read in order, and a folder's pictures come class by class.
     if (isinstance(store, PictureStore) and store.path.is_dir()) if shuffle is None else shuffle:
         np.random.default_rng(0).shuffle(order)
-    outputs.PACKERS[format_](store, _tracked(output, order.tolist()), out)
+    outputs.PACKERS[format_](store, tracked(order.tolist(), "packing"), out)
     output.results.update(file=out, records=len(store), shape=store.shape, classes=store.classes)
     output.say(f"Wrote {len(store):,} records of {shape_text(store.shape)} to {out}")
     if store.classes:
@@ -55,7 +55,7 @@ def mean(output: Output, source: str, out: Path | None, records: Records, common
     store = _open(
         source, out, records, common, for_caffe=bool(out and out.suffix == ".binaryproto")
     )
-    picture, means, deviations = statistics.measure(store, _tracked(output, range(len(store))))
+    picture, means, deviations = statistics.measure(store, tracked(range(len(store)), "reading"))
     output.results.update(
         file=out, records=len(store), mean=means.tolist(), std=deviations.tolist()
     )
@@ -83,10 +83,11 @@ def _open(
         "channel_order": "bgr" if is_bgr else "rgb",
         "labels": records.labels,
         "root": records.root,
+        **{key.removeprefix("data."): x for key, x in common.settings.items() if key != "path_map"},
     }
 
     def opened(shape: Sequence[int] | None) -> Store:
-        document = as_document(fields | {"shape": shape}, Place())
+        document = as_document(fields | ({"shape": shape} if shape else {}), Place())
         return open_store(validate(Feed, document), (), common.path_map)
 
     store = opened(None)
@@ -107,9 +108,3 @@ def _channels(store: PictureStore) -> int:
     """3 if any of a spread of its pictures has colour."""
     spread = range(0, len(store), max(len(store) // 32, 1))
     return 3 if any(store.decode(index).ndim == 3 for index in spread) else 1
-
-
-def _tracked(output: Output, indices: Sequence[int]) -> Iterable[int]:
-    if not output.console.is_terminal:
-        return indices
-    return track(indices, "Reading", console=output.console, transient=True)

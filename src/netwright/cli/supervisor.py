@@ -59,9 +59,7 @@ def supervise(output: Output, cluster: Cluster) -> int:
 def _report(output: Output, endings: Sequence[Ending | None], deaths: Sequence[Finding]) -> int:
     """The chief has printed its own findings."""
     failed = [(rank, each) for rank, each in enumerate(endings) if each and not each.is_cut_off]
-    output.findings += [
-        f for f in (endings[0].findings if endings[0] else ()) if _is_new(f, output)
-    ]
+    output.keep(f for f in (endings[0].findings if endings[0] else ()) if _is_new(f, output))
     for rank, ending in failed:
         for found in ending.findings:
             if found.severity == "error" and _is_new(found, output):

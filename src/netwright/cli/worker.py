@@ -51,7 +51,7 @@ def _file(launch: Launch) -> Path:
 
 def begin(output: Output, launch: Launch) -> None:
     assert launch.meeting
-    output.findings += [Finding(**f) for f in json.loads((launch.meeting / SAID).read_text())]
+    output.keep(Finding(**f) for f in json.loads((launch.meeting / SAID).read_text()))
     output.unprinted.add("worker-lost")  # the supervisor knows which worker, and why
     if launch.rank:
         output.mute()

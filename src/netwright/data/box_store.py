@@ -9,6 +9,7 @@ import numpy as np
 from netwright.data import pictures
 from netwright.data.faults import SHOWN, collapsed, report
 from netwright.data.picture_stores import Entry, PictureStore, list_entries
+from netwright.data.tracking import tracked
 from netwright.formats.darknet.labels import BadLine, Flaw, LabelFile, label_paths, read_boxes
 from netwright.formats.files import exists, require
 from netwright.formats.paths import Finder
@@ -71,7 +72,7 @@ class BoxStore(PictureStore):
 
     def _read_labels(self) -> list[Finding]:
         unreadable, missing = [], []
-        for index in range(len(self)):
+        for index in tracked(range(len(self)), "reading label files"):
             picture = self.file(index)
             if path := next(filter(exists, label_paths(picture)), None):
                 try:

@@ -3,14 +3,17 @@
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
+from netwright.data.tracking import tracked
 from netwright.spec.findings import Finding, InputError, Place, finding, note, warn
 
 SHOWN = 3
 """Faults of one kind that are named. The others are counted."""
 _FIRST_TRIED = 100
+_AT_ONCE = 256
 
 T = TypeVar("T")
 
@@ -64,9 +67,10 @@ def readable(
         return None
 
     faults: list[Finding | None] = []
+    indices = iter(tracked(range(count), "looking for bad records"))
     with ThreadPoolExecutor() as pool:
-        for start in range(0, count, 1024):
-            faults += pool.map(fault, range(count)[start : start + 1024])
+        while some := list(islice(indices, _AT_ONCE)):
+            faults += pool.map(fault, some)
     if bad := list(filter(None, faults)):
         cause = bad[0].message if bad[0].file == str(path) else f"{bad[0].file}: {bad[0].message}"
         message = f"{len(bad):,} of {count:,} records are skipped, as asked; the first: {cause}"

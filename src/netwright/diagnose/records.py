@@ -14,6 +14,7 @@ from netwright.data.picture_stores import PictureStore
 from netwright.data.sources import open_store
 from netwright.data.statistics import read_statistic
 from netwright.data.store import Store
+from netwright.data.tracking import tracked
 from netwright.diagnose import labels
 from netwright.formats.files import exists
 from netwright.spec.feed import Feed
@@ -66,7 +67,7 @@ def _check_store(graph: Graph, feed: Feed, store: Store, most: int | None) -> li
     own = _holds_labels(graph, feed, store)
     limit, turned = None if own else limits.get(graph.fed(feed.name)), []
     chosen = sorted({*decoded, *_suspects(store, seen)})
-    for index in chosen:
+    for index in tracked(chosen, f"reading the {graph.phase} data"):
         with faults.gathering():
             values, _ = store.record(index)
             require_fit(store, feed, index, values.shape)

@@ -190,7 +190,8 @@ def run_folder(source: Source) -> RunFolder | None:
         return None
     if not exists((folder := RunFolder(path)).job):
         message = f"it is a folder, but no run folder: it has no {folder.job.name}"
-        raise refusal("unknown-format", message, Place(path))
+        fix = "for a folder of pictures, `netwright init FOLDER` writes a job"
+        raise refusal("unknown-format", message, Place(path), fix=fix)
     return folder
 
 

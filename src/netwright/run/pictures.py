@@ -2,19 +2,21 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from netwright.data.pictures import Frame, as_record, decode, frame, picture_shape
 from netwright.data.statistics import read_values
+from netwright.data.tracking import tracked
 from netwright.data.transform import DRAWS, Transform
 from netwright.formats.files import require
 from netwright.run.model import PathLike
 from netwright.run.weights import listing
 from netwright.spec.document import Section, validate
 from netwright.spec.feed import Preprocess
-from netwright.spec.findings import refusal
+from netwright.spec.findings import note, refusal
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, Shape, shape_text
 
@@ -32,7 +34,7 @@ class Preparation:
             names = listing(value.name for value in sources) or "none"
             message = f"pictures can stand for one input, but '{answer.name}' needs: {names}"
             raise refusal("unsupported", message, graph.job.at())
-        self.input = sources[0]
+        self._graph, self.input = graph, sources[0]
         self.steps = steps_for(graph, self.input)
         self._transform = Transform(self.steps, training=False)
 
@@ -50,15 +52,24 @@ class Preparation:
         ]
         return ", ".join(filter(None, parts))
 
+    def note_if_unstated(self) -> None:
+        """A deploy file or a symbol says nothing of what its net was trained on."""
+        if not self._graph.sources[self.input] and not self.steps.mean and self.steps.std == 1:
+            message = (
+                "it states no mean or scale; if the net needs them, give --mean and --scale, "
+                "or --like"
+            )
+            note("no-preprocessing", message, self._graph.job.at())
+
     def frame(self, pixels: Array) -> Frame:
         """What the net's input covers of a picture."""
         return frame(self.steps, *pixels.shape[:2])
 
     def batches(self, pictures: Picture | Iterable[Picture], most: int) -> Iterator[list[Array]]:
         """One picture or several, decoded a few at a time."""
-        given, size = self._each(pictures), min(self.input.shape[0], most)
-        for first in range(0, len(given), size):
-            yield list(map(self._pixels, given[first : first + size]))
+        given = map(self._pixels, tracked(self._each(pictures), "predicting"))
+        while batch := list(islice(given, min(self.input.shape[0], most))):
+            yield batch
 
     def _each(self, pictures: Picture | Iterable[Picture]) -> list[Picture]:
         if isinstance(pictures, str | os.PathLike):

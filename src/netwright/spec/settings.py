@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from netwright.spec.document import Section, as_document, validate
+from netwright.spec.document import Section, Spec, as_document, validate
 from netwright.spec.feed import Feed, P
 from netwright.spec.findings import Place, refusal, suggestion
-from netwright.spec.job import Job
+from netwright.spec.job import Cluster, Job
+from netwright.spec.solver import Solver
 from netwright.spec.types import PHASES
 
 _RIVALS = {"solver.steps": "epochs", "solver.epochs": "steps"}
@@ -54,8 +55,19 @@ def _targets(document: Section, key: str, place: Place) -> Iterator[tuple[Sectio
                 fix = "set data.train.source first"
                 raise refusal("unknown-name", "the job has no data to change", place, fix=fix)
             yield from ((feed, path) for feed in feeds)
+        case [name] if name not in Job.model_fields and (meant := full_key(name)):
+            message, fix = f"unknown field '{name}'", f"did you mean '{meant}'?"
+            raise refusal("unknown-field", message, place, fix=fix)
         case path:
             yield document, path
+
+
+def full_key(name: str) -> str | None:
+    """The key of a field that is named without its section, as `lr` is for `solver.lr`."""
+    sections: dict[str, type[Spec]] = {"solver": Solver, "data": Feed, "cluster": Cluster}
+    return next(
+        (f"{key}.{name}" for key, own in sections.items() if name in own.model_fields), None
+    )
 
 
 def _feeds(data: dict[str, Any], phase: str) -> list[Section]:
