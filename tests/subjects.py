@@ -73,7 +73,9 @@ def check(subject, training, device="cpu", *, has_derivative=True):
         with torch.no_grad():  # the plan for inference
             inferred = subject.run("tuned", False, None, device, torch.float32)[2]
         assert all(error(inferred[key], values[key]) < TOLERANCE for key in values)
-    for key, gradient in gradients.items() if has_derivative else ():
+    # test_binary.py and Darknet's cases hold stated gradients to their formulas.
+    is_stated = any(node.layer.states_gradient for node in subject.graph.nodes)
+    for key, gradient in gradients.items() if has_derivative and not is_stated else ():
         nudge = 1e-7 * np.random.default_rng(2).standard_normal(gradient.shape)
         up, down = (
             subject.run("reference", training, subject.point | {key: subject.point[key] + way})[0]

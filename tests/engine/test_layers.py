@@ -12,6 +12,10 @@ from helpers import error, noise, refused
 from subjects import INPUTS, Subject, check
 
 import netwright
+from netwright.engine.call import Pass
+from netwright.engine.engine import Engine
+from netwright.engine.plan import plain
+from netwright.engine.precision import Mixed
 from netwright.run.exporting import Export
 from netwright.run.onnx_proof import OnnxProof
 from netwright.run.proof import reference
@@ -218,8 +222,6 @@ NETS = [
             {"distance_power": 0.6, "overlap": 0.1},
         )
     ),
-]
-STRAIGHT_THROUGH = [
     ["quantize"],
     [{"quantize": {"bits": 3, "window": None}}],
     [{"quantize": {"tent": True, "gradient_only": True}}, "round"],
@@ -248,14 +250,12 @@ STRAIGHT_THROUGH = [
         )
     ),
 ]
-"""Their gradients are no derivatives. test_binary.py and Darknet's cases hold them to theirs."""
-NETS += STRAIGHT_THROUGH
 
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("layers", NETS, ids=str)
 def test_value_and_gradient(layers, training):
-    check(Subject(layers), training, has_derivative=layers not in STRAIGHT_THROUGH)
+    check(Subject(layers), training)
 
 
 @pytest.mark.gpu
@@ -265,7 +265,7 @@ def test_value_and_gradient(layers, training):
 def test_value_and_gradient_on_cuda(layers, training, cudnn, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "enabled", cudnn)
     monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
-    check(Subject(layers), training, "cuda", has_derivative=layers not in STRAIGHT_THROUGH)
+    check(Subject(layers), training, "cuda")
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -300,6 +300,25 @@ def test_export(layers):
     want = reference(graph, arrays)({graph.fed(name): x for name, x in fed.items()}, part.asked)
     for got, value in zip(session.run(None, fed), part.asked, strict=True):
         assert error(got, want[value]) < 1e-5
+
+
+@pytest.mark.parametrize("kind", [kind for kind, cls in KINDS.items() if cls.half != "never"])
+def test_a_kind_that_declares_half_works_in_it(kind):
+    """In the first net that has it, on inputs that half holds exactly."""
+    subject = next(
+        subject
+        for subject in map(Subject, (net for net in NETS if kind == "plugin" or kind in str(net)))
+        if any(node.layer.kind == kind for node in subject.graph.nodes)
+    )
+    graph = subject.graph
+    node = next(node for node in graph.nodes if node.layer.kind == kind)
+    engine = Engine(graph.parameters, subject.point, "reference", torch.device("cpu"))
+    inputs = [torch.from_numpy(noise(*value.shape)).bfloat16() for value in node.inputs]
+    in_half = Pass(True, mixed=Mixed(torch.bfloat16, emulated=False))
+    got = engine.run(plain(node), inputs, in_half)[0]
+    want = engine.run(plain(node), [x.float() for x in inputs], Pass(True))[0]
+    assert got.dtype == torch.bfloat16
+    assert error(got.detach().float(), want.detach()) < 2 * torch.finfo(torch.bfloat16).eps
 
 
 def test_a_detached_input_gets_no_gradient():

@@ -11,10 +11,9 @@ from netwright.engine import precision
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import compute_gradients
-from netwright.engine.precision import FOLLOWERS, HALVES, PRODUCTS, LossScale, Mixed
+from netwright.engine.precision import HALVES, LossScale, Mixed
 from netwright.run.model import open_model
 from netwright.run.weights import Start
-from netwright.spec.layers import KINDS
 
 halves = pytest.mark.parametrize("half", HALVES)
 
@@ -99,11 +98,6 @@ def test_each_kind_in_real_half_and_emulated(layer):
             kept = outcome.gradients | outcome.statistics
             assert {x.dtype for x in kept.values()} == {torch.float32}
         assert all(0 < error(joined(got), want) < 16 * torch.finfo(half).eps for _, got in ran)
-
-
-def test_every_kind_that_works_in_half_is_checked():
-    kinds = {layer.kind for each in IN_HALF for layer in Subject(each).model.job.layers}
-    assert PRODUCTS | FOLLOWERS == kinds - {"cross_entropy"} <= KINDS.keys()
 
 
 @halves

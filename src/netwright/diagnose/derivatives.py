@@ -11,7 +11,6 @@ from torch import Tensor
 from netwright.diagnose.trace import Trace, distance, is_finite, jittered, noise, seeded, size
 from netwright.spec.findings import Finding, InputError, Severity, finding
 from netwright.spec.graph import Node, Value
-from netwright.spec.layers.binary import Quantize, Quantized, Round
 from netwright.spec.layers.plugin import Plugin
 from netwright.spec.layers.routing import Gather
 
@@ -22,8 +21,6 @@ one drown in rounding."""
 _FLAT = 1e-4
 """Slopes below this share of the output, as in a saturated softmax, are lost in its rounding."""
 _DIRECTIONS = 4
-_STATED = (Quantize, Quantized, Round)
-"""Their gradients are stated formulas and no derivatives, as are those of the built-in losses."""
 
 
 def check_derivatives(trace: Trace, *, built_in: bool) -> Iterator[Finding]:
@@ -31,7 +28,7 @@ def check_derivatives(trace: Trace, *, built_in: bool) -> Iterator[Finding]:
     kinds = {
         node.layer.kind: node
         for node in sorted(trace.nodes, key=_cost, reverse=True)
-        if not (node.is_score or isinstance(node.layer, (Plugin, *_STATED)))
+        if not (node.is_score or node.layer.states_gradient or isinstance(node.layer, Plugin))
     }
     varying = varying_values(trace)
     for node in trace.nodes:

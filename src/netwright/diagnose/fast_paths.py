@@ -18,16 +18,13 @@ from netwright.spec.findings import Finding, finding, listening
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers.activation import Relu
 from netwright.spec.layers.binary import Quantized
-from netwright.spec.layers.detection import Detections
 from netwright.spec.layers.normalization import BatchNorm
 from netwright.spec.layers.plugin import Plugin
-from netwright.spec.layers.pooling import MaxPool, StochasticPool
-from netwright.spec.layers.ranking import Ranking
+from netwright.spec.layers.pooling import MaxPool
 
 TOLERANCE = 2e-3
 _PLUGIN_TRIES = 4
 """Rounding may flip a tie within a plugin, where it cannot be masked, but not at every try."""
-_CHOOSING = (Detections, Ranking, StochasticPool)
 
 
 class Gap(NamedTuple):
@@ -57,12 +54,17 @@ def gaps(trace: Trace, engine: Engine) -> Iterator[tuple[Operation, Gap]]:
             trial = _Trial(trace, engine, operation, varying, training)
             if isinstance(node.layer, Plugin):
                 gap = trial.of_plugin()
-            elif is_plain or node.is_score or isinstance(node.layer, _CHOOSING):
+            elif is_plain or node.is_score or _chooses(node):
                 continue
             else:
                 gap = trial.gap(inputs)
             failed.update(operation.nodes if gap.distance > TOLERANCE else ())
             yield operation, gap
+
+
+def _chooses(node: Node) -> bool:
+    """Rounding could tip its choice. A layer of signs is exact on equal inputs, and is compared."""
+    return node.layer.jumps and not node.layer.states_gradient
 
 
 def _operations(

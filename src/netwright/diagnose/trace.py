@@ -12,11 +12,8 @@ from netwright.engine.plan import formula_of
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers.binary import Quantize, Quantized
 from netwright.spec.layers.plugin import Plugin
-from netwright.spec.layers.pooling import StochasticPool
-from netwright.spec.layers.random import Crop, Dropout
 
 CPU = torch.device("cpu")
-_RANDOM = (Crop, Dropout, StochasticPool)
 
 
 class Trace:
@@ -106,7 +103,7 @@ class Trace:
         return (node for node in self.nodes if isinstance(node.layer, Plugin))
 
     def _pass(self, node: Node) -> Pass:
-        return Pass(self.training and not isinstance(node.layer, _RANDOM))
+        return Pass(self.training and not node.layer.draws)
 
     def _run(self) -> None:
         for name in self.learned:

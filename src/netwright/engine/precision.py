@@ -18,20 +18,6 @@ from netwright.spec.layers.pooling import MaxPool
 from netwright.spec.solver import Solver
 
 HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-
-PRODUCTS = frozenset({"conv", "deconv", "dense"})
-"""They round their inputs and weights to half, sum in fp32, and round the result."""
-FOLLOWERS = frozenset(
-    {
-        *("relu", "prelu", "elu", "selu", "softsign", "abs", "sigmoid", "tanh", "silu", "gelu"),
-        *("mish", "add", "product", "maximum", "scale", "shift", "batch_norm", "dropout"),
-        *("max_pool", "avg_pool", "global_pool", "flatten", "reshape", "permute", "tile"),
-        *("shuffle", "crop_like", "narrow", "upsample", "identity", "concat", "slice"),
-        *("space_to_depth", "overlay", "plugin"),
-    }
-)
-"""They work in half if all of their inputs are half. Every other kind works in fp32."""
-
 FIRST_SCALE, LARGEST_SCALE, STEPS_TO_DOUBLE = 2.0**16, 2.0**24, 1000
 
 
@@ -55,12 +41,12 @@ class Mixed:
             return False
         if isinstance(layer, MaxPool):  # half holds neither places nor an empty window's value
             return len(node.outputs) == 1 and not layer.may_be_empty
-        return layer.kind in PRODUCTS or layer.kind in FOLLOWERS
+        return layer.half != "never"
 
     def halves(self, nodes: Sequence[Node], inputs: Sequence[Tensor]) -> bool:
         """Whether these nodes, run as one operation on these inputs, work in half."""
         follows = bool(inputs) and all(x.dtype == self.half for x in inputs)
-        return (follows or nodes[0].layer.kind in PRODUCTS) and all(map(self.allows, nodes))
+        return (follows or nodes[0].layer.half == "always") and all(map(self.allows, nodes))
 
     def operands(
         self, nodes: Sequence[Node], inputs: Sequence[Tensor], stored: Mapping[str, Tensor]

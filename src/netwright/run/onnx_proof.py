@@ -12,14 +12,8 @@ from netwright.run.proof import TOLERANCE, Values, mismatch, reference, relative
 from netwright.run.runtime import open_session
 from netwright.spec.findings import Place, TrainingFault, finding, note
 from netwright.spec.graph import Value
-from netwright.spec.layers.activation import Threshold
-from netwright.spec.layers.binary import Quantize, Quantized, Round
 from netwright.spec.layers.detection import Detections, Suppression
-from netwright.spec.layers.ranking import Ranking
 from netwright.spec.types import Array
-
-_CHOOSING = (Quantize, Quantized, Ranking, Round, Suppression, Threshold)
-"""Layers whose output can jump when rounding moves their input."""
 
 
 class OnnxProof:
@@ -57,7 +51,7 @@ class OnnxProof:
             alone |= self._errors({value: got[value] for value in node.outputs}, fed)
             if (error := max(alone[value] for value in node.outputs)) > TOLERANCE:
                 raise mismatch(node, error, self._path)
-            if isinstance(node.layer, _CHOOSING) or chosen.intersection(node.inputs):
+            if node.layer.jumps or chosen.intersection(node.inputs):
                 chosen.update(node.outputs)
 
         overall = self._errors(got, self._inputs) | errors

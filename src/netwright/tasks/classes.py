@@ -11,13 +11,9 @@ from netwright.spec.layers import Layer
 from netwright.spec.layers.activation import Softmax
 from netwright.spec.layers.linear import Lookup
 from netwright.spec.layers.ranking import Ranking
-from netwright.spec.layers.reshaping import Flatten, Reshape
-from netwright.spec.layers.routing import Concat, Gather, Identity, Slice
+from netwright.spec.layers.routing import Gather, Slice
 from netwright.spec.layers.scoring import ClassScore
 from netwright.spec.types import Array, Shape, shape_text
-
-_PASSING = (Concat, Flatten, Identity, Reshape, Slice)
-"""Layers that move values and change none."""
 
 
 class Answer(TypedDict):
@@ -35,8 +31,8 @@ def main_score(graph: Graph) -> Node | None:
 def answer_value(graph: Graph) -> tuple[Value, bool]:
     """The value with the class scores, and whether they are probabilities already."""
 
-    def made_by(value: Value, *kinds: type[Layer]) -> bool:
-        return value in graph.makers and isinstance(graph.makers[value].layer, kinds)
+    def made_by(value: Value, kind: type[Layer]) -> bool:
+        return value in graph.makers and isinstance(graph.makers[value].layer, kind)
 
     score, ends = main_score(graph), graph.ends(scores=False)
     if not score and not ends:
@@ -45,8 +41,8 @@ def answer_value(graph: Graph) -> tuple[Value, bool]:
     value = score.inputs[0] if score else (softened or ends)[-1]
     value = graph.makers[value].inputs[0] if made_by(value, Ranking) else value
     source = value
-    while made_by(source, *_PASSING) and len(graph.makers[source].inputs) == 1:
-        source = graph.makers[source].inputs[0]
+    while (node := graph.makers.get(source)) and node.layer.only_moves and len(node.inputs) == 1:
+        source = node.inputs[0]
     return value, made_by(source, Softmax)
 
 
@@ -120,7 +116,7 @@ def index_limits(nodes: Sequence[Node], fed: Mapping[Value, Shape] = {}) -> dict
             read = {value for value, _ in limits}.issuperset(node.outputs)
             if read and len({limit[1:] for limit in passed}) == 1:
                 limits.append((inputs[0], passed[0]))
-        elif isinstance(layer, _PASSING):
+        elif layer.only_moves:
             passed = [limit for value, limit in limits if value in node.outputs]
             limits += [(value, limit) for value in inputs for limit in passed]
         elif isinstance(layer, ClassScore):

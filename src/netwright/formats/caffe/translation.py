@@ -10,6 +10,9 @@ from netwright.formats.protoschema import Message
 from netwright.spec.document import Section
 from netwright.spec.findings import InputError, Place, note, refusal, warn
 
+_PHASED = ("dropout", "batch_norm", "stochastic_pool", "plugin")
+"""The kinds that heed a layer's own `phase` in Caffe."""
+
 
 @dataclass(frozen=True)
 class Given:
@@ -40,7 +43,7 @@ class Given:
             if len(conf[key]) not in (0, wanted):
                 raise self.fault(f"it needs {wanted} {key}, but has {len(conf[key])}", conf.at(key))
         layer["detach"] = [i for i, wanted in enumerate(conf["propagate_down"]) if not wanted]
-        if "phase" in conf and kind in ("dropout", "batch_norm", "stochastic_pool", "plugin"):
+        if "phase" in conf and kind in _PHASED:
             layer["acts_as"] = conf["phase"].lower()
         return conf[block].into(layer, **sources) if block else layer
 

@@ -127,10 +127,10 @@ class Writer:
         inputs = [self._names[value][0] for value in node.inputs]
         if isinstance(layer, Plugin):
             raise b.refuse(f"it is the plugin {layer.module}")
+        if node.is_score:
+            raise b.refuse("it is a loss or an accuracy")
         if type(layer) not in EXPORTERS:
-            raise b.refuse(
-                "it is a loss or an accuracy" if node.is_score else "it draws random numbers"
-            )
+            raise b.refuse("it draws random numbers" if layer.draws else "its kind has no exporter")
         if layer.acts_as == "train" and not isinstance(layer, BatchNorm):
             raise b.refuse("it acts as in training")
 

@@ -15,6 +15,7 @@ class Relu(Layer):
 
     kind = "relu"
     shorthand = "slope"
+    half = "follows"
 
     slope: float = 0.0
 
@@ -23,6 +24,7 @@ class Prelu(Layer):
     """`x` above 0, otherwise `weight * x`, with a `weight` per channel that starts at 0.25."""
 
     kind = "prelu"
+    half = "follows"
 
     shared: bool = False
     """One weight for all channels."""
@@ -37,6 +39,7 @@ class Elu(Layer):
 
     kind = "elu"
     shorthand = "alpha"
+    half = "follows"
 
     alpha: float = 1.0
 
@@ -45,12 +48,14 @@ class Selu(Layer):
     """1.0507 times `elu` with an alpha of 1.6733 (Klambauer et al., 2017)."""
 
     kind = "selu"
+    half = "follows"
 
 
 class Softsign(Layer):
     """`x / (1 + abs(x))`."""
 
     kind = "softsign"
+    half = "follows"
 
 
 class Clip(Layer):
@@ -72,6 +77,7 @@ class Abs(Layer):
     """The absolute value."""
 
     kind = "abs"
+    half = "follows"
 
 
 class Threshold(Layer):
@@ -79,6 +85,7 @@ class Threshold(Layer):
 
     kind = "threshold"
     shorthand = "level"
+    jumps = True
 
     level: float = 0.0
 
@@ -87,12 +94,14 @@ class Sigmoid(Layer):
     """`1 / (1 + exp(-x))`."""
 
     kind = "sigmoid"
+    half = "follows"
 
 
 class Tanh(Layer):
     """`gain * tanh(slope * x)`."""
 
     kind = "tanh"
+    half = "follows"
 
     gain: float = 1.0
     slope: float = 1.0
@@ -102,6 +111,7 @@ class Silu(Layer):
     """`x * sigmoid(slope * x)`."""
 
     kind = "silu"
+    half = "follows"
 
     slope: float = 1.0
 
@@ -110,6 +120,7 @@ class Gelu(Layer):
     """`x * Φ(x)`, where Φ is the normal distribution function."""
 
     kind = "gelu"
+    half = "follows"
 
     approximate: bool = False
     """Take Φ as `(1 + tanh(sqrt(2 / π) * (x + 0.044715 * x³))) / 2`."""
@@ -119,6 +130,7 @@ class Mish(Layer):
     """`x * tanh(softplus(x))` (Misra, 2019)."""
 
     kind = "mish"
+    half = "follows"
 
     hard: bool = False
     """Instead `x * clip(x / 2 + 1, 0, 1)`."""

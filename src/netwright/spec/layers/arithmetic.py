@@ -33,6 +33,7 @@ class Add(Joining):
     """The sum of inputs of one shape."""
 
     kind = "add"
+    half = "follows"
 
     factors: Many[float] = ()
     """One for each input."""
@@ -54,6 +55,7 @@ class Overlay(Layer):
     kind = "overlay"
     shorthand = "from"
     arity = (2, math.inf)
+    half = "follows"
 
     weights: Literal["none", "input", "channel"] = "none"
     """Learn a `weight` for each input, or for each of its channels. They start at 1."""
@@ -84,6 +86,7 @@ class Product(Joining):
     """The product of inputs of one shape."""
 
     kind = "product"
+    half = "follows"
 
 
 class Quotient(Joining):
@@ -97,6 +100,7 @@ class Maximum(Joining):
     """The largest of inputs of one shape. Of equals, the second wins, and then the earliest."""
 
     kind = "maximum"
+    half = "follows"
 
 
 class Broadcasting(Layer):
@@ -137,6 +141,7 @@ class Scale(Broadcasting):
     """
 
     kind = "scale"
+    half = "follows"
 
     bias: bool = True
 
@@ -150,6 +155,7 @@ class Shift(Broadcasting):
     """`x + bias`, by default per channel. A second input takes the place of `bias`."""
 
     kind = "shift"
+    half = "follows"
 
     def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
         return {"bias": constant(self.operand(inputs), 0)} if len(inputs) == 1 else {}

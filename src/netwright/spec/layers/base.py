@@ -21,6 +21,17 @@ class Layer(Spec):
     kind: ClassVar[str]
     arity: ClassVar[tuple[int, float]] = (1, 1)
     """The fewest and the most inputs."""
+    half: ClassVar[Literal["always", "follows", "never"]] = "never"
+    """When it works in half, under mixed precision. `always` is for products, which round their
+    operands and sum in fp32; `follows` is where all of its inputs are half."""
+    draws: ClassVar[bool] = False
+    """Whether it draws random numbers, at least in training."""
+    jumps: ClassVar[bool] = False
+    """Whether its output can jump when rounding moves its input."""
+    states_gradient: ClassVar[bool] = False
+    """Whether its gradient is a formula of its own, and no derivative of its value."""
+    only_moves: ClassVar[bool] = False
+    """Whether its outputs hold its inputs' values, so that labels stay labels through it."""
 
     name: str
     """By default its type with a number: `conv1`, `conv2`."""

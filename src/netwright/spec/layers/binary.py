@@ -20,6 +20,8 @@ class Quantize(Layer):
 
     kind = "quantize"
     shorthand = "bits"
+    jumps = True
+    states_gradient = True
 
     bits: Bits = 1
     window: Positive | None = 1.0
@@ -35,10 +37,16 @@ class Round(Layer):
     """The nearest whole number, with halves away from 0. Its gradient is that of the identity."""
 
     kind = "round"
+    jumps = True
+    states_gradient = True
 
 
 class Quantized(Layer):
     """A product of quantized inputs and quantized weights. The stored weights are real numbers."""
+
+    half = "never"
+    jumps = True
+    states_gradient = True
 
     input_bits: Bits = 1
     """The input is treated as by `quantize`; 32 leaves it as it is."""

@@ -71,6 +71,8 @@ class PriorBoxes(Layer):
 class Suppression(Layer):
     """A layer that gives a net's boxes, as 1 x 1 x rows x 7."""
 
+    jumps = True
+
 
 class Detections(Suppression):
     """Boxes from offsets, class scores and prior boxes, after non-maximum suppression.

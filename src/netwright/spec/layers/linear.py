@@ -97,6 +97,7 @@ class Conv(Filtering):
 
     kind = "conv"
     arity = (1, 2)
+    half = "always"
 
     depthwise: bool = False
     """As many groups as there are channels."""
@@ -128,6 +129,7 @@ class Deconv(Filtering):
     """
 
     kind = "deconv"
+    half = "always"
 
     extra: Many[Natural] = (0,)
     """Added to the size, at the end of each axis."""
@@ -214,6 +216,7 @@ class Dense(Layer):
     kind = "dense"
     arity = (1, 2)
     shorthand = "units"
+    half = "always"
 
     units: Count
     bias: bool = True

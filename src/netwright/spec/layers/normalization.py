@@ -27,6 +27,7 @@ class BatchNorm(Channelwise):
     """
 
     kind = "batch_norm"
+    half = "follows"
 
     epsilon: NonNegative = 1e-5
     momentum: Fraction = 0.1

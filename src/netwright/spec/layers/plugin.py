@@ -33,6 +33,7 @@ class Plugin(Layer):
     kind = "plugin"
     shorthand = "module"
     arity = (0, float("inf"))
+    half = "follows"
 
     module: str
     """The name that it was registered under."""

@@ -81,6 +81,7 @@ class MaxPool(Pool):
     """
 
     kind = "max_pool"
+    half = "follows"
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         return super().shapes(inputs) * min(len(self.output_names), 2)
@@ -93,12 +94,15 @@ class StochasticPool(Pool):
     """
 
     kind = "stochastic_pool"
+    draws = True
+    jumps = True
 
 
 class AvgPool(Pool):
     """The mean of each window. What overhangs the padding never counts."""
 
     kind = "avg_pool"
+    half = "follows"
 
     count_padding: bool = True
     """Count the padding's zeros, instead of dividing by the real pixels alone."""
@@ -142,6 +146,7 @@ class GlobalPool(Layer):
 
     kind = "global_pool"
     shorthand = "mode"
+    half = "follows"
 
     mode: Literal["avg", "max"] = "avg"
 

@@ -15,6 +15,8 @@ class Dropout(Layer):
 
     kind = "dropout"
     shorthand = "ratio"
+    half = "follows"
+    draws = True
 
     ratio: Annotated[float, Field(ge=0, lt=1)] = 0.5
 
@@ -24,6 +26,7 @@ class Crop(Layer):
 
     kind = "crop"
     shorthand = "size"
+    draws = True
 
     size: Pair[Count] | None = None
     """By default, the whole picture."""
@@ -46,6 +49,7 @@ class Noise(Layer):
     kind = "noise"
     shorthand = "shape"
     arity = (0, 0)
+    draws = True
 
     shape: Annotated[tuple[Count, ...], Field(min_length=1)]
     """The batch size first."""
@@ -59,6 +63,7 @@ class Fill(Layer):
 
     kind = "fill"
     arity = (0, 0)
+    draws = True
 
     shape: tuple[Count, ...]
     init: Init = Field(default_factory=lambda: Init(value=0))

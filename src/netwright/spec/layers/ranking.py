@@ -10,6 +10,7 @@ class Ranking(Layer):
     """A layer that picks the best values; of equals, the one with the higher index first."""
 
     shorthand = "top"
+    jumps = True
 
     top: Count = 1
 

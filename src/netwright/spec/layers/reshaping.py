@@ -14,6 +14,8 @@ class Flatten(Layer):
     """Several axes as one; by default each sample as a row, in channel, row, column order."""
 
     kind = "flatten"
+    half = "follows"
+    only_moves = True
 
     axis: int = 1
     """The first of them."""
@@ -46,6 +48,8 @@ class Reshape(Layer):
 
     kind = "reshape"
     shorthand = "shape"
+    half = "follows"
+    only_moves = True
 
     shape: Many[Annotated[int, Field(ge=-4)]]
     """The new axes, each of which moves past an old one. 0 keeps that size, and one -1 takes what
@@ -106,6 +110,7 @@ class Permute(Layer):
 
     kind = "permute"
     shorthand = "order"
+    half = "follows"
 
     order: Many[Natural] | None = None
     """Those that it does not name follow in their own order. By default, all are reversed."""
@@ -127,6 +132,7 @@ class Tile(Layer):
 
     kind = "tile"
     shorthand = "times"
+    half = "follows"
 
     times: Count
     axis: int = 1
@@ -141,6 +147,7 @@ class Shuffle(Layer):
 
     kind = "shuffle"
     shorthand = "groups"
+    half = "follows"
 
     groups: Count
 
@@ -155,6 +162,7 @@ class SpaceToDepth(Layer):
 
     kind = "space_to_depth"
     shorthand = "block"
+    half = "follows"
 
     block: Count = 2
     scrambled: bool = False
@@ -173,6 +181,7 @@ class CropLike(Layer):
     kind = "crop_like"
     shorthand = "from"
     arity = (2, 2)
+    half = "follows"
 
     axis: int = 2
     offset: Many[Natural] = (0,)
@@ -202,6 +211,7 @@ class Narrow(Layer):
     """A part of its input, from `starts` up to `stops` along `axes`, as Python slices."""
 
     kind = "narrow"
+    half = "follows"
 
     axes: Many[int] = (1,)
     starts: Many[int | None]
@@ -247,6 +257,7 @@ class Upsample(Layer):
     kind = "upsample"
     shorthand = "factor"
     arity = (1, 2)
+    half = "follows"
 
     factor: Count = 2
 

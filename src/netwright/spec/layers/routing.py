@@ -13,6 +13,8 @@ class Identity(Layer):
     """Its input, under another name, or under several."""
 
     kind = "identity"
+    half = "follows"
+    only_moves = True
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         return [inputs[0]] * len(self.output_names)
@@ -43,6 +45,8 @@ class Concat(Layer):
     kind = "concat"
     shorthand = "from"
     arity = (1, math.inf)
+    half = "follows"
+    only_moves = True
 
     axis: int = 1
 
@@ -57,6 +61,8 @@ class Slice(Layer):
     """Parts of its input along one axis, one for each name in `outputs`."""
 
     kind = "slice"
+    half = "follows"
+    only_moves = True
 
     axis: int = 1
     points: Many[Count] = ()

@@ -123,12 +123,10 @@ class GridBoxes(Layer):
 
 
 class BoxLoss(Head, Loss):
-    """A loss on a head's raw map, the true boxes and the picture.
-
-    Its gradient is a stated one, and no derivative of its value.
-    """
+    """A loss on a head's raw map, the true boxes and the picture."""
 
     arity = (3, 3)
+    states_gradient = True
 
     def label_shape(self, scores: Shape) -> Shape:
         return scores[0], 1, TRUTH
