@@ -126,8 +126,7 @@ def as_convolution(
     return layer.geometry(shape), layer.groups_of(shape[1]), layer.pad_value if own is None else own
 
 
-@op(BinaryConv)
-@op(BinaryDense)
+@op(BinaryConv, BinaryDense)
 def binary(
     layer: Binary,
     call: Call,

@@ -21,8 +21,7 @@ from netwright.spec.layers.reshaping import (
 )
 
 
-@op(Flatten)
-@op(Reshape)
+@op(Flatten, Reshape)
 def reshape(layer: Flatten | Reshape, call: Call, x: Tensor) -> Tensor:
     return x.reshape(layer.shapes([tuple(x.shape)])[0])
 

@@ -9,6 +9,7 @@ from netwright.formats.paths import Finder
 from netwright.formats.protoschema import Message
 from netwright.spec.document import Section
 from netwright.spec.findings import InputError, Place, note, refusal, warn
+from netwright.spec.registry import Registry
 
 _PHASED = ("dropout", "batch_norm", "stochastic_pool", "plugin")
 """The kinds that heed a layer's own `phase` in Caffe."""
@@ -78,16 +79,8 @@ class Given:
         warn("no-effect", f"{message}, here as in Caffe", place, layer=self.name)
 
 
-Translator = Callable[[Given], Section | list[Section]]
-TRANSLATORS: dict[str, Translator] = {}
-
-
-def translates(*types: str) -> Callable[[Translator], Translator]:
-    def register(translator: Translator) -> Translator:
-        TRANSLATORS.update(dict.fromkeys(types, translator))
-        return translator
-
-    return register
+TRANSLATORS: Registry[str, Callable[[Given], Section | list[Section]]] = Registry()
+translates = TRANSLATORS.register
 
 
 def renames(type_: str, kind: str, block: str | None = None, /, **sources: str) -> None:

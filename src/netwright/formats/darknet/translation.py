@@ -9,6 +9,7 @@ from netwright.formats.darknet.cfg import Options
 from netwright.spec.document import Section, as_document
 from netwright.spec.findings import InputError, Place
 from netwright.spec.layers import KINDS
+from netwright.spec.registry import Registry
 from netwright.spec.types import Shape
 
 PICTURE, LABELS = "data", "label"
@@ -112,13 +113,5 @@ class Unsound(Exception):
     """A section cannot be translated, because of a fault in an earlier one."""
 
 
-Translator = Callable[[Part, Options], object]
-TRANSLATORS: dict[str, Translator] = {}
-
-
-def translates(*kinds: str) -> Callable[[Translator], Translator]:
-    def register(translator: Translator) -> Translator:
-        TRANSLATORS.update(dict.fromkeys(kinds, translator))
-        return translator
-
-    return register
+TRANSLATORS: Registry[str, Callable[[Part, Options], object]] = Registry()
+translates = TRANSLATORS.register

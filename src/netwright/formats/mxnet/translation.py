@@ -9,6 +9,7 @@ from typing import Any
 from netwright.formats.mxnet.symbol import Node
 from netwright.spec.document import Section, as_document
 from netwright.spec.findings import note
+from netwright.spec.registry import Registry
 
 _UNIFORM = {"type": "uniform", "low": -0.01, "high": 0.01}
 _FANS = {"in": "columns", "out": "out", "avg": "average"}
@@ -172,13 +173,5 @@ def _init(variable: Node, role: str, reader: Node) -> Any:
     return None
 
 
-Translator = Callable[[Given], object]
-TRANSLATORS: dict[str, Translator] = {}
-
-
-def translates(*ops: str) -> Callable[[Translator], Translator]:
-    def register(translator: Translator) -> Translator:
-        TRANSLATORS.update(dict.fromkeys(ops, translator))
-        return translator
-
-    return register
+TRANSLATORS: Registry[str, Callable[[Given], object]] = Registry()
+translates = TRANSLATORS.register

@@ -1,7 +1,7 @@
 """An ONNX graph under construction, and the table of each layer kind's exporter."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import onnx
@@ -11,23 +11,17 @@ from onnx import helper, numpy_helper
 from netwright.spec.findings import InputError
 from netwright.spec.graph import Node
 from netwright.spec.layers import Layer
+from netwright.spec.registry import Registry
 from netwright.spec.types import Array, Arrays, Shape
 
 Exporter = Callable[..., str | Sequence[str]]
 """Takes the layer, the Builder and the names of its inputs. Returns those of its outputs."""
 
-EXPORTERS: dict[type[Layer], Exporter] = {}
-F = TypeVar("F", bound=Exporter)
+EXPORTERS: Registry[type[Layer], Exporter] = Registry()
+exports = EXPORTERS.register
+
 END = 2**62
 """As the end of a slice: all the rest."""
-
-
-def exports(*kinds: type[Layer]) -> Callable[[F], F]:
-    def register(function: F) -> F:
-        EXPORTERS.update(dict.fromkeys(kinds, function))
-        return function
-
-    return register
 
 
 class Builder:

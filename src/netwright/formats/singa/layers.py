@@ -1,14 +1,13 @@
 """Each SINGA layer type as one or more neutral layers."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from netwright.formats.protoschema import Message, untyped
-from netwright.formats.singa.params import ROLES, Owners, translate_params
+from netwright.formats.singa.params import Owners, translate_params
 from netwright.formats.singa.stores import STORE_TYPES
+from netwright.formats.singa.translation import TRANSLATORS, Given, Wiring, translates
 from netwright.spec.document import Section
-from netwright.spec.findings import InputError, Place, note, refusal
+from netwright.spec.findings import note, refusal
 from netwright.spec.layers.plugin import PLUGINS
 from netwright.spec.layers.scoring import FLOAT32_CEILING
 
@@ -19,74 +18,6 @@ _UNSUPPORTED = {
     **dict.fromkeys(["kGRU", "kCharRNN", "kCharRNNOutput", "kRNNLabel", "kRNNDummy"], _RECURRENT),
     **dict.fromkeys(["kShardData", "kLMDBData", "kLabel", "kMnist", "kRGBImage"], _DEPRECATED),
 }
-
-
-class Source(NamedTuple):
-    value: str
-    labels: str | None = None
-    """Only a store layer has labels."""
-
-
-class Wiring(NamedTuple):
-    sources: tuple[Source, ...]
-    is_read: bool
-
-
-@dataclass(frozen=True)
-class _Given:
-    """A layer of the file, with what it is wired to."""
-
-    conf: Message
-    wiring: Wiring
-    owners: Owners
-
-    @property
-    def name(self) -> str:
-        return str(self.conf["name"])
-
-    @property
-    def values(self) -> list[str]:
-        return [source.value for source in self.wiring.sources]
-
-    def make(
-        self, kind: str, inputs: list[str] | None = None, suffix: str = "", **options: Any
-    ) -> Section:
-        layer = Section(self.conf.place, type=kind, name=self.name + suffix, **options)
-        layer.put("from", self.values if inputs is None else inputs, self.conf.at("srclayers"))
-        return layer
-
-    def with_params(self, layer: Section, fewest: int, most: int) -> list[Section]:
-        count = len(self.conf["param"])
-        if not fewest <= count <= most:
-            wanted = fewest if fewest == most else f"{fewest} or {most}"
-            raise self.fault(f"it needs {wanted} param entries, but has {count}", self.conf.place)
-        layer.put("params", translate_params(self.conf, ROLES, self.owners), self.conf.at("param"))
-        return [layer]
-
-    def scores_and_labels(self) -> list[str]:
-        sources = self.wiring.sources
-        if len(sources) != 2 or sources[1].labels is None:
-            message = "it needs two sources: the scores, then a store layer that has labels"
-            raise self.fault(message, self.conf.at("srclayers"))
-        return [sources[0].value, sources[1].labels]
-
-    def fault(self, message: str, place: Place) -> InputError:
-        return refusal("bad-value", message, place, layer=self.name)
-
-    def differs(self, message: str, place: Place) -> None:
-        note("original-fault", message, place, layer=self.name)
-
-
-_Translator = Callable[[_Given], list[Section]]
-_TRANSLATORS: dict[str, _Translator] = {}
-
-
-def _translates(*types: str) -> Callable[[_Translator], _Translator]:
-    def register(translator: _Translator) -> _Translator:
-        _TRANSLATORS.update(dict.fromkeys(types, translator))
-        return translator
-
-    return register
 
 
 def refuse_unsupported(layer: Message) -> None:
@@ -103,7 +34,7 @@ def refuse_unsupported(layer: Message) -> None:
         instead = "use kRecordInput and kImagePreprocess" if is_old else None
         message = f"{kind} {_UNSUPPORTED[kind]}"
         raise refusal("unsupported", message, layer.at("type"), layer=name, fix=instead)
-    elif kind not in _TRANSLATORS and kind not in STORE_TYPES:
+    elif kind not in TRANSLATORS and kind not in STORE_TYPES:
         raise refusal("missing-field", "it needs a type", layer.place, layer=name)
     elif layer.extensions:
         message = f"{layer.extensions[0].name} belongs to a C++ user layer, which this is not"
@@ -113,8 +44,8 @@ def refuse_unsupported(layer: Message) -> None:
 
 
 def translate_layer(layer: Message, wiring: Wiring, owners: Owners) -> list[Section]:
-    translator = _plugin if layer["user_type"] else _TRANSLATORS[layer["type"]]
-    return translator(_Given(layer, wiring, owners))
+    translator = _plugin if layer["user_type"] else TRANSLATORS[layer["type"]]
+    return translator(Given(layer, wiring, owners))
 
 
 def _with_window(layer: Section, options: Message) -> Section:
@@ -126,8 +57,8 @@ def _with_window(layer: Section, options: Message) -> Section:
     return layer
 
 
-@_translates("kConvolution", "kCConvolution", "kCudnnConv")
-def _convolution(given: _Given) -> list[Section]:
+@translates("kConvolution", "kCConvolution", "kCudnnConv")
+def _convolution(given: Given) -> list[Section]:
     options = given.conf["convolution_conf"]
     layer = given.make("conv", bias=len(given.conf["param"]) > 1)
     if not layer["bias"]:
@@ -137,8 +68,8 @@ def _convolution(given: _Given) -> list[Section]:
     )
 
 
-@_translates("kInnerProduct")
-def _inner_product(given: _Given) -> list[Section]:
+@translates("kInnerProduct")
+def _inner_product(given: Given) -> list[Section]:
     options = given.conf["innerproduct_conf"]
     layer = options.into(given.make("dense"), units="num_output", transpose="transpose")
     layer["bias"] = options["bias_term"] and len(given.conf["param"]) > 1
@@ -149,21 +80,21 @@ def _inner_product(given: _Given) -> list[Section]:
     return [layer]
 
 
-@_translates("kEmbedding")
-def _embedding(given: _Given) -> list[Section]:
+@translates("kEmbedding")
+def _embedding(given: Given) -> list[Section]:
     options, layer = given.conf["embedding_conf"], given.make("embedding", flatten=True)
     return given.with_params(options.into(layer, entries="vocab_size", units="feature_dim"), 1, 1)
 
 
-@_translates("kOneHot")
-def _one_hot(given: _Given) -> list[Section]:
+@translates("kOneHot")
+def _one_hot(given: Given) -> list[Section]:
     return [
         given.conf["onehot_conf"].into(given.make("one_hot", flatten=True), entries="vocab_size")
     ]
 
 
-@_translates("kPooling", "kCPooling", "kCudnnPool")
-def _pooling(given: _Given) -> list[Section]:
+@translates("kPooling", "kCPooling", "kCudnnPool")
+def _pooling(given: Given) -> list[Section]:
     options = given.conf["pooling_conf"]
     if options["pool"] == "MAX":
         return [_with_window(given.make("max_pool"), options)]
@@ -171,22 +102,22 @@ def _pooling(given: _Given) -> list[Section]:
     return [_with_window(layer, options)]
 
 
-@_translates("kLRN", "kCudnnLRN")
-def _lrn(given: _Given) -> list[Section]:
+@translates("kLRN", "kCudnnLRN")
+def _lrn(given: Given) -> list[Section]:
     options, layer = given.conf["lrn_conf"], given.make("lrn")
     return [options.into(layer, size="local_size", alpha="alpha", beta="beta", k="knorm")]
 
 
-@_translates("kBM", "kCudnnBM")
-def _batch_norm(given: _Given) -> list[Section]:
+@translates("kBM", "kCudnnBM")
+def _batch_norm(given: Given) -> list[Section]:
     original = "computed nothing" if given.conf["type"] == "kBM" else "kept the last batch's"
     message = f"batch norm keeps running statistics here; SINGA's {given.conf['type']} {original}"
     given.differs(message, given.conf.place)
     return given.with_params(given.make("batch_norm"), 4, 4)
 
 
-@_translates("kReLU", "kSigmoid", "kSTanh", "kActivation", "kCudnnActivation")
-def _activation(given: _Given) -> list[Section]:
+@translates("kReLU", "kSigmoid", "kSTanh", "kActivation", "kCudnnActivation")
+def _activation(given: Given) -> list[Section]:
     kind = given.conf["type"]
     function = given.conf["activation_conf"]["type"] if "Activation" in kind else kind[1:].upper()
     if function == "STANH":
@@ -200,13 +131,13 @@ def _activation(given: _Given) -> list[Section]:
     return [layer]
 
 
-@_translates("kDropout")
-def _dropout(given: _Given) -> list[Section]:
+@translates("kDropout")
+def _dropout(given: Given) -> list[Section]:
     return [given.conf["dropout_conf"].into(given.make("dropout"), ratio="dropout_ratio")]
 
 
-@_translates("kImagePreprocess")
-def _image_preprocess(given: _Given) -> list[Section]:
+@translates("kImagePreprocess")
+def _image_preprocess(given: Given) -> list[Section]:
     options = given.conf["rgbimage_conf"]
     scales = options["scale"] != 1
     crop = given.make("crop", suffix=".crop" if scales else "", anchor="top_left")
@@ -220,8 +151,8 @@ def _image_preprocess(given: _Given) -> list[Section]:
     return [crop, scale] if scales else [crop]
 
 
-@_translates("kSoftmax", "kCudnnSoftmax")
-def _softmax(given: _Given) -> list[Section]:
+@translates("kSoftmax", "kCudnnSoftmax")
+def _softmax(given: Given) -> list[Section]:
     options, layer = given.conf["softmax_conf"], given.make("softmax", axis=None, flatten=True)
     if options["num_softmax_per_instance"] != 1:
         message = "num_softmax_per_instance is honoured here; SINGA ignored it"
@@ -229,8 +160,8 @@ def _softmax(given: _Given) -> list[Section]:
     return [options.into(layer, groups="num_softmax_per_instance")]
 
 
-@_translates("kSoftmaxLoss", "kCudnnSoftmaxLoss")
-def _softmax_loss(given: _Given) -> list[Section]:
+@translates("kSoftmaxLoss", "kCudnnSoftmaxLoss")
+def _softmax_loss(given: Given) -> list[Section]:
     """The layer's own name goes to the probabilities, which need no labels."""
     options, inputs = given.conf["softmaxloss_conf"], given.scores_and_labels()
     loss = given.make("cross_entropy", inputs, ".value", ceiling=FLOAT32_CEILING)
@@ -247,25 +178,25 @@ def _softmax_loss(given: _Given) -> list[Section]:
     return layers
 
 
-@_translates("kEuclideanLoss")
-def _euclidean_loss(given: _Given) -> list[Section]:
+@translates("kEuclideanLoss")
+def _euclidean_loss(given: Given) -> list[Section]:
     return [given.make("squared_error", gradient_scale=0.5, target_gradient=False)]
 
 
-@_translates("kArgSort")
-def _arg_sort(given: _Given) -> list[Section]:
+@translates("kArgSort")
+def _arg_sort(given: Given) -> list[Section]:
     return [given.conf["argsort_conf"].into(given.make("top_classes"), top="topk")]
 
 
-@_translates("kAccuracy")
-def _accuracy(given: _Given) -> list[Section]:
+@translates("kAccuracy")
+def _accuracy(given: Given) -> list[Section]:
     inputs = given.scores_and_labels()
     layers = [given.make("top_classes", inputs[:1]), given.make("accuracy", inputs, ".value")]
     return [given.conf["argsort_conf"].into(layer, top="topk") for layer in layers]
 
 
-@_translates("kConcate")
-def _concate(given: _Given) -> list[Section]:
+@translates("kConcate")
+def _concate(given: Given) -> list[Section]:
     options, count = given.conf["concate_conf"], len(given.values)
     if options["num_concates"] != count:
         message = f"num_concates is {options['num_concates']}, but it has {count} sources"
@@ -273,8 +204,8 @@ def _concate(given: _Given) -> list[Section]:
     return [options.into(given.make("concat"), axis="concate_dim")]
 
 
-@_translates("kSlice")
-def _slice(given: _Given) -> list[Section]:
+@translates("kSlice")
+def _slice(given: Given) -> list[Section]:
     options = given.conf["slice_conf"]
     if not 0 < options["num_slices"] <= 100_000:
         raise given.fault("num_slices should be from 1 to 100,000", options.at("num_slices"))
@@ -282,8 +213,8 @@ def _slice(given: _Given) -> list[Section]:
     return [options.into(given.make("slice", outputs=outputs), axis="slice_dim")]
 
 
-@_translates("kSplit", "kBridgeSrc", "kBridgeDst", "kDummy")
-def _pass_on(given: _Given) -> list[Section]:
+@translates("kSplit", "kBridgeSrc", "kBridgeDst", "kDummy")
+def _pass_on(given: Given) -> list[Section]:
     dummy = given.conf["dummy_conf"]
     if given.conf["type"] == "kDummy" and dummy["input"]:
         return [dummy.into(given.make("noise"), shape="shape")]
@@ -292,8 +223,8 @@ def _pass_on(given: _Given) -> list[Section]:
     return [given.make("identity")]
 
 
-@_translates("kCSVOutput", "kRecordOutput")
-def _output(given: _Given) -> list[Section]:
+@translates("kCSVOutput", "kRecordOutput")
+def _output(given: Given) -> list[Section]:
     store, as_text = given.conf["store_conf"], given.conf["type"] == "kCSVOutput"
     if not store["path"] or not (as_text or store["backend"] in ("kvfile", "")):
         raise given.fault('its store_conf needs a path, and for records "kvfile"', store.place)
@@ -302,7 +233,7 @@ def _output(given: _Given) -> list[Section]:
     return [store.into(layer, path="path")]
 
 
-def _plugin(given: _Given) -> list[Section]:
+def _plugin(given: Given) -> list[Section]:
     """Extension blocks hold its options. Where nothing reads it, it is wired as a loss is."""
     conf, inputs = given.conf, given.values
     if not given.wiring.is_read:

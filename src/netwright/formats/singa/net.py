@@ -6,9 +6,10 @@ from graphlib import CycleError, TopologicalSorter
 from heapq import heappop, heappush
 
 from netwright.formats.protoschema import Message
-from netwright.formats.singa.layers import Source, Wiring, refuse_unsupported, translate_layer
+from netwright.formats.singa.layers import refuse_unsupported, translate_layer
 from netwright.formats.singa.params import Owners
 from netwright.formats.singa.stores import STORE_TYPES, translate_store
+from netwright.formats.singa.translation import Source, Wiring
 from netwright.spec.document import Section
 from netwright.spec.findings import Faults, refusal, suggestion
 from netwright.spec.types import Phase

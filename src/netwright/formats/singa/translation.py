@@ -1,0 +1,71 @@
+"""What the translator of a layer type is given, and the table of translators."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from netwright.formats.protoschema import Message
+from netwright.formats.singa.params import ROLES, Owners, translate_params
+from netwright.spec.document import Section
+from netwright.spec.findings import InputError, Place, note, refusal
+from netwright.spec.registry import Registry
+
+
+class Source(NamedTuple):
+    value: str
+    labels: str | None = None
+    """Only a store layer has labels."""
+
+
+class Wiring(NamedTuple):
+    sources: tuple[Source, ...]
+    is_read: bool
+
+
+@dataclass(frozen=True)
+class Given:
+    """A layer of the file, with what it is wired to."""
+
+    conf: Message
+    wiring: Wiring
+    owners: Owners
+
+    @property
+    def name(self) -> str:
+        return str(self.conf["name"])
+
+    @property
+    def values(self) -> list[str]:
+        return [source.value for source in self.wiring.sources]
+
+    def make(
+        self, kind: str, inputs: list[str] | None = None, suffix: str = "", **options: Any
+    ) -> Section:
+        layer = Section(self.conf.place, type=kind, name=self.name + suffix, **options)
+        layer.put("from", self.values if inputs is None else inputs, self.conf.at("srclayers"))
+        return layer
+
+    def with_params(self, layer: Section, fewest: int, most: int) -> list[Section]:
+        count = len(self.conf["param"])
+        if not fewest <= count <= most:
+            wanted = fewest if fewest == most else f"{fewest} or {most}"
+            raise self.fault(f"it needs {wanted} param entries, but has {count}", self.conf.place)
+        layer.put("params", translate_params(self.conf, ROLES, self.owners), self.conf.at("param"))
+        return [layer]
+
+    def scores_and_labels(self) -> list[str]:
+        sources = self.wiring.sources
+        if len(sources) != 2 or sources[1].labels is None:
+            message = "it needs two sources: the scores, then a store layer that has labels"
+            raise self.fault(message, self.conf.at("srclayers"))
+        return [sources[0].value, sources[1].labels]
+
+    def fault(self, message: str, place: Place) -> InputError:
+        return refusal("bad-value", message, place, layer=self.name)
+
+    def differs(self, message: str, place: Place) -> None:
+        note("original-fault", message, place, layer=self.name)
+
+
+TRANSLATORS: Registry[str, Callable[[Given], list[Section]]] = Registry()
+translates = TRANSLATORS.register

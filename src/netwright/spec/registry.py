@@ -1,0 +1,20 @@
+"""A table of functions, each of which enters itself where it is defined."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Registry(dict[K, V]):
+    def register(self, *keys: K) -> Callable[[F], F]:
+        """A decorator that enters a function under these keys."""
+
+        def enter(function: F) -> F:
+            entries: dict[K, Any] = dict.fromkeys(keys, function)
+            self.update(entries)
+            return function
+
+        return enter
