@@ -96,6 +96,9 @@ class Builder:
         """With the axes from this one on as one."""
         return self("Flatten", x) if axis == 1 else self.reshape(x, [0] * axis, [-1])
 
+    def times(self, x: str, factor: float) -> str:
+        return x if factor == 1 else self("Mul", x, factor)
+
     def as_floats(self, x: str) -> str:
         return self("Cast", x, to=onnx.TensorProto.FLOAT)
 

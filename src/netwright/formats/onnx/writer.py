@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from netwright.formats.onnx import binary, detection, filtering, moving, pointwise, yolo  # noqa: F401 (they register)
 from netwright.formats.onnx.builder import EXPORTERS, Builder
+from netwright.formats.onnx.ops import detection
 from netwright.formats.onnx.sizes import Sizes, free_sizes
 from netwright.spec.findings import Faults, InputError, refusal
 from netwright.spec.graph import Graph, Node, Value

@@ -1,12 +1,8 @@
-"""Exporters of the layers that move, pick or repeat values."""
+"""Exporters of reshaping and resizing."""
 
-from itertools import pairwise, starmap
-
-import numpy as np
+from itertools import starmap
 
 from netwright.formats.onnx.builder import END, Builder, exports
-from netwright.spec.layers.random import Crop, Dropout, Fill
-from netwright.spec.layers.ranking import ArgMax, TopClasses
 from netwright.spec.layers.reshaping import (
     CropLike,
     Flatten,
@@ -21,28 +17,6 @@ from netwright.spec.layers.reshaping import (
     Tile,
     Upsample,
 )
-from netwright.spec.layers.routing import Concat, Gather, Identity, Slice
-
-
-@exports(Identity, Dropout)
-def identity(layer: Identity | Dropout, b: Builder, x: str) -> list[str]:
-    return [x] * len(layer.output_names)
-
-
-@exports(Fill)
-def fill(layer: Fill, b: Builder) -> str:
-    if layer.init.type not in ("constant", "bilinear") or layer.init.sparse is not None:
-        raise b.refuse("it draws random numbers")
-    return b.floats(layer.init.draw(layer.shape, np.random.default_rng(0)))
-
-
-@exports(Crop)
-def crop(layer: Crop, b: Builder, x: str) -> str:
-    if layer.size is None:
-        return x
-    b.fixes_size = b.fixes_size or layer.anchor == "centre"
-    starts = np.subtract(b.shape()[2:], layer.size) // 2 * (layer.anchor == "centre")
-    return b.slice(x, starts, starts + layer.size, [2, 3])
 
 
 @exports(CropLike)
@@ -52,24 +26,6 @@ def crop_like(layer: CropLike, b: Builder, x: str, like: str) -> str:
         starts = b("Div", b("Sub", b.sizes(x, axis), b.sizes(like, axis)), b.ints(2))
     stops = b("Add", b.sizes(like, axis), starts)
     return b("Slice", x, starts, stops, b.ints(range(axis, b.rank())))
-
-
-@exports(Concat)
-def concat(layer: Concat, b: Builder, *parts: str) -> str:
-    return b("Concat", *parts, axis=layer.axis)
-
-
-@exports(Slice)
-def slice_(layer: Slice, b: Builder, x: str) -> list[str]:
-    if not layer.points:
-        return b.several(len(layer.output_names), "Split", x, axis=layer.axis)
-    spans = pairwise([0, *layer.points, END])
-    return [b.slice(x, [start], [stop], [layer.axis]) for start, stop in spans]
-
-
-@exports(Gather)
-def gather(layer: Gather, b: Builder, x: str, indices: str) -> str:
-    return b("Gather", x, b.as_ints(indices))
 
 
 @exports(Flatten)
@@ -152,24 +108,3 @@ def resize(layer: Resize, b: Builder, x: str, *like: str) -> str:
     return b(
         "Resize", x, "", "", sizes, mode="linear", coordinate_transformation_mode="align_corners"
     )
-
-
-def _best(b: Builder, x: str, axis: int, top: int) -> tuple[str, str]:
-    """Indices and values. TopK puts the lower of equals first, so it gets the axis reversed."""
-    reverse = map(b.ints, ([-1], [-END], [axis], [-1]))
-    values, places = b.several(2, "TopK", b("Slice", x, *reverse), b.ints([top]), axis=axis)
-    last = b("Sub", b.sizes(x, axis, axis + 1), b.ints(1))
-    return b.as_floats(b("Sub", last, places)), values
-
-
-@exports(TopClasses)
-def top_classes(layer: TopClasses, b: Builder, x: str) -> str:
-    return _best(b, b.rows(x), 1, layer.top)[0]
-
-
-@exports(ArgMax)
-def arg_max(layer: ArgMax, b: Builder, x: str) -> str:
-    if layer.axis is not None:
-        return _best(b, x, layer.axis % b.rank(), layer.top)[layer.values]
-    both = _best(b, b.rows(x), 1, layer.top)[: 1 + layer.values]
-    return b.reshape(b("Concat", *both, axis=1), [0, *b.node.outputs[0].shape[1:]])

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from netwright.formats.onnx.builder import Builder, exports
-from netwright.formats.onnx.filtering import sliding
+from netwright.formats.onnx.ops.linear import sliding
 from netwright.spec.layers.binary import FLOAT_BITS, BinaryConv, BinaryDense, Quantize, Round
 from netwright.spec.types import Array
 

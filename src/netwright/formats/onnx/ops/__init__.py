@@ -1,0 +1,16 @@
+"""Each layer kind's exporter, in a file per family."""
+
+from netwright.formats.onnx.ops import (  # noqa: F401 (each registers its family)
+    activation,
+    arithmetic,
+    binary,
+    detection,
+    linear,
+    normalization,
+    pooling,
+    random,
+    ranking,
+    reshaping,
+    routing,
+    yolo,
+)

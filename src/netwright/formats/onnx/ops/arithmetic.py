@@ -1,0 +1,104 @@
+"""Exporters of arithmetic on several inputs, and along axes."""
+
+import functools
+
+import numpy as np
+
+from netwright.formats.onnx.builder import Builder, exports
+from netwright.spec.layers.arithmetic import (
+    Add,
+    Broadcasting,
+    Maximum,
+    Overlay,
+    Product,
+    Quotient,
+    Reduce,
+    Scale,
+    Shift,
+)
+from netwright.spec.types import Shape
+
+
+@exports(Add)
+def add(layer: Add, b: Builder, *terms: str) -> str:
+    scaled = [b.times(x, f) for x, f in zip(terms, layer.factors or [1] * len(terms), strict=True)]
+    return functools.reduce(functools.partial(b, "Add"), scaled)
+
+
+@exports(Overlay)
+def overlay(layer: Overlay, b: Builder, *terms: str) -> str:
+    weight = np.ones((len(terms), 1)) if layer.weights == "none" else b.array("weight")
+    if layer.weights != "none" and layer.normalize != "none":
+        sizes = weight.clip(0.001) if layer.normalize == "relu" else np.exp(weight - weight.max(0))
+        weight = sizes / (sizes.sum(0) + 1e-4)
+    fitted = [_fitted(layer, b, x, b.shape(position)) for position, x in enumerate(terms)]
+    if layer.weights != "none":
+        fitted = [
+            b("Mul", x, b.floats(w[:, None, None])) for x, w in zip(fitted, weight, strict=True)
+        ]
+    return functools.reduce(functools.partial(b, "Add"), fitted)
+
+
+def _fitted(layer: Overlay, b: Builder, x: str, shape: Shape) -> str:
+    """One of the inputs, in the shape of the first."""
+    own = b.shape()
+    (spread, skip), (channels, *size) = layer.strides(own, shape), map(min, own[1:], shape[1:])
+    x = b.slice(x, [0], [channels], [1]) if channels < shape[1] else x
+    spare = [0, 0]
+    if shape[2:] != own[2:]:
+        b.fixes_size = True
+        x = b("Slice", x, *map(b.ints, ([0, 0], np.multiply(size, skip), [2, 3], [skip] * 2)))
+        if spread > 1:
+            ones = b.floats(np.ones((channels, 1, 1, 1)))
+            x = b("ConvTranspose", x, ones, group=channels, strides=[spread] * 2)
+        spare = [whole - (part - 1) * spread - 1 for whole, part in zip(own[2:], size, strict=True)]
+    margins = [0, 0, 0, 0, 0, own[1] - channels, *spare]
+    return b("Pad", x, b.ints(margins)) if any(margins) else x
+
+
+@exports(Product)
+def product(layer: Product, b: Builder, *factors: str) -> str:
+    return functools.reduce(functools.partial(b, "Mul"), factors)
+
+
+@exports(Quotient)
+def quotient(layer: Quotient, b: Builder, x: str, divisor: str) -> str:
+    return b("Div", x, divisor)
+
+
+@exports(Maximum)
+def maximum(layer: Maximum, b: Builder, *inputs: str) -> str:
+    return b("Max", *inputs)
+
+
+def _operand(layer: Broadcasting, b: Builder, role: str, given: tuple[str, ...]) -> str:
+    rank = b.rank(1) if given else b.array(role).ndim
+    trailing = layer.trailing(b.rank(), rank)
+    if not given:
+        return b.stored(role, trailing)
+    return b("Unsqueeze", given[0], b.ints(range(rank, rank + trailing))) if trailing else given[0]
+
+
+@exports(Scale)
+def scale(layer: Scale, b: Builder, x: str, *given: str) -> str:
+    y = b("Mul", x, _operand(layer, b, "weight", given))
+    return b("Add", y, _operand(layer, b, "bias", ())) if layer.bias else y
+
+
+@exports(Shift)
+def shift(layer: Shift, b: Builder, x: str, *given: str) -> str:
+    return b("Add", x, _operand(layer, b, "bias", given))
+
+
+@exports(Reduce)
+def reduce(layer: Reduce, b: Builder, x: str) -> str:
+    axes, keep = layer.folded(b.shape()), int(layer.keep)
+    if layer.mode == "sum":
+        return b.times(b("ReduceSum", x, b.ints(axes), keepdims=keep), layer.factor)
+    operator = {
+        "mean": "ReduceMean",
+        "max": "ReduceMax",
+        "abs_sum": "ReduceL1",
+        "square_sum": "ReduceSumSquare",
+    }
+    return b.times(b(operator[layer.mode], x, axes=axes, keepdims=keep), layer.factor)

@@ -1,0 +1,84 @@
+"""Exporters of convolution and dense layers."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from netwright.formats.onnx.builder import Builder, exports
+from netwright.spec.layers.linear import (
+    Conv,
+    Deconv,
+    Dense,
+    Embedding,
+    Local,
+    OneHot,
+    Unfold,
+    Variable,
+    Window,
+)
+
+
+def sliding(window: Window) -> dict[str, Sequence[int]]:
+    kernel, stride, pad, dilation = window
+    return {"kernel_shape": kernel, "strides": stride, "pads": pad * 2, "dilations": dilation}
+
+
+@exports(Conv)
+def conv(layer: Conv, b: Builder, x: str, *given: str) -> str:
+    window, groups = sliding(layer.geometry(b.shape())), layer.groups_of(b.shape()[1])
+    return b("Conv", x, *given or b.optional("weight"), *b.optional("bias"), group=groups, **window)
+
+
+@exports(Deconv)
+def deconv(layer: Deconv, b: Builder, x: str) -> str:
+    b.fixes_size = b.fixes_size or bool(layer.size)
+    starts, ends = np.transpose(layer.margins(b.shape())).tolist()
+    window = sliding(layer.geometry(b.shape())) | {
+        "pads": [*starts, *(max(end, 0) for end in ends)]
+    }
+    window |= {"output_padding": [max(-end, 0) for end in ends]} if min(ends) < 0 else {}
+    return b(
+        "ConvTranspose", x, b.stored("weight"), *b.optional("bias"), group=layer.groups, **window
+    )
+
+
+@exports(Unfold)
+def unfold(layer: Unfold | Local, b: Builder, x: str) -> str:
+    """A depthwise convolution whose filters each pick one place of the window."""
+    window, channels = layer.geometry(b.shape()), b.shape()[1]
+    picks = np.tile(np.eye(math.prod(window.kernel)), (channels, 1)).reshape(-1, 1, *window.kernel)
+    return b("Conv", x, b.floats(picks), group=channels, **sliding(window))
+
+
+@exports(Local)
+def local(layer: Local, b: Builder, x: str) -> str:
+    windows = b("Transpose", b.rows(unfold(layer, b, x), 2), perm=[2, 1, 0])
+    y = b("Transpose", b("MatMul", b.stored("weight"), windows), perm=[2, 1, 0])
+    b.fixes_size = True
+    return b.reshape(b("Add", y, b.stored("bias")), [0, *b.node.outputs[0].shape[1:]])
+
+
+@exports(Dense)
+def dense(layer: Dense, b: Builder, x: str, *given: str) -> str:
+    axis, (weight,) = len(layer.kept(b.shape())), given or b.optional("weight")
+    rows = x if b.rank() == axis + 1 else b.rows(x, axis)
+    if axis == 1:
+        return b("Gemm", rows, weight, *b.optional("bias"), transB=int(not layer.transpose))
+    weight = weight if layer.transpose else b("Transpose", weight)
+    y = b("MatMul", rows, weight)
+    return b("Add", y, b.stored("bias")) if layer.bias else y
+
+
+@exports(Embedding, OneHot)
+def lookup(layer: Embedding | OneHot, b: Builder, x: str) -> str:
+    indices = b.as_ints(b.reshape(x, [-1]) if layer.flatten else x)
+    if isinstance(layer, OneHot):
+        return b("OneHot", indices, b.ints(layer.entries), b.floats([0, 1]))
+    y = b("Gather", b.stored("weight"), indices)
+    return b("Add", y, b.stored("bias")) if layer.bias else y
+
+
+@exports(Variable)
+def variable(layer: Variable, b: Builder, *like: str) -> str:
+    return b.stored("weight")

@@ -1,0 +1,104 @@
+"""Exporters of pooling."""
+
+import math
+
+import numpy as np
+
+from netwright.formats.onnx.builder import Builder, exports
+from netwright.formats.onnx.ops.linear import sliding
+from netwright.spec.layers.linear import (
+    Window,
+)
+from netwright.spec.layers.pooling import (
+    AvgPool,
+    Blur,
+    GlobalPool,
+    MaxPool,
+    Pool,
+    PyramidPool,
+    StochasticPool,
+    SumPool,
+)
+from netwright.spec.types import FLOAT32_MAX
+
+
+def _pooled(
+    operator: str, layer: Pool, b: Builder, x: str, *, zeros_count: bool = False, outputs: int = 1
+) -> list[str]:
+    """Rounding up is written as more padding at the end, which every runtime reads alike."""
+    axes = zip(layer.end_pad, layer.kernel, layer.step, strict=True)
+    before = list(layer.pad)
+    after = [min(p + s - 1, max(k - 1, p)) if layer.rounding == "ceil" else p for p, k, s in axes]
+    if zeros_count and any(layer.end_pad):
+        x = b("Pad", x, b.ints([0, 0, *before, 0, 0, *layer.end_pad]))
+        before, after = [0, 0], np.subtract(after, layer.end_pad).tolist()
+    window = {"kernel_shape": layer.kernel, "strides": layer.step, "pads": before + after}
+    return b.several(outputs, operator, x, **window)
+
+
+def _over_padded(
+    operator: str, layer: Pool, b: Builder, x: str, fill: float = 0, margin: float | None = None
+) -> str:
+    """With all the padding in the open, for windows that may lie wholly in it."""
+    beyond = [(step - 1) * (layer.rounding == "ceil") for step in layer.step]
+    x = b(
+        "Pad",
+        x,
+        b.ints([0, 0, *layer.pad, 0, 0, *layer.end_pad]),
+        fill if margin is None else margin,
+    )
+    x = b("Pad", x, b.ints([0] * 6 + beyond), fill)
+    # ONNX Runtime would fold a padding of zeros into the pooling, which then refuses it.
+    return b(operator, b("Max", x, -FLOAT32_MAX), kernel_shape=layer.kernel, strides=layer.step)
+
+
+@exports(SumPool)
+def sum_pool(layer: SumPool, b: Builder, x: str) -> str:
+    return b("Mul", _over_padded("AveragePool", layer, b, x), math.prod(layer.kernel))
+
+
+@exports(MaxPool)
+def max_pool(layer: MaxPool, b: Builder, x: str) -> list[str]:
+    if layer.may_be_empty:
+        return [_over_padded("MaxPool", layer, b, x, -FLOAT32_MAX)]
+    y, *places = _pooled("MaxPool", layer, b, x, outputs=len(layer.output_names))
+    # ONNX counts the places through the whole batch.
+    return [y, *(b.as_floats(b("Mod", each, b("ReduceProd", b.sizes(x, 2)))) for each in places)]
+
+
+@exports(AvgPool)
+def avg_pool(layer: AvgPool, b: Builder, x: str) -> list[str]:
+    if layer.may_be_empty:
+        ones = b("Expand", 1, b("Concat", b.ints([1, 1]), b.sizes(x, 2), axis=0))
+        shares = _over_padded("AveragePool", layer, b, ones, margin=int(layer.count_padding))
+        return [b("Div", _over_padded("AveragePool", layer, b, x), b("Max", shares, 1e-30))]
+    return _pooled("AveragePool", layer, b, x, zeros_count=layer.count_padding)
+
+
+@exports(StochasticPool)
+def stochastic_pool(layer: StochasticPool, b: Builder, x: str) -> str:
+    (squares,), (values,) = (_pooled("AveragePool", layer, b, y) for y in (b("Mul", x, x), x))
+    return b("Div", squares, b("Add", values, float(np.finfo(np.float32).tiny)))
+
+
+@exports(Blur)
+def blur(layer: Blur, b: Builder, x: str) -> str:
+    window = Window((len(layer.taps),) * 2, layer.stride, (layer.margin,) * 2, (1, 1))
+    return b(
+        "Conv", x, b.floats(layer.filters(b.shape()[1])), group=b.shape()[1], **sliding(window)
+    )
+
+
+@exports(GlobalPool)
+def global_pool(layer: GlobalPool, b: Builder, x: str) -> str:
+    return b("GlobalAveragePool" if layer.mode == "avg" else "GlobalMaxPool", x)
+
+
+@exports(PyramidPool)
+def pyramid_pool(layer: PyramidPool, b: Builder, x: str) -> str:
+    b.fixes_size = True
+    operator, is_avg = "MaxPool" if layer.mode == "max" else "AveragePool", layer.mode == "avg"
+    levels = [
+        _pooled(operator, pool, b, x, zeros_count=is_avg)[0] for pool in layer.pools(b.shape())
+    ]
+    return levels[0] if layer.levels == 1 else b("Concat", *map(b.rows, levels), axis=1)
