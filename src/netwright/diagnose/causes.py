@@ -10,8 +10,8 @@ from torch import Tensor
 
 from netwright.diagnose.replay import Batches, Break, Replay, breaks_alone, is_spoilt, largest
 from netwright.diagnose.vitals import BURST, GROWN, STIRRED, Growth, Memory, Vitals
+from netwright.engine import flags
 from netwright.engine.call import Pass
-from netwright.engine.devices import without_cudnn
 from netwright.engine.engine import Engine
 from netwright.engine.gradients import Outcome, compute_gradients, read_out, samples_in
 from netwright.spec.findings import NOWHERE, Finding, Place, finding
@@ -175,7 +175,7 @@ class Case:
 
     def _replayed(self, outcome: Outcome) -> _Blame:
         plain, reference = replace(self.during, mixed=None), self.engine.reference()
-        with without_cudnn():
+        with flags.cudnn(allowed=False):
             if found := self._replay(reference, plain):
                 return self._own(found)
             loss, gradient = self.in_fp32(reference)
@@ -199,7 +199,7 @@ class Case:
             return None
         plain, reference = replace(self.during, mixed=None), self.engine.reference()
         usual: dict[object, float] = {}
-        with without_cudnn():
+        with flags.cudnn(allowed=False):
             true_loss, true_gradient = self.in_fp32(reference)
             if not (abs(loss) > _ASTRAY * abs(true_loss) or gradient > _ASTRAY * true_gradient):
                 return None

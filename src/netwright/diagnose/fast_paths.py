@@ -1,7 +1,7 @@
 """Each fast path against the plain one, on equal inputs: values and gradients."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from netwright.diagnose.derivatives import varying_values
 from netwright.diagnose.trace import Trace, distance, jittered, noise, plain_copy, seeded, size
+from netwright.engine import flags
 from netwright.engine.call import Pass
 from netwright.engine.cpu import xnor
 from netwright.engine.engine import Engine
@@ -285,25 +286,12 @@ def _differs(operation: Operation, gap: Gap, engine: Engine) -> Finding:
 
 @contextmanager
 def _libraries(allowed: bool) -> Iterator[None]:
-    """The flags alone: their `flags` functions would reset others."""
-    cudnn, onednn = torch.backends.cudnn, torch.backends.mkldnn
-    before = cudnn.enabled, onednn.enabled
-    cudnn.enabled, onednn.enabled = before[0] and allowed, before[1] and allowed  # type: ignore[assignment]
-    try:
+    with flags.cudnn(allowed=allowed), flags.onednn(allowed=allowed):
         yield
-    finally:
-        cudnn.enabled, onednn.enabled = before
 
 
-@contextmanager
-def _exact_products(device: torch.device) -> Iterator[None]:
+def _exact_products(device: torch.device) -> AbstractContextManager[None]:
     """cuDNN rounds the operands of a convolution to TF32 unless it is told not to."""
     if device.type != "cuda":
-        yield
-        return
-    settings = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, settings.fp32_precision = settings.fp32_precision, "ieee"
-    try:
-        yield
-    finally:
-        settings.fp32_precision = before
+        return nullcontext()
+    return flags.setting(torch.backends.cudnn.conv, fp32_precision="ieee")  # type: ignore[attr-defined]

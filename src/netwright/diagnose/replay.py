@@ -10,9 +10,9 @@ from torch import Tensor
 
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
+from netwright.engine.flags import summing_in_fp32
 from netwright.engine.gradients import samples_in
 from netwright.engine.plan import Operation
-from netwright.engine.precision import summing_in_fp32
 from netwright.spec.graph import Graph, Node, Value
 
 Batches = Sequence[Mapping[Value, Tensor]]

@@ -13,13 +13,18 @@ from torch import Tensor
 
 from netwright.engine.cpu import xnor
 from netwright.engine.ops import binary
-from netwright.engine.plan import Operation, Readers, Stage, picks_pixels
+from netwright.engine.patterns import (
+    Readers,
+    adds_two,
+    is_frozen_norm,
+    is_relu,
+    picks_pixels,
+    scales_channels,
+)
+from netwright.engine.plan import Operation, Stage
 from netwright.kernels.xnor_counts import methods
 from netwright.spec.graph import Node, Value
-from netwright.spec.layers.activation import Relu
-from netwright.spec.layers.arithmetic import Add, Scale
 from netwright.spec.layers.binary import BinaryConv, BinaryDense, Quantize
-from netwright.spec.layers.normalization import BatchNorm
 from netwright.spec.layers.pooling import MaxPool
 
 
@@ -49,19 +54,14 @@ def _is_binary(node: Node) -> bool:
     layer = node.layer
     if not isinstance(layer, BinaryConv | BinaryDense) or not layer.is_binary:
         return False
-    return binary.as_convolution(layer, node.inputs[0].shape)[1] == 1 and xnor.pays(
-        node.slots["weight"].shape
-    )
+    _, groups, _ = binary.as_convolution(layer, node.inputs[0].shape)
+    return groups == 1 and xnor.pays(node.slots["weight"].shape)
 
 
 def _is_monotonic(node: Node) -> bool:
     """Whether it treats each channel alone, in a way that never turns back."""
-    layer = node.layer
-    if isinstance(layer, BatchNorm):
-        return layer.axis == 1 and layer.acts_as != "train"
-    if isinstance(layer, Scale):
-        return len(node.inputs) == layer.axis == layer.axes == 1
-    return isinstance(layer, Quantize) or (isinstance(layer, Relu) and layer.slope >= 0)
+    is_affine = is_frozen_norm(node) or scales_channels(node)
+    return is_affine or is_relu(node) or isinstance(node.layer, Quantize)
 
 
 def _to_signs(node: Node | None, readers: Readers) -> tuple[list[Node], int]:
@@ -89,8 +89,7 @@ def _pool_after(node: Node, readers: Readers) -> Node | None:
 def _shortcut(node: Node, add: Node | None, taken: set[Node]) -> Node | None:
     if add is None or add in taken or not isinstance(node.layer, BinaryConv):
         return None
-    is_plain = isinstance(add.layer, Add) and not (add.layer.factors or add.layer.broadcast)
-    return add if is_plain and len(add.inputs) == 2 else None
+    return add if adds_two(add) else None
 
 
 def _signs(stage: Stage, chain: Sequence[Node], zero_sign: int) -> xnor.Signs | None:

@@ -17,6 +17,7 @@ from netwright.engine.cpu.convolution import FrozenConv, Geometry, convolve
 from netwright.engine.cpu.pooling import Pooling
 from netwright.engine.cpu.tensors import is_for_kernels
 from netwright.engine.ops import OPS, normalization
+from netwright.engine.ops.linear import by_library
 from netwright.engine.ops.normalization import Norm, bessel
 from netwright.engine.plan import Stage
 from netwright.kernels.batch_norm import BIAS, GAIN, ORIGIN
@@ -66,9 +67,8 @@ class Chain:
         self, layer: Conv, call: Call, x: Tensor, *, weight: Tensor, bias: Tensor | None = None
     ) -> Tensor:
         if x.dtype != torch.float32 or not (geometry := self.geometry(x.shape)):
-            return self.plain(
-                layer, call, x, weight=weight, **({} if bias is None else {"bias": bias})
-            )
+            stored = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
+            return self.plain(layer, call, x, **stored)
         if self.pool:
             return self._pooling(convolve(geometry, x, weight, None), bias, self.slope)
         return convolve(geometry, x, weight, bias, self.slope)
@@ -86,9 +86,9 @@ class Chain:
         )
 
     def pooling(self, layer: MaxPool | AvgPool, call: Call, x: Tensor) -> Tensor:
-        return (
-            self._pooling(x, None, self.slope) if is_for_kernels(x) else self.plain(layer, call, x)
-        )
+        if is_for_kernels(x):
+            return self._pooling(x, None, self.slope)
+        return self.plain(layer, call, x)
 
     def lrn(self, layer: Lrn, call: Call, x: Tensor) -> Tensor:
         return lrn.normalise(layer, x) if is_for_kernels(x) else self.plain(layer, call, x)
@@ -152,13 +152,7 @@ class Chain:
 
         def run(x: Tensor, *shortcut: Tensor) -> Tensor:
             if (geometry := self.geometry(x.shape)) is None:
-                (_, stride, pad, dilation), groups = (
-                    layer.geometry(x.shape),
-                    layer.groups_of(x.shape[1]),
-                )
-                y = torch.convolution(
-                    x, weight, bias, stride, pad, dilation, False, [0] * len(pad), groups
-                )
+                y = by_library(layer, x, weight, bias)
                 y = self._activated(y.add_(*shortcut) if shortcut else y)
             else:
                 if geometry not in frozen:

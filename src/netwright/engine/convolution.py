@@ -1,7 +1,5 @@
 """A convolution whose two passes can be told apart: other operands going back, and cuDNN off."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from netwright.engine import flags
 from netwright.spec.layers.linear import Window
 
 
@@ -57,7 +56,7 @@ class _Convolution(torch.autograd.Function):
         if known is not None:
             return known.detach()
         (x, pad), zeros = Operands(x, weight, pad_value).padded(window), [0] * len(window.pad)
-        with _cudnn(cudnn):
+        with flags.cudnn(allowed=cudnn):
             return torch.convolution(
                 x, weight, None, window.stride, pad, window.dilation, False, zeros, groups
             )
@@ -71,19 +70,8 @@ class _Convolution(torch.autograd.Function):
             if ctx.needs_input_grad[index]:
                 how = None, window.stride, pad, window.dilation, False, zeros, groups
                 wanted = [index == 0, index == 1, False]
-                with _cudnn(cudnn):
+                with flags.cudnn(allowed=cudnn):
                     gradients[index] = torch.ops.aten.convolution_backward(
                         dy, x, operands.weight, *how, wanted
                     )[index]
         return tuple(gradients)
-
-
-@contextmanager
-def _cudnn(allowed: bool) -> Iterator[None]:
-    """The flag alone: `torch.backends.cudnn.flags` would reset the others."""
-    before = torch.backends.cudnn.enabled
-    torch.backends.cudnn.enabled = before and allowed
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = before

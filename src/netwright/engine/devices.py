@@ -63,15 +63,6 @@ def tuned_for(device: torch.device) -> Iterator[None]:
         torch.backends.cudnn.benchmark = autotuned
 
 
-@contextmanager
-def without_cudnn() -> Iterator[None]:
-    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = before
-
-
 def _share_threads() -> None:
     threads = torch.get_num_threads()
     jit.set_threads(threads)

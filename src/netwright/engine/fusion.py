@@ -10,10 +10,19 @@ from netwright.engine import binary_plan
 from netwright.engine.chains import Chain
 from netwright.engine.cpu import dense, lrn, tensors, xnor
 from netwright.engine.ops import binary
-from netwright.engine.plan import Operation, Readers, picks_pixels, plain
+from netwright.engine.patterns import (
+    Readers,
+    adds_two,
+    is_batch_norm,
+    is_frozen_norm,
+    is_relu,
+    picks_pixels,
+    scales_channels,
+)
+from netwright.engine.plan import Operation, plain
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers.activation import Relu
-from netwright.spec.layers.arithmetic import Add, Scale
+from netwright.spec.layers.arithmetic import Add
 from netwright.spec.layers.binary import Quantized
 from netwright.spec.layers.linear import Conv, Dense
 from netwright.spec.layers.normalization import BatchNorm, Lrn
@@ -51,19 +60,17 @@ class _Fusion:
 
     def by_libraries(self) -> Operation:
         first = self._first
-        if _is_batch_norm(first):
+        if is_batch_norm(first):
             return self._operation(self._normed().library_batch_norm, "torch")
-        if type(first.layer) in (Conv, Dense, Add, MaxPool) and self._is_next(_is_relu):
+        if type(first.layer) in (Conv, Dense, Add, MaxPool) and self._is_next(is_relu):
             return self._operation(self._ended(Chain(first)).plain, "torch, in place")
         return plain(first)
 
     def on_kernels(self, *, infers: bool) -> Operation:
-        first, layer, shape = self._first, self._first.layer, self._first.inputs[:1]
-        is_large = bool(shape) and len(shape[0].shape) == 4
-        is_large = is_large and math.prod(shape[0].shape) >= tensors.LEAST_VALUES
+        first, layer, is_large = self._first, self._first.layer, _has_large_map(self._first)
         if type(layer) is Conv and len(first.inputs) == 1:
             return self._conv(infers=infers)
-        if _is_batch_norm(first):
+        if is_batch_norm(first):
             chain, kernel = self._normed(), "fused batch norm" if is_large else "torch"
             if not infers or layer.acts_as == "train":
                 return self._operation(chain.batch_norm, kernel)
@@ -86,17 +93,17 @@ class _Fusion:
         kernel = geometry.method(shape, packed=infers).name if geometry else "torch"
         if not infers:
             return self._operation(self._ended(chain).conv, kernel)
-        norm = self._take(lambda node: _is_batch_norm(node) and node.layer.acts_as != "train")
-        norms = tuple(filter(None, (norm, self._take(_scales_channels))))
-        chain = self._ended(replace(chain, norms=norms, add=self._take(_adds_two)))
+        norm = self._take(is_frozen_norm)
+        norms = tuple(filter(None, (norm, self._take(scales_channels))))
+        chain = self._ended(replace(chain, norms=norms, add=self._take(adds_two)))
         return replace(self._operation(None, kernel), prepare=chain.frozen_conv)
 
     def _normed(self) -> Chain:
         """Batch norm, and of what may follow it: its scale, the sum with a shortcut, and ReLU."""
         first, layer = self._first, self._first.layer
         is_bare = isinstance(layer, BatchNorm) and not (layer.affine or layer.fixed_weight)
-        norms = tuple(filter(None, (first, self._take(_scales_channels) if is_bare else None)))
-        return Chain(first, norms, self._take(_adds_two), slope=self._slope())
+        norms = tuple(filter(None, (first, self._take(scales_channels) if is_bare else None)))
+        return Chain(first, norms, self._take(adds_two), slope=self._slope())
 
     def _ended(self, chain: Chain) -> Chain:
         """With a ReLU and a max pooling, in either order."""
@@ -104,7 +111,7 @@ class _Fusion:
         return replace(chain, pool=pool, slope=self._slope() if slope == 1 else slope)
 
     def _slope(self) -> float:
-        relu = self._take(_is_relu)
+        relu = self._take(is_relu)
         return relu.layer.slope if relu and isinstance(relu.layer, Relu) else 1.0
 
     def _is_next(self, fits: Callable[[Node], bool]) -> Node | None:
@@ -128,31 +135,16 @@ def _xnor_pays(node: Node) -> bool:
     return xnor.pays(weight, math.prod(node.outputs[0].shape) / weight[0])
 
 
+def _has_large_map(node: Node) -> bool:
+    shape = node.inputs[0].shape if node.inputs else ()
+    return len(shape) == 4 and math.prod(shape) >= tensors.LEAST_VALUES
+
+
 def _has_many_weights(node: Node) -> bool:
     weight = node.slots.get("weight")
     return bool(weight and math.prod(weight.shape) >= dense.LEAST_WEIGHTS)
 
 
-def _is_batch_norm(node: Node) -> bool:
-    return isinstance(node.layer, BatchNorm) and node.layer.axis == 1
-
-
-def _is_relu(node: Node) -> bool:
-    return isinstance(node.layer, Relu) and node.layer.slope >= 0
-
-
 def _has_pixels(layer: AvgPool) -> bool:
     """Whether every window does."""
     return not layer.may_be_empty and all(map(int.__lt__, layer.end_pad, layer.kernel))
-
-
-def _scales_channels(node: Node) -> bool:
-    layer = node.layer
-    return isinstance(layer, Scale) and len(node.inputs) == layer.axis == layer.axes == 1
-
-
-def _adds_two(node: Node) -> bool:
-    layer = node.layer
-    return (
-        isinstance(layer, Add) and len(node.inputs) == 2 and not (layer.factors or layer.broadcast)
-    )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
-from netwright.engine.precision import summing_in_fp32
+from netwright.engine.flags import summing_in_fp32
 from netwright.kernels import norms
 from netwright.spec.graph import Graph, Value
 

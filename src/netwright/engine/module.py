@@ -47,14 +47,11 @@ class NetModule(nn.Module):
             }
             call = Call(node, during, like.device, like.dtype)
             made = formula_of(node)(node.layer, call, *(values[v] for v in node.inputs), **stored)
-            values.update(
-                zip(node.outputs, (made,) if isinstance(made, Tensor) else made, strict=True)
-            )
+            results = (made,) if isinstance(made, Tensor) else made
+            values.update(zip(node.outputs, results, strict=True))
         for name, statistic in during.statistics.items():
             path, role = self._places[name]
-            if not isinstance(
-                self._tensor(name), nn.Parameter
-            ):  # the user's own loop owns the parameters
+            if not isinstance(self._tensor(name), nn.Parameter):  # those are the user's to update
                 setattr(self.get_submodule(path), role, statistic)
         outputs = tuple(values[value] for value in self._outputs)
         return outputs[0] if len(outputs) == 1 else outputs

@@ -1,6 +1,5 @@
 """A plan: the operations that lead from some values of a graph to others."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -11,7 +10,6 @@ from netwright.engine.call import Call
 from netwright.engine.ops import OPS, Op
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers import Layer
-from netwright.spec.layers.pooling import MaxPool
 
 
 @dataclass(eq=False)
@@ -54,32 +52,6 @@ def formula_of(node: Node) -> Op:
         return formula(layer, call, *cut, **stored)
 
     return run if detached else formula
-
-
-def picks_pixels(node: Node) -> bool:
-    """Whether it is a max pooling that commutes with any rising function."""
-    layer = node.layer
-    return isinstance(layer, MaxPool) and len(node.outputs) == 1 and not layer.may_be_empty
-
-
-class Readers:
-    """Who reads each value, among the nodes that are to run."""
-
-    def __init__(self, nodes: Sequence[Node], kept: Collection[Value]) -> None:
-        self._kept = kept
-        self._readers: dict[Value, list[Node]] = defaultdict(list)
-        for node in nodes:
-            for value in node.inputs:
-                self._readers[value].append(node)
-
-    def all(self, value: Value) -> list[Node]:
-        """None, if the caller has a use for the value."""
-        return [] if value in self._kept else self._readers[value]
-
-    def only(self, node: Node) -> Node | None:
-        """The sole reader of a node's sole output, if the caller has no use for that output."""
-        readers = self.all(node.outputs[0]) if len(node.outputs) == 1 else []
-        return readers[0] if len(readers) == 1 else None
 
 
 def schedule(operations: list[Operation], asked: Collection[Value]) -> list[Operation]:

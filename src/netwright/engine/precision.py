@@ -4,8 +4,7 @@ Values travel between layers as real half tensors on every device, so they and t
 round and overflow alike everywhere. A CPU widens them again for the arithmetic of each operation.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -64,21 +63,6 @@ class Mixed:
 
 def widened(x: Tensor) -> Tensor:
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
-
-
-@contextmanager
-def summing_in_fp32() -> Iterator[None]:
-    """By default, cuBLAS may add up the parts of a product in half."""
-    matmul = torch.backends.cuda.matmul
-    flags = [f"allow_{name}_reduced_precision_reduction" for name in HALVES]
-    before = [getattr(matmul, flag) for flag in flags]
-    for flag in flags:
-        setattr(matmul, flag, False)
-    try:
-        yield
-    finally:
-        for flag, allowed in zip(flags, before, strict=True):
-            setattr(matmul, flag, allowed)
 
 
 @dataclass(frozen=True)

@@ -22,13 +22,15 @@ from netwright.spec.layers.linear import (
 
 @op(Conv)
 def conv(layer: Conv, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if layer.cudnn:
+        return by_library(layer, x, weight, bias)
     window, groups = layer.geometry(x.shape), layer.groups_of(x.shape[1])
-    if not layer.cudnn:
-        y = convolve(
-            Operands(x, weight), Operands(x.detach(), weight.detach()), window, groups, cudnn=False
-        )
-        return _biased(y, bias)
-    _, stride, pad, dilation = window
+    both_ways = Operands(x, weight), Operands(x.detach(), weight.detach())
+    return _biased(convolve(*both_ways, window, groups, cudnn=False), bias)
+
+
+def by_library(layer: Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    (_, stride, pad, dilation), groups = layer.geometry(x.shape), layer.groups_of(x.shape[1])
     return torch.convolution(x, weight, bias, stride, pad, dilation, False, [0] * len(pad), groups)
 
 
