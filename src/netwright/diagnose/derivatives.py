@@ -8,7 +8,15 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from netwright.diagnose.trace import Trace, distance, is_finite, jittered, noise, seeded, size
+from netwright.diagnose.tensors import (
+    distance,
+    is_finite,
+    jittered,
+    noise,
+    seeded,
+    size,
+)
+from netwright.diagnose.trace import Trace
 from netwright.spec.findings import Finding, InputError, Severity, finding
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers.plugin import Plugin
@@ -61,7 +69,8 @@ def _check(trace: Trace, node: Node, varying: set[Value]) -> Finding | None:
                 if not is_plugin:
                     raise
                 if dtype == torch.float32 and type(error) is type(trace.failure):
-                    cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+                    first_line, *_ = str(error).partition("\n")
+                    cause = f"{type(error).__name__}: {first_line}"
                     message = f"its backward pass raised {cause}"
                     return finding("plugin-failed", message, layer.at(), layer=layer.name)
                 continue

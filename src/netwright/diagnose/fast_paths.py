@@ -1,5 +1,6 @@
 """Each fast path against the plain one, on equal inputs: values and gradients."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
@@ -8,7 +9,16 @@ import torch
 from torch import Tensor
 
 from netwright.diagnose.derivatives import varying_values
-from netwright.diagnose.trace import Trace, distance, jittered, noise, plain_copy, seeded, size
+from netwright.diagnose.tensors import (
+    backward,
+    distance,
+    jittered,
+    noise,
+    plain_copy,
+    seeded,
+    size,
+)
+from netwright.diagnose.trace import Trace
 from netwright.engine import flags
 from netwright.engine.call import Pass
 from netwright.engine.cpu import xnor
@@ -111,7 +121,7 @@ class _Trial:
 
     def of_plugin(self) -> Gap:
         """Its plain path is the one that it takes in float64, without cuDNN and oneDNN."""
-        node, best = self._operation.nodes[0], Gap(float("inf"), "")
+        node, best = self._operation.nodes[0], Gap(math.inf, "")
         if self._trace.is_random(node, self._training):
             return Gap(0, "")
         self._dtype, inputs = torch.float64, self._trace.inputs(node)
@@ -220,12 +230,8 @@ class _Trial:
                 scale = size(z) or 1
                 for _ in range(3):
                     way = 0.01 * scale * noise(z, self._random)
-                    ahead, back = (
-                        self._formulas(nodes[index:], {**values, node.inputs[0]: x}, tensors)[
-                            output
-                        ]
-                        for x in (z + way, z - way)
-                    )
+                    moved = ({**values, node.inputs[0]: x} for x in (z + way, z - way))
+                    ahead, back = (self._formulas(nodes[index:], x, tensors)[output] for x in moved)
                     clear &= (ahead + back - 2 * y).abs() <= 2e-6 * (scale + y.abs())
                 break
         return clear
@@ -233,13 +239,8 @@ class _Trial:
 
 def _gradients(y: Tensor, leaves: Sequence[Tensor], dy: Tensor) -> list[Tensor]:
     """On the CPU, with zeros where there is none."""
-    free = [x for x in leaves if x.requires_grad and y.requires_grad]
-    found = iter(torch.autograd.grad(y, free, dy.to(y), allow_unused=True) if free else ())
-    each = (next(found, None) if x.requires_grad else None for x in leaves)
-    return [
-        torch.zeros(x.shape) if own is None else plain_copy(own)
-        for x, own in zip(leaves, each, strict=True)
-    ]
+    found = zip(leaves, backward([y], [dy.to(y)], leaves), strict=True)
+    return [torch.zeros(x.shape) if dx is None else plain_copy(dx) for x, dx in found]
 
 
 def _floor(gradients: Sequence[Tensor]) -> float:
@@ -274,13 +275,10 @@ def _differs(operation: Operation, gap: Gap, engine: Engine) -> Finding:
         fast, plain = f"as {fused} ({operation.kernel}) on {engine.device}", "by its plain formula"
         fix = "run with --engine reference" if engine.tuned else "run with --device cpu"
         fix = f"set cudnn_off (natively `cudnn: false`) on it, or {fix}" if on_gpu else fix
-    amount = (
-        "is not finite, unlike" if gap.distance == float("inf") else f"is {gap.distance:.1%} off"
-    )
+    amount = "is not finite, unlike" if gap.distance == math.inf else f"is {gap.distance:.1%} off"
     message = f"{fast}, the {gap.what} {amount} the one {plain}, on equal inputs"
-    message += (
-        "; only the border of the map differs, so look at the padding" if gap.at_border else ""
-    )
+    if gap.at_border:
+        message += "; only the border of the map differs, so look at the padding"
     return finding("fast-path-differs", message, layer.at(), layer=layer.name, fix=fix)
 
 

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from netwright.diagnose.trace import Trace, is_finite
+from netwright.diagnose.tensors import is_finite, largest
+from netwright.diagnose.trace import Trace
 from netwright.spec.findings import Finding, Severity, finding
 from netwright.spec.graph import Node
+from netwright.spec.types import FLOAT32_MAX
 
 _LARGEST = torch.finfo(torch.float16).max
 _SMALLEST = 2.0**-24
@@ -95,8 +97,7 @@ def check_half(trace: Trace) -> Iterator[Finding]:
 
 def _peak(tensors: Sequence[Tensor]) -> float:
     """Apart from the lowest float32, which stands for an empty window."""
-    sizes = (x.float().abs() for x in tensors if x.numel())
-    return max((float(x.where(x < torch.finfo().max, 0).max()) for x in sizes), default=0.0)
+    return largest((x.float() for x in tensors), below=FLOAT32_MAX)
 
 
 def _unsafe(nodes: Sequence[Node], what: str, *, warns: bool) -> Finding:

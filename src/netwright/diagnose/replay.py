@@ -1,6 +1,5 @@
 """A step run again, one operation at a time, to see where its numbers go wrong."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from netwright.diagnose.tensors import backward, is_spoilt, largest
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.engine.flags import summing_in_fp32
@@ -133,7 +133,7 @@ class Replay:
             incoming = [gradients.pop(value, None) for value in operation.outputs]
             names = [n for n in _tensor_names(operation) if graph.parameters[n].gets_gradient(step)]
             weights = [self._engine.tensors[name] for name in names]
-            parts = _gradients(outputs, incoming, [*site.inputs, *weights])
+            parts = backward(outputs, incoming, [*site.inputs, *weights])
             for value, dx in zip(operation.inputs, parts, strict=False):
                 if dx is not None:
                     gradients[value] = gradients[value] + dx if value in gradients else dx
@@ -158,14 +158,14 @@ class Replay:
         if origin := _first(origins, self._graph.losses):
             return origin
 
-        backward: dict[Value, Break] = {}
+        of_gradients: dict[Value, Break] = {}
         for site, inputs, weights in self._backward(trace):
             operation = site.operation
-            origin = _first(backward, operation.outputs)
+            origin = _first(of_gradients, operation.outputs)
             origin = origin or _first(origins, (*operation.inputs, *operation.outputs))
             for value in (value for value, dx in inputs.items() if is_spoilt(dx)):
                 own = Break(site, f"the gradient of its input {value.name}", inputs[value], True)
-                backward.setdefault(value, origin or own)
+                of_gradients.setdefault(value, origin or own)
             for name in (name for name, dw in weights.items() if is_spoilt(dw)):
                 return origin or Break(site, f"the gradient of {name}", weights[name])
         return None
@@ -188,20 +188,10 @@ def breaks_alone(engine: Engine, site: Site, sample: int | None = None) -> bool 
         with engine.running(), torch.enable_grad():
             outputs = engine.run(site.operation, inputs, during)
             incoming = [None if dy is None else taken(dy) for dy in site.incoming]
-            parts = _gradients(outputs, incoming, [*inputs, *weights]) if incoming else []
+            parts = backward(outputs, incoming, [*inputs, *weights]) if incoming else []
     except Exception:  # a user's layer need not take float64, or any batch size
         return None
     return any(is_spoilt(x) for x in (*outputs, *parts, *during.statistics.values()))
-
-
-def is_spoilt(x: Tensor | None) -> bool:
-    return x is not None and not bool(x.isfinite().all())
-
-
-def largest(tensors: Iterable[Tensor | None]) -> float:
-    """The greatest magnitude among their finite values."""
-    sizes = (x.detach().abs() for x in tensors if x is not None and x.numel())
-    return max((float(x.where(x < math.inf, 0).max()) for x in sizes), default=0.0)
 
 
 def _leaf(x: Tensor) -> Tensor:
@@ -214,16 +204,3 @@ def _tensor_names(operation: Operation) -> list[str]:
 
 def _first(origins: Mapping[Value, Break], values: Iterable[Value]) -> Break | None:
     return next((origins[value] for value in values if value in origins), None)
-
-
-def _gradients(
-    outputs: Sequence[Tensor], incoming: Sequence[Tensor | None], leaves: Sequence[Tensor]
-) -> list[Tensor | None]:
-    pairs = zip(outputs, incoming, strict=True)
-    # Through a scalar, since passing the incoming gradients makes PyTorch import sympy.
-    terms = [(y * dy).sum().double() for y, dy in pairs if dy is not None and y.requires_grad]
-    wanted = [x for x in leaves if x.requires_grad]
-    if not terms or not wanted:
-        return [None] * len(leaves)
-    parts = iter(torch.autograd.grad(torch.stack(terms).sum(), wanted, allow_unused=True))
-    return [next(parts) if x.requires_grad else None for x in leaves]

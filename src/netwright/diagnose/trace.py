@@ -1,19 +1,17 @@
 """A few samples' way through a net, by the plain formulas on the CPU, with every value kept."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from netwright.diagnose.tensors import CPU, is_finite, plain_copy
 from netwright.engine.call import Call, Pass
 from netwright.engine.gradients import total_loss
 from netwright.engine.plan import formula_of
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers.binary import Quantize, Quantized
 from netwright.spec.layers.plugin import Plugin
-
-CPU = torch.device("cpu")
 
 
 class Trace:
@@ -131,49 +129,3 @@ class Trace:
             self.has_gradients, self.failure = False, error  # the gradient check finds the layer
         else:
             self.gradients = {key: x for key, x in zip(wanted, found, strict=True) if x is not None}
-
-
-def plain_copy(x: Tensor) -> Tensor:
-    """On the CPU, row-major and outside autograd. It may share the memory."""
-    # Through one axis, since `contiguous` keeps channels-last strides where an axis is of length 1.
-    return x.detach().to(CPU).reshape(-1).view(x.shape)
-
-
-def is_finite(x: Tensor) -> bool:
-    return math.isfinite(x.sum()) or bool(x.isfinite().all())
-
-
-def size(x: Tensor) -> float:
-    """The root of the mean square."""
-    norm = float(torch.linalg.vector_norm(x if x.is_floating_point() else x.double()))
-    if not 1e-10 < norm < math.inf:  # the squares may have left the range of float32
-        norm = float(torch.linalg.vector_norm(x.double()))
-    return norm / math.sqrt(max(x.numel(), 1))
-
-
-def spread(x: Tensor) -> float:
-    """How far the samples are from the first. It is exactly 0 for equal ones."""
-    return size(x[1:].float() - x[:1].float())
-
-
-def distance(got: Tensor, wanted: Tensor) -> float:
-    """Relative to the larger of the two. Infinite where only one of them is finite."""
-    if not math.isfinite(right := size(wanted)):
-        return 0.0
-    if got.shape != wanted.shape or not math.isfinite(left := size(got)):
-        return math.inf
-    return size(got.to(wanted.dtype) - wanted) / (max(left, right) or 1)
-
-
-def noise(like: Tensor, random: torch.Generator) -> Tensor:
-    return torch.randn(like.shape, generator=random).to(like.dtype)
-
-
-def jittered(x: Tensor, random: torch.Generator) -> Tensor:
-    """Near `x` and with its signs, but without its ties, and clear of 0."""
-    steps = 0.01 * (size(x) or 100) * (0.1 + torch.rand(x.shape, generator=random))
-    return x + torch.where(x < 0, -steps, steps)
-
-
-def seeded(seed: int = 0) -> torch.Generator:
-    return torch.Generator().manual_seed(seed)
