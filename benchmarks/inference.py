@@ -16,7 +16,7 @@ from netwright.engine.call import Pass
 from netwright.run.engines import start_engine
 from netwright.run.exporting import Export
 from netwright.run.model import open_model
-from netwright.run.saving import Part
+from netwright.run.parts import Part
 from netwright.run.weights import Start
 from netwright.spec.job import Job
 from netwright.spec.layers.activation import Relu

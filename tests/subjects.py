@@ -8,7 +8,7 @@ from helpers import error
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.run.model import open_model
-from netwright.run.samples import random_inputs
+from netwright.run.random_inputs import random_inputs
 
 INPUTS = {"x": [3, 6, 7, 9], "y": [3, 6, 7, 9], "label": [3]}
 TOLERANCE = 2e-5

@@ -18,8 +18,8 @@ from netwright.engine.plan import plain
 from netwright.engine.precision import Mixed
 from netwright.run.exporting import Export
 from netwright.run.onnx_proof import OnnxProof
+from netwright.run.parts import Part
 from netwright.run.proof import reference
-from netwright.run.saving import Part
 from netwright.spec.layers import KINDS
 
 

@@ -11,7 +11,7 @@ from netwright.cli.output import Output
 from netwright.run import saving
 from netwright.run.memory import require_room_for_outputs
 from netwright.run.model import Model, open_model, run_folder, with_weights
-from netwright.run.saving import Part
+from netwright.run.parts import Part, cut
 from netwright.run.weights import Start
 from netwright.spec.findings import note, refusal
 
@@ -38,8 +38,8 @@ def convert(
         raise refusal("bad-option", "--int8 is for a whole net: no --inputs, --outputs or --fixed")
     if how.one_bit and suffix not in (*saving.JOB_SUFFIXES, ".safetensors"):
         raise refusal("bad-option", "--one-bit is for .yaml and .safetensors files")
-    start, cut = Start.of(model), Part.exported if suffix == saving.ONNX_SUFFIX else Part.of
-    part = cut(model.graph("test"), _names(how.inputs), _names(how.outputs))
+    start, part_of = Start.of(model), Part.exported if suffix == saving.ONNX_SUFFIX else Part.of
+    part = part_of(model.graph("test"), _names(how.inputs), _names(how.outputs))
     is_cut, files = bool(how.inputs or how.outputs), saving.files_of(out)
     has_weights = bool(model.job.weights) or suffix not in saving.JOB_SUFFIXES
     if has_weights:
@@ -70,7 +70,7 @@ def convert(
         prove = _export_proof(export, out)
     else:
         arrays = start.arrays() if has_weights else None
-        written, kept = saving.cut(part, arrays) if is_cut else (model, arrays)
+        written, kept = cut(part, arrays) if is_cut else (model, arrays)
         saving.save(written, kept, out, one_bit=how.one_bit)
         prove = _copy_proof(part, start, written, out)
     output.results.update(files=files, relative_error=None)

@@ -7,6 +7,7 @@ from netwright.cli.progress import Display, scores_text
 from netwright.data.completion import has_store
 from netwright.run.evaluation import test_phase
 from netwright.run.exporting import Export
+from netwright.run.int8_comparison import Comparison
 from netwright.run.model import Model
 from netwright.run.quantizing import Int8
 from netwright.spec.findings import note
@@ -23,14 +24,15 @@ def convert_to_int8(
     output.say(f"Wrote {out}, calibrated on {int8.samples} samples")
     if not verify:
         return
+    comparison = Comparison(int8)
     if any(map(has_store, job.data.test or job.data.val)):
         with Display(output) as display:
-            before, after = int8.scores(model.graph(test_phase(job)), display)
+            before, after = comparison.scores(model.graph(test_phase(job)), display)
         output.results.update(float=before, int8=after)
         output.say(f"\nfloat  {scores_text(before)}\nint8   {scores_text(after)}")
     else:
         note("missing-data", "the job has no test data, so neither net is scored", job.at())
-    speed, losses = int8.speed_ratio(), int8.losses()
+    speed, losses = comparison.speed_ratio(), comparison.losses()
     output.results.update(speed=speed, layers=[loss._asdict() for loss in losses])
     output.say(
         f"In ONNX Runtime on this machine it is {speed:.2f} times as fast, at a batch of 1.\n"

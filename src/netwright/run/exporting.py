@@ -12,8 +12,8 @@ from netwright.data.pictures import picture_shape
 from netwright.data.statistics import read_statistic
 from netwright.formats.files import exists, replacing
 from netwright.formats.onnx.writer import Options, Prelude, Writer
+from netwright.run.parts import Part
 from netwright.run.pictures import steps_for
-from netwright.run.saving import Part
 from netwright.spec.feed import Preprocess
 from netwright.spec.findings import refusal
 from netwright.spec.graph import Value

@@ -27,6 +27,7 @@ from netwright.run.model import (
     open_model,
     unshaped_weights,
 )
+from netwright.run.parts import Part, cut
 from netwright.run.pictures import Picture, Preparation
 from netwright.run.portions import portion
 from netwright.run.weights import Start, fits, listing
@@ -221,9 +222,9 @@ class Net:
         if saving.suffix_of(path) == saving.ONNX_SUFFIX:
             from netwright.run.exporting import Export  # onnx is slow to import
 
-            Export(saving.Part.exported(self._graph, inputs, outputs), arrays).write(path)
+            Export(Part.exported(self._graph, inputs, outputs), arrays).write(path)
         elif inputs or outputs:
-            saving.save(*saving.cut(saving.Part.of(self._graph, inputs, outputs), arrays), path)
+            saving.save(*cut(Part.of(self._graph, inputs, outputs), arrays), path)
         else:
             saving.save(self._model, arrays, path)
 

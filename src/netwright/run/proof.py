@@ -8,8 +8,8 @@ import torch
 
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
-from netwright.run.samples import random_inputs
-from netwright.run.saving import Part
+from netwright.run.parts import Part
+from netwright.run.random_inputs import random_inputs
 from netwright.spec.findings import InputError, TrainingFault, finding
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.types import Array, Arrays
@@ -26,9 +26,8 @@ def reference(graph: Graph, arrays: Arrays) -> Runner:
     @torch.no_grad()
     def run(inputs: Mapping[Value, Array], asked: Sequence[Value]) -> Values:
         fed = {value: engine.tensor(array) for value, array in inputs.items()}
-        return dict(
-            zip(asked, map(as_array, engine.forward(graph, fed, asked, Pass())), strict=True)
-        )
+        outputs = engine.forward(graph, fed, asked, Pass())
+        return dict(zip(asked, map(as_array, outputs), strict=True))
 
     return run
 
@@ -65,15 +64,19 @@ def mismatch(node: Node, error: float, path: Path) -> TrainingFault:
     )
 
 
+def twins_of(graph: Graph, other: Graph) -> dict[Value, Value]:
+    """The same values in a copy of a net, or in another phase's."""
+    nodes, names = {node.layer.name: node for node in other.nodes}, other.shapes
+    twins = {value: other.fed(value.name) for value in graph.sources if value.name in names}
+    for node in (node for node in graph.nodes if node.layer.name in nodes):
+        twins.update(zip(node.outputs, nodes[node.layer.name].outputs, strict=True))
+    return twins
+
+
 def prove_copy(part: Part, arrays: Arrays, copy: Graph, copied: Arrays, path: Path) -> float:
     """The largest relative error of the outputs, for a copy that netwright itself can run."""
-    inputs = trial_inputs(part)
-    nodes = {node.layer.name: node for node in copy.nodes}
-    twins = {
-        v: twin
-        for n in part.nodes
-        for v, twin in zip(n.outputs, nodes[n.layer.name].outputs, strict=True)
-    }
+    inputs, twins = trial_inputs(part), twins_of(part.graph, copy)
+    made = [value for node in part.nodes for value in node.outputs]
     original, again = reference(part.graph, arrays), reference(copy, copied)
 
     def errors(values: Sequence[Value]) -> dict[Value, float]:
@@ -81,9 +84,8 @@ def prove_copy(part: Part, arrays: Arrays, copy: Graph, copied: Arrays, path: Pa
         got = again({copy.fed(v.name): x for v, x in inputs.items()}, [twins[v] for v in values])
         return {value: relative_error(got[twins[value]], want[value]) for value in values}
 
-    if (
-        worst := max(errors([v for v in part.asked if v in twins]).values(), default=0)
-    ) > TOLERANCE:
-        value, error = next(pair for pair in errors(list(twins)).items() if pair[1] > TOLERANCE)
+    worst = max(errors([value for value in part.asked if value in made]).values(), default=0)
+    if worst > TOLERANCE:
+        value, error = next(pair for pair in errors(made).items() if pair[1] > TOLERANCE)
         raise mismatch(part.graph.makers[value], error, path)
     return worst

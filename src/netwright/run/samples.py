@@ -1,6 +1,6 @@
-"""Inputs for a look at a net: made-up ones, and the real ones as its first weights meet them."""
+"""A net's first real inputs, as its first weights meet them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -8,42 +8,14 @@ import torch
 
 from netwright.data.pictures import picture_shape
 from netwright.data.store import Store
-from netwright.diagnose.labels import box_limits
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
 from netwright.report.drawing import Mark
 from netwright.report.sheet import write_sheet
 from netwright.run.feeding import Feeder
-from netwright.spec.graph import Graph, Value
+from netwright.spec.graph import Graph
 from netwright.spec.layers.random import Crop
-from netwright.spec.types import Array, Shape
-from netwright.tasks.classes import index_limits
-
-_RANDOM_BOXES = 3
-
-
-def random_inputs(
-    graph: Graph, values: Iterable[Value], most: int | None = None
-) -> dict[Value, Array]:
-    """With the declared shapes, but no more than `most` samples."""
-    shapes = {v: (*(min(n, most or n) for n in v.shape[:1]), *v.shape[1:]) for v in values}
-    random, limits = np.random.default_rng(0), index_limits(graph.nodes, shapes)
-    boxed = box_limits(graph)
-    return {
-        value: _random_boxes(random, shape, boxed[value].entries)
-        if value in boxed
-        else random.integers(limits[value].entries, size=shape)
-        if value in limits
-        else random.standard_normal(shape, np.float32)
-        for value, shape in shapes.items()
-    }
-
-
-def _random_boxes(random: np.random.Generator, shape: Shape, classes: int) -> Array:
-    """A few in each picture, and then padding."""
-    boxes = random.uniform((0.3, 0.3, 0.1, 0.1, 0), (0.7, 0.7, 0.6, 0.6, classes), shape)
-    boxes[..., 4], boxes[:, _RANDOM_BOXES:] = np.floor(boxes[..., 4]), 0
-    return boxes.astype(np.float32)
+from netwright.spec.types import Array
 
 
 def first_batch(

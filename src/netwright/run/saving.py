@@ -1,24 +1,17 @@
 """Writing a net to a file of the kind that its suffix names."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from netwright.data.statistics import read_values, write_mean
 from netwright.formats.dialects import WEIGHT_WRITERS
 from netwright.formats.files import exists
 from netwright.formats.native import tensors, writer
 from netwright.run.model import Model
-from netwright.run.weights import listing
-from netwright.spec.feed import Data, P
+from netwright.spec.feed import P
 from netwright.spec.findings import Place, refusal, suggestion
-from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.job import Job
-from netwright.spec.layers import Layer
-from netwright.spec.params import Param
-from netwright.spec.types import PHASES, Arrays
-from netwright.tasks.boxes import boxes_value
+from netwright.spec.types import Arrays
 
 JOB_SUFFIXES = (".yaml", ".yml")
 ONNX_SUFFIX = ".onnx"
@@ -77,77 +70,3 @@ def _with_own_statistics(job: Job, path: Path) -> Job:
         return feed
 
     return job.with_feeds(bundled).but(preprocess=bundled(job.preprocess))
-
-
-class Part(NamedTuple):
-    """The layers of a net that lie between some values."""
-
-    graph: Graph
-    fed: list[Value]
-    sources: list[Value]
-    """The net's own inputs that it needs, if nothing is fed."""
-    nodes: list[Node]
-    asked: list[Value]
-
-    @classmethod
-    def of(
-        cls, graph: Graph, inputs: Sequence[str] | None, outputs: Sequence[str] | None
-    ) -> "Part":
-        inputs, outputs = (
-            [names] if isinstance(names, str) else names for names in (inputs, outputs)
-        )
-        fed = [graph.fed(name) for name in inputs or ()]
-        asked = (
-            list(map(graph.asked, dict.fromkeys(outputs))) if outputs else graph.ends(scores=False)
-        )
-        nodes, sources = graph.between(fed, asked)
-        if not nodes:
-            raise refusal("bad-value", "no layer lies between these inputs and outputs")
-        if fed and sources:
-            message = f"the outputs also need {listing(value.name for value in sources)}"
-            raise refusal("missing-data", message, fix="add that to the inputs")
-        return cls(graph, fed, sources, nodes, asked)
-
-    @classmethod
-    def exported(
-        cls, graph: Graph, inputs: Sequence[str] | None, outputs: Sequence[str] | None
-    ) -> "Part":
-        """A detector that names its raw maps as its outputs is exported with its boxes."""
-        boxes = boxes_value(graph) if graph.job.outputs and not inputs else None
-        return cls.of(graph, inputs, outputs or ([boxes.name] if boxes else None))
-
-    @property
-    def inputs(self) -> list[Value]:
-        read = {value for node in self.nodes for value in node.inputs}.union(self.asked)
-        return [value for value in (*self.fed, *self.sources) if value in read]
-
-
-def cut(part: Part, arrays: Arrays | None) -> tuple[Model, Arrays | None]:
-    """A part as a model of its own, with the arrays under its names."""
-    graph, fed, sources, nodes, _ = part
-    kept = {node.layer.name for node in nodes}
-    owners = {name: name for name, p in graph.parameters.items() if p.layer.name in kept}
-    layers = tuple(_standing_alone(node, graph, owners) for node in nodes)
-    feeds = tuple(dict.fromkeys(filter(None, (graph.sources[value] for value in sources))))
-    given = [*fed, *(value for value in sources if not graph.sources[value])]
-    shapes = {value.name: value.shape for value in given}
-    data = Data().but(**{graph.phase: feeds})
-    model = Model(graph.job.but(layers=layers, inputs=shapes, outputs=(), data=data), graph.phase)
-    return model, arrays and {
-        new: arrays[old].reshape(model.parameters[new].shape) for old, new in owners.items()
-    }
-
-
-def _standing_alone(node: Node, graph: Graph, owners: dict[str, str]) -> Layer:
-    """A tensor whose owner is cut away passes to the first layer that shares it."""
-    params = node.layer.settings_for(list(node.slots))
-    for role, name in node.params.items():
-        if name not in owners:
-            owners[name], params[role] = (
-                f"{node.layer.name}.{role}",
-                graph.parameters[name].settings,
-            )
-        elif params[role].share:
-            params[role] = params[role].but(share=owners[name])
-    stated = {role: param for role, param in params.items() if param != Param()}
-    return node.layer.but(phases=PHASES, params=stated)

@@ -1,6 +1,6 @@
 """A trained classifier, made ready to learn other classes."""
 
-from netwright.run.saving import Part, cut
+from netwright.run.parts import Part, cut
 from netwright.run.weights import Start
 from netwright.spec.findings import refusal
 from netwright.spec.graph import Graph, Node, Value

@@ -44,7 +44,6 @@ class Round(Layer):
 class Quantized(Layer):
     """A product of quantized inputs and quantized weights. The stored weights are real numbers."""
 
-    half = "never"
     jumps = True
     states_gradient = True
 
@@ -90,6 +89,7 @@ class BinaryConv(Quantized, Conv):
     kind = "binary_conv"
     shorthand = "filters"
     arity = (1, 1)
+    half = "never"
 
     bias: bool = False
     pad_value: Literal[1, -1, 0] = 1
@@ -104,6 +104,7 @@ class BinaryDense(Quantized, Dense):
     kind = "binary_dense"
     shorthand = "units"
     arity = (1, 1)
+    half = "never"
 
     bias: bool = False
     transpose: Literal[False] = False

@@ -1,0 +1,37 @@
+"""Made-up inputs, of the kinds that a net's layers take."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from netwright.diagnose.labels import box_limits
+from netwright.spec.graph import Graph, Value
+from netwright.spec.types import Array, Shape
+from netwright.tasks.classes import index_limits
+
+_RANDOM_BOXES = 3
+
+
+def random_inputs(
+    graph: Graph, values: Iterable[Value], most: int | None = None
+) -> dict[Value, Array]:
+    """With the declared shapes, but no more than `most` samples."""
+    shapes = {v: (*(min(n, most or n) for n in v.shape[:1]), *v.shape[1:]) for v in values}
+    random, limits = np.random.default_rng(0), index_limits(graph.nodes, shapes)
+    boxed = box_limits(graph)
+
+    def drawn(value: Value, shape: Shape) -> Array:
+        if value in boxed:
+            return _random_boxes(random, shape, boxed[value].entries)
+        if value in limits:
+            return random.integers(limits[value].entries, size=shape)
+        return random.standard_normal(shape, np.float32)
+
+    return {value: drawn(value, shape) for value, shape in shapes.items()}
+
+
+def _random_boxes(random: np.random.Generator, shape: Shape, classes: int) -> Array:
+    """A few in each picture, and then padding."""
+    boxes = random.uniform((0.3, 0.3, 0.1, 0.1, 0), (0.7, 0.7, 0.6, 0.6, classes), shape)
+    boxes[..., 4], boxes[:, _RANDOM_BOXES:] = np.floor(boxes[..., 4]), 0
+    return boxes.astype(np.float32)
