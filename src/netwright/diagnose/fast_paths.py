@@ -249,10 +249,8 @@ def _floor(gradients: Sequence[Tensor]) -> float:
 
 
 def _gap(got: Tensor, wanted: Tensor, what: str, floor: float = 0) -> Gap:
-    got, wanted = (
-        plain_copy(got),
-        plain_copy(wanted if wanted.is_floating_point() else wanted.float()),
-    )
+    got = plain_copy(got)
+    wanted = plain_copy(wanted if wanted.is_floating_point() else wanted.float())
     far = distance(got, wanted)
     if far <= TOLERANCE:
         return Gap(far, what)

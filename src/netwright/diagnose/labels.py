@@ -39,10 +39,8 @@ def bad_labels(store: Store, labels: Labels, limit: IndexLimit | None) -> list[F
     if limit:
         counted = whole != limit.ignored
         bad = np.flatnonzero(counted & ~((whole >= 0) & (whole < limit.entries)))
-        takes, advice = (
-            f"the layer takes 0 to {limit.entries - 1}",
-            _advice(whole[counted], limit.entries),
-        )
+        takes = f"the layer takes 0 to {limit.entries - 1}"
+        advice = _advice(whole[counted], limit.entries)
     else:
         bad, takes, advice = np.flatnonzero(~np.isfinite(whole)), "it has to be finite", ("", None)
     found, layer = [], limit.reader.layer.shown_name if limit else None

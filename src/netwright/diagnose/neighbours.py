@@ -137,10 +137,8 @@ class _Output:
     def _of(
         self, order: list[int], training: bool | None = None, factor: float = 1, step: int = 0
     ) -> Tensor:
-        trace, during = (
-            self._trace,
-            Pass(self._training if training is None else training, step=step),
-        )
+        trace = self._trace
+        during = Pass(self._training if training is None else training, step=step)
         inputs = [
             factor * trace.values[value][order] if trace.is_batch(value) else trace.values[value]
             for value in self._node.inputs

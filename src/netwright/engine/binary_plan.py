@@ -161,10 +161,8 @@ class _Layer:
         if filters and signs:
             filters.give_signs(signs)
 
-        plain, is_dense = (
-            xnor.Signs.plain(channels, layer.zero_sign),
-            isinstance(layer, BinaryDense),
-        )
+        plain = xnor.Signs.plain(channels, layer.zero_sign)
+        is_dense = isinstance(layer, BinaryDense)
 
         def run(x: Tensor, *shortcut: Tensor) -> Tensor:
             given = x.reshape(-1, channels, 1, 1) if is_dense else x

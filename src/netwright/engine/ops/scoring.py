@@ -77,10 +77,8 @@ def log_loss(layer: LogLoss, call: Call, probabilities: Tensor, labels: Tensor) 
 def infogain(layer: Infogain, call: Call, scores: Tensor, labels: Tensor, *given: Tensor) -> Tensor:
     places = _Places(layer, call, scores, labels)
     matrix = given[0].detach() if given else places.rows.new_tensor(layer.gains)
-    gains, logs = (
-        matrix.reshape(-1, places.rows.shape[1])[places.labels],
-        places.rows.log_softmax(1),
-    )
+    gains = matrix.reshape(-1, places.rows.shape[1])[places.labels]
+    logs = places.rows.log_softmax(1)
     floored = logs.clamp(min=math.log(_LEAST_PROBABILITY))
     return places.loss(layer, -(gains * logs).sum(1), -(gains * floored).sum(1))
 

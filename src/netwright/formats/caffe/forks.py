@@ -90,10 +90,8 @@ def _prior_box(given: Given) -> Section:
 
 @translates("DetectionOutput")
 def _detection_output(given: Given) -> Section:
-    options, layer = (
-        given.require("detection_output_param", "num_classes"),
-        given.make("detections"),
-    )
+    options = given.require("detection_output_param", "num_classes")
+    layer = given.make("detections")
     options.into(layer, classes="num_classes", shared_boxes="share_location", clip="clip")
     options.into(layer, background="background_label_id", keep="keep_top_k")
     options["nms_param"].into(layer, overlap="nms_threshold", candidates="top_k", tightening="eta")

@@ -158,10 +158,8 @@ def _lrn(given: Given) -> Section:
 
 @translates("BatchNorm")
 def _batch_norm(given: Given) -> Section:
-    options, layer = (
-        given.block("batch_norm_param"),
-        given.make("batch_norm", "batch_norm_param", epsilon="eps"),
-    )
+    options = given.block("batch_norm_param")
+    layer = given.make("batch_norm", "batch_norm_param", epsilon="eps")
     layer.update(affine=False, summed=True)
     fraction = options["moving_average_fraction"]
     layer.put("momentum", round(1 - fraction, 12), options.at("moving_average_fraction"))

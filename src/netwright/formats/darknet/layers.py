@@ -98,11 +98,9 @@ def _blur(part: Part, options: Options, stride: list[int]) -> None:
 @translates("convolutional", "conv")
 def convolutional(part: Part, options: Options) -> None:
     size, stride, is_xnor = options.count("size"), _strides(options), options.whole("xnor")
-    dilation, groups, padding = (
-        options.count("dilation"),
-        options.count("groups"),
-        options.whole("padding"),
-    )
+    dilation = options.count("dilation")
+    groups = options.count("groups")
+    padding = options.whole("padding")
     dilation = dilation if size > 1 else 1
     is_normed = options.whole("batch_normalize") | options.whole("cbn")
     params = _weight(options)
@@ -268,11 +266,9 @@ def crop(part: Part, options: Options) -> None:
 
 @translates("route")
 def route(part: Part, options: Options) -> None:
-    sources, groups, chosen = (
-        part.sources("layers"),
-        options.count("groups"),
-        options.whole("group_id"),
-    )
+    sources = part.sources("layers")
+    groups = options.count("groups")
+    chosen = options.whole("group_id")
     options.ignore("stream", "wait_stream")
     if not 0 <= chosen < groups:
         raise options.fault("bad-value", f"{groups} groups have no group {chosen}", "group_id")

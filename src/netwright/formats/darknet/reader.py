@@ -74,10 +74,8 @@ def _translate(part: Part, faults: Faults) -> None:
     options = part.options
     try:
         if options.kind not in TRANSLATORS:
-            message, fix = (
-                f"unknown section [{options.kind:.60}]",
-                suggestion(options.kind, TRANSLATORS),
-            )
+            message = f"unknown section [{options.kind:.60}]"
+            fix = suggestion(options.kind, TRANSLATORS)
             raise options.fault("unknown-type", message, fix=fix)
         TRANSLATORS[options.kind](part, options)
         _apply_common_keys(part, options)

@@ -80,10 +80,8 @@ def _batch_norm(given: Given) -> None:
         ]
     if node.flag("output_mean_var"):
         raise node.fault("output_mean_var is not supported", "unsupported")
-    params, is_fixed = (
-        given.tensors(1, "weight", "bias", "mean", "variance"),
-        node.flag("fix_gamma", True),
-    )
+    params = given.tensors(1, "weight", "bias", "mean", "variance")
+    is_fixed = node.flag("fix_gamma", True)
     params["weight"] |= {"lr_scale": 0} if is_fixed else {}
     given.add(
         "batch_norm",
@@ -181,10 +179,8 @@ def _l2_normalization(given: Given) -> None:
 @translates("UpSampling")
 def _upsampling(given: Given) -> None:
     node, factor = given.node, given.node.number("scale")
-    filters, join = (
-        node.get("num_filter"),
-        node.choice("multi_input_mode", {"concat": "concat", "sum": "add"}, "concat"),
-    )
+    filters = node.get("num_filter")
+    join = node.choice("multi_input_mode", {"concat": "concat", "sum": "add"}, "concat")
     if node.choice("sample_type", {"nearest": False, "bilinear": True}):
         window = {
             "kernel": 2 * factor - factor % 2,

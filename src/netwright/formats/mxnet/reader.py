@@ -18,11 +18,9 @@ def read(text: str, path: Path) -> Section:
     nodes, heads = symbol.parse(text, path)
     _rename_repeats(nodes)
     chains = {node: chain for node in nodes if (chain := binary.signed_weight(node))}
-    net, faults, needed = (
-        Net(weight_of=_computed_weights(nodes)),
-        Faults(),
-        {node for node, _ in heads},
-    )
+    net = Net(weight_of=_computed_weights(nodes))
+    faults = Faults()
+    needed = {node for node, _ in heads}
     for node in reversed(nodes):
         sources = (
             source for at, (source, _) in enumerate(node.inputs) if at != 1 or node not in chains

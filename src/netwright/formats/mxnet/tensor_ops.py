@@ -103,10 +103,8 @@ def _split(given: Given) -> None:
     node, axis, count = given.node, given.node.number("axis", 1), given.node.sizes("num_outputs")[0]
     if not count or not 0 < count <= 100_000:
         raise node.fault(f"it cannot have {count} outputs")
-    names, squeezes = (
-        [value_name(node, output) for output in range(count)],
-        node.flag("squeeze_axis"),
-    )
+    names = [value_name(node, output) for output in range(count)]
+    squeezes = node.flag("squeeze_axis")
     parts = [f"{name}/part" for name in names] if squeezes else names
     given.add("slice", axis=axis, outputs=parts)
     for name, part in zip(names, parts, strict=True) if squeezes else ():
@@ -117,10 +115,8 @@ def _split(given: Given) -> None:
 def _reshape(given: Given) -> None:
     """Old files give a `target_shape`, in which 0 takes what is left."""
     node = given.node
-    old, keeps_batch = (
-        [size or -1 for size in node.sizes("target_shape", [])],
-        node.flag("keep_highest"),
-    )
+    old = [size or -1 for size in node.sizes("target_shape", [])]
+    keeps_batch = node.flag("keep_highest")
     shape = node.get("shape") or ([0, *old[1:]] if keeps_batch else old) or node.need("shape")
     given.add("reshape", shape=shape, reverse=node.flag("reverse"))
 
@@ -163,11 +159,9 @@ def _slice(given: Given) -> None:
 @translates("Crop")
 def _crop(given: Given) -> None:
     node = given.node
-    offset, size, centre = (
-        node.sizes("offset", [0, 0]),
-        node.sizes("h_w", [0, 0]),
-        node.flag("center_crop"),
-    )
+    offset = node.sizes("offset", [0, 0])
+    size = node.sizes("h_w", [0, 0])
+    centre = node.flag("center_crop")
     if len(node.inputs) > 1:
         given.add("crop_like", given.values(), offset=offset, centre=centre)
     elif centre:

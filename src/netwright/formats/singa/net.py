@@ -76,10 +76,8 @@ def _check(layers: list[Message]) -> None:
             refuse_unsupported(layer)
         for index, source in enumerate(layer["srclayers"]):
             if source not in names:
-                message, place = (
-                    f"its source '{source}' does not exist",
-                    layer.at("srclayers", index),
-                )
+                message = f"its source '{source}' does not exist"
+                place = layer.at("srclayers", index)
                 fix = suggestion(source, sorted(names))
                 faults.add(refusal("unknown-name", message, place, layer=layer["name"], fix=fix))
         if includes and "exclude" in layer:

@@ -11,6 +11,8 @@ from netwright.spec.findings import InputError, refusal, suggestion
 from netwright.spec.params import Param, Slot
 from netwright.spec.types import PHASES, Many, Natural, Phase, Shape, shape_text
 
+Half = Literal["always", "follows", "never"]
+
 KINDS: dict[str, type["Layer"]] = {}
 """Every subclass of Layer that states a `kind`."""
 
@@ -21,7 +23,7 @@ class Layer(Spec):
     kind: ClassVar[str]
     arity: ClassVar[tuple[int, float]] = (1, 1)
     """The fewest and the most inputs."""
-    half: ClassVar[Literal["always", "follows", "never"]] = "never"
+    half: ClassVar[Half] = "never"
     """When it works in half, under mixed precision. `always` is for products, which round their
     operands and sum in fp32; `follows` is where all of its inputs are half."""
     draws: ClassVar[bool] = False

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 from itertools import cycle
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
-from netwright.spec.layers.base import Layer
+from netwright.spec.layers.base import Half, Layer
 from netwright.spec.params import Slot, constant, matrix
 from netwright.spec.types import Count, Many, Natural, Shape, either, shape_text
 
@@ -97,7 +97,7 @@ class Conv(Filtering):
 
     kind = "conv"
     arity = (1, 2)
-    half = "always"
+    half: ClassVar[Half] = "always"
 
     depthwise: bool = False
     """As many groups as there are channels."""
@@ -129,7 +129,7 @@ class Deconv(Filtering):
     """
 
     kind = "deconv"
-    half = "always"
+    half: ClassVar[Half] = "always"
 
     extra: Many[Natural] = (0,)
     """Added to the size, at the end of each axis."""
@@ -216,7 +216,7 @@ class Dense(Layer):
     kind = "dense"
     arity = (1, 2)
     shorthand = "units"
-    half = "always"
+    half: ClassVar[Half] = "always"
 
     units: Count
     bias: bool = True

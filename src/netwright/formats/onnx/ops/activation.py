@@ -115,10 +115,8 @@ def log(layer: act.Log, b: Builder, x: str) -> str:
 @exports(act.Softmax)
 def softmax(layer: act.Softmax, b: Builder, x: str) -> str:
     y = b.rows(x) if layer.axis is None and b.rank() != 2 else x
-    axis, is_reshaped = (
-        1 if layer.axis is None else layer.axis % b.rank(),
-        y != x or layer.groups > 1,
-    )
+    axis = 1 if layer.axis is None else layer.axis % b.rank()
+    is_reshaped = y != x or layer.groups > 1
     if layer.groups > 1:
         y = b.reshape(y, [0] * axis, [layer.groups, -1], b.sizes(y, axis + 1))
     y = b("Softmax", y, axis=axis + (layer.groups > 1))

@@ -77,9 +77,7 @@ def grid_boxes(layer: GridBoxes, b: Builder, x: str) -> str:
         for start, stop, n in zip(ends, ends[1:], (1, count, count), strict=False)
     )
     grid = np.stack(np.meshgrid(range(side), range(side)), -1)[:, :, None]
-    centres, sizes = (
-        b("Div", b("Add", _entries(b, boxes, 0, 2), b.floats(grid)), side),
-        _entries(b, boxes, 2),
-    )
+    centres = b("Div", b("Add", _entries(b, boxes, 0, 2), b.floats(grid)), side)
+    sizes = _entries(b, boxes, 2)
     sizes = b("Mul", sizes, sizes) if layer.squared else sizes
     return _with_corners(b, centres, sizes, b("Mul", confidences, classes), layer.classes)
