@@ -199,7 +199,10 @@ def test_a_picture_gives_the_originals_boxes(case, cli):
         assert box["box"] == pytest.approx(want["box"], abs=0.01, rel=1e-4)
     for option in ("--nms", "--no-nms"):
         assert (
-            cli("convert net.cfg a.onnx --weights net.weights --json", option).json["relative_error"] < 1e-4
+            cli("convert net.cfg a.onnx --weights net.weights --json", option).json[
+                "relative_error"
+            ]
+            < 1e-4
         )
 
 

@@ -135,7 +135,11 @@ def test_every_kind_of_layer(layers, float64):
     ends = [{"identity": {"from": v.name, "loss_weight": 1}} for v in Subject(layers).asked]
     first = [{"scale": {"from": name + "0", "name": name}} for name in "yx"]
     inputs = {"x0": INPUTS["x"], "y0": INPUTS["y"], "label": [3]}
-    batch = {"x0": noise(*INPUTS["x"]), "y0": noise(*INPUTS["y"], seed=1), "label": np.arange(3)}
+    batch = {
+        "x0": noise(*INPUTS["x"]),
+        "y0": noise(*INPUTS["y"], seed=1),
+        "label": np.arange(3) % 2,
+    }
     team, one = both({"inputs": inputs, "layers": first + layers + ends}, engine="reference")
     try:
         want = one.step(batch)
