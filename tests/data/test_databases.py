@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import lmdb as library
 import numpy as np
 import pytest
 from helpers import CASES, refused, save_picture, write
@@ -58,6 +59,26 @@ def test_a_cut_lmdb_is_refused_before_it_is_read():
     file = shutil.copytree(CASES / "caffe/sgd_step_lenet/train_lmdb", Path("db")) / "data.mdb"
     file.write_bytes(file.read_bytes()[:9000])
     assert "9,000 of its" in refused(open_store, Feed(source="db"))[0].message
+
+
+@pytest.mark.parametrize("major", [0, 1])
+def test_an_lmdb_reads_as_the_library_reads_it(major):
+    """With values that have pages of their own, three levels, and pages that were freed."""
+    if major and int(library.__version__.partition(".")[0]) < 3:
+        pytest.skip("this build has no LMDB 1.0")
+    random, form = np.random.default_rng(0), {"lib_version": major} if major else {}
+    with library.open("db", map_size=2**26, sync=False, **form) as environment:
+        for _ in range(3):
+            with environment.begin(write=True) as transaction:
+                for size in random.choice([0, 1, 90, 2000, 2100, 9000], 300):
+                    transaction.put(random.bytes(random.integers(1, 300)), random.bytes(size))
+                for key in list(transaction.cursor().iternext(values=False))[::7]:
+                    transaction.delete(key)
+            with environment.begin() as transaction:
+                ours = lmdb.Database(Path("db"))
+                got = [(ours.key(index), ours.value(index)) for index in range(len(ours))]
+                assert got == list(transaction.cursor())
+        assert environment.stat()["depth"] >= 3
 
 
 def test_a_damaged_datum_is_named():

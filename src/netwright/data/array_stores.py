@@ -1,21 +1,18 @@
 """Stores that are one array: IDX, NumPy and CSV."""
 
 import math
-import zipfile
-import zlib
 from pathlib import Path
 
 import numpy as np
 
 from netwright.data.store import Store
-from netwright.formats import idx
-from netwright.formats.files import damaged, read_bytes, reading, require
+from netwright.formats import idx, npy
+from netwright.formats.files import read_bytes, require
 from netwright.formats.table import read_table
 from netwright.spec.feed import Feed
 from netwright.spec.findings import Place, refusal
 from netwright.spec.types import Array, Arrays, Shape, shape_text
 
-NUMPY_MAGICS = (b"\x93NUMPY", b"PK\x03\x04")
 _VALUE_NAMES = ("pictures", "images", "data", "x")
 _LABEL_NAMES = ("labels", "label", "y")
 
@@ -80,7 +77,7 @@ def open_idx(path: Path, feed: Feed) -> Store:
 
 
 def open_numpy(path: Path, feed: Feed) -> Store:
-    arrays = read_numpy(path)
+    arrays = npy.read(path)
     values = _pick(arrays, _VALUE_NAMES, path)
     own_labels = feed.labelled and len(arrays) > 1 and not feed.labels
     labels = _pick(arrays, _LABEL_NAMES, path) if own_labels else _separate_labels(path, feed)
@@ -96,20 +93,6 @@ def open_csv(path: Path, feed: Feed) -> Store:
     column = header.index("label") if "label" in header else 0
     values, labels = np.delete(table.values, column, axis=1), table.values[:, column]
     return ArrayStore(path, values, labels, feed.shape, table.lines)
-
-
-def read_numpy(path: Path) -> Arrays:
-    """The arrays of an `.npz` file, or that of an `.npy` file, mapped into memory."""
-    try:
-        with reading(path):
-            loaded = np.load(path, mmap_mode="r", allow_pickle=False)
-            if isinstance(loaded, np.ndarray):
-                return {"": loaded}
-            with loaded:
-                return dict(loaded)
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        cause = "it holds pickled objects" if "pickle" in str(error) else str(error)
-        raise damaged(path, "NumPy arrays", cause) from error
 
 
 def _pick(arrays: Arrays, names: tuple[str, ...], path: Path) -> Array:
@@ -130,5 +113,5 @@ def _separate_labels(source: Path, feed: Feed) -> Array | None:
     if idx.recognises(read_bytes(path, 4)):
         return idx.read(path)
     if path.suffix in (".npy", ".npz"):
-        return _pick(read_numpy(path), _LABEL_NAMES, path)
+        return _pick(npy.read(path), _LABEL_NAMES, path)
     return read_table(path).values

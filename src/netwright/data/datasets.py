@@ -92,7 +92,9 @@ def get(name: str, on_download: Callable[[str], None]) -> Path:
             on_download(url := dataset.url + file)
             with replacing(folder / file) as partial:
                 partial.write_bytes(_download(url))
-                if hashlib.sha256(idx.unpacked(partial)).hexdigest() != checksum:
+                with idx.unpacked(partial) as unpacked:
+                    found = hashlib.file_digest(unpacked, "sha256").hexdigest()
+                if found != checksum:
                     raise refusal("damaged-file", "its checksum is wrong", Place(url))
     return folder
 

@@ -12,7 +12,7 @@ from netwright.data.pictures import picture_shape
 from netwright.data.store import Store
 from netwright.formats import hdf5, lmdb
 from netwright.formats.caffe.wire import Datum
-from netwright.formats.files import replacing, write_text, writing
+from netwright.formats.files import all_or_none, replacing, write_text, writing
 from netwright.formats.mxnet import recordio
 from netwright.formats.singa import kvfile
 from netwright.spec.findings import refusal
@@ -44,7 +44,7 @@ def pack_lmdb(store: Store, indices: Iterable[int], folder: Path) -> None:
 def pack_recordio(store: Store, indices: Iterable[int], path: Path) -> None:
     """As PNG files, which lose nothing, with an `.idx` beside them."""
     lines = []
-    with replacing(path) as partial, partial.open("wb") as file:
+    with all_or_none(), replacing(path) as partial, partial.open("wb") as file:
         for position, index in enumerate(indices):
             values, label = store.record(index)
             if values.dtype != np.uint8 or (shape := picture_shape(values.shape)) is None:
@@ -57,7 +57,7 @@ def pack_recordio(store: Store, indices: Iterable[int], path: Path) -> None:
             recordio.append_picture(
                 file, position, label, cv2.imencode(".png", pixels)[1].tobytes()
             )
-    write_text(path.with_suffix(".idx"), "".join(lines))
+        write_text(path.with_suffix(".idx"), "".join(lines))
 
 
 PACKERS = {"kvfile": pack_kvfile, "lmdb": pack_lmdb, "recordio": pack_recordio}

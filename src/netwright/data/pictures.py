@@ -7,9 +7,16 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from netwright.formats.files import damaged, read_bytes
+from netwright.formats.capacity import is_bomb, read_whole
+from netwright.formats.files import damaged
+from netwright.formats.picture_headers import (
+    JPEG_END,
+    JPEG_START,
+    declared_size,
+    is_unfinished_jpeg,
+)
 from netwright.spec.feed import Preprocess
-from netwright.spec.findings import refusal
+from netwright.spec.findings import Place, refusal
 from netwright.spec.types import Array, Shape, shape_text
 
 SUFFIXES = {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -17,8 +24,7 @@ Frame = tuple[float, float, float, float]
 """Left, top, width and height in a picture's pixels."""
 
 _MIDDLE_GREY = 127.5
-_JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
-_ENDS = {_JPEG_START: _JPEG_END, b"\x89P": b"IEND"}
+_ENDS = {JPEG_START: JPEG_END, b"\x89P": b"IEND"}
 
 cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)  # we name bad files ourselves
 
@@ -33,13 +39,16 @@ def pictures_in(folder: Path) -> list[Path]:
 
 def decode(path: Path) -> Array:
     """Bytes of H x W x 3 in RGB, or H x W for a grey file. EXIF rotation is applied."""
-    if (picture := decoded(read_bytes(path))) is None:
+    if (picture := decoded(data := read_whole(path))) is None:
+        if _is_absurd(data):
+            message = f"it claims {shape_text(declared_size(data))} pixels in {len(data):,} bytes"
+            raise refusal("too-large", message, Place(path))
         raise damaged(path, "a picture", "it is cut short, or of an unknown format")
     return picture
 
 
 def decoded(data: bytes) -> Array | None:
-    if _is_unfinished_jpeg(data):
+    if _is_absurd(data) or is_unfinished_jpeg(data):
         return None
     try:
         picture = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_ANYCOLOR) if data else None
@@ -52,15 +61,8 @@ def decoded(data: bytes) -> Array | None:
     )
 
 
-def _is_unfinished_jpeg(data: bytes) -> bool:
-    """A decoder may paint the rest grey. The segments before the scan can hold whole thumbnails."""
-    if not data.startswith(_JPEG_START):
-        return False
-    at = 2
-    while at < len(data) and data[at] == 0xFF and not data.startswith(_JPEG_SCAN, at):
-        is_padding = data.startswith(b"\xff\xff", at)
-        at += 1 if is_padding else 2 + int.from_bytes(data[at + 2 : at + 4], "big")
-    return data.rfind(_JPEG_END, at) < 0
+def _is_absurd(data: bytes) -> bool:
+    return is_bomb(3 * math.prod(declared_size(data)), len(data))
 
 
 def ends_well(path: Path) -> bool:
@@ -76,7 +78,7 @@ def ends_well(path: Path) -> bool:
 
 def is_turned(data: bytes) -> bool:
     """Whether a picture file's EXIF data rotates or mirrors it."""
-    if not any(mark in data for mark in (b"Exif", b"eXIf", b"EXIF")):
+    if not any(mark in data for mark in (b"Exif", b"eXIf", b"EXIF")) or decoded(data) is None:
         return False
     flags = cv2.IMREAD_GRAYSCALE, cv2.IMREAD_GRAYSCALE | cv2.IMREAD_IGNORE_ORIENTATION
     upright, stored = (cv2.imdecode(np.frombuffer(data, np.uint8), flag) for flag in flags)
@@ -172,29 +174,35 @@ def _resized(picture: Array, height: int, width: int, steps: Preprocess) -> Arra
     rows, columns = height, width
     if fill or steps.resize == "letterbox":
         rows, columns = _scaled_size(picture.shape, height, width, fill=fill)
+    top, left = abs(height - rows) // 2, abs(width - columns) // 2
+    kept = np.s_[top : top + height, left : left + width] if fill else np.s_[:, :]
     if steps.interpolation == "corners":
-        picture = _corners_aligned(np.atleast_3d(picture), rows, columns)
+        picture = _corners_aligned(np.atleast_3d(picture), (rows, columns), kept)
     elif picture.shape[:2] != (rows, columns):  # without smoothing, as the originals' tools stretch
         picture = cv2.resize(picture, (columns, rows), interpolation=cv2.INTER_LINEAR)
-    top, left = abs(height - rows) // 2, abs(width - columns) // 2
     if steps.resize != "letterbox":
-        return picture[top : top + height, left : left + width]
+        return picture
     boxed = np.full((height, width, *picture.shape[2:]), _MIDDLE_GREY, np.float32)
     boxed[top : top + rows, left : left + columns] = picture
     return boxed
 
 
-def _corners_aligned(picture: Array, height: int, width: int) -> Array:
-    """Bilinear in float32. OpenCV's warps would round the weights."""
+def _corners_aligned(picture: Array, size: Shape, kept: tuple[slice, slice]) -> Array:
+    """Bilinear in float32. OpenCV's warps would round the weights.
 
-    def neighbours(old: int, new: int) -> tuple[Array, Array]:
-        places = np.linspace(0, old - 1, new) if new > 1 else np.array([old - 1])
+    Only the `kept` part is made, since a thin picture that fills a square is very long.
+    """
+
+    def neighbours(old: int, new: int, part: slice) -> tuple[Array, Array]:
+        steps = np.arange(*part.indices(new))
+        places = steps * (old - 1) / (new - 1) if new > 1 else np.array([old - 1])
         before = places.astype(np.intp)
         return np.r_[before, np.minimum(before + 1, old - 1)], (places - before).astype(np.float32)
 
-    if picture.shape[:2] == (height, width):
-        return picture.astype(np.float32)
-    (rows, down), (columns, across) = map(neighbours, picture.shape[:2], (height, width))
+    if picture.shape[:2] == size:
+        return picture[kept].astype(np.float32)
+    (rows, down), (columns, across) = map(neighbours, picture.shape[:2], size, kept)
+    height, width = len(down), len(across)
     planes = picture.take(rows, 0).take(columns, 1).transpose(2, 0, 1).astype(np.float32, "C")
     planes = planes[..., :width] + across * (planes[..., width:] - planes[..., :width])
     resized: Array = planes[:, :height] + down[:, None] * (planes[:, height:] - planes[:, :height])

@@ -3,6 +3,8 @@
 import bisect
 import functools
 import itertools
+import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,11 @@ class KvFileStore(Store):
         self.shape = feed.shape or ()
         if feed.shape is None and len(self):
             values, _, stated = self._file.read(0)
+            if stated and (min(stated) < 1 or math.prod(stated) != values.size or stated[8:]):
+                message = (
+                    f"its {values.size} values do not fill its shape, {shape_text(stated[:9])}"
+                )
+                raise refusal("bad-record", f"{self._file.describe(0)}: {message}", Place(path))
             self.shape = (1, *stated) if len(stated) == 2 else stated or values.shape
 
     def __len__(self) -> int:
@@ -50,14 +57,14 @@ class DatumStore(Store):
 
     def __init__(self, path: Path, feed: Feed) -> None:
         self.path, self._feed = path, feed
-        self._database = lmdb.opened(path) if lmdb.recognises(path) else leveldb.Database(path)
+        self._database = lmdb.Database(path) if lmdb.recognises(path) else leveldb.Database(path)
         self.shape = feed.shape or (
             first_readable(self.record, len(self))[0].shape if len(self) else ()
         )
         self._feed = feed.but(shape=self.shape)
 
     def __len__(self) -> int:
-        return len(self._database.keys)
+        return len(self._database)
 
     def record(self, index: int) -> tuple[Array, float]:
         datum = self._datum(index)
@@ -94,7 +101,7 @@ class DatumStore(Store):
         return values
 
     def locate(self, index: int) -> tuple[Place, str]:
-        key = self._database.keys[index].decode(errors="replace")
+        key = self._database.key(index).decode(errors="replace")
         return Place(self.path), f"record {index} (key {key:.60})"
 
     def _damaged(self, index: int, problem: str) -> InputError:
@@ -169,12 +176,15 @@ class Hdf5Store(Store):
 
 def _datasets(path: Path, names: list[str]) -> list[Array]:
     file = hdf5.opened(path)
-    for name in names:
-        dataset = file.get(name)
-        if not getattr(dataset, "shape", ()) or dataset.dtype.kind not in "biuf":
-            message = f"it has no dataset '{name}' with rows of numbers"
-            raise refusal("bad-record", message, Place(path), fix=suggestion(name, file))
-    values, *labels = datasets = [file[name] for name in names]
+    with hdf5.blamed(path):
+        for name in names:
+            dataset = file.get(name)
+            if not getattr(dataset, "shape", ()) or dataset.dtype.kind not in "biuf":
+                message = f"it has no dataset '{name}' with rows of numbers"
+                fix = suggestion(name, map(os.fsdecode, file))
+                raise refusal("bad-record", message, Place(path), fix=fix)
+        values, *labels = datasets = [file[name] for name in names]
+        hdf5.require_readable(path, datasets, by_row=True)
     if labels and labels[0].size != len(values):
         message = f"its {len(values)} rows need a label each, not {shape_text(labels[0].shape)}"
         raise refusal("bad-record", message, Place(path))

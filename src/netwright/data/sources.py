@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from netwright.data import datasets
-from netwright.data.array_stores import NUMPY_MAGICS, open_csv, open_idx, open_numpy
+from netwright.data.array_stores import open_csv, open_idx, open_numpy
 from netwright.data.box_store import BoxStore
 from netwright.data.faults import readable, report
 from netwright.data.picture_stores import (
@@ -17,7 +17,7 @@ from netwright.data.picture_stores import (
 from netwright.data.pictures import SUFFIXES
 from netwright.data.record_stores import DatumStore, Hdf5Store, KvFileStore, RecordIoStore
 from netwright.data.store import Selection, Store
-from netwright.formats import hdf5, idx, leveldb, lmdb
+from netwright.formats import hdf5, idx, leveldb, lmdb, npy
 from netwright.formats.files import read_bytes, read_text, require
 from netwright.formats.mxnet import recordio
 from netwright.formats.paths import DATASET_PREFIX, Finder
@@ -113,7 +113,7 @@ def format_of(feed: Feed) -> StoreFormat:
             "lmdb" if lmdb.recognises(path) else "leveldb" if leveldb.recognises(path) else "folder"
         )
     start = read_bytes(path, 16)
-    if start.startswith(NUMPY_MAGICS):
+    if start.startswith(npy.MAGICS):
         return "numpy"
     if start.startswith(recordio.MAGIC):
         return "recordio"

@@ -1,5 +1,6 @@
 """The mean and the deviation that a feed normalises with: reading, measuring and writing them."""
 
+import io
 import math
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,14 +8,14 @@ from typing import Literal
 
 import numpy as np
 
-from netwright.data.array_stores import NUMPY_MAGICS, read_numpy
 from netwright.data.sources import open_store
 from netwright.data.store import Store
+from netwright.formats import npy
 from netwright.formats.caffe import blobs
 from netwright.formats.files import read_bytes, replacing, require
 from netwright.formats.singa import kvfile
 from netwright.spec.feed import Feed, Preprocess
-from netwright.spec.findings import refusal
+from netwright.spec.findings import Place, refusal
 from netwright.spec.types import Array, shape_text
 
 
@@ -47,12 +48,14 @@ def read_statistic(feed: Preprocess, name: Literal["mean", "std"]) -> Array:
 def read_values(path: Path) -> Array:
     """The one record of a NumPy file, a binaryproto, or any store."""
     start = read_bytes(path, 16)
-    if start.startswith(NUMPY_MAGICS):
-        values = next(iter(read_numpy(path).values()))
+    if start.startswith(npy.MAGICS):
+        values = next(iter(npy.read(path).values()))
     elif blobs.recognises(start) and not kvfile.recognises(start):
         values = blobs.read_file(path)
     else:
         values = open_store(Feed(source=str(path), labelled=False)).record(0)[0]
+    if not values.size or values.dtype.kind not in "biuf":
+        raise refusal("bad-record", "it should hold numbers", Place(path))
     return np.array(values[0] if values.ndim == 4 else values, np.float32)
 
 
@@ -73,7 +76,8 @@ def write_mean(path: Path, mean: Array) -> None:
     """As NumPy's `.npy`, as one line of `.csv`, as a `.binaryproto`, or else as a kvfile."""
     with replacing(path) as partial, partial.open("wb") as file:
         if path.suffix == ".npy":
-            np.save(file, mean)
+            np.save(image := io.BytesIO(), mean)  # NumPy would not tell why a write fails
+            file.write(image.getbuffer())
         elif path.suffix == ".csv":
             np.savetxt(file, mean.reshape(1, -1), fmt="%.9g", delimiter=",")
         elif path.suffix == ".binaryproto":

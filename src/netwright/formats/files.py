@@ -1,10 +1,12 @@
 """Reading files as people save them, and writing them so that a crash leaves no half of one."""
 
 import codecs
+import errno
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from netwright.spec.findings import NOWHERE, InputError, Place, refusal
@@ -13,6 +15,9 @@ MAX_TEXT_BYTES = 4 << 30
 MAX_JOB_BYTES = 16 << 20
 """Of a job or a net, in any dialect."""
 PARTIAL_SUFFIX = ".partial"
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+_waiting: ContextVar[dict[Path, Path] | None] = ContextVar("waiting", default=None)
+"""Within `all_or_none`: the files that are to be replaced, each with what will."""
 
 
 def require(path: Path, named_at: Place = NOWHERE) -> Path:
@@ -101,27 +106,48 @@ def impostor(path: Path) -> str | None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    if "\0" in str(path):
+        raise refusal("unwritable-file", f"no file can be named {str(path)!r}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        message = f"cannot write it: {error.strerror or error}"
-        raise refusal("unwritable-file", message, Place(path)) from error
+        cause = os.strerror(error.errno) if error.errno else error
+        fix = "make room; what was saved before is whole" if error.errno in _NO_ROOM else None
+        raise refusal(
+            "unwritable-file", f"cannot write it: {cause}", Place(path), fix=fix
+        ) from error
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path; once that is written and synced, it takes the place of `path`."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
-    with writing(path):
-        try:
-            yield partial
-            _sync(partial, os.O_RDWR)
-            partial.replace(path)
-            if os.name == "posix":
-                _sync(path.parent, os.O_RDONLY)
-        finally:
-            partial.unlink(missing_ok=True)
+    with all_or_none() as waiting, writing(path):
+        partial = path.parent / f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}"
+        waiting[path] = partial
+        yield partial
+        _sync(partial, os.O_RDWR)
+
+
+@contextmanager
+def all_or_none() -> Iterator[dict[Path, Path]]:
+    """For files that belong together: none is replaced until all are written."""
+    if (waiting := _waiting.get()) is not None:
+        yield waiting
+        return
+    token = _waiting.set(waiting := {})
+    try:
+        yield waiting
+        for path, partial in waiting.items():
+            with writing(path):
+                partial.replace(path)
+                if os.name == "posix":
+                    _sync(path.parent, os.O_RDONLY)
+    finally:
+        _waiting.reset(token)
+        for partial in waiting.values():
+            with suppress(OSError):
+                partial.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,13 +1,18 @@
 """HDF5 files, as arrays by their paths within the file."""
 
-from collections.abc import Iterator, Mapping
+import io
+import math
+import os
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from netwright.formats.capacity import file_size, require_few, require_loadable
 from netwright.formats.files import damaged, read_bytes, replacing, require, writing
+from netwright.spec.findings import Place, refusal
 from netwright.spec.types import Array, Arrays
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -17,7 +22,7 @@ def recognises(path: Path) -> bool:
     return read_bytes(path, len(MAGIC)) == MAGIC
 
 
-def _open(path: Path, mode: str) -> Any:
+def _open(path: Path | io.BytesIO, mode: str) -> Any:
     import h5py  # slow to import, and seldom needed
 
     return h5py.File(path, mode, locking=False)
@@ -27,7 +32,7 @@ def _open(path: Path, mode: str) -> Any:
 def blamed(path: Path) -> Iterator[None]:
     try:
         yield
-    except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
+    except (KeyError, OSError, OverflowError, RuntimeError, TypeError, ValueError) as error:
         raise damaged(path, "an HDF5 file", str(error)) from error
 
 
@@ -42,21 +47,45 @@ def names(path: Path) -> list[str]:
 
 
 def read(path: Path) -> Arrays:
-    arrays: Arrays = {}
+    datasets: dict[str, Any] = {}
 
-    def add(name: str, item: Any) -> None:
+    def add(name: str | bytes, item: Any) -> None:
         if hasattr(item, "dtype"):
-            arrays[name] = np.asarray(item[()])
+            datasets[os.fsdecode(name)] = item
+            require_few(path, len(datasets))
 
     with opened(path) as file, blamed(path):
         file.visititems(add)
-    return arrays
+        for name, dataset in datasets.items():
+            is_text = dataset.dtype.kind == "S" and dataset.size == 1
+            if dataset.shape is None or not (dataset.dtype.kind in "biuf" or is_text):
+                raise ValueError(f"{name} holds no numbers")
+        require_readable(path, datasets.values())
+        return {name: np.asarray(dataset[()]) for name, dataset in datasets.items()}
+
+
+def require_readable(path: Path, datasets: Collection[Any], *, by_row: bool = False) -> None:
+    """A dataset's shape says nothing of what is stored, and a chunk is unpacked as a whole."""
+    for dataset in datasets:
+        if dataset.external:  # any file at all, or a device that never answers
+            raise ValueError(f"{dataset.name} is kept in a raw file of its own")
+    sizes = [math.prod(each.shape[by_row:]) * each.dtype.itemsize for each in datasets]
+    chunks = [math.prod(each.chunks or ()) * each.dtype.itemsize for each in datasets]
+    order = max(8 * len(each) for each in datasets) if by_row else 0  # in which rows are read
+    require_loadable(path, sum(sizes) + max(chunks, default=0) + order, file_size(path))
 
 
 def write(path: Path, arrays: Mapping[str, Any]) -> None:
-    with replacing(path) as partial, _open(partial, "w") as file:
+    """By way of memory, since the library does not recover from a write that fails."""
+    with _open(image := io.BytesIO(), "w") as file:
         for name, array in arrays.items():
-            file[name] = array
+            try:
+                file[name] = array
+            except (OSError, TypeError, ValueError):
+                message = f"HDF5 has no place for a tensor named {name!r} among these"
+                raise refusal("unsupported", message, Place(path), fix="rename its layer") from None
+    with replacing(path) as partial:
+        partial.write_bytes(image.getbuffer())
 
 
 def append(path: Path, arrays: Mapping[str, Array], *, anew: bool) -> None:

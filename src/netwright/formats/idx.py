@@ -3,15 +3,20 @@
 import gzip
 import math
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedIOBase
 from pathlib import Path
 
 import numpy as np
 
-from netwright.formats.files import damaged, read_bytes
-from netwright.spec.types import Array, shape_text
+from netwright.formats.capacity import file_size, require_loadable
+from netwright.formats.files import damaged, read_bytes, reading
+from netwright.spec.types import Array, Shape, shape_text
 
 GZIP_MAGIC = b"\x1f\x8b"
 _TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_MOST_AXES, _CHUNK = 8, 2**24
 
 
 def recognises(start: bytes) -> bool:
@@ -19,23 +24,43 @@ def recognises(start: bytes) -> bool:
     return plain or start.startswith(GZIP_MAGIC)
 
 
-def unpacked(path: Path) -> bytes:
-    data = read_bytes(path)
-    try:
-        return gzip.decompress(data) if data.startswith(GZIP_MAGIC) else data
-    except (EOFError, OSError, zlib.error) as error:
-        raise damaged(path, "a gzip file", str(error)) from error
+@contextmanager
+def unpacked(path: Path) -> Iterator[BufferedIOBase]:
+    with reading(path), gzip.open(path) if _is_packed(path) else path.open("rb") as file:
+        try:
+            yield file
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise damaged(path, "a gzip file", str(error)) from error
 
 
 def read(path: Path) -> Array:
-    data = unpacked(path)
-    if not recognises(data) or data.startswith(GZIP_MAGIC) or len(data) < 4 + 4 * data[3]:
+    """No more is unpacked than the header declares."""
+    with unpacked(path) as file:
+        dtype, shape = _header(file, path)
+        expected, left = math.prod(shape) * dtype.itemsize, file_size(path) - file.tell()
+        needs = f"{shape_text(shape)} values take {expected} bytes"
+        if not _is_packed(path) and left != expected:
+            raise damaged(path, "an IDX file", f"{needs}, but it has {left}")
+        require_loadable(path, expected, file_size(path))
+        data = bytearray()
+        while chunk := file.read(min(expected + 1 - len(data), _CHUNK)):
+            data += chunk
+    if len(data) != expected:
+        found = len(data) if len(data) < expected else "more"
+        raise damaged(path, "an IDX file", f"{needs}, but it has {found}")
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def _is_packed(path: Path) -> bool:
+    return read_bytes(path, len(GZIP_MAGIC)) == GZIP_MAGIC
+
+
+def _header(file: BufferedIOBase, path: Path) -> tuple[np.dtype[np.generic], Shape]:
+    start = file.read(4)
+    rank = start[3] if recognises(start) and not start.startswith(GZIP_MAGIC) else 0
+    if not 0 < rank <= _MOST_AXES or len(sizes := file.read(4 * rank)) < 4 * rank:
         raise damaged(path, "an IDX file", "it has no IDX header")
-    dtype, rank = np.dtype(_TYPES[data[2]]), data[3]
-    shape = tuple(np.frombuffer(data, ">u4", rank, offset=4).tolist())
-    start = 4 + 4 * rank
-    expected = math.prod(shape) * dtype.itemsize
-    if len(data) - start != expected or rank > 8:
-        cause = f"{shape_text(shape)} values take {expected} bytes, but it has {len(data) - start}"
-        raise damaged(path, "an IDX file", cause)
-    return np.frombuffer(data, dtype, offset=start).reshape(shape)
+    shape = tuple(np.frombuffer(sizes, ">u4").tolist())
+    if not all(shape[1:]) or math.prod(shape[1:]) >= 2**48:
+        raise damaged(path, "an IDX file", f"no record can be {shape_text(shape[1:])}")
+    return np.dtype(_TYPES[start[2]]), shape

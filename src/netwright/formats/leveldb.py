@@ -15,12 +15,15 @@ from typing import NamedTuple
 
 import cramjam
 
+from netwright.formats.capacity import read_whole
 from netwright.formats.files import damaged, exists, read_bytes, reading
 
 _LOG_BLOCK, _LOG_HEADER = 32768, struct.Struct("<IHB")
 _WHOLE, _FIRST, _LAST = 1, 2, 4
 _FOOTER, _TABLE_MAGIC = 48, bytes.fromhex("57fb808b247547db")
-_PUT = 1
+_PUT, _LONGEST_KEY, _LONGEST_NAME = 1, 4096, 255
+_MOST_COMPRESSION = 22
+"""Snappy takes at least 3 bytes for 64."""
 _LOG_NUMBER, _DELETED_FILE, _NEW_FILE, _OLD_LOG_NUMBER = 2, 6, 7, 9
 # What follows each tag of a manifest: n is a number, b a length and that many bytes.
 _EDITS = {1: "b", 2: "n", 3: "n", 4: "n", 5: "nb", 6: "nn", 7: "nnnbb", 9: "n"}
@@ -50,8 +53,14 @@ class Database:
             if entry[0] not in newest or entry[1] > newest[entry[0]][1]:
                 newest[entry[0]] = entry
         live = [(key, value) for key in sorted(newest) if (value := newest[key][2]) is not None]
-        self.keys, self._values = [key for key, _ in live], [value for _, value in live]
+        self._keys, self._values = [key for key, _ in live], [value for _, value in live]
         self._block = functools.lru_cache(maxsize=16)(_block)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def key(self, index: int) -> bytes:
+        return self._keys[index]
 
     def value(self, index: int) -> bytes:
         if isinstance(spot := self._values[index], bytes):
@@ -69,6 +78,8 @@ class _Cursor(io.BytesIO):
     def number(self) -> int:
         number = shift = 0
         while (byte := self.take(1)[0]) >= 128:
+            if shift > 63:
+                raise OverflowError
             number, shift = number | (byte - 128) << shift, shift + 7
         return number | byte << shift
 
@@ -85,7 +96,8 @@ def _blamed(file: Path) -> Iterator[None]:
 
 
 def _entries(folder: Path) -> Iterator[_Entry]:
-    manifest = folder / Path(read_bytes(folder / "CURRENT").decode(errors="replace").strip()).name
+    name = read_bytes(folder / "CURRENT", _LONGEST_NAME).decode(errors="replace").strip()
+    manifest = folder / Path(name).name
     with _blamed(manifest):
         tables, first_log, old_log = _live_files(manifest)
     for number in sorted(tables):
@@ -118,14 +130,19 @@ def _live_files(manifest: Path) -> tuple[set[int], int, int]:
 
 def _log_records(file: Path) -> Iterator[bytes]:
     """Records are cut into fragments, none of which crosses a block."""
-    data, record = read_bytes(file), b""
+    data, record = read_whole(file), bytearray()
     for start in range(0, len(data), _LOG_BLOCK):
         block = _Cursor(data[start : start + _LOG_BLOCK])
         while len(header := block.read(_LOG_HEADER.size)) == _LOG_HEADER.size:
             _, length, kind = _LOG_HEADER.unpack(header)
-            record = (b"" if kind in (_WHOLE, _FIRST) else record) + block.take(length)
+            if not kind:  # the rest of the block was never written
+                break
+            if kind in (_WHOLE, _FIRST):
+                record.clear()
+            record += block.take(length)
             if kind in (_WHOLE, _LAST):
-                yield record
+                yield bytes(record)
+                record.clear()
 
 
 def _log_entries(file: Path) -> Iterator[_Entry]:
@@ -143,9 +160,12 @@ def _table_entries(file: Path) -> Iterator[_Entry]:
     if not footer.getvalue().endswith(_TABLE_MAGIC):
         raise EOFError
     *_, index_offset, index_size = (footer.number() for _ in range(4))
+    end = 0
     for _, pointer in _block(file, index_offset, index_size):
         handle = _Cursor(pointer)
-        offset, size = handle.number(), handle.number()
+        if (offset := handle.number()) < end:  # or a small file could repeat a block without end
+            raise ValueError
+        end = offset + (size := handle.number())
         for entry, (key, _) in enumerate(_block(file, offset, size)):
             sequence, kind = divmod(int.from_bytes(key[-8:], "little"), 256)
             yield key[:-8], sequence, _Spot(file, offset, size, entry) if kind == _PUT else None
@@ -154,13 +174,18 @@ def _table_entries(file: Path) -> Iterator[_Entry]:
 def _block(file: Path, offset: int, size: int) -> list[tuple[bytes, bytes]]:
     """Keys and values. A key is stored as what it does not share with the one before."""
     with reading(file), file.open("rb") as table:
+        if offset + size >= table.seek(0, io.SEEK_END):
+            raise EOFError
         table.seek(offset)
-        data = table.read(min(size + 1, file.stat().st_size))
+        data = table.read(size + 1)
+    if data[size] and cramjam.snappy.decompress_raw_len(data) > _MOST_COMPRESSION * size:
+        raise ValueError
     data = bytes(cramjam.snappy.decompress_raw(data[:size])) if data[size] else data[:size]
     end, block = len(data) - 4 * (int.from_bytes(data[-4:], "little") + 1), _Cursor(data)
     entries, key = [], b""
     while block.tell() < end:
         shared, own, length = block.number(), block.number(), block.number()
-        key = key[:shared] + block.take(own)
+        if len(key := key[:shared] + block.take(own)) > _LONGEST_KEY:
+            raise ValueError
         entries.append((key, block.take(length)))
     return entries

@@ -1,56 +1,164 @@
-"""LMDB databases, read by position in the order of their keys."""
+"""LMDB databases, read by position in the order of their keys.
 
+The library trusts every page, and a damaged one ends the process, so this reads the file itself.
+It is a B+ tree of pages. The first two name its root, and the one that was written later holds.
+"""
+
+import bisect
+import struct
 import threading
 import weakref
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import lmdb
 
-from netwright.formats.files import damaged, exists, replacing
+from netwright.formats.files import damaged, exists, reading, replacing
+from netwright.formats.protowire import LONGEST
 
 DATA_FILE = "data.mdb"
-_EXPECTED = "an LMDB"
 _RECORDS_PER_COMMIT = 1000
 
-# The library refuses to open one file twice in a process.
-_open: "weakref.WeakValueDictionary[tuple[int, int], Database]" = weakref.WeakValueDictionary()
-_opening = threading.Lock()
+_MAGIC = 0xBEEFC0DE
+_META = struct.Struct("<II16xI44x32xQQQQ")
+_PAGE_END = struct.Struct("<HH2x")
+"""Of a page's header: its kind, and where the offsets of its nodes end."""
+_NODE = struct.Struct("<IHH")
+"""A value's length and flags, which in a branch are a page's number; and the key's length."""
+_BRANCH, _LEAF, _KINDS = 1, 2, 0x6F
+_ELSEWHERE = 1
+"""Marks a value that has pages of its own."""
+
+
+class _Form(NamedTuple):
+    header: int
+    """The length of a page's."""
+    origin: int
+    """In a page, of its offsets."""
+    alignment: int
+    """Of a value behind its key."""
+
+
+_FORMS = {1: _Form(16, 0, 1), 3: _Form(24, 24, 2)}
+"""By the file's version: those of LMDB 0.9 and 1.0."""
+
+
+class _Meta(NamedTuple):
+    magic: int
+    version: int
+    page_size: int
+    entries: int
+    root: int
+    last_page: int
+    transaction: int
 
 
 def recognises(folder: Path) -> bool:
     return exists(folder / DATA_FILE)
 
 
-def opened(folder: Path) -> "Database":
-    status = (folder / DATA_FILE).stat()
-    with _opening:
-        if (database := _open.get(key := (status.st_dev, status.st_ino))) is None:
-            _open[key] = database = Database(folder / DATA_FILE)
-        return database
-
-
 class Database:
-    """Read-only and without a lock file, so that nothing in the folder changes."""
+    """Only the places of the leaves are kept in memory, and nothing in the folder changes."""
 
-    def __init__(self, file: Path) -> None:
-        self._file = file
-        try:
-            self._environment = lmdb.open(str(file), subdir=False, readonly=True, lock=False)
-            needed = (self._environment.info()["last_pgno"] + 1) * self._environment.stat()["psize"]
-            if (size := file.stat().st_size) < needed:  # reading on would end the process
-                raise damaged(file, _EXPECTED, f"it has {size:,} of its {needed:,} bytes")
-            with self._environment.begin() as transaction:
-                self.keys: list[bytes] = list(transaction.cursor().iternext(values=False))
-        except lmdb.Error as error:
-            raise damaged(file, _EXPECTED, str(error)) from error
+    def __init__(self, folder: Path) -> None:
+        self._path, self._lock = folder / DATA_FILE, threading.Lock()
+        self._leaves, self._starts = array("q"), array("q", [0])
+        with self._blamed("its header"):
+            self._size, self._file = self._path.stat().st_size, self._path.open("rb", buffering=0)
+            weakref.finalize(self, self._file.close)
+            self._form, meta = self._header()
+        self._page_size = meta.page_size
+        if self._size < (needed := (meta.last_page + 1) * meta.page_size):
+            raise damaged(self._path, "an LMDB", f"it has {self._size:,} of its {needed:,} bytes")
+        with self._blamed("its tree of pages"):
+            self._find_leaves(meta)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def key(self, index: int) -> bytes:
+        with self._blamed(f"record {index}"):
+            node = self._node(index)
+            return node[_NODE.size :][: _NODE.unpack_from(node)[2]]
 
     def value(self, index: int) -> bytes:
+        with self._blamed(f"record {index}"):
+            length, flags, key = _NODE.unpack_from(node := self._node(index))
+            start = _NODE.size + key + -key % self._form.alignment
+            if flags == _ELSEWHERE and length <= LONGEST:
+                (page,) = struct.unpack_from("<Q", node, start)
+                return self._read(page * self._page_size + self._form.header, length)
+            if flags or start + length > len(node):
+                raise ValueError
+            return node[start : start + length]
+
+    @contextmanager
+    def _blamed(self, part: str) -> Iterator[None]:
         try:
-            with self._environment.begin() as transaction:
-                return bytes(transaction.get(self.keys[index]) or b"")
-        except lmdb.Error as error:
-            raise damaged(self._file, _EXPECTED, f"record {index}: {error}") from error
+            yield
+        except OSError:
+            with reading(self._path):
+                raise
+        except (ValueError, struct.error):
+            raise damaged(self._path, "an LMDB", f"{part} is damaged") from None
+
+    def _read(self, start: int, length: int) -> bytes:
+        if start + length > self._size:
+            raise ValueError
+        with self._lock:
+            self._file.seek(start)
+            return self._file.read(length)
+
+    def _header(self) -> tuple[_Form, _Meta]:
+        for version, form in _FORMS.items():
+            first = _Meta(*_META.unpack(self._read(form.header, _META.size)))
+            if first[:2] == (_MAGIC, version) and first.page_size in (2**n for n in range(9, 17)):
+                other = _Meta(*_META.unpack(self._read(first.page_size + form.header, _META.size)))
+                if other[:3] == first[:3]:
+                    return form, max(first, other, key=lambda meta: meta.transaction)
+        raise ValueError
+
+    def _find_leaves(self, meta: _Meta) -> None:
+        waiting, seen = [meta.root] if meta.entries else [], bytearray(meta.last_page + 1)
+        while waiting:
+            if (number := waiting.pop()) > meta.last_page or seen[number]:
+                raise ValueError
+            seen[number] = True
+            kind, count, page = self._page(number)
+            if kind == _LEAF:
+                self._leaves.append(number)
+                self._starts.append(len(self) + count)
+            else:
+                nodes = (self._node_of(page, place) for place in reversed(range(count)))
+                waiting += (int.from_bytes(node[:6], "little") for node in nodes)
+        if len(self) != meta.entries:
+            raise ValueError
+
+    def _page(self, number: int) -> tuple[int, int, bytes]:
+        """Its kind, the count of its nodes, and itself. It starts with its own number."""
+        page, (header, origin, _) = (
+            self._read(number * self._page_size, self._page_size),
+            self._form,
+        )
+        flags, end = _PAGE_END.unpack_from(page, header - _PAGE_END.size)
+        is_sound = int.from_bytes(page[:8], "little") == number and header <= origin + end <= len(
+            page
+        )
+        if not is_sound or flags & _KINDS not in (_BRANCH, _LEAF):
+            raise ValueError
+        return flags & _KINDS, (origin + end - header) // 2, page
+
+    def _node(self, index: int) -> bytes:
+        leaf = bisect.bisect_right(self._starts, index) - 1
+        return self._node_of(self._page(self._leaves[leaf])[2], index - self._starts[leaf])
+
+    def _node_of(self, page: bytes, place: int) -> bytes:
+        """With the rest of the page."""
+        (offset,) = struct.unpack_from("<H", page, self._form.header + 2 * place)
+        return page[self._form.origin + offset :]
 
 
 def write(folder: Path, records: Iterable[tuple[bytes, bytes]]) -> None:
@@ -66,7 +174,8 @@ def write(folder: Path, records: Iterable[tuple[bytes, bytes]]) -> None:
                         _commit(environment, pending, size)
                 _commit(environment, pending, size)
         except lmdb.Error as error:
-            raise OSError(str(error)) from error
+            code = getattr(error, "code", 0)  # the system's own are positive
+            raise (OSError(code, str(error)) if code > 0 else OSError(str(error))) from error
 
 
 def _commit(environment: lmdb.Environment, records: list[tuple[bytes, bytes]], size: int) -> None:

@@ -1,11 +1,14 @@
 """Message classes for binary protocol buffers, built at run time from field tables."""
 
 from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+from netwright.formats.capacity import MOST_TENSORS, file_size, read_whole, size_text
+from netwright.formats.files import damaged
 from netwright.spec.types import Array
 
 _Field = descriptor_pb2.FieldDescriptorProto
@@ -13,6 +16,7 @@ _Field = descriptor_pb2.FieldDescriptorProto
 # Packed floats have the wire form of bytes. Reading them as such costs one copy, not one Python
 # object per value.
 PACKED = "bytes*"
+LONGEST = 2**31 - 1
 
 
 def message_classes(**tables: Mapping[str, tuple[int, str]]) -> dict[str, Any]:
@@ -33,6 +37,13 @@ def message_classes(**tables: Mapping[str, tuple[int, str]]) -> dict[str, Any]:
     return {
         name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in tables
     }
+
+
+def read_message(path: Path, expected: str) -> bytes:
+    if (size := file_size(path)) > LONGEST:
+        cause = f"it has {size_text(size)}, and a protocol buffer at most {size_text(LONGEST)}"
+        raise damaged(path, expected, cause)
+    return read_whole(path)
 
 
 def unpack_floats(chunks: Any) -> Array:
@@ -69,8 +80,10 @@ def spans(data: bytes) -> Iterator[tuple[int, int, int]]:
         position += len(groups)
         return sum(groups)
 
-    while position < len(data):
+    for _ in range(MOST_TENSORS):
         number, kind = divmod(varint(), 8)
+        if not number:  # the end of the data, or zeros in its place
+            return
         if kind == 2:
             length = varint()
             yield number, position, position + length

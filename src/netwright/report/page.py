@@ -14,6 +14,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from pydantic import TypeAdapter
 
 from netwright.formats import dialects
 from netwright.formats.files import damaged, exists, read_bytes, read_text
@@ -122,13 +123,13 @@ def _net(folder: RunFolder) -> Net | None:
 def _stored_net(path: Path) -> Net:
     try:
         return _as_net(json.loads(read_text(path)))
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError):
         raise damaged(path, "a net", "it is cut short, or lacks a field") from None
 
 
 def _as_net(net: Outline) -> Net:
     counts = int(net["parameters"]), int(net["multiply_adds"])
-    return Net(net["name"], net["file"], *counts, rows(net))
+    return TypeAdapter(Net).validate_python(Net(net["name"], net["file"], *counts, rows(net)))
 
 
 def _picture(path: Path) -> Picture | None:

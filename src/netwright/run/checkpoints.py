@@ -1,6 +1,6 @@
 """A learner's whole state as one file, and back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,14 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
+from netwright.formats.capacity import MOST_STEPS
 from netwright.formats.files import damaged
 from netwright.formats.native import tensors
 from netwright.formats.stored import Stored
 from netwright.run.learner import Learner, Progress, Snapshot
 from netwright.run.weights import fits, listing
 from netwright.spec.findings import Place, TrainingFault, finding, warn
-from netwright.spec.types import Arrays
+from netwright.spec.types import FLOAT32_MAX, Arrays
 
 
 def save(learner: Learner, path: Path) -> None:
@@ -68,10 +69,23 @@ def restore(learner: Learner, stored: Stored, path: Path) -> None:
 
 def _progress(facts: Any, path: Path) -> Progress:
     try:
-        return TypeAdapter(Progress).validate_python(facts)
+        progress = TypeAdapter(Progress).validate_python(facts)
     except ValidationError as error:
         field = ".".join(map(str, error.errors()[0]["loc"])) or "kept"
         raise damaged(path, "a checkpoint", f"its '{field}' is no number") from None
+    for name in _out_of_range(progress):
+        raise damaged(path, "a checkpoint", f"its '{name}' is out of range")
+    return progress
+
+
+def _out_of_range(progress: Progress) -> Iterator[str]:
+    guard = progress.guard
+    counters = vars(progress) | vars(guard.memory)
+    yield from (n for n, x in counters.items() if isinstance(x, int) and not 0 <= x <= MOST_STEPS)
+    if not 0 <= progress.rate_factor <= 1:
+        yield "rate_factor"
+    if guard.loss_scale and not 0 < guard.loss_scale.factor <= FLOAT32_MAX:
+        yield "loss_scale"
 
 
 def _named(prefix: str, arrays: Arrays) -> Arrays:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from netwright.data.statistics import read_values, write_mean
 from netwright.formats.dialects import WEIGHT_WRITERS
-from netwright.formats.files import exists
+from netwright.formats.files import all_or_none, exists
 from netwright.formats.native import tensors, writer
 from netwright.run.model import Model
 from netwright.spec.feed import P
@@ -47,11 +47,12 @@ def save(
         WEIGHT_WRITERS[suffix_of(path)](path, arrays or {}, model.layout)
         return
     job = model.job.but(weights=(), fine_tune=False)
-    if arrays:
-        file = (weights_file or beside[0]).absolute()
-        tensors.write_weights(file, arrays, model.layout, one_bit=one_bit)
-        job = job.but(weights=(str(file),))
-    writer.write(path, _with_own_statistics(job, path))
+    with all_or_none():
+        if arrays:
+            file = (weights_file or beside[0]).absolute()
+            tensors.write_weights(file, arrays, model.layout, one_bit=one_bit)
+            job = job.but(weights=(str(file),))
+        writer.write(path, _with_own_statistics(job, path))
 
 
 def _with_own_statistics(job: Job, path: Path) -> Job:

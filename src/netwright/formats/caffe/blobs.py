@@ -7,8 +7,8 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from netwright.formats.caffe.wire import Blob, Unpacked
-from netwright.formats.files import damaged, read_bytes
-from netwright.formats.protowire import pack_floats, unpack_floats
+from netwright.formats.files import damaged
+from netwright.formats.protowire import pack_floats, read_message, unpack_floats
 from netwright.spec.types import Array
 
 _OLD_AXES = ("num", "channels", "height", "width")
@@ -27,7 +27,8 @@ def as_array(blob: Any) -> Array:
         values = np.array(single.double_data or single.data)
     if min(shape, default=0) < 0:
         raise ValueError
-    return values.astype(np.float32, copy=False).reshape(shape)
+    with np.errstate(all="ignore"):  # what is not finite is reported by name
+        return values.astype(np.float32, copy=False).reshape(shape)
 
 
 def fields_of(array: Array, *, old: bool = False) -> dict[str, Any]:
@@ -46,7 +47,7 @@ def recognises(start: bytes) -> bool:
 
 def read_file(path: Path) -> Array:
     try:
-        return as_array(Blob.FromString(read_bytes(path)))
+        return as_array(Blob.FromString(read_message(path, "a binaryproto")))
     except (DecodeError, ValueError):
         raise damaged(path, "a binaryproto", "it is cut short, or of another format") from None
 

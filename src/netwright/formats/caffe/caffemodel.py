@@ -1,5 +1,6 @@
 """Caffe's weights: blobs by layer name and position, as a protocol buffer or in HDF5."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -9,7 +10,8 @@ from google.protobuf.message import DecodeError
 from netwright.formats import hdf5, protowire
 from netwright.formats.caffe import blobs
 from netwright.formats.caffe.wire import Net
-from netwright.formats.files import damaged, read_bytes, replacing
+from netwright.formats.capacity import require_few
+from netwright.formats.files import damaged, replacing
 from netwright.formats.stored import Layout, Stored
 from netwright.spec.findings import Faults
 from netwright.spec.layers.normalization import BatchNorm
@@ -71,17 +73,20 @@ def write(
 
 
 def _read_message(path: Path) -> Blobs:
-    data = read_bytes(path)
+    data = protowire.read_message(path, _EXPECTED)
     try:
         net = Net.FromString(data)
     except DecodeError:
         raise damaged(path, _EXPECTED, _damage(data)) from None
+    require_few(path, len(net.layer) + len(net.layers))
+    layers = [*net.layer, *(v1.layer if v1.HasField("layer") else v1 for v1 in net.layers)]
+    require_few(path, sum(len(layer.blobs) for layer in layers))
     by_layer: Blobs = {}
-    for layer in [*net.layer, *(v1.layer if v1.HasField("layer") else v1 for v1 in net.layers)]:
+    for layer in layers:
         name = layer.name.decode(errors="replace")
         try:
             by_layer |= {name: list(map(blobs.as_array, layer.blobs))} if layer.blobs else {}
-        except ValueError:
+        except (DecodeError, ValueError):
             raise damaged(
                 path, _EXPECTED, f"the values of layer {name} do not fill their shape"
             ) from None
@@ -106,7 +111,7 @@ def _read_hdf5(path: Path) -> Blobs:
     found: dict[str, dict[int, Array]] = {}
     for key, array in hdf5.read(path).items():
         name, _, position = key.removeprefix("data/").rpartition("/")
-        if key.startswith("data/") and position.isdecimal():
+        if key.startswith("data/") and re.fullmatch(r"\d{1,9}", position):
             found.setdefault(name, {})[int(position)] = array
     if not found:
         raise damaged(path, _EXPECTED, "it has no datasets below /data")

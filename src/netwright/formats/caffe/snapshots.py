@@ -6,7 +6,7 @@ from pathlib import Path
 
 from netwright.formats import prototext
 from netwright.formats.caffe import caffemodel, reader, solverstate
-from netwright.formats.files import read_job_text
+from netwright.formats.files import all_or_none, read_job_text
 from netwright.formats.paths import Finder
 from netwright.formats.stored import Layout
 from netwright.spec.findings import Place, refusal
@@ -38,7 +38,8 @@ class Snapshots:
     def write(self, step: int, arrays: Arrays, history: list[Arrays], layout: Layout) -> list[Path]:
         stem, suffix = f"{self.prefix}_iter_{step}", ".h5" * self.is_hdf5
         weights, state = Path(f"{stem}.caffemodel{suffix}"), Path(f"{stem}.solverstate{suffix}")
-        caffemodel.write(weights, arrays, layout, "hdf5" if self.is_hdf5 else "current")
         past = sum(change < step for change in self.rate_changes)
-        solverstate.write(state, weights, step, history, layout, past)
+        with all_or_none():
+            caffemodel.write(weights, arrays, layout, "hdf5" if self.is_hdf5 else "current")
+            solverstate.write(state, weights, step, history, layout, past)
         return [weights, state]

@@ -9,8 +9,10 @@ from google.protobuf.message import DecodeError
 from netwright.formats import hdf5
 from netwright.formats.caffe import blobs, caffemodel
 from netwright.formats.caffe.wire import SolverState
+from netwright.formats.capacity import MOST_STEPS, require_few
 from netwright.formats.files import damaged, exists, read_bytes, replacing, require
 from netwright.formats.paths import Finder
+from netwright.formats.protowire import read_message
 from netwright.formats.stored import Layout, Stored
 from netwright.spec.findings import Place, note, refusal
 from netwright.spec.types import Array, Arrays
@@ -27,7 +29,11 @@ def recognises(path: Path) -> bool:
 def read(path: Path, layout: Layout) -> Stored:
     """The history has a blob for each of the training net's tensors, once for each of its kinds."""
     step, written, history = _read_hdf5(path) if hdf5.recognises(path) else _read_message(path)
-    beside = path.with_name(Path(written).name or path.name)
+    if not 0 <= step <= MOST_STEPS:
+        raise damaged(path, _EXPECTED, f"its iteration is {step}")
+    if not Path(written).name:
+        raise damaged(path, _EXPECTED, "it names no caffemodel")
+    beside = path.with_name(Path(written).name)
     weights = beside if exists(beside) else Finder({}, path.parent).find(written)
     stored, names = caffemodel.read(require(weights, Place(path)), layout), layout.training
     if not names or len(history) % len(names):
@@ -67,7 +73,8 @@ def write(
 
 def _read_message(path: Path) -> tuple[int, str, list[Array]]:
     try:
-        state = SolverState.FromString(read_bytes(path))
+        state = SolverState.FromString(read_message(path, _EXPECTED))
+        require_few(path, len(state.history))
         return state.iter, os.fsdecode(state.learned_net), list(map(blobs.as_array, state.history))
     except (DecodeError, ValueError):
         raise damaged(path, _EXPECTED, "it is cut short, or of another format") from None
@@ -78,5 +85,5 @@ def _read_hdf5(path: Path) -> tuple[int, str, list[Array]]:
     try:
         history = [arrays[f"history/{i}"] for i in range(sum("history/" in key for key in arrays))]
         return int(arrays["iter"].item()), os.fsdecode(arrays["learned_net"].item()), history
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, OverflowError, TypeError, ValueError) as error:
         raise damaged(path, _EXPECTED, f"it lacks {error}") from None

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from netwright.formats.files import damaged, read_bytes, replacing
+from netwright.formats.capacity import MOST_STEPS, read_whole
+from netwright.formats.files import damaged, replacing
 from netwright.formats.stored import Layout, Stored
-from netwright.spec.findings import Place, refusal
+from netwright.spec.findings import Place, refusal, warn
 from netwright.spec.graph import Node, Parameter
 from netwright.spec.layers.arithmetic import Overlay
 from netwright.spec.layers.linear import Conv, Dense, Local
@@ -35,13 +36,16 @@ def recognises(start: bytes, path: Path) -> bool:
 
 
 def read(path: Path, layout: Layout) -> Stored:
-    data = read_bytes(path)
+    data = read_whole(path)
     major, minor, revision = struct.unpack("<3I", data[:12].ljust(12))
     is_transposed = max(major, minor) > _TRANSPOSING_VERSION
     header = 20 if major * 10 + minor >= 2 else 16
     if len(data) < header or max(major, minor, revision) > 0xFFFF:
         raise damaged(path, "Darknet's weights", "it does not start with their header")
-    stored = Stored(seen=int.from_bytes(data[12:header], "little"))
+    if (seen := int.from_bytes(data[12:header], "little")) > MOST_STEPS:
+        message = f"it claims to have been trained on {seen:,} pictures, which is taken for 0"
+        warn("damaged-file", message, Place(path))
+    stored = Stored(seen=seen if seen <= MOST_STEPS else 0)
     floats = np.frombuffer(data, _FLOAT, (len(data) - header) // 4, header)
     blocks = [
         [p for p in block if p.settings.unnamed != "absent"] for block in _blocks(layout, path)

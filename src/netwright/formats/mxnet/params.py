@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from netwright.formats.files import damaged, read_bytes, replacing
+from netwright.formats.capacity import MOST_TENSORS, read_whole
+from netwright.formats.files import damaged, replacing
 from netwright.formats.mxnet.translation import decays
 from netwright.formats.stored import Layout, Stored
 from netwright.spec.graph import Parameter
@@ -133,7 +134,7 @@ def _packed(weight: Array, layer: Layer) -> Array:
 
 class _Cursor:
     def __init__(self, path: Path) -> None:
-        self._path, self._data, self._position = path, memoryview(read_bytes(path)), len(MAGIC)
+        self._path, self._data, self._position = path, memoryview(read_whole(path)), len(MAGIC)
         self.place = "its header"
 
     def take(self, size: int) -> memoryview:
@@ -147,6 +148,11 @@ class _Cursor:
     def numbers(self, form: str) -> tuple[Any, ...]:
         return struct.unpack(f"<{form}", self.take(struct.calcsize(f"<{form}")))
 
+    def count(self) -> int:
+        if (count := int(*self.numbers("Q"))) > MOST_TENSORS:
+            raise self.damaged(f"{self.place} claims {count:,} arrays")
+        return count
+
     def damaged(self, cause: str) -> Exception:
         return damaged(self._path, "MXNet's weights", cause)
 
@@ -158,11 +164,11 @@ class _Cursor:
 def _read_arrays(path: Path, parameters: Mapping[str, Parameter] = {}) -> Arrays:
     """The names come last, so where a file runs out is told by the shapes of `parameters`."""
     cursor, arrays = _Cursor(path), []
-    for index in range(cursor.numbers("Q")[0]):
+    for index in range(cursor.count()):
         cursor.place = f"array {index}"
         arrays.append(_read_array(cursor, parameters))
     cursor.place = "its list of names"
-    names = [bytes(cursor.take(*cursor.numbers("Q"))) for _ in range(cursor.numbers("Q")[0])]
+    names = [bytes(cursor.take(*cursor.numbers("Q"))) for _ in range(cursor.count())]
     cursor.require_end()
     if len(names) != len(arrays):
         raise cursor.damaged(f"it has {len(arrays)} arrays and {len(names)} names")
@@ -184,7 +190,8 @@ def _read_array(cursor: _Cursor, parameters: Mapping[str, Parameter]) -> Array:
     if not rank and magic != _V3:
         return np.empty(0, np.float32)
     *_, code = cursor.numbers("iii")
-    if not 0 <= code < len(_TYPES) or min(shape, default=0) < 0:
+    is_absurd = min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**56
+    if not 0 <= code < len(_TYPES) or is_absurd:
         raise cursor.damaged(f"{cursor.place} has the type {code} and the shape {shape}")
     dtype = np.dtype(_TYPES[code])
     if alike := [name for name, own in parameters.items() if own.shape == shape]:

@@ -103,7 +103,7 @@ class RunFolder:
         """The settings that the run was started with."""
         try:
             return dict(json.loads(read_text(self.settings))) if exists(self.settings) else {}
-        except (TypeError, ValueError) as error:
+        except (RecursionError, TypeError, ValueError) as error:
             raise damaged(self.settings, "a JSON object", str(error)) from None
 
     def partial_files(self) -> list[Path]:

@@ -4,23 +4,36 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from netwright.formats.capacity import MOST_STEPS, file_size, require_few, require_loadable
 from netwright.formats.files import damaged, read_bytes, reading, replacing
 from netwright.formats.native import signs
 from netwright.formats.stored import Layout, Stored
 from netwright.spec.findings import Place, refusal
 from netwright.spec.graph import Parameter
 from netwright.spec.job import FORMAT_VERSION
-from netwright.spec.types import Arrays
+from netwright.spec.types import Array, Arrays, Count
 
 STATE_PREFIX = "@"
 """Marks a checkpoint's tensors that are not weights, such as `@velocity/conv1.weight`."""
 _LONGEST_HEADER = 100_000_000
+_TYPES = {"BOOL", "F16", "F32", "F64", *(f"{s}{bits}" for s in "IU" for bits in (8, 16, 32, 64))}
+
+
+class _Facts(BaseModel):
+    """Those that are not a run's progress, which is checked when it is resumed."""
+
+    model_config = ConfigDict(defer_build=True, strict=True)
+
+    step: Annotated[int, Field(ge=0, le=MOST_STEPS)] = 0
+    scores: dict[str, float] = {}
+    signs: dict[str, Annotated[list[Count], Field(max_length=32)]] = {}
 
 
 def recognises(start: bytes) -> bool:
@@ -43,8 +56,18 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
             if int(facts.pop("version", 0)) > FORMAT_VERSION:
                 message = "it has a newer format version than this netwright reads"
                 raise refusal("newer-format", message, Place(path), fix="upgrade")
+            _Facts.model_validate(facts)
             yield file, facts
-    except (safetensors.SafetensorError, TypeError, ValueError) as error:
+    except ValidationError as error:
+        cause = f"its '{error.errors()[0]['loc'][0]}' is not as netwright writes it"
+        raise damaged(path, "safetensors", cause) from None
+    except (
+        safetensors.SafetensorError,
+        OverflowError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise damaged(path, "safetensors", _wrong_length(path) or str(error)) from error
 
 
@@ -79,16 +102,23 @@ def read_facts(path: Path) -> dict[str, Any]:
 
 
 def read_weights(path: Path, parameters: Mapping[str, Parameter]) -> Stored:
+    def tensor(name: str) -> Array:
+        if (kind := file.get_slice(name).get_dtype()) not in _TYPES:
+            raise ValueError(f"{name} is of the type {kind}, which is not supported")
+        return np.asarray(file.get_tensor(name))
+
+    require_loadable(path, file_size(path))
     with _opened(path) as (file, facts):
-        stored = Stored(step=int(facts.pop("step")) if "step" in facts else None, facts=facts)
-        for name in list(file.keys()):
+        stored = Stored(step=facts.pop("step", None), facts=facts)
+        require_few(path, len(names := list(file.keys())))
+        for name in names:
             if name in parameters and name in facts.get("signs", ()):
-                bits, sizes = map(file.get_tensor, (name, signs.SIZES_PREFIX + name))
-                stored.arrays[name] = signs.unpacked(bits, sizes, facts["signs"][name])
+                bits, sizes = tensor(name), tensor(signs.SIZES_PREFIX + name)
+                stored.arrays[name] = signs.unpacked(bits, sizes.ravel(), facts["signs"][name])
             elif name in parameters:
-                stored.arrays[name] = file.get_tensor(name)
+                stored.arrays[name] = tensor(name)
             elif name.startswith(STATE_PREFIX):
-                stored.state[name.removeprefix(STATE_PREFIX)] = file.get_tensor(name)
+                stored.state[name.removeprefix(STATE_PREFIX)] = tensor(name)
             else:
                 stored.unused[name] = tuple(file.get_slice(name).get_shape())
     return stored

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from netwright.formats.files import damaged, read_bytes, replacing
-from netwright.formats.protowire import excess, pack_floats, spans, unpack_floats
+from netwright.formats.capacity import require_few
+from netwright.formats.files import damaged, replacing
+from netwright.formats.protowire import excess, pack_floats, read_message, spans, unpack_floats
 from netwright.formats.singa.wire import Checkpoint
 from netwright.formats.stored import Stored
 from netwright.spec.findings import Place, warn
@@ -16,7 +17,7 @@ from netwright.spec.graph import Parameter, as_matrix
 from netwright.spec.layers.normalization import BatchNorm
 from netwright.spec.types import Array, Arrays, Shape
 
-FILE_NAME = re.compile(r"step(\d+)-worker(\d+)")
+FILE_NAME = re.compile(r"step(\d{1,14})-worker(\d+)")
 _NAME, _BLOB = 4, 5
 """The numbers of these fields."""
 
@@ -67,12 +68,13 @@ def _worker_files(path: Path) -> list[Path]:
 def _read_blobs(path: Path) -> Arrays:
     expected = "weights (safetensors, a caffemodel, .params or a SINGA checkpoint)"
     try:
-        checkpoint = Checkpoint.FromString(data := read_bytes(path))
+        checkpoint = Checkpoint.FromString(data := read_message(path, expected))
     except DecodeError:
         raise damaged(path, expected, _damage(data)) from None
     if not checkpoint.blob or len(checkpoint.name) != len(checkpoint.blob):
         cause = f"it has {len(checkpoint.name)} names and {len(checkpoint.blob)} tensors"
         raise damaged(path, expected, cause)
+    require_few(path, len(checkpoint.blob))
     blobs = {}
     for name, blob in zip(checkpoint.name, checkpoint.blob, strict=True):
         try:

@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from netwright.formats.files import damaged, reading
-from netwright.formats.protowire import pack_floats, unpack_floats
+from netwright.formats.protowire import LONGEST, pack_floats, unpack_floats
 from netwright.formats.singa.wire import Record
 from netwright.spec.findings import InputError
 from netwright.spec.types import Array, Shape
@@ -57,8 +57,12 @@ class KvFile:
         return f"record {index} (at byte {self._starts[index]})"
 
     def _value_length(self, index: int) -> int:
-        self._file.seek(self._length(index), 1)
-        return self._length(index)
+        self._file.seek(key := self._length(index), 1)
+        if not (length := self._length(index)) and not key:
+            raise self._damaged(index, "is nothing but zeros")
+        if length > LONGEST:
+            raise self._damaged(index, f"claims {length:,} bytes, more than any record has")
+        return length
 
     def _length(self, index: int) -> int:
         data = self._file.read(_LENGTH_BYTES)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from netwright.formats.files import read_job_text
+from netwright.formats.files import exists, read_job_text
 from netwright.formats.paths import Finder
 from netwright.formats.singa import reader
 from netwright.formats.singa.checkpoint import FILE_NAME
@@ -18,7 +18,12 @@ class Workspace:
     @classmethod
     def of(cls, job: Path, finder: Finder) -> "Workspace":
         conf = reader.parse(read_job_text(job), job)
-        return cls(finder.find(conf["cluster"]["workspace"] or "."), conf["resume"])
+        stated = conf["cluster"]["workspace"] or "."
+        folder = job.parent.resolve()
+        # Above the job, a name such as `tmp` or `var` would find a folder that was never meant.
+        is_own = exists(found := finder.find(stated)) and found.resolve().is_relative_to(folder)
+        plain = Path(finder.mapped(stated)).expanduser()
+        return cls(found if is_own else plain, conf["resume"])
 
     def checkpoint(self, step: int) -> Path:
         return self.folder / "checkpoint" / f"step{step}-worker0"
