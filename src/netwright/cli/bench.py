@@ -10,7 +10,8 @@ from netwright.cli.opening import graph_of, model_of
 from netwright.cli.options import Common
 from netwright.cli.output import Output
 from netwright.run.engines import start_engine
-from netwright.run.memory import require_room_for_outputs
+from netwright.run.footprint import Footprint
+from netwright.run.memory import require_room
 from netwright.run.model import Source
 from netwright.run.timing import Stopwatch, Timing
 from netwright.run.weights import Start
@@ -27,8 +28,9 @@ def bench(
 ) -> None:
     model = model_of(source, common, weights, phase)
     graph = graph_of(model, phase)
-    require_room_for_outputs(graph.nodes)
     engine = start_engine(Start.of(model), common.engine, common.device, graph.phase)
+    footprint = Footprint(graph, backward=graph.phase == "train")
+    require_room(footprint, engine.device, tuned=engine.tuned)
     stopwatch = Stopwatch(graph, engine, repeats)
     whole, parts, peak = stopwatch.whole(), stopwatch.operations(), stopwatch.peak()
     output.results.update(

@@ -9,7 +9,8 @@ from netwright.cli.opening import model_of, require_apart
 from netwright.cli.options import Common, Conversion, Pictures
 from netwright.cli.output import Output
 from netwright.run import saving
-from netwright.run.memory import require_room_for_outputs
+from netwright.run.footprint import Footprint
+from netwright.run.memory import require_room
 from netwright.run.model import Model, open_model, run_folder, with_weights
 from netwright.run.parts import Part, cut
 from netwright.run.weights import Start
@@ -52,7 +53,7 @@ def convert(
             "missing-weights", "no weights were given, so the job is written alone", model.job.at()
         )
     if how.verify:
-        require_room_for_outputs(part.nodes, {v: (1, *v.shape[1:]) for v in part.graph.makers})
+        require_room(Footprint(part.graph, part.nodes), samples=1)
     source = folder.job if (folder := run_folder(path)) else path
     require_apart(files, [source, *map(Path, model.job.weights)])
 

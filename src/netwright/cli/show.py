@@ -6,8 +6,9 @@ from pathlib import Path
 from netwright.cli.opening import graph_of, model_of
 from netwright.cli.options import Common
 from netwright.cli.output import Output
+from netwright.formats.capacity import size_text
 from netwright.report.outline import Row, outline, rows
-from netwright.run.memory import BYTES_PER_VALUE, size_text
+from netwright.run.footprint import BYTES_PER_VALUE
 from netwright.spec.types import Phase
 
 

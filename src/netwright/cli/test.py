@@ -9,7 +9,6 @@ from netwright.cli.output import Output
 from netwright.cli.progress import Display, scores_text
 from netwright.run.engines import start_engine
 from netwright.run.evaluation import Evaluator, test_phase
-from netwright.run.memory import require_room_for_outputs
 from netwright.run.model import Model, Source
 from netwright.run.observer import Measurement
 from netwright.run.sinks import Sinks
@@ -37,10 +36,10 @@ def measured(
 def measurement_of(output: Output, model: Model, common: Common) -> Measurement:
     graph, start = model.graph(test_phase(model.job)), Start.of(model)
     start.require(start.fresh(graph.nodes))
-    require_room_for_outputs(graph.nodes)
     engine = start_engine(start, common.engine, common.device, graph.phase)
     with Display(output) as display:
-        return Evaluator(graph, engine, Sinks(enabled=True)).measure(display)
+        sinks = Sinks(enabled=True, moved=common.path_map)
+        return Evaluator(graph, engine, sinks).measure(display)
 
 
 def record(output: Output, result: Measurement, job: Job) -> None:

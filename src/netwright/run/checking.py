@@ -10,8 +10,19 @@ from typing import TYPE_CHECKING, Any
 from netwright.diagnose.normalization import check_batches, check_statistics
 from netwright.diagnose.records import check_order, check_records
 from netwright.formats.files import impostor, require
-from netwright.run.memory import require_room_for_outputs, require_room_for_weights
-from netwright.run.model import Model, Shapes, Source, Weights, open_job, run_folder, with_weights
+from netwright.run.destinations import destination
+from netwright.run.footprint import Footprint
+from netwright.run.memory import require_room, require_room_for_weights
+from netwright.run.model import (
+    Model,
+    Shapes,
+    Source,
+    Weights,
+    as_path_map,
+    open_job,
+    run_folder,
+    with_weights,
+)
 from netwright.run.weights import Start, listing
 from netwright.spec.findings import (
     Finding,
@@ -21,11 +32,13 @@ from netwright.spec.findings import (
     listening,
     note,
     refusal,
+    tell,
     warn,
 )
 from netwright.spec.graph import Graph
 from netwright.spec.job import Job
 from netwright.spec.layers.plugin import Plugin
+from netwright.spec.layers.routing import Write
 from netwright.spec.layers.scoring import Loss
 from netwright.spec.types import PHASES, Phase
 
@@ -113,6 +126,9 @@ class Examination:
                 self._glance_at(weights or (job.weights if job else ()))
             if job:
                 self._read_data(job, model)
+                for layer in (layer for layer in job.layers if isinstance(layer, Write)):
+                    with self._stage():
+                        destination(layer, job, as_path_map(settings or {}))
             if model:
                 self._probe(model, start)
         return self
@@ -139,11 +155,11 @@ class Examination:
             with self._stage():
                 if phase == self._phase:
                     opened = Model(job, phase)
-                    require_room_for_weights(list(opened.parameters.values()))
-                    require_room_for_outputs(opened.graph(phase).nodes)
+                    require_room_for_weights(opened.parameters.values())
+                    require_room(Footprint(opened.graph(phase)), samples=1)
                     model = opened
                 elif model:
-                    require_room_for_outputs(model.graph(phase).nodes)
+                    require_room(Footprint(model.graph(phase)), samples=1)
                 else:
                     Graph(job, phase)
         if model and trains:
@@ -196,6 +212,9 @@ class Examination:
             return
         from netwright.run.probing import Probing
 
+        for phase in dict.fromkeys([self._phase, *_phases_with_data(model.job)]):
+            with self._stage():
+                _require_room(model.graph(phase), self._device)
         with self._stage():
             probing = Probing(model, start, graph, self._engine, self._device)
             is_known = _has_error(self._found)
@@ -237,6 +256,32 @@ def _require_training(graph: Graph) -> None:
     if not graph.losses:
         fix = "end the layers with a loss, such as cross_entropy"
         raise refusal("no-loss", "the net has no loss", graph.job.at("layers"), fix=fix)
+
+
+def _require_room(graph: Graph, wanted: "str | torch.device") -> None:
+    """The workers may be spread over machines, so each is given one like this."""
+    from netwright.data.sources import open_store
+    from netwright.engine.devices import choose_device
+
+    job, feeds = graph.job, graph.job.data.of(graph.phase)
+    device = choose_device(wanted, job.cluster)
+    has_data = bool(feeds and feeds[0].source)
+    if graph.phase == "train":
+        try:
+            require_room(Footprint.of_training(graph, job.cluster.workers), device)
+        except InputError as error:
+            if has_data:
+                raise
+            require_room(Footprint(graph), device)
+            tell(replace(error.findings[0], severity="note"))  # it may be here only to be run
+        return
+    try:
+        require_room(footprint := Footprint(graph), device)
+    except InputError:
+        if not has_data:
+            raise
+        records = len(open_store(feeds[0], job.classes, job.path_map))  # they may not fill a batch
+        require_room(footprint, device, min(records, footprint.batch))
 
 
 def _note_start(start: Start) -> None:

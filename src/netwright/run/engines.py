@@ -6,6 +6,7 @@ from netwright.engine.cpu.convolution import Geometry
 from netwright.engine.cpu.methods import Tiled
 from netwright.engine.devices import choose_device
 from netwright.engine.engine import Engine
+from netwright.run.memory import require_room_for_weights
 from netwright.run.weights import Start
 from netwright.spec.findings import Place, refusal, suggestion
 from netwright.spec.graph import Graph
@@ -36,6 +37,7 @@ def start_engine(
     )
     if kind == "onnxruntime" and chosen.type != "cpu":
         raise refusal("bad-value", "ONNX Runtime is used on the CPU only", place)
+    require_room_for_weights(model.parameters.values(), chosen)
     is_free = kind == "auto" and phase != "train" and chosen.type == "cpu"
     if kind == "onnxruntime" or (is_free and suits_runtime(model.graph(phase))):
         from netwright.run.runtime import RuntimeEngine  # onnx is slow to import

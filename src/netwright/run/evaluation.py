@@ -13,6 +13,8 @@ from netwright.engine.gradients import total_loss
 from netwright.engine.workers.team import Team
 from netwright.run.box_scoring import BoxJudge, is_judged_by_boxes
 from netwright.run.feeding import Fed, Feeder
+from netwright.run.footprint import Footprint
+from netwright.run.memory import require_room
 from netwright.run.observer import Measurement, Observer, named_numbers
 from netwright.run.sinks import Sinks
 from netwright.spec.findings import InputError, refusal
@@ -91,6 +93,9 @@ class Evaluator:
         self._feeder.open(self._sources)
         if self._judge:
             self._judge.open()
+        footprint, (span, _) = Footprint(self._graph, self.nodes), self._spans(0, False)[-1]
+        samples = min(footprint.batch, span.stop) if self._sources else footprint.batch
+        require_room(footprint, self._engine.device, samples)
 
     def measure(self, observer: Observer, turn: int = 0, *, writing: bool = True) -> Measurement:
         """`turn` counts the earlier times, after whose records this one goes on."""

@@ -17,13 +17,15 @@ from netwright.engine.gradients import Outcome, compute_gradients
 from netwright.engine.updater import EarlyUpdate, Updater
 from netwright.engine.workers.team import Team
 from netwright.run.feeding import Fed, Feeder, require_indices
+from netwright.run.footprint import Footprint
 from netwright.run.guard import Guard, GuardState, Step, WithheldStep
+from netwright.run.memory import require_room
 from netwright.run.model import Model
 from netwright.run.sinks import Sinks
 from netwright.run.weights import listing
 from netwright.spec.findings import NOWHERE, Place, refusal, tell
 from netwright.spec.graph import Node, Value
-from netwright.spec.types import Array, Arrays
+from netwright.spec.types import Array, Arrays, Shape
 from netwright.tasks.classes import index_limits
 
 
@@ -95,6 +97,8 @@ class Learner:
         self._monitor = Monitor(self.graph, statistic)
         self._written = sinks.values(self.graph)
         self._asked = [*self.graph.losses, *self._written]
+        self._fitting: dict[Value, Shape] | None = None
+        """The shapes that were fed to the last step."""
 
     @property
     def pictures_per_step(self) -> int:
@@ -102,7 +106,7 @@ class Learner:
 
     def open_data(self) -> None:
         self._require_loss()
-        self.feeder.open(self.graph.between((), self._asked)[1])
+        self.feeder.open(self._inputs({}).sources)
 
     def rate(self, step: int) -> float:
         return self.course.rate(step) * self.progress.rate_factor
@@ -230,8 +234,12 @@ class Learner:
                 raise refusal("shape-mismatch", message, self.solver.at("accumulate"))
         require_indices(arrays, index_limits(nodes) if arrays else {})
         parts = {value: np.split(array, count) for value, array in arrays.items()}
-        if any(part[0].shape != value.shape for value, part in parts.items()):
-            self.graph.check_shapes(nodes, {value: part[0].shape for value, part in parts.items()})
+        if (fed := {value: part[0].shape for value, part in parts.items()}) != self._fitting:
+            self.graph.check_shapes(nodes if fed else (), fed)
+            workers = self.team.size // self.groups
+            footprint = Footprint.of_training(self.graph, workers, fed)
+            require_room(footprint, self.engine.device, tuned=self.engine.tuned)
+            self._fitting = fed
         return Inputs(parts, sources, self.progress.position, nodes)
 
     def _batches(self, inputs: Inputs) -> Iterator[Fed]:

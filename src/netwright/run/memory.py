@@ -1,78 +1,130 @@
 """Refusing a net that cannot fit in memory, before the allocation that would end the process."""
 
-import contextlib
-import functools
 import math
-import os
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING
 
-from netwright.spec.findings import Place, refusal
-from netwright.spec.graph import Node, Parameter, Value
-from netwright.spec.layers import Layer
-from netwright.spec.types import Shape, shape_text
+from netwright.formats import capacity
+from netwright.formats.capacity import Room, size_text
+from netwright.run.footprint import BYTES_PER_VALUE, Footprint, count
+from netwright.run.launch import Launch
+from netwright.spec.findings import InputError, Place, refusal
+from netwright.spec.graph import Node, Parameter
+from netwright.spec.types import shape_text
 
-BYTES_PER_VALUE = 4
+if TYPE_CHECKING:
+    from torch import device as Device
+
 _BYTES_PER_WORKER = 250_000_000
-_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+_RESERVE = 500_000_000
+"""For what the libraries take once they run: compiled kernels, threads and their heaps."""
 
 
-def size_text(size: float) -> str:
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:,.1f} TB"
+def require_room(
+    footprint: Footprint,
+    device: "Device | None" = None,
+    samples: int | None = None,
+    *,
+    tuned: bool = True,
+) -> None:
+    """For a worker's share of the batch, or else for so many samples."""
+    share = max(footprint.batch // footprint.workers, 1) if samples is None else samples
+    needed, rooms = footprint.least(share), _rooms(device)
+    if not rooms or needed <= (room := min(rooms)).size:
+        return
+    doing = "training" if footprint.backward else "running"
+    if (alone := footprint.least(0)) > room.size:
+        problem = f"{doing} the net needs at least {size_text(alone)}"
+        raise _blaming_weights(footprint.graph.parameters.values(), problem, room)
+
+    outputs = ((node.layer, footprint.shapes[v]) for node in footprint.nodes for v in node.outputs)
+    layer, shape = max(outputs, key=lambda output: math.prod(output[1]))
+    need = f"needs at least {size_text(needed)}{' a worker' * (footprint.workers > 1)}, and {room}"
+    if (single := footprint.least(1)) > room.size:
+        message = (
+            f"with its output of {shape_text(shape)}, {doing} the net on one sample "
+            f"needs at least {size_text(single)}, and {room}"
+        )
+        raise layer.fault("too-large", message, fix="no batch fits; shrink the input or the net")
+    job, batch = footprint.graph.job, footprint.batch if samples is None else samples
+    feeds = job.feeds(footprint.graph.phase)
+    raise refusal(
+        "too-large",
+        f"{doing} the net on a batch of {batch} {need}; this layer's output is the largest",
+        feeds[0].at("batch") if feeds else job.at("inputs"),
+        layer=layer.name,
+        fix=_smaller_batch(footprint, batch, samples_that_fit(footprint, device, tuned=tuned)),
+    )
 
 
-def require_room_for_weights(parameters: list[Parameter]) -> None:
-    if parameters:
-        largest = max(parameters, key=lambda parameter: math.prod(parameter.shape))
-        total = sum(math.prod(parameter.shape) for parameter in parameters)
-        _require_room(total, largest.layer, largest.role, largest.shape)
+def samples_that_fit(footprint: Footprint, device: "Device | None", *, tuned: bool = True) -> int:
+    """With room to spare, beside what is taken already."""
+    left = (room.size - room.taken - _RESERVE for room in _rooms(device))
+    return footprint.samples_within(min([*left, 2**63]), tuned=tuned)
 
 
-def require_room_for_outputs(nodes: Iterable[Node], shapes: Mapping[Value, Shape] = {}) -> None:
-    """With these shapes in place of the declared ones."""
-    for node in nodes:
-        for shape in (shapes.get(value, value.shape) for value in node.outputs):
-            _require_room(math.prod(shape), node.layer, "output", shape)
+def require_room_for_weights(
+    parameters: Collection[Parameter], device: "Device | None" = None
+) -> None:
+    """An engine on the CPU copies the arrays that it is given."""
+    copies = 2 if device and device.type == "cpu" else 1
+    needed, rooms = copies * BYTES_PER_VALUE * count(parameters), _rooms(device)
+    if rooms and needed > (room := min(rooms)).size:
+        raise _blaming_weights(parameters, f"loading the net needs {size_text(needed)}", room)
 
 
 def require_room_for_all(nodes: Iterable[Node], share: float) -> None:
     """For a pass that keeps every output, with this share of the declared batch."""
     outputs = [(math.prod(v.shape), v.shape, node.layer) for node in nodes for v in node.outputs]
-    if outputs:
+    needed = BYTES_PER_VALUE * share * sum(output[0] for output in outputs)
+    if needed > (room := min(_rooms(None))).size:
         _, shape, layer = max(outputs, key=lambda output: output[0])
-        _require_room(int(share * sum(output[0] for output in outputs)), layer, "output", shape)
+        message = f"with its output of {shape_text(shape)} the net needs {size_text(needed)}"
+        raise layer.fault("too-large", f"{message}, and {room}")
 
 
-def require_room_for_workers(count: int, place: Place) -> None:
-    if (needed := count * _BYTES_PER_WORKER) > (memory := _memory()):
-        message = (
-            f"{count} workers need at least {size_text(needed)}, "
-            f"and this machine has {size_text(memory)}"
-        )
+def require_room_for_workers(workers: int, place: Place) -> None:
+    room = min(room for room in capacity.rooms() if room.is_shared)
+    if (needed := workers * _BYTES_PER_WORKER) > room.size:
+        message = f"{workers} workers need at least {size_text(needed)}, and {room}"
         fix = "give --workers with fewer, or spread them over machines with torchrun"
         raise refusal("too-large", message, place, fix=fix)
 
 
-@functools.cache
-def _memory() -> float:
-    """The machine's, or its container's if that is less."""
-    if not hasattr(os, "sysconf"):
-        return math.inf
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for file in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # without a limit it holds a word
-            limits.append(int(Path(file).read_text()))
-    return min(limits)
+def _rooms(device: "Device | None") -> list[Room]:
+    """Those of this worker. The `meta` device has no limit."""
+    if device and device.type == "cuda":
+        import torch
+
+        free, total = torch.cuda.mem_get_info(device)
+        return [Room(total, total - free, f"{device} has")]
+    if device and device.type != "cpu":
+        return []
+    launch = Launch.of_this_process()
+    workers = launch.local_size if launch else 1
+    return [
+        Room(room.size / workers, room.taken, f"each of this machine's {workers} workers has")
+        if room.is_shared and workers > 1
+        else room
+        for room in capacity.rooms()
+    ]
 
 
-def _require_room(values: int, layer: Layer, tensor: str, shape: Shape) -> None:
-    if (needed := values * BYTES_PER_VALUE) > (memory := _memory()):
-        raise layer.fault(
-            "too-large",
-            f"with its {tensor} of {shape_text(shape)} the net needs {size_text(needed)}, "
-            f"and this machine has {size_text(memory)}",
-        )
+def _blaming_weights(parameters: Iterable[Parameter], problem: str, room: Room) -> InputError:
+    largest = max(parameters, key=lambda parameter: math.prod(parameter.shape))
+    message = f"with its {largest.role} of {shape_text(largest.shape)}, {problem}, and {room}"
+    return largest.layer.fault("too-large", message, fix="no batch fits; shrink the net")
+
+
+def _smaller_batch(footprint: Footprint, batch: int, samples: int) -> str:
+    """The batch in equal parts that each fit."""
+    job, phase = footprint.graph.job, footprint.graph.phase
+    parts = max(-(-batch // (max(samples, 1) * footprint.workers)), 2)
+    size = max(batch // parts, footprint.workers)
+    fits = f"a batch of {size} {'would' if samples else 'may just'} fit"
+    if not job.data.of(phase):
+        return fits
+    fix = f"{fits}: --set data.{phase}.batch={size}"
+    if phase == "train":
+        return f"{fix}, with --set solver.accumulate={job.solver.accumulate * parts} to make up"
+    return fix

@@ -17,7 +17,8 @@ from netwright.run import saving
 from netwright.run.detecting import Detector
 from netwright.run.engines import start_engine
 from netwright.run.feeding import Feeder, require_indices
-from netwright.run.memory import require_room_for_outputs
+from netwright.run.footprint import Footprint
+from netwright.run.memory import require_room, samples_that_fit
 from netwright.run.model import (
     Model,
     PathLike,
@@ -134,6 +135,14 @@ class Net:
         scores = (value for value in graph.ends(scores=True) if graph.makers[value].is_score)
         return list(dict.fromkeys([*graph.ends(scores=False), *scores]))
 
+    @functools.cached_property
+    def _pictures_at_once(self) -> int:
+        footprint = Footprint(
+            self._graph, self._graph.between((), self._graph.ends(scores=False))[0]
+        )
+        require_room(footprint, self._engine.device, 1)
+        return max(min(samples_that_fit(footprint, self._engine.device), _PICTURES_AT_ONCE), 1)
+
     @property
     def shapes(self) -> dict[str, Shape]:
         """Of every named value, with the file's batch size."""
@@ -181,7 +190,7 @@ class Net:
         answer, softened = answer_value(self._graph)
         require_one_answer(self._graph, answer)
         prepare, names, answers = Preparation(self._graph, answer), self._model.job.classes, []
-        for batch in prepare.batches(pictures, _PICTURES_AT_ONCE):
+        for batch in prepare.batches(pictures, self._pictures_at_once):
             (scores,) = self._run({prepare.input: prepare(batch)}, [answer])
             answers += best_classes(scores, names, top, are_probabilities=softened)
         return answers
@@ -195,7 +204,7 @@ class Net:
         """
         detector, names, boxes = Detector(self._graph), self._model.job.classes, []
         prepare = Preparation(self._graph, detector.answer)
-        for batch in prepare.batches(pictures, _PICTURES_AT_ONCE):
+        for batch in prepare.batches(pictures, self._pictures_at_once):
             frames = list(map(prepare.frame, batch))
             spans = [
                 (f[2] / x.shape[1], f[3] / x.shape[0]) for f, x in zip(frames, batch, strict=True)
@@ -242,9 +251,8 @@ class Net:
             found = graph.check_shapes(nodes, shapes)
             may_cut = self._engine.own_kernels and self._phase != "train" and not sources
             size = portion(nodes, found) if may_cut else None
-            require_room_for_outputs(
-                nodes, found if size is None else {v: (size, *s[1:]) for v, s in found.items()}
-            )
+            footprint = Footprint(graph, nodes, found)
+            require_room(footprint, self._engine.device, size and min(size, footprint.batch))
             self._question = _Question(key, index_limits(nodes, shapes), size)
         require_indices(arrays, self._question.limits)
 

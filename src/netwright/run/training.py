@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from netwright.diagnose.monitor import Statistic
+from netwright.engine.devices import choose_device
 from netwright.formats import dialects
 from netwright.formats.files import require
 from netwright.formats.native.folder import RunFolder
@@ -14,16 +15,18 @@ from netwright.formats.stored import Stored
 from netwright.run import checkpoints
 from netwright.run.crew import Crew, join
 from netwright.run.engines import start_engine
+from netwright.run.footprint import Footprint
 from netwright.run.journal import Journal
 from netwright.run.learner import Learner, Progress
 from netwright.run.loop import Loop
-from netwright.run.memory import require_room_for_outputs
+from netwright.run.memory import require_room
 from netwright.run.model import (
     Model,
     PathLike,
     Shapes,
     Source,
     Weights,
+    as_path_map,
     open_job,
     run_folder,
     with_weights,
@@ -63,9 +66,18 @@ class Training:
             job, checkpoint = self._open(source, weights, resume, settings or {}, shapes)
             self.crew = crew = assemble(job.cluster, device)
             with crew.world.together():
-                start, stored = self._start(Model(job, "train"), checkpoint)
-                started = start_engine(start, engine, crew.device or device)
-                given = start.model, started, Sinks(enabled=writes, writes=crew.world.is_chief)
+                model, chosen = (
+                    Model(job, "train"),
+                    choose_device(crew.device or device, job.cluster),
+                )
+                # The batch is judged at the first step, since the caller may feed another.
+                require_room(
+                    Footprint.of_training(model.graph("train"), crew.group.size), chosen, 1
+                )
+                start, stored = self._start(model, checkpoint)
+                moved = as_path_map(settings or {})
+                sinks = Sinks(enabled=writes, writes=crew.world.is_chief, moved=moved)
+                given = model, start_engine(start, engine, chosen), sinks
                 self.learner = (
                     SharedLearner(*given, statistic, crew)
                     if crew.world.size > 1
@@ -103,7 +115,6 @@ class Training:
         if checkpoint and stored:
             start.add(stored, checkpoint)
         _check_fresh(start, resumed=self.resumed)
-        require_room_for_outputs(model.graph("train").nodes)
         return start, stored
 
     def journal(self, out: Path) -> Journal:

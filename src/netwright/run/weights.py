@@ -55,7 +55,9 @@ class Start:
             if (array := stored.arrays.get(name)) is None:
                 continue
             if fits(array.shape, parameter.shape):
-                self.loaded[name] = array.astype(np.float32, copy=False).reshape(parameter.shape)
+                with np.errstate(all="ignore"):  # what is not finite is named below
+                    values = array.astype(np.float32, copy=False)
+                self.loaded[name] = values.reshape(parameter.shape)
             elif not fine_tune:
                 message = (
                     f"its {parameter.role} is {shape_text(parameter.shape)}, "
@@ -100,7 +102,7 @@ class Start:
 
     def arrays(self) -> Arrays:
         parameters, seed = self.model.parameters, self.model.job.solver.seed
-        require_room_for_weights(list(parameters.values()))
+        require_room_for_weights(parameters.values())
         return {
             name: self.loaded[name] if name in self.loaded else _initial(parameter, seed)
             for name, parameter in parameters.items()
