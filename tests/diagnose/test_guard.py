@@ -206,6 +206,21 @@ def test_unscaled_pixels_at_rate_1(ceiling, said):
     assert "data.std=255" in found.fix
 
 
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        {"type": "step", "gamma": 10, "every": 1},
+        {"type": "exponential", "gamma": 10},
+        {"type": "inverse", "gamma": 1, "power": -200},
+    ],
+    ids=str,
+)
+def test_a_schedule_that_grows_beyond_any_number_is_blamed_on_the_rate(schedule, said):
+    trainer = netwright.Trainer(small_job(schedule=schedule, steps=1000, check=False))
+    with pytest.raises(netwright.TrainingFault, match="The cause is the learning rate"):
+        trainer.run()
+
+
 def test_a_loss_stuck_at_the_ceiling_is_divergence():
     job = fed_job(lr=1e-9)
     job["layers"][-1] = {"cross_entropy": {"ceiling": FLOAT32_CEILING}}

@@ -133,6 +133,7 @@ NETS = [
         {"conv": {"filters": 4, "from": ["x", "tanh1"]}},
     ],
     [{"deconv": {"filters": 2, "stride": 3, "pad": 0, "extra": [2, 1]}}],
+    [{"deconv": {"filters": 2, "stride": [1, 2], "pad": 0, "extra": [2, 1]}}],
     [{"deconv": {"filters": 2, "stride": 2, "size": [12, 19]}}],
     [{"avg_pool": {"kernel": 2, "stride": 3, "pad": 2, "rounding": "ceil", "outside": "keep"}}],
     [{"max_pool": {"kernel": 2, "pad": 1, "rounding": "ceil", "outside": "keep"}}, "clip"],
@@ -319,6 +320,14 @@ def test_a_kind_that_declares_half_works_in_it(kind):
     want = engine.run(plain(node), [x.float() for x in inputs], Pass(True))[0]
     assert got.dtype == torch.bfloat16
     assert error(got.detach().float(), want.detach()) < 2 * torch.finfo(torch.bfloat16).eps
+
+
+def test_places_of_windows_that_may_be_empty():
+    pool = {"kernel": 1, "pad": 1, "outside": "keep", "outputs": ["best", "places"]}
+    net = netwright.load({"inputs": {"x": [1, 1, 1, 1]}, "layers": [{"max_pool": pool}]})
+    got = net.predict({"x": np.ones((1, 1, 1, 1))})
+    assert (got["best"][0, 0, 0, 0], got["places"][0, 0, 0, 0]) == (np.finfo("f4").min, -1)
+    assert refused(net.save, "net.onnx")[0].code == "not-exportable"
 
 
 def test_a_detached_input_gets_no_gradient():

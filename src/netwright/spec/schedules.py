@@ -10,6 +10,14 @@ from netwright.spec.document import Spec
 from netwright.spec.types import Count, Many, Natural, NonNegative
 
 
+def _power(base: float, exponent: float) -> float:
+    """A rate that grows without bound is for the guard to explain, once it does harm."""
+    try:
+        return math.pow(base, exponent)
+    except OverflowError:
+        return math.inf
+
+
 class Schedule(Spec):
     kind: ClassVar[str]
     needs_length: ClassVar[bool] = False
@@ -62,7 +70,7 @@ class Step(Schedule):
     every: Count
 
     def rate(self, lr: float, t: int, length: int) -> float:
-        return lr * self.gamma ** (t // self.every)
+        return lr * _power(self.gamma, t // self.every)
 
 
 class Exponential(Schedule):
@@ -74,7 +82,7 @@ class Exponential(Schedule):
     every: Count = 1
 
     def rate(self, lr: float, t: int, length: int) -> float:
-        return lr * math.pow(self.gamma, t / self.every)
+        return lr * _power(self.gamma, t / self.every)
 
 
 class Inverse(Schedule):
@@ -86,7 +94,7 @@ class Inverse(Schedule):
     power: float = 1.0
 
     def rate(self, lr: float, t: int, length: int) -> float:
-        return lr * math.pow(1 + self.gamma * t, -self.power)
+        return lr * _power(1 + self.gamma * t, -self.power)
 
 
 class Polynomial(Schedule):

@@ -26,7 +26,7 @@ from netwright.spec.types import FLOAT32_MAX
 @op(MaxPool)
 def max_pool(layer: MaxPool, call: Call, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
     if len(layer.output_names) > 1:
-        y, places = _windows(layer, x, fill=-math.inf).max(-1)
+        y, places = _windows(layer, x, -FLOAT32_MAX if layer.may_be_empty else -math.inf).max(-1)
         numbers = torch.arange(x[0, 0].numel(), device=x.device).view(1, 1, *x.shape[2:])
         numbers = _windows(layer, numbers, fill=-1).expand(*y.shape, -1)
         return y, numbers.gather(-1, places[..., None])[..., 0].to(x.dtype)

@@ -33,14 +33,15 @@ def conv(layer: Conv, b: Builder, x: str, *given: str) -> str:
 @exports(Deconv)
 def deconv(layer: Deconv, b: Builder, x: str) -> str:
     b.fixes_size = b.fixes_size or bool(layer.size)
-    starts, ends = np.transpose(layer.margins(b.shape())).tolist()
-    window = sliding(layer.geometry(b.shape())) | {
-        "pads": [*starts, *(max(end, 0) for end in ends)]
-    }
-    window |= {"output_padding": [max(-end, 0) for end in ends]} if min(ends) < 0 else {}
-    return b(
-        "ConvTranspose", x, b.stored("weight"), *b.optional("bias"), group=layer.groups, **window
-    )
+    window, (starts, ends) = layer.geometry(b.shape()), np.transpose(layer.margins(b.shape()))
+    cuts, extra = [*starts.tolist(), *ends.clip(0).tolist()], (-ends).clip(0).tolist()
+    how = sliding(window) | {"pads": cuts, "group": layer.groups}
+    if all(np.less(extra, window.stride)):  # which is all that ONNX's own option takes
+        how |= {"output_padding": extra} if any(extra) else {}
+        return b("ConvTranspose", x, b.stored("weight"), *b.optional("bias"), **how)
+    y = b("ConvTranspose", x, b.stored("weight"), **how)
+    y = b("Pad", y, b.ints([0] * (b.rank() + 2) + extra))
+    return b("Add", y, b.stored("bias", len(extra))) if layer.bias else y
 
 
 @exports(Unfold)

@@ -59,6 +59,8 @@ def sum_pool(layer: SumPool, b: Builder, x: str) -> str:
 
 @exports(MaxPool)
 def max_pool(layer: MaxPool, b: Builder, x: str) -> list[str]:
+    if layer.may_be_empty and len(layer.output_names) > 1:
+        raise b.refuse("it gives places, and a window may have none")
     if layer.may_be_empty:
         return [_over_padded("MaxPool", layer, b, x, -FLOAT32_MAX)]
     y, *places = _pooled("MaxPool", layer, b, x, outputs=len(layer.output_names))
