@@ -12,7 +12,15 @@ from netwright.spec.job import Cluster, Job
 from netwright.spec.layers import FAMILIES, KINDS, Layer
 from netwright.spec.params import Init, Param
 from netwright.spec.schedules import SCHEDULES
-from netwright.spec.solver import Cadence, Checkpoints, Evaluation, Solver
+from netwright.spec.solver import (
+    Averaging,
+    Cadence,
+    Checkpoints,
+    Evaluation,
+    MeanPrecision,
+    Monitoring,
+    Solver,
+)
 
 GENERATED = "<!-- Written by `make docs` from the docstrings in src/netwright/spec. -->"
 SECTIONS = {
@@ -23,6 +31,9 @@ SECTIONS = {
     "A feed's `augment`": Augment,
     "`solver`": Solver,
     "`solver.log`": Cadence,
+    "`solver.monitor`": Monitoring,
+    "`solver.averaging`": Averaging,
+    "`solver.map`": MeanPrecision,
     "`solver.test` and `solver.validation`": Evaluation,
     "`solver.checkpoint`": Checkpoints,
     "`cluster`": Cluster,

@@ -10,7 +10,7 @@ from helpers import ROOT, error, noise, write
 
 import netwright
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 TWINS = runpy.run_path(ROOT / "benchmarks" / "twins.py")["TWINS"]
 
 
