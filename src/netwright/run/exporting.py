@@ -16,7 +16,7 @@ from netwright.run.parts import Part
 from netwright.run.pictures import steps_for
 from netwright.spec.feed import Preprocess
 from netwright.spec.findings import refusal
-from netwright.spec.graph import Value
+from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, Arrays
 
 
@@ -37,11 +37,7 @@ class Export:
         self._picture = next((value for value in own if picture_shape(value.shape[1:])), None)
         if preprocess and not self._picture:
             raise refusal("bad-option", "the net has no input for pictures to pre-process")
-        self.prelude = (
-            _prelude(steps_for(graph, self._picture), self._picture)
-            if preprocess and self._picture
-            else None
-        )
+        self.prelude = _prelude(graph, self._picture) if preprocess and self._picture else None
         options = Options(self.prelude, suppress, fixed)
         self.writer = Writer(graph, part.nodes, part.inputs, arrays, options, part.asked)
 
@@ -81,16 +77,15 @@ class Export:
 def _stated(steps: Preprocess, name: Literal["mean", "std"]) -> object:
     """A number, one per channel, or a whole picture; or the name of a file that is not here."""
     given = getattr(steps, name)
-    if isinstance(given, str):
-        return (
-            read_statistic(steps, name).round(4).tolist()
-            if exists(Path(given))
-            else Path(given).name
-        )
-    return given
+    if not isinstance(given, str):
+        return given
+    path = Path(given)
+    return read_statistic(steps, name).round(4).tolist() if exists(path) else path.name
 
 
-def _prelude(steps: Preprocess, value: Value) -> Prelude:
+def _prelude(graph: Graph, value: Value) -> Prelude:
+    steps = steps_for(graph, value)
+
     def cropped(values: Array) -> Array:
         if not steps.crop or values.shape != steps.record_shape:
             return values

@@ -34,9 +34,8 @@ class OnnxProof:
         asked = [value for value in self._export.part.asked if value not in self._inputs]
         got = self._run(str(self._path), asked)
         errors = self._errors(got, self._inputs)
-        return (
-            max(errors.values()) if max(errors.values()) <= TOLERANCE else self._explained(errors)
-        )
+        largest = max(errors.values())
+        return largest if largest <= TOLERANCE else self._explained(errors)
 
     def _explained(self, errors: dict[Value, float]) -> float:
         """Hold each layer to the reference on the inputs that ONNX Runtime itself gave it."""

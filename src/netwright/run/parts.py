@@ -77,10 +77,8 @@ def _standing_alone(node: Node, graph: Graph, owners: dict[str, str]) -> Layer:
     params = node.layer.settings_for(list(node.slots))
     for role, name in node.params.items():
         if name not in owners:
-            owners[name], params[role] = (
-                f"{node.layer.name}.{role}",
-                graph.parameters[name].settings,
-            )
+            owners[name] = f"{node.layer.name}.{role}"
+            params[role] = graph.parameters[name].settings
         elif params[role].share:
             params[role] = params[role].but(share=owners[name])
     stated = {role: param for role, param in params.items() if param != Param()}

@@ -117,6 +117,6 @@ def _for_input(steps: Preprocess, record: Shape) -> Preprocess:
 
 
 def _text(statistic: float | tuple[float, ...] | str) -> str:
-    return (
-        statistic if isinstance(statistic, str) else " ".join(f"{x:g}" for x in np.ravel(statistic))
-    )
+    if isinstance(statistic, str):
+        return statistic
+    return " ".join(f"{x:g}" for x in np.ravel(statistic))

@@ -6,6 +6,7 @@ from typing import TypedDict
 from netwright.spec.graph import Graph, Value
 from netwright.spec.layers.detection import Suppression
 from netwright.spec.types import Array
+from netwright.tasks.classes import name_of
 
 
 class Box(TypedDict):
@@ -29,7 +30,6 @@ def found_boxes(rows: Array, frame: Sequence[float], names: Sequence[str]) -> li
     (*start, width, height), found = frame, []
     for number, score, *shares in rows.tolist():
         label, sides = int(number), zip(start * 2, shares, (width, height) * 2, strict=True)
-        name = names[label] if label < len(names) else str(label)
         corners = [origin + share * size for origin, share, size in sides]
-        found.append(Box(label=label, name=name, score=score, box=corners))
+        found.append(Box(label=label, name=name_of(label, names), score=score, box=corners))
     return sorted(found, key=lambda box: -box["score"])

@@ -56,6 +56,10 @@ def require_one_answer(graph: Graph, value: Value) -> None:
         raise refusal("no-classes", message, graph.job.at(), fix=fix)
 
 
+def name_of(label: int, names: Sequence[str]) -> str:
+    return names[label] if label < len(names) else str(label)
+
+
 def best_classes(
     scores: Array, names: Sequence[str], top: int, *, are_probabilities: bool
 ) -> list[list[Answer]]:
@@ -65,10 +69,7 @@ def best_classes(
         rows /= rows.sum(1, keepdims=True)
     best = np.argsort(rows, axis=1, kind="stable")[:, ::-1][:, :top].tolist()
     return [
-        [
-            Answer(label=i, name=names[i] if i < len(names) else str(i), score=float(row[i]))
-            for i in labels
-        ]
+        [Answer(label=i, name=name_of(i, names), score=float(row[i])) for i in labels]
         for row, labels in zip(rows, best, strict=True)
     ]
 

@@ -23,9 +23,8 @@ class Norm:
     bias: Tensor | None = None
 
     def affine(self, layer: BatchNorm) -> tuple[Tensor, Tensor]:
-        weight = (
-            torch.ones_like(self.mean) if self.weight is None or layer.fixed_weight else self.weight
-        )
+        stored = None if layer.fixed_weight else self.weight
+        weight = torch.ones_like(self.mean) if stored is None else stored
         return weight, torch.zeros_like(self.mean) if self.bias is None else self.bias
 
     def statistics(self) -> tuple[Tensor, Tensor]:

@@ -141,9 +141,9 @@ def accuracy(layer: Accuracy, call: Call, scores: Tensor, labels: Tensor) -> lis
 
 
 def _counted(labels: Tensor, ignored: int | None) -> Tensor:
-    return (
-        torch.ones_like(labels, dtype=torch.bool) if ignored is None else labels.long() != ignored
-    )
+    if ignored is None:
+        return torch.ones_like(labels, dtype=torch.bool)
+    return labels.long() != ignored
 
 
 def _mean(

@@ -37,13 +37,8 @@ class _Scene:
         self.real = (real & (labels[..., 2:4] > 0).all(-1))[:, :most]
         self.truths = labels[:, :most, :4].where(self.real[..., None], 0.5)
         self.labels = labels[:, :most, 4].long().clamp(0, layer.classes - 1)
-        column, row = (
-            (self.truths[..., :2] * self.cells)
-            .clamp(min=0)
-            .minimum(self.cells - 1)
-            .long()
-            .unbind(-1)
-        )
+        places = (self.truths[..., :2] * self.cells).clamp(min=0).minimum(self.cells - 1)
+        column, row = places.long().unbind(-1)
         self.homes = (row * y.shape[2] + column) * self.count
         """The first slot of the cell that holds each true box's centre."""
 
@@ -200,9 +195,8 @@ def region_loss(
         layer.class_weight * (_one_hot(matches.labels, layer.classes) - matches.y[..., 5:]),
     ]
     is_last = matches.is_extreme("amax")
-    deltas = matches.summed(torch.cat(matched, -1), is_last).where(
-        matches.count(is_last) > 0, deltas
-    )
+    of_matches = matches.summed(torch.cat(matched, -1), is_last)
+    deltas = of_matches.where(matches.count(is_last) > 0, deltas)
     return scene.loss(layer, x, deltas, deltas.square().sum())
 
 

@@ -32,15 +32,13 @@ renames(
 )
 
 _POOLS = {"MAX": "max", "AVE": "avg", "STOCHASTIC": "stochastic"}
+_WINDOW = {"kernel": ("kernel_size", 0), "stride": ("stride", 1), "pad": ("pad", 0)}
+"""The field for all axes, and its default."""
 _REDUCTIONS = {"SUM": "sum", "MEAN": "mean", "ASUM": "abs_sum", "SUMSQ": "square_sum"}
 
 
 def _window(given: Given, layer: Section, options: Message) -> Section:
-    for key, whole, default in (
-        ("kernel", "kernel_size", 0),
-        ("stride", "stride", 1),
-        ("pad", "pad", 0),
-    ):
+    for key, (whole, default) in _WINDOW.items():
         height, width = f"{key}_h", f"{key}_w"
         if height in options or width in options:
             if whole in options:
@@ -82,16 +80,14 @@ def _convolution(given: Given) -> list[Section]:
     if not 1 < len(given.bottoms) == len(given.tops):
         return [layer]
     twins = [Section(layer.origin.place).take(layer, layer) for _ in given.bottoms]
+    params = layer["params"]
+    owners = {role: own.get("share", f"{given.name}.{role}") for role, own in params.items()}
     for i, twin in enumerate(twins):
         twin.update({key: layer[key][i : i + 1] for key in ("from", "outputs", "loss_weight")})
         twin["detach"] = [0] * (i in layer["detach"])
         if i:
-            owners = {
-                r: own.get("share", f"{given.name}.{r}") for r, own in layer["params"].items()
-            }
-            twin.update(
-                name=f"{given.name}@{i + 1}", params={r: {"share": o} for r, o in owners.items()}
-            )
+            twin["name"] = f"{given.name}@{i + 1}"
+            twin["params"] = {role: {"share": owner} for role, owner in owners.items()}
     return twins
 
 

@@ -14,6 +14,8 @@ from netwright.spec.findings import note, warn
 
 _ACTIVATION_WINDOW = 0.5
 _COUNTING = {"count": True, "window": None, "weight_window": None, "plain_gradient": True}
+_UPDATE_MODES = {name: name for name in ("bb", "bf", "ff")}
+_SCALINGS = {name: name for name in ("none", "forward", "backward")}
 _CANCEL = "_contrib_gradcancel"
 PRODUCTS = (*CONVOLUTIONS, "FullyConnected")
 
@@ -32,10 +34,8 @@ def _q_layer(given: Given) -> None:
     bits = {"input_bits": node.get("act_bit", 1), "weight_bits": node.get("weight_bit", 1)}
     bits = dict.fromkeys(bits, 1) if is_packed else bits
     is_binary = set(bits.values()) == {1}
-    mode = node.choice("gradient_update_mode", {name: name for name in ("bb", "bf", "ff")}, "bf")
-    scaling = node.choice(
-        "scaling_mode", {name: name for name in ("none", "forward", "backward")}, "none"
-    )
+    mode = node.choice("gradient_update_mode", _UPDATE_MODES, "bf")
+    scaling = node.choice("scaling_mode", _SCALINGS, "none")
     scaling = scaling if is_binary and not is_packed else "none"
     if mode == "bb" and not is_packed:
         message = (
@@ -48,12 +48,9 @@ def _q_layer(given: Given) -> None:
         )
         note("original-fault", message, node.place, layer=node.name)
 
-    back = (
-        "real" if mode == "ff" else "scaled" if mode == "bf" and scaling != "none" else "quantized"
-    )
-    options = (
-        _COUNTING | bits | {"count": is_binary, "overwrite": mode == "bb", "backward_weights": back}
-    )
+    back = "scaled" if mode == "bf" and scaling != "none" else "quantized"
+    options = _COUNTING | bits | {"count": is_binary, "overwrite": mode == "bb"}
+    options["backward_weights"] = "real" if mode == "ff" else back
     options["scale"] = "tensor" if scaling == "forward" else "none"
     if not is_dense:  # it pads with zeros and then takes signs
         options |= {"backward_input": "real", "pad_value": int(bits["input_bits"] == 1)}
@@ -66,20 +63,17 @@ def _packed_layer(given: Given) -> None:
 
 
 def _add(given: Given, options: dict[str, Any], *, is_dense: bool, is_packed: bool) -> None:
-    node = given.node
-    if is_dense:
-        options = options | dense_options(node, no_bias=True)
-    else:
-        options = (
-            options
-            | convolution_options(node, no_bias=True)
-            | {"cudnn": not node.flag("cudnn_off")}
-        )
-    add_weighted(
-        given, "binary_dense" if is_dense else "binary_conv", options | {"packed": is_packed}
-    )
+    kind, own = _binary_kind(given.node, is_dense=is_dense, no_bias=True)
+    add_weighted(given, kind, options | own | {"packed": is_packed})
     if is_packed:
         given.net.layers[-1]["params"]["weight"]["lr_scale"] = 0
+
+
+def _binary_kind(node: Node, *, is_dense: bool, no_bias: bool) -> tuple[str, dict[str, Any]]:
+    if is_dense:
+        return "binary_dense", dense_options(node, no_bias=no_bias)
+    cudnn = not node.flag("cudnn_off")
+    return "binary_conv", convolution_options(node, no_bias=no_bias) | {"cudnn": cudnn}
 
 
 @translates("det_sign", "approx_sign")
@@ -119,9 +113,8 @@ def add_signed_product(given: Given, chain: list[Node]) -> None:
     """Version 2's way to write a binary layer, as the one layer that the XNOR kernels can run."""
     node, is_dense = given.node, given.node.op == "FullyConnected"
     window = chain[1].get("threshold", 1.0) if chain[1].op == _CANCEL else None
-    options = (dense_options if is_dense else convolution_options)(node, no_bias=False)
-    options |= {} if is_dense else {"pad_value": 0, "cudnn": not node.flag("cudnn_off")}
+    kind, options = _binary_kind(node, is_dense=is_dense, no_bias=False)
+    options |= {} if is_dense else {"pad_value": 0}
     x, bias = given.value(0), given.tensors(2, "bias") if options["bias"] else {}
     params = {"weight": given.tensor(chain[-1], "weight")} | bias
-    kind = "binary_dense" if is_dense else "binary_conv"
     given.add(kind, [x], params=params, window=None, weight_window=window, **options)

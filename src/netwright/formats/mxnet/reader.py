@@ -78,10 +78,6 @@ def _computed_weights(nodes: list[Node]) -> dict[Node, Node]:
     for node in reversed(nodes):
         if node in layers:
             layers |= {source: layers[node] for source, _ in node.inputs}
-        if (
-            node.op in binary.PRODUCTS
-            and len(node.inputs) > 1
-            and not node.inputs[1][0].is_variable
-        ):
-            layers[node.inputs[1][0]] = node
+        if node.op in binary.PRODUCTS:
+            layers |= {weight: node for weight, _ in node.inputs[1:2] if not weight.is_variable}
     return {node: layer for node, layer in layers.items() if node.is_variable}

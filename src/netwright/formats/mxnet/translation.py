@@ -135,11 +135,8 @@ def _init(variable: Node, role: str, reader: Node) -> Any:
     """As `__init__` says, or as Module.fit starts it; None is the layer's own way."""
     text = variable.options.get("__init__")
     if text is None:
-        return (
-            _UNIFORM
-            if role == "weight" and reader.op not in ("BatchNorm", "BatchNorm_v1", "LeakyReLU")
-            else None
-        )
+        is_gain = reader.op in ("BatchNorm", "BatchNorm_v1", "LeakyReLU")
+        return _UNIFORM if role == "weight" and not is_gain else None
     try:
         name, options = json.loads(text if text.startswith("[") else json.dumps([text, {}]))
         match name.lower():

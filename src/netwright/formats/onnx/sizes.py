@@ -20,35 +20,27 @@ def free_sizes(
     sizes: Sizes = {value: list(shape) for value, shape in declared.items()}
     first = next((value.shape for value in inputs if value.shape), ())
     image = next((value.shape for value in inputs if len(value.shape) == 4), ())
-    groups = [
-        (batch, {"batch": 0}, [v for v in inputs if first and v.shape[:1] == first[:1]]),
-        (
-            picture,
-            {"height": 2, "width": 3},
-            [v for v in inputs if image and v.shape[2:] == image[2:]],
-        ),
-    ]
-    for is_wanted, axes, members in groups:
+    batches = [value for value in inputs if batch and first and value.shape[:1] == first[:1]]
+    pictures = [value for value in inputs if picture and image and value.shape[2:] == image[2:]]
+    for axes, members in (({"batch": 0}, batches), ({"height": 2, "width": 3}, pictures)):
+        if not members:
+            continue
         trials = [{v: _grown(v.shape, axes, turn) for v in members} for turn in (0, 1)]
         try:
-            results = [
-                graph.check_shapes(nodes, trial) for trial in trials if is_wanted and members
-            ]
+            results = [graph.check_shapes(nodes, trial) for trial in trials]
         except InputError:
             continue
-        for value, shape in declared.items() if results else ():
+        courses = {
+            name: [shapes[members[0]][axis] for shapes in (declared, *trials)]
+            for name, axis in axes.items()
+        }
+        for value, shape in declared.items():
             for axis, size in enumerate(shape):
                 seen = [size, *(result.get(value, shape)[axis] for result in results)]
                 if len(set(seen)) > 1:
-                    like = (
-                        n
-                        for n, own in axes.items()
-                        if seen == [s[members[0]][own] for s in (declared, *trials)]
-                    )
-                    is_first = sizes[value][axis] == size
-                    sizes[value][axis] = (
-                        is_first and next(like, None)
-                    ) or f"{value.name}_axis{axis}"
+                    like = next((name for name, own in courses.items() if own == seen), None)
+                    is_first = sizes[value][axis] == size  # or it follows the batch too
+                    sizes[value][axis] = like if like and is_first else f"{value.name}_axis{axis}"
     return sizes
 
 

@@ -31,11 +31,8 @@ class Owners:
             for position, param in enumerate(layer["param"]):
                 name = plain_name(param["name"])
                 first, at = self._entries.setdefault(name, (layer, position))
-                if (
-                    name
-                    and (first["name"], at) != (layer["name"], position)
-                    and _meet(first, layer)
-                ):
+                is_another = (first["name"], at) != (layer["name"], position)
+                if name and is_another and _meet(first, layer):
                     message = f"the param name '{name}' is already used by layer {first['name']}"
                     place = param.at("name")
                     faults.add(refusal("duplicate-name", message, place, layer=layer["name"]))
@@ -59,9 +56,8 @@ class Owners:
 
 def _meet(one: Message, other: Message) -> bool:
     """Whether two layers can be in one net."""
-    return not (one["include"] and other["include"]) or bool(
-        {*one["include"]} & {*other["include"]}
-    )
+    phases, others = set(one["include"]), set(other["include"])
+    return not (phases and others) or not phases.isdisjoint(others)
 
 
 def translate_params(layer: Message, roles: Sequence[str], owners: Owners) -> Section:

@@ -263,11 +263,8 @@ class Upsample(Layer):
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         batch, channels, height, width = self.pictures(inputs[0])
-        size = (
-            self.pictures(inputs[1])[2:]
-            if inputs[1:]
-            else (height * self.factor, width * self.factor)
-        )
+        own = height * self.factor, width * self.factor
+        size = self.pictures(inputs[1])[2:] if inputs[1:] else own
         if size[0] % height or size[1] % width:
             raise self.misfit(f"it needs a whole factor, but gets {self.listing(inputs)}", "from")
         return [(batch, channels, *size)]

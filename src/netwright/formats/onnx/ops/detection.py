@@ -64,9 +64,8 @@ def _moved_priors(
         boxes = b("Add", corners, b("Mul", moves, b("Concat", sizes, sizes, axis=2)))
     else:
         boxes = b("Add", corners, moves)
-    return b("Clip", boxes, 0, 1) if layer.clip else boxes, b.reshape(
-        scores, [0, -1, layer.classes]
-    )
+    boxes = b("Clip", boxes, 0, 1) if layer.clip else boxes
+    return boxes, b.reshape(scores, [0, -1, layer.classes])
 
 
 @exports(Detections)
