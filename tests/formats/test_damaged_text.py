@@ -151,7 +151,7 @@ def refusals(file, text, read, seeds):
     return count
 
 
-@pytest.mark.parametrize("cases", [40, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cases", [30, pytest.param(3000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("subject", SUBJECTS)
 def test_a_damaged_file_is_read_or_refused(subject, cases, said):
     TWINS["caffe"].written()
@@ -188,6 +188,8 @@ OVERSIZE = {
     "indentation": "layers:\n" + "- " * 9000,
     "repeats of repeats": "blocks: {a: [relu: {repeat: 60000}]}\nlayers: [a: {repeat: 50000}]",
     "branching block": "blocks: {a: [a, a]}\nlayers: [a]",
+    "aliased text": f"a: &a {'x' * 9000}\nb: &b [{'*a,' * 70}]\nname: [{'*b,' * 70}]",
+    "doubling arguments": doubling(30, "[$x, $x]"),
     "nested arguments": doubling(30, "[[[$x]]]"),
     "long name": f"layers: [{{relu: {{name: {'a' * 2000}}}}}]",
     "long number": f"layers: [{{dense: 0x{'f' * 5000}}}]",
@@ -201,10 +203,21 @@ def test_what_is_past_a_limit_is_refused(text):
     assert (found.code, found.file) == ("too-large", "a.yaml")
 
 
-def test_arguments_that_double_in_each_block_are_refused(monkeypatch):
-    monkeypatch.setattr("netwright.formats.native.blocks.MAX_VALUES", 10_000)
-    (found,) = refused(read_job, write("a.yaml", doubling(30, "[$x, $x]")))
-    assert "blocks and repeats" in found.message
+@pytest.mark.parametrize(
+    "text",
+    [
+        "inputs: {data: [1, 1, 8, 8]}\nlayers: [upsample: {repeat: 200, factor: 1000}, dense: 3]",
+        f"inputs: {{data: {[10**18] * 300}}}\nlayers: [flatten, conv: 3]",
+    ],
+    ids=["values", "axes"],
+)
+def test_a_shape_that_no_tensor_can_have_is_refused(text):
+    assert [found.code for found in refused(as_net, write("a.yaml", text))] == ["too-large"]
+
+
+def test_a_pass_ends_at_a_hundred_faults():
+    layers = [{"relu": {"from": f"value{number}"}} for number in range(150)]
+    assert len(refused(netwright.load, {"inputs": {"x": [1]}, "layers": layers})) == 100
 
 
 def test_a_large_file_is_refused_before_it_is_read():

@@ -26,6 +26,7 @@ FORMS = {
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "utf-16-unmarked": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "windows-1252": lambda text: text.encode("cp1252"),
     "tab-indented": lambda text: re.sub(
         r"(?m)^ +", lambda m: "\t" * (len(m[0]) // 2), text
@@ -156,6 +157,7 @@ def test_escapes_that_make_sense_are_resolved(written, meant):
         ('layers: [relu]\nweights: "C:\\data\\w.ckpt"', "single quotes"),
         ('layer {\n root_folder: "C:\\data\\"\n}', "end a path with /"),
         ("layers:\n\t- relu\n  - relu", "both spaces and tabs"),
+        ("name:\xa0a\nlayers: [relu]", "line 1 has a no-break space"),
     ],
 )
 def test_an_ambiguous_form_is_refused_with_its_cause(text, words):
@@ -179,6 +181,20 @@ def test_a_table_from_a_spreadsheet(text, notes, said):
     assert [found.code for found in said] == notes
 
 
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("a,label,b\n5,1,\n", "3 columns"),
+        ("a.png,1,checked\n", "one label"),
+        ("a.png 1 2", "one label"),
+    ],
+)
+def test_a_column_too_many_is_named(text, words):
+    (found,) = refused(records, write("a.csv", text))
+    assert found.line == 1
+    assert words in found.message
+
+
 def test_a_header_of_numbers_is_not_taken_silently(said):
     assert records(write("a.csv", "y,0,1,2,3\n1,5,5,5,5\n"))[1] == [1]
     assert not said
@@ -192,6 +208,7 @@ def test_a_header_of_numbers_is_not_taken_silently(said):
         "image_id,class_name\na.png,1\nb.png,0\n",
         'Export 2024;\n"File name";"Label"\n"a.png";1,0\nb.png;0,0\n;\n',
         "My pictures\n\na.png\t1\nb.png\t0\n",
+        "a.png 1.0E+00\nb.png 0.0E+00\n",
     ],
 )
 def test_a_list_from_a_spreadsheet(text, named_files, said):

@@ -31,6 +31,7 @@ _LINE_FORMS = (
     re.compile(r"""["']?(.+?)["']?(?<![\s,;])[\s,;]++([-+]?[\d.]++)"""),
 )
 _DECIMAL_COMMA = re.compile(r"""([;\t]\s*+"?[-+]?\d++),(\d++"?)$""")
+_MORE_THAN_A_NUMBER = re.compile(r"""[-+]?[\d.]++("?[,;\t]| ++[-+]?[\d.]++( |$))""")
 _PICTURE = re.compile(_SUFFIX, re.IGNORECASE)
 _HEADER = re.compile(
     r"\W*+((path|file|image|img|picture|name|id|label|class|category|target)s?[\W_]*+)++",
@@ -141,7 +142,7 @@ class PictureStore(Store):
 
 
 def _is_number(text: str) -> bool:
-    return re.fullmatch(r"[-+]?(\d++\.?\d*|\.\d+)", text) is not None
+    return re.fullmatch(r"[-+]?(\d++\.?\d*|\.\d+)([eE][-+]?\d\d?)?", text) is not None
 
 
 def in_natural_order(names: Iterable[str]) -> list[str]:
@@ -231,10 +232,10 @@ def list_entries(
         match = next(filter(None, (form.fullmatch(line) for form in _LINE_FORMS)), None)
         if not labelled:
             entries.append(Entry(match[1] if match else line.strip("\"'"), "0", number))
-        elif match:
+        elif match and not _MORE_THAN_A_NUMBER.match(match[2]):
             entries.append(Entry(match[1], match[2], number))
         else:
-            message = f"expected a picture's path and its label, but found {line!r:.80}"
+            message = f"expected a picture's path and one label, but found {line!r:.80}"
             bad.append(finding("bad-record", message, Place(path, number)))
 
     numeric = [entry for entry in entries if _is_number(entry.label)]

@@ -48,6 +48,9 @@ def read_table(path: Path, separators: str | None = None) -> Table:
     values, numbers = _values(below, separators, path)
 
     header = above.pop().cells if above and len(above[-1].cells) == values.shape[1] else []
+    if above and not header and separators != " " and _names_label(last := above[-1]):
+        message = f"the header has {len(last.cells)} columns, but the rows {values.shape[1]} values"
+        raise refusal("bad-record", message, Place(path, last.line))
     for row in above[:1]:
         text = f"these {len(above)} lines of text are" if above[1:] else "this line of text is"
         note("title-skipped", f"{text} taken for a title", Place(path, row.line))
@@ -132,11 +135,15 @@ def _number(cell: str) -> float | None:
 def _is_heading(row: _Row, width: int) -> bool:
     """A row of the table's width with numbers in it is data, unless they number the columns."""
     first, *others = numbers = [_number(cell) for cell in row.cells]
-    if any(cell.strip().lower() == "label" for cell in row.cells) or set(numbers) == {None}:
+    if _names_label(row) or set(numbers) == {None}:
         return True
     if first is not None:
         return False
     return len(numbers) != width or _numbers_columns(np.array(others, float))
+
+
+def _names_label(row: _Row) -> bool:
+    return any(cell.strip().lower() == "label" for cell in row.cells)
 
 
 def _numbers_columns(row: Array) -> bool:

@@ -1,13 +1,14 @@
 """Jobs as they were probably meant, in which to look for the faults that a typo hides."""
 
 import difflib
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from netwright.formats.files import exists, read_text
-from netwright.spec.findings import Finding
+from netwright.spec.findings import MAX_FAULTS, Finding
 
 _WORD = re.compile(r"[\w/-]+")
 _MEANT = re.compile(r"did you mean '(.+)'\?")
@@ -21,17 +22,16 @@ def is_mendable(found: Finding) -> bool:
 def corrected(findings: Iterable[Finding]) -> dict[Path, str]:
     """The texts of the files that have typos, by their resolved paths, with the suggested words."""
     files: dict[Path, list[str]] = {}
-    for found in findings:
+    for found in itertools.islice(findings, MAX_FAULTS):
         meant = _MEANT.fullmatch(found.fix or "")
         if not (meant and found.file and found.line and exists(Path(found.file))):
             continue
         if (path := Path(found.file).resolve()) not in files:
             files[path] = read_text(path).split("\n")
         lines = files[path]
-        line, named = "".join(lines[found.line - 1 : found.line]), _WORD.findall(found.message)
-        words = {
-            w[0].lower(): w for w in _WORD.finditer(line) if w[0] in named and w[0] != meant[1]
-        }
+        line = "".join(lines[found.line - 1 : found.line])
+        named = set(_WORD.findall(found.message)) - {meant[1]}
+        words = {word[0].lower(): word for word in _WORD.finditer(line) if word[0] in named}
         for nearest in difflib.get_close_matches(meant[1].lower(), words, n=1):
             start, end = words[nearest].span()
             lines[found.line - 1] = line[:start] + meant[1] + line[end:]

@@ -20,7 +20,16 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from netwright.spec.findings import NOWHERE, Faults, InputError, Place, nearest, refusal, suggestion
+from netwright.spec.findings import (
+    MAX_FAULTS,
+    NOWHERE,
+    Faults,
+    InputError,
+    Place,
+    nearest,
+    refusal,
+    suggestion,
+)
 
 MAX_DEPTH = 64
 """Of blocks, mappings and lists within one another, in any dialect."""
@@ -177,7 +186,7 @@ def validate(cls: type[S], document: Section) -> S:
     try:
         return cls.model_validate(document)
     except ValidationError as error:
-        faults = Faults()
+        faults = Faults(MAX_FAULTS)
         for details in error.errors():
             faults.add(_explain(details, document))
         faults.raise_any()

@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,9 @@ from pathlib import Path
 from typing import Literal
 
 Severity = Literal["error", "warning", "note"]
+
+MAX_FAULTS = 100
+"""Where each costs a search for the nearest name, a pass ends at this many."""
 
 
 @dataclass(frozen=True)
@@ -103,11 +107,14 @@ def refusal(
 class Faults:
     """Gathers the errors of one pass over a file, so that the user sees them all at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: float = math.inf) -> None:
         self.found: list[Finding] = []
+        self._most = most
 
     def add(self, error: InputError) -> None:
         self.found += error.findings
+        if len(self.found) >= self._most:
+            self.raise_any()
 
     @contextmanager
     def gathering(self) -> Iterator[None]:

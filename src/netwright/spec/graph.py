@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from netwright.spec.feed import Feed
-from netwright.spec.findings import Faults, InputError, refusal, suggestion
+from netwright.spec.findings import MAX_FAULTS, Faults, InputError, refusal, suggestion
 from netwright.spec.job import Job
 from netwright.spec.layers import Layer
 from netwright.spec.layers.routing import Write
@@ -14,6 +14,9 @@ from netwright.spec.layers.scoring import ClassScore, Score
 from netwright.spec.layers.yolo import BoxLoss
 from netwright.spec.params import Param, Slot
 from netwright.spec.types import Phase, Shape, shape_text
+
+MAX_AXES = 64
+MAX_TENSOR_VALUES = 2**63 - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +97,7 @@ class Graph:
         self._versions: dict[str, list[Value]] = {}
         self._walks: dict[object, tuple[list[Node], list[Value]]] = {}
 
-        faults = Faults()
+        faults = Faults(MAX_FAULTS)
         for name, shape in job.inputs.items():
             if shape is not None:
                 self.sources[self._define(name, shape)] = None
@@ -208,6 +211,10 @@ class Graph:
                 message = f"its output '{name}' has the name of an earlier value"
                 raise layer.fault("duplicate-name", message, "name")
         inputs = tuple(self._versions[name][-1] for name in layer.inputs)
+        for value in inputs:
+            if len(value.shape) > MAX_AXES or math.prod(value.shape) > MAX_TENSOR_VALUES:
+                message = f"its input '{value.name}' has more axes or values than a tensor can"
+                raise layer.fault("too-large", message, "from")
         shapes, slots = _infer(layer, [value.shape for value in inputs])
 
         params = {}

@@ -1,7 +1,7 @@
 """A net file: which of its layers are active in each state, and what they become."""
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -163,6 +163,9 @@ def _part_namesakes(made: list[Section]) -> None:
 def _faults_in_place(active: list[Given]) -> Iterator[tuple[Given, str]]:
     """The layers that work in place and that Caffe gets wrong for it."""
     views: dict[str, Given] = {}
+    readers = Counter(
+        name for each in active if each.bottoms != each.tops for name in {*each.bottoms}
+    )
     for given in active:
         conf, rewritten = given.conf, set(given.bottoms[:1]) & set(given.tops)
         is_sum = conf["type"] == "Eltwise" and conf["eltwise_param"]["operation"] == "SUM"
@@ -170,8 +173,7 @@ def _faults_in_place(active: list[Given]) -> Iterator[tuple[Given, str]]:
             yield given, f"in place, Caffe's {conf['type']} gives wrong values; these are right"
         for name in rewritten & views.keys():
             view = views[name]
-            readers = sum(view.bottoms[0] in other.bottoms != other.tops for other in active)
-            if readers > 1 or len(view.tops) > 1:
+            if readers[view.bottoms[0]] > 1 or len(view.tops) > 1:
                 yield (
                     given,
                     f"in Caffe, but not here, it changes '{view.bottoms[0]}' for all its readers",

@@ -2,7 +2,6 @@
 
 import bisect
 import enum
-import math
 import re
 from collections.abc import Sequence
 from pathlib import Path, PurePath
@@ -83,8 +82,8 @@ def _numbers(text: str) -> list[float]:
         numbers = [float(word) for word in text.replace("\N{MINUS SIGN}", "-").split()]
     except ValueError:
         return []
-    is_box = len(numbers) >= 5 and all(map(math.isfinite, numbers)) and numbers[0].is_integer()
-    return numbers if is_box and abs(numbers[0]) < 2**24 else []
+    is_box = len(numbers) >= 5 and numbers[0].is_integer()
+    return numbers if is_box and all(abs(number) < 2**24 for number in numbers) else []
 
 
 def _numbers_among_commas(text: str) -> list[float]:

@@ -2,6 +2,9 @@
 
 import itertools
 import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from netwright.formats.mxnet import binary, symbol, tensor_ops  # noqa: F401 (they register)
@@ -51,9 +54,10 @@ def read(text: str, path: Path) -> Section:
 def _rename_repeats(nodes: list[Node]) -> None:
     """MXNet finds a node by its number, so operators may share a name. Variables keep theirs."""
     stated, taken = {n.name for n in nodes}, {n.name for n in nodes if n.is_variable}
+    numbers: dict[str, Iterator[int]] = defaultdict(partial(itertools.count, 2))
     for node in (node for node in nodes if not node.is_variable):
         if node.name in taken:
-            numbered = (f"{node.name}_{number}" for number in itertools.count(2))
+            numbered = (f"{node.name}_{number}" for number in numbers[node.name])
             name = next(each for each in numbered if each not in stated and each not in taken)
             note("renamed", f"another node is called {node.name}, so this is {name}", node.place)
             node.name = name

@@ -160,7 +160,7 @@ def _init(variable: Node, role: str, reader: Node) -> Any:
                 draw = "normal" if is_msra or options.get("rnd_type") == "gaussian" else "uniform"
                 fan = _FANS[options.get("factor_type", "avg")]
                 return {"type": draw, "value": math.sqrt(magnitude), "fan": fan}
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError):
         pass
     note(
         "no-effect",

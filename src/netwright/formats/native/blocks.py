@@ -4,9 +4,9 @@ from collections import ChainMap, Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from netwright.formats.native.yaml import MAX_VALUES, Items
-from netwright.spec.document import MAX_DEPTH, Section, refuse_field, too_deep
-from netwright.spec.findings import Faults, InputError, Place, refusal, suggestion
+from netwright.formats.native.yaml import MAX_VALUES, Items, count_values
+from netwright.spec.document import Section, refuse_field, too_deep
+from netwright.spec.findings import MAX_FAULTS, Faults, InputError, Place, refusal, suggestion
 from netwright.spec.layers import KINDS, Layer
 from netwright.spec.layers.linear import Variable
 from netwright.spec.layers.plugin import PLUGINS
@@ -57,16 +57,14 @@ class _Budget:
         if self._layers > MAX_LAYERS:
             raise refusal("too-large", f"the job has more than {MAX_LAYERS:,} layers", place)
 
-    def add_values(self, value: Any, place: Place, depth: int = 0) -> None:
-        self._values += 1 + (len(value) // 100 if isinstance(value, str) else 0)
+    def add_values(self, section: Section, place: Place, times: int = 1) -> None:
+        try:
+            self._values += times * count_values(section)
+        except RecursionError:
+            raise too_deep(place) from None
         if self._values > MAX_VALUES:
             message = f"with its blocks and repeats written out, it has over {MAX_VALUES:,} values"
             raise refusal("too-large", message, place)
-        if depth > MAX_DEPTH:
-            raise too_deep(place)
-        if isinstance(value, dict | list):
-            for item in value.values() if isinstance(value, dict) else value:
-                self.add_values(item, place, depth + 1)
 
 
 def expand_layers(document: Section, first_input: str, labels: str) -> list[Section]:
@@ -80,7 +78,7 @@ def expand_layers(document: Section, first_input: str, labels: str) -> list[Sect
 class _Expander:
     def __init__(self, document: Section, picture: str, labels: str) -> None:
         self.layers: list[Section] = []
-        self.faults = Faults()
+        self.faults = Faults(MAX_FAULTS)
         self._picture, self._labels = picture, labels
         self._budget = _Budget()
         self._blocks = document.get("blocks") or Section()
@@ -108,7 +106,6 @@ class _Expander:
                 if error.findings[0].code == "too-large":
                     raise
                 self.faults.add(error)
-                self._budget.add_layers(1, place)
         return previous
 
     def _options(self, entry: Any, place: Place) -> tuple[str, Section]:
@@ -151,9 +148,9 @@ class _Expander:
             inputs.insert(0, previous)
 
         self._budget.add_layers(times, place)
+        if times > 1:
+            self._budget.add_values(options, place, times - 1)
         for turn in range(1, times + 1):
-            if turn > 1:
-                self._budget.add_values(options, place)
             name = scope.fresh_name(kind) if stated is None else str(stated)
             name += f"_{turn}" if stated is not None and times > 1 else ""
             if kind == RESIDUAL or kind in self._blocks:

@@ -1,7 +1,9 @@
 """YAML text to a document that keeps its lines, and back."""
 
 import io
+import itertools
 import re
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ MAX_VALUES = 2_000_000
 """Aliases can make a short file stand for any number of values."""
 LONGEST_NUMBER = 100
 
+_CHARACTERS_PER_VALUE = 16
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "int", "float")}
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 _TAB_WIDTHS = 4, 2
@@ -78,7 +81,7 @@ def _compose(text: str, file: Path | str) -> Node | None:
     yaml.composer.warn_double_anchors = False
     try:
         root: Node | None = yaml.compose(text)
-        if root is not None and _count_values(root, 0, {}) > MAX_VALUES:
+        if count_values(root) > MAX_VALUES:
             message = f"with its aliases written out, it holds more than {MAX_VALUES:,} values"
             raise refusal("too-large", message, Place(file))
     except YAMLError as error:
@@ -90,14 +93,34 @@ def _compose(text: str, file: Path | str) -> Node | None:
     return root
 
 
-def _count_values(node: Node, depth: int, counted: dict[int, int]) -> int:
-    if depth > MAX_DEPTH:
-        raise RecursionError
-    if id(node) not in counted:
-        parts = node.value if isinstance(node, SequenceNode) else []
-        parts = [item for _, item in node.value] if isinstance(node, MappingNode) else parts
-        counted[id(node)] = 1 + sum(_count_values(part, depth + 1, counted) for part in parts)
-    return counted[id(node)]
+def count_values(whole: Any) -> int:
+    """In a node or a document, as if what it shares were written out. Long text counts as several.
+
+    Raises RecursionError where it is nested too deep.
+    """
+    counted: dict[int, int] = {}
+
+    def count(value: Any, depth: int) -> int:
+        if depth > MAX_DEPTH:
+            raise RecursionError
+        if id(value) not in counted:
+            length = len(text) if isinstance(text := getattr(value, "value", value), str) else 0
+            below = sum(count(part, depth + 1) for part in _parts(value))
+            counted[id(value)] = 1 + length // _CHARACTERS_PER_VALUE + below
+        return counted[id(value)]
+
+    return count(whole, 0)
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    match value:
+        case MappingNode():
+            return itertools.chain.from_iterable(value.value)
+        case SequenceNode():
+            return list(value.value)
+        case dict():
+            return itertools.chain.from_iterable(value.items())
+    return value if isinstance(value, list) else ()
 
 
 def _syntax_error(error: YAMLError, text: str, file: Path | str) -> InputError:
@@ -111,6 +134,9 @@ def _syntax_error(error: YAMLError, text: str, file: Path | str) -> InputError:
         fix = "put a path with backslashes in single quotes, or in none"
     elif "\t" in "".join(text.split("\n")[line : line + 1]):
         fix = "the file is indented with both spaces and tabs: replace the tabs"
+    elif (at := text.find("\N{NO-BREAK SPACE}")) >= 0:
+        number = text.count("\n", 0, at) + 1
+        fix = f"line {number} has a no-break space, as pasting leaves: make it a plain one"
     return refusal("syntax", problem, Place(file, line + 1), fix=fix)
 
 

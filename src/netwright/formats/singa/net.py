@@ -11,7 +11,7 @@ from netwright.formats.singa.params import Owners
 from netwright.formats.singa.stores import STORE_TYPES, translate_store
 from netwright.formats.singa.translation import Source, Wiring
 from netwright.spec.document import Section
-from netwright.spec.findings import Faults, refusal, suggestion
+from netwright.spec.findings import MAX_FAULTS, Faults, refusal, suggestion
 from netwright.spec.types import Phase
 
 _PHASE_NAMES: dict[Phase, str] = {"train": "kTrain", "val": "kVal", "test": "kTest"}
@@ -69,7 +69,7 @@ def _flattened(layers: list[Message]) -> Iterator[Message]:
 
 
 def _check(layers: list[Message]) -> None:
-    faults, names = Faults(), {layer["name"] for layer in layers}
+    faults, names = Faults(MAX_FAULTS), {layer["name"] for layer in layers}
     includes = any("include" in layer for layer in layers)
     for layer in layers:
         with faults.gathering():
