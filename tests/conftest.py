@@ -5,12 +5,15 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from filelock import FileLock
 
 from netwright.cli.main import run
 from netwright.engine.cpu import convolution, tensors
+from netwright.kernels import jit
 from netwright.spec.findings import listening
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # threads that wait for a busy core slow all workers down
+UNDER_XDIST = "PYTEST_XDIST_WORKER" in os.environ
+if UNDER_XDIST:  # threads that wait for a busy core slow all workers down
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
@@ -24,6 +27,21 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def kernels_compiled_once(tmp_path_factory):
+    """A worker waits for a kernel that another is compiling, and then finds it in the cache."""
+    own, c_function = tmp_path_factory.getbasetemp(), jit.c_function
+    common = own.parent if UNDER_XDIST else own
+
+    def in_turn(function, signature):
+        with FileLock(common / f"{function.__qualname__}.lock"):
+            return c_function(function, signature)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jit, "c_function", in_turn)
+        yield
 
 
 @pytest.fixture(autouse=True)
