@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Python compiles the modules that are used, once. To compile them all takes longer than the install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test mypy pytest venv docs benchmark
+.PHONY: demo test mypy pytest venv docs pin benchmark
 
 demo: venv
 	$(BIN)/netwright train examples/fashion.yaml
@@ -25,6 +25,10 @@ venv: .venv/installed
 # The pages that are generated from the source; a test fails when they are stale.
 docs: venv
 	$(BIN)/python docs/generate.py
+
+# Adds what is new in the public interface to the list that a test holds it to.
+pin: venv
+	$(BIN)/python tests/interface.py
 
 # Needs a machine that is doing nothing else.
 benchmark: venv .venv/opencv4

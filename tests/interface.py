@@ -1,0 +1,208 @@
+"""The public interface as plain facts. `make pin` writes them to tests/stored/interface.json."""
+
+import contextlib
+import dataclasses
+import inspect
+import io
+import json
+import re
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+import stand_ins as tiny
+import typer
+from helpers import ROOT
+from pydantic import BaseModel
+
+import netwright
+from netwright.cli.commands import app
+from netwright.cli.main import run
+from netwright.spec.job import Job
+from netwright.spec.layers import KINDS, Layer
+from netwright.spec.schedules import SCHEDULES
+
+PINNED = ROOT / "tests" / "stored" / "interface.json"
+NEEDS = "needs "
+"""Starts the one kind of fact that may go, and may not come."""
+TRIALS = [
+    "init photos",
+    "check job.yaml",
+    "train job.yaml --steps 2 --monitor 1 --out run",
+    "train job.yaml --set solver.lr=1e30",
+    "train gone.yaml",
+    "test run",
+    "predict run a.jpg",
+    "show run",
+    "convert run net.yaml",
+    "bench run --repeats 1",
+    "report run",
+    "data pack photos store.bin",
+    "data mean store.bin mean.npy",
+    "data show job.yaml",
+    "caffe train --solver solver.prototxt --steps 1",
+    "caffe test --model train_val.prototxt --weights net.caffemodel --iterations 1",
+    "singa -conf job.conf --steps 1",
+    "test yolov4-tiny.cfg --data my.data --weights my.weights",
+    "predict yolov4-tiny.cfg a.jpg --weights my.weights --threshold 0",
+    "darknet detector train my.data yolov4-tiny.cfg -map --steps 1",
+    "darknet detector test my.data yolov4-tiny.cfg my.weights a.jpg -thresh 0",
+    "darknet detector map my.data yolov4-tiny.cfg my.weights",
+    "darknet detector calc_anchors my.data -width 8 -height 8",
+]
+
+
+def current():
+    """The facts of each thing. It writes in the working folder."""
+    facts = defaultdict(list)
+    for source in (python(), commands(), results(), job_fields(), finding_codes()):
+        for thing, fact in source:
+            facts[thing] += [fact] * (fact not in facts[thing])
+    return dict(facts)
+
+
+def breaks(old, new):
+    """What a program that was written against `old` could trip over."""
+    found = []
+    for thing, before in old.items():
+        now = new.get(thing, [])
+        lost = [fact for fact in before if fact not in now and not fact.startswith(NEEDS)]
+        asked = [fact for fact in now if fact not in before and fact.startswith(NEEDS)]
+        found += [f"{thing}: no longer {fact}" for fact in lost]
+        found += [f"{thing}: now {fact}" for fact in asked]
+    return found
+
+
+def python():
+    for name in netwright.__all__:
+        own, thing = getattr(netwright, name), f"netwright.{name}"
+        yield "netwright", f"has {name}"
+        if inspect.isfunction(own) or own is netwright.Trainer:
+            yield from arguments(thing, own)
+        if dataclasses.is_dataclass(own):
+            yield from ((thing, f"has {field.name}") for field in dataclasses.fields(own))
+        elif inspect.isclass(own) and issubclass(own, Exception):
+            yield from ((thing, f"has {member}") for member in vars(own()))
+        elif inspect.isclass(own):
+            for key, member in inspect.getmembers(own):
+                if not key.startswith("_"):
+                    yield thing, f"has {key}{'()' * callable(member)}"
+                    yield from arguments(f"{thing}.{key}", member) if callable(member) else ()
+
+
+def arguments(thing, function):
+    own = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    for place, parameter in enumerate(own, start=1):
+        name = parameter.name
+        if parameter.kind is not parameter.POSITIONAL_ONLY:
+            yield thing, f"takes {name}"
+        if parameter.kind is not parameter.KEYWORD_ONLY:
+            yield thing, f"takes {name} in place {place}"
+        yield thing, default_fact(name, parameter.default is parameter.empty, parameter.default)
+
+
+def default_fact(name, is_required, value):
+    return (
+        NEEDS + name if is_required else f"has {name} default to {json.dumps(value, default=str)}"
+    )
+
+
+def commands(command=None, thing="netwright"):
+    command, place = command or typer.main.get_command(app), 0
+    for parameter in command.params:
+        if parameter.param_type_name == "argument":
+            place += 1
+            names, form = [f"argument {place}"], " again and again" * (parameter.nargs < 0)
+        else:
+            names = [*parameter.opts, *parameter.secondary_opts]
+            form = "" if parameter.is_flag else " X" + " again and again" * parameter.multiple
+        yield from ((f"$ {thing}", f"takes {name}{form}") for name in names)
+        yield f"$ {thing}", default_fact(names[0], parameter.required, parameter.default)
+        for word in parameter.type_descriptor.choices or ():
+            yield f"$ {thing}", f"takes {names[0]} {word}"
+    for name, member in getattr(command, "commands", {}).items():
+        yield f"$ {thing}", f"has {name}"
+        yield from commands(member, f"{thing} {name}")
+
+
+def results():
+    """Exit statuses, JSON keys and a run's files, as commands give them on tiny files."""
+    for make in (tiny.loose_pictures, tiny.photos, tiny.job, tiny.caffe, tiny.darknet, tiny.singa):
+        make()
+    for line in TRIALS:
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            status = run([*line.split(), "--json"])
+        thing, result = f"$ netwright {line} --json", json.loads(printed.getvalue())
+        result["findings"] = [each for each in result["findings"] if each["severity"] == "error"]
+        yield thing, f"exits with {status}"
+        yield from ((thing, f"gives {key}") for key in keys(result))
+    for file in sorted(Path("run").rglob("*.*")):
+        thing = "a run folder"
+        yield thing, f"has {file.relative_to('run').as_posix()}"
+        for line in file.read_text().splitlines() if file.suffix == ".jsonl" else ():
+            yield from ((thing, f"has {key} in {file.name}") for key in json.loads(line))
+
+
+def keys(value, path=""):
+    """As jq writes them."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield f"{path}.{key}"
+            yield from keys(item, f"{path}.{key}")
+    elif isinstance(value, list):
+        for item in value:
+            yield from keys(item, f"{path}[]")
+
+
+def job_fields():
+    yield from fields("job", Job)
+    for thing, kinds, base in (
+        ("job.layers", KINDS, Layer),
+        ("job.solver.schedule", SCHEDULES, None),
+    ):
+        for kind, cls in kinds.items():
+            yield thing, f"has the type {kind}"
+            shared = set(fields(f"{thing}: {kind}", base)) if base else ()
+            yield from (x for x in fields(f"{thing}: {kind}", cls) if x not in shared)
+
+
+def fields(thing, cls):
+    if cls.shorthand:
+        yield thing, f"takes a bare value as {cls.shorthand}"
+    for name, field in cls.model_fields.items():
+        key, value = field.alias or name, field.get_default(call_default_factory=True)
+        value = value.document() if isinstance(value, BaseModel) else value
+        yield from [(thing, f"takes {key}")] * field.is_required()
+        yield thing, default_fact(key, field.is_required(), value)
+        for part in parts(field.annotation):
+            if get_origin(part) is Literal:
+                yield from ((thing, f"takes {key}: {word}") for word in get_args(part))
+            elif inspect.isclass(part) and issubclass(part, BaseModel):
+                yield from fields(f"{thing}.{key}", part)
+
+
+def parts(annotation):
+    yield annotation
+    for part in get_args(annotation):
+        yield from parts(part)
+
+
+def finding_codes():
+    """Another test holds that page to the source."""
+    page = (ROOT / "docs" / "findings.md").read_text(encoding="utf-8")
+    for code in sorted(re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE)):
+        yield "a finding", f"has the code {code}"
+
+
+def main():
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        facts = current()
+    if PINNED.exists() and (found := breaks(json.loads(PINNED.read_text()), facts)):
+        sys.exit("\n".join(["Nothing is pinned, since this would break programs:", *found]))
+    PINNED.write_text(json.dumps(facts, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
