@@ -116,12 +116,13 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize("engine", ["tuned", "reference"])
+@pytest.mark.parametrize("engine", ["tuned", pytest.param("reference", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", JOBS)
 def test_one_step_in_fp32(name, engine, any_size):
     assert_alike(*both(JOBS[name](), engine=engine), 1, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_twenty_steps_in_float64(name, float64):
     team, one = both(JOBS[name]())
@@ -129,6 +130,7 @@ def test_twenty_steps_in_float64(name, float64):
     assert team.test() == pytest.approx(one.test(), rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layers", NETS if LAUNCH.size == 2 else [], ids=str)
 def test_every_kind_of_layer(layers, float64):
     """Behind a weight, so that its gradient counts."""
@@ -259,6 +261,7 @@ def test_the_guard_names_a_worker_that_fails_alone(monkeypatch):
         trainer.step()
 
 
+@pytest.mark.slow
 def test_a_rollback_takes_all_workers_back(shared, monkeypatch, said):
     monkeypatch.setattr("netwright.run.recovery.STEPS_BETWEEN_STATES", 4)
     schedule = {"type": "step", "every": 13, "gamma": 2e3}

@@ -13,13 +13,13 @@ CHECKS = Path(__file__).with_name("on_each_worker.py")
 
 
 @pytest.mark.parametrize(
-    ("size", "chosen"),
-    [(2, ""), (3, "float64 or rows"), pytest.param(3, "", marks=pytest.mark.slow)],
+    ("size", "marks"),
+    [(2, "not slow"), *(pytest.param(n, "", marks=pytest.mark.slow) for n in (2, 3))],
 )
-def test_on_each_worker(size, chosen, tmp_path):
+def test_on_each_worker(size, marks, tmp_path):
     workers = []
     for rank in range(size):
-        command = [sys.executable, "-m", "pytest", CHECKS, "-x", "-q", "-k", chosen]
+        command = [sys.executable, "-m", "pytest", CHECKS, "-x", "-q", "-m", marks]
         command += ["-p", "no:cacheprovider", "--basetemp", tmp_path / str(rank)]
         own = Launch(rank, size, rank, size, meeting=tmp_path).environment()
         own |= {
