@@ -215,9 +215,10 @@ def test_a_shape_that_no_tensor_can_have_is_refused(text):
     assert [found.code for found in refused(as_net, write("a.yaml", text))] == ["too-large"]
 
 
-def test_a_pass_ends_at_a_hundred_faults():
+def test_a_pass_ends_at_a_hundred_faults(said):
     layers = [{"relu": {"from": f"value{number}"}} for number in range(150)]
     assert len(refused(netwright.load, {"inputs": {"x": [1]}, "layers": layers})) == 100
+    assert "there may be more" in said[0].message
 
 
 def test_a_large_file_is_refused_before_it_is_read():

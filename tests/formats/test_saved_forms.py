@@ -214,3 +214,11 @@ def test_a_header_of_numbers_is_not_taken_silently(said):
 def test_a_list_from_a_spreadsheet(text, named_files, said):
     clean = records(write(f"{FOLDER}/clean.txt", "a.png 1\nb.png 0\n"))
     assert records(write(f"{FOLDER}/saved.csv", text)) == clean
+
+
+def test_words_among_numeric_labels_get_a_warning(said):
+    for name in "abc":
+        save_picture(f"{name}.png", np.zeros((2, 2)))
+    path = write("list.txt", "a.png 0\nb.png n/a\nc.png 1\n")
+    assert open_store(Feed(source=str(path)), (), {}).classes == ("0", "1", "n/a")
+    assert [(found.code, found.line) for found in said] == [("bad-label", 2)]

@@ -16,7 +16,16 @@ from netwright.formats.darknet.labels import Words
 from netwright.formats.files import read_bytes, read_lines
 from netwright.formats.paths import Finder
 from netwright.spec.feed import Feed
-from netwright.spec.findings import Finding, InputError, Place, finding, note, refusal, suggestion
+from netwright.spec.findings import (
+    Finding,
+    InputError,
+    Place,
+    finding,
+    note,
+    refusal,
+    suggestion,
+    warn,
+)
 from netwright.spec.types import Array
 
 CACHE_BYTES = 1 << 30
@@ -245,5 +254,10 @@ def list_entries(
             message = f"the label {entry.label!r:.40} is no number, as those on the other lines are"
             odd.append(finding("bad-label", message, Place(path, entry.line)))
         entries = numeric
+    elif len(entries) > len(numeric) > len(entries) / 2:
+        word = next(entry for entry in entries if not _is_number(entry.label))
+        message = f"the label {word.label!r:.40} is no number, so all labels are taken as names"
+        fix = "if it marks a missing label, remove such lines"
+        warn("bad-label", message, Place(path, word.line), fix=fix)
     report([*collapsed(bad), *collapsed(odd)], findings)
     return entries

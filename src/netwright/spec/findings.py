@@ -114,6 +114,8 @@ class Faults:
     def add(self, error: InputError) -> None:
         self.found += error.findings
         if len(self.found) >= self._most:
+            message = f"the search ends at {len(self.found)} faults, so there may be more"
+            note("too-large", message, Place(self.found[-1].file))
             self.raise_any()
 
     @contextmanager
