@@ -23,10 +23,8 @@ class Layout:
     """The samples that they have been trained on, as far as that is known."""
 
     def of_training(self) -> "Layout":
-        nodes = {
-            n: node for n, node in self.nodes.items() if {*node.params.values()} <= {*self.training}
-        }
         parameters = {name: self.parameters[name] for name in self.training}
+        nodes = {n: x for n, x in self.nodes.items() if parameters.keys() >= {*x.params.values()}}
         return replace(self, parameters=parameters, nodes=nodes)
 
 

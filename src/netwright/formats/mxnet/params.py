@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from netwright.spec.layers import Layer
 from netwright.spec.layers.binary import BinaryConv, BinaryDense
 from netwright.spec.layers.linear import Variable
 from netwright.spec.params import Param
-from netwright.spec.types import Array, Arrays
+from netwright.spec.types import Array, Arrays, Shape
 
 MAGIC = struct.pack("<QQ", 0x112, 0)
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
@@ -163,10 +164,12 @@ class _Cursor:
 
 def _read_arrays(path: Path, parameters: Mapping[str, Parameter] = {}) -> Arrays:
     """The names come last, so where a file runs out is told by the shapes of `parameters`."""
-    cursor, arrays = _Cursor(path), []
+    cursor, arrays, by_shape = _Cursor(path), [], defaultdict(list)
+    for name, parameter in parameters.items():
+        by_shape[parameter.shape].append(name)
     for index in range(cursor.count()):
         cursor.place = f"array {index}"
-        arrays.append(_read_array(cursor, parameters))
+        arrays.append(_read_array(cursor, by_shape))
     cursor.place = "its list of names"
     names = [bytes(cursor.take(*cursor.numbers("Q"))) for _ in range(cursor.count())]
     cursor.require_end()
@@ -178,7 +181,7 @@ def _read_arrays(path: Path, parameters: Mapping[str, Parameter] = {}) -> Arrays
     return dict(zip(plain, arrays, strict=True))
 
 
-def _read_array(cursor: _Cursor, parameters: Mapping[str, Parameter]) -> Array:
+def _read_array(cursor: _Cursor, by_shape: Mapping[Shape, list[str]]) -> Array:
     (magic,) = cursor.numbers("I")
     if magic in (_V2, _V3) and cursor.numbers("i") != (0,):
         raise cursor.damaged(f"{cursor.place} is sparse, which is not supported")
@@ -194,6 +197,6 @@ def _read_array(cursor: _Cursor, parameters: Mapping[str, Parameter]) -> Array:
     if not 0 <= code < len(_TYPES) or is_absurd:
         raise cursor.damaged(f"{cursor.place} has the type {code} and the shape {shape}")
     dtype = np.dtype(_TYPES[code])
-    if alike := [name for name, own in parameters.items() if own.shape == shape]:
+    if alike := by_shape.get(shape):
         cursor.place += f" (of the shape of {' or '.join(alike[:3])})"
     return np.frombuffer(cursor.take(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
