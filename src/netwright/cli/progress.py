@@ -29,7 +29,7 @@ class Display(Listener):
         self._output, self._pictures = output, pictures_per_step
         self._bar = output.bar
         self._recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_STEPS)
-        self._stop, self._last = 0, time.monotonic()
+        self._first, self._stop, self._last = 0, 0, time.monotonic()
 
     def __enter__(self) -> "Display":
         self._bar.show(Status("starting"))
@@ -39,13 +39,15 @@ class Display(Listener):
         self._bar.show(None)
 
     def started(self, step: int, stop: int) -> None:
-        self._stop, self._last = stop, time.monotonic()
+        self._first, self._stop, self._last = step, stop, time.monotonic()
         self._bar.show(Status("the first step, which may have kernels to compile"))
 
     def stepped(self, step: int, loss: float) -> None:
         now = time.monotonic()
         self._recent.append((now - self._last, loss))
         self._last = now
+        if step == self._first + 2:  # the first step says little of the time that is left
+            self._recent.popleft()
         line = self._line(step, sum(loss for _, loss in self._recent) / len(self._recent))
         self._bar.show(Status(line, step, self._stop))
 
