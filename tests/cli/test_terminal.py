@@ -93,6 +93,7 @@ def test_pack_takes_the_setting_that_its_refusal_suggests(cli):
         ("train small.yaml --set batch=4", "'data.batch'"),
         ("train small.yaml --seed", "--help"),
         ("train pictures", "netwright init"),
+        ("predict train.npz pictures", "--weights"),
     ],
 )
 def test_a_newcomers_guess_is_shown_the_way(cli, line, fix):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from netwright.data import datasets
+from netwright.data.picture_stores import PictureStore, list_entries
 from netwright.data.sources import format_of, no_source, open_store
 from netwright.data.statistics import read_values
 from netwright.data.store import Store
@@ -12,9 +13,11 @@ from netwright.formats.files import exists
 from netwright.formats.paths import DATASET_PREFIX
 from netwright.spec.document import validate
 from netwright.spec.feed import Feed
-from netwright.spec.findings import note, refusal
+from netwright.spec.findings import Finding, note, refusal
 from netwright.spec.job import Job
 from netwright.spec.types import Shape
+
+_SAMPLED_LINES = 500
 
 
 def with_facts_of_data(job: Job) -> Job:
@@ -65,7 +68,20 @@ def _classes(job: Job, glance: Callable[[Feed], Store]) -> tuple[str, ...]:
 def _glance(job: Job, feed: Feed) -> Store:
     """With as little reading as can be. Bad lines are named when the data is checked or used."""
     labelled = feed.labelled and not (feed.boxes or feed.label_words)
-    return open_store(feed.but(skip_bad=False, labelled=labelled), job.classes, job.path_map, [])
+    feed = feed.but(skip_bad=False, labelled=labelled)
+    return _sample_of_list(job, feed) or open_store(feed, job.classes, job.path_map, [])
+
+
+def _sample_of_list(job: Job, feed: Feed) -> Store | None:
+    """It stands for the whole, unless it has faults, or class names that are yet to be found."""
+    if feed.source.startswith(DATASET_PREFIX) or format_of(feed) != "list":
+        return None
+    path, found = Path(feed.source), list[Finding]()
+    entries = list_entries(path, labelled=feed.labelled, findings=found, sample=_SAMPLED_LINES)
+    if found:
+        return None
+    store = PictureStore(path, entries, feed, job.classes, job.path_map, found)
+    return None if found or (store.classes and not job.classes) else store
 
 
 def has_store(feed: Feed) -> bool:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from netwright.data import pictures
 from netwright.data.faults import SHOWN, collapsed, first_readable, readable, report
 from netwright.data.store import Store
 from netwright.formats.darknet.labels import Words
-from netwright.formats.files import read_bytes, read_lines
+from netwright.formats.files import each_line, read_bytes
 from netwright.formats.paths import Finder
 from netwright.spec.feed import Feed
 from netwright.spec.findings import (
@@ -208,9 +209,9 @@ def word_entries(path: Path, words: Sequence[str], findings: list[Finding] | Non
     return entries
 
 
-def _listed(path: Path, labelled: bool) -> Iterator[tuple[int, str]]:
+def _listed(path: Path, labelled: bool, sample: int | None) -> Iterator[tuple[int, str]]:
     """A list's lines without comments, and without the title and the header of a spreadsheet's."""
-    trimmed = ((number, line.rstrip(",; \t")) for number, line in read_lines(path))
+    trimmed = ((number, line.rstrip(",; \t")) for number, line in each_line(path, sample))
     lines = ((number, line) for number, line in trimmed if line and not line.startswith("#"))
     top = list(itertools.islice(lines, _HEADING_LINES))
     above = list(itertools.takewhile(lambda each: not _PICTURE.search(each[1]), top))
@@ -226,12 +227,12 @@ def _listed(path: Path, labelled: bool) -> Iterator[tuple[int, str]]:
 
 
 def list_entries(
-    path: Path, *, labelled: bool, findings: list[Finding] | None = None
+    path: Path, *, labelled: bool, findings: list[Finding] | None = None, sample: int | None = None
 ) -> list[Entry]:
-    """Lines of `path label`. Those that start with `#` are comments."""
+    """Lines of `path label`. Those that start with `#` are comments. `sample` is `each_line`'s."""
     entries: list[Entry] = []
     bad = []
-    for number, line in _listed(path, labelled):
+    for number, line in _listed(path, labelled, sample):
         if (
             path.suffix == ".lst" and len(cells := line.split("\t")) > 2
         ):  # MXNet's: id, labels, path
@@ -242,15 +243,16 @@ def list_entries(
         if not labelled:
             entries.append(Entry(match[1] if match else line.strip("\"'"), "0", number))
         elif match and not _MORE_THAN_A_NUMBER.match(match[2]):
-            entries.append(Entry(match[1], match[2], number))
+            entries.append(Entry(match[1], sys.intern(match[2]), number))
         else:
             message = f"expected a picture's path and one label, but found {line!r:.80}"
             bad.append(finding("bad-record", message, Place(path, number)))
 
-    numeric = [entry for entry in entries if _is_number(entry.label)]
+    numbers = set(filter(_is_number, {entry.label for entry in entries}))
+    numeric = [entry for entry in entries if entry.label in numbers]
     odd = []
     if len(entries) > len(numeric) > 0.9 * len(entries):
-        for entry in (entry for entry in entries if not _is_number(entry.label)):
+        for entry in (entry for entry in entries if entry.label not in numbers):
             message = f"the label {entry.label!r:.40} is no number, as those on the other lines are"
             odd.append(finding("bad-label", message, Place(path, entry.line)))
         entries = numeric

@@ -4,7 +4,8 @@ import codecs
 import errno
 import json
 import os
-from collections.abc import Iterator
+import random
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -72,7 +73,14 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def read_job_text(path: Path) -> str:
-    return read_text(path, MAX_JOB_BYTES)
+    try:
+        return read_text(path, MAX_JOB_BYTES)
+    except InputError as error:
+        if (found := error.findings[0]).code != "not-text":
+            raise
+        fix = "name the net's own file or a run folder here, and a weights file with --weights"
+        fix = "ONNX files are written, but not read" if path.suffix == ".onnx" else fix
+        raise refusal(found.code, found.message, Place(path), fix=fix) from None
 
 
 def _refuse_binary(text: str, path: Path) -> None:
@@ -82,8 +90,16 @@ def _refuse_binary(text: str, path: Path) -> None:
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
     """The lines that are not blank, stripped, each with its number."""
-    lines = enumerate(read_text(path).split("\n"), start=1)
-    return [(number, stripped) for number, line in lines if (stripped := line.strip())]
+    return list(each_line(path))
+
+
+def each_line(path: Path, sample: int | None = None) -> Iterator[tuple[int, str]]:
+    """As `read_lines`. With `sample`, so many from the start and so many from all over the rest."""
+    lines = read_text(path).split("\n")
+    chosen: Sequence[int] = range(len(lines))
+    if sample and len(lines) > 2 * sample:
+        chosen = [*chosen[:sample], *sorted(random.Random(0).sample(chosen[sample:], sample))]
+    return ((at + 1, stripped) for at in chosen if (stripped := lines[at].strip()))
 
 
 def damaged(path: Path, expected: str, cause: str) -> InputError:

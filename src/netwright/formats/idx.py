@@ -34,13 +34,16 @@ def unpacked(path: Path) -> Iterator[BufferedIOBase]:
 
 
 def read(path: Path) -> Array:
-    """No more is unpacked than the header declares."""
+    """A plain file is mapped into memory. Of another, no more is unpacked than it declares."""
     with unpacked(path) as file:
         dtype, shape = _header(file, path)
         expected, left = math.prod(shape) * dtype.itemsize, file_size(path) - file.tell()
         needs = f"{shape_text(shape)} values take {expected} bytes"
-        if not _is_packed(path) and left != expected:
-            raise damaged(path, "an IDX file", f"{needs}, but it has {left}")
+        if not _is_packed(path):
+            if left != expected:
+                raise damaged(path, "an IDX file", f"{needs}, but it has {left}")
+            if expected:
+                return np.memmap(path, dtype, "r", file.tell(), shape)
         require_loadable(path, expected, file_size(path))
         data = bytearray()
         while chunk := file.read(min(expected + 1 - len(data), _CHUNK)):
