@@ -11,10 +11,10 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from helpers import metrics, refused, same_arrays, small_job, small_job_file, write
+from helpers import metrics, noise, refused, same_arrays, small_job, small_job_file, write
 
 import netwright
-from netwright.formats import capacity
+from netwright.formats import capacity, hdf5
 from netwright.run.footprint import Footprint
 from netwright.run.launch import MEETING
 from netwright.run.memory import require_room
@@ -233,6 +233,17 @@ def test_convert_leaves_the_file_that_was_there(out, cli):
     before = files_in()
     on_a_full_disk(cli, f"convert small.yaml {out} --weights w.safetensors", 500)
     assert files_in() == before
+
+
+def test_hdf5_output_keeps_the_rows_that_found_room():
+    path, rows = Path("a.h5"), noise(8, 1000)
+    for anew in (True, False):
+        hdf5.append(path, {"data": rows}, anew=anew)
+    assert (size := path.stat().st_size) < 1.1 * 2 * rows.nbytes + 2**14
+    with limited(resource.RLIMIT_FSIZE, size + 1000):
+        (found,) = refused(hdf5.append, path, {"data": rows}, anew=False)
+    assert found.code == "unwritable-file"
+    assert np.array_equal(hdf5.read(path)["data"], np.r_[rows, rows])
 
 
 def test_a_job_and_its_weights_are_replaced_together(cli):

@@ -16,6 +16,7 @@ from netwright.spec.findings import Place, refusal
 from netwright.spec.types import Array, Arrays
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
+_CHUNK_BYTES = 2**14
 
 
 def recognises(path: Path) -> bool:
@@ -76,24 +77,38 @@ def require_readable(path: Path, datasets: Collection[Any], *, by_row: bool = Fa
 
 
 def write(path: Path, arrays: Mapping[str, Any]) -> None:
-    """By way of memory, since the library does not recover from a write that fails."""
-    with _open(image := io.BytesIO(), "w") as file:
+    with _created(path) as file:
         for name, array in arrays.items():
             try:
                 file[name] = array
             except (OSError, TypeError, ValueError):
                 message = f"HDF5 has no place for a tensor named {name!r} among these"
                 raise refusal("unsupported", message, Place(path), fix="rename its layer") from None
-    with replacing(path) as partial:
-        partial.write_bytes(image.getbuffer())
 
 
 def append(path: Path, arrays: Mapping[str, Array], *, anew: bool) -> None:
-    """Add rows to each dataset."""
-    with writing(path), _open(path, "w" if anew else "a") as file:
-        for name, rows in arrays.items():
-            if anew:
-                file.create_dataset(name, data=rows, maxshape=(None, *rows.shape[1:]))
-            else:
+    """Add rows to each dataset, in chunks of whole rows."""
+    if anew:
+        with _created(path) as file:
+            for name, rows in arrays.items():
+                row, count = rows.shape[1:], max(_CHUNK_BYTES // rows[0].nbytes, 1)
+                file.create_dataset(name, data=rows, maxshape=(None, *row), chunks=(count, *row))
+        return
+    with writing(path):
+        with path.open("ab") as raw:  # to fail here instead. The library cuts off what it spares
+            raw.write(
+                bytes(sum(rows.nbytes * 33 // 32 + 3 * _CHUNK_BYTES for rows in arrays.values()))
+            )
+        with _open(path, "a") as file:
+            for name, rows in arrays.items():
                 file[name].resize(len(file[name]) + len(rows), axis=0)
                 file[name][-len(rows) :] = rows
+
+
+@contextmanager
+def _created(path: Path) -> Iterator[Any]:
+    """By way of memory, since a write that fails within the library can end the process."""
+    with _open(image := io.BytesIO(), "w") as file:
+        yield file
+    with replacing(path) as partial:
+        partial.write_bytes(image.getbuffer())

@@ -99,7 +99,7 @@ class Database:
     def _blamed(self, part: str) -> Iterator[None]:
         try:
             yield
-        except OSError:
+        except OSError:  # only now, since `reading` asks the system whether the file exists
             with reading(self._path):
                 raise
         except (ValueError, struct.error):
