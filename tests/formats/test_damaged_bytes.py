@@ -22,7 +22,7 @@ from netwright.data.sources import open_store
 from netwright.formats import capacity
 from netwright.formats.mxnet import params
 from netwright.formats.native import tensors
-from netwright.formats.picture_headers import declared_size
+from netwright.formats.picture_headers import declared_size, is_unfinished
 from netwright.spec.feed import Feed, Preprocess
 
 _COSTLY = {"checkpoint", "settings.json", "net.json", "jsonl", "leveldb", "datum"}
@@ -180,6 +180,13 @@ def test_a_small_file_may_not_claim_a_vast_picture():
         data.replace(*(struct.pack(">HH", *s) for s in [(259, 300), [30000] * 2]))
     )
     assert "claims 30000x30000 pixels" in refused(pictures.decode, Path("a.jpg"))[0].message
+
+
+def test_a_png_chunk_may_not_claim_more_than_the_file_has():
+    data = cv2.imencode(".png", np.zeros((8, 8), np.uint8))[1].tobytes()
+    at = data.index(b"IDAT") - 4
+    assert is_unfinished(data[:at] + b"\x7f" + data[at + 1 :])
+    assert not is_unfinished(data + b"what a camera appends")
 
 
 def test_a_thin_picture_is_not_enlarged_as_a_whole():

@@ -239,7 +239,8 @@ def test_hdf5_output_keeps_the_rows_that_found_room():
     path, rows = Path("a.h5"), noise(8, 1000)
     for anew in (True, False):
         hdf5.append(path, {"data": rows}, anew=anew)
-    assert (size := path.stat().st_size) < 1.1 * 2 * rows.nbytes + 2**14
+    size = path.stat().st_size
+    assert size < 1.1 * 2 * rows.nbytes + 2**14
     with limited(resource.RLIMIT_FSIZE, size + 1000):
         (found,) = refused(hdf5.append, path, {"data": rows}, anew=False)
     assert found.code == "unwritable-file"

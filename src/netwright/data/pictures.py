@@ -13,7 +13,7 @@ from netwright.formats.picture_headers import (
     JPEG_END,
     JPEG_START,
     declared_size,
-    is_unfinished_jpeg,
+    is_unfinished,
 )
 from netwright.spec.feed import Preprocess
 from netwright.spec.findings import Place, refusal
@@ -48,7 +48,7 @@ def decode(path: Path) -> Array:
 
 
 def decoded(data: bytes) -> Array | None:
-    if _is_absurd(data) or is_unfinished_jpeg(data):
+    if _is_absurd(data) or is_unfinished(data):
         return None
     try:
         picture = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_ANYCOLOR) if data else None

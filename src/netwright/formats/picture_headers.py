@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 JPEG_START, _JPEG_SCAN, JPEG_END = b"\xff\xd8", 0xDA, b"\xff\xd9"
+_PNG_START = b"\x89PNG"
 _JPEG_MARKER = re.compile(rb"\xff[^\0\x01\xd0-\xd8\xff]")
 """Of a segment with a length. A decoder passes over anything else."""
 _JPEG_FRAMES = {*range(0xC0, 0xD0)} - {0xC4, 0xC8, 0xCC}
@@ -25,10 +26,24 @@ def declared_size(data: bytes) -> Size:
     return 0, 0
 
 
-def is_unfinished_jpeg(data: bytes) -> bool:
+def is_unfinished(data: bytes) -> bool:
+    if data.startswith(_PNG_START):
+        return _is_unfinished_png(data)
+    return data.startswith(JPEG_START) and _is_unfinished_jpeg(data)
+
+
+def _is_unfinished_png(data: bytes) -> bool:
+    """OpenCV allocates and clears whatever length a chunk declares."""
+    at = 8
+    while any(header := data[at : at + 8]):
+        at += 12 + int.from_bytes(header[:4], "big")
+        if header.endswith(b"IEND"):
+            break
+    return at > len(data)
+
+
+def _is_unfinished_jpeg(data: bytes) -> bool:
     """A decoder may paint the rest grey. The segments before the scan can hold whole thumbnails."""
-    if not data.startswith(JPEG_START):
-        return False
     scan = next((at for kind, at in _jpeg_segments(data) if kind == _JPEG_SCAN), len(data))
     return data.rfind(JPEG_END, scan) < 0
 
@@ -77,7 +92,7 @@ def _webp(data: bytes) -> Size:
 
 _READERS: dict[bytes | tuple[bytes, ...], Callable[[bytes], Size]] = {
     JPEG_START: _jpeg,
-    b"\x89PNG": lambda data: struct.unpack_from(">II", data, 16),
+    _PNG_START: lambda data: struct.unpack_from(">II", data, 16),
     b"BM": _bmp,
     b"GIF8": lambda data: struct.unpack_from("<HH", data, 6),
     b"P": _pnm,
