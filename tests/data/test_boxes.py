@@ -108,6 +108,14 @@ def test_random_sizes_last_ten_updates_and_are_largest_at_both_ends():
     assert {width for _, width in sizes} == {128, 160, 192, 224}
 
 
+def test_a_part_has_its_batchs_size_where_that_straddles_two_periods():
+    scenes()
+    feeding = loader(shape=(3, 96, 128), batch=2, augment={"sizes": 1.4})
+    for position in (19, 39, 59):
+        part = feeding.take(position, position + 2, range(1, 2))
+        assert np.array_equal(part.values, feeding.take(position, position + 2).values[1:])
+
+
 def test_blur_of_one_spares_the_boxes():
     save_picture("p/0.png", pixels := np.random.default_rng(0).integers(256, size=(48, 64, 3)))
     write("p/0.txt", "0 .25 .5 .5 1")

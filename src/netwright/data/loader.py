@@ -76,7 +76,7 @@ class Loader:
         spans = [(start + part.start, min(start + part.stop, stop)) for start in starts]
         begun, self._ahead = self._ahead, {}
         for span in spans:
-            future = begun.pop(span) if span in begun else self._pool.submit(self.batch, *span)
+            future = begun.pop(span, None) or self._pool.submit(self.batch, *span, part.start)
             self._ahead[span] = future
         for unwanted in begun.values():
             unwanted.cancel()
@@ -94,7 +94,8 @@ class Loader:
                 indices[epochs == epoch] = self._order(epoch)[indices[epochs == epoch]]
         return indices
 
-    def batch(self, start: int, stop: int) -> Batch:
+    def batch(self, start: int, stop: int, before: int = 0) -> Batch:
+        """Or the part of a batch that has so many samples `before` it."""
         indices = self.indices(start, stop)
         stream = np.random.PCG64([self._seed, _AUGMENT]).advance(start * DRAWS)
         draws = np.random.Generator(stream).random((len(indices), DRAWS))
@@ -102,7 +103,7 @@ class Loader:
             randoms = (
                 np.random.default_rng([self._seed, _COMPOSE, at]) for at in range(start, stop)
             )
-            records, labels = self._composer.batch(indices, randoms, self._size(start))
+            records, labels = self._composer.batch(indices, randoms, self._size(start - before))
             values = self._transform(records, draws)
         elif self.feed.resize == "none":
             each, numbers = zip(*map(self._alone, indices.tolist(), draws), strict=True)
