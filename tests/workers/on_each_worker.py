@@ -153,9 +153,26 @@ def test_every_kind_of_layer(layers, float64):
     assert error(flat(team), flat(one)) < 1e-12
 
 
-def test_workers_on_the_kernel_and_on_the_formula_share_batch_norm(monkeypatch):
+@pytest.mark.parametrize("first", [0, 1])
+def test_workers_on_the_kernel_and_on_the_formula_share_batch_norm(monkeypatch, first):
     monkeypatch.setattr("netwright.engine.cpu.tensors.LEAST_VALUES", LAUNCH.rank * 10**9)
-    assert_alike(*both(small_job()), 1, 1e-5)
+    job, late = small_job(), {"gradient_from": first}
+    job["layers"][0] = {"conv": {"filters": 4, "params": {"weight": late, "bias": late}}}
+    assert_alike(*both(job), 2, 1e-5)
+
+
+def test_draws_follow_the_largest_of_several_inputs(float64):
+    layers = [
+        *({"dense": {"units": 3, "from": "x"}}, "dropout", {"identity": {"loss_weight": 1}}),
+        *({"dense": {"units": 3, "from": "y"}}, "dropout", {"identity": {"loss_weight": 1}}),
+    ]
+    job = {"inputs": {"x": [3, 2], "y": [5, 2]}, "layers": layers, "solver": {"accumulate": 2}}
+    assert_alike(*both(job), 1, 1e-9, {"x": noise(6, 2), "y": noise(10, 2)})
+
+
+def test_a_note_of_all_workers_is_said_once(said):
+    netwright.Trainer(with_layers({"dense": {"units": 1, **BY_FEATURE}}, *HEAD))
+    assert [found.code for found in said].count("not-divided") == 1
 
 
 @pytest.mark.parametrize("name", ["train_two_workers_dim0", "train_two_workers_dim1"])
@@ -196,6 +213,17 @@ def test_groups_drift_apart_until_they_are_averaged():
         replicas = trainer._training().learner.team.everyones(flat(trainer))
         alike.append(np.array_equal(replicas[0], replicas[-1]))
     assert alike == [False, False, True] * 2
+
+
+def test_groups_average_statistics_and_leave_frozen_weights_alone():
+    frozen = {"conv": {"filters": 16, "params": {"weight": {"lr_scale": 0}}}}
+    job = with_layers(frozen, "batch_norm", *HEAD, cluster={"groups": LAUNCH.size})
+    trainer = netwright.Trainer(job)
+    before = trainer.net.weights()["conv1.weight"]
+    trainer.step()
+    assert np.array_equal(trainer.net.weights()["conv1.weight"], before)
+    replicas = trainer._training().learner.team.everyones(flat(trainer))
+    assert np.array_equal(replicas[0], replicas[-1])
 
 
 def test_the_monitor_sees_whole_tensors(float64):
@@ -289,6 +317,20 @@ def test_a_file_that_only_one_worker_reads_stops_all(shared):
 def test_workers_with_different_jobs_are_refused():
     job = small_job(lr=0.1 + LAUNCH.rank)
     assert refused(netwright.Trainer, job)[0].code == "workers-differ"
+
+
+def test_workers_on_different_engines_are_refused():
+    engine = "reference" if LAUNCH.rank else "tuned"
+    (found,) = refused(partial(netwright.Trainer, small_job(), engine=engine))
+    assert found.message == "the engine is not that of worker 0 (on worker 1)"
+
+
+@pytest.mark.parametrize("phase", ["train", "test"])
+def test_workers_with_different_data_are_refused(phase):
+    job, count = small_job(check=False), 9 + 8 * LAUNCH.rank
+    np.savez(f"{phase}.npz", data=noise(count, 1, 8, 8), label=np.arange(count) % 3)
+    (found,) = refused(netwright.Trainer(job).run)
+    assert found.message == f"the number of {phase} records is not that of worker 0 (on worker 1)"
 
 
 def test_a_batch_has_to_reach_round():

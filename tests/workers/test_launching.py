@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,11 @@ from helpers import (
 )
 
 import netwright
+from netwright.cli.worker import Ending
 from netwright.formats.dialects import read_job
+from netwright.formats.native.folder import RunFolder
+from netwright.run.launch import launcher
+from netwright.spec.findings import finding
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 NETWRIGHT = [sys.executable, "-m", "netwright"]
@@ -181,6 +186,45 @@ def test_two_nodes_under_torchrun_end_where_an_unbroken_run_does(cli, job):
     assert list(Path("runs").iterdir()) == [Path("runs/small")]
     assert same_arrays(weights("runs/small"), weights("unbroken"))
     assert metrics("runs/small") == metrics("unbroken")
+
+
+@pytest.mark.slow
+def test_a_restart_before_any_checkpoint_begins_where_the_run_did(cli, monkeypatch):
+    write("job.yaml", json.dumps(small_job(check=False)))
+    cli("train job.yaml --steps 5 --out first")
+    cli(command := "train first --steps 7 --out second --json")
+    unbroken = metrics("second")
+    shutil.rmtree("second/checkpoints")
+    RunFolder(Path("second")).launchers.write_text(launcher())
+    restarted = {"RANK": "0", "WORLD_SIZE": "1", "TORCHELASTIC_RESTART_COUNT": "1"}
+    for name, value in (restarted | {"MASTER_ADDR": "unused"}).items():
+        monkeypatch.setenv(name, value)
+    assert "no-checkpoint" in cli(command).codes
+    assert metrics("second") == unbroken
+
+
+@pytest.fixture
+def stand_in(job, monkeypatch):
+    """Has the supervisor start a shell script in the place of each worker."""
+
+    def start(script):
+        write("worker.sh", f"#!/bin/sh\n{script}\n").chmod(0o700)
+        monkeypatch.setattr(sys, "executable", str(Path("worker.sh").absolute()))
+
+    return start
+
+
+def test_a_second_ctrl_c_is_no_lost_worker(cli, stand_in):
+    stand_in("trap '' TERM; while kill -INT $PPID; do sleep 0.3; done")
+    assert cli(f"{TRAIN} --restarts 1", status=130).codes == []
+
+
+def test_findings_from_before_a_restart_are_kept(cli, stand_in):
+    found = [finding("no-effect", "early", severity="warning"), finding("worker-lost", "cut off")]
+    write("0.json", json.dumps(asdict(Ending(1, {}, found))))
+    write("1.json", json.dumps(asdict(Ending(0, {}, []))))
+    stand_in('cp $TORCHELASTIC_RESTART_COUNT.json "$NETWRIGHT_MEETING/ending-0.json"')
+    assert sorted(cli(f"{TRAIN} --restarts 1").codes) == ["no-effect", "worker-lost"]
 
 
 @pytest.fixture(params=[1, pytest.param(2, marks=pytest.mark.slow)])

@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from netwright.engine.workers.team import keeping_contact
 from netwright.run.launch import Launch
 
 CHECKS = Path(__file__).with_name("on_each_worker.py")
@@ -30,3 +32,8 @@ def test_on_each_worker(size, marks, tmp_path):
             workers.append(subprocess.Popen(command, env=os.environ | own, stdout=log))
     statuses = [worker.wait() for worker in workers]
     assert statuses == [0] * size, "".join(log.read_text() for log in Path().glob("*.log"))
+
+
+def test_a_full_gpu_is_no_lost_worker():
+    with pytest.raises(torch.OutOfMemoryError), keeping_contact(1):
+        raise torch.OutOfMemoryError("CUDA out of memory")

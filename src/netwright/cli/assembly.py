@@ -18,6 +18,7 @@ from netwright.run.journal import Journal
 from netwright.run.launch import Launch, launcher
 from netwright.run.model import Source, Weights
 from netwright.run.training import Training
+from netwright.spec.findings import Place, note
 from netwright.spec.job import Cluster
 
 
@@ -50,10 +51,13 @@ def open_training(
 
     crew = training.crew
     launchers, restarts = zip(*crew.world.everyones((launcher(), launch.restarts)), strict=True)
-    if any(restarts) and (run := crew.world.by_chief(partial(_interrupted, out, launchers))):
+    run = crew.world.by_chief(partial(_interrupted, out, launchers)) if any(restarts) else None
+    if run and crew.world.by_chief(RunFolder(run).newest_checkpoint):
         del training
-        training, out = opened(resume=run, assemble=lambda *_: crew), run
-    journal = training.journal(out)
+        training = opened(resume=run, assemble=lambda *_: crew)
+    elif run:
+        note("no-checkpoint", "it has no checkpoint, so the run begins where it did", Place(run))
+    journal = training.journal(run or out, begun=run is not None)
     journal.launchers = sorted(set(launchers))
     return training, journal
 

@@ -34,6 +34,7 @@ def supervise(output: Output, cluster: Cluster) -> int:
     """The command's exit status. Its results and findings are left in `output`."""
     size, restarts = cluster.workers * cluster.groups, 0
     require_room_for_workers(size, cluster.at("workers"))
+    printed: list[Finding] = []  # by the chief
     while True:
         with tempfile.TemporaryDirectory(prefix="netwright-") as name:
             attempt = _Attempt(output, size, restarts, Path(name))
@@ -41,6 +42,7 @@ def supervise(output: Output, cluster: Cluster) -> int:
             endings = attempt.endings
         if chief := endings[0]:
             output.results.update(chief.results)
+            printed += chief.findings
         output.results["workers"] = size
         deaths = attempt.deaths(cluster)
         if not deaths or attempt.signals or restarts == cluster.restarts:
@@ -50,6 +52,7 @@ def supervise(output: Output, cluster: Cluster) -> int:
             message = f"{death.message}; restart {restarts} of {cluster.restarts}"
             output.report(replace(death, severity="warning", message=message, fix=None))
 
+    output.keep(found for found in printed if _is_new(found, output))
     status = _report(output, endings, deaths)
     if attempt.signals and (not status or status > 128):
         raise Stopped(attempt.signals[0])
@@ -57,9 +60,7 @@ def supervise(output: Output, cluster: Cluster) -> int:
 
 
 def _report(output: Output, endings: Sequence[Ending | None], deaths: Sequence[Finding]) -> int:
-    """The chief has printed its own findings."""
     failed = [(rank, each) for rank, each in enumerate(endings) if each and not each.is_cut_off]
-    output.keep(f for f in (endings[0].findings if endings[0] else ()) if _is_new(f, output))
     for rank, ending in failed:
         for found in ending.findings:
             if found.severity == "error" and _is_new(found, output):
@@ -103,7 +104,7 @@ class _Attempt:
     def deaths(self, cluster: Cluster) -> list[Finding]:
         """Unless a worker has said why it ended: those that died, or else did not answer."""
         endings, size = self.endings, len(self.endings)
-        if any(ending and not ending.is_cut_off for ending in endings):
+        if self._is_forced or any(ending and not ending.is_cut_off for ending in endings):
             return []
         causes = {
             rank: _cause(worker.returncode)
@@ -120,12 +121,17 @@ class _Attempt:
         messages = messages or [f"a worker {silence}"]
         return [finding("worker-lost", message, fix=fix) for message in messages]
 
+    @property
+    def _is_forced(self) -> bool:
+        """A second Ctrl-C ends the workers at once."""
+        return self.signals.count(signal.SIGINT) > 1
+
     def _wait(self) -> None:
         deadline = float("inf")
         while None in (codes := [worker.poll() for worker in self._workers]):
             if any(code is not None for code in codes):
                 deadline = min(deadline, time.monotonic() + GRACE)
-            if time.monotonic() > deadline or self.signals.count(signal.SIGINT) > 1:
+            if time.monotonic() > deadline or self._is_forced:
                 return
             time.sleep(_POLL)
 

@@ -1,6 +1,7 @@
 """Joining the other workers of a run."""
 
 import atexit
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -9,7 +10,7 @@ import torch.distributed as dist
 
 from netwright.engine.workers.team import Team, keeping_contact
 from netwright.run.launch import Launch
-from netwright.spec.findings import note
+from netwright.spec.findings import note, refusal
 from netwright.spec.job import Cluster
 
 
@@ -57,6 +58,15 @@ def join(cluster: Cluster, device: str | torch.device) -> Crew:
     groups = tuple(range(first, first + each) for first in range(0, size, each))
     peers = tuple(range(place, size, each) for place in range(each))
     return Crew(world, Team.of(groups, backend, seconds), Team.of(peers, backend, seconds), own)
+
+
+def require_alike(team: Team, own: Mapping[str, object]) -> None:
+    """Refuse to go on, on all workers, unless each has the chief's value under each name."""
+    chiefs = team.chiefs(own)
+    with team.together():
+        for part in (part for part in own if own[part] != chiefs[part]):
+            fix = "give each machine the same command and files, and the same run folder to resume"
+            raise refusal("workers-differ", f"the {part} is not that of worker 0", fix=fix)
 
 
 def _gpus(cluster: Cluster, device: str, workers: int) -> list[int]:

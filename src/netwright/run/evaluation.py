@@ -89,6 +89,11 @@ class Evaluator:
         solver = graph.job.solver
         self.cadence = solver.test if graph.phase == "test" else solver.validation
 
+    @property
+    def sizes(self) -> list[int]:
+        """Of the stores that are open."""
+        return [len(store) for store in self._feeder.stores.values()]
+
     def open(self) -> None:
         self._feeder.open(self._sources)
         if self._judge:

@@ -104,6 +104,12 @@ class Learner:
     def pictures_per_step(self) -> int:
         return self.feeder.batch * self.solver.accumulate * self.groups
 
+    @property
+    def sizes(self) -> list[int]:
+        """Of the stores that a step reads."""
+        feeds = (self.graph.sources[value] for value in self._inputs({}).sources)
+        return [len(self.feeder.store(feed)) for feed in feeds]
+
     def open_data(self) -> None:
         self._require_loss()
         self.feeder.open(self._inputs({}).sources)

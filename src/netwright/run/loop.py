@@ -9,6 +9,7 @@ from typing import NotRequired, TypedDict
 
 from netwright.diagnose.monitor import Row
 from netwright.run import checking, signals
+from netwright.run.crew import require_alike
 from netwright.run.evaluation import Evaluator, Scores, makes_own_data
 from netwright.run.guard import WithheldStep
 from netwright.run.journal import Journal
@@ -26,7 +27,7 @@ from netwright.spec.findings import (
     tell,
     warn,
 )
-from netwright.spec.types import Phase
+from netwright.spec.types import PHASES, Phase
 
 _FLAT_STEPS = 25
 """At the loss of guessing, before the net is first probed; then twice as many, and so on."""
@@ -110,6 +111,7 @@ class Loop:
                 self._open_evaluators()
                 if journal:
                     journal.require_free()
+            self._require_same_course(stop)
             if self._solver.check and self._step < stop:
                 team.by_chief(partial(self._check, loaded))
         with signals.deferred(team.most) as check, self._ending_together(), ExitStack() as stack:
@@ -133,6 +135,13 @@ class Loop:
                         self._save(interim=True)
                 raise
             self._finish(check)
+
+    def _require_same_course(self, stop: int) -> None:
+        """Each machine has its own copy of the data."""
+        sizes = {phase: evaluator.sizes for phase, evaluator in self._evaluators.items()}
+        sizes["train"] = self._learner.sizes
+        own = {f"number of {phase} records": sizes.get(phase) for phase in PHASES}
+        require_alike(self._team, {**own, "last step": stop})
 
     def _ends_all(self, error: signals.Stopped | FindingsError) -> bool:
         return isinstance(error, signals.Stopped) or self._team.all_have(error)

@@ -107,22 +107,28 @@ class SharedLearner(Learner):
 
         own = replace(
             during,
-            first_sample=self._peers.rank * division.batch,
-            stride=self.groups * division.batch,
+            first_sample=self._peers.rank * division.stride,
+            stride=self.groups * division.stride,
             shares=division.shares,
             statistics={},
         )
         watched = [*self._written, *look.values] if look else self._written
         compute = partial(compute_gradients, scale=scale, watched=watched, watch=watch)
-        outcome = self._summed(
-            compute(self._own_engine, division.graph, self._parts(inputs, division), own), division
-        )
+        engine, parts = self._engine_for(during.step), self._parts(inputs, division)
+        outcome = self._summed(compute(engine, division.graph, parts, own), division)
         if look:
             self.gather()
             rows, gradients = self._rows, outcome.gradients.items()
             whole = {name: rows[name].joined(x) if name in rows else x for name, x in gradients}
             look.add_weights(self.engine.tensors, whole)
         return outcome
+
+    def _engine_for(self, step: int) -> Engine:
+        """A tensor whose gradient is not wanted yet must not ask for one: a worker on batch norm's
+        kernel would then send a sum that one on the formula leaves out."""
+        engine, parameters = self._own_engine, self.graph.parameters.items()
+        idle = (name for name, own in parameters if own.trainable and not own.gets_gradient(step))
+        return engine.seeing({name: engine.tensors[name].detach() for name in idle})
 
     def _division(self, inputs: Inputs) -> Division:
         shapes = {value: parts[0].shape for value, parts in inputs.given.items()}

@@ -13,7 +13,7 @@ from netwright.formats.files import require
 from netwright.formats.native.folder import RunFolder
 from netwright.formats.stored import Stored
 from netwright.run import checkpoints
-from netwright.run.crew import Crew, join
+from netwright.run.crew import Crew, join, require_alike
 from netwright.run.engines import start_engine
 from netwright.run.footprint import Footprint
 from netwright.run.journal import Journal
@@ -117,9 +117,10 @@ class Training:
         _check_fresh(start, resumed=self.resumed)
         return start, stored
 
-    def journal(self, out: Path) -> Journal:
-        continues = self.folder is not None and self.folder.path.resolve() == out.resolve()
-        return Journal(out, self.learner, self.settings, continues=continues)
+    def journal(self, out: Path, *, begun: bool = False) -> Journal:
+        """`begun` says that the folder holds an earlier attempt at this very training."""
+        resumes = self.folder is not None and self.folder.path.resolve() == out.resolve()
+        return Journal(out, self.learner, self.settings, continues=begun or resumes)
 
     def run(self, loop: Loop, steps: int | None = None) -> None:
         stop, first, job = loop.stop_for(steps), self._first_step, self.learner.model.job
@@ -183,16 +184,15 @@ def _align(learner: Learner) -> None:
     """Have all workers start from the chief's weights, and refuse those with another job."""
     if (team := learner.team).size == 1:
         return
+    cluster = learner.model.job.cluster
     own = {
         "net": [(name, parameter.shape) for name, parameter in learner.graph.parameters.items()],
         "batch": learner.pictures_per_step,
         "solver": learner.solver.model_dump(),
+        "cluster": (cluster.servers, cluster.sync_every, cluster.batch_norm),
+        "engine": learner.engine.name,
         "checkpoint": (learner.progress.step, learner.progress.position),
     }
-    chiefs = team.chiefs(own)
-    with team.together():
-        for part in (part for part in own if own[part] != chiefs[part]):
-            fix = "give each machine the same command and files, and the same run folder to resume"
-            raise refusal("workers-differ", f"the {part} is not that of worker 0", fix=fix)
+    require_alike(team, own)
     for tensor in learner.engine.tensors.values():
         team.spread(tensor)

@@ -91,6 +91,8 @@ class Division:
             message = f"a batch of {self.batch} cannot be shared by {team.size} workers"
             fix = "use fewer workers, or raise data.batch and lower solver.accumulate"
             raise refusal("bad-value", message, graph.job.cluster.at("workers"), fix=fix)
+        self.stride = max((shapes[value][0] for value in fed if shapes[value]), default=1)
+        """How far one worker's random draws would move on after such a batch."""
         self.samples = Share.of(team, self.batch)
         self._by_sample = Form("part", self.samples)
         self.forms = {v: self._by_sample if self._is_batch(v) else WHOLE for v in fed}

@@ -44,6 +44,7 @@ class ShardedUpdater(Updater):
             if servers > 1 and shape and name not in features
         }
         self._rows = self._features | self._served
+        self._changing = set(trained)
         self._is_stale = False
         self._arrays: Arrays | None = None
         super().__init__(own_rows(engine, self._rows), graph, graph.job.solver)
@@ -53,6 +54,7 @@ class ShardedUpdater(Updater):
         own = replace(outcome, gradients=gradients, statistics=statistics)
         super().apply(own, rate, count, step)
         self._send_round(self._served)
+        self._changing.update(statistics)
         self._is_stale, self._arrays = True, None
 
     def gather(self) -> None:
@@ -62,8 +64,10 @@ class ShardedUpdater(Updater):
             self._is_stale = False
 
     def average(self, peers: Team) -> None:
-        """With the workers that have the same rows of other replicas."""
-        tensors = [*self._whole.tensors.values(), *self.state.values()]
+        """With the workers that have the same rows of other replicas. Frozen tensors are left
+        out, since a mean of equal numbers may be rounded."""
+        tensors = [x for name, x in self._whole.tensors.items() if name in self._changing]
+        tensors += self.state.values()
         with torch.no_grad():
             for x, total in zip(tensors, peers.sums(tensors), strict=True):
                 torch.div(total, peers.size, out=x)

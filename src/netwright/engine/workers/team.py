@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -20,6 +20,7 @@ from netwright.spec.findings import (
     is_shared,
     listening,
     mark_shared,
+    overhearing,
     tell,
 )
 
@@ -112,16 +113,19 @@ class Team:
             yield
             return
         said: list[Finding] = []
+        told: list[Finding] = []
+        hearing = overhearing(told.append) if self.is_chief else listening(said.append)
         error = None
         try:
-            with self._alone(), nullcontext() if self.is_chief else listening(said.append):
+            with self._alone(), hearing:
                 yield
         except FindingsError as own:
             error = own
         if self.most(bool(said or error)):
             remarks, errors = zip(*self.everyones((said, error)), strict=True)
             for remark in dict.fromkeys(itertools.chain(*remarks)):
-                tell(remark)
+                if remark not in told:
+                    tell(remark)
             if any(errors):
                 rank = next(rank for rank, each in enumerate(errors) if each)
                 first = error if error and rank == self.rank else errors[rank]
@@ -155,6 +159,8 @@ class Team:
 def keeping_contact(seconds: float) -> Iterator[None]:
     try:
         yield
+    except torch.OutOfMemoryError:
+        raise
     except RuntimeError as error:
         cause = str(error).partition("\n")[0].rpartition("] ")[2]
         message = f"another worker has ended, or was silent for {seconds:g} s ({cause:.200})"
