@@ -9,7 +9,7 @@ from netwright.cli.darknet_commands import DetectorFlags, Flags
 from netwright.cli.opening import model_of
 from netwright.cli.options import Common
 from netwright.cli.output import Output, plain
-from netwright.cli.test import class_name, measurement_of, record
+from netwright.cli.test import measurement_of, record
 from netwright.data.box_store import NO_BOXES
 from netwright.data.box_survey import open_boxes, require_boxes
 from netwright.data.picture_stores import bare_entries
@@ -22,6 +22,7 @@ from netwright.spec.graph import Graph
 from netwright.spec.job import Job
 from netwright.tasks.anchors import fit_anchors, mean_overlap
 from netwright.tasks.boxes import boxes_value
+from netwright.tasks.classes import name_of
 from netwright.tasks.precision import Precision
 
 _LARGEST_GRID = 32
@@ -104,7 +105,7 @@ def print_precision(precision: Precision, job: Job) -> None:
     rules, total = job.solver.map, precision.counts
     line(f"\n detections_count = {precision.boxes}, unique_truth_count = {total.tp + total.fn} ")
     for label, ap, (tp, fp, *_) in precision.classes:
-        name = class_name(job, label)
+        name = name_of(label, job.classes)
         line(f"class_id = {label}, name = {name}, ap = {ap:.2%}   \t (TP = {tp}, FP = {fp}) ")
     start, figures = f" for conf_thresh = {rules.threshold:.2f},", total.figures()
     line(

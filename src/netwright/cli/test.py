@@ -14,6 +14,7 @@ from netwright.run.observer import Measurement
 from netwright.run.sinks import Sinks
 from netwright.run.weights import Start
 from netwright.spec.job import Job
+from netwright.tasks.classes import name_of
 from netwright.tasks.precision import Counts, Precision
 
 
@@ -47,15 +48,11 @@ def record(output: Output, result: Measurement, job: Job) -> None:
     output.results.update(result.scores)
     if precision := result.precision:
         classes = [
-            {"label": label, "name": class_name(job, label), "ap": ap} | counts.figures()
+            {"label": label, "name": name_of(label, job.classes), "ap": ap} | counts.figures()
             for label, ap, counts in precision.classes
         ]
         output.results.update(precision.counts.figures(), classes=classes)
         output.results.update({"coco": precision.coco} if precision.coco else {})
-
-
-def class_name(job: Job, label: int) -> str:
-    return job.classes[label] if label < len(job.classes) else str(label)
 
 
 def _print_precision(output: Output, precision: Precision, job: Job) -> None:
@@ -64,7 +61,9 @@ def _print_precision(output: Output, precision: Precision, job: Job) -> None:
         shares = (f"{figures[key]:.2%}" for key in ("precision", "recall", "f1", "average_iou"))
         return [label, name, f"{ap:.2%}", *(f"{count:,}" for count in counts[:3]), *shares]
 
-    rows = [row(str(c.label), class_name(job, c.label), c.ap, c.counts) for c in precision.classes]
+    rows = [
+        row(str(c.label), name_of(c.label, job.classes), c.ap, c.counts) for c in precision.classes
+    ]
     output.table(
         [">label", "class", ">AP", ">TP", ">FP", ">FN", ">precision", ">recall", ">F1", ">IoU"],
         [*rows, row("", "all", precision.map, precision.counts)],

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from netwright.data.tracking import tracked
-from netwright.spec.findings import Finding, InputError, Place, finding, note, warn
+from netwright.spec.findings import Finding, InputError, Place, finding, tell
 
 SHOWN = 3
 """Faults of one kind that are named. The others are counted."""
@@ -33,13 +33,10 @@ def report(found: Iterable[Finding], findings: list[Finding] | None) -> None:
         return
     errors = []
     for each in found:
-        place = Place(each.file, each.line)
         if each.severity == "error":
             errors.append(each)
-        elif each.severity == "warning":
-            warn(each.code, each.message, place, layer=each.layer, fix=each.fix)
         else:
-            note(each.code, each.message, place, layer=each.layer)
+            tell(each)
     if errors:
         raise InputError(*errors)
 

@@ -15,7 +15,7 @@ from netwright.engine import flags
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.engine.gradients import Outcome, compute_gradients, read_out, samples_in
-from netwright.spec.findings import NOWHERE, Finding, Place, finding
+from netwright.spec.findings import NOWHERE, Finding, Place, finding, listing
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers import Layer
 from netwright.spec.layers.plugin import Plugin
@@ -335,10 +335,9 @@ class Case:
             return f", for all {count} samples{self.holders(samples)}"
         if not samples:
             return ""
-        listed = ", ".join(str(first + sample) for sample in samples[:6])
-        more = f" and {len(samples) - 6} more" if len(samples) > 6 else ""
-        holders = self.holders([first + sample for sample in samples])
-        return f", for sample{'s' * (len(samples) > 1)} {listed}{more} of {count}{holders}"
+        places = [first + sample for sample in samples]
+        listed, holders = listing(map(str, places)), self.holders(places)
+        return f", for sample{'s' * (len(samples) > 1)} {listed} of {count}{holders}"
 
     def _sample_count(self) -> int:
         return sum(map(samples_in, self.batches))

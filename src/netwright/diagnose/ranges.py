@@ -7,7 +7,7 @@ from torch import Tensor
 
 from netwright.diagnose.tensors import is_finite, largest
 from netwright.diagnose.trace import Trace
-from netwright.spec.findings import Finding, Severity, finding
+from netwright.spec.findings import Finding, Severity, finding, listing
 from netwright.spec.graph import Node
 from netwright.spec.types import FLOAT32_MAX
 
@@ -102,8 +102,7 @@ def _peak(tensors: Sequence[Tensor]) -> float:
 
 def _unsafe(nodes: Sequence[Node], what: str, *, warns: bool) -> Finding:
     layer, more = nodes[0].layer, [node.layer.name for node in nodes[1:]]
-    shown = ", ".join(more[:6]) + (f" and {len(more) - 6} more" if more[6:] else "")
-    message = f"it is unsafe in half: {what}" + (f". So are {shown}" if more else "")
+    message = f"it is unsafe in half: {what}" + (f". So are {listing(more)}" if more else "")
     fix = "use bf16, or keep such layers in fp32 with `precision: fp32`" if warns else None
     severity: Severity = "warning" if warns else "note"
     return finding(

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from netwright.run.weights import Start, listing
-from netwright.spec.findings import Place, note, refusal
+from netwright.run.weights import Start
+from netwright.spec.findings import Place, listing, note, refusal
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers import Layer
 from netwright.spec.layers.linear import Conv
@@ -80,9 +80,7 @@ def _without_weights(loss: BoxLoss) -> dict[str, Any]:
 
 
 def _convolution(graph: Graph, raw: Value) -> Node:
-    node = graph.makers.get(raw)
-    while node and not node.slots and len(node.inputs) == 1:
-        node = graph.makers.get(node.inputs[0])
+    node = graph.weighted_maker(raw)
     if not node or not isinstance(node.layer, Conv) or node.outputs[0].shape != raw.shape:
         message = f"the head on '{raw.name}' does not follow a convolution that could be resized"
         raise refusal("unsupported", message, node.layer.at() if node else graph.job.at())

@@ -23,7 +23,7 @@ from netwright.run.model import (
     run_folder,
     with_weights,
 )
-from netwright.run.weights import Start, listing
+from netwright.run.weights import Start
 from netwright.spec.findings import (
     Finding,
     FindingsError,
@@ -33,7 +33,6 @@ from netwright.spec.findings import (
     note,
     refusal,
     tell,
-    warn,
 )
 from netwright.spec.graph import Graph
 from netwright.spec.job import Job
@@ -164,7 +163,7 @@ class Examination:
                     Graph(job, phase)
         if model and trains:
             with self._stage():
-                _require_training(model.graph("train"))
+                model.graph("train").require_trainable()
         return model
 
     def _start(self, model: Model) -> Start | None:
@@ -246,18 +245,6 @@ def _has_loss(job: Job) -> bool:
         return any(isinstance(layer, Loss) for layer in job.layers)
 
 
-def _require_training(graph: Graph) -> None:
-    solver = graph.job.solver
-    if solver.unsupported:
-        message = (
-            f"the net runs, but cannot be trained: netwright lacks {listing(solver.unsupported)}"
-        )
-        raise refusal("unsupported", message, solver.at("unsupported"))
-    if not graph.losses:
-        fix = "end the layers with a loss, such as cross_entropy"
-        raise refusal("no-loss", "the net has no loss", graph.job.at("layers"), fix=fix)
-
-
 def _require_room(graph: Graph, wanted: "str | torch.device") -> None:
     """The workers may be spread over machines, so each is given one like this."""
     from netwright.data.sources import open_store
@@ -286,15 +273,8 @@ def _require_room(graph: Graph, wanted: "str | torch.device") -> None:
 
 def _note_start(start: Start) -> None:
     """What `train` would say. Weights that are fully trained are no fault until it is asked to."""
-    model, job = start.model, start.model.job
-    trained = {*model.layout.training, *start.loaded}
-    for parameter in model.parameters.values():
-        if parameter.name not in trained and parameter.role == "weight":
-            message = "it is no part of the training net, so its weights stay as they start"
-            warn("missing-weights", message, parameter.layer.at(), layer=parameter.layer.name)
-    if job.weights and (fresh := start.fresh(model.graph("train").nodes)):
-        layers = listing((parameter.layer.name for parameter in fresh), 12)
-        note("fresh-weights", f"these layers start afresh: {layers}", job.at("weights"))
+    job = start.model.job
+    start.tell_untrained()
     last = job.solver.steps
     if job.solver.first_step is None and start.step and last is not None and start.step >= last:
         message = (

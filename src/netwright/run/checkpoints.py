@@ -14,8 +14,8 @@ from netwright.formats.files import damaged
 from netwright.formats.native import tensors
 from netwright.formats.stored import Stored
 from netwright.run.learner import Learner, Progress, Snapshot
-from netwright.run.weights import fits, listing
-from netwright.spec.findings import Place, TrainingFault, finding, warn
+from netwright.run.weights import fits
+from netwright.spec.findings import Place, TrainingFault, finding, listing, warn
 from netwright.spec.types import FLOAT32_MAX, Arrays
 
 

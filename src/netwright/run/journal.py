@@ -105,7 +105,6 @@ class Journal:
             try:
                 with overhearing(self._note):
                     yield
-                self.folder.launchers.unlink(missing_ok=True)
             except FindingsError as error:
                 with _harmless("the fault's record"):
                     for found in error.findings:
@@ -118,6 +117,7 @@ class Journal:
             finally:
                 with _harmless("the report"):
                     self.report = reporting.write_report(self.folder)
+            self.folder.launchers.unlink(missing_ok=True)
 
     def keep_metrics(self, keeps: Callable[[int, str], bool]) -> None:
         """Drop the lines that a run is about to write again, and one that a kill tore."""

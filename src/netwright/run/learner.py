@@ -22,8 +22,7 @@ from netwright.run.guard import Guard, GuardState, Step, WithheldStep
 from netwright.run.memory import require_room
 from netwright.run.model import Model
 from netwright.run.sinks import Sinks
-from netwright.run.weights import listing
-from netwright.spec.findings import NOWHERE, Place, refusal, tell
+from netwright.spec.findings import NOWHERE, Place, listing, refusal, tell
 from netwright.spec.graph import Node, Value
 from netwright.spec.types import Array, Arrays, Shape
 from netwright.tasks.classes import index_limits
@@ -111,7 +110,7 @@ class Learner:
         return [len(self.feeder.store(feed)) for feed in feeds]
 
     def open_data(self) -> None:
-        self._require_loss()
+        self.graph.require_trainable()
         self.feeder.open(self._inputs({}).sources)
 
     def rate(self, step: int) -> float:
@@ -120,7 +119,7 @@ class Learner:
     def step(self, batch: Mapping[str, ArrayLike] | None = None) -> float:
         """One update; returns the loss before it. If it raises, nothing has changed."""
         self.monitored = []
-        self._require_loss()
+        self.graph.require_trainable()
         if self.engine.own_kernels:
             devices.keep_freed_memory()
         before, inputs = self.progress, self._inputs(batch or {})
@@ -266,11 +265,3 @@ class Learner:
 
     def _holders(self, inputs: Inputs, samples: Sequence[int]) -> str:
         return ""
-
-    def _require_loss(self) -> None:
-        if lacking := self.solver.unsupported:
-            message = f"the net runs, but cannot be trained: netwright lacks {listing(lacking)}"
-            raise refusal("unsupported", message, self.solver.at("unsupported"))
-        if not self.graph.losses:
-            fix = "end the layers with a loss, such as cross_entropy"
-            raise refusal("no-loss", "the net has no loss", self.model.job.at("layers"), fix=fix)

@@ -31,8 +31,8 @@ from netwright.run.model import (
 from netwright.run.parts import Part, cut
 from netwright.run.pictures import Picture, Preparation
 from netwright.run.portions import portion
-from netwright.run.weights import Start, fits, listing
-from netwright.spec.findings import InputError, refusal, suggestion, warn
+from netwright.run.weights import Start, fits
+from netwright.spec.findings import InputError, listing, refusal, suggestion, warn
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, Arrays, Phase, Shape, shape_text
 from netwright.tasks.boxes import Box, found_boxes

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from netwright.run.model import Model
-from netwright.run.weights import listing
 from netwright.spec.feed import Data
-from netwright.spec.findings import refusal
+from netwright.spec.findings import listing, refusal
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers import Layer
 from netwright.spec.params import Param

@@ -13,10 +13,9 @@ from netwright.data.tracking import tracked
 from netwright.data.transform import DRAWS, Transform
 from netwright.formats.files import require
 from netwright.run.model import PathLike
-from netwright.run.weights import listing
 from netwright.spec.document import Section, validate
 from netwright.spec.feed import Preprocess
-from netwright.spec.findings import note, refusal
+from netwright.spec.findings import listing, note, refusal
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, Shape, shape_text
 

@@ -20,8 +20,7 @@ from netwright.run.feeding import Fed
 from netwright.run.learner import Inputs, Learner, Snapshot
 from netwright.run.model import Model
 from netwright.run.sinks import Sinks
-from netwright.run.weights import listing
-from netwright.spec.findings import refusal
+from netwright.spec.findings import listing, refusal
 from netwright.spec.graph import Value
 
 

@@ -33,8 +33,8 @@ from netwright.run.model import (
 )
 from netwright.run.shared_learner import SharedLearner
 from netwright.run.sinks import Sinks
-from netwright.run.weights import Start, listing
-from netwright.spec.findings import Finding, Place, note, overhearing, refusal, warn
+from netwright.run.weights import Start
+from netwright.spec.findings import Finding, Place, note, overhearing, refusal
 from netwright.spec.job import Cluster, Job
 
 
@@ -170,14 +170,7 @@ def _resumed(
 def _check_fresh(start: Start, *, resumed: bool) -> None:
     fresh = start.fresh(start.model.graph("train").nodes)
     start.require(parameter for parameter in fresh if resumed or parameter.settings.pretrained)
-    trained = {*start.model.layout.training, *start.loaded}
-    for parameter in start.model.parameters.values():
-        if parameter.name not in trained and parameter.role == "weight":
-            message = "it is no part of the training net, so its weights stay as they start"
-            warn("missing-weights", message, parameter.layer.at(), layer=parameter.layer.name)
-    if fresh and start.model.job.weights:
-        layers = listing((parameter.layer.name for parameter in fresh), 12)
-        note("fresh-weights", f"these layers start afresh: {layers}", start.model.job.at("weights"))
+    start.tell_untrained()
 
 
 def _align(learner: Learner) -> None:

@@ -55,9 +55,7 @@ def _before_softmax(graph: Graph) -> Value:
 
 def _head(graph: Graph, scores: Value) -> Node:
     """The last layer with weights, which has to be the one that decides the number of classes."""
-    node = graph.makers.get(scores)
-    while node and not node.slots and len(node.inputs) == 1:
-        node = graph.makers.get(node.inputs[0])
+    node = graph.weighted_maker(scores)
     if not node or not isinstance(node.layer, Conv | Dense):
         message = "the net does not end in a dense or convolution layer that could be resized"
         raise refusal("unsupported", message, node.layer.at() if node else graph.job.at())

@@ -12,7 +12,7 @@ from netwright.formats.files import require
 from netwright.formats.stored import Stored
 from netwright.run.memory import require_room_for_weights
 from netwright.run.model import Model
-from netwright.spec.findings import Faults, Place, note, refusal, warn
+from netwright.spec.findings import Faults, Place, listing, note, refusal, warn
 from netwright.spec.graph import Node, Parameter
 from netwright.spec.layers.plugin import Plugin
 from netwright.spec.params import Init
@@ -36,6 +36,17 @@ class Start:
             path = require(Path(file), model.job.at("weights"))
             start.add(dialects.read_weights(path, model.layout), path, model.job.fine_tune)
         return start
+
+    def tell_untrained(self) -> None:
+        """Name the layers that training starts afresh, and those that it never reaches."""
+        model, trained = self.model, {*self.model.layout.training, *self.loaded}
+        for parameter in model.parameters.values():
+            if parameter.name not in trained and parameter.role == "weight":
+                message = "it is no part of the training net, so its weights stay as they start"
+                warn("missing-weights", message, parameter.layer.at(), layer=parameter.layer.name)
+        if model.job.weights and (fresh := self.fresh(model.graph("train").nodes)):
+            layers = listing((parameter.layer.name for parameter in fresh), 12)
+            note("fresh-weights", f"these layers start afresh: {layers}", model.job.at("weights"))
 
     def add(self, stored: Stored, path: Path, fine_tune: bool = False) -> None:
         if self.model.parameters and not stored.arrays:
@@ -133,12 +144,6 @@ def _is_spoilt(array: Array, parameter: Parameter) -> bool:
 def fits(given: Shape, wanted: Shape) -> bool:
     """Axes of length 1 make no difference."""
     return [size for size in given if size != 1] == [size for size in wanted if size != 1]
-
-
-def listing(names: Iterable[str], most: int = 6) -> str:
-    names = list(dict.fromkeys(names))
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
 
 
 def _initial(parameter: Parameter, seed: int) -> Array:

@@ -131,6 +131,12 @@ class Faults:
             raise InputError(*sorted(unique, key=lambda fault: fault.line or 0))
 
 
+def listing(names: Iterable[str], most: int = 6) -> str:
+    names = list(dict.fromkeys(names))
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
 def nearest(word: str, known: Iterable[str]) -> str | None:
     """The known word that this one is likely to be a typo of."""
     folded = {choice.lower(): choice for choice in reversed(list(known))}

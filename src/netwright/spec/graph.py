@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from netwright.spec.feed import Feed
-from netwright.spec.findings import MAX_FAULTS, Faults, InputError, refusal, suggestion
+from netwright.spec.findings import MAX_FAULTS, Faults, InputError, listing, refusal, suggestion
 from netwright.spec.job import Job
 from netwright.spec.layers import Layer
 from netwright.spec.layers.routing import Write
@@ -80,6 +80,29 @@ class Node:
         weights = zip(self.outputs, self.layer.loss_weight or [self._is_loss], strict=False)
         return {value: float(weight) for value, weight in weights if weight}
 
+    def treats_samples_apart(self, shapes: Mapping[Value, Shape], sizes: Iterable[int]) -> bool:
+        """Whether it can run on parts of these sizes of a batch that has these `shapes`.
+
+        Most ways to mix samples show in the shape rule. It is tried on a larger batch too, since
+        an axis of length 1, or of the batch's own length, may fit by chance.
+        """
+        layer, whole = self.layer, [shapes[value] for value in self.inputs]
+        made = [] if layer.averages_samples(whole) else [shapes[value] for value in self.outputs]
+        batches = {shape[:1] for shape in (*whole, *made)}
+        if not whole or len(batches) > 1 or () in batches or layer.mixes_samples(whole):
+            return False
+        for size in {*sizes, whole[0][0] + 1}:
+            inputs = [(size, *shape[1:]) for shape in whole]
+            try:
+                outputs, slots = layer.shapes(inputs), layer.slots(inputs)
+            except InputError:
+                return False
+            if made and outputs != [(size, *shape[1:]) for shape in made]:
+                return False
+            if any(slots[role].shape != slot.shape for role, slot in self.slots.items()):
+                return False
+        return True
+
     @property
     def _is_loss(self) -> bool:
         return bool(self.outputs) and self.layer.is_loss(self.outputs[0].shape)
@@ -120,6 +143,14 @@ class Graph:
     def shapes(self) -> dict[str, Shape]:
         return {name: values[-1].shape for name, values in self._versions.items()}
 
+    def require_trainable(self) -> None:
+        if lacking := (solver := self.job.solver).unsupported:
+            message = f"the net runs, but cannot be trained: netwright lacks {listing(lacking)}"
+            raise refusal("unsupported", message, solver.at("unsupported"))
+        if not self.losses:
+            fix = "end the layers with a loss, such as cross_entropy"
+            raise refusal("no-loss", "the net has no loss", self.job.at("layers"), fix=fix)
+
     def with_nodes(self, nodes: list[Node], losses: dict[Value, float]) -> "Graph":
         """Another way to the same values."""
         graph = copy.copy(self)
@@ -134,6 +165,13 @@ class Graph:
     def asked(self, name: str) -> Value:
         """The value that a name means when it is asked for: the last that carries it."""
         return self._named(name)[-1]
+
+    def weighted_maker(self, value: Value) -> Node | None:
+        """The last layer with weights before a value, or else where the way back forks or ends."""
+        node = self.makers.get(value)
+        while node and not node.slots and len(node.inputs) == 1:
+            node = self.makers.get(node.inputs[0])
+        return node
 
     def between(
         self, fed: Collection[Value], asked: Iterable[Value]

@@ -15,9 +15,8 @@ from netwright.engine.call import Call
 from netwright.engine.ops.registry import op
 from netwright.engine.workers.share import Share
 from netwright.engine.workers.team import Team
-from netwright.spec.findings import InputError, note, refusal
+from netwright.spec.findings import note, refusal
 from netwright.spec.graph import Graph, Node, Value
-from netwright.spec.layers import Layer
 from netwright.spec.layers.linear import Conv, Dense
 from netwright.spec.layers.normalization import BatchNorm
 from netwright.spec.layers.routing import Identity
@@ -164,23 +163,5 @@ class Division:
         return self._shapes[value][:1] == (self.batch,)
 
     def _treats_samples_apart(self, node: Node) -> bool:
-        """By its shape rule, for each size of a part; most ways to mix samples show in that."""
-        layer, inputs = node.layer, [self._shapes[value] for value in node.inputs]
-        if not inputs or not all(map(self._is_batch, node.inputs)) or layer.mixes_samples(inputs):
-            return False
-        is_mean, outputs = layer.averages_samples(inputs), [self._shapes[v] for v in node.outputs]
-        if not is_mean and not all(map(self._is_batch, node.outputs)):
-            return False
-        for size in set(self.samples.sizes):
-            wanted = outputs if is_mean else [(size, *shape[1:]) for shape in outputs]
-            if not _gives(layer, [(size, *shape[1:]) for shape in inputs], wanted, node):
-                return False
-        return True
-
-
-def _gives(layer: Layer, inputs: list[Shape], outputs: list[Shape], node: Node) -> bool:
-    try:
-        slots = layer.slots(inputs) if layer.shapes(inputs) == outputs else None
-    except InputError:
-        return False
-    return slots is not None and all(slots[r].shape == s.shape for r, s in node.slots.items())
+        is_batch = all(map(self._is_batch, node.inputs))
+        return is_batch and node.treats_samples_apart(self._shapes, self.samples.sizes)

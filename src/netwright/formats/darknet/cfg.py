@@ -102,7 +102,7 @@ class Options:
         self._known.update(dict.fromkeys(keys))
 
     def finish(self, *, all_read: bool = True) -> None:
-        for key in self._values.keys() - self._known.keys() - self._ignored:
+        for key in sorted(self._values.keys() - self._known.keys() - self._ignored):
             if key not in KEYS and _is_typo(key, self._known.keys() - self._values.keys()):
                 message, fix = f"unknown field '{key:.60}'", suggestion(key, self._known)
                 self.faults.add(self.fault("unknown-field", message, key, fix))

@@ -72,7 +72,7 @@ class Node:
         return choices[word]
 
     def require_all_read(self) -> None:
-        for name in self.options.keys() - self.read:
+        for name in sorted(self.options.keys() - self.read):
             if not _HINTS.fullmatch(name) and self.get(name) is not None:
                 message = f"{self.op} has no option '{name}' that netwright knows"
                 fix = suggestion(name, self.read - {name})
