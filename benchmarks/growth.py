@@ -269,7 +269,7 @@ def all_inputs() -> Iterator[Inputs]:
         yield Inputs(f"{kind} records", partial(write_store, kind), 200, 2000, commands, True)
     commands = {"report": "report run", "resume": "train run --resume"}
     yield Inputs("logged steps", write_logs, 100, 10_000, commands)
-    yield Inputs("steps to take", write_steps, 100, 10_000, {"train": "train job.yaml"})
+    yield Inputs("steps to take", write_steps, 100, 1000, {"train": "train job.yaml"})
 
 
 # Measuring.
