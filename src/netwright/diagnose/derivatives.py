@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from netwright.diagnose.tensors import (
+    backward,
     distance,
     is_finite,
     jittered,
@@ -120,7 +121,7 @@ class _Point:
             if not free or not y.requires_grad or not is_finite(y.detach()):
                 return None
             dy, by_hand = noise(y, self._random), _has_own_backward(y)
-            found = torch.autograd.grad(y, [self._at[i] for i in free], dy, allow_unused=True)
+            found = backward([y], [dy], [self._at[i] for i in free])
         self._at, y = [x.detach() for x in self._at], y.detach()
         for index, gradient in zip(free, found, strict=True):
             if gradient is None or not is_finite(gradient):
