@@ -54,7 +54,6 @@ def size_period(update: int) -> int:
 
 class Composer:
     def __init__(self, store: Store, feed: Feed) -> None:
-        cv2.setNumThreads(1)  # the loader has threads, and OpenCV's would spin against the step's
         self._store, self._feed = store, feed.but(crop=None)  # which comes later
         self._augment = augment = feed.augment or Augment()
         changes = set(augment.document())

@@ -26,8 +26,6 @@ Frame = tuple[float, float, float, float]
 _MIDDLE_GREY = 127.5
 _ENDS = {JPEG_START: JPEG_END, b"\x89P": b"IEND"}
 
-cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)  # we name bad files ourselves
-
 
 def is_picture(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
