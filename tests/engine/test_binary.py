@@ -190,7 +190,7 @@ def test_cudnn_stays_off_in_both_passes(kind):
 
     seen, layers = [], [{kind: {"filters": 2, "cudnn": False, "loss_weight": 1}}]
     trainer = netwright.Trainer(
-        {"inputs": {"x": [1, 2, 4, 4]}, "layers": layers}, engine="reference"
+        {"inputs": {"x": [1, 2, 4, 4]}, "layers": layers}, engine="reference", device="meta"
     )
     with Watch():
         trainer.step({"x": noise(1, 2, 4, 4)})

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -155,7 +155,7 @@ class _Trial:
         with torch.set_grad_enabled(self._training):
             with _libraries(self._dtype == torch.float32):
                 values = self._formulas(operation.nodes, plain, tensors)
-            with engine.running(), _exact_products(engine.device):
+            with engine.running():
                 outputs = engine.run(operation, fast, Pass(self._training))
             found = [
                 self._output_gap(value, y, values[value])
@@ -167,7 +167,7 @@ class _Trial:
             dy = noise(wanted, self._random) * self._clear_of_ties(values, tensors)
             with _libraries(self._dtype == torch.float32):
                 expected = _gradients(wanted, [*plain.values(), *tensors.values()], dy)
-            with engine.running(), _exact_products(engine.device):
+            with engine.running():
                 got = _gradients(outputs[0], [*fast, *(engine.tensors[n] for n in tensors)], dy)
         # A value that is read twice has one gradient, the sum of both.
         keys: list[Value | str] = [*operation.inputs, *tensors]
@@ -284,10 +284,3 @@ def _differs(operation: Operation, gap: Gap, engine: Engine) -> Finding:
 def _libraries(allowed: bool) -> Iterator[None]:
     with flags.cudnn(allowed=allowed), flags.onednn(allowed=allowed):
         yield
-
-
-def _exact_products(device: torch.device) -> AbstractContextManager[None]:
-    """cuDNN rounds the operands of a convolution to TF32 unless it is told not to."""
-    if device.type != "cuda":
-        return nullcontext()
-    return flags.setting(torch.backends.cudnn.conv, fp32_precision="ieee")  # type: ignore[attr-defined]

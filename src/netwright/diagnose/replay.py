@@ -10,7 +10,6 @@ from torch import Tensor
 from netwright.diagnose.tensors import backward, is_spoilt, largest
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
-from netwright.engine.flags import summing_in_fp32
 from netwright.engine.gradients import samples_in
 from netwright.engine.plan import Operation
 from netwright.spec.graph import Graph, Node, Value
@@ -70,7 +69,7 @@ class Replay:
     def first_break(self) -> Break | None:
         """The origin of the first NaN or infinity that reaches the loss, a running statistic or
         a weight's gradient. One that a later layer absorbs, as a mask's does, is no fault."""
-        with self._engine.running(), torch.enable_grad(), summing_in_fp32():
+        with self._engine.running(), torch.enable_grad():
             found = (self._break_in(trace) for trace in self._traces())
             return next(filter(None, found), None)
 

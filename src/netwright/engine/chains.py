@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from netwright.engine.cache import Cache
 from netwright.engine.call import Call
 from netwright.engine.cpu import batch_norm, dense, lrn
 from netwright.engine.cpu.convolution import FrozenConv, Geometry, convolve
@@ -29,6 +30,8 @@ from netwright.spec.layers.pooling import AvgPool, MaxPool
 
 _NEGLIGIBLE = 1e-18
 """Beside a tensor's largest weight. Such weights give denormal products, which are very slow."""
+_GEOMETRIES_KEPT = 4
+"""A layer's padding can depend on the size of its input."""
 
 
 @dataclass(frozen=True)
@@ -146,18 +149,18 @@ class Chain:
 
     def frozen_conv(self, stage: Stage) -> Callable[..., Tensor]:
         """For inference, with the norms folded into the weights."""
-        layer, frozen = self.first.layer, {}
+        layer = self.first.layer
         assert isinstance(layer, Conv)
         weight, bias = self._folded(stage)
+        frozen: Cache[FrozenConv] = Cache(_GEOMETRIES_KEPT)
 
         def run(x: Tensor, *shortcut: Tensor) -> Tensor:
             if (geometry := self.geometry(x.shape)) is None:
                 y = by_library(layer, x, weight, bias)
                 y = self._activated(y.add_(*shortcut) if shortcut else y)
             else:
-                if geometry not in frozen:
-                    frozen[geometry] = FrozenConv(geometry, weight, bias, self.slope)
-                y = frozen[geometry](x, *shortcut)
+                conv = frozen.get(geometry, FrozenConv, geometry, weight, bias, self.slope)
+                y = conv(x, *shortcut)
             return self._pooled(stage, y) if self.pool else y
 
         return run

@@ -34,7 +34,7 @@ def convolve(
     known: Tensor | None = None,
 ) -> Tensor:
     """The gradients go to `forward`, and are made from `backward`. The result may be `known`."""
-    arguments = *forward, backward, window, groups, cudnn, known
+    arguments = *forward, backward, window, groups, cudnn or forward.x.is_cpu, known
     y: Tensor = _Convolution.apply(*arguments)  # type: ignore[no-untyped-call]
     return y
 

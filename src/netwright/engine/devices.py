@@ -1,16 +1,16 @@
-"""Choosing the device, and setting it up for the tuned engine."""
+"""Choosing the device, and setting it up for a pass."""
 
 import ctypes
 import functools
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
 
-from netwright.kernels import jit
+from netwright.engine import flags
 from netwright.spec.findings import Place, note, refusal
 from netwright.spec.job import Cluster
 
@@ -50,24 +50,11 @@ def choose_device(wanted: str | torch.device, cluster: Cluster) -> torch.device:
 
 
 @contextmanager
-def tuned_for(device: torch.device) -> Iterator[None]:
-    """Settings for both passes of the tuned engine."""
-    if device.type == "cpu":
-        _share_threads()
-    autotuned = torch.backends.cudnn.benchmark
-    torch.backends.cudnn.benchmark = autotuned or device.type == "cuda"
-    try:
-        with np.errstate(all="ignore"):  # what is not finite is reported after the step
-            yield
-    finally:
-        torch.backends.cudnn.benchmark = autotuned
-
-
-def _share_threads() -> None:
-    threads = torch.get_num_threads()
-    jit.set_threads(threads)
-    if torch.get_num_threads() != threads:  # starting Numba's pool overwrites the count
-        torch.set_num_threads(threads)
+def running_on(device: torch.device, *, autotune: bool, tf32: bool) -> Iterator[None]:
+    """Hold the settings of a pass. On a CPU they are the calling thread's alone."""
+    libraries = nullcontext() if device.type == "cpu" else flags.cuda(autotune=autotune, tf32=tf32)
+    with libraries, np.errstate(all="ignore"):  # what is not finite is reported after the step
+        yield
 
 
 @functools.cache

@@ -1,8 +1,9 @@
 """The engine: a net's stored tensors on a device, and passes over its graphs."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from netwright.engine import devices
+from netwright.engine.cache import Cache
 from netwright.engine.call import Call, Pass
 from netwright.engine.fusion import tuned_operations
 from netwright.engine.plan import Operation, plain, schedule
@@ -19,10 +21,14 @@ from netwright.spec.types import Array, Arrays
 
 Probe = Callable[[Operation, Sequence[Tensor]], None]
 """Sees each operation with its inputs, before it runs."""
+_PLANS_KEPT = 16
 
 
 class Engine:
-    """`reference` runs each layer's formula in turn; `tuned` runs a plan with the same answers."""
+    """`reference` runs each layer's formula in turn; `tuned` runs a plan with the same answers.
+
+    Any number of threads may run inference on one engine at once.
+    """
 
     def __init__(
         self,
@@ -39,8 +45,32 @@ class Engine:
             name: self.tensor(np.array(arrays[name])).requires_grad_(parameter.trainable)
             for name, parameter in parameters.items()
         }
-        self._plans: dict[object, list[Operation]] = {}
-        self._prepared: dict[Operation, Callable[..., Tensor]] = {}
+        self._plans: Cache[list[Operation]] = Cache(_PLANS_KEPT)
+        self.forget_prepared()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the caches out, and give the tensors as arrays.
+
+        `multiprocessing` would move a tensor into shared memory, under the kernels' feet.
+        """
+        tensors = {name: (as_array(x), x.requires_grad) for name, x in self.tensors.items()}
+        return vars(self) | {"tensors": tensors, "_prepared": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.tensors = {
+            name: self.tensor(array).requires_grad_(trainable)
+            for name, (array, trainable) in state["tensors"].items()
+        }
+        self.forget_prepared()
+
+    def forget_prepared(self) -> None:
+        """Drop what was derived from the weights. It is called once they have changed.
+
+        A thread that is still preparing from the old weights stores into the table that is dropped.
+        An operation's entry also goes with its plan.
+        """
+        self._prepared: WeakKeyDictionary[Operation, Callable[..., Tensor]] = WeakKeyDictionary()
 
     @property
     def name(self) -> str:
@@ -49,12 +79,12 @@ class Engine:
     def stage(self, array: ArrayLike) -> Tensor:
         """The part of `tensor` that a loader's thread can do: type, layout and pinning."""
         dtype = np.float64 if self.dtype == torch.float64 else np.float32
-        values = np.require(array, dtype, ["C", "W"])
-        tensor = torch.from_numpy(values)
-        if self.channels_last and tensor.ndim == 4:
+        values = np.require(array, dtype, ["C", "W", "A", "E"])
+        if self.channels_last and values.ndim == 4:
             # In NumPy, because PyTorch would start a pool of its own for each loader thread.
-            pixels = _channels_last(values)
-            tensor = torch.from_numpy(pixels.reshape(-1)).view(pixels.shape).permute(0, 3, 1, 2)
+            tensor = _as_tensor(_channels_last(values)).permute(0, 3, 1, 2)
+        else:
+            tensor = _as_tensor(values)
         return tensor.pin_memory() if self.device.type == "cuda" else tensor
 
     def tensor(self, values: ArrayLike | Tensor) -> Tensor:
@@ -66,9 +96,9 @@ class Engine:
 
     @torch.no_grad()
     def assign(self, values: Mapping[str, Array | Tensor]) -> None:
-        self._prepared.clear()
         for name, value in values.items():
             self.tensors[name].copy_(self.tensor(value).reshape(self.tensors[name].shape))
+        self.forget_prepared()
 
     def reference(self, dtype: torch.dtype | None = None) -> "Engine":
         """The reference engine on these very tensors, or on copies of them in another type."""
@@ -82,13 +112,14 @@ class Engine:
 
     def seeing(self, tensors: Mapping[str, Tensor]) -> "Engine":
         """This engine, with views in the place of some of its tensors."""
-        twin = copy.copy(self)
-        twin.tensors = {**self.tensors, **tensors}
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), tensors={**self.tensors, **tensors})
+        twin.forget_prepared()
         return twin
 
-    def running(self) -> AbstractContextManager[None]:
+    def running(self, *, tf32: bool = False) -> AbstractContextManager[None]:
         """The context for a forward pass and the backward pass that belongs to it."""
-        return devices.tuned_for(self.device) if self.tuned else nullcontext()
+        return devices.running_on(self.device, autotune=self.tuned, tf32=tf32)
 
     def forward(
         self,
@@ -116,13 +147,15 @@ class Engine:
     ) -> list[Array]:
         """A forward pass without gradients, as float32 arrays that the caller may change."""
         with torch.no_grad(), self.running():
-            return [as_array(x.float()) for x in self.forward(graph, fed, asked, during)]
+            outputs = self.forward(graph, fed, asked, during)
+        return [as_array(x.float()) for x in outputs]
 
     def run(self, operation: Operation, inputs: Sequence[Tensor], during: Pass) -> Sequence[Tensor]:
         if operation.prepare:
-            if operation not in self._prepared:
-                self._prepared[operation] = operation.prepare(self)
-            return (self._prepared[operation](*inputs),)
+            prepared = self._prepared
+            if (function := prepared.get(operation)) is None:
+                function = prepared[operation] = operation.prepare(self)
+            return (function(*inputs),)
         assert operation.run
         nodes, mixed, half = operation.nodes, during.mixed, None
         stored: Mapping[str, Tensor] = {
@@ -155,16 +188,21 @@ class Engine:
     ) -> list[Operation]:
         infers = not during.training and not torch.is_grad_enabled() and self.dtype == torch.float32
         key = graph, frozenset(fed), frozenset(asked), infers
-        if key not in self._plans:
-            nodes, _ = graph.between(fed, asked)
-            if self.tuned:
-                operations = tuned_operations(
-                    nodes, {*fed, *asked}, own_kernels=self.own_kernels, infers=infers
-                )
-            else:
-                operations = list(map(plain, nodes))
-            self._plans[key] = schedule(operations, set(asked))
-        return self._plans[key]
+        return self._plans.get(key, self._new_plan, *key)
+
+    def _new_plan(
+        self, graph: Graph, fed: frozenset[Value], asked: frozenset[Value], infers: bool
+    ) -> list[Operation]:
+        nodes, _ = graph.between(fed, asked)
+        if not self.tuned:
+            return schedule(list(map(plain, nodes)), asked)
+        fused = tuned_operations(nodes, fed | asked, own_kernels=self.own_kernels, infers=infers)
+        return schedule(fused, asked)
+
+
+def _as_tensor(values: Array) -> Tensor:
+    """Share a contiguous array's memory. Its axes of length 1 may have any stride, even below 0."""
+    return torch.from_numpy(values.ravel().reshape(values.shape))
 
 
 def _channels_last(values: Array) -> Array:

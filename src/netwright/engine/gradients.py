@@ -2,17 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
-from netwright.engine.flags import summing_in_fp32
 from netwright.kernels import norms
 from netwright.spec.graph import Graph, Value
 
@@ -64,8 +61,7 @@ def compute_gradients(
     weights = [engine.tensors[name] for name in names]
     sums: dict[str, Tensor] = {}
     reported = []
-    summing = summing_in_fp32() if during.mixed else nullcontext()
-    with engine.running(), torch.enable_grad(), summing:
+    with engine.running(tf32=graph.job.solver.precision == "tf32"), torch.enable_grad():
         for fed in batches:
             values = dict(zip(asked, engine.forward(graph, fed, asked, during), strict=True))
             loss = total_loss(graph, values)
@@ -117,9 +113,8 @@ def squared_norms(
 ) -> tuple[float, list[float]]:
     """The number in `also`, and the sum of squares of each of these dense tensors."""
     if engine.own_kernels and engine.dtype == torch.float32:
-        spans = [*map(Tensor.data_ptr, tensors), *map(Tensor.numel, tensors)]
-        norms.squares(np.array(spans, np.int64), sums := np.empty(len(tensors)))
-        if math.isfinite(sum(squares := sums.tolist())):  # else the squares may have overflowed
+        squares = norms.squares([(x.data_ptr(), x.numel()) for x in tensors]).tolist()
+        if math.isfinite(sum(squares)):  # else the squares may have overflowed
             return 0.0 if also is None else also.item(), squares
     first = torch.zeros((), dtype=torch.float64, device=engine.device) if also is None else also
     with torch.no_grad():

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import random
 import sys
+import threading
 import traceback
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,6 +27,8 @@ from netwright.spec.types import Shape
 M = TypeVar("M", bound=type[nn.Module])
 
 _IMPORTED: list[Path] = []
+_turn = threading.RLock()
+"""Threads take turns at plugins, since a call changes its module and the global generators."""
 
 
 def layer(name: str) -> Callable[[M], M]:
@@ -93,13 +96,19 @@ class _Registered:
         key = spec.name, json.dumps(spec.options, default=str)
         if key not in self._instances:
             seed = zlib.crc32(spec.name.encode())
-            with torch.random.fork_rng(devices=[]), _seeded(seed):
+            with _turn, torch.random.fork_rng(devices=[]), _seeded(seed):
                 torch.default_generator.manual_seed(seed)
                 self._instances[key] = self._cls(**spec.options)
         return self._instances[key]
 
     def __call__(self, spec: Plugin, shapes: Sequence[Shape]) -> DryRun:
-        with self.blamed(spec), torch.no_grad(), torch.random.fork_rng(devices=[]), _seeded(0):
+        with (
+            _turn,
+            self.blamed(spec),
+            torch.no_grad(),
+            torch.random.fork_rng(devices=[]),
+            _seeded(0),
+        ):
             module = self.instance(spec).eval()
             outputs = _as_tuple(module(*(torch.zeros(shape) for shape in shapes)))
             learned = {name for name, tensor in module.named_parameters() if tensor.requires_grad}
@@ -153,6 +162,13 @@ def _as_tuple(outputs: object) -> tuple[Tensor, ...]:
 
 @op(Plugin)
 def plugin(spec: Plugin, call: Call, /, *inputs: Tensor, **stored: Tensor) -> tuple[Tensor, ...]:
+    with _turn:
+        return _called(spec, call, inputs, stored)
+
+
+def _called(
+    spec: Plugin, call: Call, inputs: tuple[Tensor, ...], stored: dict[str, Tensor]
+) -> tuple[Tensor, ...]:
     registered = PLUGINS[spec.module]
     assert isinstance(registered, _Registered)
     module = registered.instance(spec).train(call.training)

@@ -67,6 +67,7 @@ class Updater:
             for name, limit in self._limits.items():
                 engine.tensors[name].clamp_(-limit, limit)
         self._average(step)
+        engine.forget_prepared()
 
     def _average(self, step: int) -> None:
         if (averaging := self._solver.averaging) and averaging.start <= step <= averaging.end:

@@ -1,8 +1,8 @@
 """Kernels whose jobs are shared among the threads.
 
-A kernel is a plain C function of its arguments, a job's number and a thread's. One parallel loop
-serves them all, since Numba takes far longer to compile such a loop than the work within it. Each
-thread claims the next jobs when it is free, and no job's result depends on who ran it.
+A kernel is a plain C function of its arguments, a job's number and a thread's. One loop serves
+them all, which each of the pool's threads runs. It claims the next jobs when it is free, and no
+job's result depends on who ran it. A call shares nothing with the calls of other threads.
 """
 
 import functools
@@ -12,25 +12,28 @@ import threading
 import types as python_types
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Generic, TypeVar, get_type_hints
+from typing import Any, Generic, NamedTuple, TypeVar, get_type_hints
 
 import numba
 import numpy as np
 from llvmlite import ir
-from numba import prange, types
+from numba import types
 from numba.core import cgutils
 
-from netwright.kernels import jit
-from netwright.kernels.jit import Array, inner, instruction, parallel
+from netwright.kernels import jit, pool
+from netwright.kernels.jit import Array, inner, instruction
 
 A = TypeVar("A", bound=tuple[Any, ...])
 LATER = -(2**63)
 """Stands for an address that is given at each call."""
 _WORD = ir.IntType(64)
+_THREE_WORDS = types.void(types.int64, types.int64, types.int64)
 _CLAIMS = 24
 """For each thread. With more, small jobs would fight over the same lines of the cache."""
 _LINE = 64
 """Bytes in a line of the cache."""
+_COUNTER = bytes(_LINE)
+"""The count of claims that starts a call's context, a line away from what is only read."""
 
 
 @instruction
@@ -54,23 +57,40 @@ def _claim(typing: Any, address: Any) -> Any:
     return types.int64(address), emit
 
 
-@parallel
-def _launch(function: int, arguments: Array, jobs: int, threads: int, room: int, size: int) -> None:
-    """`size` is the bytes from one thread's room to the next."""
-    start, claimed = np.int64(arguments.ctypes.data), np.zeros(1, np.int64)
-    run = max(jobs // (_CLAIMS * max(threads, 1)), 1)
-    for thread in prange(threads):
-        counter = np.int64(claimed.ctypes.data)
-        first = _claim(counter) * run
-        while first < jobs:
-            for job in range(first, min(first + run, jobs)):
-                call(function, (start, job, room + np.int64(thread) * size))
-            first = _claim(counter) * run
-    claimed[0] = 0  # keeps it alive until here
+class _Launch(NamedTuple):
+    """What follows the counter in a call's context. The kernel's arguments follow this."""
+
+    function: int
+    jobs: int
+    run: int
+    """The jobs of one claim."""
+    room: int
+    room_step: int
+    """The bytes from one thread's room to the next."""
+
+
+_LAUNCH = struct.Struct("q" * len(_Launch._fields))
+_ARGUMENTS_AT = _LINE + _LAUNCH.size
+
+
+def _take_jobs(thread: int, stop: int, context: int) -> None:
+    """Run jobs until none is left. The pool's part, from `thread` to `stop`, names a room."""
+    launch = _read_launch(context + _LINE)
+    room = launch.room + thread * launch.room_step
+    first = _claim(context) * launch.run
+    while first < launch.jobs:
+        for job in range(first, min(first + launch.run, launch.jobs)):
+            call(launch.function, (context + _ARGUMENTS_AT, job, room))
+        first = _claim(context) * launch.run
+
+
+@functools.cache
+def _worker() -> Any:
+    return jit.c_function(_take_jobs, _THREE_WORDS)
 
 
 class _Rooms(threading.local):
-    """Memory that is reused from call to call."""
+    """Memory that a thread reuses from call to call: for each purpose, the most it has needed."""
 
     def __init__(self) -> None:
         self._arrays: dict[str, tuple[Array, int]] = {}
@@ -117,9 +137,12 @@ class Kernel(Generic[A]):
         return run
 
     def _run(self, leaves: list[Any], jobs: int, room: int) -> None:
-        packed, threads = np.frombuffer(self._pack(*leaves), np.uint8), min(jit.threads(), jobs)
+        threads = max(min(pool.size(), jobs), 1)
         start = rooms.take("threads", threads * room) if room else 0
-        _launch(self._compiled.address, packed, jobs, threads, start, 4 * room)
+        compiled, worker = self._compiled, _worker()
+        run = max(jobs // (_CLAIMS * threads), 1)
+        launch = _LAUNCH.pack(compiled.address, jobs, run, start, 4 * room)
+        pool.run(worker.address, threads, _COUNTER + launch + self._pack(*leaves))
 
     @functools.cached_property
     def _pack(self) -> Callable[..., bytes]:
@@ -132,7 +155,7 @@ class Kernel(Generic[A]):
         entry = python_types.FunctionType(_entry.__code__, names)
         # Numba's cache goes by this name and this file, and would not see a change in the others.
         entry.__qualname__ = f"{self._work.__module__}.{self._work.__name__}.{_digest()}"
-        return jit.c_function(entry, types.void(types.int64, types.int64, types.int64))
+        return jit.c_function(entry, _THREE_WORDS)
 
 
 def _entry(address: int, job: int, room: int) -> None:
@@ -156,6 +179,9 @@ def _example(form: Any) -> Any:
     return (
         form(*map(_example, get_type_hints(form).values())) if issubclass(form, tuple) else form()
     )
+
+
+_read_launch = _reader(_Launch)
 
 
 def _leaves(values: tuple[Any, ...]) -> list[Any]:

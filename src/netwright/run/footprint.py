@@ -62,7 +62,7 @@ class Footprint:
         trained = count(own for own in parameters if own.trainable)
         state_parts = workers if by_feature or graph.job.cluster.servers > 1 else 1
         self._stored = count(parameters) + states * trained // state_parts
-        self._bits = 16 if updates and solver.precision != "fp32" else 32
+        self._bits = 16 if updates and solver.precision in ("fp16", "bf16") else 32
         if not backward and any(isinstance(node.layer, Quantized) for node in self.nodes):
             self._bits = 1  # the XNOR kernels pass bits on
 

@@ -11,7 +11,7 @@ from netwright.spec.schedules import SCHEDULES, Constant, Schedule
 from netwright.spec.types import Count, Fraction, Many, Natural, NonNegative, Positive, either
 
 Optimizer = Literal["sgd", "nag", "adagrad", "rmsprop", "adadelta", "adam", "adamw", "adamax"]
-Precision = Literal["fp32", "fp16", "bf16"]
+Precision = Literal["fp32", "tf32", "fp16", "bf16"]
 OnFault = Literal["stop", "skip", "rollback"]
 Span = Annotated[
     Natural | Annotated[str, Field(pattern=r"^\d+(\.\d+)? ?epochs?$")],
@@ -150,7 +150,8 @@ class Solver(Spec):
     averaging: Averaging | None = None
     """Keep a running average of the weights."""
     precision: Precision = "fp32"
-    """Of products and activations in training. Weights, sums, statistics and losses stay fp32."""
+    """Of products and activations in training. Weights, sums, statistics and losses stay fp32.
+    `tf32` is fp32 in which a GPU may round the operands of products to 10 bits."""
     loss_scale: Positive | None = None
     """The first factor on the loss in fp16. By default 65,536."""
     on_fault: OnFault = "stop"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from netwright.engine.cache import Cache
 from netwright.engine.cpu.activation import back_through
 from netwright.engine.cpu.methods import Method, Problem, choose, floats_in, method_for
 from netwright.engine.cpu.tensors import (
@@ -28,6 +29,8 @@ LEAST_MULTIPLY_ADDS = 2_000_000
 """Less work does not make up for arranging the weights."""
 LEAST_FILTERS = 12
 """Of a group. Fewer leave a vector mostly empty."""
+_LAYOUTS_KEPT = 3
+"""Inputs of different sizes take different methods, each with its own copy of the weights."""
 
 
 class Geometry(NamedTuple):
@@ -167,7 +170,7 @@ class FrozenConv:
         self, geometry: Geometry, weight: Tensor, bias: Tensor | None, slope: float
     ) -> None:
         self._geometry, self._weight, self._bias, self._slope = geometry, weight, bias, slope
-        self._arranged: dict[int, tuple[Panels, Panels, Tensor]] = {}
+        self._arranged: Cache[tuple[Panels, Tensor]] = Cache(_LAYOUTS_KEPT * geometry.groups)
 
     def __call__(self, x: Tensor, added: Tensor | None = None) -> Tensor:
         geometry, x = self._geometry, channels_last(x)
@@ -175,12 +178,12 @@ class FrozenConv:
         for group, (source, target) in enumerate(geometry.maps(x, y)):
             method = method_for(source, target, geometry.window, packed=True)
             finish = _finish(self._bias, added, self._slope, group * target.channels)
-            method.convolve(source, target, self._panels(method, group), finish)
+            panels, _kept = self._arranged.get((group, method.layout), self._arrange, method, group)
+            method.convolve(source, target, panels, finish)
         return y
 
-    def _panels(self, method: Method, group: int) -> Panels:
-        if group not in self._arranged or self._arranged[group][0] != method.layout:
-            room = torch.empty(floats_in(method.layout), dtype=torch.float32)
-            filters = _filter_groups(self._weight, self._geometry.groups)[group]
-            self._arranged[group] = method.layout, method.arrange(filters, address(room)), room
-        return self._arranged[group][1]
+    def _arrange(self, method: Method, group: int) -> tuple[Panels, Tensor]:
+        """Return a group's packed weights, and the tensor that holds them."""
+        room = torch.empty(floats_in(method.layout), dtype=torch.float32)
+        filters = _filter_groups(self._weight, self._geometry.groups)[group]
+        return method.arrange(filters, address(room)), room

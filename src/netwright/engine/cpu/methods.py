@@ -7,7 +7,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from netwright.kernels import direct, filters, jit, winograd
+from netwright.kernels import direct, filters, pool, winograd
 from netwright.kernels.filters import Filters, Packing, Panels
 from netwright.kernels.jit import parts_of, round_up
 from netwright.kernels.maps import Finish, Map, Window
@@ -49,7 +49,7 @@ def choose(problem: Problem, threads: int, *, packed: bool = False) -> "Method":
 
 def method_for(x: Map, y: Map, window: Window, *, packed: bool = False) -> "Method":
     problem = Problem(y.pictures, y.height, y.width, x.channels, y.channels, window)
-    return choose(problem, jit.threads(), packed=packed)
+    return choose(problem, pool.size(), packed=packed)
 
 
 class Method:

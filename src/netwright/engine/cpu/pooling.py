@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from netwright.engine.cache import Cache
 from netwright.engine.cpu.activation import back_through
 from netwright.engine.cpu.tensors import address, as_map, channels_last, new_map
 from netwright.kernels import pooling
@@ -13,11 +14,13 @@ from netwright.kernels.maps import Finish, Window
 from netwright.spec.layers.pooling import AvgPool, MaxPool
 from netwright.spec.types import Shape
 
+_SIZES_KEPT = 8
+
 
 class Pooling:
     def __init__(self, layer: MaxPool | AvgPool) -> None:
         self._layer, self.window = layer, Window(*layer.kernel, *layer.step, *layer.pad)
-        self._sizes: dict[Shape, tuple[Shape, Tensor | None]] = {}
+        self._sizes: Cache[tuple[Shape, Tensor | None]] = Cache(_SIZES_KEPT)
 
     def __call__(self, x: Tensor, bias: Tensor | None = None, slope: float = 1.0) -> Tensor:
         if not torch.is_grad_enabled():
@@ -29,7 +32,8 @@ class Pooling:
         self, x: Tensor, bias: Tensor | None, slope: float, *, remembers: bool
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The result; an average's shares; and a maximum's winners."""
-        x, (size, shares) = channels_last(x), self._size(x.shape[2:])
+        x, given = channels_last(x), x.shape[2:]
+        size, shares = self._sizes.get(given, self._size, given)
         y = new_map(*x.shape[:2], *size)
         winners = new_map(*y.shape) if remembers and shares is None else None
         how = self.window, address(shares), address(winners), Finish(address(bias), 0, slope)
@@ -37,21 +41,17 @@ class Pooling:
         return y, shares, winners
 
     def _size(self, given: Shape) -> tuple[Shape, Tensor | None]:
-        if given not in self._sizes:
-            layer, shares = self._layer, None
-            size = layer.shapes([(1, 1, *given)])[0][2:]
-            if isinstance(layer, AvgPool):
-                counts = []
-                for axis in (0, 1):
-                    starts = np.arange(size[axis]) * layer.step[axis] - layer.pad[axis]
-                    low, high = (
-                        np.array([-layer.pad[axis], layer.end_pad[axis]]) * layer.count_padding
-                    )
-                    ends = np.minimum(starts + layer.kernel[axis], given[axis] + high)
-                    counts.append(ends - np.maximum(starts, low))
-                shares = torch.from_numpy(1 / np.outer(*counts)).float()
-            self._sizes[given] = size, shares
-        return self._sizes[given]
+        layer = self._layer
+        size = layer.shapes([(1, 1, *given)])[0][2:]
+        if not isinstance(layer, AvgPool):
+            return size, None
+        counts = []
+        for axis in (0, 1):
+            starts = np.arange(size[axis]) * layer.step[axis] - layer.pad[axis]
+            low, high = np.array([-layer.pad[axis], layer.end_pad[axis]]) * layer.count_padding
+            ends = np.minimum(starts + layer.kernel[axis], given[axis] + high)
+            counts.append(ends - np.maximum(starts, low))
+        return size, torch.from_numpy(1 / np.outer(*counts)).float()
 
 
 class _Pooling(torch.autograd.Function):

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from netwright.engine.cache import Cache
 from netwright.engine.cpu.tensors import address, channels_last, dense, map_at, new_map
-from netwright.kernels import jit, maps
+from netwright.kernels import maps, pool
 from netwright.kernels import xnor as kernels
 from netwright.kernels.jit import parts_of, round_up
 from netwright.kernels.threads import LATER
@@ -28,6 +28,8 @@ _LEAST_BAND, _LARGEST_BAND = 300, 450
 _LEAST_CHANNELS = 16
 _LEAST_USES = 64
 _SIZES_KEPT = 16
+_PLANS_KEPT = 4
+"""A plan can have a table as large as one sample's result."""
 
 
 def pays(weight: Shape, uses: float = math.inf) -> bool:
@@ -41,16 +43,17 @@ def pays(weight: Shape, uses: float = math.inf) -> bool:
     )
 
 
-@dataclass(frozen=True, eq=False)
 class Signs:
     """For each channel, the inputs that count as +1: `(x >= limit) != flip`."""
 
-    limits: Array
-    flips: Array
-    """Packed."""
+    def __init__(self, limits: Array, flips: Array) -> None:
+        """`flips` are packed."""
+        self.limits, self.flips = limits, flips
+        self._padded_limits = np.pad(limits, (0, -len(limits) % WORD), constant_values=np.inf)
+        self._packers: Cache[Callable[..., None]] = Cache(_SIZES_KEPT)
 
     @classmethod
-    @functools.cache
+    @functools.lru_cache(64)
     def plain(cls, channels: int, zero_sign: int = 1) -> "Signs":
         least = 0 if zero_sign > 0 else np.finfo(np.float32).smallest_subnormal
         return cls(np.full(channels, least, np.float32), kernels.packed(np.zeros(channels, bool)))
@@ -80,18 +83,9 @@ class Signs:
             low, high = np.where(turned, low, middle), np.where(turned, middle, high)
         return cls(number(high), kernels.packed(flips))
 
-    @functools.cached_property
-    def _padded_limits(self) -> Array:
-        return np.pad(self.limits, (0, -len(self.limits) % WORD), constant_values=np.inf)
-
-    @functools.cached_property
-    def _packers(self) -> Callable[[Shape, Shape], Callable[..., None]]:
-        @functools.lru_cache(_SIZES_KEPT)
-        def packer(shape: Shape, strides: Shape) -> Callable[..., None]:
-            task = kernels.Packing(map_at(LATER, shape, strides), self.for_kernels(), LATER)
-            return kernels.pack.bound(task, shape[0] * shape[2])
-
-        return packer
+    def _packer(self, x: Tensor) -> Callable[..., None]:
+        task = kernels.Packing(map_at(LATER, x.shape, x.stride()), self.for_kernels(), LATER)
+        return kernels.pack.bound(task, x.shape[0] * x.shape[2])
 
     def for_kernels(self) -> kernels.Signs:
         return kernels.Signs(self._padded_limits.ctypes.data, self.flips.ctypes.data, LATER)
@@ -101,7 +95,8 @@ class Signs:
         x, spoilt = channels_last(x), ctypes.c_float()
         batch, _, height, width = shape = x.shape
         words = torch.empty((batch, height, width, len(self.flips)), dtype=torch.uint32)
-        self._packers(shape, x.stride())(x.data_ptr(), ctypes.addressof(spoilt), words.data_ptr())
+        pack = self._packers.get((shape, x.stride()), self._packer, x)
+        pack(x.data_ptr(), ctypes.addressof(spoilt), words.data_ptr())
         return None if spoilt.value else words
 
 
@@ -163,7 +158,7 @@ class Filters:
         self._taps = (
             (2 * signs.sum(3, np.float32) - self.channels) / (1 + count) if has_zeros else None
         )
-        self._plan: _Plan | None = None
+        self._plans: Cache[_Plan] = Cache(_PLANS_KEPT)
 
     def give_signs(self, signs: Signs) -> None:
         """Have the result packed."""
@@ -174,21 +169,20 @@ class Filters:
         """`x` is packed, or floats that count by `signs`. None if one of those is not finite."""
         floats = signs if x.dtype is torch.float32 else None
         x, spoilt = channels_last(x) if floats else x, ctypes.c_float()
-        key = x.shape, x.stride(), floats, jit.threads()
-        if (plan := self._plan) is None or plan.key != key:
-            plan = self._plan = self._planned(key, x, floats)
+        key = x.shape, x.stride(), floats, pool.size()
+        plan = self._plans.get(key, self._planned, x, floats)
         y, shortcut = plan.new_result(), None if shortcut is None else dense(shortcut)
         plan.launch(x.data_ptr(), ctypes.addressof(spoilt), address(shortcut), y.data_ptr())
         return None if spoilt.value else y
 
-    def _planned(self, key: object, x: Tensor, signs: Signs | None) -> "_Plan":
+    def _planned(self, x: Tensor, signs: Signs | None) -> "_Plan":
         if signs:
             source, how = map_at(LATER, x.shape, x.stride()), signs.for_kernels()
         else:
             source = maps.Map(LATER, len(x), x.shape[1], x.shape[2], self.channels, *x.stride()[:3])
             how = kernels.Signs(0, 0, LATER)
         batch, height, width = source[1:4]
-        window, depth, threads = self._window, self._depth, jit.threads()
+        window, depth, threads = self._window, self._depth, pool.size()
         axes = zip((height, width), window.pad, window.extent, window.stride, strict=True)
         rows, columns = ((size + 2 * pad - extent) // step + 1 for size, pad, extent, step in axes)
         line = (round_up(columns, 2) - 1) * window.stride[1] + window.extent[1]
@@ -214,7 +208,7 @@ class Filters:
             new_result = functools.partial(torch.empty, size, dtype=torch.uint32)
         else:
             new_result = functools.partial(new_map, batch, self.filters, rows, columns)
-        return _Plan(key, launch, new_result, offsets)
+        return _Plan(launch, new_result, offsets)
 
     def _offsets(self, height: int, width: int) -> Tensor | None:
         if self._taps is None:
@@ -230,7 +224,6 @@ class Filters:
 class _Plan(NamedTuple):
     """What follows from the size of the input."""
 
-    key: object
     launch: Callable[..., None]
     new_result: Callable[[], Tensor]
     offsets: Tensor | None
