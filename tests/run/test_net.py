@@ -1,3 +1,5 @@
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -127,12 +129,68 @@ def test_module(net):
     assert error(module(torch.from_numpy(x)).detach(), net.predict({"data": x})["dense1"]) < 1e-5
 
 
-def test_a_layer_without_weights_is_warned_of(net):
+def test_a_layer_that_the_weights_leave_out_does_not_run(net):
     net.save("w.safetensors")
-    job = small_job()
+    job, inputs = small_job(), {"data": noise(2, 1, 8, 8)}
     job["layers"][5] = {"dense": {"units": 3, "name": "head"}}
     with pytest.warns(UserWarning, match="head"):
-        netwright.load(job, "w.safetensors")
+        renamed = netwright.load(job, "w.safetensors")
+    for use in (
+        lambda: renamed.predict(inputs),
+        lambda: renamed.classify(np.zeros((8, 8))),
+        lambda: renamed.infer(np.zeros((8, 8))),
+        lambda: renamed.save("whole.safetensors"),
+        lambda: renamed.save("whole.onnx"),
+        renamed.module,
+    ):
+        assert [(found.code, found.layer) for found in refused(use)] == [
+            ("missing-weights", "head")
+        ]
+
+    assert same_arrays(renamed.predict(inputs, ["conv1"]), net.predict(inputs, ["conv1"]))
+    renamed.save("backbone.yaml", outputs=["conv1"])
+    renamed.set_weights({"head.weight": net.weights()["dense1.weight"]})
+    assert "bias" in refused(renamed.predict, inputs)[0].message
+    renamed.set_weights({"head.bias": net.weights()["dense1.bias"]})
+    assert error(renamed.predict(inputs)["head"], net.predict(inputs)["dense1"]) == 0
+
+
+def test_a_net_whose_weights_file_is_absent_does_not_run():
+    with pytest.warns(UserWarning, match="gone"):
+        net = netwright.load(small_job() | {"weights": "gone.safetensors"})
+    assert refused(net.predict, {"data": noise(2, 1, 8, 8)})[0].code == "missing-file"
+
+
+def test_infer_prepares_images_and_gives_any_output(net):
+    pictures, _ = stripes(11)
+    want = net.predict({"data": (pictures - 75.0) / 50}, ["conv1", "dense1"])
+    got = net.infer((picture[0] for picture in pictures), ["conv1", "dense1"])
+    assert all(error(got[name], want[name]) < 1e-6 for name in want)
+    assert list(net.infer(pictures[0, 0])) == ["dense1"]
+    assert net.infer([])["dense1"].shape == (0, 3)
+
+
+def test_an_unreadable_image_raises_or_is_handed_to_on_error(net):
+    images, skipped = [np.zeros((8, 8)), "absent.png", np.ones((8, 8))], []
+    assert refused(net.classify, images)[0].file == "absent.png"
+    answers = net.classify(images, on_error=lambda image, _: skipped.append(image))
+    assert (answers, skipped) == (net.classify(images[::2]), ["absent.png"])
+
+
+def test_threads_get_each_batch_of_the_data_once(net):
+    def batch_sum(net):
+        return net.predict({}, ["data"])["data"].sum()
+
+    alone = netwright.load(small_job())
+    with ThreadPoolExecutor(4) as pool:
+        sums = sorted(pool.map(batch_sum, [net] * 12))
+    assert sums == sorted(batch_sum(alone) for _ in range(12))
+
+
+def test_a_used_net_is_pickled_with_its_place_in_the_data(net):
+    net.predict({}, ["dense1"])
+    twin = pickle.loads(pickle.dumps(net))
+    assert same_arrays(twin.predict({}, ["dense1"]), net.predict({}, ["dense1"]))
 
 
 def test_weights_of_another_size_or_net_are_refused(net):

@@ -21,6 +21,7 @@ from netwright.formats.files import exists, write_text
 from netwright.report.drawing import write_boxes
 from netwright.run.engines import start_engine
 from netwright.run.net import Net
+from netwright.run.runner import Runner
 from netwright.run.weights import Start
 from netwright.spec.findings import Faults, InputError, Place, note
 from netwright.spec.types import Array
@@ -96,7 +97,7 @@ def _net(data: Path, cfg: Path, weights: Path, flags: Flags, common: Common) -> 
     common = with_flags(common, data, flags)
     start = Start.of(model := trained(cfg, weights, flags, common))
     start.require(start.fresh(model.graph("test").nodes))
-    return Net(model, start_engine(start, common.engine, common.device, "test"), "test")
+    return Net(Runner(model, start_engine(start, common.engine, common.device, "test"), "test"))
 
 
 def _names(picture: str | None) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """`predict`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from netwright.cli.opening import model_of, require_apart
@@ -12,11 +13,17 @@ from netwright.formats.files import require
 from netwright.report.drawing import write_boxes
 from netwright.run.engines import start_engine
 from netwright.run.net import Net
-from netwright.run.pictures import Preparation
+from netwright.run.pictures import Picture, Preparation, image_outputs
+from netwright.run.runner import Runner
 from netwright.run.weights import Start
-from netwright.spec.findings import Place, refusal
+from netwright.spec.findings import Faults, InputError, Place, refusal
+from netwright.spec.graph import Graph, Value
+from netwright.spec.types import Array
 from netwright.tasks.boxes import Box, boxes_value
-from netwright.tasks.classes import answer_value
+from netwright.tasks.class_scores import class_scores, is_per_image, require_class_scores
+
+_HEADS = ["picture", ">score", ">label", "class"]
+_VALUES_SHOWN = 10
 
 
 def predict(
@@ -31,46 +38,113 @@ def predict(
     files = [picture for file in given for picture in _pictures_at(file)]
     model = model_of(path, common, weights, pictures=pictures)
     graph, start = model.graph("test"), Start.of(model)
-    answer = boxes_value(graph) or answer_value(graph)[0]
-    start.require(start.fresh(graph.between((), [answer])[0]))
-    net, preparation = (
-        Net(model, start_engine(start, common.engine, common.device, "test"), "test"),
-        Preparation(graph, answer),
-    )
+    list_results, values = _task(graph)
+    start.require(start.fresh(graph.between((), values)[0]))
+    net = Net(Runner(model, start_engine(start, common.engine, common.device, "test"), "test"))
+    preparation = Preparation(graph, *values)
     output.results.update(pictures=files, preprocessing=preparation.describe())
     output.say(f"Pre-processing: {preparation.describe()}\n", "dim")
     preparation.note_if_unstated()
 
-    heads = ["picture", ">score", ">label", "class"]
-    if answer is boxes_value(graph):
-        found = net.detect(files, answers.threshold)
-        rows = [
-            [
-                str(file),
-                f"{box['score']:.2%}",
-                str(box["label"]),
-                box["name"],
-                *(f"{x:.0f}" for x in box["box"]),
-            ]
-            for file, boxes in zip(files, found, strict=True)
-            for box in boxes
-        ]
-        output.results["results"] = found
-        if not rows:
-            output.say(f"No box scored {answers.threshold:g}; a lower --threshold shows more")
-        else:
-            output.table([*heads, ">left", ">top", ">right", ">bottom"], rows)
-            output.say(f"\n{len(rows)} box(es) scored at least {answers.threshold:g}")
-        if answers.draw:
-            _draw(output, files, found, answers.out)
-        return
-    output.results["results"] = classes = net.classify(files, answers.top)
+    images = _Images(files)
+    list_results(output, net, images, answers)
+    output.results["pictures"] = images.readable
+    images.faults.raise_any()
+
+
+class _Images:
+    """The files to predict on. One that cannot be read is set aside, and costs the rest nothing."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self.files, self.faults = files, Faults()
+        self._unreadable: set[object] = set()
+
+    @property
+    def readable(self) -> list[Path]:
+        return [file for file in self.files if file not in self._unreadable]
+
+    def set_aside(self, file: Picture, error: InputError) -> None:
+        self._unreadable.add(file)
+        self.faults.add(error)
+
+
+def _task(graph: Graph) -> tuple[Callable[[Output, Net, _Images, Answers], None], list[Value]]:
+    """Return the function that lists this net's results, and the values that it reads."""
+    if boxes := boxes_value(graph):
+        return _list_boxes, [boxes]
+    rows = [value for value in image_outputs(graph) if value.shape and not _is_map(value)]
+    scores = class_scores(graph)
+    if rows and not (scores and is_per_image(graph, scores.value)):
+        return partial(_list_values, [value.name for value in rows]), rows
+    return _list_classes, [require_class_scores(graph).value]
+
+
+def _is_map(value: Value) -> bool:
+    return len(value.shape) > 3 and min(value.shape[-2:]) > 1
+
+
+def _list_classes(output: Output, net: Net, images: _Images, answers: Answers) -> None:
+    found = net.classify(images.files, answers.top, on_error=images.set_aside)
+    output.results["results"] = found
+    are_shares = all(0 <= each["score"] <= 1 for best in found for each in best)
+    form = ".2%" if are_shares else ".4g"
     rows = [
-        ["" if rank else str(file), f"{each['score']:.2%}", str(each["label"]), each["name"]]
-        for file, best in zip(files, classes, strict=True)
+        ["" if rank else str(file), f"{each['score']:{form}}", str(each["label"]), each["name"]]
+        for file, best in zip(images.readable, found, strict=True)
         for rank, each in enumerate(best)
     ]
-    output.table(heads, rows)
+    if rows:
+        output.table(_HEADS, rows)
+
+
+def _list_boxes(output: Output, net: Net, images: _Images, answers: Answers) -> None:
+    found = net.detect(images.files, answers.threshold, on_error=images.set_aside)
+    output.results["results"] = found
+    rows = [
+        [
+            str(file),
+            f"{box['score']:.2%}",
+            str(box["label"]),
+            box["name"],
+            *(f"{x:.0f}" for x in box["box"]),
+        ]
+        for file, boxes in zip(images.readable, found, strict=True)
+        for box in boxes
+    ]
+    if rows:
+        output.table([*_HEADS, ">left", ">top", ">right", ">bottom"], rows)
+        output.say(f"\n{len(rows)} box(es) scored at least {answers.threshold:g}")
+    elif found:
+        output.say(f"No box scored {answers.threshold:g}; a lower --threshold shows more")
+    if found and answers.draw:
+        _draw(output, images.readable, found, answers.out)
+
+
+def _list_values(names: list[str], output: Output, net: Net, images: _Images, _: Answers) -> None:
+    arrays = net.infer(images.files, names, on_error=images.set_aside)
+    output.results["results"] = [
+        {name: array[index].tolist() for name, array in arrays.items()}
+        for index in range(len(images.readable))
+    ]
+    rows = [
+        [str(file), name, _values_text(array[index].ravel())]
+        for index, file in enumerate(images.readable)
+        for name, array in arrays.items()
+    ]
+    if rows:
+        output.table(["picture", "output", "values"], rows)
+        output.say(
+            "\nThese are the raw outputs, since nothing shows that they are class scores. "
+            "If they are, give the classes with --names.",
+            "dim",
+        )
+
+
+def _values_text(values: Array) -> str:
+    text = " ".join(f"{x:.4g}" for x in values[:_VALUES_SHOWN])
+    if len(values) <= _VALUES_SHOWN:
+        return text
+    return f"{text} ... ({len(values):,} in all; the largest is at {values.argmax()})"
 
 
 def _pictures_at(path: Path) -> list[Path]:

@@ -23,6 +23,7 @@ from netwright.spec.job import Job
 from netwright.spec.layers.scoring import Accuracy, ClassScore
 from netwright.spec.types import Phase
 from netwright.tasks import classes
+from netwright.tasks.class_scores import class_scores
 from netwright.tasks.precision import Scene
 
 Scores = dict[str, float]
@@ -183,7 +184,8 @@ class Evaluator:
         if self._main and isinstance(layer := self._main.layer, ClassScore):
             rows = classes.scored_rows(layer, *(as_array(values[v]) for v in self._main.inputs[:2]))
             if not self._graph.losses:
-                _, softened = classes.answer_value(self._graph)
-                scores["loss"] = classes.cross_entropy(*rows, are_probabilities=softened)
+                found = class_scores(self._graph)
+                are_probabilities = found is not None and found.kind in ("softmax", "sigmoid")
+                scores["loss"] = classes.cross_entropy(*rows, are_probabilities=are_probabilities)
             scores["accuracy"] = classes.top_1_accuracy(*rows)
         return scores | {n: float(values[v]) for n, v in self._others.items() if n not in scores}

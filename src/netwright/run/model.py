@@ -13,6 +13,7 @@ from netwright.formats.native import reader as native
 from netwright.formats.native.folder import RunFolder
 from netwright.formats.paths import with_found_paths
 from netwright.formats.stored import Layout
+from netwright.spec.alignment import with_aligned_crops
 from netwright.spec.document import as_document, overlooking_unknown_fields, validate
 from netwright.spec.findings import (
     Faults,
@@ -45,6 +46,7 @@ class Model:
     """
 
     def __init__(self, job: Job, phase: Phase) -> None:
+        job = with_aligned_crops(job, phase)
         self.job, self.layout = job, Layout(layers=job.layers)
         self.parameters = self.layout.parameters
         self._graphs: dict[Phase, Graph] = {}

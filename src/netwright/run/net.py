@@ -1,24 +1,19 @@
 """`netwright.load` and the net that it returns."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from netwright.engine.call import Pass
-from netwright.engine.engine import Engine
 from netwright.engine.module import NetModule
 from netwright.formats.files import exists
 from netwright.run import saving
 from netwright.run.detecting import Detector
 from netwright.run.engines import start_engine
-from netwright.run.feeding import Feeder, require_indices
-from netwright.run.footprint import Footprint
-from netwright.run.memory import require_room, samples_that_fit
 from netwright.run.model import (
     Model,
     PathLike,
@@ -29,29 +24,23 @@ from netwright.run.model import (
     unshaped_weights,
 )
 from netwright.run.parts import Part, cut
-from netwright.run.pictures import Picture, Preparation
-from netwright.run.portions import portion
+from netwright.run.pictures import ImageBatch, OnError, Picture, Preparation, image_outputs
+from netwright.run.runner import Runner
 from netwright.run.weights import Start, fits
-from netwright.spec.findings import InputError, listing, refusal, suggestion, warn
+from netwright.spec.findings import Finding, InputError, finding, listing, refusal, suggestion, warn
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, Arrays, Phase, Shape, shape_text
 from netwright.tasks.boxes import Box, found_boxes
-from netwright.tasks.classes import (
-    Answer,
-    IndexLimit,
-    answer_value,
-    best_classes,
-    index_limits,
-    require_one_answer,
-)
+from netwright.tasks.class_scores import Answer, require_class_scores
 
-_PICTURES_AT_ONCE = 64
+Images = Picture | Iterable[Picture]
 
 
 def load(
     model: Source,
     weights: Weights = None,
     *,
+    settings: Mapping[str, Any] | None = None,
     shapes: Shapes | None = None,
     phase: Phase = "test",
     engine: str = "auto",
@@ -63,98 +52,99 @@ def load(
 
     Args:
         model: A net or job file of any dialect, a run folder, or a native job as a dict.
-        weights: A file, or several of which later ones win. Without any, those that the model
-            names; the initialisers fill what is left.
+        weights: A file, or several of which later ones win; by default those that the model names.
+            A layer that they leave out cannot run until `set_weights` supplies it. Without any
+            file, the initialisers fill the net.
+        settings: Changes to the job, by the keys of `--set`: `{"layers.crop.align": True}`.
         shapes: Of inputs or a data layer's output, by name, in place of the file's.
         phase: `test`, `val` or `train`: which layers the net has, and how dropout and batch norm
             behave.
         engine: `auto`, `tuned`, `reference` or `onnxruntime`.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
     """
-
-    def opened(fed: Shapes) -> tuple[Model, Engine]:
-        shaped = open_model(model, phase, weights=weights, shapes=shapes, fed=fed)
-        start = _forgiving_start(shaped, phase)
-        return start.model, start_engine(start, engine, device, phase)
-
+    opener = functools.partial(_open, model, weights, settings, shapes, phase, engine, device)
     try:
-        return Net(*opened({}), phase)
+        return Net(opener({}))
     except InputError as error:
         if not lacks_shape(error):
             raise
-    unshaped = functools.partial(unshaped_weights, model, weights)
-    return ShapelessNet(opened, unshaped, phase)
+    return Net(opener, functools.partial(unshaped_weights, model, weights))
 
 
 def lacks_shape(error: InputError) -> bool:
     return all(found.code == "missing-shape" for found in error.findings)
 
 
-def _forgiving_start(model: Model, phase: Phase) -> Start:
-    """It warns of what the commands refuse: absent files, and layers without weights."""
+def _open(
+    source: Source,
+    weights: Weights,
+    settings: Mapping[str, Any] | None,
+    shapes: Shapes | None,
+    phase: Phase,
+    engine: str,
+    device: str | torch.device,
+    fed: Shapes,
+) -> Runner:
+    model = open_model(source, phase, weights=weights, settings=settings, shapes=shapes, fed=fed)
+    start, missing = _partial_start(model, phase)
+    return Runner(model, start_engine(start, engine, device, phase), phase, missing)
+
+
+def _partial_start(model: Model, phase: Phase) -> tuple[Start, dict[str, Finding]]:
+    """Load the weights that there are, and return them with an error for each that is missing.
+
+    Those are only warnings so far, since a caller may want the shapes, or the layers that loaded.
+    """
     job = model.job
-    for file in job.weights:
-        if not exists(Path(file)):
-            warn("missing-file", f"{file} does not exist, and is not loaded", job.at("weights"))
-    model.job = job.but(weights=tuple(file for file in job.weights if exists(Path(file))))
+    absent = [file for file in job.weights if not exists(Path(file))]
+    for file in absent:
+        warn("missing-file", f"{file} does not exist, and is not loaded", job.at("weights"))
+    model.job = job.but(weights=tuple(file for file in job.weights if file not in absent))
     start = Start.of(model)
-    if start.loaded and (fresh := start.fresh(model.graph(phase).nodes)):
+    fresh = start.fresh(model.graph(phase).nodes) if job.weights else []
+    if absent:
+        error = finding("missing-file", f"the weights {absent[0]} do not exist", job.at("weights"))
+        return start, {parameter.name: error for parameter in fresh}
+    if fresh:
         layers = listing(parameter.layer.name for parameter in fresh)
         warn("missing-weights", f"no file holds the weights of {layers}", job.at())
-    return start
-
-
-class _Question(NamedTuple):
-    """What was worked out for the last shapes that were fed and the values that were asked for."""
-
-    key: object
-    limits: dict[Value, IndexLimit]
-    portion: int | None
+    return start, start.missing(fresh)
 
 
 class Net:
-    """A net with its weights, as `netwright.load` and `Trainer.net` give it."""
+    """A net with its weights, as `netwright.load` and `Trainer.net` give it.
 
-    _question: _Question | None = None
+    Any number of threads may run it at once, as long as none changes its weights meanwhile. It can
+    be pickled, and a forked child can go on using it.
+    """
 
-    def __init__(self, model: Model, engine: Engine, phase: Phase) -> None:
-        self._model, self._engine, self._phase = model, engine, phase
-        self._position = self._passes = 0
-
-    @property
-    def _graph(self) -> Graph:
-        return self._model.graph(self._phase)
-
-    @functools.cached_property
-    def _feeder(self) -> Feeder:
-        return Feeder(self._graph, self._engine)
-
-    @functools.cached_property
-    def _ends(self) -> list[Value]:
-        graph = self._graph
-        scores = (value for value in graph.ends(scores=True) if graph.makers[value].is_score)
-        return list(dict.fromkeys([*graph.ends(scores=False), *scores]))
-
-    @functools.cached_property
-    def _pictures_at_once(self) -> int:
-        footprint = Footprint(
-            self._graph, self._graph.between((), self._graph.ends(scores=False))[0]
-        )
-        require_room(footprint, self._engine.device, 1)
-        return max(min(samples_that_fit(footprint, self._engine.device), _PICTURES_AT_ONCE), 1)
+    def __init__(
+        self,
+        runner: Runner | Callable[[Shapes], Runner],
+        unshaped_weights: Callable[[], Arrays | None] | None = None,
+    ) -> None:
+        """A net whose shapes are not known yet has a function that builds its runner from them."""
+        self._source, self._unshaped_weights = runner, unshaped_weights
 
     @property
     def shapes(self) -> dict[str, Shape]:
-        """Of every named value, with the file's batch size."""
-        return self._graph.shapes
+        """The shape of every named value, with the file's batch size."""
+        return self._runner().graph.shapes
 
     def weights(self) -> Arrays:
         """Copies of all stored tensors, running statistics too, as `{"conv1.weight": ...}`."""
-        return self._engine.arrays()
+        try:
+            return self._runner().engine.arrays()
+        except InputError as error:
+            read = self._unshaped_weights
+            if not lacks_shape(error) or not read or (arrays := read()) is None:
+                raise
+            return arrays
 
     def set_weights(self, arrays: Mapping[str, ArrayLike]) -> None:
         """Replace some or all of `weights()`. If one is refused, none is set."""
-        parameters = self._model.parameters
+        runner = self._runner()
+        parameters = runner.model.parameters
         given = {name: np.asarray(array, np.float32) for name, array in arrays.items()}
         for name, array in given.items():
             if name not in parameters:
@@ -163,7 +153,8 @@ class Net:
             if not fits(array.shape, shape := parameters[name].shape):
                 message = f"{name} is {shape_text(shape)}, not {shape_text(array.shape)}"
                 raise parameters[name].layer.fault("weights-mismatch", message)
-        self._engine.assign(given)
+        runner.engine.assign(given)
+        runner.missing = {name: x for name, x in runner.missing.items() if name not in given}
 
     def predict(
         self, inputs: Mapping[str, ArrayLike], outputs: Sequence[str] | None = None
@@ -172,46 +163,74 @@ class Net:
 
         The arrays are taken as pre-processed. A feed that is needed gives its next batch.
         """
-        arrays, names = (
-            self._feeder.given(inputs),
-            [outputs] if isinstance(outputs, str) else outputs,
-        )
-        asked = self._last_values(arrays) if names is None else list(map(self._graph.asked, names))
-        return dict(zip((value.name for value in asked), self._run(arrays, asked), strict=True))
+        runner = self._runner(inputs)
+        arrays = runner.checked(inputs)
+        values = runner.last_values(arrays) if outputs is None else _named(runner.graph, outputs)
+        return dict(zip((value.name for value in values), runner.run(arrays, values), strict=True))
 
-    def classify(self, pictures: Picture | Iterable[Picture], top: int = 5) -> list[list[Answer]]:
+    def infer(
+        self,
+        images: Images,
+        outputs: Sequence[str] | None = None,
+        *,
+        on_error: OnError | None = None,
+    ) -> Arrays:
+        """Return the raw outputs by name, with a row for each image: embeddings, landmarks, maps.
+
+        The images and `on_error` are as for `classify`.
+        """
+        graph = self._runner().graph
+        values = image_outputs(graph) if outputs is None else _named(graph, outputs)
+        parts: dict[Value, list[Array]] = {value: [] for value in values}
+        for batch, arrays in self._run_on_images(images, list(parts), on_error):
+            for value, array in zip(parts, arrays, strict=True):
+                if array.shape[:1] != batch.values.shape[:1]:
+                    message = f"'{value.name}' is {shape_text(array.shape)}, not a row per image"
+                    fix = "name other outputs, or use predict"
+                    raise refusal("shape-mismatch", message, graph.job.at(), fix=fix)
+                parts[value].append(array)
+        return {
+            value.name: np.concatenate(own or [np.empty((0, *value.shape[1:]), np.float32)])
+            for value, own in parts.items()
+        }
+
+    def classify(
+        self, pictures: Images, top: int = 5, *, on_error: OnError | None = None
+    ) -> list[list[Answer]]:
         """For each picture its best classes, as `{label, name, score}`.
 
         A picture is a file, or an array of H x W or H x W x 3 in RGB with values up to 255. It is
-        resized and normalised as the job states.
+        resized and normalised as the job states. One that cannot be read raises InputError, unless
+        `on_error` is given: that is called with the picture and the error, and the picture is left
+        out of the result.
+
+        A score is a probability where the job shows how to get one, and otherwise the raw value.
         """
         if top < 1:
             raise refusal("bad-value", f"top should be at least 1, but is {top}")
-        answer, softened = answer_value(self._graph)
-        require_one_answer(self._graph, answer)
-        prepare, names, answers = Preparation(self._graph, answer), self._model.job.classes, []
-        for batch in prepare.batches(pictures, self._pictures_at_once):
-            (scores,) = self._run({prepare.input: prepare(batch)}, [answer])
-            answers += best_classes(scores, names, top, are_probabilities=softened)
+        graph = self._runner().graph
+        scores, answers = require_class_scores(graph), []
+        for _, (array,) in self._run_on_images(pictures, [scores.value], on_error):
+            answers += scores.best(array, graph.job.classes, top)
         return answers
 
     def detect(
-        self, pictures: Picture | Iterable[Picture], threshold: float = 0.25
+        self, pictures: Images, threshold: float = 0.25, *, on_error: OnError | None = None
     ) -> list[list[Box]]:
         """For each picture the boxes that score at least `threshold`, best first.
 
         They are as `classify`'s answers, with `box`: left, top, right and bottom in its pixels.
         """
-        detector, names, boxes = Detector(self._graph), self._model.job.classes, []
-        prepare = Preparation(self._graph, detector.answer)
-        for batch in prepare.batches(pictures, self._pictures_at_once):
-            frames = list(map(prepare.frame, batch))
+        graph = self._runner().graph
+        detector, boxes = Detector(graph), []
+        for batch, arrays in self._run_on_images(pictures, detector.asked, on_error):
             spans = [
-                (f[2] / x.shape[1], f[3] / x.shape[0]) for f, x in zip(frames, batch, strict=True)
+                (frame[2] / width, frame[3] / height)
+                for frame, (height, width) in zip(batch.frames, batch.sizes, strict=True)
             ]
-            arrays = self._run({prepare.input: prepare(batch)}, detector.asked)
-            for rows, frame in zip(detector.rows(arrays, threshold, spans), frames, strict=True):
-                boxes.append(found_boxes(rows, frame, names))
+            found = detector.rows(arrays, threshold, spans)
+            for rows, frame in zip(found, batch.frames, strict=True):
+                boxes.append(found_boxes(rows, frame, graph.job.classes))
         return boxes
 
     def save(
@@ -227,89 +246,42 @@ class Net:
         `.caffemodel`, `.h5`, `.weights`, `.params` or `.ckpt`. With `inputs` or `outputs`, only the
         layers between those values are kept.
         """
-        path, arrays = Path(file), self.weights()
+        runner, path = self._runner(), Path(file)
         if saving.suffix_of(path) == saving.ONNX_SUFFIX:
             from netwright.run.exporting import Export  # onnx is slow to import
 
-            Export(Part.exported(self._graph, inputs, outputs), arrays).write(path)
+            part = Part.exported(runner.graph, inputs, outputs)
+            runner.require_weights(part.nodes)
+            Export(part, self.weights()).write(path)
         elif inputs or outputs:
-            saving.save(*cut(Part.of(self._graph, inputs, outputs), arrays), path)
+            part = Part.of(runner.graph, inputs, outputs)
+            runner.require_weights(part.nodes)
+            saving.save(*cut(part, self.weights()), path)
         else:
-            saving.save(self._model, arrays, path)
+            runner.require_weights(runner.graph.nodes)
+            saving.save(runner.model, self.weights(), path)
 
     def module(self) -> torch.nn.Module:
         """The net without its losses and accuracies, with a copy of these weights."""
-        module = NetModule(self._graph, self.weights(), self._graph.ends(scores=False))
-        return module.to(self._engine.device)
+        runner = self._runner()
+        outputs = runner.graph.ends(scores=False)
+        runner.require_weights(runner.graph.between((), outputs)[0])
+        return NetModule(runner.graph, self.weights(), outputs).to(runner.engine.device)
 
-    def _run(self, arrays: Mapping[Value, Array], asked: Sequence[Value]) -> list[Array]:
-        graph, feeder = self._graph, self._feeder
-        nodes, sources = graph.between(arrays, asked)
-        shapes = {value: array.shape for value, array in arrays.items()}
-        key = *shapes.items(), *asked
-        if not self._question or self._question.key != key:
-            found = graph.check_shapes(nodes, shapes)
-            may_cut = self._engine.own_kernels and self._phase != "train" and not sources
-            size = portion(nodes, found) if may_cut else None
-            footprint = Footprint(graph, nodes, found)
-            require_room(footprint, self._engine.device, size and min(size, footprint.batch))
-            self._question = _Question(key, index_limits(nodes, shapes), size)
-        require_indices(arrays, self._question.limits)
+    def _runner(self, inputs: Mapping[str, ArrayLike] = {}) -> Runner:
+        if isinstance(source := self._source, Runner):
+            return source
+        self._source = runner = source({name: np.shape(x) for name, x in inputs.items()})
+        return runner
 
-        taken = feeder.take(sources, self._position)
-        self._position += feeder.batch if sources else 0
-        during = Pass(self._phase == "train", graph.job.solver.seed, self._passes)
-        self._passes += 1
-
-        def run(part: Mapping[Value, Array]) -> list[Array]:
-            fed = {value: self._engine.tensor(array) for value, array in part.items()} | taken
-            return self._engine.results(graph, fed, asked, during)
-
-        size, batch = (
-            self._question.portion,
-            max((len(x) for x in arrays.values() if x.ndim), default=0),
-        )
-        if size is None or size >= batch:
-            return run(arrays)
-        parts = ({v: x[i : i + size] for v, x in arrays.items()} for i in range(0, batch, size))
-        return list(map(np.concatenate, zip(*map(run, parts), strict=True)))
-
-    def _last_values(self, fed: Iterable[Value]) -> list[Value]:
-        """The net's results and its scores, without those that the fed values do not settle."""
-        graph, fed = self._graph, list(fed)
-        ends = self._ends
-        return [value for value in ends if not graph.between(fed, [value])[1]] or ends
+    def _run_on_images(
+        self, images: Images, outputs: Sequence[Value], on_error: OnError | None
+    ) -> Iterator[tuple[ImageBatch, list[Array]]]:
+        runner = self._runner()
+        preparation = Preparation(runner.graph, *outputs)
+        for batch in preparation.batches(images, runner.images_per_batch, on_error):
+            yield batch, runner.run({preparation.input: batch.values}, outputs)
 
 
-class ShapelessNet(Net):
-    """A net that is built when it is first used. Only `predict` can supply the missing shapes."""
-
-    def __init__(
-        self,
-        opened: Callable[[Shapes], tuple[Model, Engine]],
-        unshaped: Callable[[], Arrays | None],
-        phase: Phase,
-    ) -> None:
-        self._opened, self._unshaped, self._phase = opened, unshaped, phase
-        self._position = self._passes = 0
-
-    def weights(self) -> Arrays:
-        try:
-            return super().weights()
-        except InputError as error:
-            if not lacks_shape(error) or (arrays := self._unshaped()) is None:
-                raise
-            return arrays
-
-    def predict(
-        self, inputs: Mapping[str, ArrayLike], outputs: Sequence[str] | None = None
-    ) -> Arrays:
-        if "_model" not in vars(self):
-            self._model, self._engine = self._opened({n: np.shape(x) for n, x in inputs.items()})
-        return super().predict(inputs, outputs)
-
-    def __getattr__(self, name: str) -> object:
-        if name not in ("_model", "_engine"):
-            raise AttributeError(name)
-        self._model, self._engine = self._opened({})
-        return getattr(self, name)
+def _named(graph: Graph, names: Sequence[str]) -> list[Value]:
+    return list(map(graph.asked, [names] if isinstance(names, str) else names))

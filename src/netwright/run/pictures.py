@@ -1,9 +1,10 @@
 """From the pictures that a caller gives to the arrays that a net takes."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,23 +16,35 @@ from netwright.formats.files import require
 from netwright.run.model import PathLike
 from netwright.spec.document import Section, validate
 from netwright.spec.feed import Preprocess
-from netwright.spec.findings import listing, note, refusal
+from netwright.spec.findings import InputError, listing, note, refusal
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, Shape, shape_text
 
 Picture = PathLike | Array
+OnError = Callable[[Picture, InputError], object]
 _CHANNELS = (1, 3, 4)
 _VERBS = {"stretch": "stretched to", "fill": "scaled and cut to", "letterbox": "letterboxed in"}
 
 
-class Preparation:
-    """The pre-processing of the one input that leads to a value."""
+class ImageBatch(NamedTuple):
+    """Images as the net takes them."""
 
-    def __init__(self, graph: Graph, answer: Value) -> None:
-        _, sources = graph.between((), [answer])
+    values: Array
+    sizes: Sequence[Shape]
+    """The height and width that each image had."""
+    frames: Sequence[Frame]
+    """What the net's input covers of each image."""
+
+
+class Preparation:
+    """The pre-processing of the one input that leads to some values."""
+
+    def __init__(self, graph: Graph, *outputs: Value) -> None:
+        _, sources = graph.between((), outputs)
         if len(sources) != 1:
             names = listing(value.name for value in sources) or "none"
-            message = f"pictures can stand for one input, but '{answer.name}' needs: {names}"
+            wanted = listing(f"'{value.name}'" for value in outputs)
+            message = f"pictures can stand for one input, but {wanted} needs: {names}"
             raise refusal("unsupported", message, graph.job.at())
         self._graph, self.input = graph, sources[0]
         self.steps = steps_for(graph, self.input)
@@ -60,26 +73,38 @@ class Preparation:
             )
             note("no-preprocessing", message, self._graph.job.at())
 
-    def frame(self, pixels: Array) -> Frame:
-        """What the net's input covers of a picture."""
-        return frame(self.steps, *pixels.shape[:2])
+    def batches(
+        self, pictures: Picture | Iterable[Picture], most: int, on_error: OnError | None = None
+    ) -> Iterator[ImageBatch]:
+        """Yield batches of at most this size. Only one image at a time is held at full size."""
+        samples = self._samples(pictures, on_error)
+        while batch := list(islice(samples, min(self.input.shape[0], most))):
+            records, sizes = zip(*batch, strict=True)
+            values = self._transform(np.stack(records), np.zeros((len(records), DRAWS)))
+            yield ImageBatch(values, sizes, [frame(self.steps, *size) for size in sizes])
 
-    def batches(self, pictures: Picture | Iterable[Picture], most: int) -> Iterator[list[Array]]:
-        """One picture or several, decoded a few at a time."""
-        given = map(self._pixels, tracked(self._each(pictures), "predicting"))
-        while batch := list(islice(given, min(self.input.shape[0], most))):
-            yield batch
+    def _samples(
+        self, pictures: Picture | Iterable[Picture], on_error: OnError | None
+    ) -> Iterator[tuple[Array, Shape]]:
+        for picture in self._each(pictures):
+            try:
+                yield self._sample(picture)
+            except InputError as error:
+                if on_error is None:
+                    raise
+                on_error(picture, error)
 
-    def _each(self, pictures: Picture | Iterable[Picture]) -> list[Picture]:
-        if isinstance(pictures, str | os.PathLike):
+    def _sample(self, picture: Picture) -> tuple[Array, Shape]:
+        pixels = self._pixels(picture)
+        return as_record(pixels, self.steps), pixels.shape[:2]
+
+    def _each(self, pictures: Any) -> Iterable[Picture]:
+        if hasattr(pictures, "__array__") and not isinstance(pictures, np.ndarray):
+            pictures = np.asarray(pictures)
+        is_image = isinstance(pictures, np.ndarray) and self._channels_last(pictures) is not None
+        if is_image or isinstance(pictures, str | os.PathLike):
             return [pictures]
-        if isinstance(pictures, np.ndarray) and self._channels_last(pictures) is not None:
-            return [pictures]
-        return list(pictures)
-
-    def __call__(self, pictures: Iterable[Array]) -> Array:
-        records = np.stack([as_record(each, self.steps) for each in pictures])
-        return self._transform(records, np.zeros((len(records), DRAWS)))
+        return tracked(pictures, "predicting") if isinstance(pictures, Sequence) else iter(pictures)
 
     def _pixels(self, picture: Picture) -> Array:
         if isinstance(picture, str | os.PathLike):
@@ -96,6 +121,12 @@ class Preparation:
             return array
         is_record = array.shape == picture_shape(self.steps.record_shape)
         return array.transpose(1, 2, 0) if is_record else None
+
+
+def image_outputs(graph: Graph) -> list[Value]:
+    """Return the net's outputs, less those that only pass on its labels or other side inputs."""
+    ends, image = graph.ends(scores=False), next(iter(graph.sources), None)
+    return [value for value in ends if graph.between((), [value])[1] == [image]] or ends
 
 
 def steps_for(graph: Graph, value: Value) -> Preprocess:

@@ -12,13 +12,11 @@ import torch
 from numpy.typing import ArrayLike
 
 from netwright.diagnose.monitor import Row, Statistic
-from netwright.engine.engine import Engine
 from netwright.formats.native.folder import RunFolder
 from netwright.run.evaluation import Evaluator, test_phase
 from netwright.run.journal import Journal
 from netwright.run.loop import Listener, Loop, Summary
 from netwright.run.model import (
-    Model,
     PathLike,
     Shapes,
     Source,
@@ -26,8 +24,9 @@ from netwright.run.model import (
     run_folder,
     unshaped_weights,
 )
-from netwright.run.net import Net, ShapelessNet, lacks_shape
+from netwright.run.net import Net, lacks_shape
 from netwright.run.observer import Observer
+from netwright.run.runner import Runner
 from netwright.run.signals import Stopped
 from netwright.run.training import Training, monitor_settings
 from netwright.spec.findings import InputError, refusal, suggestion
@@ -92,15 +91,11 @@ class Trainer:
     def net(self) -> Net:
         """The test net, on the very weights that are being trained."""
 
-        def opened(shapes: Shapes) -> tuple[Model, Engine]:
+        def runner(shapes: Shapes) -> Runner:
             learner = self._training(shapes).learner
-            return learner.model, learner.engine
+            return Runner(learner.model, learner.engine, "test")
 
-        return (
-            Net(*opened({}), "test")
-            if self._opened
-            else ShapelessNet(opened, self._unshaped, "test")
-        )
+        return Net(runner({})) if self._opened else Net(runner, self._unshaped)
 
     @property
     def monitored(self) -> list[Row]:

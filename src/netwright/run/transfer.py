@@ -5,12 +5,12 @@ from netwright.run.weights import Start
 from netwright.spec.findings import refusal
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers import Layer
-from netwright.spec.layers.activation import Softmax
+from netwright.spec.layers.activation import Sigmoid, Softmax
 from netwright.spec.layers.linear import Conv, Dense
 from netwright.spec.layers.scoring import CrossEntropy
 from netwright.spec.params import Init, Param
 from netwright.spec.types import Arrays
-from netwright.tasks.classes import answer_value, require_one_answer
+from netwright.tasks.class_scores import is_per_image, origin, require_class_scores
 
 HEAD_RATE = 10
 """The factor on the new head's learning rate."""
@@ -19,7 +19,7 @@ HEAD_RATE = 10
 def with_new_head(start: Start, classes: int, labels: str) -> tuple[Value, list[Layer], Arrays]:
     """The net's input, its layers with a fresh head and a loss, and the weights of all the rest."""
     graph = start.model.graph("test")
-    scores = _before_softmax(graph)
+    scores = _logits(graph)
     nodes, sources = graph.between((), [scores])
     head = _head(graph, scores)
     if len(sources) != 1:
@@ -44,13 +44,16 @@ def with_new_head(start: Start, classes: int, labels: str) -> tuple[Value, list[
     return sources[0], layers, {name: x for name, x in (arrays or {}).items() if name not in own}
 
 
-def _before_softmax(graph: Graph) -> Value:
-    value, softened = answer_value(graph)
-    require_one_answer(graph, value)
-    while softened:
-        node = graph.makers[value]
-        value, softened = node.inputs[0], not isinstance(node.layer, Softmax)
-    return value
+def _logits(graph: Graph) -> Value:
+    """Return the class scores as they are before any softmax or sigmoid."""
+    value = require_class_scores(graph).value
+    node = origin(graph, value)
+    if not node or not isinstance(node.layer, Softmax | Sigmoid):
+        return value
+    if not is_per_image(graph, node.inputs[0]):
+        message = "it scores each position before they are pooled, so no new head fits there"
+        raise node.layer.fault("unsupported", message)
+    return node.inputs[0]
 
 
 def _head(graph: Graph, scores: Value) -> Node:

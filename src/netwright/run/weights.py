@@ -12,7 +12,17 @@ from netwright.formats.files import require
 from netwright.formats.stored import Stored
 from netwright.run.memory import require_room_for_weights
 from netwright.run.model import Model
-from netwright.spec.findings import Faults, Place, listing, note, refusal, warn
+from netwright.spec.findings import (
+    Faults,
+    Finding,
+    InputError,
+    Place,
+    finding,
+    listing,
+    note,
+    refusal,
+    warn,
+)
 from netwright.spec.graph import Node, Parameter
 from netwright.spec.layers.plugin import Plugin
 from netwright.spec.params import Init
@@ -95,21 +105,25 @@ class Start:
 
     def require(self, parameters: Iterable[Parameter]) -> None:
         """Refuse to go on with these parameters at their starting values."""
-        job, faults, blamed = self.model.job, Faults(), set()
-        for parameter in parameters:
-            if not (job.weights or self.loaded or parameter.settings.pretrained):
-                fix = "give them with --weights, or name a run folder"
-                raise refusal("missing-weights", "the net has no weights", job.at(), fix=fix)
-            for path, shortfall in self.shortfalls.items():
-                fix = "such a backbone is for training to start from; give whole weights"
-                layer = parameter.layer.shown_name
-                raise refusal("missing-weights", shortfall, Place(path), layer=layer, fix=fix)
-            if parameter.layer.name not in blamed:
-                blamed.add(parameter.layer.name)
-                message = f"no file holds its {parameter.role} ({shape_text(parameter.shape)})"
-                hint = self._stand_in(parameter) or "give a file that does with --weights"
-                faults.add(parameter.layer.fault("missing-weights", message, fix=hint))
-        faults.raise_any()
+        refuse_missing(self.missing(parameters).values())
+
+    def missing(self, parameters: Iterable[Parameter]) -> dict[str, Finding]:
+        """Return, by name, the error of using each of these parameters at its starting values."""
+        return {parameter.name: self._why_missing(parameter) for parameter in parameters}
+
+    def _why_missing(self, parameter: Parameter) -> Finding:
+        job, layer = self.model.job, parameter.layer
+        if not (job.weights or self.loaded or parameter.settings.pretrained):
+            fix = "give them with --weights, or name a run folder"
+            return finding("missing-weights", "the net has no weights", job.at(), fix=fix)
+        for path, shortfall in self.shortfalls.items():
+            fix = "such a backbone is for training to start from; give whole weights"
+            return finding(
+                "missing-weights", shortfall, Place(path), layer=layer.shown_name, fix=fix
+            )
+        message = f"no file holds its {parameter.role} ({shape_text(parameter.shape)})"
+        fix = self._stand_in(parameter) or "give a file that does with --weights"
+        return finding("missing-weights", message, layer.at(), layer=layer.name, fix=fix)
 
     def arrays(self) -> Arrays:
         parameters, seed = self.model.parameters, self.model.job.solver.seed
@@ -131,6 +145,15 @@ class Start:
         size = np.prod(parameter.shape)
         alike = [name for name, shape in self.unused.items() if np.prod(shape) == size]
         return f"was it renamed? The unused {listing(alike)} would fit" if alike else None
+
+
+def refuse_missing(errors: Iterable[Finding]) -> None:
+    """Raise the first of these errors for each layer, or for each file that is at fault."""
+    firsts: dict[object, Finding] = {}
+    for error in errors:
+        firsts.setdefault((error.file, error.line and error.layer), error)
+    if firsts:
+        raise InputError(*firsts.values())
 
 
 def _is_spoilt(array: Array, parameter: Parameter) -> bool:

@@ -1,25 +1,15 @@
-"""Classification: which value of a net holds its answer, and what that answer is."""
+"""Class labels: measuring scores against them, and the range that a net allows them."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 import numpy as np
 
-from netwright.spec.findings import refusal
 from netwright.spec.graph import Graph, Node, Value
-from netwright.spec.layers import Layer
-from netwright.spec.layers.activation import Softmax
 from netwright.spec.layers.linear import Lookup
-from netwright.spec.layers.ranking import Ranking
 from netwright.spec.layers.routing import Gather, Slice
 from netwright.spec.layers.scoring import ClassScore
-from netwright.spec.types import Array, Shape, shape_text
-
-
-class Answer(TypedDict):
-    label: int
-    name: str
-    score: float
+from netwright.spec.types import Array, Shape
 
 
 def main_score(graph: Graph) -> Node | None:
@@ -28,50 +18,8 @@ def main_score(graph: Graph) -> Node | None:
     return max(nodes, key=lambda node: sum(node.loss_weights.values()), default=None)
 
 
-def answer_value(graph: Graph) -> tuple[Value, bool]:
-    """The value with the class scores, and whether they are probabilities already."""
-
-    def made_by(value: Value, kind: type[Layer]) -> bool:
-        return value in graph.makers and isinstance(graph.makers[value].layer, kind)
-
-    score, ends = main_score(graph), graph.ends(scores=False)
-    if not score and not ends:
-        raise refusal("no-classes", "the net has no output with class scores", graph.job.at())
-    softened = [value for value in ends if made_by(value, Softmax)]
-    value = score.inputs[0] if score else (softened or ends)[-1]
-    value = graph.makers[value].inputs[0] if made_by(value, Ranking) else value
-    source = value
-    while (node := graph.makers.get(source)) and node.layer.only_moves and len(node.inputs) == 1:
-        source = node.inputs[0]
-    return value, made_by(source, Softmax)
-
-
-def require_one_answer(graph: Graph, value: Value) -> None:
-    """Refuse to classify by an output that has an answer for each pixel or box."""
-    score = main_score(graph)
-    is_whole = score and isinstance(score.layer, ClassScore) and score.layer.axis is None
-    if not value.shape or (sum(size > 1 for size in value.shape[1:]) > 1 and not is_whole):
-        message = f"its output '{value.name}' is {shape_text(value.shape)}, not a score per class"
-        fix = "net.predict in Python gives any output as an array"
-        raise refusal("no-classes", message, graph.job.at(), fix=fix)
-
-
 def name_of(label: int, names: Sequence[str]) -> str:
     return names[label] if label < len(names) else str(label)
-
-
-def best_classes(
-    scores: Array, names: Sequence[str], top: int, *, are_probabilities: bool
-) -> list[list[Answer]]:
-    rows = scores.reshape(len(scores), -1).astype(np.float64)
-    if not are_probabilities:
-        rows = np.exp(rows - rows.max(1, keepdims=True))
-        rows /= rows.sum(1, keepdims=True)
-    best = np.argsort(rows, axis=1, kind="stable")[:, ::-1][:, :top].tolist()
-    return [
-        [Answer(label=i, name=name_of(i, names), score=float(row[i])) for i in labels]
-        for row, labels in zip(rows, best, strict=True)
-    ]
 
 
 def scored_rows(layer: ClassScore, scores: Array, labels: Array) -> tuple[Array, Array]:

@@ -247,6 +247,7 @@ def _reshape(given: Given) -> Section:
 def _crop(given: Given) -> Section:
     layer = given.make("crop_like", "crop_param", axis="axis", offset="offset")
     layer["offset"] = layer["offset"] or 0
+    layer["align"] = False if "crop_param" in given.conf else None
     return layer
 
 

@@ -188,6 +188,9 @@ class CropLike(Layer):
     """Where the cut starts: one number for all those axes, or one each."""
     centre: bool = False
     """Cut from the middle instead."""
+    align: bool | None = False
+    """Cut where the inputs show the same part of the image, as the Crop of the FCN, HED and U-Net
+    forks of Caffe does. `null` [leaves it to the net](caffe.md#crop)."""
 
     def offsets(self, shape: Sequence[int], like: Sequence[int]) -> Shape:
         rank = len(shape)
