@@ -1,13 +1,20 @@
 """ONNX Runtime as an engine, and int8 through it."""
 
+import pickle
+import subprocess
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import torch
-from helpers import error, noise, refused, small_job, small_job_file, stripes
+from helpers import error, noise, refused, same_arrays, small_job, small_job_file, stripes, write
 
 import netwright
+from netwright.run import runtime, sessions
 
 SEPARABLE = [
     {"conv": {"filters": 8, "depthwise": True}},
@@ -88,3 +95,77 @@ def test_a_pinned_layer_stays_in_float(cli, trained):
 def test_int8_needs_data(cli):
     netwright.load(DEEP).save("net.yaml")
     assert cli("convert net.yaml net.onnx --int8 --json", status=2).codes == ["missing-data"]
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """Weak references to the sessions that the engine opens."""
+    references = []
+
+    def open_session(model):
+        session = sessions.open_session(model)
+        references.append(weakref.ref(session))
+        return session
+
+    monkeypatch.setattr(runtime, "open_session", open_session)
+    return references
+
+
+def test_threads_share_one_session_at_any_mix_of_sizes(opened):
+    net, reference = (netwright.load(DEEP, engine=name) for name in ("onnxruntime", "reference"))
+    batches = [{"x": noise(1 + size % 3, 8, size, 30 - size)} for size in range(3, 27)] * 4
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(net.predict, batches))
+    for batch, answer in zip(batches, answers, strict=True):
+        assert error(answer["relu6"], reference.predict(batch)["relu6"]) < 1e-5
+    assert len(opened) == 1
+
+
+def test_only_the_latest_sessions_are_kept(opened):
+    net = netwright.load(DEEP, engine="onnxruntime")
+    for number in range(1, 13):
+        net.predict({"x": noise(1, 8, 4, 4)}, [f"conv{number}"])
+    assert len(opened) == 12
+    assert sum(session() is not None for session in opened) == sessions.MAX_SESSIONS
+
+
+def test_a_used_engine_pickles():
+    net, batch = netwright.load(DEEP, engine="onnxruntime"), {"x": noise(1, 8, 12, 12)}
+    answer = net.predict(batch)
+    assert same_arrays(pickle.loads(pickle.dumps(net)).predict(batch), answer)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks a threaded process safely")
+def test_a_forked_child_answers_and_exits():
+    script = f"""
+        import os, signal, numpy as np, torch, netwright
+        torch.set_num_threads(2)
+        net = netwright.load({DEEP}, engine="onnxruntime")
+        batch = dict(x=np.ones((4, 8, 64, 64), "f4"))
+        answer = net.predict(batch)["relu6"]
+        if child := os.fork():
+            assert os.waitpid(child, 0)[1] == 0
+        signal.alarm(60)
+        assert np.array_equal(net.predict(batch)["relu6"], answer)
+    """
+    subprocess.run([sys.executable, write("fork.py", script)], check=True)
+
+
+@pytest.mark.parametrize("last", [{"global_pool": "max"}, "max_pool", {"reduce": "max"}], ids=str)
+@pytest.mark.parametrize("cause", ["nan input", "-inf input", "weight", "variance"])
+def test_a_maximum_does_not_hide_non_finite_values(cause, last):
+    job = {"inputs": {"x": [1, 16, 6, 6]}, "layers": ["batch_norm", last]}
+    nets = [netwright.load(job, engine=engine) for engine in ("onnxruntime", "reference")]
+    x, ones = noise(1, 16, 6, 6), np.ones(15)
+    if cause == "nan input":
+        x[0, 3, 2, 2] = np.nan
+    if cause == "-inf input":
+        x[:] = -np.inf
+    for net in nets:
+        if cause == "weight":
+            net.set_weights({"batch_norm1.bias": np.insert(ones, 3, np.nan)})
+        if cause == "variance":
+            net.set_weights({"batch_norm1.variance": np.insert(ones, 3, -1)})
+    (got,), (want,) = (net.predict({"x": x}).values() for net in nets)
+    assert not np.isfinite(want).all()
+    np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6)

@@ -13,7 +13,8 @@ from netwright.run.exporting import Export
 from netwright.run.observer import Observer
 from netwright.run.proof import reference, relative_error, twins_of
 from netwright.run.quantizing import Int8
-from netwright.run.runtime import RuntimeEngine, Stretch, open_session
+from netwright.run.runtime import RuntimeEngine, Stretch
+from netwright.run.sessions import open_session
 from netwright.run.sinks import Sinks
 from netwright.spec.graph import Graph, Value
 from netwright.spec.layers.linear import Conv, Dense

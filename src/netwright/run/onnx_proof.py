@@ -9,7 +9,7 @@ import torch
 from netwright.engine.ops.detection import decoded
 from netwright.run.exporting import Export
 from netwright.run.proof import TOLERANCE, Values, mismatch, reference, relative_error, trial_inputs
-from netwright.run.runtime import open_session
+from netwright.run.sessions import open_session
 from netwright.spec.findings import Place, TrainingFault, finding, note
 from netwright.spec.graph import Value
 from netwright.spec.layers.detection import Detections, Suppression

@@ -7,9 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import onnx
-import onnxruntime
 import torch
-from onnxruntime import quantization
 
 from netwright.data.completion import has_store
 from netwright.engine.engine import Engine
@@ -17,11 +15,15 @@ from netwright.formats.files import replacing
 from netwright.run.exporting import Export
 from netwright.run.feeding import Feeder
 from netwright.run.runtime import needed_beyond
+from netwright.run.sessions import fold_constants
 from netwright.spec.findings import refusal
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers.binary import Quantized
 from netwright.spec.layers.linear import Conv, Dense
 from netwright.spec.types import Array
+
+# isort: split
+from onnxruntime import quantization  # after `sessions`, which configures ONNX Runtime
 
 SAMPLES = 256
 _AT_ONCE = 8
@@ -77,12 +79,7 @@ class Int8:
     def _quantized(self, model: onnx.ModelProto) -> onnx.ModelProto:
         with tempfile.TemporaryDirectory() as folder, _quietly():
             folded, result = Path(folder, "folded.onnx"), Path(folder, "int8.onnx")
-            options = onnxruntime.SessionOptions()
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-            options.optimized_model_filepath, options.log_severity_level = str(folded), 4
-            onnxruntime.InferenceSession(
-                model.SerializeToString(), options, ["CPUExecutionProvider"]
-            )
+            fold_constants(model.SerializeToString(), folded)
             quantization.quantize_static(
                 folded,
                 result,

@@ -3,15 +3,15 @@
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
-import onnxruntime
 import torch
 from torch import Tensor
 
 from netwright.engine.call import Pass
 from netwright.engine.chains import flushed
-from netwright.engine.engine import Engine, Probe
+from netwright.engine.engine import Engine, Probe, as_array
 from netwright.formats.onnx.builder import EXPORTERS
 from netwright.formats.onnx.writer import Options, Writer
+from netwright.run.sessions import SessionCache, open_session
 from netwright.spec.findings import InputError, note
 from netwright.spec.graph import Graph, Node, Parameter, Value
 from netwright.spec.layers.detection import Suppression
@@ -19,20 +19,21 @@ from netwright.spec.layers.random import Fill
 from netwright.spec.types import Array, Arrays
 
 
-def open_session(model: bytes | str) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # its errors come as exceptions too
-    options.intra_op_num_threads = torch.get_num_threads()
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-
-
 class Stretch:
-    """A session that makes some of a net's values from others, each under its name there."""
+    """A session that makes some of a net's values from others, each under its name there.
+
+    `sentinels` are further outputs, which are non-finite when the others cannot be trusted.
+    """
 
     def __init__(
-        self, model: bytes, inputs: Mapping[Value, str], outputs: Mapping[Value, str]
+        self,
+        model: bytes,
+        inputs: Mapping[Value, str],
+        outputs: Mapping[Value, str],
+        sentinels: Sequence[str] = (),
     ) -> None:
         self.session, self.inputs, self.outputs = open_session(model), inputs, outputs
+        self._sentinels = sentinels
         self._sizes = {given.name: given.shape for given in self.session.get_inputs()}
 
     def takes(self, fed: Mapping[Value, Tensor]) -> bool:
@@ -50,24 +51,26 @@ class Stretch:
         return x.numpy()
 
     def __call__(self, fed: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
+        """Return the outputs, or none of them if an operator may have hidden a non-finite value."""
         given = {name: self.array(value, fed[value]) for value, name in self.inputs.items()}
-        made = self.session.run(list(self.outputs.values()), given)
-        return {v: torch.from_numpy(np.asarray(x)) for v, x in zip(self.outputs, made, strict=True)}
+        made = iter(self.session.run([*self.outputs.values(), *self._sentinels], given))
+        outputs = {value: torch.from_numpy(np.asarray(next(made))) for value in self.outputs}
+        return outputs if all(np.isfinite(sentinel).all() for sentinel in made) else {}
 
 
 class RuntimeEngine(Engine):
     def __init__(self, parameters: Mapping[str, Parameter], arrays: Arrays) -> None:
         super().__init__(parameters, arrays, "tuned", torch.device("cpu"))
         self.channels_last = False
-        self._stretches: dict[object, Stretch | None] = {}
+        self._stretches: SessionCache[Stretch | None] = SessionCache()
 
     @property
     def name(self) -> str:
         return "onnxruntime"
 
     def assign(self, values: Mapping[str, Array | Tensor]) -> None:
-        self._stretches.clear()
         super().assign(values)
+        self._stretches.clear()
 
     def forward(
         self,
@@ -77,26 +80,27 @@ class RuntimeEngine(Engine):
         during: Pass,
         probe: Probe | None = None,
     ) -> list[Tensor]:
-        infers = not (probe or during.training or torch.is_grad_enabled())
-        if infers and (stretch := self._stretch_for(graph, fed, asked)):
-            fed = {**fed, **stretch(fed)}
+        if not (probe or during.training or torch.is_grad_enabled()):
+            fed = {**fed, **self._run_stretch(graph, fed, asked)}
         return super().forward(graph, fed, asked, during, probe)
 
     def results(
         self, graph: Graph, fed: Mapping[Value, Tensor], asked: Sequence[Value], during: Pass
     ) -> list[Array]:
-        stretch = None if during.training else self._stretch_for(graph, fed, asked)
-        if not (stretch and all(value in stretch.outputs for value in asked)):
-            return super().results(graph, fed, asked, during)
-        made = stretch(fed)  # new arrays, which need no copy
-        return [made[value].float().numpy() for value in asked]
+        made = {} if during.training else self._run_stretch(graph, fed, asked)
+        if all(value in made for value in asked):
+            return [made[value].float().numpy() for value in asked]  # new, so they need no copy
+        with torch.no_grad(), self.running():
+            outputs = super().forward(graph, {**fed, **made}, asked, during)
+            return [as_array(x.float()) for x in outputs]
 
-    def _stretch_for(
+    def _run_stretch(
         self, graph: Graph, fed: Mapping[Value, Tensor], asked: Sequence[Value]
-    ) -> Stretch | None:
-        if (key := (graph, frozenset(fed), frozenset(asked))) not in self._stretches:
-            self._stretches[key] = self.stretch(graph, list(fed), asked)
-        return stretch if (stretch := self._stretches[key]) and stretch.takes(fed) else None
+    ) -> dict[Value, Tensor]:
+        """Return the values that ONNX Runtime makes. The tuned engine has to make the rest."""
+        key = graph, frozenset(fed), frozenset(asked)
+        stretch = self._stretches.get(key, lambda: self.stretch(graph, list(fed), asked))
+        return stretch(fed) if stretch and stretch.takes(fed) else {}
 
     def stretch(self, graph: Graph, fed: Sequence[Value], asked: Sequence[Value]) -> Stretch | None:
         nodes, known, own = graph.between(fed, asked)[0], set(fed), []
@@ -110,10 +114,11 @@ class RuntimeEngine(Engine):
         arrays = {name: flushed(x.detach()).numpy() for name, x in self.tensors.items()}
         try:
             writer = Writer(graph, own, inputs, arrays, Options(), [])
-            model = writer.model(outputs, {}).SerializeToString()
-            return Stretch(
-                model, *({v: writer.names(v)[0] for v in vs} for vs in (inputs, outputs))
-            )
+            model = writer.model(outputs, {})
+            sentinels = writer.add_sentinels(model)
+            input_names = {value: writer.names(value)[0] for value in inputs}
+            output_names = {value: writer.names(value)[0] for value in outputs}
+            return Stretch(model.SerializeToString(), input_names, output_names, sentinels)
         except Exception as error:  # its exceptions have no base of their own
             cause = error.findings[0].message if isinstance(error, InputError) else str(error)
             note("engine-changed", f"the tuned engine runs in place of ONNX Runtime: {cause:.200}")

@@ -22,6 +22,8 @@ from netwright.spec.types import Array, Arrays
 OPSET, IR_VERSION = 17, 8
 MAX_BYTES = 2**31 - 2**24
 """What one protocol buffer can hold, less room for the graph."""
+_SELECTING = {"GlobalMaxPool", "MaxPool", "ReduceMax", "TopK"}
+"""Operators that may pass over a NaN, or give a finite maximum of values that are all -inf."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Writer:
         self._builder = b = Builder(arrays, {value.name for value in (*inputs, *kept)})
         self._names = {value: [value.name] for value in inputs}
         self._own_names = set(kept) - {v for v in kept for given in inputs if v.name == given.name}
+        self._selected_from: list[Value] = []
         if options.prelude:
             self._add_prelude(options.prelude)
         faults, read = Faults(), {value for node in nodes for value in node.inputs}
@@ -97,6 +100,21 @@ class Writer:
         model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, **producer)
         helper.set_model_props(model, dict(metadata))
         return model
+
+    def add_sentinels(self, model: onnx.ModelProto) -> list[str]:
+        """Add outputs that show the non-finite values which its operators could hide.
+
+        Each is a mean of one such operator's input. Returns their names.
+        """
+        names = []
+        for value in dict.fromkeys(self._selected_from):
+            name = self._builder.fresh(f"{value.name}/sentinel")
+            # Unlike a reduction, pooling reads a runtime's blocked layout without reordering it.
+            operator = "GlobalAveragePool" if len(value.shape) == 4 else "ReduceMean"
+            model.graph.node.append(helper.make_node(operator, self._names[value], [name]))
+            model.graph.output.add(name=name)
+            names.append(name)
+        return names
 
     def _declared(self, value: Value) -> list[onnx.ValueInfoProto]:
         names, maker = self._names[value], self._graph.makers.get(value)
@@ -148,6 +166,8 @@ class Writer:
                 name = value.name if value in self._own_names else b.fresh(name)
                 self._names[value] = [b.named(x, name, first)]
         b.name_node(b.nodes[-1], layer.name)
+        if any(own.op_type in _SELECTING for own in b.nodes[first:]):
+            self._selected_from += node.inputs
 
 
 def _info(name: str, sizes: Sequence[int | str]) -> onnx.ValueInfoProto:

@@ -1,0 +1,91 @@
+"""ONNX Runtime sessions, and a bounded cache for them that threads, forks and pickles can share."""
+
+import ctypes
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+from weakref import WeakSet
+
+import torch
+
+# Importing ONNX Runtime starts a thread that uploads usage data, and for which a forked child waits
+# for ever when it exits. Other modules import ONNX Runtime only after this one.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import onnxruntime
+
+T = TypeVar("T")
+
+MAX_SESSIONS = 8
+"""The most that one cache keeps. Each has a thread pool and a copy of its layers' weights."""
+
+_sessions: WeakSet[onnxruntime.InferenceSession] = WeakSet()
+
+
+def open_session(model: bytes | str) -> onnxruntime.InferenceSession:
+    """Open a serialized model or a file on the CPU, with as many threads as PyTorch has."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # its errors come as exceptions too
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    _sessions.add(session)
+    return session
+
+
+def fold_constants(model: bytes, path: Path) -> None:
+    """Write a model after the optimizations that keep it in standard operators."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(path)
+    onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+class SessionCache(Generic[T]):
+    """Keeps the most recently used entries. A copy, a pickle and a forked child start empty."""
+
+    def __init__(self) -> None:
+        self._reset()
+        _caches.add(self)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return SessionCache, ()
+
+    def get(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Return the key's entry. One thread builds a missing entry while the others wait."""
+        with self._lock:
+            if key not in self._entries:
+                self._entries[key] = build()
+            self._entries.move_to_end(key)
+            if len(self._entries) > MAX_SESSIONS:
+                self._entries.popitem(last=False)
+            return self._entries[key]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()
+        self._entries: OrderedDict[Hashable, T] = OrderedDict()
+
+
+_caches: WeakSet[SessionCache[Any]] = WeakSet()
+
+
+def _abandon_sessions() -> None:
+    """A child lacks the threads of its parent's sessions, so it must neither run nor free those.
+
+    A session's destructor would wait for its threads for ever, at the latest when the child exits.
+    """
+    for session in _sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+    for cache in _caches:
+        cache._reset()
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_abandon_sessions)
