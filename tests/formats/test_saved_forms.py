@@ -11,7 +11,7 @@ from helpers import refused, save_picture, write
 
 from netwright.data.sources import open_store
 from netwright.data.statistics import read_values
-from netwright.formats import prototext
+from netwright.formats import files, prototext
 from netwright.formats.darknet import data_file
 from netwright.formats.darknet.labels import read_boxes
 from netwright.run.model import open_job
@@ -128,6 +128,36 @@ def test_each_form_gives_the_clean_result(kind, named_files, said):
     for form, saved in FORMS.items():
         path.write_bytes(saved(text))
         assert read(path) == clean, form
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("gbk", "汽车 自行车 行人 交通灯"),
+        ("big5", "汽車 腳踏車 行人 紅綠燈"),
+        ("shift_jis", "自動車 自転車 歩行者 トラック バス"),
+        ("euc_kr", "고양이 강아지 자동차"),
+        ("cp1251", "кошка собака машина"),
+    ],
+)
+def test_names_in_a_national_encoding(encoding, names):
+    Path("names").write_bytes(names.replace(" ", "\r\n").encode(encoding))
+    assert [name for _, name in files.read_lines(Path("names"))] == names.split()
+
+
+def test_utf8_that_we_write_reads_back_the_same():
+    random = np.random.default_rng(0)
+    codes = [*range(0x20, 0x7F), *range(0xA0, 0x500), *range(0x4E00, 0x4F00), 0x2028, 0x1F408]
+    texts = ["".join(map(chr, random.choice(codes, length))) for length in [1, 2, 3, 9, 80] * 40]
+    for text in [*texts, "", "# coding: gbk\né", "a~{<:Ky~}+AGE-", "a.png 0\n" * 50_000 + "é"]:
+        Path("text").write_bytes(text.encode())
+        assert files.read_text(Path("text")) == text
+
+
+@pytest.mark.parametrize("data", [bytes(range(256)), b"name\n" * 200 + b"\0"])
+def test_binary_data_is_no_text(data):
+    Path("text").write_bytes(data)
+    assert refused(files.read_text, Path("text"))[0].code == "not-text"
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,15 @@
 
 import codecs
 import errno
-import json
+import io
 import os
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
+
+import chardet
 
 from netwright.spec.findings import NOWHERE, InputError, Place, refusal
 
@@ -55,37 +57,33 @@ def read_bytes(path: Path, limit: int = -1) -> bytes:
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """Text in UTF-8, -16, -32 or Windows-1252, with any line ends, as a string with `\\n`."""
+    """Return a file's text, in the encoding that chardet finds, with `\\n` for every line end."""
     with reading(path), path.open("rb") as file:
-        encoding = json.detect_encoding(start := file.peek())
-        _refuse_binary(start.decode(encoding, "ignore"), path)
         if (size := path.stat().st_size) > limit:
             message = f"it has {size:,} bytes, and such a file may have {limit:,}"
             raise refusal("too-large", message, Place(path))
-        data = file.read()
+        data = file.read(MAX_JOB_BYTES if path.is_char_device() else -1)  # a device may never end
+    era = chardet.EncodingEra.MODERN_WEB
+    encoding = chardet.detect(data, max_bytes=len(data) or 1, encoding_era=era)["encoding"]
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
-    _refuse_binary(text, path)
-    # Files that were joined have a byte-order mark where each began.
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read() if encoding else None
+    except UnicodeDecodeError as error:
+        message = f"it reads as {encoding} up to byte {error.start:,}, and no further"
+        raise refusal("not-text", message, Place(path), fix="save it as UTF-8") from None
+    if text is None or "\0" in text:
+        raise refusal("not-text", "this is a binary file, where text was expected", Place(path))
+    return text.replace("\n\ufeff", "\n")  # as where two files were joined
 
 
 def read_job_text(path: Path) -> str:
     try:
         return read_text(path, MAX_JOB_BYTES)
     except InputError as error:
-        if (found := error.findings[0]).code != "not-text":
+        if (found := error.findings[0]).code not in ("not-text", "too-large") or found.fix:
             raise
         fix = "name the net's own file or a run folder here, and a weights file with --weights"
         fix = "ONNX files are written, but not read" if path.suffix == ".onnx" else fix
         raise refusal(found.code, found.message, Place(path), fix=fix) from None
-
-
-def _refuse_binary(text: str, path: Path) -> None:
-    if "\0" in text:
-        raise refusal("not-text", "this is a binary file, where text was expected", Place(path))
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
