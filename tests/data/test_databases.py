@@ -10,7 +10,7 @@ from helpers import CASES, refused, save_picture, write
 
 import netwright
 from netwright.data.sources import open_store
-from netwright.formats import lmdb
+from netwright.formats import leveldb, lmdb
 from netwright.spec.feed import Feed
 
 LEVELDB = Path(__file__).with_name("leveldb")
@@ -46,6 +46,53 @@ def test_a_cut_leveldb_names_the_file(pattern):
     file = min(shutil.copytree(LEVELDB, Path("db")).glob(pattern))
     file.write_bytes(file.read_bytes()[:-3])
     assert refused(open_store, Feed(source="db"))[0].file == str(file)
+
+
+@pytest.mark.parametrize("pattern", ["*.ldb", "*.log", "MANIFEST-*"])
+def test_one_changed_bit_in_a_leveldb_is_found(pattern):
+    file = min(shutil.copytree(LEVELDB, Path("db")).glob(pattern))
+    sound = file.read_bytes()
+    messages = []
+    for at in np.linspace(0, 0.9 * len(sound), 12).astype(int):
+        file.write_bytes(sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :])
+        (found,) = refused(leveldb.Database, Path("db"))
+        assert (found.code, found.file) == ("damaged-file", str(file))
+        messages.append(found.message)
+    assert messages[0].endswith("the data at byte 0 does not match its checksum")
+
+
+def test_zeros_may_end_a_leveldb_log_but_not_replace_part_of_it():
+    (file,) = shutil.copytree(LEVELDB, Path("db")).glob("*.log")
+    sound = file.read_bytes()
+    file.write_bytes(sound + bytes(70_000))
+    assert len(leveldb.Database(Path("db"))) == 689
+    for damaged in (bytes(32768) + sound[32768:], sound[32768:], sound[:32768]):
+        file.write_bytes(damaged)
+        assert refused(leveldb.Database, Path("db"))[0].file == str(file)
+
+
+def test_an_lmdb_may_end_before_its_free_pages():
+    with library.open("db", map_size=2**26, sync=False) as environment:
+        for turn, size in enumerate([5000, 500, 5000]):
+            with environment.begin(write=True) as transaction:
+                transaction.put(bytes([turn]), bytes([turn]) * 3000)
+                keys = [b"passing %d" % number for number in range(200)]
+                for key in keys:
+                    transaction.put(key, bytes(size))
+                for key in keys:
+                    transaction.delete(key)
+        full = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
+    if Path("db/data.mdb").stat().st_size >= full:
+        pytest.skip("this system's LMDB writes its free pages")
+    ours = lmdb.Database(Path("db"))
+    assert list(map(ours.value, range(len(ours)))) == [bytes([turn]) * 3000 for turn in range(3)]
+
+
+def test_an_lmdb_that_is_cut_within_a_long_value_is_refused_on_opening():
+    lmdb.write(Path("db"), [(b"key", bytes(100_000))])
+    file = Path("db/data.mdb")
+    file.write_bytes(file.read_bytes()[:80_000])
+    assert "80,000 of its" in refused(lmdb.Database, Path("db"))[0].message
 
 
 def test_an_lmdb_can_be_open_twice_and_gets_no_lock_file():

@@ -2,7 +2,7 @@
 
 The library rewrites a database on opening it, so this reads the files itself. `CURRENT` names a
 manifest, which lists the live tables; the writes since are in logs. Of a key's entries, that with
-the highest sequence number holds. Checksums are not verified, as they are not by default in Caffe.
+the highest sequence number holds. Every record and block that is read has its checksum verified.
 """
 
 import functools
@@ -14,12 +14,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import cramjam
+import google_crc32c
 
 from netwright.formats.capacity import read_whole
 from netwright.formats.files import damaged, exists, read_bytes, reading
 
 _LOG_BLOCK, _LOG_HEADER = 32768, struct.Struct("<IHB")
 _WHOLE, _FIRST, _LAST = 1, 2, 4
+_BLOCK_TRAILER = struct.Struct("<BI")
+"""Whether a table's block is compressed, and its checksum."""
+_CHECKSUM_MASK = 0xA282EAD8
 _FOOTER, _TABLE_MAGIC = 48, bytes.fromhex("57fb808b247547db")
 _PUT, _LONGEST_KEY, _LONGEST_NAME = 1, 4096, 255
 _MOST_COMPRESSION = 22
@@ -87,10 +91,24 @@ class _Cursor(io.BytesIO):
         return self.take(self.number())
 
 
+class _ChecksumError(Exception):
+    """A record or a block differs from what was written. The argument is its offset."""
+
+
+def _verify(data: bytes, stored: int, offset: int) -> None:
+    """Compare with a stored checksum, which is the CRC-32C rotated by 15 bits plus a constant."""
+    crc = google_crc32c.value(data)
+    if ((crc >> 15 | crc << 17) + _CHECKSUM_MASK) % 2**32 != stored:
+        raise _ChecksumError(offset)
+
+
 @contextmanager
 def _blamed(file: Path) -> Iterator[None]:
     try:
         yield
+    except _ChecksumError as error:
+        cause = f"the data at byte {error.args[0]:,} does not match its checksum"
+        raise damaged(file, "part of a LevelDB", cause) from None
     except (EOFError, LookupError, OverflowError, ValueError, cramjam.DecompressionError):
         raise damaged(file, "part of a LevelDB", "it is cut short or damaged") from None
 
@@ -129,20 +147,32 @@ def _live_files(manifest: Path) -> tuple[set[int], int, int]:
 
 
 def _log_records(file: Path) -> Iterator[bytes]:
-    """Records are cut into fragments, none of which crosses a block."""
-    data, record = read_whole(file), bytearray()
-    for start in range(0, len(data), _LOG_BLOCK):
+    """Yield the records of a log or a manifest, each joined from its fragments."""
+    fragments: list[bytes] = []
+    for kind, fragment in _log_fragments(read_whole(file)):
+        is_start = kind in (_WHOLE, _FIRST)
+        if any(fragments) if is_start else not fragments:  # a fragment is missing
+            raise ValueError
+        fragments.append(fragment)
+        if kind in (_WHOLE, _LAST):
+            yield b"".join(fragments)
+            fragments.clear()
+    if fragments:
+        raise EOFError
+
+
+def _log_fragments(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """Yield the kind and the bytes of each fragment. None of them crosses a block."""
+    end = len(data.rstrip(b"\0"))  # a writer may reserve more than it fills
+    for start in range(0, end, _LOG_BLOCK):
         block = _Cursor(data[start : start + _LOG_BLOCK])
-        while len(header := block.read(_LOG_HEADER.size)) == _LOG_HEADER.size:
-            _, length, kind = _LOG_HEADER.unpack(header)
-            if not kind:  # the rest of the block was never written
+        while (offset := start + block.tell()) < end:
+            if _LOG_BLOCK - block.tell() < _LOG_HEADER.size:
                 break
-            if kind in (_WHOLE, _FIRST):
-                record.clear()
-            record += block.take(length)
-            if kind in (_WHOLE, _LAST):
-                yield bytes(record)
-                record.clear()
+            checksum, length, kind = _LOG_HEADER.unpack(block.take(_LOG_HEADER.size))
+            fragment = block.take(length)
+            _verify(bytes([kind]) + fragment, checksum, offset)
+            yield kind, fragment
 
 
 def _log_entries(file: Path) -> Iterator[_Entry]:
@@ -174,13 +204,15 @@ def _table_entries(file: Path) -> Iterator[_Entry]:
 def _block(file: Path, offset: int, size: int) -> list[tuple[bytes, bytes]]:
     """Keys and values. A key is stored as what it does not share with the one before."""
     with reading(file), file.open("rb") as table:
-        if offset + size >= table.seek(0, io.SEEK_END):
+        if offset + size + _BLOCK_TRAILER.size > table.seek(0, io.SEEK_END):
             raise EOFError
         table.seek(offset)
-        data = table.read(size + 1)
-    if data[size] and cramjam.snappy.decompress_raw_len(data) > _MOST_COMPRESSION * size:
+        data = table.read(size + _BLOCK_TRAILER.size)
+    is_compressed, checksum = _BLOCK_TRAILER.unpack_from(data, size)
+    _verify(data[: size + 1], checksum, offset)
+    if is_compressed and cramjam.snappy.decompress_raw_len(data) > _MOST_COMPRESSION * size:
         raise ValueError
-    data = bytes(cramjam.snappy.decompress_raw(data[:size])) if data[size] else data[:size]
+    data = bytes(cramjam.snappy.decompress_raw(data[:size])) if is_compressed else data[:size]
     end, block = len(data) - 4 * (int.from_bytes(data[-4:], "little") + 1), _Cursor(data)
     entries, key = [], b""
     while block.tell() < end:

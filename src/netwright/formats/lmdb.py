@@ -71,10 +71,11 @@ class Database:
             weakref.finalize(self, self._file.close)
             self._form, meta = self._header()
         self._page_size = meta.page_size
-        if self._size < (needed := (meta.last_page + 1) * meta.page_size):
-            raise damaged(self._path, "an LMDB", f"it has {self._size:,} of its {needed:,} bytes")
         with self._blamed("its tree of pages"):
-            self._find_leaves(meta)
+            if self._size >= (full := (meta.last_page + 1) * meta.page_size):
+                self._find_leaves(meta)
+            elif not self._holds_every_record(meta):
+                raise damaged(self._path, "an LMDB", f"it has {self._size:,} of its {full:,} bytes")
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -86,14 +87,31 @@ class Database:
 
     def value(self, index: int) -> bytes:
         with self._blamed(f"record {index}"):
-            length, flags, key = _NODE.unpack_from(node := self._node(index))
-            start = _NODE.size + key + -key % self._form.alignment
-            if flags == _ELSEWHERE and length <= LONGEST:
-                (page,) = struct.unpack_from("<Q", node, start)
-                return self._read(page * self._page_size + self._form.header, length)
-            if flags or start + length > len(node):
-                raise ValueError
-            return node[start : start + length]
+            value = self._value_of(self._node(index))
+            return value if isinstance(value, bytes) else self._read(value.start, len(value))
+
+    def _value_of(self, node: bytes) -> bytes | range:
+        """Return a node's value, or its place in the file if it has pages of its own."""
+        length, flags, key = _NODE.unpack_from(node)
+        start = _NODE.size + key + -key % self._form.alignment
+        if flags == _ELSEWHERE and length <= LONGEST:
+            (page,) = struct.unpack_from("<Q", node, start)
+            start = page * self._page_size + self._form.header
+            return range(start, start + length)
+        if flags or start + length > len(node):
+            raise ValueError
+        return node[start : start + length]
+
+    def _holds_every_record(self, meta: _Meta) -> bool:
+        """Find the leaves of a file that ends early, as it may where its last pages are free."""
+        try:
+            self._find_leaves(meta)
+        except ValueError:
+            return False
+        pages = map(self._page, self._leaves)
+        nodes = (self._node_of(page, place) for _, count, page in pages for place in range(count))
+        values = map(self._value_of, nodes)
+        return all(value.stop <= self._size for value in values if isinstance(value, range))
 
     @contextmanager
     def _blamed(self, part: str) -> Iterator[None]:
@@ -122,9 +140,10 @@ class Database:
         raise ValueError
 
     def _find_leaves(self, meta: _Meta) -> None:
-        waiting, seen = [meta.root] if meta.entries else [], bytearray(meta.last_page + 1)
+        waiting = [meta.root] if meta.entries else []
+        seen = bytearray(min(meta.last_page + 1, self._size // self._page_size))
         while waiting:
-            if (number := waiting.pop()) > meta.last_page or seen[number]:
+            if (number := waiting.pop()) >= len(seen) or seen[number]:
                 raise ValueError
             seen[number] = True
             kind, count, page = self._page(number)
