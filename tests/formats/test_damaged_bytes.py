@@ -22,7 +22,7 @@ from netwright.data.sources import open_store
 from netwright.formats import capacity
 from netwright.formats.mxnet import params
 from netwright.formats.native import tensors
-from netwright.formats.picture_headers import declared_size, is_unfinished
+from netwright.formats.picture_headers import Header
 from netwright.spec.feed import Feed, Preprocess
 
 _COSTLY = {"checkpoint", "settings.json", "net.json", "jsonl", "leveldb", "datum"}
@@ -171,7 +171,7 @@ def test_a_checkpoints_counters_are_checked(facts, said):
 )
 def test_a_pictures_size_is_read_from_its_header(suffix, options):
     data = cv2.imencode(suffix, np.zeros((259, 300, 3), np.uint8), options)[1].tobytes()
-    assert declared_size(data) == (300, 259)
+    assert Header(data).size == (300, 259)
 
 
 def test_a_small_file_may_not_claim_a_vast_picture():
@@ -185,8 +185,8 @@ def test_a_small_file_may_not_claim_a_vast_picture():
 def test_a_png_chunk_may_not_claim_more_than_the_file_has():
     data = cv2.imencode(".png", np.zeros((8, 8), np.uint8))[1].tobytes()
     at = data.index(b"IDAT") - 4
-    assert is_unfinished(data[:at] + b"\x7f" + data[at + 1 :])
-    assert not is_unfinished(data + b"what a camera appends")
+    assert Header(data[:at] + b"\x7f" + data[at + 1 :]).is_unfinished
+    assert not Header(data + b"what a camera appends").is_unfinished
 
 
 def test_a_thin_picture_is_not_enlarged_as_a_whole():

@@ -129,7 +129,11 @@ class Composer:
 
     def _another(self, random: Generator, like: Sample) -> Sample:
         index = int(random.integers(len(self._store)))
-        return self._distorted(random, index, like.picture.shape[:2])
+        other = self._distorted(random, index, like.picture.shape[:2])
+        if other.picture.dtype == like.picture.dtype:
+            return other
+        # A dataset may have deep images, which are floats, beside images of bytes.
+        return other._replace(picture=other.picture.clip(0, 255).astype(like.picture.dtype))
 
     def _joined(self, random: Generator, labels: list[Array], shares: Iterable[float]) -> Array:
         """All boxes; or one label, which gives the gradient of their mixture on average."""

@@ -1,5 +1,6 @@
 """Saying what is wrong with many records in a few findings."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,6 +15,7 @@ SHOWN = 3
 """Faults of one kind that are named. The others are counted."""
 _FIRST_TRIED = 100
 _AT_ONCE = 256
+_THREADS = min(os.cpu_count() or 1, 8)
 
 T = TypeVar("T")
 
@@ -51,23 +53,31 @@ def first_readable(read: Callable[[int], T], count: int) -> T:
     return read(0)
 
 
-def readable(
-    path: Path, read: Callable[[int], object], count: int, findings: list[Finding] | None
-) -> list[int]:
-    """The records that can be read, with a warning that counts the others."""
+def faults_of(read: Callable[[int], object], count: int, doing: str) -> list[Finding | None]:
+    """Read every record, several at a time, and return what is wrong with each."""
 
     def fault(index: int) -> Finding | None:
         try:
             read(index)
         except InputError as error:
+            if error.findings[0].code == "out-of-memory":  # the record is not to blame
+                raise
             return error.findings[0]
         return None
 
     faults: list[Finding | None] = []
-    indices = iter(tracked(range(count), "looking for bad records"))
-    with ThreadPoolExecutor() as pool:
+    indices = iter(tracked(range(count), doing))
+    with ThreadPoolExecutor(_THREADS) as pool:
         while some := list(islice(indices, _AT_ONCE)):
             faults += pool.map(fault, some)
+    return faults
+
+
+def readable(
+    path: Path, read: Callable[[int], object], count: int, findings: list[Finding] | None
+) -> list[int]:
+    """The records that can be read, with a warning that counts the others."""
+    faults = faults_of(read, count, "looking for bad records")
     if bad := list(filter(None, faults)):
         cause = bad[0].message if bad[0].file == str(path) else f"{bad[0].file}: {bad[0].message}"
         message = f"{len(bad):,} of {count:,} records are skipped, as asked; the first: {cause}"

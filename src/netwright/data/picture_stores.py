@@ -14,7 +14,8 @@ from netwright.data import pictures
 from netwright.data.faults import SHOWN, collapsed, first_readable, readable, report
 from netwright.data.store import Store
 from netwright.formats.darknet.labels import Words
-from netwright.formats.files import each_line, read_bytes
+from netwright.formats.files import each_line, exists, read_bytes
+from netwright.formats.folders import files_below
 from netwright.formats.paths import Finder
 from netwright.spec.feed import Feed
 from netwright.spec.findings import (
@@ -48,6 +49,7 @@ _HEADER = re.compile(
     re.IGNORECASE,
 )
 _HEADING_LINES = 10
+_PROBED_LINES = 20
 
 
 class Entry(NamedTuple):
@@ -67,8 +69,9 @@ class PictureStore(Store):
         path_map: Mapping[str, str],
         findings: list[Finding] | None = None,
     ) -> None:
-        self.path, self.entries, self._root = path, entries, feed.root
+        self.path, self.entries, self._decoding = path, entries, feed.decoding
         self._finder = Finder(path_map, path.parent)
+        self._root = None if path.is_dir() else self._root_in_use(feed.root)
         self._has_class_folders = path.is_dir() and not (feed.boxes or feed.label_words)
         numbers = self._number_classes(classes, findings)
         self.entries = [entry for entry in entries if entry.label in numbers]
@@ -111,22 +114,38 @@ class PictureStore(Store):
         return Place(self.path, entry.line), entry.path
 
     def file(self, index: int) -> Path:
-        written = self.entries[index].path
-        if self._root and not Path(self._root).is_dir():  # the start of a name, as Caffe allows
-            return self._finder.find(self._root + written)
-        if self._root:
-            return Path(self._root, self._finder.mapped(written).lstrip("/"))
+        return self._found(self.entries[index].path, self._root)
+
+    def _found(self, written: str, root: str | None) -> Path:
+        if root and not Path(root).is_dir():  # the start of a name, as Caffe allows
+            return self._finder.find(root + written)
+        if root:
+            return Path(root, self._finder.mapped(written).lstrip("/"))
         return self._finder.find(written)
+
+    def _root_in_use(self, root: str | None) -> str | None:
+        """Return `root`, unless it is another list's, as after a setting has changed the source."""
+        paths = [entry.path for entry in self.entries[:_PROBED_LINES]]
+
+        def finds_any(start: str | None) -> bool:
+            return any(exists(self._found(path, start)) for path in paths)
+
+        if not root or finds_any(root) or not finds_any(None):
+            return root
+        message = f"its images are not below the root {root}, so its paths are taken as they stand"
+        note("no-effect", message, Place(self.path))
+        return None
 
     def decode(self, index: int) -> Array:
         try:
-            return pictures.decode(self.file(index))
+            return pictures.decode(self.file(index), self._decoding)
         except InputError as error:
             cause = error.findings[0]
+            fix = cause.fix or _SKIP_FIX
             if self.entries[index].line is None:
-                raise refusal(cause.code, cause.message, Place(cause.file), fix=_SKIP_FIX) from None
+                raise refusal(cause.code, cause.message, Place(cause.file), fix=fix) from None
             message = f"{cause.file}: {cause.message}"
-            fix = _MISSING_FIX if cause.code == "missing-file" else _SKIP_FIX
+            fix = _MISSING_FIX if cause.code == "missing-file" else fix
             raise refusal(cause.code, message, self.locate(index)[0], fix=fix) from None
 
     def _number_classes(
@@ -163,13 +182,13 @@ def in_natural_order(names: Iterable[str]) -> list[str]:
 def folder_entries(folder: Path) -> list[Entry]:
     """The pictures below each subfolder, which names their class."""
     entries, others = [], []
-    for child in sorted(folder.absolute().iterdir()):
-        for file in sorted(child.rglob("*")) if child.is_dir() else [child]:
-            hidden = any(part.startswith(".") for part in file.relative_to(child.parent).parts)
-            if file != child and pictures.is_picture(file) and not hidden:
-                entries.append(Entry(str(file), child.name))
-            elif file.is_file() and not hidden:
-                others.append(file)
+    start = folder.absolute()
+    depth = len(start.parts)
+    for file in files_below(start):
+        if len(file.parts) > depth + 1 and pictures.is_picture(file):
+            entries.append(Entry(str(file), file.parts[depth]))
+        else:
+            others.append(file)
     if not entries:
         fix = f"put each class's pictures in a folder of its own, as in {folder}/cats/1.jpg"
         raise refusal("empty-data", "no subfolder holds a picture", Place(folder), fix=fix)
@@ -183,9 +202,7 @@ def bare_entries(path: Path) -> list[Entry]:
     """The pictures below a folder or in a list, whose labels are found elsewhere."""
     if not path.is_dir():
         return list_entries(path, labelled=False)
-    folder = path.absolute()
-    files = (file for file in pictures.pictures_in(folder) if file.is_file())
-    return [Entry(str(f), "0") for f in files if "/." not in f"/{f.relative_to(folder).as_posix()}"]
+    return [Entry(str(file), "0") for file in pictures.pictures_in(path.absolute())]
 
 
 def word_entries(path: Path, words: Sequence[str], findings: list[Finding] | None) -> list[Entry]:

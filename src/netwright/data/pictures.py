@@ -2,21 +2,21 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import cv2
 import numpy as np
+from PIL import ImageOps
 
+from netwright.data.pixels import Pixels, flattened
 from netwright.formats.capacity import is_bomb, read_whole
 from netwright.formats.files import damaged
-from netwright.formats.picture_headers import (
-    JPEG_END,
-    JPEG_START,
-    declared_size,
-    is_unfinished,
-)
-from netwright.spec.feed import Preprocess
-from netwright.spec.findings import Place, refusal
+from netwright.formats.folders import files_below
+from netwright.formats.picture_headers import JPEG_END, JPEG_START, UNREADABLE, Header
+from netwright.spec.feed import Decoding, Preprocess
+from netwright.spec.findings import InputError, Place, refusal
 from netwright.spec.types import Array, Shape, shape_text
 
 SUFFIXES = {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -25,6 +25,9 @@ Frame = tuple[float, float, float, float]
 
 _MIDDLE_GREY = 127.5
 _ENDS = {JPEG_START: JPEG_END, b"\x89P": b"IEND"}
+_BYTES, _ANY_DEPTH = cv2.IMREAD_ANYCOLOR, cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH
+_DECODER_BYTES = 24
+"""The most that a decoder takes for each pixel, with its result."""
 
 
 def is_picture(path: Path) -> bool:
@@ -32,35 +35,104 @@ def is_picture(path: Path) -> bool:
 
 
 def pictures_in(folder: Path) -> list[Path]:
-    return sorted(filter(is_picture, folder.rglob("*")))
+    return list(filter(is_picture, files_below(folder)))
 
 
-def decode(path: Path) -> Array:
-    """Bytes of H x W x 3 in RGB, or H x W for a grey file. EXIF rotation is applied."""
-    if (picture := decoded(data := read_whole(path))) is None:
-        if _is_absurd(data):
-            message = f"it claims {shape_text(declared_size(data))} pixels in {len(data):,} bytes"
-            raise refusal("too-large", message, Place(path))
-        raise damaged(path, "a picture", "it is cut short, or of an unknown format")
-    return picture
+def decode(path: Path, decoding: Decoding | None = None) -> Array:
+    """Return an image file upright, as H x W x 3 in RGB or as H x W if it is grey.
+
+    The values are bytes, except that a deep image gives floats if there is a `decoding`.
+    """
+    with _naming_memory(path):
+        if (picture := decoded(data := read_whole(path), decoding)) is None:
+            raise _undecodable(path, data)
+        return picture
 
 
-def decoded(data: bytes) -> Array | None:
-    if _is_absurd(data) or is_unfinished(data):
+def decoded(data: bytes, decoding: Decoding | None = None) -> Array | None:
+    """As `decode`, for a file's bytes. None stands for a damaged file."""
+    if decoding is None:
+        return _values(data, Header(data), _BYTES)
+    pixels = _pixels(data)
+    return None if pixels is None else flattened(pixels, decoding)
+
+
+def read_pixels(path: Path) -> Pixels:
+    """Return an image file upright, with its own depth and transparency."""
+    with _naming_memory(path):
+        if (pixels := _pixels(data := read_whole(path))) is None:
+            raise _undecodable(path, data)
+        return pixels
+
+
+def require_decodable(path: Path) -> None:
+    """Refuse what `read_pixels` would, but faster: a JPEG is decoded at an eighth of its size."""
+    with _naming_memory(path):
+        data = read_whole(path)
+        flags = cv2.IMREAD_REDUCED_GRAYSCALE_8 if data.startswith(JPEG_START) else _ANY_DEPTH
+        if _values(data, Header(data), flags) is None:
+            raise _undecodable(path, data)
+
+
+def _pixels(data: bytes) -> Pixels | None:
+    """OpenCV reads more depths, and Pillow more kinds of transparency."""
+    header = Header(data)
+    if (values := _values(data, header, _ANY_DEPTH)) is None:
+        return None
+    if header.image and header.image.has_transparency_data:
+        with suppress(*UNREADABLE):
+            rgba = np.asarray(ImageOps.exif_transpose(header.image).convert("RGBA"))
+            if values.dtype == np.uint8:  # OpenCV has multiplied a TIFF's colours by its alpha
+                return Pixels(rgba[..., 0 if values.ndim == 2 else slice(3)].copy(), rgba[..., 3])
+            if rgba.shape[:2] == values.shape[:2]:
+                return Pixels(values, rgba[..., 3])
+    return Pixels(values)
+
+
+def _values(data: bytes, header: Header, flags: int) -> Array | None:
+    if not data or _is_absurd(header, data) or header.is_unfinished:
         return None
     try:
-        picture = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_ANYCOLOR) if data else None
-    except cv2.error:
+        values = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    except cv2.error as error:
+        if "Insufficient memory" in str(error):
+            raise MemoryError from None
+        values = None
+    if values is None:
+        # A decoder that runs out of memory midway fails as it does on damage. This raises then.
+        np.empty(_DECODER_BYTES * math.prod(header.size), np.uint8)
         return None
-    return (
-        picture
-        if picture is None or picture.ndim == 2
-        else cv2.cvtColor(picture, cv2.COLOR_BGR2RGB)
-    )
+    if values.ndim == 2:
+        return values
+    if values.dtype == np.uint8:
+        return cv2.cvtColor(values, cv2.COLOR_BGR2RGB, dst=values)
+    return values[..., 2::-1]
 
 
-def _is_absurd(data: bytes) -> bool:
-    return is_bomb(3 * math.prod(declared_size(data)), len(data))
+def _is_absurd(header: Header, data: bytes) -> bool:
+    return is_bomb(3 * math.prod(header.size), len(data))
+
+
+def _undecodable(path: Path, data: bytes) -> InputError:
+    header = Header(data)
+    if _is_absurd(header, data):
+        message = f"it claims {shape_text(header.size)} pixels in {len(data):,} bytes"
+        return refusal("too-large", message, Place(path))
+    if (values := _values(data, header, _ANY_DEPTH)) is not None:
+        message = f"its pixels are {values.dtype}, which only a job with `decoding` reads"
+        fix = "add `decoding: {}` to the job's `data`, or to its `preprocess` if it has no data"
+        return refusal("unsupported", message, Place(path), fix=fix)
+    return damaged(path, "a picture", "it is cut short, or of an unknown format")
+
+
+@contextmanager
+def _naming_memory(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        fix = "scale the image down, or give the process more memory"
+        message = "the memory ran out in decoding it"
+        raise refusal("out-of-memory", message, Place(path), fix=fix) from None
 
 
 def ends_well(path: Path) -> bool:

@@ -69,7 +69,7 @@ class DatumStore(Store):
     def record(self, index: int) -> tuple[Array, float]:
         datum = self._datum(index)
         if datum.encoded:
-            if (picture := pictures.decoded(datum.data)) is None:
+            if (picture := pictures.decoded(datum.data, self._feed.decoding)) is None:
                 raise self._damaged(index, "holds no picture that can be decoded")
             values = pictures.as_record(picture, self._feed)
         else:
@@ -128,7 +128,7 @@ class RecordIoStore(Store):
 
     def record(self, index: int) -> tuple[Array, float]:
         data, labels = self._file.picture(index)
-        if (picture := pictures.decoded(data)) is None:
+        if (picture := pictures.decoded(data, self._feed.decoding)) is None:
             raise self._file.damaged(index, "holds no picture that can be decoded")
         return pictures.as_record(picture, self._feed), labels[0]
 

@@ -106,6 +106,8 @@ def no_source(feed: Feed, phase: str = "PHASE") -> InputError:
 
 def format_of(feed: Feed) -> StoreFormat:
     path = Path(feed.source)
+    if feed.format == "list" and path.is_dir():  # a setting has replaced the list
+        return "folder"
     if feed.format != "auto":
         return feed.format
     if path.is_dir():

@@ -21,6 +21,7 @@ from netwright.spec.types import (
 Statistic = Annotated[
     float | tuple[float, ...] | str, either("a number, a number per channel, or a file")
 ]
+ValueRange = tuple[float, float]
 StoreFormat = Literal[
     "auto", "folder", "list", "idx", "csv", "numpy", "kvfile", "lmdb", "leveldb", "hdf5", "recordio"
 ]
@@ -77,6 +78,25 @@ class Augment(Spec):
     """Random sizes are multiples of this."""
 
 
+class Decoding(Spec):
+    """How transparency and values of more than 8 bits in image files become values up to 255."""
+
+    background: Annotated[float, Field(ge=0, le=255)] = 255.0
+    """The shade of grey that shows through transparent pixels."""
+    integer_range: ValueRange | None = None
+    """The values that become 0 and 255 in images of 16- or 32-bit integers. By default, 0 and
+    65535. Nothing is rounded or clipped."""
+    float_range: ValueRange | None = None
+    """The same for images of floats. By default, 0 and 1."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for low, high in filter(None, (self.integer_range, self.float_range)):
+            if low >= high:
+                raise ValueError(f"has a range from {low:g} to {high:g}, which should rise")
+        return self
+
+
 class Preprocess(Spec):
     """What is done to a record. Each value reaches the net as `(x - mean) / std`."""
 
@@ -95,6 +115,9 @@ class Preprocess(Spec):
     """Make pictures grey or coloured, where `shape` is left to the data."""
     channel_order: Literal["rgb", "bgr"] = "rgb"
     """The order in which the net gets the channels of a picture file."""
+    decoding: Decoding | None = None
+    """Without it, image files are decoded as Caffe, Darknet and MXNet decode them: transparency is
+    dropped, 16 bits are cut to their upper 8, and floats are refused."""
     mean: Statistic = 0.0
     """A number, one per channel, or a file from `netwright data mean`. Pixels run to 255."""
     std: Statistic = 1.0

@@ -1,0 +1,42 @@
+"""The files below a folder."""
+
+import os
+from pathlib import Path
+
+from netwright.spec.findings import Place, warn
+
+
+def files_below(folder: Path) -> list[Path]:
+    """List the files at any depth, in order and without hidden ones.
+
+    Links to folders are followed, unless they lead back to a folder that they lie in.
+    """
+    files: list[Path] = []
+    waiting = [(folder, [folder.resolve()])]
+    while waiting:
+        parent, trail = waiting.pop()
+        for entry in _visible_entries(parent):
+            path = parent / entry.name
+            if not _is_folder(entry):
+                files.append(path)
+                continue
+            real = path.resolve()
+            if not any(passed.is_relative_to(real) for passed in trail):
+                waiting.append((path, [*trail, real]))
+    return sorted(files)
+
+
+def _visible_entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return [entry for entry in entries if not entry.name.startswith(".")]
+    except OSError as error:
+        warn("unreadable-file", f"the folder is left out: {error.strerror}", Place(folder))
+        return []
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link that leads to itself
+        return False
