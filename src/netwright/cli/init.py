@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -30,6 +31,8 @@ _PICTURES_TO_SEE = 50_000
 _DETECTOR_BATCH = 16
 _VALUES_AT_ONCE = 1 << 29
 """What the layers' outputs may hold in one pass, 2 GiB. A larger batch is taken in parts."""
+_UNLISTABLE = re.compile(r"[\x00-\x1f\\\ud800-\udfff]")
+"""A backslash would be read as a slash, and surrogates stand for bytes that are no UTF-8."""
 _JOB = """\
 netwright: {version}
 classes: {classes}
@@ -40,6 +43,7 @@ data:
   root: {root}
   shape: {shape}
   resize: fill
+  decoding: {decoding}
   mean: {mean}
   std: {std}
   batch: {batch}
@@ -159,6 +163,7 @@ def _detector(source: Start, folder: Path, train: Path, val: Path, names: Path |
     old, graph = source.model.job, source.model.graph("train")
     found = survey_boxes(folder, names, old.path_map)
     steps = steps_for(graph, picture := next(v for v in graph.sources if len(v.shape) == 4))
+    steps = steps.but(decoding=found.decoding)
     layers, arrays = with_new_heads(source, len(found.classes), box_sizes(found.train, steps))
 
     own = graph.sources[picture]
@@ -193,12 +198,13 @@ def _detector(source: Start, folder: Path, train: Path, val: Path, names: Path |
 
 
 def _listed(picture: Path, folder: Path) -> str:
-    if not str(picture).isprintable():
-        message = "a list cannot hold a name with control characters"
-        raise refusal("bad-record", message, Place(picture), fix="rename it")
     is_within = picture.is_relative_to(root := folder.absolute())
     path = picture.relative_to(root) if is_within else os.path.relpath(picture, root.resolve())
-    return f"./{Path(path).as_posix()}"
+    line = f"./{Path(path).as_posix()}"
+    if _UNLISTABLE.search(line):
+        message = "a list cannot hold a name with control characters, backslashes or stray bytes"
+        raise refusal("bad-record", message, Place(picture), fix="rename it")
+    return line
 
 
 def _job_text(found: Survey, train: Path, val: Path, root: str) -> str:
@@ -220,6 +226,7 @@ def _job_text(found: Survey, train: Path, val: Path, root: str) -> str:
     return _JOB.format(
         **{key: json.dumps(value, ensure_ascii=False) for key, value in quoted.items()},
         version=FORMAT_VERSION,
+        decoding=json.dumps(found.decoding.model_dump(exclude_none=True)).replace('"', ""),
         batch=_batch(found, 64),
         shift=max(side // 16, 1),
         stages=stages,
@@ -238,7 +245,7 @@ def _fine_tuning(
     picture, layers, arrays = with_new_head(source, len(found.classes), labels)
     preparation = Preparation(source.model.graph("test"), picture)
     preparation.note_if_unstated()
-    feed = preparation.steps.document() | {
+    feed = preparation.steps.but(decoding=found.decoding).document() | {
         "name": picture.name,
         "root": folder.absolute(),
         "batch": _batch(found, 32),

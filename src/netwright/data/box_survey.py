@@ -1,25 +1,29 @@
 """A folder of pictures with boxes, looked over for the sake of a new job: its split and classes."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from netwright.data.box_store import BoxStore, clipped, framed
+from netwright.data.folder_names import plain_split
 from netwright.data.picture_stores import Entry, bare_entries
-from netwright.data.pictures import frame
+from netwright.data.pictures import frame, read_pixels
+from netwright.data.pixels import Pixels, decoding_for
 from netwright.data.survey import VALIDATION_NAMES, VALIDATION_SHARE
 from netwright.formats.darknet.labels import label_paths, read_boxes
 from netwright.formats.files import exists, read_lines, require
 from netwright.formats.paths import Finder
-from netwright.spec.feed import Feed, Preprocess
-from netwright.spec.findings import Place, note, refusal, warn
+from netwright.spec.feed import Decoding, Feed, Preprocess
+from netwright.spec.findings import InputError, Place, note, refusal, warn
 from netwright.spec.types import Array
 
 _NAME_FILES = ("classes.txt", "*.names", "_darknet.labels")
 _SAMPLE = 2000
+_DECODED_SAMPLE = 100
 _ANY_NUMBER = 1 << 24
 _MOST_UNNAMED = 10_000
 
@@ -29,6 +33,7 @@ class BoxSurvey:
     classes: list[str]
     train: BoxStore
     val: BoxStore
+    decoding: Decoding
 
     @property
     def most_boxes(self) -> int:
@@ -59,19 +64,32 @@ def survey_boxes(folder: Path, names: Path | None, path_map: Mapping[str, str]) 
         count = max(round(VALIDATION_SHARE * len(train)), 1)
         held_out = set(random.Random(0).sample(train, count))
         train, val = [f for f in train if f not in held_out], [f for f in train if f in held_out]
-    stores = [open_boxes(folder, [Entry(str(f), "0") for f in part], {}) for part in (train, val)]
+    decoding = decoding_for(_sampled_pixels(train))
+    entries = ([Entry(str(file), "0") for file in part] for part in (train, val))
+    stores = [open_boxes(folder, part, {}, decoding) for part in entries]
     classes = _classes(stores, names or _names_file(folder), folder)
     for part, store in zip(("train", "validate"), stores, strict=True):
         present = {int(label) for i in range(len(store)) for label in store.truths(i)[:, 4]}
         if absent := [name for label, name in enumerate(classes) if label not in present]:
             message = f"{len(absent)} class(es) have no box to {part} on, such as '{absent[0]}'"
             warn("small-class", f"{message}; each counts as 0 in the mAP", Place(folder))
-    return BoxSurvey(classes, *stores)
+    return BoxSurvey(classes, stores[0], stores[1], decoding)
 
 
-def open_boxes(path: Path, entries: Sequence[Entry], path_map: Mapping[str, str]) -> BoxStore:
+def _sampled_pixels(files: Sequence[Path]) -> Iterator[Pixels]:
+    for file in random.Random(0).sample(files, min(len(files), _DECODED_SAMPLE)):
+        with suppress(InputError):  # `check` and `train` name it
+            yield read_pixels(file)
+
+
+def open_boxes(
+    path: Path,
+    entries: Sequence[Entry],
+    path_map: Mapping[str, str],
+    decoding: Decoding | None = None,
+) -> BoxStore:
     """For its labels. No picture is read."""
-    feed = Feed(source=str(path), shape=(3, 1, 1), boxes=_ANY_NUMBER)
+    feed = Feed(source=str(path), shape=(3, 1, 1), boxes=_ANY_NUMBER, decoding=decoding)
     return BoxStore(path, entries, feed, (), path_map)
 
 
@@ -106,7 +124,7 @@ def _given_split(folder: Path, path_map: Mapping[str, str]) -> tuple[list[Path],
                 for entry in bare_entries(listed)
             ]
         else:
-            parts[name] = [f for f in files if name in f.relative_to(folder.absolute()).parts[:-1]]
+            parts[name] = [file for file in files if name in _splits_in_path(file, folder)]
     train, *others = parts.values()
     val = next(filter(None, others), [])
     if not train:
@@ -120,6 +138,11 @@ def _given_split(folder: Path, path_map: Mapping[str, str]) -> tuple[list[Path],
         )
         note("files-skipped", message, Place(folder))
     return train, val
+
+
+def _splits_in_path(file: Path, folder: Path) -> set[str | None]:
+    """Return the splits that a file's folders name. `Training` and `train2017` give `train`."""
+    return set(map(plain_split, file.relative_to(folder.absolute()).parts[:-1]))
 
 
 def _is_labelled(picture: Path) -> bool:

@@ -2,21 +2,23 @@
 
 import random
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from netwright.data import pictures
-from netwright.data.faults import collapsed
-from netwright.data.picture_stores import Entry, PictureStore, folder_entries, in_natural_order
+from netwright.data.faults import collapsed, faults_of
+from netwright.data.layout import read_layout
+from netwright.data.picture_stores import Entry, PictureStore, in_natural_order
+from netwright.data.pixels import Pixels, decoding_for
 from netwright.data.statistics import measure
 from netwright.data.tracking import tracked
 from netwright.formats.files import require
-from netwright.spec.feed import Feed
-from netwright.spec.findings import Faults, InputError, Place, refusal, warn
-from netwright.spec.types import Shape
+from netwright.spec.feed import Decoding, Feed
+from netwright.spec.findings import InputError, Place, refusal, warn
+from netwright.spec.types import Array, Shape
 
 VALIDATION_SHARE = 0.15
 VALIDATION_NAMES = ("val", "valid", "validation", "test")
@@ -31,6 +33,7 @@ class Survey:
     train: list[Entry]
     val: list[Entry]
     shape: Shape
+    decoding: Decoding
     mean: list[float]
     std: list[float]
 
@@ -40,58 +43,57 @@ def survey(folder: Path, size: Shape | None) -> Survey:
         raise refusal(
             "bad-value", "it should be a folder with a subfolder per class", Place(folder)
         )
-    train, val = _given_split(folder) or _split(_sound_entries(folder), folder)
+    train, val = map(_sound_entries, read_layout(folder))
+    if not val:
+        train, val = _split(train, folder)
     classes = in_natural_order({entry.label for entry in train})
     if len(classes) < 2:
         message = f"it has only the class '{classes[0]}', and a classifier needs two"
         raise refusal("empty-data", message, Place(folder))
 
-    def store(shape: Shape | None) -> PictureStore:
-        feed = Feed(source=str(folder), shape=shape, resize="fill")
-        return PictureStore(folder, [*train, *val], feed, classes, {})
-
     sample = random.Random(0).sample(range(len(train)), min(len(train), _SAMPLE))
-    decoded = map(store(None).decode, tracked(sample, "finding the usual size"))
-    shapes = np.array([np.atleast_3d(picture).shape for picture in decoded])
+    decoding, shapes = _look_at([Path(train[index].path) for index in sample])
     usual = np.median(shapes[:, :2], axis=0)
     height, width = size or map(
         int, np.maximum(usual * min(LARGEST_SIDE / usual.max(), 1), 8).round()
     )
     shape = int(shapes[:, 2].max()), height, width
-    _, mean, std = measure(store(shape), tracked(sample, "finding the mean"))
+    feed = Feed(source=str(folder), shape=shape, resize="fill", decoding=decoding)
+    store = PictureStore(folder, [*train, *val], feed, classes, {})
+    _, mean, std = measure(store, tracked(sample, "finding the mean"))
     std = np.maximum(std, 1)
-    return Survey(classes, train, val, shape, mean.round(1).tolist(), std.round(1).tolist())
+    return Survey(
+        classes, train, val, shape, decoding, mean.round(1).tolist(), std.round(1).tolist()
+    )
 
 
-def _given_split(folder: Path) -> tuple[list[Entry], list[Entry]] | None:
-    """That of a folder with `train/<class>/`, and perhaps `val/<class>/` or `test/<class>/`."""
-    if not any(path.is_dir() for path in folder.glob("train/*")):
-        return None
-    train = _sound_entries(folder / "train")
-    for name in VALIDATION_NAMES:
-        if (folder / name).is_dir():
-            return train, _sound_entries(folder / name)
-    return _split(train, folder)
+def _look_at(files: list[Path]) -> tuple[Decoding, Array]:
+    """Return the decoding that suits some images, and the height, width and channels of each."""
+    shapes = []
+
+    def images() -> Iterator[Pixels]:
+        for file in tracked(files, "finding the usual size"):
+            pixels = pictures.read_pixels(file)
+            shapes.append(np.atleast_3d(pixels.values).shape)
+            yield pixels
+
+    decoding = decoding_for(images())
+    return decoding, np.array(shapes)
 
 
-def _sound_entries(folder: Path) -> list[Entry]:
+def _sound_entries(entries: list[Entry]) -> list[Entry]:
     """Without the files that a download or a copy has spoilt."""
-    faults, kept = Faults(), []
-    for entry in tracked(folder_entries(folder), "looking at the files"):
-        with faults.gathering():
-            if not (pictures.ends_well(file := Path(entry.path)) and _has_decoder(file)):
-                pictures.decode(file)
-            kept.append(entry)
-    if not kept:
-        raise InputError(*collapsed(faults.found))
-    for found in collapsed(faults.found):
+
+    def verify(index: int) -> None:
+        pictures.require_decodable(Path(entries[index].path))
+
+    faults = faults_of(verify, len(entries), "looking at the files")
+    bad = collapsed(list(filter(None, faults)))
+    if bad and all(faults):
+        raise InputError(*bad)
+    for found in bad:
         warn(found.code, f"it is left out: {found.message}", Place(found.file))
-    return kept
-
-
-def _has_decoder(file: Path) -> bool:
-    """OpenCV tells by the first bytes. A name that is not UTF-8 would crash it."""
-    return str(file).isprintable() and cv2.haveImageReader(str(file))
+    return [entry for entry, fault in zip(entries, faults, strict=True) if not fault]
 
 
 def _split(entries: list[Entry], folder: Path) -> tuple[list[Entry], list[Entry]]:

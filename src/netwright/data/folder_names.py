@@ -1,0 +1,67 @@
+"""What the name of a dataset's folder says that it holds, in the field's usual spellings."""
+
+import re
+from typing import Literal, NamedTuple
+
+Split = Literal["train", "val", "test"]
+
+_SPLITS: dict[str, Split] = {
+    **dict.fromkeys(["train", "training", "trainval", "trainset", "trn"], "train"),
+    **dict.fromkeys(["val", "vali", "valid", "validate", "validation", "valset"], "val"),
+    **dict.fromkeys(["dev", "eval", "evaluation", "holdout"], "val"),
+    **dict.fromkeys(["test", "testing", "testset", "tst"], "test"),
+    **dict.fromkeys(["pred", "predict", "prediction", "unlabeled", "unlabelled"], "test"),
+}
+_IMAGES = {"image", "img", "jpegimage", "pngimage", "jpg", "photo", "picture", "frame", "scan"}
+_IMAGES |= {"rgb", "input", "original", "raw", "data"}
+_ANNOTATIONS = {"mask", "label", "annotation", "ann", "anno", "gt", "truth", "groundtruth"}
+_ANNOTATIONS |= {"seg", "segmentation", "target", "trimap", "matte", "depth", "xml", "labelid"}
+_FILLERS = {"set", "data", "dataset", "split", "image", "img", "file"}
+_PARTS = {"fold", "split", "shard", "chunk", "voc", "image", "img"}
+
+
+class SplitName(NamedTuple):
+    """A folder's name that has a word for a split in it."""
+
+    split: Split
+    rest: tuple[str, ...]
+    """Its other words, such as the `seg` of `seg_train` or the `freight` of `freight_train`."""
+
+
+def as_split(name: str) -> SplitName | None:
+    """Read a name such as `train`, `Testing`, `val2017` or `seg_test`."""
+    words = _words(name)
+    splits = {_SPLITS[word] for word in words if word in _SPLITS}
+    if not splits:
+        return None
+    rest = tuple(word for word in words if word not in _SPLITS and word not in _FILLERS)
+    return SplitName("train" if "train" in splits else max(splits), rest)
+
+
+def plain_split(name: str) -> Split | None:
+    """Return the split that a name stands for, if it says nothing else."""
+    found = as_split(name)
+    return found.split if found and not found.rest else None
+
+
+def names_images(name: str) -> bool:
+    """Whether it is a name for a net's inputs, such as `images` or `JPEGImages`."""
+    return not _IMAGES.isdisjoint(_words(name)) and not names_annotations(name)
+
+
+def names_annotations(name: str) -> bool:
+    """Whether it is a name for a net's targets, such as `masks` or `SegmentationClass`."""
+    return not _ANNOTATIONS.isdisjoint(_words(name))
+
+
+def names_part(name: str) -> bool:
+    """Whether it numbers a part of a dataset, as `fold1` and `images_part_2` do."""
+    numbered = re.fullmatch(r"(.*?)[\W_]*\d+", name)
+    words = set(_words(numbered[1])) if numbered else set()
+    return bool(words & _PARTS) and words <= _PARTS | {"part", "batch"}
+
+
+def _words(name: str) -> list[str]:
+    """Split a name at capitals and at all that is no letter, and drop each word's plural."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return [word.removesuffix("s") for word in re.findall(r"[^\W\d_]+", spaced)]
