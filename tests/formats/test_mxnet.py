@@ -258,3 +258,47 @@ def test_the_docs_list_the_operators_that_there_are():
     }
     meanings = {TRANSLATORS[name] for name in listed}
     assert meanings == set(TRANSLATORS.values())
+
+
+def softmax_output_gradient(scores, labels, batch, options):
+    """The gradient on rows of scores, as the optimizer has it. `labels` has a row for a sample."""
+    is_multi, classes = options.get("multi_output"), scores.shape[1]
+    alpha = 0 if is_multi else options["smooth_alpha"]
+    is_label = np.arange(classes) == labels.reshape(-1, 1)
+    targets = np.where(is_label, 1 - alpha, alpha / (classes - 1))
+    gradient = torch.tensor(scores).softmax(1).numpy() - targets
+    is_ignored = labels.ravel() == options["ignore_label"]
+    gradient[is_ignored & options["use_ignore"]] = 0
+    divisors = {
+        "null": labels.size // batch if is_multi else 1,
+        "batch": labels.size,
+        "valid": (~is_ignored).sum(),
+    }
+    return gradient * options["grad_scale"] / divisors[options["normalization"]] / batch
+
+
+@pytest.mark.parametrize("use_ignore", [False, True])
+@pytest.mark.parametrize("normalization", ["null", "batch", "valid"])
+@pytest.mark.parametrize("layout", ["plain", "multi_output", "preserve_shape", "rows"])
+def test_softmax_output_under_each_of_its_options(layout, normalization, use_ignore):
+    options = {"normalization": normalization, "use_ignore": use_ignore, "ignore_label": 1.0}
+    options |= {"smooth_alpha": 0.2, "grad_scale": 1.5}
+    options |= {layout: True} if layout in ("multi_output", "preserve_shape") else {}
+    before = {
+        "multi_output": ("transpose", {"axes": (0, 2, 1)}),
+        "rows": ("Reshape", {"shape": (-1, 4)}),
+    }
+    op, arranging = before.get(layout, ("_copy", {}))
+    path = symbol(
+        ("FullyConnected", "fc", "data w", {"num_hidden": 4, "flatten": False, "no_bias": True}),
+        (op, "scores", "fc", arranging),
+        ("SoftmaxOutput", "out", "scores label", options),
+    )
+    x = noise(6, 5) if layout == "plain" else noise(6, 3, 5)
+    labels = np.random.default_rng(0).integers(4, size=x.shape[:-1])
+    settings = {"solver.lr": 1, "inputs.data": x.shape, "inputs.label": labels.shape}
+    trainer = netwright.Trainer(path, settings=settings, engine="reference")
+    weight, rows = trainer.net.weights()["fc.weight"], x.reshape(-1, 5)
+    trainer.step({"data": x, "label": labels})
+    expected = softmax_output_gradient(rows @ weight.T, labels, len(x), options).T @ rows
+    assert error(weight - trainer.net.weights()["fc.weight"], expected) < 1e-5

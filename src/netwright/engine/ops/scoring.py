@@ -44,15 +44,20 @@ class _Places:
         return rows.gather(1, self.labels[:, None])[:, 0]
 
     def loss(self, layer: ClassLoss, losses: Tensor, shown: Tensor | None = None) -> Tensor:
-        reported = _mean(
-            losses if shown is None else shown, self.counted, [layer.divisor], self._sizes
-        )
+        shown = losses if shown is None else shown
+        reported = _mean(shown, self.counted, [layer.divisor], self._sizes)
+        sizes: dict[str, int | Tensor] = dict(self._sizes)
+        if layer.uncounted_label is not None:
+            counted = self.counted & (self.labels != layer.uncounted_label)
+            sizes["counted"] = counted.sum().clamp(min=1)
         divisors = layer.gradient_divisors or [layer.divisor]
-        return _reported(layer, _mean(losses, self.counted, divisors, self._sizes), reported)
+        return _reported(layer, _mean(losses, self.counted, divisors, sizes), reported)
 
 
 @op(CrossEntropy)
-def cross_entropy(layer: CrossEntropy, call: Call, scores: Tensor, labels: Tensor) -> Tensor:
+def cross_entropy(
+    layer: CrossEntropy, call: Call, scores: Tensor, labels: Tensor, *batch: Tensor
+) -> Tensor:
     places, smoothing = _Places(layer, call, scores, labels), layer.label_smoothing
     losses = F.cross_entropy(
         places.rows, places.labels, reduction="none", label_smoothing=smoothing
@@ -62,6 +67,8 @@ def cross_entropy(layer: CrossEntropy, call: Call, scores: Tensor, labels: Tenso
         logs = places.rows.log_softmax(1)
         others = (places.own(logs) - logs.sum(1)) / max(logs.shape[1] - 1, 1)
         losses = (1 - share) * losses + share * others
+    if batch:
+        losses = losses * (len(scores) / len(batch[0]))
     return places.loss(layer, losses, shown)
 
 
@@ -147,11 +154,11 @@ def _counted(labels: Tensor, ignored: int | None) -> Tensor:
 
 
 def _mean(
-    terms: Tensor, counted: Tensor, divisors: Sequence[Divisor], sizes: Mapping[str, int]
+    terms: Tensor, counted: Tensor, divisors: Sequence[Divisor], sizes: Mapping[str, int | Tensor]
 ) -> Tensor:
     total, known = terms.where(counted, 0).sum(), {"all": terms.numel(), "none": 1, **sizes}
     for divisor in divisors:
-        total = total / (counted.sum().clamp(min=1) if divisor == "counted" else known[divisor])
+        total = total / (known[divisor] if divisor in known else counted.sum().clamp(min=1))
     return total
 
 

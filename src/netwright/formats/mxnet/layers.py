@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from netwright.formats.mxnet.symbol import Node
-from netwright.formats.mxnet.translation import Given, translates
+from netwright.formats.mxnet.translation import Given, Net, translates
 from netwright.spec.findings import note
 
 CONVOLUTIONS = ("Convolution", "Convolution_v1")
@@ -220,7 +220,7 @@ def _softmax_output(given: Given) -> None:
     """It gives probabilities and is a loss too. The optimizer divides by the batch size again."""
     node = given.node
     is_multi, preserves = node.flag("multi_output"), node.flag("preserve_shape")
-    axis, ignored = 1 if is_multi else -1 if preserves else None, node.get("ignore_label", -1)
+    axis = 1 if is_multi else -1 if preserves else None
     if node.flag("out_grad"):
         raise node.fault("out_grad is not supported", "unsupported")
     divisors = {
@@ -229,13 +229,42 @@ def _softmax_output(given: Given) -> None:
         "valid": ["counted", "samples"],
     }
     given.add("softmax", axis=axis)
+    batch = list(given.net.inputs)[:1] if _may_change_batch(given.net) else []
     given.step(
         "cross_entropy",
         "loss",
-        [given.value(0), given.value(1)],
+        [given.value(0), given.value(1), *batch],
         axis=axis,
-        ignore_label=ignored if node.flag("use_ignore") else None,
         gradient_scale=node.get("grad_scale", 1),
         gradient_divisors=node.choice("normalization", divisors, "null"),
-        gradient_smoothing=node.get("smooth_alpha", 0),
+        gradient_smoothing=_smoothing(node),
+        **_ignoring(node),
+    )
+
+
+def _may_change_batch(net: Net) -> bool:
+    """Whether a layer so far may give another number of rows than the batch has samples."""
+    return any(
+        layer["type"] in ("reshape", "permute")
+        or (layer["type"] in ("concat", "slice") and layer["axis"] == 0)
+        for layer in net.layers
+    )
+
+
+def _smoothing(node: Node) -> Any:
+    alpha = node.get("smooth_alpha", 0)
+    if alpha and node.flag("multi_output"):
+        message = "with multi_output, smooth_alpha does nothing, as in MXNet"
+        note("no-effect", message, node.place, layer=node.name)
+        return 0
+    return alpha
+
+
+def _ignoring(node: Node) -> dict[str, Any]:
+    """`normalization=valid` leaves `ignore_label` out of its count even without `use_ignore`."""
+    label = node.get("ignore_label", -1)
+    if node.flag("use_ignore"):
+        return {"ignore_label": label}
+    return (
+        {"uncounted_label": label} if node.get("normalization") == "valid" and label != -1 else {}
     )

@@ -65,18 +65,26 @@ class ClassLoss(Loss, ClassScore):
     axis, the samples, or 1."""
     gradient_divisors: Many[Divisor] = ()
     """For the gradient, divide by each of these instead."""
+    uncounted_label: int | None = None
+    """For the gradient, `counted` leaves out places with this label, though they are trained on."""
 
     def averages_samples(self, inputs: Sequence[Shape]) -> bool:
         if self.axis in (0, -len(inputs[0])) or len(self.gradient_divisors) > 1:
             return False
         divisors = self.divisor, *self.gradient_divisors
-        return all(_grows_with_batch(each, self.ignore_label) for each in divisors)
+        left_out = self.uncounted_label if self.ignore_label is None else self.ignore_label
+        return all(_grows_with_batch(each, left_out) for each in divisors)
 
 
 class CrossEntropy(ClassLoss):
-    """The mean of `-log softmax(scores)[label]`. It reads the layer before and `label`."""
+    """The mean of `-log softmax(scores)[label]`. It reads the layer before and `label`.
+
+    A third input gives the batch size, for a net that makes several rows of scores of each sample.
+    The gradient then adds a sample's rows up, instead of averaging them.
+    """
 
     kind = "cross_entropy"
+    arity = (2, 3)
 
     label_smoothing: Fraction = 0.0
     """The share of the target that is spread evenly over all classes."""
