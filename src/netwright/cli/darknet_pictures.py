@@ -1,5 +1,6 @@
 """`darknet detector test` and `darknet classifier predict`."""
 
+import io
 import json
 import sys
 import time
@@ -105,6 +106,8 @@ def _names(picture: str | None) -> Iterator[str]:
     if picture is not None:
         yield picture.rstrip("\r")
         return
+    if isinstance(sys.stdin, io.TextIOWrapper):  # a file's name may hold any bytes
+        sys.stdin.reconfigure(errors="surrogateescape")
     line("Enter Image Path: ", end="")
     for text in sys.stdin:
         if name := text.strip():

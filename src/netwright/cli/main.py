@@ -14,6 +14,7 @@ import typer
 from netwright.cli import worker
 from netwright.cli.commands import app
 from netwright.cli.output import Output
+from netwright.cli.streams import tolerant_streams
 from netwright.data.tracking import tracking
 from netwright.run.launch import Launch
 from netwright.run.signals import Stopped
@@ -38,6 +39,7 @@ def main() -> None:
     sys.exit(status)
 
 
+@tolerant_streams()
 def run(arguments: Sequence[str]) -> int:
     # Read here, since an object is due even when the other options cannot be parsed.
     wants_json, launch = "--json" in arguments, Launch.of_this_process()

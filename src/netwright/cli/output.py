@@ -6,21 +6,21 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from rich import box
-from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from netwright.cli.bar import Bar
+from netwright.cli.streams import ESCAPES
 from netwright.spec.findings import Finding
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_GAP = "   "
 _STYLES = {"error": "red", "warning": "yellow", "note": "dim"}
 
 
@@ -40,6 +40,8 @@ class Output:
         self.console = Console(markup=False, emoji=False, highlight=False)
         self._errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
         self.bar = Bar(self.console)
+        self.log_prefix: Callable[[], str] | None = None
+        """If set, what is said becomes a log on standard error, whose lines start with this."""
 
     @property
     def findings(self) -> list[Finding]:
@@ -54,7 +56,11 @@ class Output:
         self.console.quiet = True
 
     def say(self, text: str = "", style: str | None = None) -> None:
-        self.console.print(plain(text), style=style, soft_wrap=True)
+        if self.log_prefix is None:
+            self.console.print(plain(text), style=style, soft_wrap=True)
+        elif text.strip() and not self.is_muted:
+            lines = filter(str.strip, text.split("\n"))
+            self._print_error("\n".join(self.log_prefix() + line for line in lines), style)
 
     def report(self, finding: Finding) -> None:
         if finding not in self._findings:
@@ -67,43 +73,34 @@ class Output:
         self._findings |= dict.fromkeys(findings)
 
     def complain(self, finding: Finding, start: str = "") -> None:
-        text = plain(f"{start}{finding}")
+        self._print_error(f"{start}{finding}", _STYLES[finding.severity])
+
+    def _print_error(self, text: str, style: str | None) -> None:
         with self.bar.showing(None):  # it makes way only for its own console
-            self._errors.print(text, style=_STYLES[finding.severity], soft_wrap=True)
+            self._errors.print(plain(text), style=style, soft_wrap=True)
 
     def table(self, heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-        """A head that starts with `>` is that of a column of numbers."""
-        lines = [[head.lstrip(">") for head in heads], *(list(map(plain, row)) for row in rows)]
-        widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-        if self.console.is_terminal and sum(widths) + len(_GAP) * len(widths) > self.console.width:
-            self._folded_table(heads, lines[1:])
-            return
-
-        def joined(cells: Sequence[str]) -> str:
-            spares = (
-                " " * (width - cell_len(cell)) for width, cell in zip(widths, cells, strict=True)
-            )
-            padded = zip(heads, cells, spares, strict=True)
-            return _GAP.join(
-                s + c if head.startswith(">") else c + s for head, c, s in padded
-            ).rstrip()
-
-        self.say(joined(lines[0]), "bold")
-        self.say(
-            "\n".join(
-                ["─" * (sum(widths) + len(_GAP) * (len(widths) - 1)), *map(joined, lines[1:])]
-            )
-        )
-
-    def _folded_table(self, heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-        """Rich takes a millisecond for each row, so it is left the tables that do not fit."""
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        """A head that starts with `>` is that of a column of numbers. Only a terminal folds it."""
+        options = self.console.options
+        options = options if self.console.is_terminal else options.update_width(sys.maxsize)
+        form = box.MARKDOWN if options.ascii_only else box.SIMPLE_HEAD
+        table = Table(box=form, pad_edge=False, show_edge=False)
         for head in heads:
-            side = "right" if head.startswith(">") else "left"
-            table.add_column(head.lstrip(">"), justify=side, overflow="fold")  # type: ignore[arg-type]
+            is_number = head.startswith(">")
+            table.add_column(
+                head.lstrip(">"), justify="right" if is_number else "left", overflow="fold"
+            )
         for row in rows:
-            table.add_row(*row)
-        self.console.print(table)
+            table.add_row(*map(self._cell, row))
+        rendered = self.console.render_lines(table, options, pad=False)
+        first, *rest = ("".join(part.text for part in line).rstrip() for line in rendered)
+        self.say(first, "bold")
+        self.say("\n".join(rest))
+
+    def _cell(self, text: str) -> Text:
+        """The text as the stream will write it, so that its column is as wide as the escapes."""
+        encoding = self.console.encoding
+        return Text(plain(text).encode(encoding, ESCAPES).decode(encoding))
 
     def suggest(self, *steps: tuple[Sequence[str | Path], str]) -> None:
         """Commands to run next, each as its arguments and its purpose."""
