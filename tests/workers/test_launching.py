@@ -32,9 +32,11 @@ from netwright.cli.worker import Ending
 from netwright.formats.dialects import read_job
 from netwright.formats.native.folder import RunFolder
 from netwright.run.launch import launcher
+from netwright.run.signals import handling
 from netwright.spec.findings import finding
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+if sys.platform != "linux":
+    pytest.skip("reads /proc, and sends signals that Windows lacks", allow_module_level=True)
 NETWRIGHT = [sys.executable, "-m", "netwright"]
 TRAIN = "train job.yaml --plugin mishap.py --json"
 MISHAP = """
@@ -128,11 +130,13 @@ def test_a_lost_worker_ends_the_run(cli, job, number, cause):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_the_workers_save_and_end_with_their_supervisor(job, number):
     planned(number, "parent")
     command = [*NETWRIGHT, *TRAIN.split(), "--workers=2", "--out=run", "--set=solver.steps=100000"]
-    ran = subprocess.run([*command, "--set=solver.checkpoint=0"], capture_output=True, timeout=200)
+    command.append("--set=solver.checkpoint=0")
+    with handling([signal.SIGHUP], signal.SIG_DFL):  # in case the tests run under `nohup`
+        ran = subprocess.run(command, capture_output=True, timeout=200)
     assert ran.returncode == (-number if number == signal.SIGKILL else 128 + number)
     assert b"Traceback" not in ran.stderr
     assert len(list(Path("run/checkpoints").iterdir())) == 1

@@ -12,16 +12,17 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from filelock import FileLock
+
 from netwright.cli.output import Output
-from netwright.cli.worker import SAID, Ending
+from netwright.cli.worker import ALIVE, SAID, Ending
 from netwright.run.launch import Launch
 from netwright.run.memory import require_room_for_workers
-from netwright.run.signals import Stopped
+from netwright.run.signals import Stopped, handling, having
 from netwright.spec.findings import Finding, finding
 from netwright.spec.job import Cluster
 
@@ -85,20 +86,15 @@ class _Attempt:
 
     def run(self) -> None:
         (self._meeting / SAID).write_text(json.dumps(list(map(asdict, self._output.findings))))
-        command = [sys.executable, "-P", "-m", "netwright", *self._output.arguments]
-        try:
-            with self._passing_signals_on():
-                for launch in self._launches:
-                    environment = _environment(launch)
-                    self._workers.append(
-                        subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
-                    )
-                self._wait()
-        finally:
-            self._silent = [rank for rank, own in enumerate(self._workers) if own.poll() is None]
-            for worker in self._workers:
-                worker.kill()
-                worker.communicate()
+        with FileLock(self._meeting / ALIVE):
+            try:
+                with handling(having("stop"), self._pass_on_stop):
+                    self._start()
+                    # Only now, so that the workers inherit these as ignored until they are ready.
+                    with handling(having("snapshot"), self._pass_on_snapshot):
+                        self._wait()
+            finally:
+                self._kill()
         self.endings = [Ending.read(launch) for launch in self._launches]
 
     def deaths(self, cluster: Cluster) -> list[Finding]:
@@ -126,6 +122,20 @@ class _Attempt:
         """A second Ctrl-C ends the workers at once."""
         return self.signals.count(signal.SIGINT) > 1
 
+    def _start(self) -> None:
+        command = [sys.executable, "-P", "-m", "netwright", *self._output.arguments]
+        for launch in self._launches:
+            environment = _environment(launch)
+            self._workers.append(
+                subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment)
+            )
+
+    def _kill(self) -> None:
+        self._silent = [rank for rank, own in enumerate(self._workers) if own.poll() is None]
+        for worker in self._workers:
+            worker.kill()
+            worker.wait()
+
     def _wait(self) -> None:
         deadline = float("inf")
         while None in (codes := [worker.poll() for worker in self._workers]):
@@ -135,34 +145,40 @@ class _Attempt:
                 return
             time.sleep(_POLL)
 
-    @contextmanager
-    def _passing_signals_on(self) -> Iterator[None]:
+    def _pass_on_stop(self, number: int, frame: object) -> None:
         """As SIGTERM: a terminal sends its Ctrl-C to the workers too, and a second is harsher."""
+        self.signals.append(number)
+        _send(signal.SIGTERM, self._workers)
 
-        def pass_on(number: int, frame: object) -> None:
-            self.signals.append(number)
-            for worker in self._workers:
-                worker.terminate()
+    def _pass_on_snapshot(self, number: int, frame: object) -> None:
+        _send(number, self._workers[:1])
 
-        numbers = signal.SIGINT, signal.SIGTERM
-        before = {number: signal.signal(number, pass_on) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+
+def _send(number: int, workers: Sequence[subprocess.Popen[bytes]]) -> None:
+    """Windows would kill them outright. Its one signal is Ctrl-C, which reaches them by itself."""
+    if sys.platform != "win32":
+        for worker in workers:
+            worker.send_signal(number)
 
 
 def _environment(launch: Launch) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
-    sockets = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], loopback)
     threads = {"OMP_NUM_THREADS": str(max(cores // launch.size, 1))}
-    return threads | dict(os.environ) | sockets | launch.environment()
+    return threads | dict(os.environ) | _on_loopback() | launch.environment()
+
+
+def _on_loopback() -> dict[str, str]:
+    """The variables that keep Gloo and NCCL to the loopback interface."""
+    if sys.platform == "win32":  # Gloo knows it by the name that is shown to people
+        loopback = "Loopback Pseudo-Interface 1"
+    else:
+        loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
+    return dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], loopback)
 
 
 def _cause(code: int) -> str:
     if code >= 0:
         return f"ended with the status {code}"
-    hint = ", as happens when the memory runs out" if -code == signal.SIGKILL else ""
+    is_kill = sys.platform != "win32" and -code == signal.SIGKILL
+    hint = ", as happens when the memory runs out" if is_kill else ""
     return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"

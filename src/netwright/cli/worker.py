@@ -9,13 +9,18 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from filelock import BaseFileLock, FileLock
+
 from netwright.cli.output import Output
 from netwright.run.launch import Launch
 from netwright.spec.findings import Finding
 
 SAID = "said.json"
 """In the meeting's folder: the findings that the supervisor has printed."""
+ALIVE = "supervisor.lock"
+"""In the same folder: the lock that the supervisor holds for as long as it lives."""
 _LAST_SECONDS = 10
+_POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -55,12 +60,17 @@ def begin(output: Output, launch: Launch) -> None:
     output.unprinted.add("worker-lost")  # the supervisor knows which worker, and why
     if launch.rank:
         output.mute()
-    threading.Thread(target=_end_with_supervisor, daemon=True).start()
+    lock = FileLock(launch.meeting / ALIVE)
+    threading.Thread(target=_end_with_supervisor, args=[lock], daemon=True).start()
 
 
-def _end_with_supervisor() -> None:
-    """It holds the other end of standard input. There is time for a checkpoint, if all is well."""
-    os.read(0, 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+def _end_with_supervisor(lock: BaseFileLock) -> None:
+    """Wait for its lock, and then leave time for a checkpoint.
+
+    A pipe would not do: on Windows, NumPy's import hangs while a thread reads standard input.
+    """
+    lock.acquire(poll_interval=_POLL_SECONDS)
+    lock.release()
+    signal.raise_signal(signal.SIGTERM)
     time.sleep(_LAST_SECONDS)
     os._exit(1)

@@ -1,9 +1,25 @@
-"""Holding back Ctrl-C and SIGTERM until the run is between two steps."""
+"""Holding back Ctrl-C, SIGTERM and SIGHUP until the run is between two steps."""
 
 import signal
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal
+
+Effect = Literal["stop", "snapshot", "none"]
+"""What a signal does to a run: save and end, save and go on, or nothing."""
+Handler = Callable[[int, object], None] | signal.Handlers
+
+HANGUPS: tuple[int, ...] = ()
+"""SIGHUP, on the systems that have it."""
+if sys.platform != "win32":
+    HANGUPS = (signal.SIGHUP,)
+
+_chosen: ContextVar[Mapping[int, Effect]] = ContextVar("chosen")
+# What the workers agree on is the largest of their requests, so a stop outranks a snapshot.
+_NOTHING, _SNAPSHOT, _STOP = range(3)
 
 
 class Stopped(BaseException):
@@ -14,28 +30,63 @@ class Stopped(BaseException):
 
 
 @contextmanager
-def deferred(agreed: Callable[[int], int] = int) -> Iterator[Callable[[], None]]:
-    """Yield a function that raises Stopped once a signal has come. A second Ctrl-C acts at once.
+def handling(numbers: Iterable[int], handler: Handler) -> Iterator[None]:
+    """Install a handler for a while. Python lets only the main thread do so."""
+    in_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in numbers if in_main}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
 
-    `agreed` goes from this worker's signal, or 0, to that of any.
+
+@contextmanager
+def choosing(effects: Mapping[int, Effect]) -> Iterator[None]:
+    """Give signals other effects. Those that do not stop a run are ignored until it begins."""
+    token = _chosen.set(effects)
+    try:
+        with handling([*having("snapshot"), *having("none")], signal.SIG_IGN):
+            yield
+    finally:
+        _chosen.reset(token)
+
+
+def having(effect: Effect) -> list[int]:
+    """The signals with this effect. SIGHUP is left to `nohup`, or to a program's own handler."""
+    hangups = [number for number in HANGUPS if signal.getsignal(number) == signal.SIG_DFL]
+    usual: dict[int, Effect] = dict.fromkeys([signal.SIGINT, signal.SIGTERM, *hangups], "stop")
+    return [number for number, own in {**usual, **_chosen.get({})}.items() if own == effect]
+
+
+@contextmanager
+def deferred(
+    agreed: Callable[[int], int] = int, save: Callable[[], None] = lambda: None
+) -> Iterator[Callable[[], None]]:
+    """Yield a function that acts on the signals so far: it raises Stopped, or calls `save`.
+
+    `agreed` gives the largest of the workers' numbers. A second Ctrl-C ends the run at once.
     """
-    caught: list[int] = []
+    stops: list[int] = []
+    snapshots: list[int] = []
 
-    def catch(number: int, frame: object) -> None:
-        if signal.SIGINT == number in caught:
+    def catch_stop(number: int, frame: object) -> None:
+        if signal.SIGINT == number in stops:
             raise KeyboardInterrupt
-        caught.append(number)
+        stops.append(number)
 
     def check() -> None:
-        if number := agreed(caught[0] if caught else 0):
-            raise Stopped(number)
+        request = agreed(_STOP + stops[0] if stops else _SNAPSHOT if snapshots else _NOTHING)
+        if request >= _STOP:
+            raise Stopped(request - _STOP)
+        if request == _SNAPSHOT:
+            snapshots.clear()
+            save()
 
-    in_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
-    before = {number: signal.signal(number, catch) for number in numbers}
-    try:
+    with (
+        handling(having("stop"), catch_stop),
+        handling(having("snapshot"), lambda number, _: snapshots.append(number)),
+    ):
         yield check
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    snapshots.clear()  # the run has ended, and has been saved
     check()

@@ -1,0 +1,84 @@
+"""What SIGHUP and Ctrl-C do to a run, under `train` and under `caffe train`."""
+
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import CASES, small_job
+
+import netwright
+from netwright.cli.progress import Display
+from netwright.run import signals
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGHUP")
+CAFFE = "caffe train --solver solver.prototxt --engine reference --set solver.check=false"
+
+
+@pytest.fixture(autouse=True)
+def lenet():
+    """A Caffe job of eight steps, started as from a terminal and not under `nohup`."""
+    shutil.copytree(CASES / "caffe" / "sgd_step_lenet", ".", dirs_exist_ok=True)
+    with signals.handling(signals.HANGUPS, signal.SIG_DFL):
+        yield
+
+
+@pytest.fixture
+def send_at_step_3(monkeypatch):
+    def plan(name):
+        def stepped(self, step, loss):
+            if step == 3:
+                assert signal.getsignal(signal.Signals[name]) != signal.SIG_DFL
+                signal.raise_signal(signal.Signals[name])
+
+        monkeypatch.setattr(Display, "stepped", stepped)
+
+    return plan
+
+
+def snapshots():
+    return sorted(int(path.stem.rpartition("_")[2]) for path in Path().glob("*.solverstate"))
+
+
+def test_train_saves_and_ends_when_its_terminal_closes(cli, send_at_step_3):
+    send_at_step_3("SIGHUP")
+    cli("train solver.prototxt --out run --engine reference", status=129)
+    assert Path("run/checkpoints/step-00000003-interim.safetensors").exists()
+    assert signal.getsignal(signal.SIGHUP) == signal.SIG_DFL
+
+
+def test_train_goes_on_under_nohup(cli, send_at_step_3):
+    send_at_step_3("SIGHUP")
+    with signals.handling(signals.HANGUPS, signal.SIG_IGN):
+        assert cli("train solver.prototxt --engine reference --json").json["steps"] == 8
+
+
+def test_a_program_keeps_its_own_handler():
+    @netwright.layer("HangUp")
+    class HangUp(torch.nn.Module):
+        def forward(self, x):
+            if self.training:
+                signal.raise_signal(signal.SIGHUP)
+            return x
+
+    job, heard = small_job(check=False, steps=3), []
+    job["layers"].insert(0, "HangUp")
+    with signals.handling(signals.HANGUPS, lambda number, _: heard.append(number)):
+        assert netwright.Trainer(job, engine="reference").run()["steps"] == 3
+    assert heard == [signal.SIGHUP] * 3
+
+
+def test_a_stop_on_any_worker_outranks_a_snapshot_on_another():
+    requests = []
+    with pytest.raises(signals.Stopped), signals.deferred(lambda own: requests.append(own) or own):
+        signal.raise_signal(signal.SIGHUP)
+    with (
+        signals.choosing({signal.SIGINT: "snapshot"}),
+        pytest.raises(signals.Stopped) as stopped,
+        signals.deferred(lambda own: max(own, *requests), pytest.fail) as check,
+    ):
+        signal.raise_signal(signal.SIGINT)
+        check()
+    assert stopped.value.number == signal.SIGHUP
