@@ -5,7 +5,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from helpers import CASES, error, metrics, picture_folder, save_picture, write
+from helpers import CASES, error, metrics, picture_folder, refused, same_arrays, save_picture, write
 
 import netwright
 from netwright.data.sources import open_store
@@ -98,8 +98,10 @@ def test_resuming_from_a_snapshot(cli, case, form, suffix):
 def test_test_and_time(cli):
     in_case("sgd_step_lenet")
     ran = cli("caffe test -model net.prototxt -weights init.caffemodel -iterations 2 -gpu 0")
-    assert "] loss = 2.36783" in ran.out
-    assert cli("caffe time -model net.prototxt -iterations 1 --json").json["backward"] > 0
+    assert "] loss = 2.36783" in ran.err
+    timed = cli("caffe time -model net.prototxt -iterations 1 --json")
+    assert timed.json["backward"] > 0
+    assert f"] Average Backward pass: {timed.json['backward']:g} ms." in timed.err
 
 
 def test_two_test_nets_become_val_and_test(cli):
@@ -238,3 +240,32 @@ def test_a_layer_of_the_test_net_alone_is_warned_of_and_not_saved(cli):
 def test_predict_refuses_what_cannot_fit(cli, more, options):
     net = write("net.prototxt", DEPLOY.replace("layer", f"{more}\nlayer", 1))
     cli(f"predict {options}", net, save_picture("a.png", np.ones((2, 2))), status=2)
+
+
+def test_the_whole_log_is_on_standard_error_in_the_form_of_glog(cli):
+    in_case("sgd_step_lenet", display=4)
+    ran = cli("caffe train -solver solver.prototxt --engine reference --set solver.monitor=4")
+    form = r"I\d{4} \d\d:\d\d:\d\d\.\d{6} +\d+ \S+\] (.*\S.*)"
+    texts = [re.fullmatch(form, line)[1] for line in ran.err.splitlines()]
+    assert ran.out == ""
+    assert [x for x in texts if x.startswith(("Solving", "Snap", "Optimization"))] == [
+        "Solving solver",
+        "Snapshotting to binary proto file snap_iter_8.caffemodel",
+        "Snapshotting solver state to binary proto file snap_iter_8.solverstate",
+        "Optimization Done.",
+    ]
+    assert re.findall(r"Iteration (\d+), loss", ran.err) == ["4", "8"]
+
+
+def test_a_name_that_caffe_cannot_find_in_hdf5_is_refused_before_training(cli):
+    in_case("sgd_step_lenet", snapshot_format="HDF5")
+    write("net.prototxt", Path("net.prototxt").read_text().replace('name: "ip1"', 'name: "fc/1"'))
+    ran = cli("caffe train -solver solver.prototxt --json", status=2).json
+    assert [(found["code"], found["layer"]) for found in ran["findings"]] == [
+        ("unsupported", "fc/1")
+    ]
+    net = netwright.load("net.prototxt", engine="reference")
+    assert refused(net.save, "a.caffemodel.h5")[0].layer == "fc/1"
+    assert not [*Path().glob("*.h5"), *Path().glob("runs/*/*")]
+    net.save("a.caffemodel")
+    assert same_arrays(netwright.load("net.prototxt", "a.caffemodel").weights(), net.weights())

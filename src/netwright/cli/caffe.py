@@ -1,8 +1,10 @@
 """`caffe`: Caffe's own command line, with its snapshots and the log lines that scripts read."""
 
-import time
+import os
+import signal
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 
 import torch
@@ -18,6 +20,7 @@ from netwright.formats.caffe import reader
 from netwright.formats.caffe.snapshots import Snapshots
 from netwright.formats.files import read_job_text
 from netwright.formats.native.folder import next_run
+from netwright.run import signals
 from netwright.run.learner import Learner
 from netwright.run.observer import Measurement
 from netwright.spec.document import as_document, validate
@@ -27,6 +30,23 @@ from netwright.spec.types import Phase
 
 
 def train(
+    output: Output,
+    solver: Path,
+    snapshot: Path | None,
+    steps: int | None,
+    flags: CaffeFlags,
+    common: Common,
+    sigint_effect: signals.Effect = "stop",
+    sighup_effect: signals.Effect = "snapshot",
+) -> None:
+    output.log_prefix = _glog_prefix
+    effects = dict.fromkeys(signals.HANGUPS, sighup_effect) | {signal.SIGINT: sigint_effect}
+    with signals.choosing(effects):
+        _train(output, solver, snapshot, steps, flags, common)
+    output.say("Optimization Done.")
+
+
+def _train(
     output: Output,
     solver: Path,
     snapshot: Path | None,
@@ -44,15 +64,21 @@ def train(
     training, journal = open_training(
         output, job, out, common, settings, weights=_weights(flags), resume=snapshot
     )
-    run_training(output, training, journal, _Log(output, training.learner, snapshots), steps)
+    snapshots.require_writable(training.learner.model.layout.of_training())
+    try:
+        run_training(output, training, journal, _Log(output, training.learner, snapshots), steps)
+    except signals.Stopped:
+        output.say("Optimization stopped early.")
+        raise
 
 
 def test(output: Output, model: Path, iterations: int, flags: CaffeFlags, common: Common) -> None:
+    output.log_prefix = _glog_prefix
     common = replace(common, changes=[f"solver.test.batches={iterations}", *(common.changes or ())])
     result = measured(output, _job(model, flags, common), _weights(flags), common)
     output.results.update(result.scores, outputs=result.outputs)
     for name, value in result.outputs.items():
-        _line(output, f"{name} = {value:g}")
+        output.say(f"{name} = {value:g}")
 
 
 def time_layers(
@@ -60,6 +86,12 @@ def time_layers(
 ) -> None:
     job = _job(model, flags, common)
     bench(output, job, _weights(flags), "test" if phase == "TEST" else "train", iterations, common)
+    output.log_prefix = _glog_prefix
+    forward, backward = output.results["forward"], output.results["backward"] or 0
+    output.say(f"Average Forward pass: {forward:g} ms.")
+    if phase != "TEST":
+        output.say(f"Average Backward pass: {backward:g} ms.")
+        output.say(f"Average Forward-Backward: {forward + backward:g} ms.")
 
 
 def _job(path: Path, flags: CaffeFlags, common: Common) -> Job:
@@ -76,9 +108,9 @@ def _weights(flags: CaffeFlags) -> Sequence[Path]:
     return [Path(file) for file in flags.weights.split(",") if file]
 
 
-def _line(output: Output, text: str) -> None:
-    """With the start that glog gives a line, from which Caffe's log parsers take the time."""
-    output.say(f"{time.strftime('I%m%d %H:%M:%S')}.000000 0 netwright] {text}")
+def _glog_prefix() -> str:
+    """The start that glog gives a line, from which Caffe's log parsers take the time."""
+    return f"{datetime.now():I%m%d %H:%M:%S.%f} {os.getpid():5} netwright] "
 
 
 class _Log(Display):
@@ -87,19 +119,19 @@ class _Log(Display):
         self._learner, self._snapshots = learner, snapshots
 
     def started(self, step: int, stop: int) -> None:
-        _line(self._output, f"Solving {self._learner.model.job.name}")
+        self._output.say(f"Solving {self._learner.model.job.name}")
         super().started(step, stop)
 
     def logged(self, step: int, loss: float, rate: float) -> None:
-        _line(self._output, f"Iteration {step}, loss = {loss:g}")
-        _line(self._output, f"    Train net output #0: loss = {loss:g}")
-        _line(self._output, f"Iteration {step}, lr = {self._learner.rate(step):g}")
+        self._output.say(f"Iteration {step}, loss = {loss:g}")
+        self._output.say(f"    Train net output #0: loss = {loss:g}")
+        self._output.say(f"Iteration {step}, lr = {self._learner.rate(step):g}")
 
     def measured(self, step: int, phase: Phase, result: Measurement) -> None:
         number = int(phase == "test" and bool(self._learner.model.job.data.val))
-        _line(self._output, f"Iteration {step}, Testing net (#{number})")
+        self._output.say(f"Iteration {step}, Testing net (#{number})")
         for index, (name, value) in enumerate(sorted(result.outputs.items())):
-            _line(self._output, f"    Test net output #{index}: {name} = {value:g}")
+            self._output.say(f"    Test net output #{index}: {name} = {value:g}")
         self.restart_clock()
 
     def saved(self, step: int) -> None:
@@ -111,8 +143,10 @@ class _Log(Display):
                 {name: state[key] for name in names if (key := f"{slot}/{name}") in state}
                 for slot in learner.updater.slots
             ]
-            for path in self._snapshots.write(
+            weights, solver_state = self._snapshots.write(
                 step, learner.engine.arrays(), history, learner.model.layout.of_training()
-            ):
-                _line(self._output, f"Snapshotting to {path}")
+            )
+            form = "HDF5" if self._snapshots.is_hdf5 else "binary proto"
+            self._output.say(f"Snapshotting to {form} file {weights}")
+            self._output.say(f"Snapshotting solver state to {form} file {solver_state}")
         super().saved(step)

@@ -61,6 +61,7 @@ def write(
         ]
 
     if form == "hdf5":
+        require_hdf5_names(layout)
         datasets = {f"data/{n}/{i}": x for n, own in by_layer.items() for i, x in enumerate(own)}
         hdf5.write(path, datasets)
         return
@@ -70,6 +71,15 @@ def write(
         layers.add(name=name.encode(), blobs=[blobs.fields_of(x, old=is_v1) for x in own])
     with replacing(path) as partial:
         partial.write_bytes(net.SerializeToString())
+
+
+def require_hdf5_names(layout: Layout) -> None:
+    """Caffe looks for a layer only among the groups right below /data, and skips any other."""
+    for name, node in layout.nodes.items():
+        if "/" in name or "\0" in name or name == ".":
+            message = "its name is no name of an HDF5 group, so Caffe would skip its weights"
+            fix = "write a .caffemodel (snapshot_format: BINARYPROTO), or rename the layer"
+            raise node.layer.fault("unsupported", message, fix=fix)
 
 
 def _read_message(path: Path) -> Blobs:

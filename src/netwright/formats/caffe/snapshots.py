@@ -35,6 +35,11 @@ class Snapshots:
             prefix, conf["snapshot_format"] == "HDF5", conf["snapshot_after_train"], tuple(steps)
         )
 
+    def require_writable(self, layout: Layout) -> None:
+        """Refuse before the first step what the first snapshot would."""
+        if self.is_hdf5:
+            caffemodel.require_hdf5_names(layout)
+
     def write(self, step: int, arrays: Arrays, history: list[Arrays], layout: Layout) -> list[Path]:
         stem, suffix = f"{self.prefix}_iter_{step}", ".h5" * self.is_hdf5
         weights, state = Path(f"{stem}.caffemodel{suffix}"), Path(f"{stem}.solverstate{suffix}")
