@@ -47,7 +47,7 @@ def train(
     common, is_detector = with_flags(common, data, flags), isinstance(flags, DetectorFlags)
     stated = data_file.read(data, common.path_map)
     job = open_job(cfg, "train", common.settings, common.shapes)
-    if (devices := len(flags.gpus.split(","))) > 1 and not flags.nogpu:
+    if (devices := len(job.cluster.gpus) if flags.gpus else 1) > 1:
         job = job.on_devices(devices)
         message = (
             f"a step takes a batch on each of {devices} devices. Darknet would also count it as "
@@ -61,7 +61,9 @@ def train(
         note("as-original", "it has no valid list, so the train list is measured", Place(data))
         settings["data.test.source"] = stated.train
     settings |= common.settings
-    settings |= {"data.train.batch": job.feeds("train")[0].batch} if devices > 1 else {}
+    if devices > 1:
+        batch = job.feeds("train")[0].batch
+        settings |= {"data.train.batch": batch, "cluster.device_batches": devices}
     out = next_run(RUNS, job.name)
     training, journal = open_training(output, cfg, out, common, settings, weights=start)
     learner = training.learner

@@ -25,6 +25,9 @@ class Cluster(Spec):
     """The CUDA devices that a machine's workers take in turn, when the device is `auto`."""
     workers: Count = 1
     """Workers that share each batch."""
+    device_batches: Count = 1
+    """How many of the original's batches make one of the job's, as under Darknet's `-gpus`. The
+    counter in a `.weights` file counts one of them for each step."""
     groups: Count = 1
     """Groups of that many workers. Each trains a replica on batches of its own."""
     servers: Count = 1
@@ -98,6 +101,10 @@ class Job(Spec):
         """With a worker for each, where the file's batch is that of one device."""
         feeds = tuple(feed.but(batch=feed.batch * count) for feed in self.data.train)
         return self.but(data=self.data.but(train=feeds), cluster=self.cluster.but(workers=count))
+
+    def counted_per_step(self, batch: int) -> int:
+        """The samples that a step on batches of this size adds to the counter of the weights."""
+        return max(batch // self.cluster.device_batches, 1) * self.solver.accumulate
 
     def with_fed_inputs(self) -> Self:
         """Where a net with `inputs` is given data, the first feed takes the place of its first
