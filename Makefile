@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+FLOORS_VENV ?= .venv/floors
+# Pins that take the place of their packages' floors, as in OVERRIDE='torch==2.13.0'.
+OVERRIDE ?=
 
 # Python compiles the modules that are used, once. To compile them all takes longer than the install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test mypy pytest venv docs pin benchmark
+.PHONY: demo test mypy pytest slow floors floors-venv gpu-check venv docs pin benchmark
 
 demo: venv
 	$(BIN)/netwright train examples/fashion.yaml
@@ -19,6 +22,22 @@ mypy: venv
 
 pytest: venv
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+slow: venv
+	$(BIN)/pytest -m slow
+
+# The tests, with each dependency at the oldest version that pyproject.toml admits.
+floors: floors-venv
+	$(FLOORS_VENV)/bin/pytest --numprocesses 2 --dist worksteal
+
+floors-venv:
+	$(PYTHON) -m venv $(FLOORS_VENV)
+	$(FLOORS_VENV)/bin/python tests/floors.py $(OVERRIDE) > $(FLOORS_VENV)/floors.txt
+	$(FLOORS_VENV)/bin/pip install --no-compile --constraint $(FLOORS_VENV)/floors.txt --editable '.[dev]'
+
+# With the PyTorch that the machine has, which suits its driver.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py
 
 venv: .venv/installed
 
