@@ -231,7 +231,7 @@ def test_convert_leaves_the_file_that_was_there(out, cli):
     netwright.load(small_job_file()).save("w.safetensors")
     write(out, "earlier")
     before = files_in()
-    on_a_full_disk(cli, f"convert small.yaml {out} --weights w.safetensors", 500)
+    on_a_full_disk(cli, f"convert small.yaml {out} --weights w.safetensors --overwrite", 500)
     assert files_in() == before
 
 
@@ -251,7 +251,7 @@ def test_a_job_and_its_weights_are_replaced_together(cli):
     job = {"inputs": {"x": [1, 2]}, "layers": [{"dense": 2}], "classes": ["a" * 2000, "b"]}
     netwright.load(job).save("in.yaml")
     write("out.safetensors", "earlier")
-    assert on_a_full_disk(cli, "convert in.yaml out.yaml", 1000) == "out.yaml"
+    assert on_a_full_disk(cli, "convert in.yaml out.yaml --overwrite", 1000) == "out.yaml"
     assert Path("out.safetensors").read_text() == "earlier"
 
 

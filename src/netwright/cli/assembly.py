@@ -31,6 +31,7 @@ def open_training(
     *,
     weights: Weights = None,
     resume: Path | None = None,
+    overwrite: bool = False,
 ) -> tuple[Training, Journal]:
     """If workers have to be started, they run the command, and this ends it with their status.
 
@@ -44,6 +45,7 @@ def open_training(
         shapes=common.shapes,
         engine=common.engine,
         device=common.device,
+        overwrite=overwrite,
     )
     training = opened(resume=resume, assemble=partial(_assemble, output))
     if (launch := Launch.of_this_process()) is None:

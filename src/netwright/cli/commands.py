@@ -16,6 +16,7 @@ from netwright.cli.options import (
     Command,
     Common,
     Conversion,
+    Overwrite,
     Phase,
     Pictures,
     Records,
@@ -161,11 +162,12 @@ def report(
     tensorboard: Annotated[
         bool, Option("--tensorboard", help="Also write TensorBoard's events.")
     ] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write one HTML page about a run: findings, curves, statistics and samples."""
     from netwright.cli.report import report
 
-    report(output, run, out, tensorboard)
+    report(output, run, out, tensorboard, overwrite=overwrite)
 
 
 @command(doing="loading the net")
@@ -175,13 +177,14 @@ def test(
     common: Common,
     weights: Weights = None,
     coco: Annotated[bool, Option("--coco", help="For a detector, COCO's figures too.")] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Measure loss and accuracy, or mAP, on the test data."""
     from netwright.cli.test import test
 
     if coco:
         common = replace(common, changes=["solver.map.coco=true", *(common.changes or ())])
-    test(output, job, weights, common)
+    test(output, job, weights, common, overwrite=overwrite)
 
 
 @command(doing="predicting")
@@ -337,11 +340,12 @@ def pack(
     shuffle: Annotated[
         bool | None, Option(help="Mix the records. By default, only those of a folder.")
     ] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Copy pictures into one store, which Caffe, MXNet or SINGA reads too."""
     from netwright.cli.stores import pack
 
-    pack(output, source, out, format_, records, shuffle, common)
+    pack(output, source, out, format_, records, shuffle, common, overwrite=overwrite)
 
 
 @command(data_app, hidden=(*_RUNNING, *_JOBS))
@@ -354,11 +358,12 @@ def mean(
         Path | None,
         Argument(metavar="OUT", help="A .npy, .csv or .binaryproto file, or else a kvfile."),
     ] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write the mean picture, and print each channel's mean and deviation."""
     from netwright.cli.stores import mean
 
-    mean(output, source, out, records, common)
+    mean(output, source, out, records, common, overwrite=overwrite)
 
 
 @command(data_app, "show", doing="drawing", hidden=_RUNNING)
@@ -369,11 +374,12 @@ def show_data(
     out: Annotated[Path, Option(help="The picture to write.")] = Path("batch.png"),
     phase: Phase = None,
     count: Annotated[int, Option(min=1, help="The most pictures to draw.")] = 36,
+    overwrite: Overwrite = False,
 ) -> None:
     """Draw the first batch as the net sees it: normalised, cropped and augmented."""
     from netwright.cli.sheet import show_data
 
-    show_data(output, job, out, phase, count, common)
+    show_data(output, job, out, phase, count, common, overwrite=overwrite)
 
 
 @command(data_app, doing="downloading", hidden=(*_RUNNING, *_JOBS, "changes", "maps"))

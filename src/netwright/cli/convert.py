@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from netwright.cli.bar import Status
-from netwright.cli.opening import model_of, require_apart
+from netwright.cli.opening import model_of, option_files
 from netwright.cli.options import Common, Conversion, Pictures
 from netwright.cli.output import Output
-from netwright.run import saving
+from netwright.run import input_files, saving
 from netwright.run.footprint import Footprint
 from netwright.run.memory import require_room
-from netwright.run.model import Model, open_model, run_folder, with_weights
+from netwright.run.model import Model, open_model, with_weights
+from netwright.run.overwriting import require_writable
 from netwright.run.parts import Part, cut
 from netwright.run.weights import Start
 from netwright.spec.findings import note, refusal
@@ -39,10 +40,14 @@ def convert(
         raise refusal("bad-option", "--int8 is for a whole net: no --inputs, --outputs or --fixed")
     if how.one_bit and suffix not in (*saving.JOB_SUFFIXES, ".safetensors"):
         raise refusal("bad-option", "--one-bit is for .yaml and .safetensors files")
+    has_weights = bool(model.job.weights) or suffix not in saving.JOB_SUFFIXES
+    destinations = saving.destinations(model.job, out, has_weights=has_weights)
+    read = [*input_files.config_files(model.job), *input_files.named_files(model.job)]
+    require_writable(destinations, read + option_files(common, pictures), overwrite=how.overwrite)
+
     start, part_of = Start.of(model), Part.exported if suffix == saving.ONNX_SUFFIX else Part.of
     part = part_of(model.graph("test"), _names(how.inputs), _names(how.outputs))
     is_cut, files = bool(how.inputs or how.outputs), saving.files_of(out)
-    has_weights = bool(model.job.weights) or suffix not in saving.JOB_SUFFIXES
     if has_weights:
         start.require(
             start.fresh(part.nodes if is_cut or suffix == saving.ONNX_SUFFIX else part.graph.nodes)
@@ -54,8 +59,6 @@ def convert(
         )
     if how.verify:
         require_room(Footprint(part.graph, part.nodes), samples=1)
-    source = folder.job if (folder := run_folder(path)) else path
-    require_apart(files, [source, *map(Path, model.job.weights)])
 
     if suffix == saving.ONNX_SUFFIX:
         from netwright.run.exporting import Export

@@ -1,16 +1,17 @@
-"""Opening a model as the options say, and keeping a command from writing over what it reads."""
+"""Opening a model as the options say."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from netwright.cli.options import Common, Pictures, picture_size
 from netwright.formats import dialects
-from netwright.formats.files import exists, read_lines, require
+from netwright.formats.files import read_lines, require
 from netwright.formats.paths import with_found_paths
 from netwright.run.model import Model, Source, open_model
+from netwright.run.overwriting import require_apart as require_apart
 from netwright.spec.findings import Place, refusal
 from netwright.spec.graph import Graph
 from netwright.spec.types import Phase
@@ -69,8 +70,7 @@ def graph_of(model: Model, phase: Phase | None) -> Graph:
     return model.graph(phase or model.job.main_phase)
 
 
-def require_apart(targets: Iterable[Path], sources: Sequence[Path]) -> None:
-    for target in filter(exists, targets):
-        if any(exists(source) and target.samefile(source) for source in sources):
-            message = "this command reads it, and would write over it"
-            raise refusal("file-exists", message, Place(target), fix="choose another name")
+def option_files(common: Common, pictures: Pictures | None = None) -> list[Path]:
+    """Return the files that options name, and that the command reads besides the job's."""
+    named = (pictures.names, pictures.like, pictures.mean) if pictures else ()
+    return [Path(file) for file in (common.data, *(common.plugin or ()), *named) if file]

@@ -30,6 +30,9 @@ Weights = Annotated[
         help="A weights file of any dialect, or a run folder. If repeated, later ones win.",
     ),
 ]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Also replace files that are no earlier output of this kind.")
+]
 Steps = Annotated[int | None, _count(0, "The step to stop at. The schedule is unchanged.")]
 Phase = Annotated[
     Literal["train", "val", "test"] | None,
@@ -122,7 +125,9 @@ class Run:
     ] = None
     steps: Steps = None
     resume: Annotated[bool, Option("--resume", help="Go on from RUN's last checkpoint.")] = False
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in RUN.")] = False
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace the run in RUN, and the files of write layers.")
+    ] = False
     seed: Annotated[int | None, _count(0, "Short for --set solver.seed=N.")] = None
     workers: Annotated[
         int | None, _count(1, "Processes that share each batch, with one worker's result.")
@@ -200,6 +205,7 @@ class Answers:
     threshold: Annotated[float, Option(help="The least score of a box.")] = 0.25
     draw: Annotated[bool, Option(help="Draw the boxes on copies of the pictures.")] = True
     out: Annotated[Path, Option(help="The folder for those copies.")] = Path("predictions")
+    overwrite: Overwrite = False
 
 
 @dataclass(frozen=True)
@@ -224,6 +230,7 @@ class Conversion:
         bool, Option("--one-bit", help="Store 1-bit layers' weights as bits, for inference.")
     ] = False
     verify: Annotated[bool, Option(help="Run both, and compare their outputs.")] = True
+    overwrite: Overwrite = False
 
 
 def caffe_flag(name: str, help: str, **details: Any) -> Any:

@@ -3,20 +3,24 @@
 from contextlib import closing
 from pathlib import Path
 
-from netwright.cli.opening import require_apart
 from netwright.cli.output import Output
 from netwright.formats.files import exists, require
 from netwright.formats.native.folder import RunFolder
 from netwright.report.events import Events
 from netwright.report.logs import read_metrics, read_monitor, tensor_label
+from netwright.run import output_kinds
+from netwright.run.overwriting import Destination, require_writable
 from netwright.run.reporting import write_report
 from netwright.spec.findings import Place, refusal
 
 
-def report(output: Output, run: Path, out: Path | None, tensorboard: bool) -> None:
+def report(
+    output: Output, run: Path, out: Path | None, tensorboard: bool, *, overwrite: bool
+) -> None:
     folder = _run_folder(run)
-    if out:
-        require_apart([out], [file for file in folder.files() if file != folder.report])
+    read = (file for file in folder.files() if file != folder.report)
+    destination = Destination(out or folder.report, output_kinds.REPORT)
+    require_writable([destination], read, overwrite=overwrite)
     if tensorboard:
         output.results["tensorboard"] = events = _write_events(folder)
         output.say(f"Wrote TensorBoard events in {events}")

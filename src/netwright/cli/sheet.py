@@ -1,20 +1,32 @@
 """`data show`."""
 
+from itertools import chain
 from pathlib import Path
 
-from netwright.cli.opening import graph_of, model_of
+from netwright.cli.opening import graph_of, model_of, option_files
 from netwright.cli.options import Common
 from netwright.cli.output import Output
 from netwright.data.pictures import picture_shape
+from netwright.run import input_files, output_kinds
+from netwright.run.overwriting import Destination, require_writable
 from netwright.run.samples import first_batch, write_first_batch
 from netwright.spec.findings import refusal
 from netwright.spec.types import Phase, shape_text
 
 
 def show_data(
-    output: Output, job: Path, out: Path, phase: Phase | None, count: int, common: Common
+    output: Output,
+    job: Path,
+    out: Path,
+    phase: Phase | None,
+    count: int,
+    common: Common,
+    *,
+    overwrite: bool,
 ) -> None:
     graph = graph_of(model_of(job, common, phase=phase), phase)
+    read = chain(option_files(common), input_files.all_files(graph.job))
+    require_writable([Destination(out, output_kinds.IMAGE)], read, overwrite=overwrite)
     batch = values, labels = first_batch(graph, count)
     feed, shape = graph.job.feeds(graph.phase)[0], picture_shape(values.shape[1:])
     if shape is None:

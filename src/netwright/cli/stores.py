@@ -1,12 +1,11 @@
 """`data pack`, `data mean` and `data get`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from netwright.cli.opening import require_apart
 from netwright.cli.options import Common, Records, sizes
 from netwright.cli.output import Output
 from netwright.data import datasets, outputs, statistics
@@ -15,7 +14,9 @@ from netwright.data.record_stores import DatumStore
 from netwright.data.sources import open_store
 from netwright.data.store import Store
 from netwright.data.tracking import tracked
-from netwright.formats.paths import DATASET_PREFIX
+from netwright.formats.paths import DATASET_PREFIX, Finder
+from netwright.run import input_files, output_kinds
+from netwright.run.overwriting import Destination, require_writable
 from netwright.spec.document import as_document, validate
 from netwright.spec.feed import Feed
 from netwright.spec.findings import Place, refusal
@@ -30,6 +31,8 @@ def pack(
     records: Records,
     shuffle: bool | None,
     common: Common,
+    *,
+    overwrite: bool,
 ) -> None:
     by_name = (
         "lmdb"
@@ -39,7 +42,11 @@ def pack(
         else "kvfile"
     )
     format_ = format_ or by_name
-    store = _open(source, out, records, common, for_caffe=format_ == "lmdb")
+    store = _open(source, records, common, for_caffe=format_ == "lmdb")
+    destinations = [Destination(out, output_kinds.PACKED[format_])]
+    if format_ == "recordio" and out.name:
+        destinations.append(Destination(out.with_suffix(".idx"), output_kinds.RECORDIO_INDEX))
+    require_writable(destinations, _read_files(store, records, common), overwrite=overwrite)
     order = np.arange(len(store))
     # Caffe and SINGA read in order, and a folder's pictures come class by class.
     if (isinstance(store, PictureStore) and store.path.is_dir()) if shuffle is None else shuffle:
@@ -51,10 +58,19 @@ def pack(
         output.say("Labels: " + ", ".join(f"{i} {name}" for i, name in enumerate(store.classes)))
 
 
-def mean(output: Output, source: str, out: Path | None, records: Records, common: Common) -> None:
-    store = _open(
-        source, out, records, common, for_caffe=bool(out and out.suffix == ".binaryproto")
-    )
+def mean(
+    output: Output,
+    source: str,
+    out: Path | None,
+    records: Records,
+    common: Common,
+    *,
+    overwrite: bool,
+) -> None:
+    store = _open(source, records, common, for_caffe=bool(out and out.suffix == ".binaryproto"))
+    if out:
+        destination = Destination(out, output_kinds.mean_file(out.suffix, store.shape))
+        require_writable([destination], _read_files(store, records, common), overwrite=overwrite)
     picture, means, deviations = statistics.measure(store, tracked(range(len(store)), "reading"))
     output.results.update(
         file=out, records=len(store), mean=means.tolist(), std=deviations.tolist()
@@ -73,9 +89,12 @@ def get(output: Output, name: str) -> None:
     output.say(f"{name} is in {folder}\nA job reads it as {sources}")
 
 
-def _open(
-    source: str, out: Path | None, records: Records, common: Common, *, for_caffe: bool
-) -> Store:
+def _read_files(store: Store, records: Records, common: Common) -> Iterator[Path]:
+    yield from filter(None, [records.labels])
+    yield from input_files.dataset_files(store, Finder(common.path_map, store.path.parent))
+
+
+def _open(source: str, records: Records, common: Common, *, for_caffe: bool) -> Store:
     is_bgr = for_caffe if records.bgr is None else records.bgr
     fields = {
         "source": source,
@@ -94,7 +113,6 @@ def _open(
     if isinstance(store, DatumStore) and records.bgr is None:  # its raw records are BGR already
         fields["channel_order"] = "bgr"
         store = opened(None)
-    require_apart([out] if out else [], [store.path, records.labels or store.path])
     if records.size is None:
         return store
     size = sizes("--size", records.size)

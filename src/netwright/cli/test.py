@@ -18,9 +18,16 @@ from netwright.tasks.classes import name_of
 from netwright.tasks.precision import Counts, Precision
 
 
-def test(output: Output, job: Source, weights: Sequence[Path] | None, common: Common) -> None:
+def test(
+    output: Output,
+    job: Source,
+    weights: Sequence[Path] | None,
+    common: Common,
+    *,
+    overwrite: bool = False,
+) -> None:
     model = model_of(job, common, weights)
-    result = measurement_of(output, model, common)
+    result = measurement_of(output, model, common, overwrite=overwrite)
     record(output, result, model.job)
     if result.precision:
         _print_precision(output, result.precision, model.job)
@@ -34,12 +41,14 @@ def measured(
     return measurement_of(output, model_of(job, common, weights), common)
 
 
-def measurement_of(output: Output, model: Model, common: Common) -> Measurement:
+def measurement_of(
+    output: Output, model: Model, common: Common, *, overwrite: bool = False
+) -> Measurement:
     graph, start = model.graph(test_phase(model.job)), Start.of(model)
     start.require(start.fresh(graph.nodes))
     engine = start_engine(start, common.engine, common.device, graph.phase)
     with Display(output) as display:
-        sinks = Sinks(enabled=True, moved=common.path_map)
+        sinks = Sinks(enabled=True, moved=common.path_map, overwrite=overwrite)
         return Evaluator(graph, engine, sinks).measure(display)
 
 

@@ -10,11 +10,12 @@ from netwright.cli.options import Common, Run
 from netwright.cli.output import Output
 from netwright.cli.progress import Display
 from netwright.formats import dialects
-from netwright.formats.native.folder import RunFolder, last_run, next_run
+from netwright.formats.native.folder import RunFolder, next_run
 from netwright.run.journal import Journal
 from netwright.run.learner import Learner
 from netwright.run.loop import Loop
 from netwright.run.model import as_path_map, run_folder
+from netwright.run.resuming import JobIdentity, last_run
 from netwright.run.signals import Stopped
 from netwright.run.training import Training, monitor_settings
 from netwright.spec.findings import FindingsError, Place, note, refusal
@@ -34,10 +35,17 @@ def train(output: Output, job: Path, run: Run, common: Common) -> None:
     if run.overwrite and run_folder(job) and job.resolve() == out.resolve() and not run.weights:
         raise refusal("bad-option", "--overwrite would delete the run that is the job")
     training, journal = open_training(
-        output, job, out, common, settings, weights=run.weights, resume=out if resumes else None
+        output,
+        job,
+        out,
+        common,
+        settings,
+        weights=run.weights,
+        resume=out if resumes else None,
+        overwrite=run.overwrite,
     )
     if run.overwrite:
-        journal.allow_replacing()
+        training.learner.team.by_chief(journal.allow_replacing)
     display = Display(output, training.learner.pictures_per_step)
     run_training(output, training, journal, display, run.steps)
 
@@ -123,4 +131,5 @@ def _default_out(job: Path, settings: dict[str, Any], *, resume: bool) -> Path:
     name = str(
         settings.get("name") or dialects.read_job(folder.job if folder else job, path_map).name
     )
-    return (last_run(RUNS, name) if resume else None) or next_run(RUNS, name)
+    last = last_run(RUNS, JobIdentity.of(job, name)) if resume else None
+    return last or next_run(RUNS, name)

@@ -2,8 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import cv2
 import numpy as np
@@ -12,12 +14,14 @@ from netwright.data.pictures import picture_shape
 from netwright.data.store import Store
 from netwright.formats import hdf5, lmdb
 from netwright.formats.caffe.wire import Datum
-from netwright.formats.files import all_or_none, replacing, write_text, writing
+from netwright.formats.files import all_or_none, exists, reading, replacing, write_text, writing
 from netwright.formats.mxnet import recordio
 from netwright.formats.singa import kvfile
-from netwright.spec.findings import refusal
+from netwright.spec.findings import Place, refusal, warn
 from netwright.spec.layers.routing import Write
 from netwright.spec.types import Array
+
+_LENGTH_BYTES = 8
 
 
 def pack_kvfile(store: Store, indices: Iterable[int], path: Path) -> None:
@@ -64,24 +68,82 @@ PACKERS = {"kvfile": pack_kvfile, "lmdb": pack_lmdb, "recordio": pack_recordio}
 
 
 class Sink:
-    """The file of a `write` layer."""
+    """The file of a `write` layer. It is not touched until the first batch is added."""
 
     def __init__(self, layer: Write, path: Path) -> None:
-        self._format, self._path, self._count = layer.format, path, 0
+        self._format, self._path = layer.format, path
+        self.count = 0
+        """The number of samples that the next batch is written after."""
+        self._is_rewound = False
 
     def add(self, values: Array, labels: Array | None = None) -> None:
+        if self._is_rewound:
+            self._truncate()
         if self._format == "hdf5":
             arrays = {"data": values} | ({} if labels is None else {"label": labels})
-            hdf5.append(self._path, arrays, anew=not self._count)
-            self._count += len(values)
+            hdf5.append(self._path, arrays, anew=not self.count)
+            self.count += len(values)
             return
-        with writing(self._path), self._path.open("ab" if self._count else "wb") as file:
+        with writing(self._path), self._path.open("ab" if self.count else "wb") as file:
             for index, row in enumerate(values.reshape(len(values), -1)):
                 label = None if labels is None else int(labels.flat[index])
                 if self._format == "kvfile":
-                    kvfile.append(file, str(self._count), row, label, shape=False)
+                    kvfile.append(file, str(self.count), row, label, shape=False)
                 else:
                     cells = [] if label is None else [str(label)]
                     cells += [f"{value:.6f}" for value in row.tolist()]
                     file.write(f"{','.join(cells)}\n".encode())
-                self._count += 1
+                self.count += 1
+
+    def rewind(self, count: int) -> None:
+        """Have the next batch follow the first `count` samples of the file."""
+        self.count, self._is_rewound = count, count > 0
+
+    def stored(self) -> int:
+        """Return the number of whole samples in the file."""
+        if not exists(self._path) or not self._path.stat().st_size:
+            return 0
+        if self._format != "hdf5":
+            return sum(1 for _ in self._ends())
+        with hdf5.opened(self._path) as file, hdf5.blamed(self._path):
+            return min(map(len, file.values()))
+
+    def _truncate(self) -> None:
+        if (stored := self.stored()) < self.count:
+            message = f"it has {stored:,} of the {self.count:,} samples that the run had written"
+            warn("output-changed", message, Place(self._path))
+            self.count = stored
+        if self.count:
+            with writing(self._path):
+                self._keep_first(self.count)
+        self._is_rewound = False
+
+    def _keep_first(self, count: int) -> None:
+        if self._format != "hdf5":
+            os.truncate(self._path, max(itertools.islice(self._ends(), count)))
+            return
+        import h5py  # slow to import, and seldom needed
+
+        with h5py.File(self._path, "a", locking=False) as file:
+            for dataset in file.values():
+                dataset.resize(count, axis=0)
+
+    def _ends(self) -> Iterator[int]:
+        """Yield the offset after each sample of a CSV file or a kvfile, but for a torn last one."""
+        with reading(self._path), self._path.open("rb") as file:
+            if self._format == "csv":
+                yield from itertools.accumulate(len(line) for line in file if line.endswith(b"\n"))
+            else:
+                yield from _record_ends(file, self._path.stat().st_size)
+
+
+def _record_ends(file: BinaryIO, size: int) -> Iterator[int]:
+    """Yield the offset after each whole record of a kvfile: a key and a value, with lengths."""
+    end = 0
+    while True:
+        for _ in ("key", "value"):
+            file.seek(end)
+            end += _LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little")
+            if end > size:
+                return
+        yield end

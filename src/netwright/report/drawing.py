@@ -6,11 +6,16 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from netwright.formats.files import replacing
 from netwright.spec.types import Array
 
+IMAGE_COMMENT = "Drawn by netwright"
+"""It is stored in each image that we write, so that none is mistaken for the user's own."""
 _GOLDEN_RATIO = 0.618
+_JPEG_QUALITY = 95
 
 Mark = tuple[int, str, Sequence[float]]
 """A box's label, its caption and its corners."""
@@ -19,10 +24,22 @@ Mark = tuple[int, str, Sequence[float]]
 def write_boxes(path: Path, picture: Array, boxes: Iterable[Mark]) -> None:
     """`picture` is grey or RGB."""
     height, width = picture.shape[:2]
-    canvas = np.broadcast_to(np.atleast_3d(picture), (height, width, 3))[..., ::-1].copy()
+    canvas = np.broadcast_to(np.atleast_3d(picture), (height, width, 3))[..., ::-1]
+    canvas = canvas.clip(0, 255).astype(np.uint8, order="C")
     draw_boxes(canvas, boxes)
+    write_image(path, canvas)
+
+
+def write_image(path: Path, canvas: Array) -> None:
+    """Write BGR pixels as a PNG file if the suffix says so, and otherwise as a JPEG file."""
+    image = Image.fromarray(canvas[..., ::-1])
     with replacing(path) as partial:
-        partial.write_bytes(cv2.imencode(path.suffix, canvas)[1].tobytes())
+        if path.suffix.lower() == ".png":
+            chunks = PngInfo()
+            chunks.add_text("Comment", IMAGE_COMMENT)
+            image.save(partial, "PNG", pnginfo=chunks, compress_level=1)
+        else:
+            image.save(partial, "JPEG", comment=IMAGE_COMMENT, quality=_JPEG_QUALITY)
 
 
 def draw_boxes(canvas: Array, boxes: Iterable[Mark], smallest: float = 1) -> None:

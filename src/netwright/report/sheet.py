@@ -7,8 +7,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from netwright.formats.files import replacing
-from netwright.report.drawing import Mark, draw_boxes
+from netwright.report.drawing import Mark, draw_boxes, write_image
 from netwright.spec.findings import Place, refusal, suggestion
 from netwright.spec.types import Array
 
@@ -43,5 +42,4 @@ def write_sheet(
         origin, font = (0, height + _CAPTION - 3), cv2.FONT_HERSHEY_SIMPLEX
         cv2.putText(cell, caption, origin, font, 0.4, (0, 0, 0), lineType=cv2.LINE_AA)
     sheet = np.vstack([np.hstack(list(row)) for row in np.split(cells, rows)])
-    with replacing(path) as partial:
-        partial.write_bytes(cv2.imencode(path.suffix, sheet)[1].tobytes())
+    write_image(path, sheet)

@@ -1,7 +1,7 @@
 """A learner's whole state as one file, and back."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -58,13 +58,19 @@ def restore(learner: Learner, stored: Stored, path: Path) -> None:
         message = f"it lacks the updater's {listing(missing, 3)}, which start at 0"
         warn("state-reset", message, Place(path))
         facts |= {} if state else {"updates": 0}
-    learner.progress = _progress(facts, path)
+    # A checkpoint that does not count what the `write` layers wrote leaves them all they have.
+    written: dict[str, Any] = (
+        {} if "written" in facts else {"written": learner.sinks.counts_in_files()}
+    )
+    learner.progress = replace(_progress(facts, path), **written)
+    learner.sinks.rewind(learner.progress.written)
     if learner.solver.on_fault == "rollback" and isinstance(kept := facts.get("kept"), list):
         for number, own in enumerate(kept):
             weights = _taken(stored.state, f"kept{number}/weights/", learner.engine.tensors)
             slots_then = _taken(stored.state, f"kept{number}/state/", wanted)
             if weights is not None and slots_then is not None:  # else the job has changed since
-                learner.kept.append(Snapshot(_progress(own, path), weights, slots_then))
+                progress = replace(_progress(own, path), **written)
+                learner.kept.append(Snapshot(progress, weights, slots_then))
 
 
 def _progress(facts: Any, path: Path) -> Progress:
@@ -82,6 +88,8 @@ def _out_of_range(progress: Progress) -> Iterator[str]:
     guard = progress.guard
     counters = vars(progress) | vars(guard.memory)
     yield from (n for n, x in counters.items() if isinstance(x, int) and not 0 <= x <= MOST_STEPS)
+    if min(progress.written.values(), default=0) < 0:
+        yield "written"
     if not 0 <= progress.rate_factor <= 1:
         yield "rate_factor"
     if guard.loss_scale and not 0 < guard.loss_scale.factor <= FLOAT32_MAX:

@@ -1,26 +1,35 @@
 """Where a `write` layer may write: its path comes from a file that may be a stranger's."""
 
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
-from netwright.formats.files import exists
 from netwright.formats.paths import Finder
+from netwright.run import input_files, output_kinds
+from netwright.run.overwriting import Destination, first_among, real_path, reason_to_keep
 from netwright.spec.job import Job
 from netwright.spec.layers.routing import Write
-from netwright.spec.types import PHASES
 
 
-def destination(layer: Write, job: Job, moved: Mapping[str, str]) -> Path:
-    """Below the working folder, the job's, or one that the caller has `moved` a prefix to."""
+def destination(
+    layer: Write, job: Job, moved: Mapping[str, str], *, overwrite: bool = False
+) -> Path:
+    """Below the working folder, the job's, or one that the caller has `moved` a prefix to.
+
+    The job may not read the file, and without `overwrite` it has to be new or an earlier output.
+    """
     path = Path(Finder(job.path_map).mapped(layer.path))
-    if str(layer.at("path").file).startswith("--set "):
-        return path
-    if problem := _problem(path, job, moved):
-        fix = f"choose its file yourself, with --set layers.{layer.name}.path=FILE"
-        raise layer.fault(
-            "unsafe-path", f"it would write {str(path)!r}, {problem}", "path", fix=fix
-        )
+    fix = f"choose its file yourself, with --set layers.{layer.name}.path=FILE"
+    is_chosen = str(layer.at("path").file).startswith("--set ")
+    problem = None if is_chosen else _problem(path, job, moved)
+    if not problem and first_among([path], input_files.all_files(job)):
+        problem = "which the job reads"
+    if problem:
+        message = f"it would write {str(path)!r}, {problem}"
+        raise layer.fault("unsafe-path", message, "path", fix=fix)
+    kind = output_kinds.WRITTEN[layer.format]
+    if not overwrite and (reason := reason_to_keep(Destination(path, kind))):
+        message = f"it would replace {str(path)!r}, but {reason}"
+        raise layer.fault("file-exists", message, "path", fix=f"move that file away, or {fix}")
     return path
 
 
@@ -28,24 +37,10 @@ def _problem(path: Path, job: Job, moved: Mapping[str, str]) -> str | None:
     if "\0" in str(path):
         return "which no file can be named"
     folders = Path(), Path(job.at().file or "job").parent, *map(Path, moved.values())
-    real = _real(path)
-    inner = [real.relative_to(top) for top in map(_real, folders) if real.is_relative_to(top)]
+    real = real_path(path)
+    inner = [real.relative_to(top) for top in map(real_path, folders) if real.is_relative_to(top)]
     if not inner:
         return "which is outside the working folder and the job's"
     if all(any(part.startswith(".") for part in each.parts) for each in inner):
         return "which is hidden"
-    if exists(real) and any(real.is_relative_to(_real(file)) for file in _read_files(job)):
-        return "which the job reads"
     return None
-
-
-def _real(path: Path) -> Path:
-    """Unlike `Path.resolve`, it bears a loop of links."""
-    return Path(os.path.realpath(path))
-
-
-def _read_files(job: Job) -> Iterator[Path]:
-    specs = job.preprocess, *(feed for phase in PHASES for feed in job.data.of(phase))
-    named = (getattr(spec, name) for spec in specs for name in spec.path_fields if name != "root")
-    files = job.at().file, *(layer.at().file for layer in job.layers), *job.weights, *named
-    return filter(exists, (Path(file) for file in files if file and isinstance(file, str | Path)))

@@ -2,24 +2,25 @@
 
 import json
 import math
-import os
 import shlex
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from netwright.diagnose.monitor import Row
-from netwright.formats.files import exists, replacing, write_text, writing
+from netwright.formats.files import all_or_none, exists, replacing, write_text, writing
 from netwright.formats.native import tensors, writer
 from netwright.formats.native.folder import RunFolder
 from netwright.report.events import Events
 from netwright.report.logs import parse_line, tensor_label
-from netwright.run import checkpoints, reporting
+from netwright.run import checkpoints, input_files, reporting, resuming
 from netwright.run.guard import WithheldStep
 from netwright.run.learner import Learner
+from netwright.run.overwriting import first_among
 from netwright.run.reproducer import Reproducer
 from netwright.spec.document import as_document
 from netwright.spec.findings import (
@@ -38,11 +39,21 @@ INTERIM_CHECKPOINTS = 2
 
 
 class Journal:
-    """`continues` says that the folder holds the very run that the learner goes on with."""
+    """`continues` says that the folder holds the very run that the learner goes on with.
+
+    `origin` is the file of the job, if it has one.
+    """
 
     def __init__(
-        self, path: Path, learner: Learner, settings: Mapping[str, Any], *, continues: bool
+        self,
+        path: Path,
+        learner: Learner,
+        settings: Mapping[str, Any],
+        *,
+        continues: bool,
+        origin: Path | None = None,
     ) -> None:
+        self._origin = origin
         self.folder, self._learner, self._settings = RunFolder(path.absolute()), learner, settings
         self.path, self._is_ours, self._replaces = path, continues, False
         self.report: Path | None = None
@@ -55,8 +66,21 @@ class Journal:
         self._told: set[Finding] = set()
 
     def allow_replacing(self) -> None:
-        """Let it delete the files of a run that is in its folder."""
+        """Let it delete the files of a run that is in its folder, unless the job reads one."""
         self._replaces = self.folder.holds_run()
+        read = input_files.named_files(self._learner.model.job)
+        if self._replaces and (file := first_among(self._old_files(), read)):
+            message = "this command reads it, and --overwrite would delete it"
+            fix = "choose another folder with --out"
+            raise refusal("file-exists", message, Place(file), fix=fix)
+
+    def _old_files(self) -> list[Path]:
+        return [*Reproducer(self.folder).files(), *self.folder.files()]
+
+    def require_progress(self, stop: int) -> None:
+        """Refuse to go on with the run in the folder, if that would set its weights back."""
+        if self._is_ours:
+            resuming.require_no_setback(self.folder, self._learner.progress.step, stop)
 
     def require_free(self) -> None:
         if self._is_ours or self._replaces or self.folder.is_free():
@@ -72,24 +96,28 @@ class Journal:
     def opened(self, *, events: bool = False) -> Iterator[None]:
         """Hold the folder against other processes, with the job written in it."""
         self.require_free()
-        with writing(self.folder.job), _locked(self.folder.path, self.path):
+        with writing(self.folder.job), _locked(self.folder.lock, self.path):
             self.require_free()
             board = self.folder.path / "tensorboard"
-            old = []
-            if self._replaces and not self._is_ours:
-                old = [*Reproducer(self.folder).files(), *board.glob("events.out.tfevents.*")]
-                old += self.folder.files()
+            old = self._old_files() if self._replaces and not self._is_ours else []
             # Before anything is deleted, since the package may be missing.
             with closing(Events(board)) if events else nullcontext() as opened:
                 self._events = opened
                 for file in [*self.folder.partial_files(), *old]:
                     file.unlink()
                 self._is_ours = True
-                writer.write(self.folder.job, self._learner.model.job)
-                settings = json.dumps(as_document(self._settings, NOWHERE), indent=2, default=float)
-                write_text(self.folder.settings, settings + "\n")
+                self._write_job()
+                self.folder.checkpoint(0).parent.mkdir(exist_ok=True)
                 self.folder.metrics.touch()
                 yield
+
+    def _write_job(self) -> None:
+        settings = json.dumps(as_document(self._settings, NOWHERE), indent=2, default=float)
+        with all_or_none():
+            writer.write(self.folder.job, self._learner.model.job)
+            write_text(self.folder.settings, settings + "\n")
+            if self._origin:
+                self.folder.write_origin(self._origin)
 
     @contextmanager
     def running(self, said: Iterable[Finding]) -> Iterator[None]:
@@ -174,7 +202,8 @@ class Journal:
                 file.unlink()
 
     def save_weights(self) -> None:
-        tensors.write(self.folder.weights, self._learner.engine.arrays())
+        facts = {"trained_steps": self._learner.progress.step}
+        tensors.write(self.folder.weights, self._learner.engine.arrays(), facts)
 
     def keep_if_best(self, scores: Mapping[str, float]) -> None:
         """By accuracy or mAP, and then by loss."""
@@ -217,21 +246,13 @@ def _merit(scores: Mapping[str, float]) -> tuple[float, float]:
 
 
 @contextmanager
-def _locked(folder: Path, shown: Path) -> Iterator[None]:
+def _locked(file: Path, shown: Path) -> Iterator[None]:
     """The lock ends with the process, however that ends. Not every file system has locks."""
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    with ExitStack() as stack:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            stack.enter_context(FileLock(file, timeout=0))
+        except Timeout:
             raise refusal("run-exists", "another process is writing it", Place(shown)) from None
-        except OSError:
+        except (NotImplementedError, OSError):
             pass
         yield
-    finally:
-        os.close(descriptor)

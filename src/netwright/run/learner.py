@@ -48,6 +48,8 @@ class Progress:
     rollbacks: int = 0
     skipped: int = 0
     """The steps' worth of records that were passed over after a fault."""
+    written: dict[str, int] = field(default_factory=dict)
+    """The number of samples in the file of each `write` layer, by the layer's path."""
 
 
 class Snapshot(NamedTuple):
@@ -156,6 +158,7 @@ class Learner:
             unlogged_loss=before.unlogged_loss + loss,
             unlogged_steps=before.unlogged_steps + 1,
             guard=guard,
+            written=self.sinks.counts(),
         )
         if look:
             self.gather()
@@ -184,6 +187,7 @@ class Learner:
         self.engine.assign(snapshot.weights)
         self.updater.restore(snapshot.state)
         self.progress = snapshot.progress
+        self.sinks.rewind(snapshot.progress.written)
         self.model.layout.seen = snapshot.progress.step * self.pictures_per_step
 
     def mark_logged(self) -> None:

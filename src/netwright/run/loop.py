@@ -111,6 +111,7 @@ class Loop:
                 self._open_evaluators()
                 if journal:
                     journal.require_free()
+                    journal.require_progress(stop)
             self._require_same_course(stop)
             if self._solver.check and self._step < stop:
                 team.by_chief(partial(self._check, loaded))

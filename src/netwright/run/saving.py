@@ -7,14 +7,17 @@ from netwright.data.statistics import read_values, write_mean
 from netwright.formats.dialects import WEIGHT_WRITERS
 from netwright.formats.files import all_or_none, exists
 from netwright.formats.native import tensors, writer
+from netwright.run import input_files, output_kinds
 from netwright.run.model import Model
+from netwright.run.overwriting import Destination, first_among, require_writable
 from netwright.spec.feed import P
 from netwright.spec.findings import Place, refusal, suggestion
 from netwright.spec.job import Job
-from netwright.spec.types import Arrays
+from netwright.spec.types import PHASES, Arrays
 
 JOB_SUFFIXES = (".yaml", ".yml")
 ONNX_SUFFIX = ".onnx"
+_STATISTICS = "mean", "std"
 
 
 def suffix_of(path: Path) -> str:
@@ -28,6 +31,32 @@ def suffix_of(path: Path) -> str:
 def files_of(path: Path) -> list[Path]:
     """The file, and the weights that go beside a job."""
     return [path, path.with_suffix(".safetensors")] if suffix_of(path) in JOB_SUFFIXES else [path]
+
+
+def destinations(job: Job, path: Path, *, has_weights: bool = True) -> list[Destination]:
+    """Return every file that saving this job under `path` writes, for `require_writable`."""
+    suffix = suffix_of(path)
+    if suffix == ONNX_SUFFIX:
+        return [Destination(path, output_kinds.ONNX)]
+    if suffix not in JOB_SUFFIXES:
+        return [Destination(path, output_kinds.WEIGHTS[suffix])]
+    found = [Destination(path, output_kinds.JOB)]
+    if has_weights:
+        found.append(Destination(path.with_suffix(".safetensors"), output_kinds.SAFETENSORS))
+    for file, copy in _statistics_to_copy(job, path).items():
+        shape = read_values(Path(file)).shape
+        found.append(Destination(copy, output_kinds.mean_file(copy.suffix, shape)))
+    return found
+
+
+def require_savable(job: Job, path: Path, *, is_whole: bool, overwrite: bool) -> None:
+    """Check the destinations of `Net.save`.
+
+    A whole net may be saved over the files that it was loaded from, if they are earlier outputs:
+    it holds all that they did. A part of the net would lose the rest.
+    """
+    read = () if is_whole else [*input_files.config_files(job), *input_files.named_files(job)]
+    require_writable(destinations(job, path), read, overwrite=overwrite)
 
 
 def save(
@@ -55,19 +84,24 @@ def save(
         writer.write(path, _with_own_statistics(job, path))
 
 
+def _statistics_to_copy(job: Job, path: Path) -> dict[str, Path]:
+    """Map the job's mean and std files to their copies beside `path`, unless they lie there."""
+    copies: dict[str, Path] = {}
+    for spec in (*(feed for phase in PHASES for feed in job.data.of(phase)), job.preprocess):
+        for name in _STATISTICS:
+            if isinstance(file := getattr(spec, name), str) and exists(Path(file)):
+                copies.setdefault(file, path.with_suffix(f".{name}{len(copies) or ''}.npy"))
+    return {file: copy for file, copy in copies.items() if not first_among([copy], [Path(file)])}
+
+
 def _with_own_statistics(job: Job, path: Path) -> Job:
     """Copy mean and std files beside the job: a net gives other answers without them."""
-    copies: dict[str, str] = {}
+    copies = _statistics_to_copy(job, path)
+    for file, copy in copies.items():
+        write_mean(copy, read_values(Path(file)))
 
-    def bundled(feed: P) -> P:
-        for name in ("mean", "std"):
-            file = getattr(feed, name)
-            if isinstance(file, str) and exists(Path(file)):
-                if file not in copies:
-                    copy = path.with_suffix(f".{name}{len(copies) or ''}.npy")
-                    write_mean(copy, read_values(Path(file)))
-                    copies[file] = str(copy)
-                feed = feed.but(**{name: copies[file]})
-        return feed
+    def bundled(spec: P) -> P:
+        files = {name: getattr(spec, name) for name in _STATISTICS}
+        return spec.but(**{name: str(copies[x]) for name, x in files.items() if x in copies})
 
     return job.with_feeds(bundled).but(preprocess=bundled(job.preprocess))

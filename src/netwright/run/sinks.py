@@ -8,22 +8,41 @@ from torch import Tensor
 from netwright.data.outputs import Sink
 from netwright.engine.engine import as_array
 from netwright.run.destinations import destination
+from netwright.run.overwriting import real_path
 from netwright.spec.graph import Graph, Node, Value
+from netwright.spec.job import Job
 from netwright.spec.layers.routing import Write
+from netwright.spec.types import PHASES
 
 
 class Sinks:
     """Layers that name one file share it, whichever phases they are part of.
 
-    All workers need the values, but only one `writes`. `moved` is the caller's own `--map`.
+    All workers need the values, but only one `writes`. `moved` is the caller's own `--map`, and
+    `overwrite` lets a layer replace a file that is no earlier output.
     """
 
     def __init__(
-        self, *, enabled: bool, writes: bool = True, moved: Mapping[str, str] = {}
+        self,
+        *,
+        enabled: bool,
+        writes: bool = True,
+        moved: Mapping[str, str] = {},
+        overwrite: bool = False,
     ) -> None:
-        self._enabled, self._writes, self._moved = enabled, writes, moved
+        self._enabled, self._writes = enabled, writes
+        self._moved, self._overwrite = moved, overwrite
         self._files: dict[Path, Sink] = {}
+        self._named: dict[str, Sink] = {}
+        """The same sinks, by each path that a layer states."""
         self._of_graphs: dict[Graph, dict[Node, Sink]] = {}
+
+    def prepare_run(self, job: Job) -> None:
+        """Check the file of each layer that a run of the job will reach. Nothing is written."""
+        reached = {"train", *(phase for phase in PHASES if job.data.of(phase))}
+        for layer in job.layers if self._enabled else ():
+            if isinstance(layer, Write) and (reached & {*layer.phases} or not job.feeds("test")):
+                self._sink(layer, job)
 
     def values(self, graph: Graph) -> list[Value]:
         """Those that `add` needs."""
@@ -33,12 +52,31 @@ class Sinks:
         for node, sink in self._sinks(graph).items() if self._writes else ():
             sink.add(*(as_array(values[value]) for value in node.inputs))
 
+    def counts(self) -> dict[str, int]:
+        """Return how many samples the run has written to each path."""
+        return {path: sink.count for path, sink in self._named.items()}
+
+    def counts_in_files(self) -> dict[str, int]:
+        """Return how many samples each file holds now."""
+        return {path: sink.stored() for path, sink in self._named.items() if self._writes}
+
+    def rewind(self, counts: Mapping[str, int]) -> None:
+        """Go on from an earlier `counts`. The samples after those give way to the next batch."""
+        for path, sink in self._named.items() if self._writes else ():
+            sink.rewind(counts.get(path, 0))
+
     def _sinks(self, graph: Graph) -> dict[Node, Sink]:
         if graph not in self._of_graphs:
-            sinks = {}
-            for node in graph.nodes:
-                if self._enabled and isinstance(node.layer, Write):
-                    path = destination(node.layer, graph.job, self._moved)
-                    sinks[node] = self._files.setdefault(path, Sink(node.layer, path))
-            self._of_graphs[graph] = sinks
+            self._of_graphs[graph] = {
+                node: self._sink(node.layer, graph.job)
+                for node in graph.nodes
+                if self._enabled and isinstance(node.layer, Write)
+            }
         return self._of_graphs[graph]
+
+    def _sink(self, layer: Write, job: Job) -> Sink:
+        if layer.path not in self._named:
+            may_replace = self._overwrite or not self._writes
+            path = destination(layer, job, self._moved, overwrite=may_replace)
+            self._named[layer.path] = self._files.setdefault(real_path(path), Sink(layer, path))
+        return self._named[layer.path]

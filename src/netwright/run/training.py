@@ -12,7 +12,7 @@ from netwright.formats import dialects
 from netwright.formats.files import require
 from netwright.formats.native.folder import RunFolder
 from netwright.formats.stored import Stored
-from netwright.run import checkpoints
+from netwright.run import checkpoints, resuming
 from netwright.run.crew import Crew, join, require_alike
 from netwright.run.engines import start_engine
 from netwright.run.footprint import Footprint
@@ -42,8 +42,9 @@ class Training:
     """A learner, with what it takes to write its run folder.
 
     `resume` is a run folder or a checkpoint. A run folder as the job resumes too, unless
-    `weights` are given. `writes` says whether `write` layers may. `statistic` is for the monitor.
-    `assemble` gives the workers, once the job is read.
+    `weights` are given. `writes` says whether `write` layers may. With `overwrite` they
+    replace files that are no earlier output. `statistic` is for the monitor. `assemble` gives the
+    workers, once the job is read.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class Training:
         engine: str = "auto",
         device: str | torch.device = "auto",
         writes: bool = True,
+        overwrite: bool = False,
         statistic: Statistic | None = None,
         assemble: Callable[[Cluster, str | torch.device], Crew] = join,
     ) -> None:
@@ -76,7 +78,10 @@ class Training:
                 )
                 start, stored = self._start(model, checkpoint)
                 moved = as_path_map(settings or {})
-                sinks = Sinks(enabled=writes, writes=crew.world.is_chief, moved=moved)
+                sinks = Sinks(
+                    enabled=writes, writes=crew.world.is_chief, moved=moved, overwrite=overwrite
+                )
+                sinks.prepare_run(job)
                 given = model, start_engine(start, engine, chosen), sinks
                 self.learner = (
                     SharedLearner(*given, statistic, crew)
@@ -105,6 +110,11 @@ class Training:
         self.settings = {key: earlier[key] for key in earlier if key not in settings} | settings
         # A run folder's own job has its settings in it already.
         job = open_job(source, "train", settings if own else self.settings, shapes)
+        self._identity = resuming.JobIdentity.of(source, job.name)
+        if self.folder and not (own and own.path.samefile(self.folder.path)):
+            resuming.require_same_job(self.folder, self._identity)
+        if checkpoint and (run := self.folder or _run_around(checkpoint)):
+            job = resuming.with_classes_of(run, job, renames="classes" in settings)
         if self.folder and not checkpoint and not weights and self.folder.holds_run():
             job = job.but(weights=dialects.read_job(self.folder.job).weights)
         return with_weights(job, weights), checkpoint
@@ -119,8 +129,11 @@ class Training:
 
     def journal(self, out: Path, *, begun: bool = False) -> Journal:
         """`begun` says that the folder holds an earlier attempt at this very training."""
-        resumes = self.folder is not None and self.folder.path.resolve() == out.resolve()
-        return Journal(out, self.learner, self.settings, continues=begun or resumes)
+        is_same = self.folder is not None and self.folder.path.resolve() == out.resolve()
+        # A folder that merely has a job.yaml is the user's own, and so is that file.
+        resumes = is_same and (self.resumed or RunFolder(out).holds_run())
+        origin = self._identity.file
+        return Journal(out, self.learner, self.settings, continues=begun or resumes, origin=origin)
 
     def run(self, loop: Loop, steps: int | None = None) -> None:
         stop, first, job = loop.stop_for(steps), self._first_step, self.learner.model.job
@@ -160,11 +173,13 @@ def _resumed(
     if resume is not None and not require(Path(resume)).is_dir():
         return None, Path(resume)
     folder = own if resume is None else run_folder(resume)
-    if folder is None:
-        return None, None
-    if (checkpoint := folder.newest_checkpoint()) is None:
-        note("no-checkpoint", "it has no checkpoint, so the run starts anew", Place(folder.path))
-    return folder, checkpoint
+    return folder, resuming.checkpoint_of(folder) if folder else None
+
+
+def _run_around(checkpoint: Path) -> RunFolder | None:
+    """Return the run that a checkpoint file belongs to, if it still lies in one."""
+    run = RunFolder(checkpoint.resolve().parent.parent)
+    return run if run.holds_run() and checkpoint.resolve() in run.checkpoints() else None
 
 
 def _check_fresh(start: Start, *, resumed: bool) -> None:

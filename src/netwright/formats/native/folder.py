@@ -1,13 +1,22 @@
 """The layout of a run folder."""
 
 import json
+import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from netwright.formats.files import PARTIAL_SUFFIX, damaged, exists, read_text
-from netwright.formats.native import tensors
+from netwright.formats.files import (
+    PARTIAL_SUFFIX,
+    damaged,
+    exists,
+    read_job_text,
+    read_text,
+    write_text,
+)
+from netwright.formats.native import tensors, yaml
 from netwright.spec.findings import InputError, Place, warn
 
 _CHECKPOINT = re.compile(r"step-(\d+)(-interim)?\.safetensors")
@@ -24,6 +33,16 @@ class RunFolder:
     @property
     def settings(self) -> Path:
         return self.path / "settings.json"
+
+    @property
+    def origin(self) -> Path:
+        """This file names the job file that the run was started from."""
+        return self.path / "origin.json"
+
+    @property
+    def lock(self) -> Path:
+        """The process that writes the run holds a lock on this file."""
+        return self.path / ".lock"
 
     @property
     def metrics(self) -> Path:
@@ -73,7 +92,8 @@ class RunFolder:
         """Whether it is missing, or holds nothing but what a killed write left."""
         if not self.path.is_dir():
             return not exists(self.path)
-        return all(file.name.endswith(PARTIAL_SUFFIX) for file in self.path.iterdir())
+        files = (file for file in self.path.iterdir() if file != self.lock)
+        return all(file.name.endswith(PARTIAL_SUFFIX) for file in files)
 
     def checkpoints(self, *, interim_only: bool = False) -> list[Path]:
         """Newest first."""
@@ -106,6 +126,29 @@ class RunFolder:
         except (RecursionError, TypeError, ValueError) as error:
             raise damaged(self.settings, "a JSON object", str(error)) from None
 
+    def read_job_field(self, name: str, default: Any) -> Any:
+        """Return a top-level field of the run's job, which needs neither its data nor plugins."""
+        document = yaml.parse(read_job_text(self.job), self.job)
+        value = document.get(name) if isinstance(document, dict) else None
+        return value if isinstance(value, type(default)) else default
+
+    def write_origin(self, file: Path) -> None:
+        """Record the job file by two paths, so that the project or the run alone can be moved."""
+        paths = [str(file.resolve())]
+        with suppress(ValueError):  # on Windows no relative path leads to another drive
+            paths.insert(0, Path(os.path.relpath(paths[0], self.path.resolve())).as_posix())
+        write_text(self.origin, json.dumps({"job": paths}) + "\n")
+
+    def read_origin(self) -> Path | None:
+        """Return the job file that the run was started from, if it is known and still there."""
+        if not exists(self.origin):
+            return None
+        try:
+            paths = [self.path / path for path in json.loads(read_text(self.origin))["job"]]
+        except (LookupError, RecursionError, TypeError, ValueError) as error:
+            raise damaged(self.origin, "the origin of a run", repr(error)) from None
+        return next((path.resolve() for path in paths if exists(path)), None)
+
     def partial_files(self) -> list[Path]:
         folders = self.path, self.checkpoint(0).parent
         return [file for folder in folders for file in folder.glob(f".*{PARTIAL_SUFFIX}")]
@@ -113,7 +156,7 @@ class RunFolder:
     def files(self) -> list[Path]:
         """All that a run has written."""
         named = self.weights, self.best, self.metrics, self.job, self.settings, self.launchers
-        watched = self.monitor, self.findings, self.net, self.samples, self.report
+        watched = self.monitor, self.findings, self.net, self.samples, self.report, self.origin
         events = filter(Path.is_file, (self.path / "tensorboard").rglob("events.*"))
         return [*self.checkpoints(), *events, *filter(exists, (*watched, *named))]
 
@@ -127,6 +170,11 @@ def next_run(parent: Path, name: str) -> Path:
 def last_run(parent: Path, name: str) -> Path | None:
     runs = _runs(parent, name)
     return runs[max(runs)] if runs else None
+
+
+def runs_named(parent: Path, name: str) -> list[Path]:
+    """Return the folders that are named as the runs of a job would be, newest first."""
+    return [path for _, path in sorted(_runs(parent, name).items(), reverse=True)]
 
 
 def _runs(parent: Path, name: str) -> dict[int, Path]:

@@ -102,7 +102,8 @@ class Gather(Layer):
 class Write(Terminal):
     """Writes each sample of its input to a file, with its label if that is a second input.
 
-    It runs in training and testing, not in `predict`. A run's first batch replaces the file.
+    It runs in training and testing, not in `predict`. A run's first batch replaces an earlier
+    output, and a resumed run adds to it.
     """
 
     kind = "write"
