@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from netwright.engine import flags
 from netwright.spec.layers.linear import Window
+from netwright.spec.types import Shape
 
 
 class Operands(NamedTuple):
@@ -22,6 +23,18 @@ class Operands(NamedTuple):
             return self.x, window.pad
         margins = [pad for pad in reversed(window.pad) for _ in range(2)]
         return F.pad(self.x, margins, value=self.pad_value), (0,) * len(window.pad)
+
+
+def subsampled(x: Tensor, weight: Tensor, stride: Shape, pad: Shape) -> tuple[Tensor, Shape]:
+    """Return an input and a stride that give the same convolution, and a correct weight gradient.
+
+    On a CPU, oneDNN corrupts memory in the weight gradient of a strided 1x1 convolution of few
+    channels, if either operand is channels-last. So that one gets just the pixels that it reads.
+    """
+    if not x.is_cpu or max(weight.shape[2:]) > 1 or max(stride) == 1 or any(pad):
+        return x, stride
+    pixels = tuple(slice(None, None, step) for step in (1, 1, *stride))
+    return x[pixels], (1,) * len(stride)
 
 
 def convolve(
@@ -65,13 +78,18 @@ class _Convolution(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         operands, window, groups, cudnn = ctx.terms
-        zeros, gradients = [0] * len(window.pad), [None] * 8
-        for index, (x, pad) in enumerate([(operands.x, window.pad), operands.padded(window)]):
-            if ctx.needs_input_grad[index]:
-                how = None, window.stride, pad, window.dilation, False, zeros, groups
-                wanted = [index == 0, index == 1, False]
-                with flags.cudnn(allowed=cudnn):
-                    gradients[index] = torch.ops.aten.convolution_backward(
-                        dy, x, operands.weight, *how, wanted
-                    )[index]
+        gradients = [None] * 8
+        weight = operands.weight
+
+        def gradient(index: int, x: Tensor, stride: Shape, pad: Shape) -> Any:
+            how = None, stride, pad, window.dilation, False, [0] * len(pad), groups
+            wanted = [index == 0, index == 1, False]
+            with flags.cudnn(allowed=cudnn):
+                return torch.ops.aten.convolution_backward(dy, x, weight, *how, wanted)[index]
+
+        if ctx.needs_input_grad[0]:
+            gradients[0] = gradient(0, operands.x, window.stride, window.pad)
+        if ctx.needs_input_grad[1]:
+            x, pad = operands.padded(window)
+            gradients[1] = gradient(1, *subsampled(x, weight, window.stride, pad), pad)
         return tuple(gradients)

@@ -151,6 +151,10 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return {name: t.detach() for name, t in (*module.named_parameters(), *module.named_buffers())}
 
 
+def _row_major_copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 def _as_tuple(outputs: object) -> tuple[Tensor, ...]:
     several = tuple(outputs) if isinstance(outputs, tuple | list) else (outputs,)
     if not all(isinstance(output, Tensor) for output in several):
@@ -173,8 +177,11 @@ def _called(
     assert isinstance(registered, _Registered)
     module = registered.instance(spec).train(call.training)
     # Plain copies, since users' code may call .view() or work in place.
-    inputs = tuple(x.clone(memory_format=torch.contiguous_format) for x in inputs)
-    stored = {role: tensor.contiguous() for role, tensor in stored.items()}
+    inputs = tuple(map(_row_major_copy, inputs))
+    # A 1x1 kernel that is channels-last also counts as contiguous, and has to be copied anyway.
+    stored = {
+        role: _row_major_copy(x) if x.ndim == 4 else x.contiguous() for role, x in stored.items()
+    }
     buffers = {
         role: stored[role].to(
             stored[role].dtype if own.is_floating_point() else own.dtype, copy=True

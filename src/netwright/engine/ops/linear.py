@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from netwright.engine.call import Call
-from netwright.engine.convolution import Operands, convolve
+from netwright.engine.convolution import Operands, convolve, subsampled
 from netwright.engine.ops.indices import as_indices
 from netwright.engine.ops.registry import op
 from netwright.spec.layers.linear import (
@@ -31,6 +31,8 @@ def conv(layer: Conv, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None
 
 def by_library(layer: Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     (_, stride, pad, dilation), groups = layer.geometry(x.shape), layer.groups_of(x.shape[1])
+    if weight.requires_grad:
+        x, stride = subsampled(x, weight, stride, pad)
     return torch.convolution(x, weight, bias, stride, pad, dilation, False, [0] * len(pad), groups)
 
 
