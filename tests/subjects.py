@@ -6,6 +6,7 @@ import torch
 from helpers import error
 
 from netwright.engine.call import Pass
+from netwright.engine.devices import choose_device
 from netwright.engine.engine import Engine
 from netwright.run.model import open_model
 from netwright.run.random_inputs import random_inputs
@@ -33,7 +34,8 @@ class Subject:
     def run(self, kind, training, point=None, device="cpu", dtype=torch.float64):
         """The loss; its gradients; and the outputs with the new statistics."""
         point, during = point or self.point, Pass(training, seed=3)
-        engine = Engine(self.model.parameters, point, kind, torch.device(device), dtype)
+        chosen = choose_device(device, self.model.job.cluster)
+        engine = Engine(self.model.parameters, point, kind, chosen, dtype)
         inputs = {
             v: engine.tensor(x).requires_grad_() for v, x in point.items() if type(v) is not str
         }

@@ -14,6 +14,11 @@ from netwright.run import probing
 from netwright.run.model import open_model
 from netwright.run.weights import Start
 
+FLOAT_AND_BINARY = [
+    *({"conv": 64}, "batch_norm", "relu", "max_pool"),
+    *("batch_norm", {"binary_conv": 64}, "batch_norm"),
+]
+
 
 def test_a_kernel_that_is_wrong_only_with_padding(monkeypatch):
     product = xnor.product
@@ -59,5 +64,8 @@ def test_ties_that_rounding_flips_are_no_fault_and_hide_none(fault, monkeypatch,
 
 @pytest.mark.gpu
 def test_the_gpu_agrees_with_the_cpu():
-    job = job_of({"conv": 64}, "batch_norm", "relu", "max_pool", {"binary_conv": 64}, "batch_norm")
-    assert alarms(job, device="cuda") == []
+    assert alarms(job_of(*FLOAT_AND_BINARY), device="cuda") == []
+
+
+def test_the_net_of_the_gpus_test_raises_no_alarm_of_its_own():
+    assert alarms(job_of(*FLOAT_AND_BINARY), device="cpu") == []

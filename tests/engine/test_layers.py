@@ -265,7 +265,6 @@ def test_value_and_gradient(layers, training):
 @pytest.mark.parametrize("layers", NETS, ids=str)
 def test_value_and_gradient_on_cuda(layers, training, cudnn, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "enabled", cudnn)
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
     check(Subject(layers), training, "cuda")
 
 

@@ -21,6 +21,7 @@ from netwright.engine.ops import OPS, normalization
 from netwright.engine.ops.linear import by_library
 from netwright.engine.ops.normalization import Norm, bessel
 from netwright.engine.plan import Stage
+from netwright.engine.precision import widened
 from netwright.kernels.batch_norm import BIAS, GAIN, ORIGIN
 from netwright.spec.graph import Node
 from netwright.spec.layers import Layer
@@ -111,8 +112,9 @@ class Chain:
     ) -> Tensor:
         """PyTorch's own, which on CUDA is cuDNN's."""
         norm = Norm(**stored)
-        is_unfit = call.training and (call.share or x.numel() == x.shape[1])
-        if is_unfit or not layer.epsilon:
+        if call.training and call.share:
+            y = _shared_batch_norm(layer, call, x, norm)
+        elif not layer.epsilon or (call.training and x.numel() == x.shape[1]):
             y = normalization.batch_norm(layer, call, x, **stored)
         elif call.training:
             mean, variance = torch.zeros_like(norm.mean), torch.zeros_like(norm.mean)
@@ -180,6 +182,22 @@ class Chain:
             weight = weight * gain.float().view(-1, *[1] * (weight.ndim - 1))
             bias = torch.as_tensor(shift).float()
         return flushed(weight), bias
+
+
+def _shared_batch_norm(layer: BatchNorm, call: Call, x: Tensor, norm: Norm) -> Tensor:
+    """Normalise by the statistics of all workers' samples, in float32.
+
+    Only the numbers for each channel are float64, which is how every worker sends them.
+    """
+    assert call.share
+    wide = widened(x).movedim(1, -1)
+    variance, mean = torch.var_mean(wide, tuple(range(x.ndim - 1)), correction=0)
+    mean, variance = call.share.moments(mean.double(), variance.double())
+    norm.keep(layer, call, mean, variance * bessel(layer, call, x))
+    weight, bias = norm.affine(layer)
+    gain = weight * (variance + layer.epsilon).rsqrt()
+    y = torch.addcmul(bias, wide - mean.to(wide.dtype), gain.to(wide.dtype))
+    return y.movedim(-1, 1).to(x.dtype)
 
 
 def _as_affine(layer: Layer, stored: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:

@@ -4,11 +4,12 @@ import ctypes
 import functools
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from netwright.engine import flags
 from netwright.spec.findings import Place, note, refusal
@@ -18,14 +19,12 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def choose_device(wanted: str | torch.device, cluster: Cluster) -> torch.device:
-    """`auto` is the job's first GPU, else any GPU, else the CPU. Any other device must exist."""
+    """`auto` is the job's first usable GPU, else any, else the CPU. Any other device must work."""
     present = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if wanted == "auto":
-        usable = [gpu for gpu in cluster.gpus if gpu < present]
-        device = (
-            torch.device("cuda", usable[0] if usable else 0) if present else torch.device("cpu")
-        )
-        if cluster.gpus and not usable:
+        own = [gpu for gpu in cluster.gpus if gpu < present]
+        device = first_usable(dict.fromkeys([*own, *range(present)]))
+        if cluster.gpus and not own:
             asked = ", ".join(map(str, cluster.gpus))
             message = (
                 f"the job asks for GPU {asked}, and this machine has {present}: using {device}"
@@ -43,10 +42,36 @@ def choose_device(wanted: str | torch.device, cluster: Cluster) -> torch.device:
             raise refusal(
                 "bad-value", f"{device} is not among this machine's {present} GPU(s)", place
             )
-        return torch.device("cuda", device.index or 0)
+        device = torch.device("cuda", device.index or 0)
+        if fault := _fault_of(device):
+            raise refusal("bad-value", fault, place, fix="use auto, cpu or another GPU")
+        return device
     if device.type not in ("cpu", "meta"):
         raise refusal("unsupported", f"{device} is not supported", place, fix=fix)
     return device
+
+
+def first_usable(gpus: Iterable[int]) -> torch.device:
+    """Return the first of these GPUs that can compute, or else the CPU. The others get a note."""
+    for device in (torch.device("cuda", gpu) for gpu in gpus):
+        if not (fault := _fault_of(device)):
+            return device
+        note("device-changed", f"{fault}; it is left out", Place("--device"))
+    return torch.device("cpu")
+
+
+def _fault_of(gpu: torch.device) -> str | None:
+    """Try a small convolution, and say why it fails.
+
+    CUDA also counts a GPU that is full, is reserved, or is too old or too new for PyTorch's build.
+    """
+    try:
+        x = torch.ones(1, 8, 3, 3, device=gpu)
+        F.conv2d(x, x).item()
+    except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        return f"{gpu} cannot be used ({cause})"
+    return None
 
 
 @contextmanager

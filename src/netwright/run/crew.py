@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from netwright.engine.devices import first_usable
 from netwright.engine.workers.team import Team, keeping_contact
 from netwright.run.launch import Launch
 from netwright.spec.findings import note, refusal
@@ -43,7 +44,9 @@ def join(cluster: Cluster, device: str | torch.device) -> Crew:
 
     gpus = _gpus(cluster, str(device), launch.local_size)
     own = torch.device("cuda", gpus[launch.local_rank % len(gpus)]) if gpus else None
-    if own:
+    if own and device == "auto":
+        own = first_usable([own.index])
+    if on_gpu := own is not None and own.type == "cuda":
         torch.cuda.set_device(own)
     if not dist.is_initialized():
         address = f"file://{launch.meeting}/store" if launch.meeting else "env://"
@@ -52,7 +55,7 @@ def join(cluster: Cluster, device: str | torch.device) -> Crew:
         atexit.register(_leave)
     world = Team.of((range(size),), "gloo", seconds)
     # NCCL takes no two workers on one GPU.
-    lacks_gpu = world.most(len(set(gpus[: launch.local_size])) < launch.local_size)
+    lacks_gpu = world.most(not on_gpu or len(set(gpus[: launch.local_size])) < launch.local_size)
     backend = "gloo" if lacks_gpu else "nccl"
     each = size // cluster.groups if size % cluster.groups == 0 else size
     groups = tuple(range(first, first + each) for first in range(0, size, each))

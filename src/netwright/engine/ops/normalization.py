@@ -90,7 +90,8 @@ def l2_norm(layer: L2Norm, call: Call, x: Tensor, weight: Tensor | None = None) 
 def lrn(layer: Lrn, call: Call, x: Tensor) -> Tensor:
     margin = layer.size // 2
     if layer.within_channel:
-        means = F.avg_pool2d(x.square(), layer.size, 1, margin)
+        # Padded here, since the pooling's own padding has a wrong gradient on CUDA.
+        means = F.avg_pool2d(F.pad(x.square(), [margin] * 4), layer.size, 1)
     else:
         squares = F.pad(x.movedim(1, -1).square(), (margin, margin))
         means = squares.unfold(-1, layer.size, 1).mean(-1).movedim(-1, 1)

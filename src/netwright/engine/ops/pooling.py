@@ -54,7 +54,8 @@ def avg_pool(layer: AvgPool, call: Call, x: Tensor) -> Tensor:
             layer, torch.ones_like(x[:1, :1]), fill=0, margin=int(layer.count_padding)
         )
         return _windows(layer, x, fill=0).sum(-1) / counts.sum(-1).clamp(min=1)
-    if _is_narrow(layer):
+    # On CUDA, PyTorch's gradient is wrong if it pads a channels-last input (its issue 188344).
+    if _is_narrow(layer) and (x.is_cpu or not any(layer.pad)):
         return F.avg_pool2d(
             x, layer.kernel, layer.step, layer.pad, _ceils(layer), layer.count_padding
         )
