@@ -33,6 +33,7 @@ def pytorch(
 ) -> Callable[[], float]:
     layout = torch.channels_last if tuned else torch.contiguous_format
     torch.backends.cudnn.benchmark = tuned
+    torch.backends.cudnn.allow_tf32 = False  # float32, as on our side
     net = TWINS[name]().to(device, memory_format=layout)
     optimizer = torch.optim.SGD(
         net.parameters(), 0.001, 0.9, weight_decay=0.0005, fused=tuned or None
