@@ -2,9 +2,11 @@
 
 import functools
 import gc
+import os
 import signal
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
@@ -29,9 +31,14 @@ from netwright.spec.findings import (
 
 DONE, FAULT, REFUSED = 0, 1, 2
 _OBJECTS_PER_COLLECTION = 50_000
+_OPENCV_SETTINGS = {"OPENCV_LOG_LEVEL": "SILENT", "OPENCV_FOR_THREADS_NUM": "1"}
+"""We name bad files ourselves, and OpenCV's threads would spin against the training step's."""
 
 
 def main() -> None:
+    for name, value in _OPENCV_SETTINGS.items():
+        os.environ.setdefault(name, value)
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # they are about metadata that we do not use
     # The collector would walk through all that the imports have made, several times and at exit.
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     status = run(sys.argv[1:])
