@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import CASES, picture_folder, save_picture, small_job, small_job_file, write
+from helpers import CASES, picture_folder, refused, save_picture, small_job, small_job_file, write
 
 import netwright
 from netwright.formats import dialects, hdf5, lmdb
@@ -54,6 +54,7 @@ def refuses(cli):
 WEIGHTS = [f"a{suffix}" for suffix in dialects.WEIGHT_WRITERS if suffix != ".conv.N"]
 OUTPUTS = [
     *((f"convert run {name} --no-verify", name) for name in ["a.yaml", "a.onnx", *WEIGHTS]),
+    ("convert run a.onnx --no-verify --int8", "a.onnx"),
     ("convert run a.yaml --no-verify", "a.safetensors"),
     ("convert run a.yml --no-verify --mean mean.npy", "a.mean.npy"),
     ("data pack pictures a.bin", "a.bin"),
@@ -190,3 +191,26 @@ def test_a_write_layer_never_replaces_a_listed_image(how, refuses):
     write("list.txt", "pictures/top/0.png 0\n")
     job = writing_job("pictures/top/0.png", train="list.txt")
     assert "reads" in refuses(f"train {job} --overwrite {how}", "unsafe-path")
+
+
+def test_a_net_is_saved_by_the_same_rule():
+    net = netwright.load("run")
+    for name in ("small.yaml", "run/weights.safetensors"):
+        assert refused(net.save, name)[0].code == "file-exists"
+    net.save("small.yaml", overwrite=True)
+    changed = netwright.load("small.yaml")
+    changed.set_weights({"dense1.bias": np.ones(3)})
+    assert "reads it" in refused(changed.save, "small.yaml", outputs=["dense1"])[0].message
+    changed.save("small.yaml")
+    assert netwright.load("small.yaml").weights()["dense1.bias"].tolist() == [1, 1, 1]
+
+
+def test_predict_replaces_only_its_own_drawings(cli, refuses):
+    case = next(CASES.glob("darknet/*/detections.json")).parent
+    netwright.load(case / "net.cfg").save("a.weights")
+    line = f"predict {case / 'net.cfg'} pictures --weights a.weights --out pictures/drawn"
+    line += " --engine reference"
+    save_picture("pictures/drawn/0.boxes.jpg", np.ones((8, 8)))
+    refuses(line)
+    first = cli(f"{line} --overwrite --json").json["drawn"]
+    assert cli(f"{line} --json").json["drawn"] == first

@@ -12,7 +12,6 @@ from typing import Any
 
 from netwright.cli.darknet import line, trained, with_flags
 from netwright.cli.darknet_commands import ClassifierFlags, DetectorFlags, Flags
-from netwright.cli.opening import require_apart
 from netwright.cli.options import Common
 from netwright.cli.output import Output
 from netwright.data.pictures import decode
@@ -22,6 +21,7 @@ from netwright.formats.files import exists, write_text
 from netwright.report.drawing import write_boxes
 from netwright.run.engines import start_engine
 from netwright.run.net import Net
+from netwright.run.overwriting import require_apart
 from netwright.run.runner import Runner
 from netwright.run.weights import Start
 from netwright.spec.findings import Faults, InputError, Place, note

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from netwright.cli.opening import model_of, require_apart
+from netwright.cli.opening import model_of
 from netwright.cli.options import Common, Pictures, picture_size
 from netwright.cli.output import Output
 from netwright.data.box_survey import box_sizes, has_boxes, survey_boxes
@@ -18,6 +18,7 @@ from netwright.formats.files import exists, write_text
 from netwright.run import saving
 from netwright.run.box_transfer import with_new_heads
 from netwright.run.model import Model
+from netwright.run.overwriting import require_apart
 from netwright.run.pictures import Preparation, steps_for
 from netwright.run.transfer import with_new_head
 from netwright.run.weights import Start

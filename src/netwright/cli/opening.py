@@ -11,7 +11,6 @@ from netwright.formats import dialects
 from netwright.formats.files import read_lines, require
 from netwright.formats.paths import with_found_paths
 from netwright.run.model import Model, Source, open_model
-from netwright.run.overwriting import require_apart as require_apart
 from netwright.spec.findings import Place, refusal
 from netwright.spec.graph import Graph
 from netwright.spec.types import Phase

@@ -4,15 +4,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from netwright.cli.opening import model_of, require_apart
+from netwright.cli.opening import model_of
 from netwright.cli.options import Answers, Common, Pictures
 from netwright.cli.output import Output
 from netwright.data.pictures import decode, pictures_in
 from netwright.data.tracking import tracked
 from netwright.formats.files import require
 from netwright.report.drawing import write_boxes
+from netwright.run import output_kinds
 from netwright.run.engines import start_engine
 from netwright.run.net import Net
+from netwright.run.overwriting import Destination, require_writable
 from netwright.run.pictures import Picture, Preparation, image_outputs
 from netwright.run.runner import Runner
 from netwright.run.weights import Start
@@ -24,6 +26,7 @@ from netwright.tasks.class_scores import class_scores, is_per_image, require_cla
 
 _HEADS = ["picture", ">score", ">label", "class"]
 _VALUES_SHOWN = 10
+_DRAWN_SUFFIX = ".boxes.jpg"
 
 
 def predict(
@@ -35,7 +38,7 @@ def predict(
     pictures: Pictures,
     common: Common,
 ) -> None:
-    files = [picture for file in given for picture in _pictures_at(file)]
+    files = [picture for file in given for picture in _pictures_at(file, answers.out)]
     model = model_of(path, common, weights, pictures=pictures)
     graph, start = model.graph("test"), Start.of(model)
     list_results, values = _task(graph)
@@ -74,7 +77,8 @@ def _task(graph: Graph) -> tuple[Callable[[Output, Net, _Images, Answers], None]
         return _list_boxes, [boxes]
     rows = [value for value in image_outputs(graph) if value.shape and not _is_map(value)]
     scores = class_scores(graph)
-    if rows and not (scores and is_per_image(graph, scores.value)):
+    classifies = scores and (is_per_image(graph, scores.value) or _is_map(scores.value))
+    if rows and not classifies:
         return partial(_list_values, [value.name for value in rows]), rows
     return _list_classes, [require_class_scores(graph).value]
 
@@ -98,6 +102,7 @@ def _list_classes(output: Output, net: Net, images: _Images, answers: Answers) -
 
 
 def _list_boxes(output: Output, net: Net, images: _Images, answers: Answers) -> None:
+    drawings = _drawings(images.files, answers) if answers.draw else {}
     found = net.detect(images.files, answers.threshold, on_error=images.set_aside)
     output.results["results"] = found
     rows = [
@@ -117,7 +122,7 @@ def _list_boxes(output: Output, net: Net, images: _Images, answers: Answers) -> 
     elif found:
         output.say(f"No box scored {answers.threshold:g}; a lower --threshold shows more")
     if found and answers.draw:
-        _draw(output, images.readable, found, answers.out)
+        _draw(output, images.readable, found, drawings)
 
 
 def _list_values(names: list[str], output: Output, net: Net, images: _Images, _: Answers) -> None:
@@ -147,20 +152,37 @@ def _values_text(values: Array) -> str:
     return f"{text} ... ({len(values):,} in all; the largest is at {values.argmax()})"
 
 
-def _pictures_at(path: Path) -> list[Path]:
-    pictures = pictures_in(path) if require(path).is_dir() else [path]
+def _pictures_at(path: Path, out: Path) -> list[Path]:
+    """Return a file, or the images in a folder but for the drawings of an earlier run in `out`."""
+    if not require(path).is_dir():
+        return [path]
+    pictures = [file for file in pictures_in(path) if not _is_drawing(file, out)]
     if not pictures:
         raise refusal("empty-data", "it holds no pictures", Place(path))
     return pictures
 
 
-def _draw(output: Output, files: Sequence[Path], found: list[list[Box]], folder: Path) -> None:
-    """Pictures that share a name are numbered."""
+def _is_drawing(file: Path, out: Path) -> bool:
+    return file.name.endswith(_DRAWN_SUFFIX) and file.parent.resolve() == out.resolve()
+
+
+def _drawings(files: Sequence[Path], answers: Answers) -> dict[Path, Path]:
+    """Choose and check the file of each image's drawing. Images that share a name are numbered."""
     is_unique = len({file.stem for file in files}) == len(files)
     names = (file.stem if is_unique else f"{i}-{file.stem}" for i, file in enumerate(files, 1))
-    output.results["drawn"] = drawn = [folder / f"{name}.boxes.jpg" for name in names]
-    require_apart(drawn, files)
+    paths = [answers.out / f"{name}{_DRAWN_SUFFIX}" for name in names]
+    destinations = [Destination(path, output_kinds.IMAGE) for path in paths]
+    require_writable(destinations, files, overwrite=answers.overwrite)
+    return dict(zip(files, paths, strict=True))
+
+
+def _draw(
+    output: Output, files: Sequence[Path], found: list[list[Box]], drawings: dict[Path, Path]
+) -> None:
+    output.results["drawn"] = drawn = [drawings[file] for file in files]
     for file, path, boxes in zip(tracked(files, "drawing"), drawn, found, strict=True):
         marks = ((box["label"], f"{box['name']} {box['score']:.0%}", box["box"]) for box in boxes)
         write_boxes(path, decode(file), marks)
-    output.say(f"Wrote {drawn[0] if len(drawn) == 1 else f'{len(drawn):,} pictures in {folder}'}")
+    output.say(
+        f"Wrote {drawn[0] if len(drawn) == 1 else f'{len(drawn):,} pictures in {drawn[0].parent}'}"
+    )

@@ -10,11 +10,12 @@ from netwright.cli.test import test as run_test
 from netwright.cli.train import run_training
 from netwright.formats import dialects
 from netwright.formats.native import tensors
-from netwright.formats.native.folder import RunFolder, last_run, next_run
+from netwright.formats.native.folder import RunFolder, next_run
 from netwright.formats.paths import Finder
 from netwright.formats.singa import checkpoint
 from netwright.formats.singa.workspace import Workspace
 from netwright.run.learner import Learner
+from netwright.run.resuming import JobIdentity, last_run
 from netwright.spec.findings import Place, note
 
 
@@ -30,7 +31,9 @@ def singa(
 
     output.results.update(steps=None, workers=1, loss=None, accuracy=None)
     runs = workspace.folder / "runs"
-    resumed = _resumed(workspace, last_run(runs, job.name)) if resume or workspace.resumes else None
+    resumed = None
+    if resume or workspace.resumes:
+        resumed = _resumed(workspace, last_run(runs, JobIdentity.of(conf, job.name)))
     out = resumed if resumed and resumed.is_dir() else next_run(runs, job.name)
     training, journal = open_training(output, conf, out, common, common.settings, resume=resumed)
     run_training(output, training, journal, _Saver(output, training.learner, workspace), steps)

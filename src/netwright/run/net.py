@@ -239,14 +239,20 @@ class Net:
         *,
         inputs: Sequence[str] | None = None,
         outputs: Sequence[str] | None = None,
+        overwrite: bool = False,
     ) -> None:
         """Write the format of the file's suffix.
 
         That is `.onnx`; `.yaml`, with `.safetensors` beside it; or weights alone as `.safetensors`,
         `.caffemodel`, `.h5`, `.weights`, `.params` or `.ckpt`. With `inputs` or `outputs`, only the
         layers between those values are kept.
+
+        An existing file is replaced only if it is an earlier output of its kind, or with
+        `overwrite`.
         """
         runner, path = self._runner(), Path(file)
+        is_whole = not (inputs or outputs)
+        saving.require_savable(runner.model.job, path, is_whole=is_whole, overwrite=overwrite)
         if saving.suffix_of(path) == saving.ONNX_SUFFIX:
             from netwright.run.exporting import Export  # onnx is slow to import
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from netwright.data.pictures import Frame, as_record, decode, frame, picture_shape
+from netwright.data.pixels import from_array
 from netwright.data.statistics import read_values
 from netwright.data.tracking import tracked
 from netwright.data.transform import DRAWS, Transform
@@ -108,13 +109,13 @@ class Preparation:
 
     def _pixels(self, picture: Picture) -> Array:
         if isinstance(picture, str | os.PathLike):
-            return decode(Path(picture))
+            return decode(Path(picture), self.steps.decoding)
         array = np.asarray(picture)
         pixels = self._channels_last(array) if array.dtype.kind in "uif" and array.size else None
         if pixels is None:
             message = f"a picture is H x W or H x W x 3 numbers, not {shape_text(array.shape)}"
             raise refusal("shape-mismatch", message)
-        return pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
+        return from_array(pixels, self.steps.decoding)
 
     def _channels_last(self, array: Array) -> Array | None:
         if array.ndim == 2 or (array.ndim == 3 and array.shape[2] in _CHANNELS):

@@ -108,6 +108,9 @@ class Int8:
     def model(self) -> onnx.ModelProto:
         model = onnx.ModelProto()
         model.CopyFrom(self.with_ends)
+        # The quantiser signs the file itself, and only ours may be replaced by a later export.
+        model.producer_name = self.float_model.producer_name
+        model.producer_version = self.float_model.producer_version
         del model.graph.output[len(self.float_model.graph.output) :]
         used = [each for each in model.opset_import if not each.domain]
         del model.opset_import[:]

@@ -145,6 +145,7 @@ class Trainer:
         journal, learner = self._journal(folder), self._training().learner
 
         def write() -> None:
+            journal.require_progress(learner.progress.step)
             with journal.opened():
                 journal.checkpoint()
                 journal.save_weights()

@@ -167,11 +167,6 @@ def next_run(parent: Path, name: str) -> Path:
     return parent / (_stem(name) + (f"-{number}" if number > 1 else ""))
 
 
-def last_run(parent: Path, name: str) -> Path | None:
-    runs = _runs(parent, name)
-    return runs[max(runs)] if runs else None
-
-
 def runs_named(parent: Path, name: str) -> list[Path]:
     """Return the folders that are named as the runs of a job would be, newest first."""
     return [path for _, path in sorted(_runs(parent, name).items(), reverse=True)]
