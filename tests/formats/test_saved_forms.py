@@ -217,6 +217,8 @@ def test_a_table_from_a_spreadsheet(text, notes, said):
         ("a,label,b\n5,1,\n", "3 columns"),
         ("a.png,1,checked\n", "one label"),
         ("a.png 1 2", "one label"),
+        ("a.png,cat,checked", "one label"),
+        ('"a.png";"cat";"checked"', "one label"),
     ],
 )
 def test_a_column_too_many_is_named(text, words):
@@ -244,6 +246,27 @@ def test_a_header_of_numbers_is_not_taken_silently(said):
 def test_a_list_from_a_spreadsheet(text, named_files, said):
     clean = records(write(f"{FOLDER}/clean.txt", "a.png 1\nb.png 0\n"))
     assert records(write(f"{FOLDER}/saved.csv", text)) == clean
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes", "warnings"),
+    [
+        ([" tench, a fish", ',"tench, a fish"'], ("tench, a fish",), 0),
+        ([" caf\xe9", " cafe\u0301"], ("caf\xe9",), 0),
+        ([" a", " A"], ("A", "a"), 0),
+        ([" cat", " Cat."], ("Cat.", "cat"), 1),
+    ],
+)
+def test_the_spellings_of_a_class(labels, classes, warnings, said):
+    save_picture("a.png", np.zeros((2, 2)))
+    Path("list.txt").write_bytes("".join(f"a.png{label}\n" for label in labels).encode())
+    assert open_store(Feed(source="list.txt")).classes == classes
+    assert len(said) == warnings
+
+
+def test_a_suffix_in_capitals():
+    save_picture("a.png", np.full((1, 1), 7))
+    assert records(write("TRAIN.LST", "0\t2.0\ta.png\n")) == [[[[[7]]]], [2]]
 
 
 def test_words_among_numeric_labels_get_a_warning(said):

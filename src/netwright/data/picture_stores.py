@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 import sys
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -154,8 +155,13 @@ class PictureStore(Store):
         names = {entry.label for entry in self.entries}
         if all(map(_is_number, names)) and not self._has_class_folders:
             return {name: float(name) for name in names}
-        self.classes = tuple(classes or in_natural_order(names))
-        numbers = {name: float(number) for number, name in enumerate(self.classes)}
+        # Accents have two encodings, and a name that has been through macOS may have the other.
+        spellings = {_composed(name): name for name in sorted(names)}
+        self.classes = tuple(classes or in_natural_order(spellings.values()))
+        known = {_composed(name): float(number) for number, name in enumerate(self.classes)}
+        numbers = {name: known[_composed(name)] for name in names if _composed(name) in known}
+        if not classes and not self._has_class_folders:
+            report(_lookalikes(self.classes, self.path), findings)
         unknown = [entry for entry in self.entries if entry.label not in numbers]
         found = [
             finding(
@@ -168,6 +174,23 @@ class PictureStore(Store):
         ]
         report(collapsed(found, len(unknown)), findings)
         return numbers
+
+
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
+
+
+def _lookalikes(classes: Iterable[str], path: Path) -> list[Finding]:
+    """Warn of words that differ only as typing varies. `a` and `A` are two letters."""
+    first_spellings: dict[str, str] = {}
+    found = []
+    for name in classes:
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if len(plain) > 1 and (first := first_spellings.setdefault(plain, name)) != name:
+            message = f"'{first}' and '{name}' are taken for two classes"
+            fix = "if they are one, spell it alike on every line"
+            found.append(finding("bad-label", message, Place(path), fix=fix, severity="warning"))
+    return collapsed(found)
 
 
 def _is_number(text: str) -> bool:
@@ -243,23 +266,30 @@ def _listed(path: Path, labelled: bool, sample: int | None) -> Iterator[tuple[in
     return itertools.chain(top[start:], lines)
 
 
+def _has_one_label(line: re.Match[str]) -> bool:
+    """A class's name may hold a comma, unless a comma also parts it from the path."""
+    gap = line.string[line.end(1) : line.start(2)]
+    is_quoted = gap.endswith(('"', "'")) and gap[-1] not in line[2]
+    has_more_cells = any(mark in gap and mark in line[2] for mark in ",;\t") and not is_quoted
+    return not has_more_cells and not _MORE_THAN_A_NUMBER.match(line[2])
+
+
 def list_entries(
     path: Path, *, labelled: bool, findings: list[Finding] | None = None, sample: int | None = None
 ) -> list[Entry]:
     """Lines of `path label`. Those that start with `#` are comments. `sample` is `each_line`'s."""
     entries: list[Entry] = []
     bad = []
+    is_mxnets = path.suffix.lower() == ".lst"
     for number, line in _listed(path, labelled, sample):
-        if (
-            path.suffix == ".lst" and len(cells := line.split("\t")) > 2
-        ):  # MXNet's: id, labels, path
+        if is_mxnets and len(cells := line.split("\t")) > 2:  # id, labels, path
             entries.append(Entry(cells[-1], cells[1], number))
             continue
         line = _DECIMAL_COMMA.sub(r"\1.\2", line) if "," in line else line
         match = next(filter(None, (form.fullmatch(line) for form in _LINE_FORMS)), None)
         if not labelled:
             entries.append(Entry(match[1] if match else line.strip("\"'"), "0", number))
-        elif match and not _MORE_THAN_A_NUMBER.match(match[2]):
+        elif match and _has_one_label(match):
             entries.append(Entry(match[1], sys.intern(match[2]), number))
         else:
             message = f"expected a picture's path and one label, but found {line!r:.80}"

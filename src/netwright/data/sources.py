@@ -17,7 +17,7 @@ from netwright.data.picture_stores import (
 from netwright.data.pictures import SUFFIXES
 from netwright.data.record_stores import DatumStore, Hdf5Store, KvFileStore, RecordIoStore
 from netwright.data.store import Selection, Store
-from netwright.formats import hdf5, idx, leveldb, lmdb, npy
+from netwright.formats import hdf5, idx, leveldb, lmdb, npy, table
 from netwright.formats.files import read_bytes, read_text, require
 from netwright.formats.mxnet import recordio
 from netwright.formats.paths import DATASET_PREFIX, Finder
@@ -129,9 +129,7 @@ def format_of(feed: Feed) -> StoreFormat:
         return "list"
     last = read_text(path).rstrip(",;\t \n").rsplit("\n", _LAST_LINES)[-_LAST_LINES:]
     rows = [line.strip() for line in last if line.strip(",;\t ")]
-    if rows and all(row.endswith((".h5", ".hdf5")) for row in rows):
+    if rows and all(row.lower().endswith((".h5", ".hdf5")) for row in rows):
         return "hdf5"
-    numbers = [row for row in rows if set(row) <= set('0123456789+-\N{MINUS SIGN}.eE,;|\t "')]
     names_pictures = any(suffix in row.lower() for row in rows for suffix in SUFFIXES)
-    is_table = 3 * len(numbers) >= len(rows) > 0 or path.suffix in (".csv", ".tsv")
-    return "csv" if is_table and not names_pictures else "list"
+    return "csv" if table.recognises(path, rows) and not names_pictures else "list"

@@ -18,6 +18,7 @@ from netwright.spec.types import Array
 _DECIMAL_MARK = re.compile(r"(?<=\d)[.,](?=(?:\d{1,2}|\d{4,})(?!\d))")
 """One that cannot be a mark of thousands."""
 _STARTS_WITH_NUMBER = re.compile(r"\W*+\d")
+_NUMERIC = set('0123456789+-\N{MINUS SIGN}.eE,;|\t "')
 _FEWEST_NUMBERED = 4
 """Of columns, for a row that counts up to look like their numbers."""
 
@@ -35,6 +36,12 @@ class _Row(NamedTuple):
     line: int
     text: str
     cells: list[str]
+
+
+def recognises(path: Path, rows: list[str]) -> bool:
+    """Whether a file is a table, going by its suffix and some of its rows."""
+    numbers = [row for row in rows if set(row) <= _NUMERIC]
+    return 3 * len(numbers) >= len(rows) > 0 or path.suffix.lower() in (".csv", ".tsv")
 
 
 def read_table(path: Path, separators: str | None = None) -> Table:
