@@ -72,7 +72,8 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
         raise refusal("not-text", message, Place(path), fix="save it as UTF-8") from None
     if text is None or "\0" in text:
         raise refusal("not-text", "this is a binary file, where text was expected", Place(path))
-    return text.replace("\n\ufeff", "\n")  # as where two files were joined
+    # Files that were joined have a byte-order mark where each began.
+    return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
 
 
 def read_job_text(path: Path) -> str:
