@@ -244,7 +244,8 @@ def test_predict_refuses_what_cannot_fit(cli, more, options):
 
 def test_the_whole_log_is_on_standard_error_in_the_form_of_glog(cli):
     in_case("sgd_step_lenet", display=4)
-    ran = cli("caffe train -solver solver.prototxt -weights init.caffemodel --set solver.monitor=4")
+    line = "caffe train -solver solver.prototxt -weights init.caffemodel --engine reference"
+    ran = cli(line, "--set=solver.monitor=4")
     form = r"I\d{4} \d\d:\d\d:\d\d\.\d{6} +\d+ \S+\] (.*\S.*)"
     texts = [re.fullmatch(form, line)[1] for line in ran.err.splitlines()]
     assert ran.out == ""
