@@ -40,12 +40,19 @@ class Pool(Layer):
         return self.pad[0] + self.extra[0], self.pad[1] + self.extra[1]
 
     @property
+    def overhang(self) -> tuple[int, ...]:
+        """The further padding after `end_pad` with which rounding down gives the same windows."""
+        if self.rounding == "floor":
+            return 0, 0
+        if self.outside == "keep":
+            return tuple(step - 1 for step in self.step)
+        axes = zip(self.kernel, self.step, self.end_pad, strict=True)
+        return tuple(max(min(step - 1, extent - 1 - end), 0) for extent, step, end in axes)
+
+    @property
     def may_be_empty(self) -> bool:
         """Whether at some size a window that it keeps has no pixel."""
-        reach = (
-            p + (s - 1) * (self.rounding == "ceil")
-            for p, s in zip(self.end_pad, self.step, strict=True)
-        )
+        reach = map(operator.add, self.end_pad, self.overhang)
         return self.outside == "keep" and any(map(operator.ge, reach, self.kernel))
 
     @property

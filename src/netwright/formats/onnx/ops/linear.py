@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from netwright.formats.onnx.builder import Builder, exports
+from netwright.formats.onnx.builder import END, Builder, exports
 from netwright.spec.layers.linear import (
     Conv,
     Deconv,
@@ -39,8 +39,11 @@ def deconv(layer: Deconv, b: Builder, x: str) -> str:
     if all(np.less(extra, window.stride)):  # which is all that ONNX's own option takes
         how |= {"output_padding": extra} if any(extra) else {}
         return b("ConvTranspose", x, b.stored("weight"), *b.optional("bias"), **how)
+    # The start is cut off last, since that may take all but the added zeros.
+    how["pads"] = [0] * len(starts) + cuts[len(starts) :]
     y = b("ConvTranspose", x, b.stored("weight"), **how)
     y = b("Pad", y, b.ints([0] * (b.rank() + 2) + extra))
+    y = b.slice(y, starts, [END] * len(starts), range(2, b.rank())) if starts.any() else y
     return b("Add", y, b.stored("bias", len(extra))) if layer.bias else y
 
 

@@ -26,12 +26,11 @@ def _pooled(
     operator: str, layer: Pool, b: Builder, x: str, *, zeros_count: bool = False, outputs: int = 1
 ) -> list[str]:
     """Rounding up is written as more padding at the end, which every runtime reads alike."""
-    axes = zip(layer.end_pad, layer.kernel, layer.step, strict=True)
     before = list(layer.pad)
-    after = [min(p + s - 1, max(k - 1, p)) if layer.rounding == "ceil" else p for p, k, s in axes]
+    after = np.add(layer.end_pad, layer.overhang).tolist()
     if zeros_count and any(layer.end_pad):
         x = b("Pad", x, b.ints([0, 0, *before, 0, 0, *layer.end_pad]))
-        before, after = [0, 0], np.subtract(after, layer.end_pad).tolist()
+        before, after = [0, 0], list(layer.overhang)
     window = {"kernel_shape": layer.kernel, "strides": layer.step, "pads": before + after}
     return b.several(outputs, operator, x, **window)
 
@@ -40,16 +39,15 @@ def _over_padded(
     operator: str, layer: Pool, b: Builder, x: str, fill: float = 0, margin: float | None = None
 ) -> str:
     """With all the padding in the open, for windows that may lie wholly in it."""
-    beyond = [(step - 1) * (layer.rounding == "ceil") for step in layer.step]
     x = b(
         "Pad",
         x,
         b.ints([0, 0, *layer.pad, 0, 0, *layer.end_pad]),
         fill if margin is None else margin,
     )
-    x = b("Pad", x, b.ints([0] * 6 + beyond), fill)
+    x = b("Pad", x, b.ints([0] * 6 + list(layer.overhang)), fill)
     # ONNX Runtime would fold a padding of zeros into the pooling, which then refuses it.
-    return b(operator, b("Max", x, -FLOAT32_MAX), kernel_shape=layer.kernel, strides=layer.step)
+    return b(operator, b("Max", x, -math.inf), kernel_shape=layer.kernel, strides=layer.step)
 
 
 @exports(SumPool)
@@ -79,7 +77,8 @@ def avg_pool(layer: AvgPool, b: Builder, x: str) -> list[str]:
 
 @exports(StochasticPool)
 def stochastic_pool(layer: StochasticPool, b: Builder, x: str) -> str:
-    (squares,), (values,) = (_pooled("AveragePool", layer, b, y) for y in (b("Mul", x, x), x))
+    squares = _over_padded("AveragePool", layer, b, b("Mul", x, x))
+    values = _over_padded("AveragePool", layer, b, x)
     return b("Div", squares, b("Add", values, float(np.finfo(np.float32).tiny)))
 
 

@@ -49,8 +49,11 @@ def reshape(layer: Reshape, b: Builder, x: str) -> str:
 
 @exports(Narrow)
 def narrow(layer: Narrow, b: Builder, x: str) -> str:
-    stops = [END if stop is None else stop for stop in layer.stops]
-    return b.slice(x, [start or 0 for start in layer.starts], stops, layer.axes)
+    slices = layer.slices(b.shape())
+    axes = sorted({axis % b.rank() for axis in layer.axes})
+    starts = [slices[axis].start or 0 for axis in axes]
+    stops = [END if slices[axis].stop is None else slices[axis].stop for axis in axes]
+    return b.slice(x, starts, stops, axes)
 
 
 @exports(Pad)
