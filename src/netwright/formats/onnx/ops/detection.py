@@ -83,7 +83,7 @@ def detections(layer: Detections, b: Builder, *inputs: str) -> str:
     # A box that ends before it starts has no area, where ONNX would turn it round.
     starts = b.slice(boxes, [0], [2], [2])
     upright = b("Concat", starts, b("Max", starts, b.slice(boxes, [2], [4], [2])), axis=2)
-    picked = b("NonMaxSuppression", upright, scores, *limits)  # rows of picture, class and prior
+    picked = _picked(b, upright, scores, *limits)
     own = b("GatherND", scores, picked)
     if layer.keep:
         survivors = b.rows(b("ScatterND", b("Expand", _OUT, b("Shape", scores)), picked, own))
@@ -100,11 +100,19 @@ def suppress(layer: Suppress, b: Builder, *inputs: str) -> str:
     scores = b("Reshape", _only_best(b, b.rows(scores), 1, layer.candidates), b("Shape", scores))
     overlap = 1 if layer.distance_power else min(layer.overlap, 1)
     limits = b.ints([layer.candidates]), b.floats([overlap]), b.floats([layer.threshold])
-    picked = b("NonMaxSuppression", boxes, scores, *limits)
+    picked = _picked(b, boxes, scores, *limits)
     if layer.distance_power:  # then that has only put them in order
-        stays = _unbeaten(b, _beats(layer, b, picked, _corners(b, boxes, picked)))
-        picked = b("Compress", picked, stays, axis=0)
+        # OpenCV cannot run the loop on no boxes. One more, in the last place, beats none of them.
+        entrants = b("Concat", picked, b.ints([[0, 0, 0]]), axis=0)
+        stays = _unbeaten(b, _beats(layer, b, entrants, _corners(b, boxes, entrants)))
+        picked = b("Compress", picked, b.slice(stays, [0], [-1], [0]), axis=0)
     return _listed(b, picked, b("GatherND", scores, picked), _corners(b, boxes, picked))
+
+
+def _picked(b: Builder, boxes: str, scores: str, *limits: str) -> str:
+    """Return a row of image, class and box for each survivor of non-maximum suppression."""
+    rows = b("NonMaxSuppression", boxes, scores, *limits)
+    return b.reshape(rows, [-1, 3])  # OpenCV gives a single row as a vector
 
 
 def _beats(layer: Suppress, b: Builder, picked: str, corners: str) -> str:
