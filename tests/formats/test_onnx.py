@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import cv2
 import numpy as np
 import onnx
 import onnxruntime
@@ -12,6 +13,10 @@ from helpers import CASES, error, noise, small_job_file, write
 
 import netwright
 from netwright.formats.onnx.builder import EXPORTERS
+from netwright.run.exporting import Export
+from netwright.run.model import open_model
+from netwright.run.onnx_proof import write_verified
+from netwright.run.parts import Part
 from netwright.spec.layers.pooling import MaxPool
 
 
@@ -126,3 +131,82 @@ def test_awkward_names_stay_apart():
         strict=True,
     ):
         assert error(got, want) < 1e-6
+
+
+def export_of(layers, shape):
+    graph = open_model({"inputs": {"x": shape}, "layers": layers}, "test").graph("test")
+    arrays = {name: noise(*own.shape) for name, own in graph.parameters.items()}
+    return Export(Part.exported(graph, None, None), arrays)
+
+
+def test_an_export_that_differs_leaves_the_old_file(monkeypatch):
+    monkeypatch.setitem(EXPORTERS, MaxPool, lambda layer, b, x: b("Relu", x))
+    old = write("net.onnx", "an earlier export")
+    with pytest.raises(netwright.TrainingFault, match=r"net\.onnx is not written"):
+        write_verified(export_of(["max_pool"], [1, 2, 4, 4]), old)
+    assert (list(Path().iterdir()), old.read_text()) == ([old], "an earlier export")
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        ["log", {"conv": 2}],
+        [{"top_classes": 1}, {"reshape": [-1]}, {"gather": ["x", "reshape1"]}],
+        [{"narrow": {"axes": [1, -3], "starts": [0, 1], "stops": [1, None]}}],
+        [{"deconv": {"filters": 8, "kernel": [1, 4], "pad": 1, "extra": 3}}],
+    ],
+    ids=str,
+)
+def test_unusual_nets_pass_the_verification(layers):
+    assert write_verified(export_of(layers, [8, 2, 1, 4]), Path("net.onnx")) < 1e-5
+
+
+@pytest.mark.parametrize("outside", ["drop", "keep"])
+@pytest.mark.parametrize("kind", ["max_pool", "avg_pool", "sum_pool", "stochastic_pool"])
+def test_rounding_up_gives_the_same_windows_at_every_size(kind, outside):
+    for kernel, stride, pad, extra in [(2, 2, 1, 0), (3, 3, 0, 1), (4, 3, 2, 1), (2, 4, 0, 0)]:
+        window = {"kernel": kernel, "stride": stride, "pad": pad, "extra": extra}
+        layer = {kind: window | {"rounding": "ceil", "outside": outside}}
+        export = export_of([layer], [1, 2, 9, 9])
+        session = onnxruntime.InferenceSession(export.model().SerializeToString())
+        net = netwright.load({"inputs": {"x": [1, 2, 9, 9]}, "layers": [layer]}, engine="reference")
+        for size in range(5, 9):
+            given = {"x": abs(noise(1, 2, size, size + 1))}
+            (got,), (want,) = session.run(None, given), net.predict(given).values()
+            np.testing.assert_allclose(got, want, rtol=1e-5)
+
+
+YOLO = [{"yolo_boxes": {"from": ["x", "x"], "classes": 2, "anchors": [[2, 3]]}}]
+SSD = [
+    {"narrow": {"name": "offsets", "starts": 0, "stops": 4}},
+    {"narrow": {"from": "x", "starts": 4, "stops": 7}},
+    {"permute": [0, 2, 3, 1]},
+    {"sigmoid": {"name": "scores"}},
+    {"prior_boxes": {"from": ["x", "x"], "name": "priors", "min_sizes": 2}},
+]
+DETECTIONS = {"from": ["offsets", "scores", "priors"], "classes": 3, "threshold": 0.6}
+
+
+@pytest.mark.skipif(cv2.__version__.startswith("4."), reason="needs the ONNX reader of OpenCV 5")
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [*YOLO, "suppress"],
+        [*YOLO, {"suppress": {"distance_power": 0.6, "overlap": 0.1}}],
+        [*SSD, {"detections": DETECTIONS}],
+        [*SSD, {"detections": DETECTIONS | {"keep": 5, "candidates": 8}}],
+    ],
+    ids=["nms", "diou", "ssd", "ssd with limits"],
+)
+def test_opencv_runs_a_detector_on_frames_with_and_without_objects(layers):
+    write_verified(export_of(layers, [1, 7, 4, 5]), Path("net.onnx"))
+    opencv, session = cv2.dnn.readNetFromONNX("net.onnx"), onnxruntime.InferenceSession("net.onnx")
+    empty, busy = np.full((1, 7, 4, 5), -9, np.float32), noise(1, 7, 4, 5)
+    single = empty.copy()
+    single[0, 4:6, 0, 1] = 9  # one box in either layout
+    both = np.concatenate([empty, busy])
+    for frames, least in [(empty, 0), (busy, 2), (empty, 0), (single, 1), (both, 2)]:
+        opencv.setInput(frames)
+        (want,) = session.run(None, {"x": frames})
+        assert min(want.shape[2], 2) == least
+        assert error(opencv.forward(), want) < 1e-5

@@ -141,7 +141,7 @@ def test_a_forked_child_answers_and_exits():
         import os, signal, numpy as np, torch, netwright
         torch.set_num_threads(2)
         net = netwright.load({DEEP}, engine="onnxruntime")
-        batch = dict(x=np.ones((4, 8, 64, 64), "f4"))
+        batch = dict(x=np.ones((1, 8, 32, 32), "f4"))
         answer = net.predict(batch)["relu6"]
         if child := os.fork():
             assert os.waitpid(child, 0)[1] == 0

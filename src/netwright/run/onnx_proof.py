@@ -8,6 +8,8 @@ import torch
 
 from netwright.engine.ops.detection import decoded
 from netwright.run.exporting import Export
+from netwright.run.footprint import Footprint
+from netwright.run.memory import require_room
 from netwright.run.proof import TOLERANCE, Values, mismatch, reference, relative_error, trial_inputs
 from netwright.run.sessions import open_session
 from netwright.spec.findings import Place, TrainingFault, finding, note
@@ -16,11 +18,25 @@ from netwright.spec.layers.detection import Detections, Suppression
 from netwright.spec.types import Array
 
 
+def write_verified(export: Export, path: Path) -> float:
+    """Verify an export, write it, and return the largest relative error of an output.
+
+    Raises TrainingFault, and leaves `path` as it was, if the export differs from the net.
+    """
+    require_room(Footprint(export.part.graph, export.part.nodes), samples=1)
+    error = OnnxProof(export, path).largest_error()
+    export.write(path)
+    return error
+
+
 class OnnxProof:
+    """Compares an export with its net. `path` is its destination, which messages name."""
+
     def __init__(self, export: Export, path: Path) -> None:
         self._export, self._path, self._graph = export, path, export.part.graph
+        self._outcome = f"{path} is not written"
         self._original = reference(self._graph, export.arrays)
-        self._inputs = trial_inputs(export.part)
+        self._inputs = self._trial_inputs()
         self._given = {value.name: x.astype(np.float32) for value, x in self._inputs.items()}
         if prelude := export.prelude:
             shape = self._inputs[prelude.value].shape
@@ -29,10 +45,19 @@ class OnnxProof:
             ordered = raw[:, ::-1] if prelude.reverses else raw
             self._inputs[prelude.value] = (ordered - prelude.mean) / prelude.std
 
+    def _trial_inputs(self) -> Values:
+        """Draw inputs, without their signs if the net is not finite on those, as a log is not."""
+        part = self._export.part
+        inputs = trial_inputs(part)
+        made = [value for node in part.nodes for value in node.outputs if value in part.asked]
+        if all(np.isfinite(x).all() for x in self._original(inputs, made).values()):
+            return inputs
+        return {value: abs(x) for value, x in inputs.items()}
+
     def largest_error(self) -> float:
         """Raises TrainingFault with the first layer that differs, if an output does."""
         asked = [value for value in self._export.part.asked if value not in self._inputs]
-        got = self._run(str(self._path), asked)
+        got = self._run(self._export.model().SerializeToString(), asked)
         errors = self._errors(got, self._inputs)
         largest = max(errors.values())
         return largest if largest <= TOLERANCE else self._explained(errors)
@@ -49,14 +74,14 @@ class OnnxProof:
             fed = {value: theirs[value] for value in node.inputs}
             alone |= self._errors({value: got[value] for value in node.outputs}, fed)
             if (error := max(alone[value] for value in node.outputs)) > TOLERANCE:
-                raise mismatch(node, error, self._path)
+                raise mismatch(node, error, self._outcome)
             if node.layer.jumps or chosen.intersection(node.inputs):
                 chosen.update(node.outputs)
 
         overall = self._errors(got, self._inputs) | errors
         drifted = [value for value in values if overall[value] > TOLERANCE]
         if not chosen.issuperset(value for value in errors if errors[value] > TOLERANCE):
-            raise mismatch(self._graph.makers[drifted[0]], overall[drifted[0]], self._path)
+            raise mismatch(self._graph.makers[drifted[0]], overall[drifted[0]], self._outcome)
         layer = self._graph.makers[drifted[0]].layer
         message = (
             "rounding tips its choice among near-equal values, so it is proved on equal inputs"
@@ -85,13 +110,13 @@ class OnnxProof:
             errors[value] = max(map(relative_error, own, wanted))
         return errors
 
-    def _run(self, model: str | bytes, values: Sequence[Value]) -> dict[Value, list[Array]]:
+    def _run(self, model: bytes, values: Sequence[Value]) -> dict[Value, list[Array]]:
         writer = self._export.writer
         names = [name for value in values for name in writer.names(value)]
         try:
             arrays = iter(open_session(model).run(names, self._given))
         except Exception as error:  # its exceptions have no base of their own
-            message = f"it is written but not proved: ONNX Runtime cannot run it: {error}"
+            message = f"it is not written: ONNX Runtime cannot run it: {error}"
             raise TrainingFault(
                 finding("conversion-differs", message, Place(self._path))
             ) from error

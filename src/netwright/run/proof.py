@@ -34,6 +34,8 @@ def reference(graph: Graph, arrays: Arrays) -> Runner:
 
 def trial_inputs(part: Part, samples: int = 2) -> Values:
     """Random ones, with no more than a few samples if the net allows that."""
+    if any(node.layer.mixes_samples([x.shape for x in node.inputs]) for node in part.nodes):
+        return random_inputs(part.graph, part.inputs)
     few = random_inputs(part.graph, part.inputs, samples)
     try:
         part.graph.check_shapes(part.nodes, {value: array.shape for value, array in few.items()})
@@ -52,13 +54,14 @@ def relative_error(got: Array, want: Array) -> float:
     return float(error) if np.isfinite(error) and (finite.any() or not want.size) else np.inf
 
 
-def mismatch(node: Node, error: float, path: Path) -> TrainingFault:
+def mismatch(node: Node, error: float, outcome: str) -> TrainingFault:
+    """The fault of the first layer that differs. `outcome` says what became of the file."""
     how = (
         f"by {error:.2g}, where {TOLERANCE:g} is allowed"
         if np.isfinite(error)
         else "in its shape, or is not finite"
     )
-    message = f"{path} is written but not proved: this layer's output is the first to differ, {how}"
+    message = f"{outcome}: this layer's output is the first to differ, {how}"
     return TrainingFault(
         finding("conversion-differs", message, node.layer.at(), layer=node.layer.name)
     )
@@ -87,5 +90,5 @@ def prove_copy(part: Part, arrays: Arrays, copy: Graph, copied: Arrays, path: Pa
     worst = max(errors([value for value in part.asked if value in made]).values(), default=0)
     if worst > TOLERANCE:
         value, error = next(pair for pair in errors(made).items() if pair[1] > TOLERANCE)
-        raise mismatch(part.graph.makers[value], error, path)
+        raise mismatch(part.graph.makers[value], error, f"{path} is written but not proved")
     return worst

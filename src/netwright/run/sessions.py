@@ -25,8 +25,8 @@ MAX_SESSIONS = 8
 _sessions: WeakSet[onnxruntime.InferenceSession] = WeakSet()
 
 
-def open_session(model: bytes | str) -> onnxruntime.InferenceSession:
-    """Open a serialized model or a file on the CPU, with as many threads as PyTorch has."""
+def open_session(model: bytes) -> onnxruntime.InferenceSession:
+    """Open a serialized model on the CPU, with as many threads as PyTorch has."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # its errors come as exceptions too
     options.intra_op_num_threads = torch.get_num_threads()
