@@ -56,7 +56,7 @@ def test_the_file_has_standard_operators_own_names_and_metadata(convert):
     ("options", "shape"),
     [
         ("--outputs relu1", ["batch", 1, "height", "width"]),
-        ("--outputs relu1 --fixed --shape data=2x1x8x8", [2, 1, 8, 8]),
+        ("--outputs relu1 --fixed --shape data=5x1x8x8", [5, 1, 8, 8]),
         ("--inputs max_pool1", ["batch", 4, 4, 4]),
     ],
 )

@@ -11,6 +11,7 @@ from netwright.run.exporting import Export
 from netwright.run.footprint import Footprint
 from netwright.run.memory import require_room
 from netwright.run.proof import TOLERANCE, Values, mismatch, reference, relative_error, trial_inputs
+from netwright.run.random_inputs import random_inputs
 from netwright.run.sessions import open_session
 from netwright.spec.findings import Place, TrainingFault, finding, note
 from netwright.spec.graph import Value
@@ -23,7 +24,8 @@ def write_verified(export: Export, path: Path) -> float:
 
     Raises TrainingFault, and leaves `path` as it was, if the export differs from the net.
     """
-    require_room(Footprint(export.part.graph, export.part.nodes), samples=1)
+    footprint = Footprint(export.part.graph, export.part.nodes)
+    require_room(footprint, samples=1 if export.writer.frees_batch else None)
     error = OnnxProof(export, path).largest_error()
     export.write(path)
     return error
@@ -48,7 +50,10 @@ class OnnxProof:
     def _trial_inputs(self) -> Values:
         """Draw inputs, without their signs if the net is not finite on those, as a log is not."""
         part = self._export.part
-        inputs = trial_inputs(part)
+        if self._export.writer.frees_batch:
+            inputs = trial_inputs(part)
+        else:
+            inputs = random_inputs(part.graph, part.inputs)
         made = [value for node in part.nodes for value in node.outputs if value in part.asked]
         if all(np.isfinite(x).all() for x in self._original(inputs, made).values()):
             return inputs
