@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -82,3 +83,49 @@ def test_a_stop_on_any_worker_outranks_a_snapshot_on_another():
         signal.raise_signal(signal.SIGINT)
         check()
     assert stopped.value.number == signal.SIGHUP
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "status", "saved"),
+    [
+        ("SIGHUP", "", 0, [3, 8]),
+        ("SIGHUP", "--sighup_effect stop", 129, [3]),
+        ("SIGHUP", "-sighup_effect=none", 0, [8]),
+        ("SIGINT", "", 130, [3]),
+        ("SIGINT", "-sigint_effect snapshot", 0, [3, 8]),
+        ("SIGINT", "--sigint_effect=none", 0, [8]),
+        ("SIGTERM", "--sigint_effect=none", 143, [3]),
+    ],
+)
+def test_caffe_heeds_its_effects(cli, send_at_step_3, name, flags, status, saved):
+    send_at_step_3(name)
+    log = cli(f"{CAFFE} {flags}", status=status).err
+    assert snapshots() == saved
+    assert log.endswith("Optimization stopped early.\n" if status else "Optimization Done.\n")
+
+
+def test_a_snapshot_on_request_changes_no_result_and_comes_under_nohup_too(cli, send_at_step_3):
+    cli(CAFFE)
+    undisturbed = Path("snap_iter_8.caffemodel").read_bytes()
+    send_at_step_3("SIGHUP")
+    with signals.handling(signals.HANGUPS, signal.SIG_IGN):
+        cli(CAFFE)
+    assert snapshots() == [3, 8]
+    assert Path("snap_iter_8.caffemodel").read_bytes() == undisturbed
+
+
+@pytest.mark.slow
+def test_the_supervisor_passes_a_request_for_a_snapshot_on():
+    line = f"{CAFFE} --gpu 0,1 --steps 1000000 --set solver.log=5"
+    command = [sys.executable, "-m", "netwright", *line.split()]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert any(", loss =" in line for line in process.stderr)
+            process.send_signal(signal.SIGHUP)
+            assert any("Snapshotting solver state" in line for line in process.stderr)
+            assert any(", loss =" in line for line in process.stderr)
+        finally:
+            process.terminate()
+            process.communicate()
+    assert process.returncode == 143
+    assert len(snapshots()) == 2

@@ -40,8 +40,10 @@ def test_save_and_go_on(optimizer):
     assert same_arrays(again.net.weights(), trainer.net.weights())
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
-def test_a_signal_loses_nothing(number, cli):
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send these signals")
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGINT"])
+def test_a_signal_loses_nothing(name, cli):
+    number = signal.Signals[name]
     is_kill = number == signal.SIGKILL
     job = small_job_file(
         steps=5000, schedule="cosine", checkpoint=7 * is_kill, test={"every": 9, "batches": 1}

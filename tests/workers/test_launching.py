@@ -250,18 +250,37 @@ def test_caffes_batch_is_that_of_each_gpu(cli, workers):
     assert list(Path().glob("*_iter_8.solverstate"))
 
 
-def test_darknets_batch_is_that_of_each_gpu(cli, workers):
+def write_darknet_classifier():
     net = "[net]\nbatch=4\nsubdivisions=2\nwidth=8\nheight=8\nchannels=3\nmax_batches=3\n"
     write("a.cfg", f"{net}[connected]\noutput=3\nactivation=linear\n[softmax]\n")
     write("list.txt", "\n".join(map(str, picture_folder().glob("*/*.png"))))
     write("a.names", "top\nmiddle\nbottom\n")
     write("a.data", "classes=3\ntrain=list.txt\nlabels=a.names\nbackup=kept\nsavelast=2\n")
+
+
+def test_darknets_batch_is_that_of_each_gpu(cli, workers):
+    write_darknet_classifier()
     result = cli("darknet classifier train a.data a.cfg -gpus 0,1 --json").json
     assert (result["workers"], read_job(Path(result["run"], "job.yaml")).data.train[0].batch) == (
         workers,
         4,
     )
-    assert np.fromfile("kept/a_final.weights", "<u4", 4)[3] == 3 * 8  # the pictures seen
+    assert np.fromfile("kept/a_final.weights", "<u4", 4)[3] == 3 * 4  # iterations x the cfg's batch
+
+
+def test_darknets_backups_go_between_one_gpu_and_several(cli, workers):
+    write_darknet_classifier()
+    train = "darknet classifier train a.data a.cfg"
+    cli(f"{train} --steps 4")
+    two = cli(f"{train} kept/a_last.weights -gpus 0,1 --steps 6 --set solver.log=1 --json").json
+    assert [line["step"] for line in metrics(two["run"])] == [5, 6]
+    assert re.findall(r"^(\d+), ", cli(f"{train} kept/a_last.weights --steps 7").out, re.M) == ["7"]
+
+    cli("train --resume --steps 7", two["run"])
+    trainer = netwright.Trainer(two["run"])
+    trainer.step()
+    trainer.net.save("later.weights")
+    assert np.fromfile("later.weights", "<u4", 4)[3] == 8 * 4
 
 
 def test_more_workers_than_the_memory_holds_are_refused(cli, job):

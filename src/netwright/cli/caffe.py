@@ -36,8 +36,8 @@ def train(
     steps: int | None,
     flags: CaffeFlags,
     common: Common,
-    sigint_effect: signals.Effect = "stop",
-    sighup_effect: signals.Effect = "snapshot",
+    sigint_effect: signals.Effect,
+    sighup_effect: signals.Effect,
 ) -> None:
     output.log_prefix = _glog_prefix
     effects = dict.fromkeys(signals.HANGUPS, sighup_effect) | {signal.SIGINT: sigint_effect}

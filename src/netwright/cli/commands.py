@@ -27,7 +27,7 @@ from netwright.cli.options import (
     with_groups,
 )
 from netwright.cli.output import Output
-from netwright.spec.findings import Place, note
+from netwright.run.signals import Effect
 
 _ORIGINALS = "The originals' command lines"
 _RUNNING = "engine", "device", "threads"
@@ -54,7 +54,6 @@ Store = Annotated[
 ]
 CaffeModel = Annotated[Path, caffe_flag("model", "The net's prototxt.")]
 Iterations = Annotated[int, caffe_flag("iterations", "How many batches to run.", min=1)]
-Effect = Literal["stop", "snapshot", "none"]
 
 
 def command(
@@ -285,16 +284,13 @@ def caffe_train(
     solver: Annotated[Path, caffe_flag("solver", "The solver's prototxt.")],
     snapshot: Annotated[Path | None, caffe_flag("snapshot", "A solverstate to go on from.")] = None,
     steps: Steps = None,
-    sigint_effect: Annotated[
-        Effect, caffe_flag("sigint_effect", "Ctrl-C always saves a snapshot and stops.")
-    ] = "stop",
+    sigint_effect: Annotated[Effect, caffe_flag("sigint_effect", "What Ctrl-C does.")] = "stop",
+    sighup_effect: Annotated[Effect, caffe_flag("sighup_effect", "What SIGHUP does.")] = "snapshot",
 ) -> None:
     """Train, and leave snapshots under Caffe's names."""
     from netwright.cli.caffe import train
 
-    if sigint_effect != "stop":
-        note("no-effect", "Ctrl-C saves a snapshot and stops", Place("--sigint_effect"))
-    train(output, solver, snapshot, steps, flags, common)
+    train(output, solver, snapshot, steps, flags, common, sigint_effect, sighup_effect)
 
 
 @command(caffe_app, "test")

@@ -148,7 +148,7 @@ class Learner:
         if not self._early.stands:
             self._update(outcome, rate)
         self._early.stands = False
-        self.model.layout.seen = (before.step + 1) * self.pictures_per_step
+        self._count_seen(before.step + 1)
         self.progress = replace(
             before,
             step=before.step + 1,
@@ -188,10 +188,13 @@ class Learner:
         self.updater.restore(snapshot.state)
         self.progress = snapshot.progress
         self.sinks.rewind(snapshot.progress.written)
-        self.model.layout.seen = snapshot.progress.step * self.pictures_per_step
+        self._count_seen(snapshot.progress.step)
 
     def mark_logged(self) -> None:
         self.progress = replace(self.progress, unlogged_loss=0.0, unlogged_steps=0)
+
+    def _count_seen(self, steps: int) -> None:
+        self.model.layout.seen = steps * self.model.job.counted_per_step(self.feeder.batch)
 
     def _restore(self) -> None:
         self._early.take_back()

@@ -99,7 +99,7 @@ class Loop:
         return stop
 
     def run(self, stop: int, loaded: Collection[str] = (), said: Sequence[Finding] = ()) -> None:
-        """Raises signals.Stopped, after a checkpoint, if Ctrl-C or SIGTERM came.
+        """Raises signals.Stopped, after a checkpoint, if a signal has asked it to end.
 
         The `loaded` tensors came from files, and what was `said` in setting up is the run's too.
         """
@@ -115,7 +115,8 @@ class Loop:
             self._require_same_course(stop)
             if self._solver.check and self._step < stop:
                 team.by_chief(partial(self._check, loaded))
-        with signals.deferred(team.most) as check, self._ending_together(), ExitStack() as stack:
+        deferring = signals.deferred(team.most, self._save_on_request)
+        with deferring as check, self._ending_together(), ExitStack() as stack:
             with team.together():
                 if journal:
                     stack.enter_context(journal.running(said))
@@ -292,6 +293,10 @@ class Loop:
             is_late = time.monotonic() - self._saved_time > 60 * cadence.minutes
             if self._team.most(is_late):
                 self._save(interim=True)
+
+    def _save_on_request(self) -> None:
+        if self._step != self._saved_step:
+            self._save(interim=True)
 
     def _save(self, *, interim: bool) -> None:
         def write() -> None:

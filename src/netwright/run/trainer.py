@@ -119,7 +119,7 @@ class Trainer:
     def run(self) -> Summary:
         """Train to the job's end. Returns `steps`, `workers`, `loss` and `accuracy`.
 
-        Ctrl-C and SIGTERM take effect once a checkpoint is saved.
+        Ctrl-C, SIGTERM and SIGHUP take effect once a checkpoint is saved.
         """
         training, journal = (
             self._training(),

@@ -95,7 +95,7 @@ class Start:
         self.step = None if fine_tune else stored.step
         self.model.layout.seen = 0 if fine_tune else stored.seen or 0
         if self.model.layout.seen and (feeds := self.model.job.feeds("train")):
-            per_step = feeds[0].batch * self.model.job.solver.accumulate
+            per_step = self.model.job.counted_per_step(feeds[0].batch)
             self.step = self.model.layout.seen // per_step
 
     def fresh(self, nodes: Iterable[Node]) -> list[Parameter]:

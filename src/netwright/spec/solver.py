@@ -176,7 +176,7 @@ class Solver(Spec):
     map: MeanPrecision = Field(default_factory=MeanPrecision)
     """How a detector is measured."""
     checkpoint: Checkpoints = Field(default_factory=Checkpoints)
-    """When to save a checkpoint. The last step, Ctrl-C and SIGTERM always save one."""
+    """When to save a checkpoint. The last step, and a signal that ends the run, always save one."""
     keep_best: bool = True
     """Keep the weights with the best accuracy or mAP, or else loss, as `best.safetensors`: by
     the validation where there is one, otherwise by the test."""
