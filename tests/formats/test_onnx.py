@@ -105,6 +105,7 @@ def test_a_mismatch_names_the_first_layer_that_differs(convert, monkeypatch):
     monkeypatch.setitem(EXPORTERS, MaxPool, lambda layer, b, x: b("AveragePool", x, **window))
     (fault,) = convert(status=1).json["findings"]
     assert (fault["code"], fault["layer"]) == ("conversion-differs", "max_pool1")
+    assert not list(Path().glob("*onnx*"))
 
 
 def test_what_cannot_be_exported_is_named_and_leaves_no_file(convert):
@@ -125,12 +126,21 @@ def test_awkward_names_stay_apart():
     net.save("a.onnx")
     onnx.checker.check_model("a.onnx", full_check=True)
     inputs = {"x": noise(1, 1, 3, 3)}
-    for got, want in zip(
-        onnxruntime.InferenceSession("a.onnx").run(None, inputs),
-        net.predict(inputs).values(),
-        strict=True,
-    ):
+    last, first = onnxruntime.InferenceSession("a.onnx").run(None, inputs)
+    for got, want in zip((first, last), net.predict(inputs).values(), strict=True):
         assert error(got, want) < 1e-6
+
+
+def test_opencv_gives_the_last_output_unless_an_order_is_stated():
+    layers = [{"relu": {"name": name, "from": "x", "slope": n}} for n, name in enumerate("abc")]
+    net, x = netwright.load({"inputs": {"x": [1, 4]}, "layers": layers}), noise(1, 4)
+    for outputs, order in [(None, "cab"), (["a", "b", "c"], "abc")]:
+        net.save("net.onnx", outputs=outputs)
+        assert [each.name for each in onnx.load("net.onnx").graph.output] == list(order)
+    net.save("net.onnx")
+    opencv = cv2.dnn.readNetFromONNX("net.onnx")
+    opencv.setInput(x)
+    assert error(opencv.forward(), net.predict({"x": x})["c"]) < 1e-6
 
 
 def export_of(layers, shape):
@@ -141,10 +151,13 @@ def export_of(layers, shape):
 
 def test_an_export_that_differs_leaves_the_old_file(monkeypatch):
     monkeypatch.setitem(EXPORTERS, MaxPool, lambda layer, b, x: b("Relu", x))
-    old = write("net.onnx", "an earlier export")
+    net = netwright.load({"inputs": {"x": [1, 2, 4, 4]}, "layers": ["max_pool"]})
+    path = write("net.onnx", "an earlier export")
     with pytest.raises(netwright.TrainingFault, match=r"net\.onnx is not written"):
-        write_verified(export_of(["max_pool"], [1, 2, 4, 4]), old)
-    assert (list(Path().iterdir()), old.read_text()) == ([old], "an earlier export")
+        net.save(path)
+    assert (list(Path().iterdir()), path.read_text()) == ([path], "an earlier export")
+    net.save(path, verify=False)
+    assert [node.op_type for node in onnx.load(path).graph.node] == ["Relu"]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """`convert`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,9 +19,6 @@ from netwright.spec.findings import note, refusal
 
 if TYPE_CHECKING:
     from netwright.run.exporting import Export
-
-Proof = Callable[[], float]
-"""Gives the largest error. It loads PyTorch, which is why its imports wait until it is called."""
 
 
 def convert(
@@ -70,45 +67,53 @@ def convert(
 
             convert_to_int8(output, model, export, out, verify=how.verify)
             return
-        export.write(out)
-        prove = _export_proof(export, out)
-    else:
-        arrays = start.arrays() if has_weights else None
-        written, kept = cut(part, arrays) if is_cut else (model, arrays)
-        saving.save(written, kept, out, one_bit=how.one_bit)
-        prove = _copy_proof(part, start, written, out)
-    output.results.update(files=files, relative_error=None)
-    output.say(f"Wrote {' and '.join(map(str, files))}")
+        _write_export(output, export, out, verify=how.verify)
+        return
+    arrays = start.arrays() if has_weights else None
+    written, kept = cut(part, arrays) if is_cut else (model, arrays)
+    saving.save(written, kept, out, one_bit=how.one_bit)
+    _say_written(output, files)
     if how.verify:
         output.bar.show(Status("running both"))
-        output.results["relative_error"] = error = prove()
-        output.say(f"Both were run on the same inputs: the largest relative error is {error:.2g}")
+        _say_verified(output, _verify_copy(part, start, written, out))
+
+
+def _say_written(output: Output, files: Sequence[Path]) -> None:
+    output.results.update(files=files, relative_error=None)
+    output.say(f"Wrote {' and '.join(map(str, files))}")
+
+
+def _say_verified(output: Output, error: float) -> None:
+    output.results["relative_error"] = error
+    output.say(f"Both were run on the same inputs: the largest relative error is {error:.2g}")
 
 
 def _names(given: list[str] | None) -> list[str]:
     return [name for names in given or () for name in names.split(",")]
 
 
-def _export_proof(export: "Export", out: Path) -> Proof:
-    def prove() -> float:
-        from netwright.run.onnx_proof import OnnxProof
+def _write_export(output: Output, export: "Export", out: Path, *, verify: bool) -> None:
+    if not verify:
+        export.write(out)
+        _say_written(output, [out])
+        return
+    from netwright.run.onnx_proof import write_verified  # it loads PyTorch
 
-        return OnnxProof(export, out).largest_error()
+    output.bar.show(Status("running both"))
+    error = write_verified(export, out)
+    _say_written(output, [out])
+    _say_verified(output, error)
 
-    return prove
 
+def _verify_copy(part: Part, original: Start, written: Model, out: Path) -> float:
+    """Read the written files back, and return the largest relative error of an output."""
+    from netwright.run.proof import prove_copy  # it loads PyTorch
 
-def _copy_proof(part: Part, original: Start, written: Model, out: Path) -> Proof:
-    def prove() -> float:
-        from netwright.run.proof import prove_copy
-
-        same_job = with_weights(written.job, out).but(fine_tune=False)
-        is_job = saving.suffix_of(out) in saving.JOB_SUFFIXES
-        copy = open_model(out, "test") if is_job else Model(same_job, "test")
-        start, proved = Start.of(copy), part
-        if start.shortfalls:  # a backbone: as far as it goes
-            kept = [node for node in part.nodes if node.params and not start.fresh([node])]
-            proved = Part.of(part.graph, None, [node.outputs[0].name for node in kept])
-        return prove_copy(proved, original.arrays(), copy.graph("test"), start.arrays(), out)
-
-    return prove
+    same_job = with_weights(written.job, out).but(fine_tune=False)
+    is_job = saving.suffix_of(out) in saving.JOB_SUFFIXES
+    copy = open_model(out, "test") if is_job else Model(same_job, "test")
+    start, proved = Start.of(copy), part
+    if start.shortfalls:  # a backbone: as far as it goes
+        kept = [node for node in part.nodes if node.params and not start.fresh([node])]
+        proved = Part.of(part.graph, None, [node.outputs[0].name for node in kept])
+    return prove_copy(proved, original.arrays(), copy.graph("test"), start.arrays(), out)

@@ -240,6 +240,7 @@ class Net:
         inputs: Sequence[str] | None = None,
         outputs: Sequence[str] | None = None,
         overwrite: bool = False,
+        verify: bool = True,
     ) -> None:
         """Write the format of the file's suffix.
 
@@ -249,16 +250,21 @@ class Net:
 
         An existing file is replaced only if it is an earlier output of its kind, or with
         `overwrite`.
+
+        Unless `verify` is false, an ONNX export is first run beside the reference engine. If the
+        two differ, TrainingFault names the layer and nothing is written.
         """
         runner, path = self._runner(), Path(file)
         is_whole = not (inputs or outputs)
         saving.require_savable(runner.model.job, path, is_whole=is_whole, overwrite=overwrite)
         if saving.suffix_of(path) == saving.ONNX_SUFFIX:
             from netwright.run.exporting import Export  # onnx is slow to import
+            from netwright.run.onnx_proof import write_verified
 
             part = Part.exported(runner.graph, inputs, outputs)
             runner.require_weights(part.nodes)
-            Export(part, self.weights()).write(path)
+            write = write_verified if verify else Export.write
+            write(Export(part, self.weights()), path)
         elif inputs or outputs:
             part = Part.of(runner.graph, inputs, outputs)
             runner.require_weights(part.nodes)

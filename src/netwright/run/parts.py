@@ -41,9 +41,16 @@ class Part(NamedTuple):
     def exported(
         cls, graph: Graph, inputs: Sequence[str] | None, outputs: Sequence[str] | None
     ) -> "Part":
-        """A detector that names its raw maps as its outputs is exported with its boxes."""
+        """The part that an ONNX file holds.
+
+        A detector that names its raw maps as its outputs is exported with its boxes. Where nothing
+        names the outputs the last comes first, since OpenCV's `forward()` gives a file's first.
+        """
         boxes = boxes_value(graph) if graph.job.outputs and not inputs else None
-        return cls.of(graph, inputs, outputs or ([boxes.name] if boxes else None))
+        part = cls.of(graph, inputs, outputs or ([boxes.name] if boxes else None))
+        if outputs or graph.job.outputs:
+            return part
+        return part._replace(asked=[part.asked[-1], *part.asked[:-1]])
 
     @property
     def inputs(self) -> list[Value]:
