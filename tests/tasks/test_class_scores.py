@@ -1,8 +1,10 @@
 """A score is a probability only where the job shows how to get one."""
 
+import json
+
 import numpy as np
 import pytest
-from helpers import error, picture_folder, refused, save_picture, write
+from helpers import CASES, error, picture_folder, refused, save_picture, write
 
 import netwright
 
@@ -102,3 +104,20 @@ def test_a_new_head_goes_before_a_sigmoid(cli):
     picture_folder()
     job = cli("init pictures --from net.yaml --json").json["job"]
     assert "sigmoid1" not in netwright.load(job).shapes
+
+
+def test_the_loss_that_a_gluon_export_is_given_shows_no_classes():
+    case = CASES / "mxnet" / "file_gluon_export"
+    spec = json.loads((case / "case.json").read_text())
+    inputs = dict(np.load(case / "inputs.npz"))
+
+    def scores(**settings):
+        shapes = {name: x.shape for name, x in inputs.items()}
+        net = netwright.load(
+            case / spec["model"], case / spec["weights"], shapes=shapes, settings=settings
+        )
+        (raw,) = net.infer(IMAGE + 1).values()
+        return [answer["score"] for answer in net.classify(IMAGE + 1)[0]], np.sort(raw[0])[::-1]
+
+    assert error(*scores()) == 0
+    assert sum(scores(classes=list("abcde"))[0]) == pytest.approx(1)

@@ -158,7 +158,8 @@ def _has_class_names(graph: Graph, value: Value) -> bool:
 def _scoring(graph: Graph, value: Value) -> Iterator[Score]:
     """Yield the losses and accuracies that read a value, in any phase of the job."""
     for layer in graph.job.layers:
-        if isinstance(layer, Score) and value.name in layer.inputs:
+        is_guess = isinstance(layer, CrossEntropy) and layer.assumed and not graph.job.data.train
+        if isinstance(layer, Score) and value.name in layer.inputs and not is_guess:
             yield layer
 
 

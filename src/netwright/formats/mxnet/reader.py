@@ -37,7 +37,8 @@ def read(text: str, path: Path) -> Section:
     faults.raise_any()
     if len(heads) == 1 and heads[0][0].op == "FullyConnected" and _LABELS not in net.inputs:
         # Gluon exports a classifier without its loss.
-        Given(heads[0][0], net).step("cross_entropy", "loss", [heads[0][0].name, _LABELS], axis=-1)
+        given, inputs = Given(heads[0][0], net), [heads[0][0].name, _LABELS]
+        given.step("cross_entropy", "loss", inputs, axis=-1, assumed=True)
         net.inputs[_LABELS] = None
 
     fields = {

@@ -92,6 +92,9 @@ class CrossEntropy(ClassLoss):
     """The share of the target that goes to the other classes, for the gradient alone."""
     ceiling: Positive | None = None
     """The most that one label adds to the reported loss. Its gradient is not limited."""
+    assumed: bool = False
+    """The model's file has no loss, and this one lets it be trained. Until the job has training
+    data, it is no sign that the outputs are class scores."""
 
 
 class LogLoss(ClassLoss):
