@@ -37,7 +37,7 @@ def _preprocess(pictures: Pictures, common: Common) -> dict[str, Any]:
         job = dialects.read_job(pictures.like, common.path_map)
         job = with_found_paths(job.but(path_map=common.path_map), pictures.like.parent)
         steps = next(iter(job.feeds("test")), job.preprocess)
-        changes = steps.model_dump(include={"mean", "std", "channel_order"})
+        changes = steps.model_dump(include={"mean", "std", "channel_order", "decoding"})
     if pictures.mean:
         is_numbers = re.fullmatch(r"[-+\d.eE]+(,[-+\d.eE]+)*", pictures.mean)
         if is_numbers:

@@ -18,6 +18,7 @@ from netwright.run.overwriting import Destination, require_writable
 from netwright.run.pictures import Picture, Preparation, image_outputs
 from netwright.run.runner import Runner
 from netwright.run.weights import Start
+from netwright.spec.feed import Decoding
 from netwright.spec.findings import Faults, InputError, Place, refusal
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array
@@ -49,7 +50,7 @@ def predict(
     output.say(f"Pre-processing: {preparation.describe()}\n", "dim")
     preparation.note_if_unstated()
 
-    images = _Images(files)
+    images = _Images(files, preparation.steps.decoding)
     list_results(output, net, images, answers)
     output.results["pictures"] = images.readable
     images.faults.raise_any()
@@ -58,8 +59,8 @@ def predict(
 class _Images:
     """The files to predict on. One that cannot be read is set aside, and costs the rest nothing."""
 
-    def __init__(self, files: list[Path]) -> None:
-        self.files, self.faults = files, Faults()
+    def __init__(self, files: list[Path], decoding: Decoding | None) -> None:
+        self.files, self.decoding, self.faults = files, decoding, Faults()
         self._unreadable: set[object] = set()
 
     @property
@@ -122,7 +123,7 @@ def _list_boxes(output: Output, net: Net, images: _Images, answers: Answers) -> 
     elif found:
         output.say(f"No box scored {answers.threshold:g}; a lower --threshold shows more")
     if found and answers.draw:
-        _draw(output, images.readable, found, drawings)
+        _draw(output, images, found, drawings)
 
 
 def _list_values(names: list[str], output: Output, net: Net, images: _Images, _: Answers) -> None:
@@ -177,12 +178,13 @@ def _drawings(files: Sequence[Path], answers: Answers) -> dict[Path, Path]:
 
 
 def _draw(
-    output: Output, files: Sequence[Path], found: list[list[Box]], drawings: dict[Path, Path]
+    output: Output, images: _Images, found: list[list[Box]], drawings: dict[Path, Path]
 ) -> None:
+    files = images.readable
     output.results["drawn"] = drawn = [drawings[file] for file in files]
     for file, path, boxes in zip(tracked(files, "drawing"), drawn, found, strict=True):
         marks = ((box["label"], f"{box['name']} {box['score']:.0%}", box["box"]) for box in boxes)
-        write_boxes(path, decode(file), marks)
+        write_boxes(path, decode(file, images.decoding), marks)
     output.say(
         f"Wrote {drawn[0] if len(drawn) == 1 else f'{len(drawn):,} pictures in {drawn[0].parent}'}"
     )

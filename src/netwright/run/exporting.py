@@ -69,6 +69,7 @@ class Export:
                 **left.model_dump(
                     include={"shape", "resize", "channel_order", "crop", "interpolation"}
                 ),
+                **left.model_dump(include={"decoding"}, exclude_none=True),
                 **{name: _stated(left, name) for name in ("mean", "std")},
             }
         return {key: json.dumps(value) for key, value in facts.items()}
