@@ -20,6 +20,8 @@ ROOT = Path(__file__).resolve().parents[1]
 PROBE_END, CHECKS_END, BENCHMARK_END = 90, 270, 470
 """Seconds from the start at which each phase is stopped."""
 SHOWN_LINES = 40
+SHOWN_ERROR_LINES = 10
+"""Standard error is mostly notes, but it ends with the cause of a crash."""
 PROBE = """
 import sys
 try:
@@ -72,22 +74,29 @@ class Runner:
 
     def run(self, name: str, arguments: list[str], end: float) -> Result:
         log = self._logs / f"{name.replace(' ', '-')}.log"
+        error_log = log.with_suffix(".err")
         began = self.elapsed
-        with log.open("wb") as output:
+        with log.open("wb") as output, error_log.open("wb") as errors:
             try:
                 status = subprocess.call(
                     [sys.executable, "-u", *arguments],
                     cwd=ROOT,
                     env=self._environment,
                     stdout=output,
-                    stderr=subprocess.STDOUT,
+                    stderr=errors,
                     timeout=end - began,
                 )
                 verdict = "FAILED" if status else "passed"
             except subprocess.TimeoutExpired:
                 verdict = "OUT OF TIME"
-        lines = log.read_text("utf-8", "replace").strip().splitlines()
+        lines = _lines(log)
+        if verdict != "passed":
+            lines = [*_lines(error_log)[-SHOWN_ERROR_LINES:], *lines]
         return Result(name, verdict, self.elapsed - began, lines)
+
+
+def _lines(log: Path) -> list[str]:
+    return log.read_text("utf-8", "replace").strip().splitlines()
 
 
 def checks() -> dict[str, list[str]]:
