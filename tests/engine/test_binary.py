@@ -73,7 +73,8 @@ def net_pair(layers, shape, seed=0):
 
 
 def kernels_of(net, x):
-    engine, graph, seen = net._engine, net._graph, []
+    runner, seen = net._runner(), []
+    engine, graph = runner.engine, runner.graph
     with torch.no_grad():
         fed = {graph.fed("x"): engine.tensor(x)}
         engine.forward(
