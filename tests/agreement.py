@@ -33,6 +33,8 @@ from netwright.spec.findings import listening
 TOLERANCE = 1e-4
 _JITTER = 4e-6
 """Relative to a tensor's root mean square. Winograd's tiles round by about this much."""
+_SIGMOID_JITTER = 1e-7
+"""ONNX Runtime approximates the sigmoid with this absolute error, however small its value."""
 _JITTERED_RUNS = 12
 _SECONDS_PER_NET = 900
 """After these the child is taken to hang. The first nets may have to compile the kernels."""
@@ -169,20 +171,26 @@ def _errors(got, want, floor):
 
 @contextmanager
 def _jittered(seed):
-    """Add noise of the size of rounding errors to the output of each layer that computes."""
+    """Add noise of the size of rounding errors to the output of each layer with weights."""
     run, generator = Engine.run, torch.Generator().manual_seed(seed)
 
-    def jitter(y):
-        noise = torch.randn(y.shape, generator=generator)
-        size = y.detach().double().nan_to_num(0, 0, 0).square().mean().sqrt().float()
-        return y + _JITTER * size * noise
+    def jitter(y, size):
+        return y + size * torch.randn(y.shape, generator=generator)
 
     def jittered_run(engine, operation, inputs, during):
-        outputs = run(engine, operation, inputs, during)
-        return list(map(jitter, outputs)) if operation.nodes[0].slots else outputs
+        outputs, (node,) = run(engine, operation, inputs, during), operation.nodes
+        if node.layer.kind == "sigmoid":
+            return [jitter(y, _SIGMOID_JITTER) for y in outputs]
+        if node.slots:
+            return [jitter(y, _JITTER * _root_mean_square(y)) for y in outputs]
+        return outputs
 
     with mock.patch.object(Engine, "run", jittered_run):
         yield
+
+
+def _root_mean_square(y):
+    return y.detach().double().nan_to_num(0, 0, 0).square().mean().sqrt().float()
 
 
 def _check_seed(seed):
@@ -213,7 +221,9 @@ def check_seeds(seeds, counts):
                 return
             except BrokenProcessPool:
                 counts.update(nets=1)
-                yield _report(seed, "The child process died.\n")
+                yield _report(
+                    seed, "The child process died. An earlier net may have corrupted its memory.\n"
+                )
 
 
 def _report(seed, failure):

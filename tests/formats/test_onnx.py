@@ -17,6 +17,8 @@ from netwright.run.exporting import Export
 from netwright.run.model import open_model
 from netwright.run.onnx_proof import write_verified
 from netwright.run.parts import Part
+from netwright.run.proof import TOLERANCE
+from netwright.spec.layers.activation import Sigmoid
 from netwright.spec.layers.pooling import MaxPool
 
 
@@ -164,6 +166,8 @@ def test_an_export_that_differs_leaves_the_old_file(monkeypatch):
     "layers",
     [
         ["log", {"conv": 2}],
+        [{"power": {"shift": -14}}, "sigmoid"],
+        [{"power": {"shift": -14}}, "sigmoid", "flatten"],
         [{"top_classes": 1}, {"reshape": [-1]}, {"gather": ["x", "reshape1"]}],
         [{"narrow": {"axes": [1, -3], "starts": [0, 1], "stops": [1, None]}}],
         [{"deconv": {"filters": 8, "kernel": [1, 4], "pad": 1, "extra": 3}}],
@@ -171,7 +175,14 @@ def test_an_export_that_differs_leaves_the_old_file(monkeypatch):
     ids=str,
 )
 def test_unusual_nets_pass_the_verification(layers):
-    assert write_verified(export_of(layers, [8, 2, 1, 4]), Path("net.onnx")) < 1e-5
+    assert write_verified(export_of(layers, [8, 2, 1, 4]), Path("net.onnx")) < TOLERANCE
+
+
+def test_a_wrong_sigmoid_fails_the_verification_even_near_zero(monkeypatch):
+    monkeypatch.setitem(EXPORTERS, Sigmoid, lambda layer, b, x: b("Mul", x, 0))
+    export = export_of([{"power": {"shift": -11}}, "sigmoid"], [2, 8])
+    with pytest.raises(netwright.TrainingFault, match="sigmoid1"):
+        write_verified(export, Path("net.onnx"))
 
 
 @pytest.mark.parametrize("outside", ["drop", "keep"])

@@ -15,8 +15,12 @@ from netwright.run.random_inputs import random_inputs
 from netwright.run.sessions import open_session
 from netwright.spec.findings import Place, TrainingFault, finding, note
 from netwright.spec.graph import Value
+from netwright.spec.layers.activation import Sigmoid
 from netwright.spec.layers.detection import Detections, Suppression
 from netwright.spec.types import Array
+
+_SIGMOID_FLOOR = 0.01
+"""Below this, a sigmoid's error is taken as absolute."""
 
 
 def write_verified(export: Export, path: Path) -> float:
@@ -80,7 +84,11 @@ class OnnxProof:
             alone |= self._errors({value: got[value] for value in node.outputs}, fed)
             if (error := max(alone[value] for value in node.outputs)) > TOLERANCE:
                 raise mismatch(node, error, self._outcome)
-            if node.layer.jumps or chosen.intersection(node.inputs):
+            if (
+                node.layer.jumps
+                or isinstance(node.layer, Sigmoid)
+                or chosen.intersection(node.inputs)
+            ):
                 chosen.update(node.outputs)
 
         overall = self._errors(got, self._inputs) | errors
@@ -88,10 +96,11 @@ class OnnxProof:
         if not chosen.issuperset(value for value in errors if errors[value] > TOLERANCE):
             raise mismatch(self._graph.makers[drifted[0]], overall[drifted[0]], self._outcome)
         layer = self._graph.makers[drifted[0]].layer
-        message = (
-            "rounding tips its choice among near-equal values, so it is proved on equal inputs"
-        )
-        note("near-ties", message, layer.at(), layer=layer.name)
+        if not isinstance(layer, Sigmoid):
+            message = (
+                "rounding tips its choice among near-equal values, so it is proved on equal inputs"
+            )
+            note("near-ties", message, layer.at(), layer=layer.name)
         return max(alone[value] if value in chosen else errors[value] for value in errors)
 
     def _errors(self, got: dict[Value, list[Array]], fed: Values) -> dict[Value, float]:
@@ -112,6 +121,8 @@ class OnnxProof:
                 wanted = np.split(np.hstack([want[x] for x in makers[value].inputs]), [4], 2)
             elif isinstance(layer, Suppression):
                 wanted = [wanted[0][:, :, wanted[0][0, 0, :, 1] >= 0]]
+            elif isinstance(layer, Sigmoid):  # runtimes approximate it within 1e-7, even near 0
+                own, wanted = [own[0] + _SIGMOID_FLOOR], [wanted[0] + _SIGMOID_FLOOR]
             errors[value] = max(map(relative_error, own, wanted))
         return errors
 

@@ -304,6 +304,10 @@ class Variable(Layer):
         if not inputs or len(inputs[0]) < 2:
             raise self.misfit("its shape has a 0, and no input tells what that is", "shape")
         width = math.prod(inputs[0][1:]) if len(self.shape) == 2 else inputs[0][1] // self.groups
+        if not width:
+            raise self.misfit(
+                f"{self.groups} groups do not divide {inputs[0][1]} channels", "groups"
+            )
         return [tuple(size or width for size in self.shape)]
 
     def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
