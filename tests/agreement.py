@@ -178,7 +178,10 @@ def _jittered(seed):
         return y + size * torch.randn(y.shape, generator=generator)
 
     def jittered_run(engine, operation, inputs, during):
-        outputs, (node,) = run(engine, operation, inputs, during), operation.nodes
+        (node,) = operation.nodes
+        if node.layer.kind == "stochastic_pool":  # it divides by a sum, which may cancel
+            inputs = [jitter(x, _JITTER * x.detach()) for x in inputs]
+        outputs = run(engine, operation, inputs, during)
         if node.layer.kind == "sigmoid":
             return [jitter(y, _SIGMOID_JITTER) for y in outputs]
         if node.slots:
