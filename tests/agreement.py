@@ -179,7 +179,7 @@ def _jittered(seed):
 
     def jittered_run(engine, operation, inputs, during):
         (node,) = operation.nodes
-        if node.layer.kind == "stochastic_pool":  # it divides by a sum, which may cancel
+        if node.layer.kind in ("standardize", "stochastic_pool"):  # their divisors may cancel
             inputs = [jitter(x, _JITTER * x.detach()) for x in inputs]
         outputs = run(engine, operation, inputs, during)
         if node.layer.kind == "sigmoid":

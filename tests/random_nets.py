@@ -10,6 +10,7 @@ from netwright.spec.layers import KINDS, Layer
 from netwright.spec.layers.detection import Suppression
 from netwright.spec.layers.linear import Lookup
 from netwright.spec.layers.plugin import Plugin
+from netwright.spec.layers.pooling import MaxPool
 from netwright.spec.layers.routing import Gather, Terminal
 from netwright.spec.layers.scoring import Loss, Score
 from netwright.spec.layers.yolo import Head
@@ -204,6 +205,8 @@ class _Net:
         self.layers.append({kind: fields})
         if not isinstance(layer, Score):
             self.shapes.update(zip(layer.output_names, outputs, strict=True))
+        if isinstance(layer, MaxPool) and layer.may_be_empty:  # the lowest float32 would overflow
+            self._try("clip", {"low": -9, "high": 9}, [layer.output_names[0]])
         return True
 
 

@@ -152,12 +152,14 @@ def export_of(layers, shape):
 
 
 def test_an_export_that_differs_leaves_the_old_file(monkeypatch):
-    monkeypatch.setitem(EXPORTERS, MaxPool, lambda layer, b, x: b("Relu", x))
     net = netwright.load({"inputs": {"x": [1, 2, 4, 4]}, "layers": ["max_pool"]})
-    path = write("net.onnx", "an earlier export")
+    path = Path("net.onnx")
+    net.save(path)
+    earlier = path.read_bytes()
+    monkeypatch.setitem(EXPORTERS, MaxPool, lambda layer, b, x: b("Relu", x))
     with pytest.raises(netwright.TrainingFault, match=r"net\.onnx is not written"):
         net.save(path)
-    assert (list(Path().iterdir()), path.read_text()) == ([path], "an earlier export")
+    assert (list(Path().iterdir()), path.read_bytes()) == ([path], earlier)
     net.save(path, verify=False)
     assert [node.op_type for node in onnx.load(path).graph.node] == ["Relu"]
 

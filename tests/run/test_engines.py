@@ -31,9 +31,9 @@ class Twice(torch.nn.Module):
 
 
 def test_auto_takes_it_for_many_small_layers_at_inference():
-    assert netwright.load(DEEP, device="cpu")._engine.name == "onnxruntime"
-    assert netwright.load(DEEP, phase="train")._engine.name == "tuned"
-    assert netwright.load(small_job())._engine.name == "tuned"
+    assert netwright.load(DEEP, device="cpu")._runner().engine.name == "onnxruntime"
+    assert netwright.load(DEEP, phase="train")._runner().engine.name == "tuned"
+    assert netwright.load(small_job())._runner().engine.name == "tuned"
     assert (
         "does not train" in refused(netwright.Trainer, small_job(), engine="onnxruntime")[0].message
     )
@@ -43,7 +43,7 @@ def test_auto_takes_it_for_many_small_layers_at_inference():
 def test_auto_keeps_large_layers_that_winograd_helps(kernel, engine):
     layers = [{"conv": {"filters": 64, "kernel": kernel}}] * 12
     job = {"inputs": {"x": [1, 64, 160, 160]}, "layers": layers}
-    assert netwright.load(job, device="cpu")._engine.name == engine
+    assert netwright.load(job, device="cpu")._runner().engine.name == engine
 
 
 @pytest.mark.parametrize("last", ["Twice", {"crop": 4}], ids=str)
