@@ -136,7 +136,8 @@ class Run:
         int | None, _count(0, "How often to resume by itself after a worker has died.")
     ] = None
     precision: Annotated[
-        Literal["fp32", "fp16", "bf16"] | None, Option(help="Train in mixed precision.")
+        Literal["fp32", "tf32", "fp16", "bf16"] | None,
+        Option(help="Train in TF32 on a GPU, or in mixed precision."),
     ] = None
     on_fault: Annotated[
         Literal["stop", "skip", "rollback"] | None,

@@ -114,8 +114,8 @@ def _partial_start(model: Model, phase: Phase) -> tuple[Start, dict[str, Finding
 class Net:
     """A net with its weights, as `netwright.load` and `Trainer.net` give it.
 
-    Any number of threads may run it at once, as long as none changes its weights meanwhile. It can
-    be pickled, and a forked child can go on using it.
+    Any number of threads may run it at once. It can be pickled, and a forked child can go on
+    using it.
     """
 
     def __init__(
