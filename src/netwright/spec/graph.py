@@ -17,6 +17,7 @@ from netwright.spec.types import Phase, Shape, shape_text
 
 MAX_AXES = 64
 MAX_TENSOR_VALUES = 2**63 - 1
+_MAX_CACHED_WALKS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,14 +178,18 @@ class Graph:
         self, fed: Collection[Value], asked: Iterable[Value]
     ) -> tuple[list[Node], list[Value]]:
         """The nodes that lead to the asked values, and the sources they need beyond those fed."""
-        if (key := (frozenset(fed), frozenset(asked))) not in self._walks:
+        key = frozenset(fed), frozenset(asked)
+        if (walk := self._walks.get(key)) is None:
             wanted, nodes = set(key[1]).difference(fed), []
             for node in reversed(self.nodes):
                 if not wanted.isdisjoint(node.outputs):
                     nodes.append(node)
                     wanted.update(value for value in node.inputs if value not in fed)
-            self._walks[key] = nodes[::-1], [value for value in self.sources if value in wanted]
-        return self._walks[key]
+            if len(self._walks) >= _MAX_CACHED_WALKS:
+                self._walks = {}
+            walk = nodes[::-1], [value for value in self.sources if value in wanted]
+            self._walks[key] = walk
+        return walk
 
     def ends(self, *, scores: bool) -> list[Value]:
         """The values that nothing reads; without `scores`, as if losses and accuracies were cut."""
