@@ -108,7 +108,7 @@ def _partial_start(model: Model, phase: Phase) -> tuple[Start, dict[str, Finding
     if fresh:
         layers = listing(parameter.layer.name for parameter in fresh)
         warn("missing-weights", f"no file holds the weights of {layers}", job.at())
-    return start, start.missing(fresh)
+    return start, start.missing(x for x in fresh if not start.is_defined_by_job(x))
 
 
 class Net:

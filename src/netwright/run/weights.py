@@ -24,6 +24,7 @@ from netwright.spec.findings import (
     warn,
 )
 from netwright.spec.graph import Node, Parameter
+from netwright.spec.layers.linear import Dense, Filtering
 from netwright.spec.layers.plugin import Plugin
 from netwright.spec.params import Init
 from netwright.spec.types import Array, Arrays, Shape, shape_text
@@ -102,6 +103,25 @@ class Start:
         """The parameters of these nodes that no file supplied."""
         names = dict.fromkeys(name for node in nodes for name in node.params.values())
         return [self.model.parameters[name] for name in names if name not in self.loaded]
+
+    def is_defined_by_job(self, parameter: Parameter) -> bool:
+        """Whether a parameter that no file supplied is meant to keep its starting values.
+
+        That is so where the job says not to load it, and where it spells out the fixed weights of
+        a convolution or a dense layer, such as bilinear ones.
+        """
+        if parameter.settings.unnamed == "absent":
+            return True
+        layer = parameter.layer
+        if not isinstance(layer, Filtering | Dense):
+            return False
+        own = {p.role: p for p in self.model.parameters.values() if p.layer is layer}
+        weight = own.get("weight")
+        if not weight or weight.name in self.loaded:
+            return False
+        inits = [each.settings.init or each.slot.init for each in own.values()]
+        is_fixed = all(isinstance(x, Init) and x.type in ("constant", "bilinear") for x in inits)
+        return is_fixed and bool(weight.settings.init and weight.settings.init.value)
 
     def require(self, parameters: Iterable[Parameter]) -> None:
         """Refuse to go on with these parameters at their starting values."""
