@@ -134,6 +134,7 @@ NETS = [
     ],
     [{"deconv": {"filters": 2, "stride": 3, "pad": 0, "extra": [2, 1]}}],
     [{"deconv": {"filters": 2, "stride": [1, 2], "pad": 0, "extra": [2, 1]}}],
+    [{"deconv": {"filters": 2, "kernel": 1, "pad": [8, 0], "extra": [11, 0]}}],
     [{"deconv": {"filters": 2, "stride": 2, "size": [12, 19]}}],
     [{"avg_pool": {"kernel": 2, "stride": 3, "pad": 2, "rounding": "ceil", "outside": "keep"}}],
     [{"max_pool": {"kernel": 2, "pad": 1, "rounding": "ceil", "outside": "keep"}}, "clip"],

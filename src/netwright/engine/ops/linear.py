@@ -43,7 +43,10 @@ def deconv(
     (_, stride, _, dilation), margins = layer.geometry(x.shape), layer.margins(x.shape)
     zeros = [0] * len(margins)
     whole = torch.convolution(x, weight, None, stride, zeros, dilation, True, zeros, layer.groups)
-    return _biased(F.pad(whole, [-cut for both in reversed(margins) for cut in both]), bias)
+    cuts = [cut for both in reversed(margins) for cut in both]
+    # The zeros are added first, since the cut at the start may reach into them.
+    extended = F.pad(whole, [max(-cut, 0) for cut in cuts]) if min(cuts) < 0 else whole
+    return _biased(F.pad(extended, [min(-cut, 0) for cut in cuts]), bias)
 
 
 def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
