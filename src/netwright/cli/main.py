@@ -38,7 +38,6 @@ _OPENCV_SETTINGS = {"OPENCV_LOG_LEVEL": "SILENT", "OPENCV_FOR_THREADS_NUM": "1"}
 def main() -> None:
     for name, value in _OPENCV_SETTINGS.items():
         os.environ.setdefault(name, value)
-    warnings.filterwarnings("ignore", module="PIL")  # they are about metadata that we do not use
     warnings.filterwarnings("ignore", module=r"PIL\.")  # they are about metadata that we do not use
     # The collector would walk through all that the imports have made, several times and at exit.
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
