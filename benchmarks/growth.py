@@ -30,8 +30,8 @@ import netwright.cli.train  # so that no row has to import PyTorch
 from netwright.cli.main import run
 from netwright.data import outputs
 from netwright.data.array_stores import ArrayStore
-from netwright.formats import hdf5
 from netwright.formats.mxnet import recordio
+from netwright.io import hdf5
 
 ROOM = 256 << 20
 """The bytes by which a process may grow while it reads a store."""

@@ -23,12 +23,12 @@ from random_nets import random_job
 
 import netwright
 from netwright.engine.engine import Engine
+from netwright.findings import listening
 from netwright.run.exporting import Export
 from netwright.run.model import open_model
 from netwright.run.parts import Part
 from netwright.run.random_inputs import random_inputs
 from netwright.run.sessions import open_session
-from netwright.spec.findings import listening
 
 TOLERANCE = 1e-4
 _JITTER = 4e-6

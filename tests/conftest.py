@@ -9,8 +9,8 @@ from filelock import FileLock
 
 from netwright.cli.main import run
 from netwright.engine.cpu import convolution, tensors
+from netwright.findings import listening
 from netwright.kernels import jit
-from netwright.spec.findings import listening
 
 UNDER_XDIST = "PYTEST_XDIST_WORKER" in os.environ
 if UNDER_XDIST:  # threads that wait for a busy core slow all workers down

@@ -18,11 +18,12 @@ from helpers import CASES, ROOT, noise, small_job, stripes
 import netwright
 from netwright.data import outputs, pictures, statistics
 from netwright.data.sources import open_store
-from netwright.formats import dialects, hdf5, lmdb
+from netwright.formats import dialects, lmdb
 from netwright.formats.caffe import solverstate
 from netwright.formats.caffe.wire import Datum
 from netwright.formats.native import tensors
 from netwright.formats.native.folder import RunFolder
+from netwright.io import hdf5
 from netwright.report.page import render
 from netwright.run.model import open_model
 from netwright.run.weights import Start

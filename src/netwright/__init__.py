@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from netwright.engine.plugins import layer
+    from netwright.findings import Finding, InputError, TrainingFault
     from netwright.run.checking import check
     from netwright.run.net import Net, load
     from netwright.run.trainer import Trainer
-    from netwright.spec.findings import Finding, InputError, TrainingFault
 
 __all__ = ["Finding", "InputError", "Net", "Trainer", "TrainingFault", "check", "layer", "load"]
 
 # Imported on first use, so that the commands that need no PyTorch start at once.
 _HOMES = {
-    "Finding": "spec.findings",
-    "InputError": "spec.findings",
+    "Finding": "findings",
+    "InputError": "findings",
     "Net": "run.net",
     "Trainer": "run.trainer",
-    "TrainingFault": "spec.findings",
+    "TrainingFault": "findings",
     "check": "run.checking",
     "layer": "engine.plugins",
     "load": "run.net",

@@ -10,9 +10,9 @@ from helpers import CASES, error, metrics, picture_folder, refused, same_arrays,
 import netwright
 from netwright.data.sources import open_store
 from netwright.data.statistics import read_values, write_mean
-from netwright.formats import hdf5
 from netwright.formats.caffe import blobs
 from netwright.formats.caffe.wire import SolverState
+from netwright.io import hdf5
 from netwright.spec.feed import Feed
 
 DEPLOY = """

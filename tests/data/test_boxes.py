@@ -8,10 +8,10 @@ from helpers import CASES, error, refused, save_picture, write
 from netwright.data.loader import Loader, Pace
 from netwright.data.pictures import as_record, decode, frame
 from netwright.data.sources import open_store
+from netwright.findings import Place
 from netwright.formats.darknet.labels import Words, label_paths
 from netwright.spec.document import as_document, validate
 from netwright.spec.feed import Feed, Preprocess
-from netwright.spec.findings import Place
 
 SHAPE = (3, 48, 64)
 

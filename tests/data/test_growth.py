@@ -15,9 +15,9 @@ from helpers import ROOT, metrics, picture_folder, small_job_file, write
 
 from netwright.data import picture_stores, record_stores
 from netwright.data.sources import open_store
-from netwright.formats import hdf5
 from netwright.formats.dialects import read_weights
 from netwright.formats.native.folder import RunFolder
+from netwright.io import hdf5
 from netwright.run import journal, saving
 from netwright.run.model import open_model
 from netwright.run.weights import Start

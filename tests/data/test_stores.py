@@ -10,7 +10,7 @@ from helpers import picture_folder, refused, save_picture, stripes, write
 from netwright.data import datasets, outputs
 from netwright.data.pictures import decode
 from netwright.data.sources import open_store
-from netwright.formats import hdf5
+from netwright.io import hdf5
 from netwright.spec.feed import Feed
 
 PICTURES, LABELS = stripes(6)

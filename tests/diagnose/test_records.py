@@ -12,7 +12,7 @@ from netwright.data.array_stores import ArrayStore
 from netwright.data.pictures import decode
 from netwright.data.sources import open_store
 from netwright.diagnose.records import check_records
-from netwright.formats import hdf5
+from netwright.io import hdf5
 from netwright.run.model import open_model
 from netwright.spec.feed import Feed
 

@@ -10,10 +10,10 @@ import torch
 from helpers import CASES, ROOT, error, noise, refused, same_arrays, write
 
 import netwright
-from netwright.formats import hdf5
 from netwright.formats.caffe import blobs, net
 from netwright.formats.caffe.wire import Blob, Unpacked
 from netwright.formats.dialects import read_job
+from netwright.io import hdf5
 
 NET = """\
 input: "data" input_shape { dim: [2, 3, 8, 8] }

@@ -19,10 +19,10 @@ from helpers import refused, small_job
 import netwright
 from netwright.data import pictures
 from netwright.data.sources import open_store
-from netwright.formats import capacity
 from netwright.formats.mxnet import params
 from netwright.formats.native import tensors
 from netwright.formats.picture_headers import Header
+from netwright.io import memory_limit
 from netwright.spec.feed import Feed, Preprocess
 
 _COSTLY = {"checkpoint", "settings.json", "net.json", "jsonl", "leveldb", "datum"}
@@ -89,7 +89,7 @@ def test_an_npz_may_not_claim_more_than_it_holds():
 
 def test_an_npz_bomb_is_not_unpacked(monkeypatch):
     np.savez_compressed("a.npz", x=np.zeros((2, _LITTLE), np.uint8))
-    monkeypatch.setattr(capacity, "ALWAYS_UNPACKED", 2**20)
+    monkeypatch.setattr(memory_limit, "ALWAYS_UNPACKED", 2**20)
     assert "more than 200 times" in store_refusal("a.npz").message
 
 
@@ -145,7 +145,7 @@ def test_a_kvfile_that_ends_in_zeros():
 
 
 def test_weights_larger_than_memory_are_not_read(monkeypatch):
-    monkeypatch.setattr(capacity, "_shared_memory", lambda: 1e9)
+    monkeypatch.setattr(memory_limit, "_shared_memory", lambda: 1e9)
     with Path("a.weights").open("wb") as file:
         file.truncate(2 * 10**9)
     assert "takes 2 GB, and this machine has 1 GB" in weights_refusal("a.weights").message

@@ -11,10 +11,10 @@ from small_nets import TWINS
 
 import netwright
 from netwright.data.sources import open_store
-from netwright.formats import files
 from netwright.formats.darknet import data_file
 from netwright.formats.darknet.labels import read_boxes
 from netwright.formats.dialects import read_job
+from netwright.io import files
 from netwright.run.model import open_model
 from netwright.spec.feed import Feed
 

@@ -11,9 +11,10 @@ from helpers import refused, save_picture, write
 
 from netwright.data.sources import open_store
 from netwright.data.statistics import read_values
-from netwright.formats import files, prototext
 from netwright.formats.darknet import data_file
 from netwright.formats.darknet.labels import read_boxes
+from netwright.formats.proto import text
+from netwright.io import files
 from netwright.run.model import open_job
 from netwright.spec.feed import Feed
 
@@ -178,7 +179,7 @@ def test_a_quoted_path_in_which_each_backslash_reads_as_an_escape(kind, text, sl
     [(r"\t", "\t"), (r"caf\303\251", "café"), (r"\"a\\", '"a\\'), (r"d\2017\10", r"d\2017\10")],
 )
 def test_escapes_that_make_sense_are_resolved(written, meant):
-    assert prototext.text_of(prototext.parse(f'a: "{written}"', Path("x"))[0]) == meant
+    assert text.text_of(text.parse(f'a: "{written}"', Path("x"))[0]) == meant
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from helpers import CASES, small_job, write
 
-from netwright.formats.paths import Finder
 from netwright.formats.singa.workspace import Workspace
+from netwright.io.paths import Finder
 
 
 @pytest.fixture

@@ -11,8 +11,9 @@ import safetensors.numpy
 from helpers import CASES, picture_folder, refused, save_picture, small_job, small_job_file, write
 
 import netwright
-from netwright.formats import dialects, hdf5, lmdb
+from netwright.formats import dialects, lmdb
 from netwright.formats.native import writer
+from netwright.io import hdf5
 from netwright.run import output_kinds
 from netwright.run.overwriting import Destination, reason_to_keep
 

@@ -9,8 +9,8 @@ import safetensors.numpy
 from helpers import metrics, picture_folder, refused, same_arrays, small_job, write
 
 from netwright import Trainer
-from netwright.formats import hdf5
 from netwright.formats.native import tensors
+from netwright.io import hdf5
 
 FAST = "--engine reference --json"
 

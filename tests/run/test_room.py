@@ -14,7 +14,7 @@ import torch
 from helpers import metrics, noise, refused, same_arrays, small_job, small_job_file, write
 
 import netwright
-from netwright.formats import capacity, hdf5
+from netwright.io import hdf5, memory_limit
 from netwright.run.footprint import Footprint
 from netwright.run.launch import MEETING
 from netwright.run.memory import require_room
@@ -27,8 +27,8 @@ GB, FROZEN = 10**9, {"lr_scale": 0}
 @pytest.fixture
 def machine(monkeypatch):
     """It has 2 GB, and none of it is taken."""
-    room = capacity.Room(2 * GB, 0, "this machine has", is_shared=True)
-    monkeypatch.setattr(capacity, "rooms", lambda: [room])
+    room = memory_limit.Room(2 * GB, 0, "this machine has", is_shared=True)
+    monkeypatch.setattr(memory_limit, "rooms", lambda: [room])
 
 
 def wide_job(batch, depth=8, **solver):
@@ -127,7 +127,7 @@ def test_a_control_groups_limit_holds_for_those_below(groups, file):
     write("jobs/memory.max", "max")
     write("others/memory.max", "1")
     write(file, "5000\n")
-    assert capacity.group_limit(groups, Path()) == 5000
+    assert memory_limit.group_limit(groups, Path()) == 5000
 
 
 @contextmanager
@@ -142,7 +142,7 @@ def limited(kind, size):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems ignore the limit")
 def test_ulimit_counts(monkeypatch):
-    monkeypatch.setattr(capacity, "_shared_memory", lambda: 10**15)
+    monkeypatch.setattr(memory_limit, "_shared_memory", lambda: 10**15)
     with limited(resource.RLIMIT_AS, 10**12):
         (found,) = refused(require_room, training_footprint(wide_job(10**6)))
     assert "`ulimit -v` leaves" in found.message

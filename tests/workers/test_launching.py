@@ -29,11 +29,11 @@ from helpers import (
 
 import netwright
 from netwright.cli.worker import Ending
+from netwright.findings import finding
 from netwright.formats.dialects import read_job
 from netwright.formats.native.folder import RunFolder
 from netwright.run.launch import launcher
 from netwright.run.signals import handling
-from netwright.spec.findings import finding
 
 if sys.platform != "linux":
     pytest.skip("reads /proc, and sends signals that Windows lacks", allow_module_level=True)

@@ -11,14 +11,14 @@ import typer
 from netwright.cli.options import Common
 from netwright.cli.output import Output
 from netwright.cli.supervisor import supervise
-from netwright.formats.files import exists, read_text
+from netwright.findings import Place, note
 from netwright.formats.native.folder import RunFolder
+from netwright.io.files import exists, read_text
 from netwright.run.crew import Crew, join
 from netwright.run.journal import Journal
 from netwright.run.launch import Launch, launcher
 from netwright.run.model import Source, Weights
 from netwright.run.training import Training
-from netwright.spec.findings import Place, note
 from netwright.spec.job import Cluster
 
 

@@ -16,15 +16,15 @@ from netwright.cli.output import Output
 from netwright.cli.progress import Display
 from netwright.cli.test import measured
 from netwright.cli.train import RUNS, run_training
+from netwright.findings import Place, refusal
 from netwright.formats.caffe import reader
 from netwright.formats.caffe.snapshots import Snapshots
-from netwright.formats.files import read_job_text
 from netwright.formats.native.folder import next_run
+from netwright.io.files import read_job_text
 from netwright.run import signals
 from netwright.run.learner import Learner
 from netwright.run.observer import Measurement
 from netwright.spec.document import as_document, validate
-from netwright.spec.findings import Place, refusal
 from netwright.spec.job import Job
 from netwright.spec.types import Phase
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from netwright.cli.options import Common
 from netwright.cli.output import Output
+from netwright.findings import FindingsError, InputError
 from netwright.run.checking import Examination
-from netwright.spec.findings import FindingsError, InputError
 
 
 def check(

@@ -8,6 +8,7 @@ from netwright.cli.bar import Status
 from netwright.cli.opening import model_of, option_files
 from netwright.cli.options import Common, Conversion, Pictures
 from netwright.cli.output import Output
+from netwright.findings import note, refusal
 from netwright.run import input_files, saving
 from netwright.run.footprint import Footprint
 from netwright.run.memory import require_room
@@ -15,7 +16,6 @@ from netwright.run.model import Model, open_model, with_weights
 from netwright.run.overwriting import require_writable
 from netwright.run.parts import Part, cut
 from netwright.run.weights import Start
-from netwright.spec.findings import note, refusal
 
 if TYPE_CHECKING:
     from netwright.run.exporting import Export

@@ -13,11 +13,11 @@ from netwright.cli.test import measurement_of, record
 from netwright.data.box_store import NO_BOXES
 from netwright.data.box_survey import open_boxes, require_boxes
 from netwright.data.picture_stores import bare_entries
+from netwright.findings import Place, note, refusal
 from netwright.formats.darknet import data_file
-from netwright.formats.files import require, write_text
+from netwright.io.files import require, write_text
 from netwright.run.model import Model
 from netwright.run.observer import Measurement
-from netwright.spec.findings import Place, note, refusal
 from netwright.spec.graph import Graph
 from netwright.spec.job import Job
 from netwright.tasks.anchors import fit_anchors, mean_overlap

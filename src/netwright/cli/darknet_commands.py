@@ -12,7 +12,7 @@ from typer.core import TyperCommand
 
 from netwright.cli.options import Command, Common, Steps, with_groups
 from netwright.cli.output import Output
-from netwright.spec.findings import Place, refusal, suggestion
+from netwright.findings import Place, refusal, suggestion
 
 darknet_app = typer.Typer(no_args_is_help=True, help="Darknet's own command line.")
 detector_app = typer.Typer(no_args_is_help=True, help="Train, run and score a detector.")

@@ -15,16 +15,16 @@ from netwright.cli.darknet_commands import ClassifierFlags, DetectorFlags, Flags
 from netwright.cli.options import Common
 from netwright.cli.output import Output
 from netwright.data.pictures import decode
+from netwright.findings import Faults, InputError, Place, note
 from netwright.formats.darknet import data_file
 from netwright.formats.darknet.labels import label_paths
-from netwright.formats.files import exists, write_text
+from netwright.io.files import exists, write_text
 from netwright.report.drawing import write_boxes
 from netwright.run.engines import start_engine
 from netwright.run.net import Net
 from netwright.run.overwriting import require_apart
 from netwright.run.runner import Runner
 from netwright.run.weights import Start
-from netwright.spec.findings import Faults, InputError, Place, note
 from netwright.spec.types import Array
 from netwright.tasks.boxes import Box
 

@@ -20,14 +20,14 @@ from netwright.cli.output import Output
 from netwright.cli.progress import Display
 from netwright.cli.train import RUNS, run_training
 from netwright.data.sources import open_store
+from netwright.findings import Place, note
 from netwright.formats.darknet import data_file, weights
 from netwright.formats.darknet.backup import Backup
-from netwright.formats.files import writing
 from netwright.formats.native.folder import next_run
+from netwright.io.files import writing
 from netwright.run.learner import Learner
 from netwright.run.model import open_job
 from netwright.run.observer import Measurement
-from netwright.spec.findings import Place, note
 from netwright.spec.job import Job
 from netwright.spec.types import Phase
 

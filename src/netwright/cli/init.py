@@ -14,7 +14,8 @@ from netwright.cli.options import Common, Pictures, picture_size
 from netwright.cli.output import Output
 from netwright.data.box_survey import box_sizes, has_boxes, survey_boxes
 from netwright.data.survey import Survey, survey
-from netwright.formats.files import exists, write_text
+from netwright.findings import Place, refusal
+from netwright.io.files import exists, write_text
 from netwright.run import saving
 from netwright.run.box_transfer import with_new_heads
 from netwright.run.model import Model
@@ -23,7 +24,6 @@ from netwright.run.pictures import Preparation, steps_for
 from netwright.run.transfer import with_new_head
 from netwright.run.weights import Start
 from netwright.spec.document import as_document, validate
-from netwright.spec.findings import Place, refusal
 from netwright.spec.job import FORMAT_VERSION, Job
 from netwright.spec.types import Arrays, Shape, shape_text
 from netwright.tasks.boxes import boxes_value

@@ -17,10 +17,7 @@ from netwright.cli import worker
 from netwright.cli.commands import app
 from netwright.cli.output import Output
 from netwright.cli.streams import tolerant_streams
-from netwright.data.tracking import tracking
-from netwright.run.launch import Launch
-from netwright.run.signals import Stopped
-from netwright.spec.findings import (
+from netwright.findings import (
     Finding,
     FindingsError,
     InputError,
@@ -28,6 +25,9 @@ from netwright.spec.findings import (
     is_shared,
     listening,
 )
+from netwright.io.progress import tracking
+from netwright.run.launch import Launch
+from netwright.run.signals import Stopped
 
 DONE, FAULT, REFUSED = 0, 1, 2
 _OBJECTS_PER_COLLECTION = 50_000

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from netwright.cli.options import Common, Pictures, picture_size
+from netwright.findings import Place, refusal
 from netwright.formats import dialects
-from netwright.formats.files import read_lines, require
-from netwright.formats.paths import with_found_paths
+from netwright.io.files import read_lines, require
+from netwright.io.paths import with_found_paths
 from netwright.run.model import Model, Source, open_model
-from netwright.spec.findings import Place, refusal
 from netwright.spec.graph import Graph
 from netwright.spec.types import Phase
 

@@ -14,7 +14,7 @@ from typer import Option
 
 from netwright.cli.bar import Status
 from netwright.cli.output import Output
-from netwright.spec.findings import Place, refusal
+from netwright.findings import Place, refusal
 
 
 def _count(least: int, help: str) -> Any:

@@ -18,7 +18,7 @@ from rich.text import Text
 
 from netwright.cli.bar import Bar
 from netwright.cli.streams import ESCAPES
-from netwright.spec.findings import Finding
+from netwright.findings import Finding
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _STYLES = {"error": "red", "warning": "yellow", "note": "dim"}

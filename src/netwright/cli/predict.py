@@ -8,8 +8,9 @@ from netwright.cli.opening import model_of
 from netwright.cli.options import Answers, Common, Pictures
 from netwright.cli.output import Output
 from netwright.data.pictures import decode, pictures_in
-from netwright.data.tracking import tracked
-from netwright.formats.files import require
+from netwright.findings import Faults, InputError, Place, refusal
+from netwright.io.files import require
+from netwright.io.progress import tracked
 from netwright.report.drawing import write_boxes
 from netwright.run import output_kinds
 from netwright.run.engines import start_engine
@@ -19,7 +20,6 @@ from netwright.run.pictures import Picture, Preparation, image_outputs
 from netwright.run.runner import Runner
 from netwright.run.weights import Start
 from netwright.spec.feed import Decoding
-from netwright.spec.findings import Faults, InputError, Place, refusal
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array
 from netwright.tasks.boxes import Box, boxes_value

@@ -7,10 +7,10 @@ from netwright.cli.opening import graph_of, model_of, option_files
 from netwright.cli.options import Common
 from netwright.cli.output import Output
 from netwright.data.pictures import picture_shape
+from netwright.findings import refusal
 from netwright.run import input_files, output_kinds
 from netwright.run.overwriting import Destination, require_writable
 from netwright.run.samples import first_batch, write_first_batch
-from netwright.spec.findings import refusal
 from netwright.spec.types import Phase, shape_text
 
 

@@ -8,15 +8,15 @@ from netwright.cli.output import Output
 from netwright.cli.progress import Display
 from netwright.cli.test import test as run_test
 from netwright.cli.train import run_training
+from netwright.findings import Place, note
 from netwright.formats import dialects
 from netwright.formats.native import tensors
 from netwright.formats.native.folder import RunFolder, next_run
-from netwright.formats.paths import Finder
 from netwright.formats.singa import checkpoint
 from netwright.formats.singa.workspace import Workspace
+from netwright.io.paths import Finder
 from netwright.run.learner import Learner
 from netwright.run.resuming import JobIdentity, last_run
-from netwright.spec.findings import Place, note
 
 
 def singa(

@@ -13,13 +13,13 @@ from netwright.data.picture_stores import PictureStore
 from netwright.data.record_stores import DatumStore
 from netwright.data.sources import open_store
 from netwright.data.store import Store
-from netwright.data.tracking import tracked
-from netwright.formats.paths import DATASET_PREFIX, Finder
+from netwright.findings import Place, refusal
+from netwright.io.paths import DATASET_PREFIX, Finder
+from netwright.io.progress import tracked
 from netwright.run import input_files, output_kinds
 from netwright.run.overwriting import Destination, require_writable
 from netwright.spec.document import as_document, validate
 from netwright.spec.feed import Feed
-from netwright.spec.findings import Place, refusal
 from netwright.spec.types import shape_text
 
 

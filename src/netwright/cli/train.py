@@ -9,6 +9,7 @@ from netwright.cli.assembly import open_training
 from netwright.cli.options import Common, Run
 from netwright.cli.output import Output
 from netwright.cli.progress import Display
+from netwright.findings import FindingsError, Place, note, refusal
 from netwright.formats import dialects
 from netwright.formats.native.folder import RunFolder, next_run
 from netwright.run.journal import Journal
@@ -18,7 +19,6 @@ from netwright.run.model import as_path_map, run_folder
 from netwright.run.resuming import JobIdentity, last_run
 from netwright.run.signals import Stopped
 from netwright.run.training import Training, monitor_settings
-from netwright.spec.findings import FindingsError, Place, note, refusal
 
 RUNS = Path("runs")
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from netwright.data.store import Store
+from netwright.findings import Place, refusal
 from netwright.formats import idx, npy
-from netwright.formats.files import read_bytes, require
 from netwright.formats.table import read_table
+from netwright.io.files import read_bytes, require
 from netwright.spec.feed import Feed
-from netwright.spec.findings import Place, refusal
 from netwright.spec.types import Array, Arrays, Shape, shape_text
 
 _VALUE_NAMES = ("pictures", "images", "data", "x")

@@ -9,12 +9,12 @@ import numpy as np
 from netwright.data import pictures
 from netwright.data.faults import SHOWN, collapsed, report
 from netwright.data.picture_stores import Entry, PictureStore, list_entries
-from netwright.data.tracking import tracked
+from netwright.findings import Finding, InputError, Place, Severity, finding, refusal
 from netwright.formats.darknet.labels import BadLine, Flaw, LabelFile, label_paths, read_boxes
-from netwright.formats.files import exists, require
-from netwright.formats.paths import Finder
+from netwright.io.files import exists, require
+from netwright.io.paths import Finder
+from netwright.io.progress import tracked
 from netwright.spec.feed import Feed
-from netwright.spec.findings import Finding, InputError, Place, Severity, finding, refusal
 from netwright.spec.types import Array
 
 NO_BOXES = np.zeros((0, 5), np.float32)

@@ -14,11 +14,11 @@ from netwright.data.picture_stores import Entry, bare_entries
 from netwright.data.pictures import frame, read_pixels
 from netwright.data.pixels import Pixels, decoding_for
 from netwright.data.survey import VALIDATION_NAMES, VALIDATION_SHARE
+from netwright.findings import InputError, Place, note, refusal, warn
 from netwright.formats.darknet.labels import label_paths, read_boxes
-from netwright.formats.files import exists, read_lines, require
-from netwright.formats.paths import Finder
+from netwright.io.files import exists, read_lines, require
+from netwright.io.paths import Finder
 from netwright.spec.feed import Decoding, Feed, Preprocess
-from netwright.spec.findings import InputError, Place, note, refusal, warn
 from netwright.spec.types import Array
 
 _NAME_FILES = ("classes.txt", "*.names", "_darknet.labels")

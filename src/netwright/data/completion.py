@@ -9,11 +9,11 @@ from netwright.data.picture_stores import PictureStore, list_entries
 from netwright.data.sources import format_of, no_source, open_store
 from netwright.data.statistics import read_values
 from netwright.data.store import Store
-from netwright.formats.files import exists
-from netwright.formats.paths import DATASET_PREFIX
+from netwright.findings import Finding, note, refusal
+from netwright.io.files import exists
+from netwright.io.paths import DATASET_PREFIX
 from netwright.spec.document import validate
 from netwright.spec.feed import Feed
-from netwright.spec.findings import Finding, note, refusal
 from netwright.spec.job import Job
 from netwright.spec.types import Shape
 

@@ -12,8 +12,8 @@ from netwright.data.box_store import BoxStore, clipped, framed, padded
 from netwright.data.distortion import Size
 from netwright.data.pictures import frame
 from netwright.data.store import Store
+from netwright.findings import note
 from netwright.spec.feed import Augment, Feed
-from netwright.spec.findings import note
 from netwright.spec.types import Array
 
 _TURNING = {"short_side", "aspect", "angle"}

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
+from netwright.findings import NOWHERE, Place, refusal, suggestion
 from netwright.formats import idx
-from netwright.formats.files import replacing
-from netwright.formats.paths import DATASET_PREFIX
+from netwright.io.files import replacing
+from netwright.io.paths import DATASET_PREFIX
 from netwright.spec.feed import Feed
-from netwright.spec.findings import NOWHERE, Place, refusal, suggestion
 
 _FASHION_CLASSES = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),

@@ -8,8 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from netwright.data.tracking import tracked
-from netwright.spec.findings import Finding, InputError, Place, finding, tell
+from netwright.findings import Finding, InputError, Place, finding, tell
+from netwright.io.progress import tracked
 
 SHOWN = 3
 """Faults of one kind that are named. The others are counted."""

@@ -18,8 +18,8 @@ from netwright.data.folder_names import (
 )
 from netwright.data.masks import are_masks_of, are_paired
 from netwright.data.picture_stores import Entry
-from netwright.formats.folders import files_below
-from netwright.spec.findings import InputError, Place, listing, note, refusal, warn
+from netwright.findings import InputError, Place, listing, note, refusal, warn
+from netwright.io.folders import files_below
 
 _ANNOTATION_SUFFIXES = (".json", ".xml", ".csv", ".txt", ".mat")
 _FEW_FOLDERS = 4

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from netwright.data.pictures import read_pixels
-from netwright.spec.findings import InputError
+from netwright.findings import InputError
 from netwright.spec.types import Array
 
 _PAIRED_SHARE = 0.9

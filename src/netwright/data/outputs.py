@@ -12,12 +12,13 @@ import numpy as np
 
 from netwright.data.pictures import picture_shape
 from netwright.data.store import Store
-from netwright.formats import hdf5, lmdb
+from netwright.findings import Place, refusal, warn
+from netwright.formats import lmdb
 from netwright.formats.caffe.wire import Datum
-from netwright.formats.files import all_or_none, exists, reading, replacing, write_text, writing
 from netwright.formats.mxnet import recordio
 from netwright.formats.singa import kvfile
-from netwright.spec.findings import Place, refusal, warn
+from netwright.io import hdf5
+from netwright.io.files import all_or_none, exists, reading, replacing, write_text, writing
 from netwright.spec.layers.routing import Write
 from netwright.spec.types import Array
 

@@ -14,12 +14,7 @@ import numpy as np
 from netwright.data import pictures
 from netwright.data.faults import SHOWN, collapsed, first_readable, readable, report
 from netwright.data.store import Store
-from netwright.formats.darknet.labels import Words
-from netwright.formats.files import each_line, exists, read_bytes
-from netwright.formats.folders import files_below
-from netwright.formats.paths import Finder
-from netwright.spec.feed import Feed
-from netwright.spec.findings import (
+from netwright.findings import (
     Finding,
     InputError,
     Place,
@@ -29,6 +24,11 @@ from netwright.spec.findings import (
     suggestion,
     warn,
 )
+from netwright.formats.darknet.labels import Words
+from netwright.io.files import each_line, exists, read_bytes
+from netwright.io.folders import files_below
+from netwright.io.paths import Finder
+from netwright.spec.feed import Feed
 from netwright.spec.types import Array
 
 CACHE_BYTES = 1 << 30

@@ -11,12 +11,12 @@ import numpy as np
 from PIL import ImageOps
 
 from netwright.data.pixels import Pixels, flattened
-from netwright.formats.capacity import is_bomb, read_whole
-from netwright.formats.files import damaged
-from netwright.formats.folders import files_below
+from netwright.findings import InputError, Place, refusal
 from netwright.formats.picture_headers import JPEG_END, JPEG_START, UNREADABLE, Header
+from netwright.io.files import damaged
+from netwright.io.folders import files_below
+from netwright.io.memory_limit import is_bomb, read_whole
 from netwright.spec.feed import Decoding, Preprocess
-from netwright.spec.findings import InputError, Place, refusal
 from netwright.spec.types import Array, Shape, shape_text
 
 SUFFIXES = {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}

@@ -14,14 +14,15 @@ from google.protobuf.message import DecodeError
 from netwright.data import pictures
 from netwright.data.faults import first_readable
 from netwright.data.store import Store
-from netwright.formats import hdf5, leveldb, lmdb
+from netwright.findings import InputError, Place, note, refusal, suggestion
+from netwright.formats import leveldb, lmdb
 from netwright.formats.caffe.wire import Datum
-from netwright.formats.files import read_lines, require
 from netwright.formats.mxnet.recordio import RecordFile
-from netwright.formats.paths import Finder
 from netwright.formats.singa.kvfile import KvFile
+from netwright.io import hdf5
+from netwright.io.files import read_lines, require
+from netwright.io.paths import Finder
 from netwright.spec.feed import Feed
-from netwright.spec.findings import InputError, Place, note, refusal, suggestion
 from netwright.spec.types import Array, shape_text
 
 _OPEN_FILES = 64

@@ -17,13 +17,14 @@ from netwright.data.picture_stores import (
 from netwright.data.pictures import SUFFIXES
 from netwright.data.record_stores import DatumStore, Hdf5Store, KvFileStore, RecordIoStore
 from netwright.data.store import Selection, Store
-from netwright.formats import hdf5, idx, leveldb, lmdb, npy, table
-from netwright.formats.files import read_bytes, read_text, require
+from netwright.findings import Finding, InputError, Place, refusal
+from netwright.formats import idx, leveldb, lmdb, npy, table
 from netwright.formats.mxnet import recordio
-from netwright.formats.paths import DATASET_PREFIX, Finder
 from netwright.formats.singa import kvfile
+from netwright.io import hdf5
+from netwright.io.files import read_bytes, read_text, require
+from netwright.io.paths import DATASET_PREFIX, Finder
 from netwright.spec.feed import Feed, StoreFormat
-from netwright.spec.findings import Finding, InputError, Place, refusal
 
 _OPENERS: dict[StoreFormat, Callable[[Path, Feed], Store]] = {
     "csv": open_csv,

@@ -10,12 +10,12 @@ import numpy as np
 
 from netwright.data.sources import open_store
 from netwright.data.store import Store
+from netwright.findings import Place, refusal
 from netwright.formats import npy
 from netwright.formats.caffe import blobs
-from netwright.formats.files import read_bytes, replacing, require
 from netwright.formats.singa import kvfile
+from netwright.io.files import read_bytes, replacing, require
 from netwright.spec.feed import Feed, Preprocess
-from netwright.spec.findings import Place, refusal
 from netwright.spec.types import Array, shape_text
 
 

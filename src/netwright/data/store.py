@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from netwright.spec.findings import InputError, Place, refusal
+from netwright.findings import InputError, Place, refusal
 from netwright.spec.types import Array, Shape, shape_text
 
 

@@ -14,10 +14,10 @@ from netwright.data.layout import read_layout
 from netwright.data.picture_stores import Entry, PictureStore, in_natural_order
 from netwright.data.pixels import Pixels, decoding_for
 from netwright.data.statistics import measure
-from netwright.data.tracking import tracked
-from netwright.formats.files import require
+from netwright.findings import InputError, Place, refusal, warn
+from netwright.io.files import require
+from netwright.io.progress import tracked
 from netwright.spec.feed import Decoding, Feed
-from netwright.spec.findings import InputError, Place, refusal, warn
 from netwright.spec.types import Array, Shape
 
 VALIDATION_SHARE = 0.15

@@ -15,7 +15,7 @@ from netwright.engine import flags
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.engine.gradients import Outcome, compute_gradients, read_out, samples_in
-from netwright.spec.findings import NOWHERE, Finding, Place, finding, listing
+from netwright.findings import NOWHERE, Finding, Place, finding, listing
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers import Layer
 from netwright.spec.layers.plugin import Plugin

@@ -18,7 +18,7 @@ from netwright.diagnose.tensors import (
     size,
 )
 from netwright.diagnose.trace import Trace
-from netwright.spec.findings import Finding, InputError, Severity, finding
+from netwright.findings import Finding, InputError, Severity, finding
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers.plugin import Plugin
 from netwright.spec.layers.routing import Gather

@@ -8,8 +8,8 @@ import numpy as np
 from netwright.data.box_store import BoxStore
 from netwright.data.faults import SHOWN, collapsed
 from netwright.data.store import Store
+from netwright.findings import Faults, Finding, Place, finding
 from netwright.spec.feed import Feed
-from netwright.spec.findings import Faults, Finding, Place, finding
 from netwright.spec.graph import Graph, Value
 from netwright.spec.layers.yolo import BoxLoss
 from netwright.spec.types import Array

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from netwright.engine.precision import widened
-from netwright.spec.findings import refusal, suggestion, warn
+from netwright.findings import refusal, suggestion, warn
 from netwright.spec.graph import Graph, Node, Value
 
 Kind = Literal["output", "output_gradient", "weight", "gradient", "update"]

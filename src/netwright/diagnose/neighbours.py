@@ -9,7 +9,7 @@ from torch import Tensor
 from netwright.diagnose.tensors import distance, seeded, size, spread
 from netwright.diagnose.trace import Trace
 from netwright.engine.call import Pass
-from netwright.spec.findings import Finding, InputError, finding
+from netwright.findings import Finding, InputError, finding
 from netwright.spec.graph import Node
 from netwright.spec.layers.activation import Softmax
 from netwright.spec.layers.plugin import Plugin

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator
 
-from netwright.spec.findings import Finding, finding
+from netwright.findings import Finding, finding
 from netwright.spec.graph import Graph, Node
 from netwright.spec.layers.normalization import BatchNorm
 from netwright.spec.types import Array, shape_text

@@ -10,7 +10,7 @@ from netwright.diagnose.trace import Trace
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import total_loss
-from netwright.spec.findings import Finding, finding
+from netwright.findings import Finding, finding
 from netwright.spec.graph import Graph, Value
 from netwright.spec.layers.random import Dropout
 from netwright.spec.layers.scoring import ClassScore

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from netwright.diagnose.tensors import is_finite, largest
 from netwright.diagnose.trace import Trace
-from netwright.spec.findings import Finding, Severity, finding, listing
+from netwright.findings import Finding, Severity, finding, listing
 from netwright.spec.graph import Node
 from netwright.spec.types import FLOAT32_MAX
 

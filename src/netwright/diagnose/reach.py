@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from netwright.diagnose.trace import Trace
-from netwright.spec.findings import Finding, finding
+from netwright.findings import Finding, finding
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers.plugin import Plugin
 

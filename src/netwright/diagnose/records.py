@@ -14,11 +14,11 @@ from netwright.data.picture_stores import PictureStore
 from netwright.data.sources import open_store
 from netwright.data.statistics import read_statistic
 from netwright.data.store import Store
-from netwright.data.tracking import tracked
 from netwright.diagnose import labels
-from netwright.formats.files import exists
+from netwright.findings import Faults, Finding, InputError, finding, listening, refusal
+from netwright.io.files import exists
+from netwright.io.progress import tracked
 from netwright.spec.feed import Feed
-from netwright.spec.findings import Faults, Finding, InputError, finding, listening, refusal
 from netwright.spec.graph import Graph
 from netwright.spec.types import Array
 from netwright.tasks.classes import IndexLimit, index_limits

@@ -8,7 +8,7 @@ import torch
 from netwright.diagnose.tensors import size, spread
 from netwright.diagnose.trace import Trace
 from netwright.engine.call import Pass
-from netwright.spec.findings import Finding, finding
+from netwright.findings import Finding, finding
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers.activation import Relu, Softmax
 from netwright.spec.layers.binary import Quantize, Quantized

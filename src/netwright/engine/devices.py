@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from netwright.engine import flags
-from netwright.spec.findings import Place, note, refusal
+from netwright.findings import Place, note, refusal
 from netwright.spec.job import Cluster
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from netwright.engine.call import Call
 from netwright.engine.ops.registry import op
-from netwright.spec.findings import FindingsError, Place, refusal
+from netwright.findings import FindingsError, Place, refusal
 from netwright.spec.layers import Layer
 from netwright.spec.layers.plugin import PLUGINS, DryRun, Plugin
 from netwright.spec.params import Slot

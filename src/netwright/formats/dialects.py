@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
+from netwright.findings import Place, refusal
 from netwright.formats.caffe import caffemodel, solverstate
 from netwright.formats.caffe import reader as caffe
 from netwright.formats.darknet import data_file
 from netwright.formats.darknet import reader as darknet
 from netwright.formats.darknet import weights as darknet_weights
-from netwright.formats.files import exists, read_bytes, read_job_text
 from netwright.formats.mxnet import params
 from netwright.formats.mxnet import reader as mxnet
 from netwright.formats.native import reader as native
@@ -17,8 +17,8 @@ from netwright.formats.native import tensors
 from netwright.formats.singa import checkpoint
 from netwright.formats.singa import reader as singa
 from netwright.formats.stored import Layout, Stored
+from netwright.io.files import exists, read_bytes, read_job_text
 from netwright.spec.document import validate
-from netwright.spec.findings import Place, refusal
 from netwright.spec.job import Job
 from netwright.spec.types import Arrays
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from netwright.formats.capacity import file_size, require_loadable
-from netwright.formats.files import damaged, read_bytes, reading
+from netwright.io.files import damaged, read_bytes, reading
+from netwright.io.memory_limit import file_size, require_loadable
 from netwright.spec.types import Array, Shape, shape_text
 
 GZIP_MAGIC = b"\x1f\x8b"

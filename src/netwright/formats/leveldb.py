@@ -16,8 +16,8 @@ from typing import NamedTuple
 import cramjam
 import google_crc32c
 
-from netwright.formats.capacity import read_whole
-from netwright.formats.files import damaged, exists, read_bytes, reading
+from netwright.io.files import damaged, exists, read_bytes, reading
+from netwright.io.memory_limit import read_whole
 
 _LOG_BLOCK, _LOG_HEADER = 32768, struct.Struct("<IHB")
 _WHOLE, _FIRST, _LAST = 1, 2, 4

@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 import lmdb
 
-from netwright.formats.files import damaged, exists, reading, replacing
-from netwright.formats.protowire import LONGEST
+from netwright.formats.proto.wire import LONGEST
+from netwright.io.files import damaged, exists, reading, replacing
 
 DATA_FILE = "data.mdb"
 _RECORDS_PER_COMMIT = 1000

@@ -10,8 +10,8 @@ from typing import IO
 
 import numpy as np
 
-from netwright.formats.capacity import file_size, require_loadable
-from netwright.formats.files import damaged, reading
+from netwright.io.files import damaged, reading
+from netwright.io.memory_limit import file_size, require_loadable
 from netwright.spec.types import Array, Arrays, shape_text
 
 MAGICS = (b"\x93NUMPY", b"PK\x03\x04")

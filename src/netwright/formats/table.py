@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netwright.formats.files import read_lines
-from netwright.spec.findings import Place, note, refusal, warn
+from netwright.findings import Place, note, refusal, warn
+from netwright.io.files import read_lines
 from netwright.spec.types import Array
 
 _DECIMAL_MARK = re.compile(r"(?<=\d)[.,](?=(?:\d{1,2}|\d{4,})(?!\d))")

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from netwright.formats.files import exists, read_text
-from netwright.spec.findings import MAX_FAULTS, Finding
+from netwright.findings import MAX_FAULTS, Finding
+from netwright.io.files import exists, read_text
 
 _WORD = re.compile(r"[\w/-]+")
 _MEANT = re.compile(r"did you mean '(.+)'\?")

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from netwright.formats.files import replacing
+from netwright.io.files import replacing
 from netwright.spec.types import Array
 
 IMAGE_COMMENT = "Drawn by netwright"

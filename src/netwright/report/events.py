@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from netwright.formats.files import writing
-from netwright.spec.findings import refusal
+from netwright.findings import refusal
+from netwright.io.files import writing
 
 _FLUSH_SECONDS = 2
 

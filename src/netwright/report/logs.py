@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic_core import from_json
 
-from netwright.formats.files import exists, reading
+from netwright.findings import Finding, Place, warn
 from netwright.formats.native.folder import RunFolder
-from netwright.spec.findings import Finding, Place, warn
+from netwright.io.files import exists, reading
 
 T = TypeVar("T")
 SEVERITIES = ("error", "warning", "note")

@@ -16,14 +16,14 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from pydantic import TypeAdapter
 
+from netwright.findings import Finding, InputError, Place, listening, warn
 from netwright.formats import dialects
-from netwright.formats.files import damaged, exists, read_bytes, read_text
 from netwright.formats.native.folder import RunFolder
+from netwright.io.files import damaged, exists, read_bytes, read_text
 from netwright.report.curves import charts, gather
 from netwright.report.heat import SHADES, heat_maps
 from netwright.report.logs import SEVERITIES, Said, read_findings, read_metrics, read_monitor
 from netwright.report.outline import Outline, Row, outline, rows
-from netwright.spec.findings import Finding, InputError, Place, listening, warn
 from netwright.spec.graph import Graph
 
 ALIKE = 10

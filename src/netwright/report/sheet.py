@@ -7,8 +7,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from netwright.findings import Place, refusal, suggestion
 from netwright.report.drawing import Mark, draw_boxes, write_image
-from netwright.spec.findings import Place, refusal, suggestion
 from netwright.spec.types import Array
 
 SUFFIXES = (".png", ".jpg", ".jpeg")

@@ -8,9 +8,9 @@ from torch import Tensor
 from netwright.data.box_store import BoxStore
 from netwright.data.pictures import Frame, frame
 from netwright.engine.engine import as_array
+from netwright.findings import Place, refusal
 from netwright.run.detecting import Detector
 from netwright.run.feeding import Feeder
-from netwright.spec.findings import Place, refusal
 from netwright.spec.graph import Graph, Value
 from netwright.spec.layers.detection import Detections
 from netwright.spec.types import Array

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from netwright.findings import Place, listing, note, refusal
 from netwright.run.weights import Start
-from netwright.spec.findings import Place, listing, note, refusal
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers import Layer
 from netwright.spec.layers.linear import Conv

@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 from netwright.diagnose.normalization import check_batches, check_statistics
 from netwright.diagnose.records import check_order, check_records
-from netwright.formats.files import impostor, require
+from netwright.findings import (
+    Finding,
+    FindingsError,
+    InputError,
+    Place,
+    listening,
+    note,
+    refusal,
+    tell,
+)
+from netwright.io.files import impostor, require
 from netwright.run.destinations import destination
 from netwright.run.footprint import Footprint
 from netwright.run.memory import require_room, require_room_for_weights
@@ -24,16 +34,6 @@ from netwright.run.model import (
     with_weights,
 )
 from netwright.run.weights import Start
-from netwright.spec.findings import (
-    Finding,
-    FindingsError,
-    InputError,
-    Place,
-    listening,
-    note,
-    refusal,
-    tell,
-)
 from netwright.spec.graph import Graph
 from netwright.spec.job import Job
 from netwright.spec.layers.plugin import Plugin

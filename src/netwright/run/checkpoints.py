@@ -9,13 +9,13 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
-from netwright.formats.capacity import MOST_STEPS
-from netwright.formats.files import damaged
+from netwright.findings import Place, TrainingFault, finding, listing, warn
 from netwright.formats.native import tensors
 from netwright.formats.stored import Stored
+from netwright.io.files import damaged
+from netwright.io.memory_limit import MOST_STEPS
 from netwright.run.learner import Learner, Progress, Snapshot
 from netwright.run.weights import fits
-from netwright.spec.findings import Place, TrainingFault, finding, listing, warn
 from netwright.spec.types import FLOAT32_MAX, Arrays
 
 

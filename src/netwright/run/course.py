@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 
-from netwright.spec.findings import refusal
+from netwright.findings import refusal
 from netwright.spec.solver import Cadence, Solver
 
 

@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from netwright.engine.devices import first_usable
 from netwright.engine.workers.team import Team, keeping_contact
+from netwright.findings import note, refusal
 from netwright.run.launch import Launch
-from netwright.spec.findings import note, refusal
 from netwright.spec.job import Cluster
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from netwright.formats.paths import Finder
+from netwright.io.paths import Finder
 from netwright.run import input_files, output_kinds
 from netwright.run.overwriting import Destination, first_among, real_path, reason_to_keep
 from netwright.spec.job import Job

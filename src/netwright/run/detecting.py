@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from netwright.engine.ops.detection import survivors
-from netwright.spec.findings import refusal
+from netwright.findings import refusal
 from netwright.spec.graph import Graph
 from netwright.spec.layers.detection import ROW, Suppress
 from netwright.spec.types import Array

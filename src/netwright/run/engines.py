@@ -6,9 +6,9 @@ from netwright.engine.cpu.convolution import Geometry
 from netwright.engine.cpu.methods import Tiled
 from netwright.engine.devices import choose_device
 from netwright.engine.engine import Engine
+from netwright.findings import Place, refusal, suggestion
 from netwright.run.memory import require_room_for_weights
 from netwright.run.weights import Start
-from netwright.spec.findings import Place, refusal, suggestion
 from netwright.spec.graph import Graph
 from netwright.spec.layers.binary import Quantized
 from netwright.spec.layers.linear import Conv

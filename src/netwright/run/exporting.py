@@ -10,12 +10,12 @@ import onnx
 
 from netwright.data.pictures import picture_shape
 from netwright.data.statistics import read_statistic
-from netwright.formats.files import exists, replacing
+from netwright.findings import refusal
 from netwright.formats.onnx.writer import Options, Prelude, Writer
+from netwright.io.files import exists, replacing
 from netwright.run.parts import Part
 from netwright.run.pictures import steps_for
 from netwright.spec.feed import Preprocess
-from netwright.spec.findings import refusal
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, Arrays
 

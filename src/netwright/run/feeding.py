@@ -14,9 +14,9 @@ from netwright.data.store import Store
 from netwright.diagnose.labels import bad_box_classes, bad_labels, box_limits, read_labels
 from netwright.diagnose.records import glanced, spread
 from netwright.engine.engine import Engine
+from netwright.findings import Faults, InputError, Place, TrainingFault, finding, refusal
 from netwright.run.course import Course
 from netwright.spec.feed import Feed
-from netwright.spec.findings import Faults, InputError, Place, TrainingFault, finding, refusal
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, shape_text
 from netwright.tasks.classes import IndexLimit, index_limits

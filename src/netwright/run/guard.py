@@ -16,7 +16,7 @@ from netwright.engine.engine import Engine
 from netwright.engine.gradients import Outcome, read_out
 from netwright.engine.precision import FIRST_SCALE, LossScale, Mixed
 from netwright.engine.workers.team import Team
-from netwright.spec.findings import Finding, TrainingFault
+from netwright.findings import Finding, TrainingFault
 from netwright.spec.graph import Graph, Value
 
 T = TypeVar("T")

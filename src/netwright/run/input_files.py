@@ -9,11 +9,12 @@ from netwright.data.picture_stores import PictureStore
 from netwright.data.record_stores import Hdf5Store
 from netwright.data.sources import open_store
 from netwright.data.store import Store
-from netwright.formats import hdf5, lmdb
-from netwright.formats.files import read_lines
-from netwright.formats.paths import Finder
+from netwright.findings import InputError, listening
+from netwright.formats import lmdb
+from netwright.io import hdf5
+from netwright.io.files import read_lines
+from netwright.io.paths import Finder
 from netwright.spec.feed import Feed
-from netwright.spec.findings import InputError, listening
 from netwright.spec.job import Job
 from netwright.spec.types import PHASES
 

@@ -12,18 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from netwright.diagnose.monitor import Row
-from netwright.formats.files import all_or_none, exists, replacing, write_text, writing
-from netwright.formats.native import tensors, writer
-from netwright.formats.native.folder import RunFolder
-from netwright.report.events import Events
-from netwright.report.logs import parse_line, tensor_label
-from netwright.run import checkpoints, input_files, reporting, resuming
-from netwright.run.guard import WithheldStep
-from netwright.run.learner import Learner
-from netwright.run.overwriting import first_among
-from netwright.run.reproducer import Reproducer
-from netwright.spec.document import as_document
-from netwright.spec.findings import (
+from netwright.findings import (
     NOWHERE,
     Finding,
     FindingsError,
@@ -32,6 +21,17 @@ from netwright.spec.findings import (
     refusal,
     warn,
 )
+from netwright.formats.native import tensors, writer
+from netwright.formats.native.folder import RunFolder
+from netwright.io.files import all_or_none, exists, replacing, write_text, writing
+from netwright.report.events import Events
+from netwright.report.logs import parse_line, tensor_label
+from netwright.run import checkpoints, input_files, reporting, resuming
+from netwright.run.guard import WithheldStep
+from netwright.run.learner import Learner
+from netwright.run.overwriting import first_among
+from netwright.run.reproducer import Reproducer
+from netwright.spec.document import as_document
 from netwright.spec.types import Phase
 
 Entry = Mapping[str, Any]

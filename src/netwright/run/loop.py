@@ -8,15 +8,7 @@ from functools import partial
 from typing import NotRequired, TypedDict
 
 from netwright.diagnose.monitor import Row
-from netwright.run import checking, signals
-from netwright.run.crew import require_alike
-from netwright.run.evaluation import Evaluator, Scores, makes_own_data
-from netwright.run.guard import WithheldStep
-from netwright.run.journal import Journal
-from netwright.run.learner import Learner
-from netwright.run.observer import Observer
-from netwright.run.recovery import Recovery
-from netwright.spec.findings import (
+from netwright.findings import (
     Finding,
     FindingsError,
     InputError,
@@ -27,6 +19,14 @@ from netwright.spec.findings import (
     tell,
     warn,
 )
+from netwright.run import checking, signals
+from netwright.run.crew import require_alike
+from netwright.run.evaluation import Evaluator, Scores, makes_own_data
+from netwright.run.guard import WithheldStep
+from netwright.run.journal import Journal
+from netwright.run.learner import Learner
+from netwright.run.observer import Observer
+from netwright.run.recovery import Recovery
 from netwright.spec.types import PHASES, Phase
 
 _FLAT_STEPS = 25

@@ -4,11 +4,11 @@ import math
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
-from netwright.formats import capacity
-from netwright.formats.capacity import Room, size_text
+from netwright.findings import InputError, Place, refusal
+from netwright.io import memory_limit
+from netwright.io.memory_limit import Room, size_text
 from netwright.run.footprint import BYTES_PER_VALUE, Footprint, count
 from netwright.run.launch import Launch
-from netwright.spec.findings import InputError, Place, refusal
 from netwright.spec.graph import Node, Parameter
 from netwright.spec.types import shape_text
 
@@ -84,7 +84,7 @@ def require_room_for_all(nodes: Iterable[Node], share: float) -> None:
 
 
 def require_room_for_workers(workers: int, place: Place) -> None:
-    room = min(room for room in capacity.rooms() if room.is_shared)
+    room = min(room for room in memory_limit.rooms() if room.is_shared)
     if (needed := workers * _BYTES_PER_WORKER) > room.size:
         message = f"{workers} workers need at least {size_text(needed)}, and {room}"
         fix = "give --workers with fewer, or spread them over machines with torchrun"
@@ -106,7 +106,7 @@ def _rooms(device: "Device | None") -> list[Room]:
         Room(room.size / workers, room.taken, f"each of this machine's {workers} workers has")
         if room.is_shared and workers > 1
         else room
-        for room in capacity.rooms()
+        for room in memory_limit.rooms()
     ]
 
 

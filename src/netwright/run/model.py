@@ -7,15 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from netwright.formats import dialects, typos
-from netwright.formats.files import exists
-from netwright.formats.native import reader as native
-from netwright.formats.native.folder import RunFolder
-from netwright.formats.paths import with_found_paths
-from netwright.formats.stored import Layout
-from netwright.spec.alignment import with_aligned_crops
-from netwright.spec.document import as_document, overlooking_unknown_fields, validate
-from netwright.spec.findings import (
+from netwright.findings import (
     Faults,
     Finding,
     InputError,
@@ -24,6 +16,14 @@ from netwright.spec.findings import (
     refusal,
     suggestion,
 )
+from netwright.formats import dialects, typos
+from netwright.formats.native import reader as native
+from netwright.formats.native.folder import RunFolder
+from netwright.formats.stored import Layout
+from netwright.io.files import exists
+from netwright.io.paths import with_found_paths
+from netwright.spec.alignment import with_aligned_crops
+from netwright.spec.document import as_document, overlooking_unknown_fields, validate
 from netwright.spec.graph import Graph, as_matrix
 from netwright.spec.job import Job
 from netwright.spec.settings import apply_settings, with_preprocess

@@ -10,7 +10,8 @@ import torch
 from numpy.typing import ArrayLike
 
 from netwright.engine.module import NetModule
-from netwright.formats.files import exists
+from netwright.findings import Finding, InputError, finding, listing, refusal, suggestion, warn
+from netwright.io.files import exists
 from netwright.run import saving
 from netwright.run.detecting import Detector
 from netwright.run.engines import start_engine
@@ -27,7 +28,6 @@ from netwright.run.parts import Part, cut
 from netwright.run.pictures import ImageBatch, OnError, Picture, Preparation, image_outputs
 from netwright.run.runner import Runner
 from netwright.run.weights import Start, fits
-from netwright.spec.findings import Finding, InputError, finding, listing, refusal, suggestion, warn
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, Arrays, Phase, Shape, shape_text
 from netwright.tasks.boxes import Box, found_boxes

@@ -12,15 +12,16 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from netwright.data.pictures import picture_shape
-from netwright.formats import hdf5, lmdb, npy
+from netwright.formats import lmdb, npy
 from netwright.formats.caffe import blobs, caffemodel
 from netwright.formats.caffe.wire import Net
-from netwright.formats.files import exists, read_bytes, read_job_text
 from netwright.formats.mxnet import params, recordio
 from netwright.formats.native import tensors, writer
-from netwright.formats.protowire import read_message
+from netwright.formats.proto.wire import read_message
 from netwright.formats.singa import checkpoint
 from netwright.formats.stored import Layout
+from netwright.io import hdf5
+from netwright.io.files import exists, read_bytes, read_job_text
 from netwright.report.drawing import IMAGE_COMMENT
 from netwright.run.overwriting import Kind
 from netwright.spec.types import Shape

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from netwright.formats.files import exists
+from netwright.findings import Faults, InputError, Place, listening, refusal
 from netwright.formats.native.folder import RunFolder
-from netwright.spec.findings import Faults, InputError, Place, listening, refusal
+from netwright.io.files import exists
 
 _FIX = "choose another name, or replace it with --overwrite (overwrite=True in Python)"
 

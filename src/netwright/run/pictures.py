@@ -11,13 +11,13 @@ import numpy as np
 from netwright.data.pictures import Frame, as_record, decode, frame, picture_shape
 from netwright.data.pixels import from_array
 from netwright.data.statistics import read_values
-from netwright.data.tracking import tracked
 from netwright.data.transform import DRAWS, Transform
-from netwright.formats.files import require
+from netwright.findings import InputError, listing, note, refusal
+from netwright.io.files import require
+from netwright.io.progress import tracked
 from netwright.run.model import PathLike
 from netwright.spec.document import Section, validate
 from netwright.spec.feed import Preprocess
-from netwright.spec.findings import InputError, listing, note, refusal
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, Shape, shape_text
 

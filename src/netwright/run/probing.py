@@ -13,11 +13,11 @@ from netwright.diagnose.overfitting import check_overfitting
 from netwright.diagnose.trace import Trace
 from netwright.engine.devices import choose_device
 from netwright.engine.engine import Engine, as_array
+from netwright.findings import Finding, FindingsError, InputError
 from netwright.run.feeding import Fed, Feeder
 from netwright.run.memory import require_room_for_all
 from netwright.run.model import Model
 from netwright.run.weights import Start
-from netwright.spec.findings import Finding, FindingsError, InputError
 from netwright.spec.graph import Graph
 from netwright.spec.layers.normalization import BatchNorm
 from netwright.spec.layers.plugin import Plugin

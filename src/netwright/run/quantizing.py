@@ -11,12 +11,12 @@ import torch
 
 from netwright.data.completion import has_store
 from netwright.engine.engine import Engine
-from netwright.formats.files import replacing
+from netwright.findings import refusal
+from netwright.io.files import replacing
 from netwright.run.exporting import Export
 from netwright.run.feeding import Feeder
 from netwright.run.runtime import needed_beyond
 from netwright.run.sessions import fold_constants
-from netwright.spec.findings import refusal
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers.binary import Quantized
 from netwright.spec.layers.linear import Conv, Dense

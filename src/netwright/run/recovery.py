@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from netwright.findings import finding, tell
 from netwright.run.guard import WithheldStep
 from netwright.run.learner import Learner
-from netwright.spec.findings import finding, tell
 
 SKIPS_IN_A_ROW, ROLLBACKS = 10, 10
 RATE_FACTOR, STEPS_BETWEEN_STATES = 0.25, 100

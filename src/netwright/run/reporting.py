@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from netwright.data.store import Store
-from netwright.formats.files import write_text
+from netwright.findings import FindingsError, listening
 from netwright.formats.native.folder import RunFolder
+from netwright.io.files import write_text
 from netwright.report.outline import outline
 from netwright.report.page import render
-from netwright.spec.findings import FindingsError, listening
 from netwright.spec.graph import Graph
 
 _SAMPLES, _LARGE_SAMPLES, _LARGE_SIDE = 16, 4, 300

@@ -12,9 +12,9 @@ import numpy as np
 from netwright.diagnose.replay import Batches
 from netwright.engine.engine import as_array
 from netwright.engine.plugins import plugin_files
-from netwright.formats.files import exists, replacing, write_text
 from netwright.formats.native import writer
 from netwright.formats.native.folder import RunFolder
+from netwright.io.files import exists, replacing, write_text
 from netwright.run import checkpoints
 from netwright.run.learner import Learner
 

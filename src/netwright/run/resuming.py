@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 
-from netwright.formats.files import exists
+from netwright.findings import InputError, Place, listing, note, refusal
 from netwright.formats.native import tensors
 from netwright.formats.native.folder import RunFolder, runs_named
+from netwright.io.files import exists
 from netwright.run.model import Source
 from netwright.run.overwriting import first_among
-from netwright.spec.findings import InputError, Place, listing, note, refusal
 from netwright.spec.job import Job
 
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from netwright.engine.call import Pass
 from netwright.engine.chains import flushed
 from netwright.engine.engine import Engine, Probe, as_array
+from netwright.findings import InputError, note
 from netwright.formats.onnx.builder import EXPORTERS
 from netwright.formats.onnx.writer import Options, Writer
 from netwright.run.sessions import SessionCache, open_session
-from netwright.spec.findings import InputError, note
 from netwright.spec.graph import Graph, Node, Parameter, Value
 from netwright.spec.layers.detection import Suppression
 from netwright.spec.layers.random import Fill

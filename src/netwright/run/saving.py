@@ -4,14 +4,14 @@ import re
 from pathlib import Path
 
 from netwright.data.statistics import read_values, write_mean
+from netwright.findings import Place, refusal, suggestion
 from netwright.formats.dialects import WEIGHT_WRITERS
-from netwright.formats.files import all_or_none, exists
 from netwright.formats.native import tensors, writer
+from netwright.io.files import all_or_none, exists
 from netwright.run import input_files, output_kinds
 from netwright.run.model import Model
 from netwright.run.overwriting import Destination, first_among, require_writable
 from netwright.spec.feed import P
-from netwright.spec.findings import Place, refusal, suggestion
 from netwright.spec.job import Job
 from netwright.spec.types import PHASES, Arrays
 

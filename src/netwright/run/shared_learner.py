@@ -15,12 +15,12 @@ from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import Outcome, Reading, compute_gradients, squared_norms
 from netwright.engine.workers.division import Division, feature_rows
 from netwright.engine.workers.shards import ShardedUpdater, own_rows
+from netwright.findings import listing, refusal
 from netwright.run.crew import Crew
 from netwright.run.feeding import Fed
 from netwright.run.learner import Inputs, Learner, Snapshot
 from netwright.run.model import Model
 from netwright.run.sinks import Sinks
-from netwright.spec.findings import listing, refusal
 from netwright.spec.graph import Value
 
 

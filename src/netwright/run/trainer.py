@@ -12,6 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from netwright.diagnose.monitor import Row, Statistic
+from netwright.findings import InputError, refusal, suggestion
 from netwright.formats.native.folder import RunFolder
 from netwright.run.evaluation import Evaluator, test_phase
 from netwright.run.journal import Journal
@@ -29,7 +30,6 @@ from netwright.run.observer import Observer
 from netwright.run.runner import Runner
 from netwright.run.signals import Stopped
 from netwright.run.training import Training, monitor_settings
-from netwright.spec.findings import InputError, refusal, suggestion
 
 Monitor = int | str | Statistic | Mapping[str, Any] | None
 _MONITOR_KEYS = "every", "pattern", "statistic"

@@ -8,10 +8,11 @@ import torch
 
 from netwright.diagnose.monitor import Statistic
 from netwright.engine.devices import choose_device
+from netwright.findings import Finding, Place, note, overhearing, refusal
 from netwright.formats import dialects
-from netwright.formats.files import require
 from netwright.formats.native.folder import RunFolder
 from netwright.formats.stored import Stored
+from netwright.io.files import require
 from netwright.run import checkpoints, resuming
 from netwright.run.crew import Crew, join, require_alike
 from netwright.run.engines import start_engine
@@ -34,7 +35,6 @@ from netwright.run.model import (
 from netwright.run.shared_learner import SharedLearner
 from netwright.run.sinks import Sinks
 from netwright.run.weights import Start
-from netwright.spec.findings import Finding, Place, note, overhearing, refusal
 from netwright.spec.job import Cluster, Job
 
 

@@ -7,12 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from netwright.formats import dialects
-from netwright.formats.files import require
-from netwright.formats.stored import Stored
-from netwright.run.memory import require_room_for_weights
-from netwright.run.model import Model
-from netwright.spec.findings import (
+from netwright.findings import (
     Faults,
     Finding,
     InputError,
@@ -23,6 +18,11 @@ from netwright.spec.findings import (
     refusal,
     warn,
 )
+from netwright.formats import dialects
+from netwright.formats.stored import Stored
+from netwright.io.files import require
+from netwright.run.memory import require_room_for_weights
+from netwright.run.model import Model
 from netwright.spec.graph import Node, Parameter
 from netwright.spec.layers.linear import Dense, Filtering
 from netwright.spec.layers.plugin import Plugin

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import NamedTuple
 
-from netwright.spec.findings import InputError, note
+from netwright.findings import InputError, note
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.job import Job
 from netwright.spec.layers.linear import Conv, Deconv, Sliding

@@ -20,7 +20,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from netwright.spec.findings import (
+from netwright.findings import (
     MAX_FAULTS,
     NOWHERE,
     Faults,

@@ -5,8 +5,8 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from netwright.findings import MAX_FAULTS, Faults, InputError, listing, refusal, suggestion
 from netwright.spec.feed import Feed
-from netwright.spec.findings import MAX_FAULTS, Faults, InputError, listing, refusal, suggestion
 from netwright.spec.job import Job
 from netwright.spec.layers import Layer
 from netwright.spec.layers.routing import Write

@@ -6,9 +6,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from netwright.findings import refusal, suggestion
 from netwright.spec.document import Spec, choose
 from netwright.spec.feed import Data, Feed, Preprocess
-from netwright.spec.findings import refusal, suggestion
 from netwright.spec.layers import KINDS, Layer
 from netwright.spec.layers.scoring import ClassScore
 from netwright.spec.layers.yolo import BoxLoss

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from netwright.findings import Place, refusal, suggestion
 from netwright.spec.document import Section, Spec, as_document, validate
 from netwright.spec.feed import Feed, P
-from netwright.spec.findings import Place, refusal, suggestion
 from netwright.spec.job import Cluster, Job
 from netwright.spec.solver import Solver
 from netwright.spec.types import PHASES

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypedDict
 
 import numpy as np
 
-from netwright.spec.findings import refusal
+from netwright.findings import refusal
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers.activation import Relu, Shares, Sigmoid, Softmax
 from netwright.spec.layers.linear import OneHot

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from netwright.spec.findings import refusal
+from netwright.findings import refusal
 from netwright.spec.solver import MeanPrecision
 from netwright.spec.types import Array
 

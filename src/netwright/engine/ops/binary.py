@@ -10,7 +10,7 @@ from torch import Tensor
 from netwright.engine.call import Call
 from netwright.engine.convolution import Operands, convolve
 from netwright.engine.ops.registry import op
-from netwright.spec.findings import warn
+from netwright.findings import warn
 from netwright.spec.layers.binary import FLOAT_BITS, BinaryConv, BinaryDense, Quantize, Round
 from netwright.spec.layers.linear import Window
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from netwright.engine.call import Call
-from netwright.spec.findings import TrainingFault, finding
+from netwright.findings import TrainingFault, finding
 
 
 def as_indices(values: Tensor, entries: int, call: Call, counted: Tensor | None = None) -> Tensor:

@@ -15,7 +15,7 @@ from netwright.engine.call import Call
 from netwright.engine.ops.registry import op
 from netwright.engine.workers.share import Share
 from netwright.engine.workers.team import Team
-from netwright.spec.findings import note, refusal
+from netwright.findings import note, refusal
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers.linear import Conv, Dense
 from netwright.spec.layers.normalization import BatchNorm

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from netwright.spec.findings import (
+from netwright.findings import (
     Finding,
     FindingsError,
     TrainingFault,

@@ -7,8 +7,8 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from netwright.formats.caffe.wire import Blob, Unpacked
-from netwright.formats.files import damaged
-from netwright.formats.protowire import pack_floats, read_message, unpack_floats
+from netwright.formats.proto.wire import pack_floats, read_message, unpack_floats
+from netwright.io.files import damaged
 from netwright.spec.types import Array
 
 _OLD_AXES = ("num", "channels", "height", "width")

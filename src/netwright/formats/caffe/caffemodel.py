@@ -7,13 +7,14 @@ from typing import Literal
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from netwright.formats import hdf5, protowire
+from netwright.findings import Faults
 from netwright.formats.caffe import blobs
 from netwright.formats.caffe.wire import Net
-from netwright.formats.capacity import require_few
-from netwright.formats.files import damaged, replacing
+from netwright.formats.proto import wire
 from netwright.formats.stored import Layout, Stored
-from netwright.spec.findings import Faults
+from netwright.io import hdf5
+from netwright.io.files import damaged, replacing
+from netwright.io.memory_limit import require_few
 from netwright.spec.layers.normalization import BatchNorm
 from netwright.spec.types import Array, Arrays
 
@@ -83,7 +84,7 @@ def require_hdf5_names(layout: Layout) -> None:
 
 
 def _read_message(path: Path) -> Blobs:
-    data = protowire.read_message(path, _EXPECTED)
+    data = wire.read_message(path, _EXPECTED)
     try:
         net = Net.FromString(data)
     except DecodeError:
@@ -105,15 +106,15 @@ def _read_message(path: Path) -> Blobs:
 
 def _damage(data: bytes) -> str:
     """Where a file that does not parse runs out, if that is what is wrong with it."""
-    for number, start, stop in protowire.spans(data):
+    for number, start, stop in wire.spans(data):
         if stop > len(data) and number in (2, 100):
             layer, wanted = data[start:], 1 if number == 100 else 4
-            names = [layer[a:b] for field, a, b in protowire.spans(layer) if field == wanted]
+            names = [layer[a:b] for field, a, b in wire.spans(layer) if field == wanted]
             where = f"layer {names[0].decode(errors='replace')}" if names else "a layer"
             return (
                 f"it has {len(data):,} bytes, and is cut short in {where}, which ends at {stop:,}"
             )
-    return protowire.excess(data, (2, 100)) or "it is damaged, or of another format"
+    return wire.excess(data, (2, 100)) or "it is damaged, or of another format"
 
 
 def _read_hdf5(path: Path) -> Blobs:

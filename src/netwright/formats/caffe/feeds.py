@@ -1,10 +1,10 @@
 """Caffe's data layers as feeds, and its declared inputs."""
 
+from netwright.findings import refusal
 from netwright.formats.caffe.fields import OLD_TRANSFORM
 from netwright.formats.caffe.translation import Given
-from netwright.formats.protoschema import Message
+from netwright.formats.proto.schema import Message
 from netwright.spec.document import Section
-from netwright.spec.findings import refusal
 from netwright.spec.types import Phase
 
 INPUT_TYPES = ("Input", "MemoryData")

@@ -1,6 +1,6 @@
 """The fields of nets and solvers: those of Caffe 1.0, of later BVLC, and of the forks we read."""
 
-from netwright.formats.protoschema import Enum, Ignored, Table, Unsupported
+from netwright.formats.proto.schema import Enum, Ignored, Table, Unsupported
 
 
 def _enum(names: str, default: str = "", first: int = 0) -> Enum:

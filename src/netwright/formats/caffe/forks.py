@@ -1,9 +1,9 @@
 """The layer types of forks, and users' own."""
 
+from netwright.findings import refusal
 from netwright.formats.caffe.translation import Given, renames, translates
-from netwright.formats.protoschema import Message
+from netwright.formats.proto.schema import Message
 from netwright.spec.document import Section
-from netwright.spec.findings import refusal
 from netwright.spec.layers.plugin import PLUGINS
 
 renames("Permute", "permute", "permute_param", order="order")

@@ -4,7 +4,7 @@ from itertools import chain
 
 from netwright.formats.caffe.params import translate_filler
 from netwright.formats.caffe.translation import Given, renames, translates
-from netwright.formats.protoschema import Message
+from netwright.formats.proto.schema import Message
 from netwright.spec.document import Section
 
 renames("ReLU", "relu", "relu_param", slope="negative_slope")

@@ -2,7 +2,7 @@
 
 from netwright.formats.caffe import blobs
 from netwright.formats.caffe.translation import Given, translates
-from netwright.formats.files import require
+from netwright.io.files import require
 from netwright.spec.document import Section
 from netwright.spec.layers.scoring import FLOAT32_CEILING
 

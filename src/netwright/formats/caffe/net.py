@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from netwright.findings import Faults, Place, refusal, suggestion, warn
 from netwright.formats.caffe import feeds, fields, forks, layers, losses  # noqa: F401 (they register)
 from netwright.formats.caffe.params import Sharing
 from netwright.formats.caffe.translation import TRANSLATORS, Given
 from netwright.formats.caffe.upgrade import layers_of
-from netwright.formats.paths import Finder
-from netwright.formats.protoschema import Message, bind, untyped
-from netwright.formats.prototext import Entry, children, text_of
+from netwright.formats.proto.schema import Message, bind, untyped
+from netwright.formats.proto.text import Entry, children, text_of
+from netwright.io.paths import Finder
 from netwright.spec.document import Section
-from netwright.spec.findings import Faults, Place, refusal, suggestion, warn
 from netwright.spec.layers.plugin import PLUGINS
 from netwright.spec.types import Phase
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping
 
-from netwright.formats.protoschema import Message
+from netwright.findings import refusal, suggestion
+from netwright.formats.proto.schema import Message
 from netwright.spec.document import Section
-from netwright.spec.findings import refusal, suggestion
 
 _FANS = {"FAN_IN": "columns", "FAN_OUT": "out", "AVERAGE": "average"}
 _FILLERS = ("constant", "uniform", "gaussian", "xavier", "msra", "positive_unitball", "bilinear")

@@ -4,16 +4,16 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from netwright.formats import prototext
+from netwright.findings import Faults, Place, note, refusal, warn
 from netwright.formats.caffe import fields
 from netwright.formats.caffe.net import NetFile, State, translate_nets
 from netwright.formats.caffe.solver import translate_solver, translate_test
-from netwright.formats.files import read_job_text, require
-from netwright.formats.paths import Finder
-from netwright.formats.protoschema import Message, bind
-from netwright.formats.prototext import Entry, children
+from netwright.formats.proto import text
+from netwright.formats.proto.schema import Message, bind
+from netwright.formats.proto.text import Entry, children
+from netwright.io.files import read_job_text, require
+from netwright.io.paths import Finder
 from netwright.spec.document import Section
-from netwright.spec.findings import Faults, Place, note, refusal, warn
 from netwright.spec.types import Phase
 
 _SIGN = re.compile(
@@ -40,7 +40,7 @@ def read(
     texts: Mapping[Path, str] = {},
 ) -> Section:
     """`level` and `stages` choose among a net's layers, as the flags of Caffe's tool do."""
-    entries, finder = prototext.parse(text, path), Finder(path_map, path.parent)
+    entries, finder = text.parse(text, path), Finder(path_map, path.parent)
     start = State("TRAIN", level, frozenset(stages))
     if _SOLVER_SIGNS.intersection(entry.name for entry in entries):
         return _solver_job(entries, path, finder, start, texts)
@@ -159,5 +159,5 @@ def _named_nets(
         path = require(finder.find(file), conf.at(key, index))
         shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
         text = texts.get(path.resolve()) or read_job_text(path)
-        nets.append(NetFile(prototext.parse(text, shown), Place(shown, 1)))
+        nets.append(NetFile(text.parse(text, shown), Place(shown, 1)))
     return nets

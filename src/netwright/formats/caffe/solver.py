@@ -1,9 +1,9 @@
 """A solver file's update rule and course."""
 
+from netwright.findings import refusal, suggestion
 from netwright.formats.caffe.fields import SOLVER_TYPES
-from netwright.formats.protoschema import Message
+from netwright.formats.proto.schema import Message
 from netwright.spec.document import Section
-from netwright.spec.findings import refusal, suggestion
 
 # Each type's rule, with the solver's names for the fields that it uses.
 _RULES = {

@@ -6,15 +6,15 @@ from pathlib import Path
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from netwright.formats import hdf5
+from netwright.findings import Place, note, refusal
 from netwright.formats.caffe import blobs, caffemodel
 from netwright.formats.caffe.wire import SolverState
-from netwright.formats.capacity import MOST_STEPS, require_few
-from netwright.formats.files import damaged, exists, read_bytes, replacing, require
-from netwright.formats.paths import Finder
-from netwright.formats.protowire import read_message
+from netwright.formats.proto.wire import read_message
 from netwright.formats.stored import Layout, Stored
-from netwright.spec.findings import Place, note, refusal
+from netwright.io import hdf5
+from netwright.io.files import damaged, exists, read_bytes, replacing, require
+from netwright.io.memory_limit import MOST_STEPS, require_few
+from netwright.io.paths import Finder
 from netwright.spec.types import Array, Arrays
 
 _EXPECTED = "a solverstate"

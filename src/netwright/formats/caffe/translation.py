@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from netwright.findings import InputError, Place, note, refusal, warn
 from netwright.formats.caffe.params import Sharing
-from netwright.formats.paths import Finder
-from netwright.formats.protoschema import Message
+from netwright.formats.proto.schema import Message
+from netwright.io.paths import Finder
 from netwright.spec.document import Section
-from netwright.spec.findings import InputError, Place, note, refusal, warn
 from netwright.spec.registry import Registry
 
 _PHASED = ("dropout", "batch_norm", "stochastic_pool", "plugin")

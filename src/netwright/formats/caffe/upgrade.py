@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import zip_longest
 
-from netwright.formats.prototext import Entry, Scalar, children, text_of
-from netwright.spec.findings import refusal, suggestion
+from netwright.findings import refusal, suggestion
+from netwright.formats.proto.text import Entry, Scalar, children, text_of
 
 # In the order of their numbers, from 1.
 _V1_NAMES = """

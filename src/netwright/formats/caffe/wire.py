@@ -1,6 +1,6 @@
 """Caffe's binary messages, with only the fields that we read or write."""
 
-from netwright.formats.protowire import PACKED, message_classes
+from netwright.formats.proto.wire import PACKED, message_classes
 
 _CLASSES = message_classes(
     Shape={"dim": (1, "int64*")},

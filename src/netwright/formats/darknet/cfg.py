@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from netwright.findings import Faults, InputError, Place, note, refusal, suggestion, warn
 from netwright.formats.darknet.keys import KEYS
-from netwright.spec.findings import Faults, InputError, Place, note, refusal, suggestion, warn
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _WHOLE = re.compile(r"[-+]?\d+")

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from netwright.findings import Faults, Place, refusal, warn
 from netwright.formats.darknet.cfg import Options, lines_of
-from netwright.formats.files import exists, read_lines, read_text
-from netwright.formats.paths import Finder
+from netwright.io.files import exists, read_lines, read_text
+from netwright.io.paths import Finder
 from netwright.spec.document import Section, as_document, validate
 from netwright.spec.feed import Feed
-from netwright.spec.findings import Faults, Place, refusal, warn
 from netwright.spec.job import Job
 from netwright.spec.layers.scoring import Accuracy, CrossEntropy
 from netwright.spec.layers.yolo import GridBoxes, Head

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netwright.formats.files import read_lines
+from netwright.io.files import read_lines
 from netwright.spec.types import Array
 
 _RENAMED = re.compile(r"(?<![^/])(?:JPEGImages(?=/)|images(?=/(?:train|val)201[47]/))")

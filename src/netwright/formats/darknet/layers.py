@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from netwright.findings import note
 from netwright.formats.darknet.cfg import Options
 from netwright.formats.darknet.translation import Part, translates
 from netwright.spec.document import Section, as_document
-from netwright.spec.findings import note
 
 ACTIVATIONS: dict[str, tuple[str, dict[str, Any]] | None] = {
     "linear": None,

@@ -3,13 +3,13 @@
 import re
 from pathlib import Path
 
+from netwright.findings import Faults, InputError, Place, refusal, suggestion
 from netwright.formats.darknet import cfg, heads  # noqa: F401 (it registers)
 from netwright.formats.darknet.feeds import feeds
 from netwright.formats.darknet.layers import set_params
 from netwright.formats.darknet.solver import solver
 from netwright.formats.darknet.translation import LABELS, PICTURE, TRANSLATORS, Net, Part, Unsound
 from netwright.spec.document import Section, as_document
-from netwright.spec.findings import Faults, InputError, Place, refusal, suggestion
 from netwright.spec.types import Shape
 
 _NET = re.compile(r"^[ \t]*\[\s*net(work)?\s*]", re.MULTILINE)

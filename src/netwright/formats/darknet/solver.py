@@ -4,10 +4,10 @@ import itertools
 import operator
 from typing import Any
 
+from netwright.findings import note
 from netwright.formats.darknet.cfg import Options
 from netwright.formats.darknet.translation import Net
 from netwright.spec.document import Section, as_document
-from netwright.spec.findings import note
 
 _POLICIES = ("constant", "steps", "step", "exp", "poly", "sigmoid", "sgdr", "random")
 _KEYS = {

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from netwright.findings import InputError, Place
 from netwright.formats.darknet.cfg import Options
 from netwright.spec.document import Section, as_document
-from netwright.spec.findings import InputError, Place
 from netwright.spec.layers import KINDS
 from netwright.spec.registry import Registry
 from netwright.spec.types import Shape

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from netwright.formats.capacity import MOST_STEPS, read_whole
-from netwright.formats.files import damaged, replacing
+from netwright.findings import Place, refusal, warn
 from netwright.formats.stored import Layout, Stored
-from netwright.spec.findings import Place, refusal, warn
+from netwright.io.files import damaged, replacing
+from netwright.io.memory_limit import MOST_STEPS, read_whole
 from netwright.spec.graph import Node, Parameter
 from netwright.spec.layers.arithmetic import Overlay
 from netwright.spec.layers.linear import Conv, Dense, Local

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from netwright.findings import note, warn
 from netwright.formats.mxnet.layers import (
     CONVOLUTIONS,
     add_weighted,
@@ -10,7 +11,6 @@ from netwright.formats.mxnet.layers import (
 )
 from netwright.formats.mxnet.symbol import Node
 from netwright.formats.mxnet.translation import Given, translates
-from netwright.spec.findings import note, warn
 
 _ACTIVATION_WINDOW = 0.5
 _COUNTING = {"count": True, "window": None, "weight_window": None, "plain_gradient": True}

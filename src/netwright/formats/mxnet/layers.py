@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
+from netwright.findings import note
 from netwright.formats.mxnet.symbol import Node
 from netwright.formats.mxnet.translation import Given, Net, translates
-from netwright.spec.findings import note
 
 CONVOLUTIONS = ("Convolution", "Convolution_v1")
 _ACTIVATIONS = {

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from netwright.formats.capacity import MOST_TENSORS, read_whole
-from netwright.formats.files import damaged, replacing
 from netwright.formats.mxnet.translation import decays
 from netwright.formats.stored import Layout, Stored
+from netwright.io.files import damaged, replacing
+from netwright.io.memory_limit import MOST_TENSORS, read_whole
 from netwright.spec.graph import Parameter
 from netwright.spec.job import Job
 from netwright.spec.layers import Layer

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from netwright.findings import Faults, Place, note, suggestion
 from netwright.formats.mxnet import binary, symbol, tensor_ops  # noqa: F401 (they register)
 from netwright.formats.mxnet.symbol import Node
 from netwright.formats.mxnet.translation import TRANSLATORS, Given, Net, value_name
 from netwright.spec.document import Section, as_document
-from netwright.spec.findings import Faults, Place, note, suggestion
 
 recognises = symbol.recognises
 _LABELS = "softmax_label"

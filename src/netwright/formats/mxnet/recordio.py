@@ -9,8 +9,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from netwright.formats.files import damaged, reading
-from netwright.spec.findings import InputError
+from netwright.findings import InputError
+from netwright.io.files import damaged, reading
 
 MAGIC = struct.pack("<I", 0xCED7230A)
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from netwright.findings import InputError, Place, refusal, suggestion
 from netwright.spec.document import refuse_field, too_deep
-from netwright.spec.findings import InputError, Place, refusal, suggestion
 
 _GAP = re.compile(r"[\s,]*")
 _NODES = re.compile(r'"nodes"\s*:\s*\[')

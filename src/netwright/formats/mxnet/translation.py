@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from netwright.findings import note
 from netwright.formats.mxnet.symbol import Node
 from netwright.spec.document import Section, as_document
-from netwright.spec.findings import note
 from netwright.spec.registry import Registry
 
 _UNIFORM = {"type": "uniform", "low": -0.01, "high": 0.01}

@@ -4,9 +4,9 @@ from collections import ChainMap, Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from netwright.findings import MAX_FAULTS, Faults, InputError, Place, refusal, suggestion
 from netwright.formats.native.yaml import MAX_VALUES, Items, count_values
 from netwright.spec.document import Section, refuse_field, too_deep
-from netwright.spec.findings import MAX_FAULTS, Faults, InputError, Place, refusal, suggestion
 from netwright.spec.layers import KINDS, Layer
 from netwright.spec.layers.linear import Variable
 from netwright.spec.layers.plugin import PLUGINS

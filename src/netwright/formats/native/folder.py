@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from netwright.formats.files import (
+from netwright.findings import InputError, Place, warn
+from netwright.formats.native import tensors, yaml
+from netwright.io.files import (
     PARTIAL_SUFFIX,
     damaged,
     exists,
@@ -16,8 +18,6 @@ from netwright.formats.files import (
     read_text,
     write_text,
 )
-from netwright.formats.native import tensors, yaml
-from netwright.spec.findings import InputError, Place, warn
 
 _CHECKPOINT = re.compile(r"step-(\d+)(-interim)?\.safetensors")
 

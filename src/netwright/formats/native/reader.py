@@ -4,13 +4,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from netwright.formats.files import exists
+from netwright.findings import Place, refusal, suggestion
 from netwright.formats.native import yaml
 from netwright.formats.native.blocks import expand_layers
-from netwright.formats.paths import forward_slashes
+from netwright.io.files import exists
+from netwright.io.paths import forward_slashes
 from netwright.spec.document import Section, refuse_field
 from netwright.spec.feed import Feed, Preprocess
-from netwright.spec.findings import Place, refusal, suggestion
 from netwright.spec.job import FORMAT_VERSION
 from netwright.spec.types import PHASES
 

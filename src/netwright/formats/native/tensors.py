@@ -11,11 +11,11 @@ import safetensors
 import safetensors.numpy
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from netwright.formats.capacity import MOST_STEPS, file_size, require_few, require_loadable
-from netwright.formats.files import damaged, read_bytes, reading, replacing
+from netwright.findings import Place, refusal
 from netwright.formats.native import signs
 from netwright.formats.stored import Layout, Stored
-from netwright.spec.findings import Place, refusal
+from netwright.io.files import damaged, read_bytes, reading, replacing
+from netwright.io.memory_limit import MOST_STEPS, file_size, require_few, require_loadable
 from netwright.spec.graph import Parameter
 from netwright.spec.job import FORMAT_VERSION
 from netwright.spec.types import Array, Arrays, Count

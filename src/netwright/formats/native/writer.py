@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from netwright.formats.files import write_text
 from netwright.formats.native import yaml
+from netwright.io.files import write_text
 from netwright.spec.feed import Feed, Preprocess
 from netwright.spec.job import FORMAT_VERSION, Job
 

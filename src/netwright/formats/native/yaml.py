@@ -14,8 +14,8 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 from ruamel.yaml.scanner import Scanner
 
+from netwright.findings import InputError, Place, refusal
 from netwright.spec.document import MAX_DEPTH, Section, too_deep
-from netwright.spec.findings import InputError, Place, refusal
 
 MAX_VALUES = 2_000_000
 """Aliases can make a short file stand for any number of values."""

@@ -8,7 +8,7 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
-from netwright.spec.findings import InputError
+from netwright.findings import InputError
 from netwright.spec.graph import Node
 from netwright.spec.layers import Layer
 from netwright.spec.registry import Registry

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from netwright.spec.findings import InputError
+from netwright.findings import InputError
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.types import Shape
 

@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from netwright.findings import Faults, InputError, refusal
 from netwright.formats.onnx.builder import EXPORTERS, Builder
 from netwright.formats.onnx.ops import detection
 from netwright.formats.onnx.sizes import Sizes, free_sizes
-from netwright.spec.findings import Faults, InputError, refusal
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers.detection import Detections, Suppression
 from netwright.spec.layers.normalization import BatchNorm

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from netwright.formats.capacity import require_few
-from netwright.formats.files import damaged, replacing
-from netwright.formats.protowire import excess, pack_floats, read_message, spans, unpack_floats
+from netwright.findings import Place, warn
+from netwright.formats.proto.wire import excess, pack_floats, read_message, spans, unpack_floats
 from netwright.formats.singa.wire import Checkpoint
 from netwright.formats.stored import Stored
-from netwright.spec.findings import Place, warn
+from netwright.io.files import damaged, replacing
+from netwright.io.memory_limit import require_few
 from netwright.spec.graph import Parameter, as_matrix
 from netwright.spec.layers.normalization import BatchNorm
 from netwright.spec.types import Array, Arrays, Shape

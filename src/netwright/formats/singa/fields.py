@@ -1,6 +1,6 @@
 """The fields of a job.conf: those of 0.3.0, 0.2.0 and the commits shortly before, together."""
 
-from netwright.formats.protoschema import EXTENSIONS, Enum, Required, Table
+from netwright.formats.proto.schema import EXTENSIONS, Enum, Required, Table
 
 
 def _numbered(first: int, names: str) -> dict[str, int]:

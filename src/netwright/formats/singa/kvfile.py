@@ -9,10 +9,10 @@ from typing import BinaryIO
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from netwright.formats.files import damaged, reading
-from netwright.formats.protowire import LONGEST, pack_floats, unpack_floats
+from netwright.findings import InputError
+from netwright.formats.proto.wire import LONGEST, pack_floats, unpack_floats
 from netwright.formats.singa.wire import Record
-from netwright.spec.findings import InputError
+from netwright.io.files import damaged, reading
 from netwright.spec.types import Array, Shape
 
 _LENGTH_BYTES = 8

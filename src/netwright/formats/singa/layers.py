@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from netwright.formats.protoschema import Message, untyped
+from netwright.findings import note, refusal
+from netwright.formats.proto.schema import Message, untyped
 from netwright.formats.singa.params import Owners, translate_params
 from netwright.formats.singa.stores import STORE_TYPES
 from netwright.formats.singa.translation import TRANSLATORS, Given, Wiring, translates
 from netwright.spec.document import Section
-from netwright.spec.findings import note, refusal
 from netwright.spec.layers.plugin import PLUGINS
 from netwright.spec.layers.scoring import FLOAT32_CEILING
 

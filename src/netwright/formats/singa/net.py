@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 from heapq import heappop, heappush
 
-from netwright.formats.protoschema import Message
+from netwright.findings import MAX_FAULTS, Faults, refusal, suggestion
+from netwright.formats.proto.schema import Message
 from netwright.formats.singa.layers import refuse_unsupported, translate_layer
 from netwright.formats.singa.params import Owners
 from netwright.formats.singa.stores import STORE_TYPES, translate_store
 from netwright.formats.singa.translation import Source, Wiring
 from netwright.spec.document import Section
-from netwright.spec.findings import MAX_FAULTS, Faults, refusal, suggestion
 from netwright.spec.types import Phase
 
 _PHASE_NAMES: dict[Phase, str] = {"train": "kTrain", "val": "kVal", "test": "kTest"}

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from netwright.formats.protoschema import Message
+from netwright.findings import Faults, refusal, suggestion
+from netwright.formats.proto.schema import Message
 from netwright.formats.singa.checkpoint import plain_name
 from netwright.formats.singa.solver import builtin_type
 from netwright.spec.document import Section
-from netwright.spec.findings import Faults, refusal, suggestion
 
 # The draw, the fan and a further factor.
 _INITS = {

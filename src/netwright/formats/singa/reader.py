@@ -3,13 +3,13 @@
 import re
 from pathlib import Path
 
-from netwright.formats import prototext
-from netwright.formats.protoschema import Message, bind
+from netwright.findings import Faults, Place, refusal
+from netwright.formats.proto import text
+from netwright.formats.proto.schema import Message, bind
 from netwright.formats.singa.fields import JOB
 from netwright.formats.singa.net import translate_net
 from netwright.formats.singa.solver import translate_solver
 from netwright.spec.document import Section
-from netwright.spec.findings import Faults, Place, refusal
 
 _SIGN = re.compile(r"^[^#\n]*\b(neuralnet|train_one_batch|train_steps)\s*[:{<]", re.MULTILINE)
 _ALGORITHMS = {"kCD": "contrastive divergence, for RBMs", "kBPTT": "recurrent nets"}
@@ -20,7 +20,7 @@ def recognises(text: str) -> bool:
 
 
 def parse(text: str, path: Path) -> Message:
-    entries = prototext.parse(text, path)
+    entries = text.parse(text, path)
     for entry in entries:
         if entry.name == "model":
             message = "a top-level 'model' block is from before SINGA 0.1, and is not supported"

@@ -1,8 +1,8 @@
 """The updater, the learning rate and the course of a SINGA job, as a solver."""
 
-from netwright.formats.protoschema import Message
+from netwright.findings import note, refusal
+from netwright.formats.proto.schema import Message
 from netwright.spec.document import Section
-from netwright.spec.findings import note, refusal
 
 # Each updater's rule, and its block of options with the solver's names for them.
 _UPDATERS = {

@@ -1,8 +1,8 @@
 """SINGA's input layers as feeds."""
 
-from netwright.formats.protoschema import Message
+from netwright.findings import refusal
+from netwright.formats.proto.schema import Message
 from netwright.spec.document import Section
-from netwright.spec.findings import refusal
 
 # Each input layer's backend, and the store format that it amounts to.
 STORE_TYPES = {"kRecordInput": ("kvfile", "kvfile"), "kCSVInput": ("textfile", "csv")}

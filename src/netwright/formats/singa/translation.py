@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from netwright.formats.protoschema import Message
+from netwright.findings import InputError, Place, note, refusal
+from netwright.formats.proto.schema import Message
 from netwright.formats.singa.params import ROLES, Owners, translate_params
 from netwright.spec.document import Section
-from netwright.spec.findings import InputError, Place, note, refusal
 from netwright.spec.registry import Registry
 
 

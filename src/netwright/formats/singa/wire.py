@@ -1,6 +1,6 @@
 """SINGA's binary messages."""
 
-from netwright.formats.protowire import PACKED, message_classes
+from netwright.formats.proto.wire import PACKED, message_classes
 
 _CLASSES = message_classes(
     Record={

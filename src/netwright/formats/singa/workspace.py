@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from netwright.formats.files import exists, read_job_text
-from netwright.formats.paths import Finder
 from netwright.formats.singa import reader
 from netwright.formats.singa.checkpoint import FILE_NAME
+from netwright.io.files import exists, read_job_text
+from netwright.io.paths import Finder
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
+from netwright.findings import InputError, refusal, suggestion
 from netwright.spec.document import Spec
-from netwright.spec.findings import InputError, refusal, suggestion
 from netwright.spec.params import Param, Slot
 from netwright.spec.types import PHASES, Many, Natural, Phase, Shape, shape_text
 

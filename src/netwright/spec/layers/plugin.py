@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import Field
 
-from netwright.spec.findings import suggestion
+from netwright.findings import suggestion
 from netwright.spec.layers.base import Layer
 from netwright.spec.params import Slot
 from netwright.spec.types import Shape

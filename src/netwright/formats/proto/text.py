@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from netwright.findings import InputError, Place, refusal
 from netwright.spec.document import MAX_DEPTH, too_deep
-from netwright.spec.findings import InputError, Place, refusal
 
 _TOKEN = re.compile(
     r"""(?P<blank>\s+|\#[^\n]*)

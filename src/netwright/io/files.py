@@ -12,7 +12,7 @@ from pathlib import Path
 
 import chardet
 
-from netwright.spec.findings import NOWHERE, InputError, Place, refusal
+from netwright.findings import NOWHERE, InputError, Place, refusal
 
 MAX_TEXT_BYTES = 4 << 30
 MAX_JOB_BYTES = 16 << 20

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from netwright.formats.files import read_bytes, reading
-from netwright.spec.findings import Place, refusal
+from netwright.findings import Place, refusal
+from netwright.io.files import read_bytes, reading
 
 MOST_TENSORS = 1_000_000
 MOST_STEPS = 2**48

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from netwright.spec.findings import Place, warn
+from netwright.findings import Place, warn
 
 
 def files_below(folder: Path) -> list[Path]:

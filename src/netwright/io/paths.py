@@ -5,9 +5,9 @@ import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 
-from netwright.formats.files import exists
+from netwright.findings import Place
+from netwright.io.files import exists
 from netwright.spec.feed import P
-from netwright.spec.findings import Place
 from netwright.spec.job import Job
 
 DATASET_PREFIX = "dataset:"

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-from netwright.formats.capacity import MOST_TENSORS, file_size, read_whole, size_text
-from netwright.formats.files import damaged
+from netwright.io.files import damaged
+from netwright.io.memory_limit import MOST_TENSORS, file_size, read_whole, size_text
 from netwright.spec.types import Array
 
 _Field = descriptor_pb2.FieldDescriptorProto

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from netwright.formats.prototext import Entry, Scalar
+from netwright.findings import Faults, InputError, Place, note, refusal, suggestion
+from netwright.formats.proto.text import Entry, Scalar
 from netwright.spec.document import Section, refuse_field
-from netwright.spec.findings import Faults, InputError, Place, note, refusal, suggestion
 
 Table = dict[str, Any]
 

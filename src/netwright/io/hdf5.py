@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from netwright.formats.capacity import file_size, require_few, require_loadable
-from netwright.formats.files import damaged, read_bytes, replacing, require, writing
-from netwright.spec.findings import Place, refusal
+from netwright.findings import Place, refusal
+from netwright.io.files import damaged, read_bytes, replacing, require, writing
+from netwright.io.memory_limit import file_size, require_few, require_loadable
 from netwright.spec.types import Array, Arrays
 
 MAGIC = b"\x89HDF\r\n\x1a\n"

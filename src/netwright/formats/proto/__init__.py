@@ -1,0 +1,1 @@
+"""Protocol buffers, as text and as bytes, described by field tables."""
