@@ -28,8 +28,8 @@ import numpy as np
 import netwright
 import netwright.cli.train  # so that no row has to import PyTorch
 from netwright.cli.main import run
-from netwright.data import outputs
-from netwright.data.array_stores import ArrayStore
+from netwright.data.datasets import writers
+from netwright.data.datasets.arrays import ArrayStore
 from netwright.formats.mxnet import recordio
 from netwright.io import hdf5
 
@@ -141,8 +141,8 @@ NETS = {
 
 def write_stores() -> None:
     store = _noise(16, (3, 8, 8))
-    outputs.pack_kvfile(store, range(len(store)), Path("train.bin"))
-    outputs.pack_lmdb(store, range(len(store)), Path("train_lmdb"))
+    writers.pack_kvfile(store, range(len(store)), Path("train.bin"))
+    writers.pack_lmdb(store, range(len(store)), Path("train_lmdb"))
     cv2.imwrite("picture.png", store.picture(0))
 
 
@@ -217,7 +217,7 @@ def write_store(kind: str, records: int) -> None:
     path = Path(f"train.{kind}")
     write_job(path.name, _RECORD, epochs=1)
     if kind in ("lmdb", "kvfile"):
-        outputs.PACKERS[kind](store, indices.tolist(), path)
+        writers.PACKERS[kind](store, indices.tolist(), path)
     elif kind == "recordio":  # as BMP files, which are quick to decode
         with path.open("wb") as file:
             for number, index in enumerate(indices.tolist()):
@@ -236,7 +236,7 @@ def write_store(kind: str, records: int) -> None:
 
 def write_steps(steps: int) -> None:
     store = _noise(1000, (3, 1, 1))
-    outputs.pack_kvfile(store, range(len(store)), Path("train.bin"))
+    writers.pack_kvfile(store, range(len(store)), Path("train.bin"))
     write_job("train.bin", store.shape, batch=2, steps=steps, log=1, checkpoint=100)
 
 

@@ -19,7 +19,7 @@ from training import random_batch
 from twins import TWINS
 
 import netwright
-from netwright.data import picture_stores
+from netwright.data.datasets import images
 from netwright.run.guard import Guard, GuardState, Passed, Step
 
 _PICTURES, _BOXES = 96, 8
@@ -40,7 +40,7 @@ def _write_pictures(folder: Path, height: int, width: int) -> Path:
 
 def _loading(job: Path, settings: dict[str, Any], rounds: int) -> tuple[float, float]:
     """Steps from memory and from files. A turn is several, since a step prepares the next."""
-    picture_stores.CACHE_BYTES = 0  # as for a data set that is too large to keep
+    images.CACHE_BYTES = 0  # as for a data set that is too large to keep
     trainer = netwright.Trainer(job, settings=settings | {"solver.lr": 0}, device="cpu")
     learner = trainer._training().learner
     batch = learner.feeder.take(learner.graph.sources, 0)

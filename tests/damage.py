@@ -16,9 +16,11 @@ import numpy as np
 from helpers import CASES, ROOT, noise, small_job, stripes
 
 import netwright
-from netwright.data import outputs, pictures, statistics
-from netwright.data.sources import open_store
-from netwright.formats import dialects, lmdb
+from netwright.data.containers import lmdb
+from netwright.data.datasets import writers
+from netwright.data.datasets.sources import open_store
+from netwright.data.images import decode, statistics
+from netwright.formats import dialects
 from netwright.formats.caffe import solverstate
 from netwright.formats.caffe.wire import Datum
 from netwright.formats.native import tensors
@@ -211,7 +213,7 @@ def _idx(pack, *damages):
 
 def _packed(kind):
     _numpy(np.savez)
-    outputs.PACKERS[kind](open_store(Feed(source="a.npz")), range(3), Path("store"))
+    writers.PACKERS[kind](open_store(Feed(source="a.npz")), range(3), Path("store"))
     return _records("store")
 
 
@@ -266,7 +268,7 @@ def _picture(suffix):
     pixels = stripes(3)[0][:, 0].transpose(1, 2, 0)
     (path := Path(f"a{suffix}")).write_bytes(cv2.imencode(suffix, pixels)[1])
     steps = Preprocess(shape=(3, 64, 64), resize="fill", interpolation="corners")
-    return Sample([path], lambda: pictures.as_record(pictures.decode(path), steps))
+    return Sample([path], lambda: decode.as_record(decode.decode(path), steps))
 
 
 _WEIGHTS = ".safetensors", ".params", ".ckpt", ".caffemodel", ".v1.caffemodel", ".weights", ".h5"

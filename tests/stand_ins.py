@@ -9,7 +9,7 @@ from helpers import ROOT, save_picture, small_job, stripes, write
 
 import netwright
 from netwright.cli.main import run
-from netwright.data.statistics import write_mean
+from netwright.data.images.statistics import write_mean
 
 CLASSES = "top", "middle", "bottom"
 NAMES = "".join(f"{name}\n" for name in CLASSES)

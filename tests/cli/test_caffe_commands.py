@@ -8,8 +8,8 @@ import pytest
 from helpers import CASES, error, metrics, picture_folder, refused, same_arrays, save_picture, write
 
 import netwright
-from netwright.data.sources import open_store
-from netwright.data.statistics import read_values, write_mean
+from netwright.data.datasets.sources import open_store
+from netwright.data.images.statistics import read_values, write_mean
 from netwright.formats.caffe import blobs
 from netwright.formats.caffe.wire import SolverState
 from netwright.io import hdf5

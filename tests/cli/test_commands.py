@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT, picture_folder, same_arrays, save_picture, small_job_file, stripes, write
 
 import netwright
-from netwright.data.sources import open_store
+from netwright.data.datasets.sources import open_store
 from netwright.spec.feed import Feed
 
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from helpers import CASES, error, refused, save_picture, write
 
+from netwright.data.datasets.sources import open_store
+from netwright.data.images.decode import as_record, decode, frame
 from netwright.data.loader import Loader, Pace
-from netwright.data.pictures import as_record, decode, frame
-from netwright.data.sources import open_store
 from netwright.findings import Place
 from netwright.formats.darknet.labels import Words, label_paths
 from netwright.spec.document import as_document, validate

@@ -9,8 +9,8 @@ import pytest
 from helpers import CASES, refused, save_picture, write
 
 import netwright
-from netwright.data.sources import open_store
-from netwright.formats import leveldb, lmdb
+from netwright.data.containers import leveldb, lmdb
+from netwright.data.datasets.sources import open_store
 from netwright.spec.feed import Feed
 
 LEVELDB = Path(__file__).with_name("leveldb")

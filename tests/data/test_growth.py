@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 from helpers import ROOT, metrics, picture_folder, small_job_file, write
 
-from netwright.data import picture_stores, record_stores
-from netwright.data.sources import open_store
+from netwright.data.datasets import images, records
+from netwright.data.datasets.sources import open_store
 from netwright.formats.dialects import read_weights
 from netwright.formats.native.folder import RunFolder
 from netwright.io import hdf5
@@ -127,7 +127,7 @@ def test_a_store_is_read_a_record_at_a_time(kind):
 
 
 def test_a_list_of_hdf5_files_keeps_few_of_them_open(monkeypatch):
-    monkeypatch.setattr(record_stores, "_OPEN_FILES", 3)
+    monkeypatch.setattr(records, "_OPEN_FILES", 3)
     for number in range(12):
         hdf5.write(Path(f"{number}.h5"), {"data": np.ones((2, 4)), "label": np.full(2, number)})
     before = h5py.h5f.get_obj_count(types=h5py.h5f.OBJ_DATASET)

@@ -15,7 +15,7 @@ cv2.setNumThreads(3)
 before = cv2.getNumThreads(), Image.MAX_IMAGE_PIXELS
 
 from netwright.data.loader import Loader
-from netwright.data.sources import open_store
+from netwright.data.datasets.sources import open_store
 from netwright.spec.feed import Feed
 
 feed = Feed(source="photos", shape=(3, 8, 8), batch=2, augment={"mixup": True})

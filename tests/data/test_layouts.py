@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers import refused, save_picture, write
 
-from netwright.data.sources import open_store
+from netwright.data.datasets.sources import open_store
 from netwright.data.survey import survey
 from netwright.run.model import open_job
 from netwright.spec.feed import Feed

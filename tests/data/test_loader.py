@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from helpers import error, refused
 
-from netwright.data.array_stores import ArrayStore
+from netwright.data.datasets.arrays import ArrayStore
 from netwright.data.loader import Loader
 from netwright.spec.feed import Feed
 

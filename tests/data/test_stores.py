@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from helpers import picture_folder, refused, save_picture, stripes, write
 
-from netwright.data import datasets, outputs
-from netwright.data.pictures import decode
-from netwright.data.sources import open_store
+from netwright.data.datasets import named, writers
+from netwright.data.datasets.sources import open_store
+from netwright.data.images.decode import decode
 from netwright.io import hdf5
 from netwright.spec.feed import Feed
 
@@ -63,12 +63,12 @@ def as_list():
 
 
 def as_kvfile():
-    outputs.pack_kvfile(store(**as_npz()), range(6), Path("x.bin"))
+    writers.pack_kvfile(store(**as_npz()), range(6), Path("x.bin"))
     return {"source": "x.bin"}
 
 
 def as_lmdb():
-    outputs.pack_lmdb(store(**as_npz()), range(6), Path("db"))
+    writers.pack_lmdb(store(**as_npz()), range(6), Path("db"))
     return {"source": "db"}
 
 
@@ -79,7 +79,7 @@ def as_hdf5():
 
 
 def as_recordio():
-    outputs.pack_recordio(store(**as_npz()), range(6), Path("x.rec"))
+    writers.pack_recordio(store(**as_npz()), range(6), Path("x.rec"))
     return {"source": "x.rec"}
 
 
@@ -176,18 +176,18 @@ def test_get_downloads_and_checks(is_intact, monkeypatch, tmp_path):
         for array in (PICTURES[:, 0], LABELS + (not is_intact))
     ]
     dataset = dataclasses.replace(
-        datasets.DATASETS["fashion-mnist"],
+        named.DATASETS["fashion-mnist"],
         parts={"train": ("x.gz", "y")},
         installed=Path("nowhere"),
         url=f"{tmp_path.as_uri()}/",
         checksums=tuple(sums),
     )
-    monkeypatch.setitem(datasets.DATASETS, "mock", dataset)
+    monkeypatch.setitem(named.DATASETS, "mock", dataset)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     assert "data get mock" in refused(store, "dataset:mock/train")[0].fix
     if is_intact:
-        datasets.get("mock", print)
+        named.get("mock", print)
         assert np.array_equal(everything("dataset:mock/train")[0], PICTURES)
     else:
-        assert "checksum" in refused(datasets.get, "mock", print)[0].message
+        assert "checksum" in refused(named.get, "mock", print)[0].message
         assert not Path("cache/netwright/mock/y").exists()

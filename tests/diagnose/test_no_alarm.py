@@ -9,8 +9,8 @@ import pytest
 from helpers import CORPUS, ROOT, needs_corpus, save_picture, small_job, write
 
 import netwright
-from netwright.data.outputs import pack_kvfile, pack_lmdb
-from netwright.data.statistics import write_mean
+from netwright.data.datasets.writers import pack_kvfile, pack_lmdb
+from netwright.data.images.statistics import write_mean
 from netwright.engine.plugins import import_plugin
 from netwright.run.checking import probe_live
 from netwright.run.training import Training

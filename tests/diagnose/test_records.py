@@ -7,10 +7,10 @@ import pytest
 from helpers import CORPUS, needs_corpus, refused, save_picture, stripes, write
 
 import netwright
-from netwright.data import outputs
-from netwright.data.array_stores import ArrayStore
-from netwright.data.pictures import decode
-from netwright.data.sources import open_store
+from netwright.data.datasets import writers
+from netwright.data.datasets.arrays import ArrayStore
+from netwright.data.datasets.sources import open_store
+from netwright.data.images.decode import decode
 from netwright.diagnose.records import check_records
 from netwright.io import hdf5
 from netwright.run.model import open_model
@@ -51,8 +51,8 @@ def at(found):
 
 def stored(kind, pictures=PICTURES, labels=LABELS):
     store, order = ArrayStore(Path("x"), pictures, labels, None), range(len(labels))
-    if kind in outputs.PACKERS:
-        outputs.PACKERS[kind](store, order, Path("x"))
+    if kind in writers.PACKERS:
+        writers.PACKERS[kind](store, order, Path("x"))
     elif kind == "hdf5":
         hdf5.write(Path("x"), {"data": pictures, "label": labels})
     elif kind == "csv":

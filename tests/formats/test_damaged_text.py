@@ -10,7 +10,7 @@ from helpers import CASES, refused, write
 from small_nets import TWINS
 
 import netwright
-from netwright.data.sources import open_store
+from netwright.data.datasets.sources import open_store
 from netwright.formats.darknet import data_file
 from netwright.formats.darknet.labels import read_boxes
 from netwright.formats.dialects import read_job

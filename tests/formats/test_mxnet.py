@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from helpers import CASES, ROOT, error, noise, picture_folder, refused, same_arrays, write
 
 import netwright
+from netwright.data.datasets.sources import open_store
 from netwright.data.loader import Loader
-from netwright.data.sources import open_store
 from netwright.formats.dialects import read_job
 from netwright.formats.mxnet import recordio
 from netwright.formats.mxnet.translation import TRANSLATORS

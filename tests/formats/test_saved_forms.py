@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from helpers import refused, save_picture, write
 
-from netwright.data.sources import open_store
-from netwright.data.statistics import read_values
+from netwright.data.datasets.sources import open_store
+from netwright.data.images.statistics import read_values
 from netwright.formats.darknet import data_file
 from netwright.formats.darknet.labels import read_boxes
 from netwright.formats.proto import text

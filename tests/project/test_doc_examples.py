@@ -20,7 +20,7 @@ from helpers import ROOT, noise, small_job
 
 import netwright
 from netwright.cli.commands import app
-from netwright.data.datasets import DATASETS
+from netwright.data.datasets.named import DATASETS
 
 PAGES = sorted(
     file.relative_to(ROOT).as_posix()

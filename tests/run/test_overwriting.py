@@ -11,7 +11,8 @@ import safetensors.numpy
 from helpers import CASES, picture_folder, refused, save_picture, small_job, small_job_file, write
 
 import netwright
-from netwright.formats import dialects, lmdb
+from netwright.data.containers import lmdb
+from netwright.formats import dialects
 from netwright.formats.native import writer
 from netwright.io import hdf5
 from netwright.run import output_kinds

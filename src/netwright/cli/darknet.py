@@ -10,9 +10,9 @@ from netwright.cli.opening import model_of
 from netwright.cli.options import Common
 from netwright.cli.output import Output, plain
 from netwright.cli.test import measurement_of, record
-from netwright.data.box_store import NO_BOXES
 from netwright.data.box_survey import open_boxes, require_boxes
-from netwright.data.picture_stores import bare_entries
+from netwright.data.datasets.boxes import NO_BOXES
+from netwright.data.datasets.images import bare_entries
 from netwright.findings import Place, note, refusal
 from netwright.formats.darknet import data_file
 from netwright.io.files import require, write_text

@@ -19,7 +19,7 @@ from netwright.cli.options import Common
 from netwright.cli.output import Output
 from netwright.cli.progress import Display
 from netwright.cli.train import RUNS, run_training
-from netwright.data.sources import open_store
+from netwright.data.datasets.sources import open_store
 from netwright.findings import Place, note
 from netwright.formats.darknet import data_file, weights
 from netwright.formats.darknet.backup import Backup

@@ -7,7 +7,7 @@ from pathlib import Path
 from netwright.cli.opening import model_of
 from netwright.cli.options import Answers, Common, Pictures
 from netwright.cli.output import Output
-from netwright.data.pictures import decode, pictures_in
+from netwright.data.images.decode import decode, pictures_in
 from netwright.findings import Faults, InputError, Place, refusal
 from netwright.io.files import require
 from netwright.io.progress import tracked

@@ -8,11 +8,12 @@ import numpy as np
 
 from netwright.cli.options import Common, Records, sizes
 from netwright.cli.output import Output
-from netwright.data import datasets, outputs, statistics
-from netwright.data.picture_stores import PictureStore
-from netwright.data.record_stores import DatumStore
-from netwright.data.sources import open_store
-from netwright.data.store import Store
+from netwright.data.datasets import named, writers
+from netwright.data.datasets.base import Store
+from netwright.data.datasets.images import PictureStore
+from netwright.data.datasets.records import DatumStore
+from netwright.data.datasets.sources import open_store
+from netwright.data.images import statistics
 from netwright.findings import Place, refusal
 from netwright.io.paths import DATASET_PREFIX, Finder
 from netwright.io.progress import tracked
@@ -51,7 +52,7 @@ def pack(
     # Caffe and SINGA read in order, and a folder's pictures come class by class.
     if (isinstance(store, PictureStore) and store.path.is_dir()) if shuffle is None else shuffle:
         np.random.default_rng(0).shuffle(order)
-    outputs.PACKERS[format_](store, tracked(order.tolist(), "packing"), out)
+    writers.PACKERS[format_](store, tracked(order.tolist(), "packing"), out)
     output.results.update(file=out, records=len(store), shape=store.shape, classes=store.classes)
     output.say(f"Wrote {len(store):,} records of {shape_text(store.shape)} to {out}")
     if store.classes:
@@ -84,8 +85,8 @@ def mean(
 
 
 def get(output: Output, name: str) -> None:
-    output.results["folder"] = folder = datasets.get(name, lambda url: output.say(f"Getting {url}"))
-    sources = " and ".join(f"{DATASET_PREFIX}{name}/{p}" for p in datasets.DATASETS[name].parts)
+    output.results["folder"] = folder = named.get(name, lambda url: output.say(f"Getting {url}"))
+    sources = " and ".join(f"{DATASET_PREFIX}{name}/{p}" for p in named.DATASETS[name].parts)
     output.say(f"{name} is in {folder}\nA job reads it as {sources}")
 
 

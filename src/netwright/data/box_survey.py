@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from netwright.data.box_store import BoxStore, clipped, framed
+from netwright.data.datasets.boxes import BoxStore, clipped, framed
+from netwright.data.datasets.images import Entry, bare_entries
 from netwright.data.folder_names import plain_split
-from netwright.data.picture_stores import Entry, bare_entries
-from netwright.data.pictures import frame, read_pixels
-from netwright.data.pixels import Pixels, decoding_for
+from netwright.data.images.decode import frame, read_pixels
+from netwright.data.images.pixels import Pixels, decoding_for
 from netwright.data.survey import VALIDATION_NAMES, VALIDATION_SHARE
 from netwright.findings import InputError, Place, note, refusal, warn
 from netwright.formats.darknet.labels import label_paths, read_boxes

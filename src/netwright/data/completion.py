@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
-from netwright.data import datasets
-from netwright.data.picture_stores import PictureStore, list_entries
-from netwright.data.sources import format_of, no_source, open_store
-from netwright.data.statistics import read_values
-from netwright.data.store import Store
+from netwright.data.datasets import named
+from netwright.data.datasets.base import Store
+from netwright.data.datasets.images import PictureStore, list_entries
+from netwright.data.datasets.sources import format_of, no_source, open_store
+from netwright.data.images.statistics import read_values
 from netwright.findings import Finding, note, refusal
 from netwright.io.files import exists
 from netwright.io.paths import DATASET_PREFIX
@@ -57,7 +57,7 @@ def with_every_shape(job: Job) -> Job:
 def _classes(job: Job, glance: Callable[[Feed], Store]) -> tuple[str, ...]:
     for feed in job.feeds("train")[:1]:
         if feed.source.startswith(DATASET_PREFIX):
-            return datasets.classes_of(feed)
+            return named.classes_of(feed)
         if feed.label_words:
             return feed.label_words
         if has_store(feed) and not feed.boxes and format_of(feed) in ("folder", "list"):

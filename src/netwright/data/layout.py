@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from netwright.data import pictures
+from netwright.data.datasets.images import Entry
 from netwright.data.folder_names import (
     Split,
     as_split,
@@ -16,8 +16,8 @@ from netwright.data.folder_names import (
     names_part,
     plain_split,
 )
+from netwright.data.images import decode
 from netwright.data.masks import are_masks_of, are_paired
-from netwright.data.picture_stores import Entry
 from netwright.findings import InputError, Place, listing, note, refusal, warn
 from netwright.io.folders import files_below
 
@@ -56,7 +56,7 @@ class _Folder:
 def read_layout(folder: Path) -> Layout:
     """Find `class/`, `split/class/` or `class/split/`, and refuse any other layout by name."""
     files = files_below(folder.absolute())
-    root = _tree(folder.absolute(), filter(pictures.is_picture, files))
+    root = _tree(folder.absolute(), filter(decode.is_picture, files))
     try:
         layout = _layout(root)
     except _NoClassesError as error:

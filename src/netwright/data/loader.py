@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from netwright.data.composer import Composer, composes, input_size, size_period
-from netwright.data.store import Store
-from netwright.data.transform import DRAWS, Transform
+from netwright.data.datasets.base import Store
+from netwright.data.images.composer import Composer, composes, input_size, size_period
+from netwright.data.images.transform import DRAWS, Transform
 from netwright.spec.feed import Feed
 from netwright.spec.types import Array, Shape
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netwright.data.box_store import BoxStore
-from netwright.data.faults import SHOWN, collapsed
-from netwright.data.store import Store
+from netwright.data.datasets.base import Store
+from netwright.data.datasets.boxes import BoxStore
+from netwright.data.datasets.faults import SHOWN, collapsed
 from netwright.findings import Faults, Finding, Place, finding
 from netwright.spec.feed import Feed
 from netwright.spec.graph import Graph, Value

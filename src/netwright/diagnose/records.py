@@ -6,14 +6,14 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from netwright.data import pictures
-from netwright.data.box_store import BoxStore
-from netwright.data.faults import collapsed
+from netwright.data.datasets.base import Store
+from netwright.data.datasets.boxes import BoxStore
+from netwright.data.datasets.faults import collapsed
+from netwright.data.datasets.images import PictureStore
+from netwright.data.datasets.sources import open_store
+from netwright.data.images import decode
+from netwright.data.images.statistics import read_statistic
 from netwright.data.loader import require_fit
-from netwright.data.picture_stores import PictureStore
-from netwright.data.sources import open_store
-from netwright.data.statistics import read_statistic
-from netwright.data.store import Store
 from netwright.diagnose import labels
 from netwright.findings import Faults, Finding, InputError, finding, listening, refusal
 from netwright.io.files import exists
@@ -72,7 +72,7 @@ def _check_store(graph: Graph, feed: Feed, store: Store, most: int | None) -> li
             values, _ = store.record(index)
             require_fit(store, feed, index, values.shape)
             _require_sound(store, index, values, limit)
-            if (data := store.encoded(index)) and pictures.is_turned(data):
+            if (data := store.encoded(index)) and decode.is_turned(data):
                 turned.append(index)
 
     found = []
@@ -131,7 +131,7 @@ def _sorted(graph: Graph, feed: Feed, store: Store, read: labels.Labels) -> list
 def _suspects(store: Store, indices: Sequence[int]) -> Iterable[int]:
     """Picture files that are absent or end oddly; or all records, where none is decoded."""
     if isinstance(store, PictureStore):
-        odd = [index for index in indices if not pictures.ends_well(store.file(index))]
+        odd = [index for index in indices if not decode.ends_well(store.file(index))]
         return [*odd[:_ODD_ENDS], *(i for i in odd[_ODD_ENDS:] if not exists(store.file(i)))]
     try:
         return [] if store.encoded(0) else indices

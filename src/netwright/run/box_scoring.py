@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 from torch import Tensor
 
-from netwright.data.box_store import BoxStore
-from netwright.data.pictures import Frame, frame
+from netwright.data.datasets.boxes import BoxStore
+from netwright.data.images.decode import Frame, frame
 from netwright.engine.engine import as_array
 from netwright.findings import Place, refusal
 from netwright.run.detecting import Detector

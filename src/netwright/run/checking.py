@@ -247,7 +247,7 @@ def _has_loss(job: Job) -> bool:
 
 def _require_room(graph: Graph, wanted: "str | torch.device") -> None:
     """The workers may be spread over machines, so each is given one like this."""
-    from netwright.data.sources import open_store
+    from netwright.data.datasets.sources import open_store
     from netwright.engine.devices import choose_device
 
     job, feeds = graph.job, graph.job.data.of(graph.phase)

@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 import onnx
 
-from netwright.data.pictures import picture_shape
-from netwright.data.statistics import read_statistic
+from netwright.data.images.decode import picture_shape
+from netwright.data.images.statistics import read_statistic
 from netwright.findings import refusal
 from netwright.formats.onnx.writer import Options, Prelude, Writer
 from netwright.io.files import exists, replacing

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from netwright.data.box_store import BoxStore
+from netwright.data.datasets.base import Store
+from netwright.data.datasets.boxes import BoxStore
+from netwright.data.datasets.sources import no_source, open_store
 from netwright.data.loader import Batch, Loader, Pace
-from netwright.data.sources import no_source, open_store
-from netwright.data.store import Store
 from netwright.diagnose.labels import bad_box_classes, bad_labels, box_limits, read_labels
 from netwright.diagnose.records import glanced, spread
 from netwright.engine.engine import Engine

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from netwright.data.box_store import BoxStore
-from netwright.data.picture_stores import PictureStore
-from netwright.data.record_stores import Hdf5Store
-from netwright.data.sources import open_store
-from netwright.data.store import Store
+from netwright.data.containers import lmdb
+from netwright.data.datasets.base import Store
+from netwright.data.datasets.boxes import BoxStore
+from netwright.data.datasets.images import PictureStore
+from netwright.data.datasets.records import Hdf5Store
+from netwright.data.datasets.sources import open_store
 from netwright.findings import InputError, listening
-from netwright.formats import lmdb
 from netwright.io import hdf5
 from netwright.io.files import read_lines
 from netwright.io.paths import Finder

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from netwright.data.pictures import picture_shape
-from netwright.formats import lmdb, npy
+from netwright.data.containers import lmdb, npy
+from netwright.data.images.decode import picture_shape
 from netwright.formats.caffe import blobs, caffemodel
 from netwright.formats.caffe.wire import Net
 from netwright.formats.mxnet import params, recordio

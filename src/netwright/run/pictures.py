@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from netwright.data.pictures import Frame, as_record, decode, frame, picture_shape
-from netwright.data.pixels import from_array
-from netwright.data.statistics import read_values
-from netwright.data.transform import DRAWS, Transform
+from netwright.data.images.decode import Frame, as_record, decode, frame, picture_shape
+from netwright.data.images.pixels import from_array
+from netwright.data.images.statistics import read_values
+from netwright.data.images.transform import DRAWS, Transform
 from netwright.findings import InputError, listing, note, refusal
 from netwright.io.files import require
 from netwright.io.progress import tracked

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from netwright.data.store import Store
+from netwright.data.datasets.base import Store
 from netwright.findings import FindingsError, listening
 from netwright.formats.native.folder import RunFolder
 from netwright.io.files import write_text

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from netwright.data.pictures import picture_shape
-from netwright.data.store import Store
+from netwright.data.datasets.base import Store
+from netwright.data.images.decode import picture_shape
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
 from netwright.report.drawing import Mark

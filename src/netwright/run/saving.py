@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from netwright.data.statistics import read_values, write_mean
+from netwright.data.images.statistics import read_values, write_mean
 from netwright.findings import Place, refusal, suggestion
 from netwright.formats.dialects import WEIGHT_WRITERS
 from netwright.formats.native import tensors, writer

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from netwright.data.outputs import Sink
+from netwright.data.datasets.writers import Sink
 from netwright.engine.engine import as_array
 from netwright.run.destinations import destination
 from netwright.run.overwriting import real_path

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
+from netwright.data.containers import idx
 from netwright.findings import NOWHERE, Place, refusal, suggestion
-from netwright.formats import idx
 from netwright.io.files import replacing
 from netwright.io.paths import DATASET_PREFIX
 from netwright.spec.feed import Feed

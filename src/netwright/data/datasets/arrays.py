@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from netwright.data.store import Store
+from netwright.data.containers import idx, npy
+from netwright.data.containers.csv import read_table
+from netwright.data.datasets.base import Store
 from netwright.findings import Place, refusal
-from netwright.formats import idx, npy
-from netwright.formats.table import read_table
 from netwright.io.files import read_bytes, require
 from netwright.spec.feed import Feed
 from netwright.spec.types import Array, Arrays, Shape, shape_text

@@ -8,10 +8,10 @@ from typing import Literal
 
 import numpy as np
 
-from netwright.data.sources import open_store
-from netwright.data.store import Store
+from netwright.data.containers import npy
+from netwright.data.datasets.base import Store
+from netwright.data.datasets.sources import open_store
 from netwright.findings import Place, refusal
-from netwright.formats import npy
 from netwright.formats.caffe import blobs
 from netwright.formats.singa import kvfile
 from netwright.io.files import read_bytes, replacing, require

@@ -10,10 +10,10 @@ from typing import BinaryIO
 import cv2
 import numpy as np
 
-from netwright.data.pictures import picture_shape
-from netwright.data.store import Store
+from netwright.data.containers import lmdb
+from netwright.data.datasets.base import Store
+from netwright.data.images.decode import picture_shape
 from netwright.findings import Place, refusal, warn
-from netwright.formats import lmdb
 from netwright.formats.caffe.wire import Datum
 from netwright.formats.mxnet import recordio
 from netwright.formats.singa import kvfile

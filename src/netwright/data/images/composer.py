@@ -7,11 +7,11 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
-from netwright.data import distortion
-from netwright.data.box_store import BoxStore, clipped, framed, padded
-from netwright.data.distortion import Size
-from netwright.data.pictures import frame
-from netwright.data.store import Store
+from netwright.data.datasets.base import Store
+from netwright.data.datasets.boxes import BoxStore, clipped, framed, padded
+from netwright.data.images import distortion
+from netwright.data.images.decode import frame
+from netwright.data.images.distortion import Size
 from netwright.findings import note
 from netwright.spec.feed import Augment, Feed
 from netwright.spec.types import Array

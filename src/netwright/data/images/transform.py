@@ -5,7 +5,7 @@ import math
 import cv2
 import numpy as np
 
-from netwright.data.statistics import read_statistic
+from netwright.data.images.statistics import read_statistic
 from netwright.spec.feed import Augment, Feed, Preprocess
 from netwright.spec.types import Array
 

@@ -10,9 +10,9 @@ import cv2
 import numpy as np
 from PIL import ImageOps
 
-from netwright.data.pixels import Pixels, flattened
+from netwright.data.images.headers import JPEG_END, JPEG_START, UNREADABLE, Header
+from netwright.data.images.pixels import Pixels, flattened
 from netwright.findings import InputError, Place, refusal
-from netwright.formats.picture_headers import JPEG_END, JPEG_START, UNREADABLE, Header
 from netwright.io.files import damaged
 from netwright.io.folders import files_below
 from netwright.io.memory_limit import is_bomb, read_whole

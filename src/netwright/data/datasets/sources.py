@@ -3,22 +3,22 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from netwright.data import datasets
-from netwright.data.array_stores import open_csv, open_idx, open_numpy
-from netwright.data.box_store import BoxStore
-from netwright.data.faults import readable, report
-from netwright.data.picture_stores import (
+from netwright.data.containers import csv, idx, leveldb, lmdb, npy
+from netwright.data.datasets import named
+from netwright.data.datasets.arrays import open_csv, open_idx, open_numpy
+from netwright.data.datasets.base import Selection, Store
+from netwright.data.datasets.boxes import BoxStore
+from netwright.data.datasets.faults import readable, report
+from netwright.data.datasets.images import (
     PictureStore,
     bare_entries,
     folder_entries,
     list_entries,
     word_entries,
 )
-from netwright.data.pictures import SUFFIXES
-from netwright.data.record_stores import DatumStore, Hdf5Store, KvFileStore, RecordIoStore
-from netwright.data.store import Selection, Store
+from netwright.data.datasets.records import DatumStore, Hdf5Store, KvFileStore, RecordIoStore
+from netwright.data.images.decode import SUFFIXES
 from netwright.findings import Finding, InputError, Place, refusal
-from netwright.formats import idx, leveldb, lmdb, npy, table
 from netwright.formats.mxnet import recordio
 from netwright.formats.singa import kvfile
 from netwright.io import hdf5
@@ -50,7 +50,7 @@ def open_store(
         raise no_source(feed)
     known_classes = feed.label_words
     if feed.source.startswith(DATASET_PREFIX):
-        feed, known_classes = datasets.locate(feed)
+        feed, known_classes = named.locate(feed)
     path = require(Path(feed.source), feed.at("source"))
 
     found: list[Finding] = []
@@ -133,4 +133,4 @@ def format_of(feed: Feed) -> StoreFormat:
     if rows and all(row.lower().endswith((".h5", ".hdf5")) for row in rows):
         return "hdf5"
     names_pictures = any(suffix in row.lower() for row in rows for suffix in SUFFIXES)
-    return "csv" if table.recognises(path, rows) and not names_pictures else "list"
+    return "csv" if csv.recognises(path, rows) and not names_pictures else "list"

@@ -1,0 +1,1 @@
+"""The files and databases that hold samples: LMDB, LevelDB, IDX, NumPy and CSV."""

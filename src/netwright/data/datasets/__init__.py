@@ -1,0 +1,1 @@
+"""Datasets, which give samples by index, for each kind of source."""
