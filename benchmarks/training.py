@@ -12,7 +12,7 @@ from racing import NETS, Options, Row, apart, race
 from twins import TWINS
 
 import netwright
-from netwright.run.model import open_job
+from netwright.model.opening import open_job
 
 Batch = dict[str, np.ndarray]
 UNTUNED = "vgg"

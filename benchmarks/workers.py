@@ -18,8 +18,8 @@ from pathlib import Path
 
 from racing import NETS
 
+from netwright.model.opening import open_model
 from netwright.run.launch import Launch
-from netwright.run.model import open_model
 from netwright.spec.graph import Graph
 
 HYBRID = {

@@ -24,10 +24,10 @@ from random_nets import random_job
 import netwright
 from netwright.engine.engine import Engine
 from netwright.findings import listening
+from netwright.model.opening import open_model
+from netwright.model.random_inputs import random_inputs
+from netwright.model.subgraph import Part
 from netwright.run.exporting import Export
-from netwright.run.model import open_model
-from netwright.run.parts import Part
-from netwright.run.random_inputs import random_inputs
 from netwright.run.sessions import open_session
 
 TOLERANCE = 1e-4

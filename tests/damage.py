@@ -26,9 +26,9 @@ from netwright.formats.caffe.wire import Datum
 from netwright.formats.native import tensors
 from netwright.formats.native.folder import RunFolder
 from netwright.io import hdf5
+from netwright.model.opening import open_model
+from netwright.model.weights import Start
 from netwright.report.page import render
-from netwright.run.model import open_model
-from netwright.run.weights import Start
 from netwright.spec.feed import Feed, Preprocess
 
 _EDGES = [0, 1, 2**7, 2**8 - 1, 2**15, 2**16 - 1, 2**24, 2**30, 2**31 - 1, 2**31, 2**32 - 1]

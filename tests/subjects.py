@@ -8,8 +8,8 @@ from helpers import error
 from netwright.engine.call import Pass
 from netwright.engine.devices import choose_device
 from netwright.engine.engine import Engine
-from netwright.run.model import open_model
-from netwright.run.random_inputs import random_inputs
+from netwright.model.opening import open_model
+from netwright.model.random_inputs import random_inputs
 
 INPUTS = {"x": [3, 6, 7, 9], "y": [3, 6, 7, 9], "label": [3]}
 TOLERANCE = 2e-5

@@ -10,7 +10,7 @@ import pytest
 from helpers import CORPUS, error, needs_corpus, noise, recorded_boxes, write
 
 import netwright
-from netwright.run.model import open_model
+from netwright.model.opening import open_model
 
 pytestmark = needs_corpus
 CAFFE = CORPUS / "caffe"

@@ -15,7 +15,7 @@ from netwright.data.datasets.sources import open_store
 from netwright.data.images import decode
 from netwright.data.images.headers import Header
 from netwright.data.images.pixels import from_array
-from netwright.run.model import open_job
+from netwright.model.opening import open_job
 from netwright.spec.feed import Decoding
 
 STROKE = np.arange(12 * 16).reshape(12, 16) // 16 == 3

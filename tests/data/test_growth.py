@@ -18,9 +18,10 @@ from netwright.data.datasets.sources import open_store
 from netwright.formats.dialects import read_weights
 from netwright.formats.native.folder import RunFolder
 from netwright.io import hdf5
-from netwright.run import journal, saving
-from netwright.run.model import open_model
-from netwright.run.weights import Start
+from netwright.model import saving
+from netwright.model.opening import open_model
+from netwright.model.weights import Start
+from netwright.run import journal
 from netwright.spec.feed import Feed
 
 GROWTH = runpy.run_path(str(ROOT / "benchmarks" / "growth.py"))

@@ -9,7 +9,7 @@ from helpers import refused, save_picture, write
 
 from netwright.data.datasets.sources import open_store
 from netwright.data.survey import survey
-from netwright.run.model import open_job
+from netwright.model.opening import open_job
 from netwright.spec.feed import Feed
 
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs links and any character")

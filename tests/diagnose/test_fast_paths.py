@@ -10,9 +10,9 @@ from netwright.diagnose.trace import Trace
 from netwright.engine import chains
 from netwright.engine.cpu import lrn, xnor
 from netwright.engine.engine import Engine
+from netwright.model.opening import open_model
+from netwright.model.weights import Start
 from netwright.run import probing
-from netwright.run.model import open_model
-from netwright.run.weights import Start
 
 FLOAT_AND_BINARY = [
     *({"conv": 64}, "batch_norm", "relu", "max_pool"),

@@ -13,7 +13,7 @@ from netwright.data.datasets.sources import open_store
 from netwright.data.images.decode import decode
 from netwright.diagnose.records import check_records
 from netwright.io import hdf5
-from netwright.run.model import open_model
+from netwright.model.opening import open_model
 from netwright.spec.feed import Feed
 
 PICTURES, LABELS = stripes(30)

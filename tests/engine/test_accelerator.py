@@ -16,8 +16,8 @@ from netwright.engine.engine import Engine
 from netwright.engine.ops import normalization, pooling
 from netwright.engine.workers.share import Share
 from netwright.engine.workers.team import Team
-from netwright.run.footprint import Footprint
-from netwright.run.model import open_model
+from netwright.model.footprint import Footprint
+from netwright.model.opening import open_model
 from netwright.spec.job import Cluster
 
 CPU = torch.device("cpu")

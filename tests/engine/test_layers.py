@@ -16,9 +16,9 @@ from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.engine.plan import plain
 from netwright.engine.precision import Mixed
+from netwright.model.subgraph import Part
 from netwright.run.exporting import Export
 from netwright.run.onnx_proof import OnnxProof
-from netwright.run.parts import Part
 from netwright.run.proof import reference
 from netwright.spec.layers import KINDS
 

@@ -4,8 +4,8 @@ import pytest
 from helpers import error, noise
 
 import netwright
+from netwright.model.opening import open_model
 from netwright.run import portions
-from netwright.run.model import open_model
 
 SQUARE = {"x": [6, 6], "y": [6]}
 APART = [

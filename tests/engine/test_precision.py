@@ -12,8 +12,8 @@ from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import compute_gradients
 from netwright.engine.precision import HALVES, LossScale, Mixed
-from netwright.run.model import open_model
-from netwright.run.weights import Start
+from netwright.model.opening import open_model
+from netwright.model.weights import Start
 
 halves = pytest.mark.parametrize("half", HALVES)
 

@@ -21,8 +21,8 @@ from netwright.engine.cache import Cache
 from netwright.engine.call import Pass
 from netwright.engine.cpu.convolution import Geometry
 from netwright.engine.engine import Engine
-from netwright.run.model import open_model
-from netwright.run.weights import Start
+from netwright.model.opening import open_model
+from netwright.model.weights import Start
 
 
 @netwright.layer("Gain")

@@ -15,7 +15,7 @@ from netwright.formats.darknet import data_file
 from netwright.formats.darknet.labels import read_boxes
 from netwright.formats.dialects import read_job
 from netwright.io import files
-from netwright.run.model import open_model
+from netwright.model.opening import open_model
 from netwright.spec.feed import Feed
 
 PIECE = re.compile(r"[-+]?[\d.]+|\w+|\s+|.", re.DOTALL)

@@ -15,7 +15,7 @@ from netwright.formats.darknet import data_file
 from netwright.formats.darknet.labels import read_boxes
 from netwright.formats.proto import text
 from netwright.io import files
-from netwright.run.model import open_job
+from netwright.model.opening import open_job
 from netwright.spec.feed import Feed
 
 FOLDER = "données 2024/train/new"

@@ -15,8 +15,8 @@ from netwright.data.containers import lmdb
 from netwright.formats import dialects
 from netwright.formats.native import writer
 from netwright.io import hdf5
-from netwright.run import output_kinds
-from netwright.run.overwriting import Destination, reason_to_keep
+from netwright.model import output_kinds
+from netwright.model.overwriting import Destination, reason_to_keep
 
 
 @pytest.fixture(scope="module")

@@ -15,10 +15,10 @@ from helpers import metrics, noise, refused, same_arrays, small_job, small_job_f
 
 import netwright
 from netwright.io import hdf5, memory_limit
-from netwright.run.footprint import Footprint
+from netwright.model.footprint import Footprint
+from netwright.model.memory import require_room
+from netwright.model.opening import open_model
 from netwright.run.launch import MEETING
-from netwright.run.memory import require_room
-from netwright.run.model import open_model
 
 resource = pytest.importorskip("resource")
 GB, FROZEN = 10**9, {"lr_scale": 0}

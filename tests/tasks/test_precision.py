@@ -5,8 +5,8 @@ import pytest
 from helpers import CORPUS, needs_corpus, refused
 
 from netwright.spec.solver import MeanPrecision
-from netwright.tasks import precision
-from netwright.tasks.precision import Scene, average_precision, judge
+from netwright.tasks import mean_average_precision
+from netwright.tasks.mean_average_precision import Scene, average_precision, judge
 
 A, B = [0, 0, 10, 10], [20, 0, 30, 10]
 
@@ -76,8 +76,8 @@ def test_coco_averages_over_ten_overlaps(capsys):
 
 
 def test_the_extra_is_named_where_it_is_missing(monkeypatch):
-    monkeypatch.setattr(precision, "find_spec", lambda name: None)
-    (found,) = refused(precision.require_coco, MeanPrecision(coco=True))
+    monkeypatch.setattr(mean_average_precision, "find_spec", lambda name: None)
+    (found,) = refused(mean_average_precision.require_coco, MeanPrecision(coco=True))
     assert "netwright[coco]" in found.fix
 
 

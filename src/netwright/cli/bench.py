@@ -9,12 +9,12 @@ import torch
 from netwright.cli.opening import graph_of, model_of
 from netwright.cli.options import Common
 from netwright.cli.output import Output
+from netwright.model.footprint import Footprint
+from netwright.model.memory import require_room
+from netwright.model.opening import Source
+from netwright.model.weights import Start
 from netwright.run.engines import start_engine
-from netwright.run.footprint import Footprint
-from netwright.run.memory import require_room
-from netwright.run.model import Source
 from netwright.run.timing import Stopwatch, Timing
-from netwright.run.weights import Start
 from netwright.spec.types import Phase, shape_text
 
 

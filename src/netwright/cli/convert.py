@@ -9,13 +9,13 @@ from netwright.cli.opening import model_of, option_files
 from netwright.cli.options import Common, Conversion, Pictures
 from netwright.cli.output import Output
 from netwright.findings import note, refusal
-from netwright.run import input_files, saving
-from netwright.run.footprint import Footprint
-from netwright.run.memory import require_room
-from netwright.run.model import Model, open_model, with_weights
-from netwright.run.overwriting import require_writable
-from netwright.run.parts import Part, cut
-from netwright.run.weights import Start
+from netwright.model import input_files, saving
+from netwright.model.footprint import Footprint
+from netwright.model.memory import require_room
+from netwright.model.opening import Model, open_model, with_weights
+from netwright.model.overwriting import require_writable
+from netwright.model.subgraph import Part, cut
+from netwright.model.weights import Start
 
 if TYPE_CHECKING:
     from netwright.run.exporting import Export

@@ -16,14 +16,14 @@ from netwright.data.datasets.images import bare_entries
 from netwright.findings import Place, note, refusal
 from netwright.formats.darknet import data_file
 from netwright.io.files import require, write_text
-from netwright.run.model import Model
+from netwright.model.opening import Model
 from netwright.run.observer import Measurement
 from netwright.spec.graph import Graph
 from netwright.spec.job import Job
 from netwright.tasks.anchors import fit_anchors, mean_overlap
 from netwright.tasks.boxes import boxes_value
 from netwright.tasks.classes import name_of
-from netwright.tasks.precision import Precision
+from netwright.tasks.mean_average_precision import Precision
 
 _LARGEST_GRID = 32
 """A width up to this is taken for that of a [region]'s grid, whose anchors need decimals."""

@@ -25,8 +25,8 @@ from netwright.formats.darknet import data_file, weights
 from netwright.formats.darknet.backup import Backup
 from netwright.formats.native.folder import next_run
 from netwright.io.files import writing
+from netwright.model.opening import open_job
 from netwright.run.learner import Learner
-from netwright.run.model import open_job
 from netwright.run.observer import Measurement
 from netwright.spec.job import Job
 from netwright.spec.types import Phase

@@ -16,13 +16,13 @@ from netwright.data.box_survey import box_sizes, has_boxes, survey_boxes
 from netwright.data.survey import Survey, survey
 from netwright.findings import Place, refusal
 from netwright.io.files import exists, write_text
-from netwright.run import saving
+from netwright.model import saving
+from netwright.model.opening import Model
+from netwright.model.overwriting import require_apart
+from netwright.model.weights import Start
 from netwright.run.box_transfer import with_new_heads
-from netwright.run.model import Model
-from netwright.run.overwriting import require_apart
 from netwright.run.pictures import Preparation, steps_for
 from netwright.run.transfer import with_new_head
-from netwright.run.weights import Start
 from netwright.spec.document import as_document, validate
 from netwright.spec.job import FORMAT_VERSION, Job
 from netwright.spec.types import Arrays, Shape, shape_text

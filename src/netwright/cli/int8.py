@@ -6,10 +6,10 @@ from netwright.cli.output import Output
 from netwright.cli.progress import Display, scores_text
 from netwright.data.completion import has_store
 from netwright.findings import note
+from netwright.model.opening import Model
 from netwright.run.evaluation import test_phase
 from netwright.run.exporting import Export
 from netwright.run.int8_comparison import Comparison
-from netwright.run.model import Model
 from netwright.run.quantizing import Int8
 
 _WORST_LAYERS = 5

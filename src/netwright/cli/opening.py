@@ -11,7 +11,7 @@ from netwright.findings import Place, refusal
 from netwright.formats import dialects
 from netwright.io.files import read_lines, require
 from netwright.io.paths import with_found_paths
-from netwright.run.model import Model, Source, open_model
+from netwright.model.opening import Model, Source, open_model
 from netwright.spec.graph import Graph
 from netwright.spec.types import Phase
 

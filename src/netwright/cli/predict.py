@@ -11,14 +11,14 @@ from netwright.data.images.decode import decode, pictures_in
 from netwright.findings import Faults, InputError, Place, refusal
 from netwright.io.files import require
 from netwright.io.progress import tracked
+from netwright.model import output_kinds
+from netwright.model.overwriting import Destination, require_writable
+from netwright.model.weights import Start
 from netwright.report.drawing import write_boxes
-from netwright.run import output_kinds
 from netwright.run.engines import start_engine
 from netwright.run.net import Net
-from netwright.run.overwriting import Destination, require_writable
 from netwright.run.pictures import Picture, Preparation, image_outputs
 from netwright.run.runner import Runner
-from netwright.run.weights import Start
 from netwright.spec.feed import Decoding
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array

@@ -7,10 +7,10 @@ from netwright.cli.output import Output
 from netwright.findings import Place, refusal
 from netwright.formats.native.folder import RunFolder
 from netwright.io.files import exists, require
+from netwright.model import output_kinds
+from netwright.model.overwriting import Destination, require_writable
 from netwright.report.events import Events
 from netwright.report.logs import read_metrics, read_monitor, tensor_label
-from netwright.run import output_kinds
-from netwright.run.overwriting import Destination, require_writable
 from netwright.run.reporting import write_report
 
 

@@ -7,8 +7,8 @@ from netwright.cli.opening import graph_of, model_of
 from netwright.cli.options import Common
 from netwright.cli.output import Output
 from netwright.io.memory_limit import size_text
+from netwright.model.footprint import BYTES_PER_VALUE
 from netwright.report.outline import Row, outline, rows
-from netwright.run.footprint import BYTES_PER_VALUE
 from netwright.spec.types import Phase
 
 

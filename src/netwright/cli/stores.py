@@ -17,8 +17,8 @@ from netwright.data.images import statistics
 from netwright.findings import Place, refusal
 from netwright.io.paths import DATASET_PREFIX, Finder
 from netwright.io.progress import tracked
-from netwright.run import input_files, output_kinds
-from netwright.run.overwriting import Destination, require_writable
+from netwright.model import input_files, output_kinds
+from netwright.model.overwriting import Destination, require_writable
 from netwright.spec.document import as_document, validate
 from netwright.spec.feed import Feed
 from netwright.spec.types import shape_text

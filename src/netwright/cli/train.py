@@ -12,10 +12,10 @@ from netwright.cli.progress import Display
 from netwright.findings import FindingsError, Place, note, refusal
 from netwright.formats import dialects
 from netwright.formats.native.folder import RunFolder, next_run
+from netwright.model.opening import as_path_map, run_folder
 from netwright.run.journal import Journal
 from netwright.run.learner import Learner
 from netwright.run.loop import Loop
-from netwright.run.model import as_path_map, run_folder
 from netwright.run.resuming import JobIdentity, last_run
 from netwright.run.signals import Stopped
 from netwright.run.training import Training, monitor_settings

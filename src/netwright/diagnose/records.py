@@ -14,13 +14,13 @@ from netwright.data.datasets.sources import open_store
 from netwright.data.images import decode
 from netwright.data.images.statistics import read_statistic
 from netwright.data.loader import require_fit
-from netwright.diagnose import labels
 from netwright.findings import Faults, Finding, InputError, finding, listening, refusal
 from netwright.io.files import exists
 from netwright.io.progress import tracked
 from netwright.spec.feed import Feed
 from netwright.spec.graph import Graph
 from netwright.spec.types import Array
+from netwright.tasks import labels
 from netwright.tasks.classes import IndexLimit, index_limits
 
 _GLANCES, _GLANCED_VALUES = 10_000, 1 << 26

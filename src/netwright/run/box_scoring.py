@@ -9,13 +9,13 @@ from netwright.data.datasets.boxes import BoxStore
 from netwright.data.images.decode import Frame, frame
 from netwright.engine.engine import as_array
 from netwright.findings import Place, refusal
-from netwright.run.detecting import Detector
 from netwright.run.feeding import Feeder
 from netwright.spec.graph import Graph, Value
 from netwright.spec.layers.detection import Detections
 from netwright.spec.types import Array
+from netwright.tasks.box_decoding import Detector
 from netwright.tasks.boxes import boxes_value
-from netwright.tasks.precision import Precision, Scene, judge, require_coco
+from netwright.tasks.mean_average_precision import Precision, Scene, judge, require_coco
 
 
 def is_judged_by_boxes(graph: Graph) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from netwright.findings import Place, listing, note, refusal
-from netwright.run.weights import Start
+from netwright.model.weights import Start
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers import Layer
 from netwright.spec.layers.linear import Conv

@@ -20,10 +20,10 @@ from netwright.findings import (
     tell,
 )
 from netwright.io.files import impostor, require
-from netwright.run.destinations import destination
-from netwright.run.footprint import Footprint
-from netwright.run.memory import require_room, require_room_for_weights
-from netwright.run.model import (
+from netwright.model.destinations import destination
+from netwright.model.footprint import Footprint
+from netwright.model.memory import require_room, require_room_for_weights
+from netwright.model.opening import (
     Model,
     Shapes,
     Source,
@@ -33,7 +33,7 @@ from netwright.run.model import (
     run_folder,
     with_weights,
 )
-from netwright.run.weights import Start
+from netwright.model.weights import Start
 from netwright.spec.graph import Graph
 from netwright.spec.job import Job
 from netwright.spec.layers.plugin import Plugin

@@ -14,8 +14,8 @@ from netwright.formats.native import tensors
 from netwright.formats.stored import Stored
 from netwright.io.files import damaged
 from netwright.io.memory_limit import MOST_STEPS
+from netwright.model.weights import fits
 from netwright.run.learner import Learner, Progress, Snapshot
-from netwright.run.weights import fits
 from netwright.spec.types import FLOAT32_MAX, Arrays
 
 

@@ -7,8 +7,8 @@ from netwright.engine.cpu.methods import Tiled
 from netwright.engine.devices import choose_device
 from netwright.engine.engine import Engine
 from netwright.findings import Place, refusal, suggestion
-from netwright.run.memory import require_room_for_weights
-from netwright.run.weights import Start
+from netwright.model.memory import require_room_for_weights
+from netwright.model.weights import Start
 from netwright.spec.graph import Graph
 from netwright.spec.layers.binary import Quantized
 from netwright.spec.layers.linear import Conv

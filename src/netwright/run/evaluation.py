@@ -12,10 +12,10 @@ from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import total_loss
 from netwright.engine.workers.team import Team
 from netwright.findings import InputError, refusal
+from netwright.model.footprint import Footprint
+from netwright.model.memory import require_room
 from netwright.run.box_scoring import BoxJudge, is_judged_by_boxes
 from netwright.run.feeding import Fed, Feeder
-from netwright.run.footprint import Footprint
-from netwright.run.memory import require_room
 from netwright.run.observer import Measurement, Observer, named_numbers
 from netwright.run.sinks import Sinks
 from netwright.spec.graph import Graph, Value
@@ -24,7 +24,7 @@ from netwright.spec.layers.scoring import Accuracy, ClassScore
 from netwright.spec.types import Phase
 from netwright.tasks import classes
 from netwright.tasks.class_scores import class_scores
-from netwright.tasks.precision import Scene
+from netwright.tasks.mean_average_precision import Scene
 
 Scores = dict[str, float]
 

@@ -13,7 +13,7 @@ from netwright.data.images.statistics import read_statistic
 from netwright.findings import refusal
 from netwright.formats.onnx.writer import Options, Prelude, Writer
 from netwright.io.files import exists, replacing
-from netwright.run.parts import Part
+from netwright.model.subgraph import Part
 from netwright.run.pictures import steps_for
 from netwright.spec.feed import Preprocess
 from netwright.spec.graph import Graph, Value

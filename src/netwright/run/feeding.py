@@ -11,7 +11,6 @@ from netwright.data.datasets.base import Store
 from netwright.data.datasets.boxes import BoxStore
 from netwright.data.datasets.sources import no_source, open_store
 from netwright.data.loader import Batch, Loader, Pace
-from netwright.diagnose.labels import bad_box_classes, bad_labels, box_limits, read_labels
 from netwright.diagnose.records import glanced, spread
 from netwright.engine.engine import Engine
 from netwright.findings import Faults, InputError, Place, TrainingFault, finding, refusal
@@ -20,6 +19,7 @@ from netwright.spec.feed import Feed
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, shape_text
 from netwright.tasks.classes import IndexLimit, index_limits
+from netwright.tasks.labels import bad_box_classes, bad_labels, box_limits, read_labels
 
 Fed = dict[Value, Tensor]
 

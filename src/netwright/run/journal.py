@@ -24,12 +24,13 @@ from netwright.findings import (
 from netwright.formats.native import tensors, writer
 from netwright.formats.native.folder import RunFolder
 from netwright.io.files import all_or_none, exists, replacing, write_text, writing
+from netwright.model import input_files
+from netwright.model.overwriting import first_among
 from netwright.report.events import Events
 from netwright.report.logs import parse_line, tensor_label
-from netwright.run import checkpoints, input_files, reporting, resuming
+from netwright.run import checkpoints, reporting, resuming
 from netwright.run.guard import WithheldStep
 from netwright.run.learner import Learner
-from netwright.run.overwriting import first_among
 from netwright.run.reproducer import Reproducer
 from netwright.spec.document import as_document
 from netwright.spec.types import Phase

@@ -17,11 +17,11 @@ from netwright.engine.gradients import Outcome, compute_gradients
 from netwright.engine.updater import EarlyUpdate, Updater
 from netwright.engine.workers.team import Team
 from netwright.findings import NOWHERE, Place, listing, refusal, tell
+from netwright.model.footprint import Footprint
+from netwright.model.memory import require_room
+from netwright.model.opening import Model
 from netwright.run.feeding import Fed, Feeder, require_indices
-from netwright.run.footprint import Footprint
 from netwright.run.guard import Guard, GuardState, Step, WithheldStep
-from netwright.run.memory import require_room
-from netwright.run.model import Model
 from netwright.run.sinks import Sinks
 from netwright.spec.graph import Node, Value
 from netwright.spec.types import Array, Arrays, Shape

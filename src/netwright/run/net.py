@@ -12,10 +12,8 @@ from numpy.typing import ArrayLike
 from netwright.engine.module import NetModule
 from netwright.findings import Finding, InputError, finding, listing, refusal, suggestion, warn
 from netwright.io.files import exists
-from netwright.run import saving
-from netwright.run.detecting import Detector
-from netwright.run.engines import start_engine
-from netwright.run.model import (
+from netwright.model import saving
+from netwright.model.opening import (
     Model,
     PathLike,
     Shapes,
@@ -24,12 +22,14 @@ from netwright.run.model import (
     open_model,
     unshaped_weights,
 )
-from netwright.run.parts import Part, cut
+from netwright.model.subgraph import Part, cut
+from netwright.model.weights import Start, fits
+from netwright.run.engines import start_engine
 from netwright.run.pictures import ImageBatch, OnError, Picture, Preparation, image_outputs
 from netwright.run.runner import Runner
-from netwright.run.weights import Start, fits
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, Arrays, Phase, Shape, shape_text
+from netwright.tasks.box_decoding import Detector
 from netwright.tasks.boxes import Box, found_boxes
 from netwright.tasks.class_scores import Answer, require_class_scores
 

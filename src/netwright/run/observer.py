@@ -7,7 +7,7 @@ from torch import Tensor
 
 from netwright.spec.graph import Value
 from netwright.spec.types import Phase
-from netwright.tasks.precision import Precision
+from netwright.tasks.mean_average_precision import Precision
 
 
 class Measurement(NamedTuple):

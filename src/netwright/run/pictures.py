@@ -15,7 +15,7 @@ from netwright.data.images.transform import DRAWS, Transform
 from netwright.findings import InputError, listing, note, refusal
 from netwright.io.files import require
 from netwright.io.progress import tracked
-from netwright.run.model import PathLike
+from netwright.model.opening import PathLike
 from netwright.spec.document import Section, validate
 from netwright.spec.feed import Preprocess
 from netwright.spec.graph import Graph, Value

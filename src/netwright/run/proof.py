@@ -9,8 +9,8 @@ import torch
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
 from netwright.findings import InputError, TrainingFault, finding
-from netwright.run.parts import Part
-from netwright.run.random_inputs import random_inputs
+from netwright.model.random_inputs import random_inputs
+from netwright.model.subgraph import Part
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.types import Array, Arrays
 

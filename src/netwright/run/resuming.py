@@ -10,8 +10,8 @@ from netwright.findings import InputError, Place, listing, note, refusal
 from netwright.formats.native import tensors
 from netwright.formats.native.folder import RunFolder, runs_named
 from netwright.io.files import exists
-from netwright.run.model import Source
-from netwright.run.overwriting import first_among
+from netwright.model.opening import Source
+from netwright.model.overwriting import first_among
 from netwright.spec.job import Job
 
 

@@ -16,10 +16,10 @@ from netwright.engine.gradients import Outcome, Reading, compute_gradients, squa
 from netwright.engine.workers.division import Division, feature_rows
 from netwright.engine.workers.shards import ShardedUpdater, own_rows
 from netwright.findings import listing, refusal
+from netwright.model.opening import Model
 from netwright.run.crew import Crew
 from netwright.run.feeding import Fed
 from netwright.run.learner import Inputs, Learner, Snapshot
-from netwright.run.model import Model
 from netwright.run.sinks import Sinks
 from netwright.spec.graph import Value
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from netwright.data.datasets.writers import Sink
 from netwright.engine.engine import as_array
-from netwright.run.destinations import destination
-from netwright.run.overwriting import real_path
+from netwright.model.destinations import destination
+from netwright.model.overwriting import real_path
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.job import Job
 from netwright.spec.layers.routing import Write

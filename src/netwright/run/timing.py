@@ -13,7 +13,7 @@ from netwright.engine import devices
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.engine.plan import Operation
-from netwright.run.random_inputs import random_inputs
+from netwright.model.random_inputs import random_inputs
 from netwright.spec.graph import Graph, Node
 
 

@@ -14,10 +14,7 @@ from numpy.typing import ArrayLike
 from netwright.diagnose.monitor import Row, Statistic
 from netwright.findings import InputError, refusal, suggestion
 from netwright.formats.native.folder import RunFolder
-from netwright.run.evaluation import Evaluator, test_phase
-from netwright.run.journal import Journal
-from netwright.run.loop import Listener, Loop, Summary
-from netwright.run.model import (
+from netwright.model.opening import (
     PathLike,
     Shapes,
     Source,
@@ -25,6 +22,9 @@ from netwright.run.model import (
     run_folder,
     unshaped_weights,
 )
+from netwright.run.evaluation import Evaluator, test_phase
+from netwright.run.journal import Journal
+from netwright.run.loop import Listener, Loop, Summary
 from netwright.run.net import Net, lacks_shape
 from netwright.run.observer import Observer
 from netwright.run.runner import Runner

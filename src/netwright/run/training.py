@@ -13,15 +13,9 @@ from netwright.formats import dialects
 from netwright.formats.native.folder import RunFolder
 from netwright.formats.stored import Stored
 from netwright.io.files import require
-from netwright.run import checkpoints, resuming
-from netwright.run.crew import Crew, join, require_alike
-from netwright.run.engines import start_engine
-from netwright.run.footprint import Footprint
-from netwright.run.journal import Journal
-from netwright.run.learner import Learner, Progress
-from netwright.run.loop import Loop
-from netwright.run.memory import require_room
-from netwright.run.model import (
+from netwright.model.footprint import Footprint
+from netwright.model.memory import require_room
+from netwright.model.opening import (
     Model,
     PathLike,
     Shapes,
@@ -32,9 +26,15 @@ from netwright.run.model import (
     run_folder,
     with_weights,
 )
+from netwright.model.weights import Start
+from netwright.run import checkpoints, resuming
+from netwright.run.crew import Crew, join, require_alike
+from netwright.run.engines import start_engine
+from netwright.run.journal import Journal
+from netwright.run.learner import Learner, Progress
+from netwright.run.loop import Loop
 from netwright.run.shared_learner import SharedLearner
 from netwright.run.sinks import Sinks
-from netwright.run.weights import Start
 from netwright.spec.job import Cluster, Job
 
 

@@ -1,8 +1,8 @@
 """A trained classifier, made ready to learn other classes."""
 
 from netwright.findings import refusal
-from netwright.run.parts import Part, cut
-from netwright.run.weights import Start
+from netwright.model.subgraph import Part, cut
+from netwright.model.weights import Start
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers import Layer
 from netwright.spec.layers.activation import Sigmoid, Softmax

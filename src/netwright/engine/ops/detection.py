@@ -6,9 +6,9 @@ from torch import Tensor
 
 from netwright.engine.call import Call
 from netwright.engine.ops.registry import op
-from netwright.kernels.suppression import suppress
 from netwright.spec.layers.detection import ROW, Detections, PriorBoxes, Suppress
 from netwright.spec.types import Array
+from netwright.tasks.suppression import suppress
 
 
 @op(PriorBoxes)

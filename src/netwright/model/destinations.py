@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from netwright.io.paths import Finder
-from netwright.run import input_files, output_kinds
-from netwright.run.overwriting import Destination, first_among, real_path, reason_to_keep
+from netwright.model import input_files, output_kinds
+from netwright.model.overwriting import Destination, first_among, real_path, reason_to_keep
 from netwright.spec.job import Job
 from netwright.spec.layers.routing import Write
 

@@ -21,8 +21,8 @@ from netwright.findings import (
 from netwright.formats import dialects
 from netwright.formats.stored import Stored
 from netwright.io.files import require
-from netwright.run.memory import require_room_for_weights
-from netwright.run.model import Model
+from netwright.model.memory import require_room_for_weights
+from netwright.model.opening import Model
 from netwright.spec.graph import Node, Parameter
 from netwright.spec.layers.linear import Dense, Filtering
 from netwright.spec.layers.plugin import Plugin

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from netwright.findings import listing, refusal
-from netwright.run.model import Model
+from netwright.model.opening import Model
 from netwright.spec.feed import Data
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers import Layer

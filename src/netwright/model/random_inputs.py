@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from netwright.diagnose.labels import box_limits
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, Shape
 from netwright.tasks.classes import index_limits
+from netwright.tasks.labels import box_limits
 
 _RANDOM_BOXES = 3
 

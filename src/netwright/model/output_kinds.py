@@ -22,8 +22,8 @@ from netwright.formats.singa import checkpoint
 from netwright.formats.stored import Layout
 from netwright.io import hdf5
 from netwright.io.files import exists, read_bytes, read_job_text
+from netwright.model.overwriting import Kind
 from netwright.report.drawing import IMAGE_COMMENT
-from netwright.run.overwriting import Kind
 from netwright.spec.types import Shape
 
 _HEAD_BYTES = 4096

@@ -8,9 +8,9 @@ from netwright.findings import Place, refusal, suggestion
 from netwright.formats.dialects import WEIGHT_WRITERS
 from netwright.formats.native import tensors, writer
 from netwright.io.files import all_or_none, exists
-from netwright.run import input_files, output_kinds
-from netwright.run.model import Model
-from netwright.run.overwriting import Destination, first_among, require_writable
+from netwright.model import input_files, output_kinds
+from netwright.model.opening import Model
+from netwright.model.overwriting import Destination, first_among, require_writable
 from netwright.spec.feed import P
 from netwright.spec.job import Job
 from netwright.spec.types import PHASES, Arrays
