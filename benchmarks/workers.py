@@ -18,8 +18,8 @@ from pathlib import Path
 
 from racing import NETS
 
+from netwright.distributed.environment import Launch
 from netwright.model.opening import open_model
-from netwright.run.launch import Launch
 from netwright.spec.graph import Graph
 
 HYBRID = {

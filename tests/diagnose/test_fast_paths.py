@@ -7,9 +7,9 @@ from checked_jobs import alarms, filled, job_of
 
 from netwright.diagnose import fast_paths
 from netwright.diagnose.trace import Trace
-from netwright.engine import chains
 from netwright.engine.cpu import lrn, xnor
 from netwright.engine.engine import Engine
+from netwright.engine.plan import chains
 from netwright.model.opening import open_model
 from netwright.model.weights import Start
 from netwright.run import probing

@@ -9,13 +9,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from netwright import Trainer
+from netwright.distributed.collectives import Share
+from netwright.distributed.process_group import Team
 from netwright.engine import devices
 from netwright.engine.call import Call, Pass
-from netwright.engine.chains import Chain
 from netwright.engine.engine import Engine
 from netwright.engine.ops import normalization, pooling
-from netwright.engine.workers.share import Share
-from netwright.engine.workers.team import Team
+from netwright.engine.plan.chains import Chain
 from netwright.model.footprint import Footprint
 from netwright.model.opening import open_model
 from netwright.spec.job import Cluster

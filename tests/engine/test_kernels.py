@@ -7,10 +7,10 @@ from helpers import error, noise, same_arrays
 from subjects import TOLERANCE, Subject, check
 
 import netwright
-from netwright.engine.chains import flushed
 from netwright.engine.cpu import dense, methods
 from netwright.engine.cpu.methods import Method, Problem, Tiled
 from netwright.engine.cpu.tensors import new_map
+from netwright.engine.plan.chains import flushed
 from netwright.kernels.maps import Window
 
 pytestmark = pytest.mark.usefixtures("any_size")

@@ -14,7 +14,7 @@ from subjects import INPUTS, Subject, check
 import netwright
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
-from netwright.engine.plan import plain
+from netwright.engine.plan.operations import plain
 from netwright.engine.precision import Mixed
 from netwright.model.subgraph import Part
 from netwright.run.exporting import Export

@@ -12,8 +12,8 @@ import torch
 from helpers import CASES, error, noise, recorded_boxes, refused, same_arrays, write
 
 import netwright
+from netwright.engine.optim.lr_scheduler import Course
 from netwright.model.opening import open_job
-from netwright.run.course import Course
 
 DARKNET = CASES / "darknet"
 DETECTOR = """

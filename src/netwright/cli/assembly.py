@@ -11,13 +11,13 @@ import typer
 from netwright.cli.options import Common
 from netwright.cli.output import Output
 from netwright.cli.supervisor import supervise
+from netwright.distributed.environment import Launch, launcher
+from netwright.distributed.rendezvous import Crew, join
 from netwright.findings import Place, note
 from netwright.formats.native.folder import RunFolder
 from netwright.io.files import exists, read_text
 from netwright.model.opening import Source, Weights
-from netwright.run.crew import Crew, join
 from netwright.run.journal import Journal
-from netwright.run.launch import Launch, launcher
 from netwright.run.training import Training
 from netwright.spec.job import Cluster
 

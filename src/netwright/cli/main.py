@@ -17,6 +17,7 @@ from netwright.cli import worker
 from netwright.cli.commands import app
 from netwright.cli.output import Output
 from netwright.cli.streams import tolerant_streams
+from netwright.distributed.environment import Launch
 from netwright.findings import (
     Finding,
     FindingsError,
@@ -26,7 +27,6 @@ from netwright.findings import (
     listening,
 )
 from netwright.io.progress import tracking
-from netwright.run.launch import Launch
 from netwright.run.signals import Stopped
 
 DONE, FAULT, REFUSED = 0, 1, 2

@@ -20,9 +20,9 @@ from filelock import FileLock
 
 from netwright.cli.output import Output
 from netwright.cli.worker import ALIVE, SAID, Ending
+from netwright.distributed.environment import Launch
 from netwright.findings import Finding, finding
 from netwright.model.memory import require_room_for_workers
-from netwright.run.launch import Launch
 from netwright.run.signals import Stopped, handling, having
 from netwright.spec.job import Cluster
 

@@ -24,7 +24,7 @@ from netwright.engine.call import Pass
 from netwright.engine.cpu import xnor
 from netwright.engine.engine import Engine
 from netwright.engine.ops.binary import quantized
-from netwright.engine.plan import Operation
+from netwright.engine.plan.operations import Operation
 from netwright.findings import Finding, finding, listening
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers.activation import Relu

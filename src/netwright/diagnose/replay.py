@@ -11,7 +11,7 @@ from netwright.diagnose.tensors import backward, is_spoilt, largest
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.engine.gradients import samples_in
-from netwright.engine.plan import Operation
+from netwright.engine.plan.operations import Operation
 from netwright.spec.graph import Graph, Node, Value
 
 Batches = Sequence[Mapping[Value, Tensor]]

@@ -8,7 +8,7 @@ from torch import Tensor
 from netwright.diagnose.tensors import CPU, is_finite, plain_copy
 from netwright.engine.call import Call, Pass
 from netwright.engine.gradients import total_loss
-from netwright.engine.plan import formula_of
+from netwright.engine.plan.operations import formula_of
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers.binary import Quantize, Quantized
 from netwright.spec.layers.plugin import Plugin

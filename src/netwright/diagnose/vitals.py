@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from netwright.distributed.process_group import Team
 from netwright.engine.engine import Engine
 from netwright.engine.gradients import squared_norms
-from netwright.engine.workers.team import Team
 from netwright.spec.graph import Graph, Node
 from netwright.spec.layers.scoring import CrossEntropy, LogLoss
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from netwright.distributed.collectives import Share
 from netwright.engine.precision import Mixed
-from netwright.engine.workers.share import Share
 from netwright.spec.graph import Node
 
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from netwright.engine import devices
 from netwright.engine.cache import Cache
 from netwright.engine.call import Call, Pass
-from netwright.engine.fusion import tuned_operations
-from netwright.engine.plan import Operation, plain, schedule
+from netwright.engine.plan.fusion import tuned_operations
+from netwright.engine.plan.operations import Operation, plain, schedule
 from netwright.engine.precision import widened
 from netwright.spec.graph import Graph, Node, Parameter, Value
 from netwright.spec.types import Array, Arrays

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from netwright.engine.call import Call, Pass
-from netwright.engine.plan import formula_of
+from netwright.engine.plan.operations import formula_of
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Arrays
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from netwright.distributed.process_group import Team
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import total_loss
-from netwright.engine.workers.team import Team
 from netwright.findings import InputError, refusal
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_room

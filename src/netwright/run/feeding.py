@@ -13,8 +13,8 @@ from netwright.data.datasets.sources import no_source, open_store
 from netwright.data.loader import Batch, Loader, Pace
 from netwright.diagnose.records import glanced, spread
 from netwright.engine.engine import Engine
+from netwright.engine.optim.lr_scheduler import Course
 from netwright.findings import Faults, InputError, Place, TrainingFault, finding, refusal
-from netwright.run.course import Course
 from netwright.spec.feed import Feed
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, shape_text

@@ -11,11 +11,11 @@ from torch import Tensor
 from netwright.diagnose.causes import Case, Cause, Holders, Locate, Verdict
 from netwright.diagnose.replay import Batches
 from netwright.diagnose.vitals import Memory, Vitals
+from netwright.distributed.process_group import Team
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.engine.gradients import Outcome, read_out
 from netwright.engine.precision import FIRST_SCALE, LossScale, Mixed
-from netwright.engine.workers.team import Team
 from netwright.findings import Finding, TrainingFault
 from netwright.spec.graph import Graph, Value
 

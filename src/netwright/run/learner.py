@@ -10,12 +10,12 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from netwright.diagnose.monitor import Look, Monitor, Row, Statistic
+from netwright.distributed.process_group import Team
 from netwright.engine import devices
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.engine.gradients import Outcome, compute_gradients
-from netwright.engine.updater import EarlyUpdate, Updater
-from netwright.engine.workers.team import Team
+from netwright.engine.optim.optimizer import EarlyUpdate, Updater
 from netwright.findings import NOWHERE, Place, listing, refusal, tell
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_room

@@ -8,6 +8,7 @@ from functools import partial
 from typing import NotRequired, TypedDict
 
 from netwright.diagnose.monitor import Row
+from netwright.distributed.rendezvous import require_alike
 from netwright.findings import (
     Finding,
     FindingsError,
@@ -20,7 +21,6 @@ from netwright.findings import (
     warn,
 )
 from netwright.run import checking, signals
-from netwright.run.crew import require_alike
 from netwright.run.evaluation import Evaluator, Scores, makes_own_data
 from netwright.run.guard import WithheldStep
 from netwright.run.journal import Journal

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from netwright.engine.call import Pass
-from netwright.engine.chains import flushed
 from netwright.engine.engine import Engine, Probe, as_array
+from netwright.engine.plan.chains import flushed
 from netwright.findings import InputError, note
 from netwright.formats.onnx.builder import EXPORTERS
 from netwright.formats.onnx.writer import Options, Writer

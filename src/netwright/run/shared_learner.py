@@ -10,14 +10,14 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from netwright.diagnose.monitor import Look, Statistic
+from netwright.distributed.partition import Division, feature_rows
+from netwright.distributed.rendezvous import Crew
+from netwright.distributed.sharded_optimizer import ShardedUpdater, own_rows
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import Outcome, Reading, compute_gradients, squared_norms
-from netwright.engine.workers.division import Division, feature_rows
-from netwright.engine.workers.shards import ShardedUpdater, own_rows
 from netwright.findings import listing, refusal
 from netwright.model.opening import Model
-from netwright.run.crew import Crew
 from netwright.run.feeding import Fed
 from netwright.run.learner import Inputs, Learner, Snapshot
 from netwright.run.sinks import Sinks

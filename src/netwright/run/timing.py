@@ -12,7 +12,7 @@ from torch import Tensor
 from netwright.engine import devices
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
-from netwright.engine.plan import Operation
+from netwright.engine.plan.operations import Operation
 from netwright.model.random_inputs import random_inputs
 from netwright.spec.graph import Graph, Node
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from netwright.diagnose.monitor import Statistic
+from netwright.distributed.rendezvous import Crew, join, require_alike
 from netwright.engine.devices import choose_device
 from netwright.findings import Finding, Place, note, overhearing, refusal
 from netwright.formats import dialects
@@ -28,7 +29,6 @@ from netwright.model.opening import (
 )
 from netwright.model.weights import Start
 from netwright.run import checkpoints, resuming
-from netwright.run.crew import Crew, join, require_alike
 from netwright.run.engines import start_engine
 from netwright.run.journal import Journal
 from netwright.run.learner import Learner, Progress

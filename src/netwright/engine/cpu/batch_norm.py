@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from netwright.distributed.collectives import Share
 from netwright.engine.call import Call
 from netwright.engine.cpu.tensors import address, as_map, channels_last, dense, is_even, new_map
 from netwright.engine.ops.normalization import Norm, bessel, channel_size
-from netwright.engine.workers.share import Share
 from netwright.kernels import batch_norm as kernels
 from netwright.kernels.batch_norm import BIAS, GAIN, OFFSET, ORIGIN, PARTS, SLOPE, TERMS
 from netwright.kernels.jit import round_up

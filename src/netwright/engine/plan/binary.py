@@ -13,7 +13,8 @@ from torch import Tensor
 
 from netwright.engine.cpu import xnor
 from netwright.engine.ops import binary
-from netwright.engine.patterns import (
+from netwright.engine.plan.operations import Operation, Stage
+from netwright.engine.plan.patterns import (
     Readers,
     adds_two,
     is_frozen_norm,
@@ -21,7 +22,6 @@ from netwright.engine.patterns import (
     picks_pixels,
     scales_channels,
 )
-from netwright.engine.plan import Operation, Stage
 from netwright.kernels.xnor_counts import methods
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers.binary import BinaryConv, BinaryDense, Quantize

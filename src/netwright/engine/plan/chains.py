@@ -20,7 +20,7 @@ from netwright.engine.cpu.tensors import is_for_kernels
 from netwright.engine.ops import OPS, normalization
 from netwright.engine.ops.linear import by_library
 from netwright.engine.ops.normalization import Norm, bessel
-from netwright.engine.plan import Stage
+from netwright.engine.plan.operations import Stage
 from netwright.engine.precision import widened
 from netwright.kernels.batch_norm import BIAS, GAIN, ORIGIN
 from netwright.spec.graph import Node

@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from netwright.distributed.collectives import Share
+from netwright.distributed.process_group import Team
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import Outcome
-from netwright.engine.updater import Updater
-from netwright.engine.workers.share import Share
-from netwright.engine.workers.team import Team
+from netwright.engine.optim.optimizer import Updater
 from netwright.spec.graph import Graph
 from netwright.spec.types import Arrays
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from netwright.engine.workers.team import Team
+from netwright.distributed.process_group import Team
 
 
 @dataclass(frozen=True)

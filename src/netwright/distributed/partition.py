@@ -11,10 +11,10 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from netwright.distributed.collectives import Share
+from netwright.distributed.process_group import Team
 from netwright.engine.call import Call
 from netwright.engine.ops.registry import op
-from netwright.engine.workers.share import Share
-from netwright.engine.workers.team import Team
 from netwright.findings import note, refusal
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers.linear import Conv, Dense

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import Outcome
-from netwright.engine.rules import RULES, Tensors, Update
+from netwright.engine.optim.algorithms import RULES, Tensors, Update
 from netwright.kernels import update as kernels
 from netwright.kernels.jit import parts_of
 from netwright.kernels.threads import Kernel

@@ -6,11 +6,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from netwright.engine import binary_plan
-from netwright.engine.chains import Chain
 from netwright.engine.cpu import dense, lrn, tensors, xnor
 from netwright.engine.ops import binary
-from netwright.engine.patterns import (
+from netwright.engine.plan import binary
+from netwright.engine.plan.chains import Chain
+from netwright.engine.plan.operations import Operation, plain
+from netwright.engine.plan.patterns import (
     Readers,
     adds_two,
     is_batch_norm,
@@ -19,7 +20,6 @@ from netwright.engine.patterns import (
     picks_pixels,
     scales_channels,
 )
-from netwright.engine.plan import Operation, plain
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers.activation import Relu
 from netwright.spec.layers.arithmetic import Add
@@ -34,7 +34,7 @@ def tuned_operations(
 ) -> list[Operation]:
     """`kept` values are fed or asked for, so nothing is fused across them."""
     readers = Readers(nodes, kept)
-    packed = binary_plan.operations(nodes, readers) if own_kernels and infers else []
+    packed = binary.operations(nodes, readers) if own_kernels and infers else []
     taken = {node: operation for operation in packed for node in operation.nodes}
 
     def following(node: Node) -> Node | None:

@@ -1,0 +1,1 @@
+"""Execution plans: which layers run together as one operation, and in what order."""
