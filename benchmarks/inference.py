@@ -13,11 +13,11 @@ from racing import Options, Row, race
 
 import netwright
 from netwright.engine.call import Pass
+from netwright.export.onnx import Export
+from netwright.infer.backends.choice import start_engine
 from netwright.model.opening import open_model
 from netwright.model.subgraph import Part
 from netwright.model.weights import Start
-from netwright.run.engines import start_engine
-from netwright.run.exporting import Export
 from netwright.spec.job import Job
 from netwright.spec.layers.activation import Relu
 from netwright.spec.layers.binary import BinaryConv, Quantize

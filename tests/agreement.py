@@ -23,12 +23,12 @@ from random_nets import random_job
 
 import netwright
 from netwright.engine.engine import Engine
+from netwright.export.onnx import Export
 from netwright.findings import listening
+from netwright.infer.backends.sessions import open_session
 from netwright.model.opening import open_model
 from netwright.model.random_inputs import random_inputs
 from netwright.model.subgraph import Part
-from netwright.run.exporting import Export
-from netwright.run.sessions import open_session
 
 TOLERANCE = 1e-4
 _JITTER = 4e-6

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from netwright.engine.plugins import layer
     from netwright.findings import Finding, InputError, TrainingFault
+    from netwright.net import Net, load
     from netwright.run.checking import check
-    from netwright.run.net import Net, load
     from netwright.run.trainer import Trainer
 
 __all__ = ["Finding", "InputError", "Net", "Trainer", "TrainingFault", "check", "layer", "load"]
@@ -19,12 +19,12 @@ __all__ = ["Finding", "InputError", "Net", "Trainer", "TrainingFault", "check", 
 _HOMES = {
     "Finding": "findings",
     "InputError": "findings",
-    "Net": "run.net",
+    "Net": "net",
     "Trainer": "run.trainer",
     "TrainingFault": "findings",
     "check": "run.checking",
     "layer": "engine.plugins",
-    "load": "run.net",
+    "load": "net",
 }
 
 

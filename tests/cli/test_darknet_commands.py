@@ -12,7 +12,7 @@ from helpers import CORPUS, metrics, needs_corpus, picture_folder, save_picture,
 
 from netwright.formats.darknet import data_file
 from netwright.formats.darknet.backup import Backup
-from netwright.run import box_scoring
+from netwright.infer import box_scoring
 
 NET = """
     [net]

@@ -8,8 +8,8 @@ import pytest
 from helpers import refused, save_picture, write
 
 from netwright.data.datasets.sources import open_store
-from netwright.data.survey import survey
 from netwright.model.opening import open_job
+from netwright.scaffold.survey import survey
 from netwright.spec.feed import Feed
 
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs links and any character")

@@ -16,10 +16,10 @@ from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.engine.plan.operations import plain
 from netwright.engine.precision import Mixed
+from netwright.export.onnx import Export
+from netwright.export.onnx_verification import OnnxProof
+from netwright.export.verification import reference
 from netwright.model.subgraph import Part
-from netwright.run.exporting import Export
-from netwright.run.onnx_proof import OnnxProof
-from netwright.run.proof import reference
 from netwright.spec.layers import KINDS
 
 

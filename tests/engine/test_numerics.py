@@ -7,9 +7,9 @@ from helpers import error, noise
 
 import netwright
 from netwright.engine.call import Pass
+from netwright.infer.backends.choice import start_engine
 from netwright.model.opening import open_model
 from netwright.model.weights import Start
-from netwright.run.engines import start_engine
 
 pytestmark = pytest.mark.parametrize("engine", ["tuned", "reference"])
 HUGE = np.float32(3e38)

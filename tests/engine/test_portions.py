@@ -4,8 +4,8 @@ import pytest
 from helpers import error, noise
 
 import netwright
+from netwright.infer import chunks
 from netwright.model.opening import open_model
-from netwright.run import portions
 
 SQUARE = {"x": [6, 6], "y": [6]}
 APART = [
@@ -27,11 +27,11 @@ TOGETHER = [
 @pytest.mark.parametrize("size", [1, 4])
 @pytest.mark.parametrize("layers", APART + TOGETHER, ids=str)
 def test_a_batch_as_long_as_its_samples(layers, size, monkeypatch):
-    monkeypatch.setattr(portions, "VALUES_AT_ONCE", 6 * size)
+    monkeypatch.setattr(chunks, "VALUES_AT_ONCE", 6 * size)
     job = {"inputs": SQUARE, "layers": layers}
     graph = open_model(job, "test").graph("test")
     shapes = graph.check_shapes(graph.nodes, {value: value.shape for value in graph.sources})
-    assert portions.portion(graph.nodes, shapes) == (size if layers in APART else None)
+    assert chunks.portion(graph.nodes, shapes) == (size if layers in APART else None)
 
     fed = {name: noise(*shape) for name, shape in SQUARE.items()}
     got, want = (netwright.load(job, engine=each).predict(fed) for each in ("tuned", "reference"))

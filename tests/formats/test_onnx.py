@@ -12,12 +12,12 @@ import pytest
 from helpers import CASES, error, noise, small_job_file, write
 
 import netwright
+from netwright.export.onnx import Export
+from netwright.export.onnx_verification import write_verified
+from netwright.export.verification import TOLERANCE
 from netwright.formats.onnx.builder import EXPORTERS
 from netwright.model.opening import open_model
 from netwright.model.subgraph import Part
-from netwright.run.exporting import Export
-from netwright.run.onnx_proof import write_verified
-from netwright.run.proof import TOLERANCE
 from netwright.spec.layers.activation import Sigmoid
 from netwright.spec.layers.pooling import MaxPool
 

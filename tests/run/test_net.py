@@ -221,7 +221,7 @@ def test_a_layer_too_large_for_memory_is_refused():
     "last", ["relu", {"softmax": {"axis": 0}}, {"batch_norm": {"acts_as": "train"}}]
 )
 def test_a_large_batch_is_cut_into_portions_only_where_that_changes_nothing(last, monkeypatch):
-    monkeypatch.setattr("netwright.run.portions.VALUES_AT_ONCE", 20)
+    monkeypatch.setattr("netwright.infer.chunks.VALUES_AT_ONCE", 20)
     job, inputs = {"inputs": {"x": [1, 6]}, "layers": [{"dense": 4}, last]}, {"x": noise(7, 6)}
     got, want = (
         netwright.load(job, engine=engine).predict(inputs) for engine in ("tuned", "reference")

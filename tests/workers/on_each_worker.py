@@ -67,7 +67,9 @@ def assert_alike(team, one, steps, tolerance, batch=None):
 
 @pytest.fixture
 def float64(monkeypatch):
-    monkeypatch.setattr("netwright.run.engines.Engine", partial(Engine, dtype=torch.float64))
+    monkeypatch.setattr(
+        "netwright.infer.backends.choice.Engine", partial(Engine, dtype=torch.float64)
+    )
 
 
 @pytest.fixture

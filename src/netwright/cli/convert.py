@@ -18,7 +18,7 @@ from netwright.model.subgraph import Part, cut
 from netwright.model.weights import Start
 
 if TYPE_CHECKING:
-    from netwright.run.exporting import Export
+    from netwright.export.onnx import Export
 
 
 def convert(
@@ -58,7 +58,7 @@ def convert(
         require_room(Footprint(part.graph, part.nodes), samples=1)
 
     if suffix == saving.ONNX_SUFFIX:
-        from netwright.run.exporting import Export
+        from netwright.export.onnx import Export
 
         options = {"preprocess": how.preprocess, "suppress": how.nms, "fixed": how.fixed}
         export = Export(part, start.arrays(), **options)
@@ -97,7 +97,7 @@ def _write_export(output: Output, export: "Export", out: Path, *, verify: bool) 
         export.write(out)
         _say_written(output, [out])
         return
-    from netwright.run.onnx_proof import write_verified  # it loads PyTorch
+    from netwright.export.onnx_verification import write_verified  # it loads PyTorch
 
     output.bar.show(Status("running both"))
     error = write_verified(export, out)
@@ -107,7 +107,7 @@ def _write_export(output: Output, export: "Export", out: Path, *, verify: bool) 
 
 def _verify_copy(part: Part, original: Start, written: Model, out: Path) -> float:
     """Read the written files back, and return the largest relative error of an output."""
-    from netwright.run.proof import prove_copy  # it loads PyTorch
+    from netwright.export.verification import prove_copy  # it loads PyTorch
 
     same_job = with_weights(written.job, out).but(fine_tune=False)
     is_job = saving.suffix_of(out) in saving.JOB_SUFFIXES

@@ -10,7 +10,6 @@ from netwright.cli.opening import model_of
 from netwright.cli.options import Common
 from netwright.cli.output import Output, plain
 from netwright.cli.test import measurement_of, record
-from netwright.data.box_survey import open_boxes, require_boxes
 from netwright.data.datasets.boxes import NO_BOXES
 from netwright.data.datasets.images import bare_entries
 from netwright.findings import Place, note, refusal
@@ -18,6 +17,7 @@ from netwright.formats.darknet import data_file
 from netwright.io.files import require, write_text
 from netwright.model.opening import Model
 from netwright.run.observer import Measurement
+from netwright.scaffold.box_survey import open_boxes, require_boxes
 from netwright.spec.graph import Graph
 from netwright.spec.job import Job
 from netwright.tasks.anchors import fit_anchors, mean_overlap

@@ -18,13 +18,13 @@ from netwright.data.images.decode import decode
 from netwright.findings import Faults, InputError, Place, note
 from netwright.formats.darknet import data_file
 from netwright.formats.darknet.labels import label_paths
+from netwright.infer.backends.choice import start_engine
+from netwright.infer.runner import Runner
 from netwright.io.files import exists, write_text
 from netwright.model.overwriting import require_apart
 from netwright.model.weights import Start
+from netwright.net import Net
 from netwright.report.drawing import write_boxes
-from netwright.run.engines import start_engine
-from netwright.run.net import Net
-from netwright.run.runner import Runner
 from netwright.spec.types import Array
 from netwright.tasks.boxes import Box
 

@@ -12,17 +12,17 @@ from typing import NamedTuple
 from netwright.cli.opening import model_of
 from netwright.cli.options import Common, Pictures, picture_size
 from netwright.cli.output import Output
-from netwright.data.box_survey import box_sizes, has_boxes, survey_boxes
-from netwright.data.survey import Survey, survey
 from netwright.findings import Place, refusal
+from netwright.infer.preprocessing import Preparation, steps_for
 from netwright.io.files import exists, write_text
 from netwright.model import saving
 from netwright.model.opening import Model
 from netwright.model.overwriting import require_apart
 from netwright.model.weights import Start
-from netwright.run.box_transfer import with_new_heads
-from netwright.run.pictures import Preparation, steps_for
-from netwright.run.transfer import with_new_head
+from netwright.scaffold.box_survey import box_sizes, has_boxes, survey_boxes
+from netwright.scaffold.box_transfer import with_new_heads
+from netwright.scaffold.survey import Survey, survey
+from netwright.scaffold.transfer import with_new_head
 from netwright.spec.document import as_document, validate
 from netwright.spec.job import FORMAT_VERSION, Job
 from netwright.spec.types import Arrays, Shape, shape_text

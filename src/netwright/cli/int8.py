@@ -5,12 +5,12 @@ from pathlib import Path
 from netwright.cli.output import Output
 from netwright.cli.progress import Display, scores_text
 from netwright.data.completion import has_store
+from netwright.export.int8 import Int8
+from netwright.export.int8_comparison import Comparison
+from netwright.export.onnx import Export
 from netwright.findings import note
+from netwright.infer.evaluation import test_phase
 from netwright.model.opening import Model
-from netwright.run.evaluation import test_phase
-from netwright.run.exporting import Export
-from netwright.run.int8_comparison import Comparison
-from netwright.run.quantizing import Int8
 
 _WORST_LAYERS = 5
 

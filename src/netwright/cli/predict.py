@@ -9,16 +9,16 @@ from netwright.cli.options import Answers, Common, Pictures
 from netwright.cli.output import Output
 from netwright.data.images.decode import decode, pictures_in
 from netwright.findings import Faults, InputError, Place, refusal
+from netwright.infer.backends.choice import start_engine
+from netwright.infer.preprocessing import Picture, Preparation, image_outputs
+from netwright.infer.runner import Runner
 from netwright.io.files import require
 from netwright.io.progress import tracked
 from netwright.model import output_kinds
 from netwright.model.overwriting import Destination, require_writable
 from netwright.model.weights import Start
+from netwright.net import Net
 from netwright.report.drawing import write_boxes
-from netwright.run.engines import start_engine
-from netwright.run.net import Net
-from netwright.run.pictures import Picture, Preparation, image_outputs
-from netwright.run.runner import Runner
 from netwright.spec.feed import Decoding
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array

@@ -7,12 +7,12 @@ from netwright.cli.opening import model_of
 from netwright.cli.options import Common
 from netwright.cli.output import Output
 from netwright.cli.progress import Display, scores_text
+from netwright.infer.backends.choice import start_engine
+from netwright.infer.evaluation import Evaluator, test_phase
+from netwright.infer.sinks import Sinks
 from netwright.model.opening import Model, Source
 from netwright.model.weights import Start
-from netwright.run.engines import start_engine
-from netwright.run.evaluation import Evaluator, test_phase
 from netwright.run.observer import Measurement
-from netwright.run.sinks import Sinks
 from netwright.spec.job import Job
 from netwright.tasks.classes import name_of
 from netwright.tasks.mean_average_precision import Counts, Precision

@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     import torch
 
     from netwright.engine.engine import Engine
-    from netwright.run.feeding import Feeder
+    from netwright.infer.batch_provider import Feeder
 
 RECORDS = 1000
 """Read of each store, unless the check is deep."""

@@ -17,12 +17,12 @@ from netwright.engine.engine import Engine
 from netwright.engine.gradients import Outcome, compute_gradients
 from netwright.engine.optim.optimizer import EarlyUpdate, Updater
 from netwright.findings import NOWHERE, Place, listing, refusal, tell
+from netwright.infer.batch_provider import Fed, Feeder, require_indices
+from netwright.infer.sinks import Sinks
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_room
 from netwright.model.opening import Model
-from netwright.run.feeding import Fed, Feeder, require_indices
 from netwright.run.guard import Guard, GuardState, Step, WithheldStep
-from netwright.run.sinks import Sinks
 from netwright.spec.graph import Node, Value
 from netwright.spec.types import Array, Arrays, Shape
 from netwright.tasks.classes import index_limits

@@ -20,8 +20,8 @@ from netwright.findings import (
     tell,
     warn,
 )
+from netwright.infer.evaluation import Evaluator, Scores, makes_own_data
 from netwright.run import checking, signals
-from netwright.run.evaluation import Evaluator, Scores, makes_own_data
 from netwright.run.guard import WithheldStep
 from netwright.run.journal import Journal
 from netwright.run.learner import Learner

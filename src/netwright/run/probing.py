@@ -14,10 +14,10 @@ from netwright.diagnose.trace import Trace
 from netwright.engine.devices import choose_device
 from netwright.engine.engine import Engine, as_array
 from netwright.findings import Finding, FindingsError, InputError
+from netwright.infer.batch_provider import Fed, Feeder
 from netwright.model.memory import require_room_for_all
 from netwright.model.opening import Model
 from netwright.model.weights import Start
-from netwright.run.feeding import Fed, Feeder
 from netwright.spec.graph import Graph
 from netwright.spec.layers.normalization import BatchNorm
 from netwright.spec.layers.plugin import Plugin

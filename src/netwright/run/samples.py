@@ -10,9 +10,9 @@ from netwright.data.datasets.base import Store
 from netwright.data.images.decode import picture_shape
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
+from netwright.infer.batch_provider import Feeder
 from netwright.report.drawing import Mark
 from netwright.report.sheet import write_sheet
-from netwright.run.feeding import Feeder
 from netwright.spec.graph import Graph
 from netwright.spec.layers.random import Crop
 from netwright.spec.types import Array

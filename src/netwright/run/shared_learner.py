@@ -17,10 +17,10 @@ from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import Outcome, Reading, compute_gradients, squared_norms
 from netwright.findings import listing, refusal
+from netwright.infer.batch_provider import Fed
+from netwright.infer.sinks import Sinks
 from netwright.model.opening import Model
-from netwright.run.feeding import Fed
 from netwright.run.learner import Inputs, Learner, Snapshot
-from netwright.run.sinks import Sinks
 from netwright.spec.graph import Value
 
 

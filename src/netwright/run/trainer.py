@@ -14,6 +14,8 @@ from numpy.typing import ArrayLike
 from netwright.diagnose.monitor import Row, Statistic
 from netwright.findings import InputError, refusal, suggestion
 from netwright.formats.native.folder import RunFolder
+from netwright.infer.evaluation import Evaluator, test_phase
+from netwright.infer.runner import Runner
 from netwright.model.opening import (
     PathLike,
     Shapes,
@@ -22,12 +24,10 @@ from netwright.model.opening import (
     run_folder,
     unshaped_weights,
 )
-from netwright.run.evaluation import Evaluator, test_phase
+from netwright.net import Net, lacks_shape
 from netwright.run.journal import Journal
 from netwright.run.loop import Listener, Loop, Summary
-from netwright.run.net import Net, lacks_shape
 from netwright.run.observer import Observer
-from netwright.run.runner import Runner
 from netwright.run.signals import Stopped
 from netwright.run.training import Training, monitor_settings
 

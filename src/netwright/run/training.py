@@ -13,6 +13,8 @@ from netwright.findings import Finding, Place, note, overhearing, refusal
 from netwright.formats import dialects
 from netwright.formats.native.folder import RunFolder
 from netwright.formats.stored import Stored
+from netwright.infer.backends.choice import start_engine
+from netwright.infer.sinks import Sinks
 from netwright.io.files import require
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_room
@@ -29,12 +31,10 @@ from netwright.model.opening import (
 )
 from netwright.model.weights import Start
 from netwright.run import checkpoints, resuming
-from netwright.run.engines import start_engine
 from netwright.run.journal import Journal
 from netwright.run.learner import Learner, Progress
 from netwright.run.loop import Loop
 from netwright.run.shared_learner import SharedLearner
-from netwright.run.sinks import Sinks
 from netwright.spec.job import Cluster, Job
 
 

@@ -12,12 +12,12 @@ from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import total_loss
 from netwright.findings import InputError, refusal
+from netwright.infer.batch_provider import Fed, Feeder
+from netwright.infer.box_scoring import BoxJudge, is_judged_by_boxes
+from netwright.infer.sinks import Sinks
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_room
-from netwright.run.box_scoring import BoxJudge, is_judged_by_boxes
-from netwright.run.feeding import Fed, Feeder
 from netwright.run.observer import Measurement, Observer, named_numbers
-from netwright.run.sinks import Sinks
 from netwright.spec.graph import Graph, Value
 from netwright.spec.job import Job
 from netwright.spec.layers.scoring import Accuracy, ClassScore

@@ -13,10 +13,10 @@ from netwright.data.datasets.images import Entry, PictureStore, in_natural_order
 from netwright.data.images import decode
 from netwright.data.images.pixels import Pixels, decoding_for
 from netwright.data.images.statistics import measure
-from netwright.data.layout import read_layout
 from netwright.findings import InputError, Place, refusal, warn
 from netwright.io.files import require
 from netwright.io.progress import tracked
+from netwright.scaffold.layout import read_layout
 from netwright.spec.feed import Decoding, Feed
 from netwright.spec.types import Array, Shape
 

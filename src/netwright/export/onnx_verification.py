@@ -7,13 +7,20 @@ import numpy as np
 import torch
 
 from netwright.engine.ops.detection import decoded
+from netwright.export.onnx import Export
+from netwright.export.verification import (
+    TOLERANCE,
+    Values,
+    mismatch,
+    reference,
+    relative_error,
+    trial_inputs,
+)
 from netwright.findings import Place, TrainingFault, finding, note
+from netwright.infer.backends.sessions import open_session
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_room
 from netwright.model.random_inputs import random_inputs
-from netwright.run.exporting import Export
-from netwright.run.proof import TOLERANCE, Values, mismatch, reference, relative_error, trial_inputs
-from netwright.run.sessions import open_session
 from netwright.spec.graph import Value
 from netwright.spec.layers.activation import Sigmoid
 from netwright.spec.layers.detection import Detections, Suppression

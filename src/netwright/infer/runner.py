@@ -13,12 +13,12 @@ from numpy.typing import ArrayLike
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.findings import Finding
+from netwright.infer.batch_provider import Fed, Feeder, require_indices
+from netwright.infer.chunks import portion
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_room, samples_that_fit
 from netwright.model.opening import Model
 from netwright.model.weights import refuse_missing
-from netwright.run.feeding import Fed, Feeder, require_indices
-from netwright.run.portions import portion
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.types import Array, Phase
 from netwright.tasks.classes import IndexLimit, index_limits

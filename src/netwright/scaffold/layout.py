@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from netwright.data.datasets.images import Entry
-from netwright.data.folder_names import (
+from netwright.data.images import decode
+from netwright.findings import InputError, Place, listing, note, refusal, warn
+from netwright.io.folders import files_below
+from netwright.scaffold.folder_names import (
     Split,
     as_split,
     names_annotations,
@@ -16,10 +19,7 @@ from netwright.data.folder_names import (
     names_part,
     plain_split,
 )
-from netwright.data.images import decode
-from netwright.data.masks import are_masks_of, are_paired
-from netwright.findings import InputError, Place, listing, note, refusal, warn
-from netwright.io.folders import files_below
+from netwright.scaffold.masks import are_masks_of, are_paired
 
 _ANNOTATION_SUFFIXES = (".json", ".xml", ".csv", ".txt", ".mat")
 _FEW_FOLDERS = 4

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import onnx
 from torch import Tensor
 
-from netwright.run.evaluation import Evaluator, Scores
-from netwright.run.exporting import Export
+from netwright.export.int8 import Int8
+from netwright.export.onnx import Export
+from netwright.export.verification import reference, relative_error, twins_of
+from netwright.infer.backends.onnxruntime import RuntimeEngine, Stretch
+from netwright.infer.backends.sessions import open_session
+from netwright.infer.evaluation import Evaluator, Scores
+from netwright.infer.sinks import Sinks
 from netwright.run.observer import Observer
-from netwright.run.proof import reference, relative_error, twins_of
-from netwright.run.quantizing import Int8
-from netwright.run.runtime import RuntimeEngine, Stretch
-from netwright.run.sessions import open_session
-from netwright.run.sinks import Sinks
 from netwright.spec.graph import Graph, Value
 from netwright.spec.layers.linear import Conv, Dense
 from netwright.spec.types import Array

@@ -9,7 +9,7 @@ from netwright.data.datasets.boxes import BoxStore
 from netwright.data.images.decode import Frame, frame
 from netwright.engine.engine import as_array
 from netwright.findings import Place, refusal
-from netwright.run.feeding import Feeder
+from netwright.infer.batch_provider import Feeder
 from netwright.spec.graph import Graph, Value
 from netwright.spec.layers.detection import Detections
 from netwright.spec.types import Array

@@ -12,9 +12,9 @@ from netwright.data.images.decode import picture_shape
 from netwright.data.images.statistics import read_statistic
 from netwright.findings import refusal
 from netwright.formats.onnx.writer import Options, Prelude, Writer
+from netwright.infer.preprocessing import steps_for
 from netwright.io.files import exists, replacing
 from netwright.model.subgraph import Part
-from netwright.run.pictures import steps_for
 from netwright.spec.feed import Preprocess
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, Arrays

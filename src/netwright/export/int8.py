@@ -11,12 +11,12 @@ import torch
 
 from netwright.data.completion import has_store
 from netwright.engine.engine import Engine
+from netwright.export.onnx import Export
 from netwright.findings import refusal
+from netwright.infer.backends.onnxruntime import needed_beyond
+from netwright.infer.backends.sessions import fold_constants
+from netwright.infer.batch_provider import Feeder
 from netwright.io.files import replacing
-from netwright.run.exporting import Export
-from netwright.run.feeding import Feeder
-from netwright.run.runtime import needed_beyond
-from netwright.run.sessions import fold_constants
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers.binary import Quantized
 from netwright.spec.layers.linear import Conv, Dense

@@ -12,7 +12,7 @@ from netwright.engine.plan.chains import flushed
 from netwright.findings import InputError, note
 from netwright.formats.onnx.builder import EXPORTERS
 from netwright.formats.onnx.writer import Options, Writer
-from netwright.run.sessions import SessionCache, open_session
+from netwright.infer.backends.sessions import SessionCache, open_session
 from netwright.spec.graph import Graph, Node, Parameter, Value
 from netwright.spec.layers.detection import Suppression
 from netwright.spec.layers.random import Fill

@@ -11,6 +11,9 @@ from numpy.typing import ArrayLike
 
 from netwright.engine.module import NetModule
 from netwright.findings import Finding, InputError, finding, listing, refusal, suggestion, warn
+from netwright.infer.backends.choice import start_engine
+from netwright.infer.preprocessing import ImageBatch, OnError, Picture, Preparation, image_outputs
+from netwright.infer.runner import Runner
 from netwright.io.files import exists
 from netwright.model import saving
 from netwright.model.opening import (
@@ -24,9 +27,6 @@ from netwright.model.opening import (
 )
 from netwright.model.subgraph import Part, cut
 from netwright.model.weights import Start, fits
-from netwright.run.engines import start_engine
-from netwright.run.pictures import ImageBatch, OnError, Picture, Preparation, image_outputs
-from netwright.run.runner import Runner
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, Arrays, Phase, Shape, shape_text
 from netwright.tasks.box_decoding import Detector
@@ -258,8 +258,8 @@ class Net:
         is_whole = not (inputs or outputs)
         saving.require_savable(runner.model.job, path, is_whole=is_whole, overwrite=overwrite)
         if saving.suffix_of(path) == saving.ONNX_SUFFIX:
-            from netwright.run.exporting import Export  # onnx is slow to import
-            from netwright.run.onnx_proof import write_verified
+            from netwright.export.onnx import Export  # onnx is slow to import
+            from netwright.export.onnx_verification import write_verified
 
             part = Part.exported(runner.graph, inputs, outputs)
             runner.require_weights(part.nodes)

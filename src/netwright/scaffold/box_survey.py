@@ -10,14 +10,14 @@ import numpy as np
 
 from netwright.data.datasets.boxes import BoxStore, clipped, framed
 from netwright.data.datasets.images import Entry, bare_entries
-from netwright.data.folder_names import plain_split
 from netwright.data.images.decode import frame, read_pixels
 from netwright.data.images.pixels import Pixels, decoding_for
-from netwright.data.survey import VALIDATION_NAMES, VALIDATION_SHARE
 from netwright.findings import InputError, Place, note, refusal, warn
 from netwright.formats.darknet.labels import label_paths, read_boxes
 from netwright.io.files import exists, read_lines, require
 from netwright.io.paths import Finder
+from netwright.scaffold.folder_names import plain_split
+from netwright.scaffold.survey import VALIDATION_NAMES, VALIDATION_SHARE
 from netwright.spec.feed import Decoding, Feed, Preprocess
 from netwright.spec.types import Array
 

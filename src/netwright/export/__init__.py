@@ -1,0 +1,1 @@
+"""Converting a model to another format, and verifying the result."""

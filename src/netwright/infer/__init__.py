@@ -1,0 +1,1 @@
+"""Inference on NumPy arrays: pre-processing, forward passes and evaluation."""

@@ -1,0 +1,1 @@
+"""The backends that run a net, behind one protocol on NumPy arrays."""
