@@ -7,10 +7,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from netwright.diagnose.check import check
     from netwright.engine.plugins import layer
     from netwright.findings import Finding, InputError, TrainingFault
     from netwright.net import Net, load
-    from netwright.run.checking import check
     from netwright.run.trainer import Trainer
 
 __all__ = ["Finding", "InputError", "Net", "Trainer", "TrainingFault", "check", "layer", "load"]
@@ -22,7 +22,7 @@ _HOMES = {
     "Net": "net",
     "Trainer": "run.trainer",
     "TrainingFault": "findings",
-    "check": "run.checking",
+    "check": "diagnose.check",
     "layer": "engine.plugins",
     "load": "net",
 }

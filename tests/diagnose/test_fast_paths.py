@@ -5,14 +5,14 @@ import torch
 import torch.nn.functional as F
 from checked_jobs import alarms, filled, job_of
 
-from netwright.diagnose import fast_paths
-from netwright.diagnose.trace import Trace
+from netwright.diagnose import probing
+from netwright.diagnose.checks import fast_paths
+from netwright.diagnose.checks.trace import Trace
 from netwright.engine.cpu import lrn, xnor
 from netwright.engine.engine import Engine
 from netwright.engine.plan import chains
 from netwright.model.opening import open_model
 from netwright.model.weights import Start
-from netwright.run import probing
 
 FLOAT_AND_BINARY = [
     *({"conv": 64}, "batch_norm", "relu", "max_pool"),

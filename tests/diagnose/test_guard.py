@@ -364,7 +364,7 @@ def test_no_remedy_goes_on_for_ever(policy, said):
 
 
 def test_a_report_that_fails_does_not_hide_the_fault(monkeypatch, said):
-    monkeypatch.setattr("netwright.run.reporting.write_report", lambda folder: 1 / 0)
+    monkeypatch.setattr("netwright.report.run_report.write_report", lambda folder: 1 / 0)
     assert fault(Trainer(plain_job(lr=30), out="run").run).code == "exploding"
     assert "the report could not be written" in said[0].message
 

@@ -11,8 +11,8 @@ from helpers import CORPUS, ROOT, needs_corpus, save_picture, small_job, write
 import netwright
 from netwright.data.datasets.writers import pack_kvfile, pack_lmdb
 from netwright.data.images.statistics import write_mean
+from netwright.diagnose.check import probe_live
 from netwright.engine.plugins import import_plugin
-from netwright.run.checking import probe_live
 from netwright.run.training import Training
 
 slow = pytest.mark.slow

@@ -11,7 +11,7 @@ from netwright.data.datasets import writers
 from netwright.data.datasets.arrays import ArrayStore
 from netwright.data.datasets.sources import open_store
 from netwright.data.images.decode import decode
-from netwright.diagnose.records import check_records
+from netwright.diagnose.checks.records import check_records
 from netwright.io import hdf5
 from netwright.model.opening import open_model
 from netwright.spec.feed import Feed

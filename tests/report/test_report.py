@@ -22,7 +22,7 @@ from netwright.formats.native.folder import RunFolder
 from netwright.model.opening import open_model
 from netwright.report import curves, heat
 from netwright.report.logs import Reading, Scores
-from netwright.run.reporting import describe, write_report
+from netwright.report.run_report import describe, write_report
 
 HOSTILE = "</style></title><script>alert(1)</script>\"'><img src=x onerror=alert(1)>{{7*7}}&amp;"
 

@@ -67,7 +67,7 @@ def test_each_command_names_a_batch_that_fits(command, cli, machine):
 
 
 def test_a_net_without_data_may_be_too_large_to_train(machine, monkeypatch):
-    monkeypatch.setattr("netwright.run.probing.Probing.findings", lambda *_, **__: ())
+    monkeypatch.setattr("netwright.diagnose.probing.Probing.findings", lambda *_, **__: ())
     job = {"inputs": {"x": [512, 1, 8, 8], "label": None}, "layers": wide_job(1)["layers"]}
     assert [(found.code, found.severity) for found in netwright.check(job)] == [
         ("too-large", "note")
@@ -217,7 +217,7 @@ def test_a_run_goes_on_after_its_metrics_found_no_room(cli):
     job = small_job(steps=60, log=1, check=False) | {"layers": [{"dense": 3}, "cross_entropy"]}
     netwright.Trainer(job, out="whole").run()
     command = f"train {write('job.yaml', json.dumps(job))} --out run"
-    with mock.patch("netwright.run.reporting.describe"):
+    with mock.patch("netwright.report.run_report.describe"):
         assert on_a_full_disk(cli, command, 3500) == "metrics.jsonl"
     cli("train run --resume")
     assert metrics("run")[-1] == metrics("whole")[-1]

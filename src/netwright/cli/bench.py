@@ -9,12 +9,12 @@ import torch
 from netwright.cli.opening import graph_of, model_of
 from netwright.cli.options import Common
 from netwright.cli.output import Output
+from netwright.diagnose.timing import Stopwatch, Timing
 from netwright.infer.backends.choice import start_engine
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_room
 from netwright.model.opening import Source
 from netwright.model.weights import Start
-from netwright.run.timing import Stopwatch, Timing
 from netwright.spec.types import Phase, shape_text
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from netwright.cli.options import Common
 from netwright.cli.output import Output
+from netwright.diagnose.check import Examination
 from netwright.findings import FindingsError, InputError
-from netwright.run.checking import Examination
 
 
 def check(

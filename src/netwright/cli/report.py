@@ -11,7 +11,7 @@ from netwright.model import output_kinds
 from netwright.model.overwriting import Destination, require_writable
 from netwright.report.events import Events
 from netwright.report.logs import read_metrics, read_monitor, tensor_label
-from netwright.run.reporting import write_report
+from netwright.report.run_report import write_report
 
 
 def report(

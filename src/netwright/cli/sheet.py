@@ -10,7 +10,7 @@ from netwright.data.images.decode import picture_shape
 from netwright.findings import refusal
 from netwright.model import input_files, output_kinds
 from netwright.model.overwriting import Destination, require_writable
-from netwright.run.samples import first_batch, write_first_batch
+from netwright.report.samples import first_batch, write_first_batch
 from netwright.spec.types import Phase, shape_text
 
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from netwright.diagnose.causes import Case, Cause, Holders, Locate, Verdict
-from netwright.diagnose.replay import Batches
-from netwright.diagnose.vitals import Memory, Vitals
+from netwright.diagnose.faults.causes import Case, Cause, Holders, Locate, Verdict
+from netwright.diagnose.faults.nan_replay import Batches
+from netwright.diagnose.faults.vitals import Memory, Vitals
 from netwright.distributed.process_group import Team
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine

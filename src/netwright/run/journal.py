@@ -26,9 +26,10 @@ from netwright.formats.native.folder import RunFolder
 from netwright.io.files import all_or_none, exists, replacing, write_text, writing
 from netwright.model import input_files
 from netwright.model.overwriting import first_among
+from netwright.report import run_report
 from netwright.report.events import Events
 from netwright.report.logs import parse_line, tensor_label
-from netwright.run import checkpoints, reporting, resuming
+from netwright.run import checkpoints, resuming
 from netwright.run.guard import WithheldStep
 from netwright.run.learner import Learner
 from netwright.run.reproducer import Reproducer
@@ -128,7 +129,7 @@ class Journal:
             if self.launchers:
                 write_text(self.folder.launchers, "\n".join(self.launchers))
             self._forget_findings()
-            reporting.describe(self.folder, self._learner.graph, self._learner.feeder.stores)
+            run_report.describe(self.folder, self._learner.graph, self._learner.feeder.stores)
             for found in said:
                 self._note(found)
             try:
@@ -145,7 +146,7 @@ class Journal:
                 raise
             finally:
                 with _harmless("the report"):
-                    self.report = reporting.write_report(self.folder)
+                    self.report = run_report.write_report(self.folder)
             self.folder.launchers.unlink(missing_ok=True)
 
     def keep_metrics(self, keeps: Callable[[int, str], bool]) -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NotRequired, TypedDict
 
+from netwright.diagnose import check
 from netwright.diagnose.monitor import Row
 from netwright.distributed.rendezvous import require_alike
 from netwright.findings import (
@@ -21,7 +22,7 @@ from netwright.findings import (
     warn,
 )
 from netwright.infer.evaluation import Evaluator, Scores, makes_own_data
-from netwright.run import checking, signals
+from netwright.run import signals
 from netwright.run.guard import WithheldStep
 from netwright.run.journal import Journal
 from netwright.run.learner import Learner
@@ -165,7 +166,7 @@ class Loop:
     def _check(self, loaded: Collection[str]) -> None:
         learner, position = self._learner, self._learner.progress.position
         loaded = learner.model.parameters if learner.progress.updates else loaded
-        found = checking.quick_check(
+        found = check.quick_check(
             learner.model, learner.engine, learner.feeder, loaded=loaded, position=position
         )
         for remark in (each for each in found if each.severity != "error"):
@@ -223,7 +224,7 @@ class Loop:
     def _probe(self, flat: int) -> None:
         learner, progress = self._learner, self._learner.progress
         model, engine, feeder = learner.model, learner.engine, learner.feeder
-        for found in checking.probe_live(model, engine, feeder, position=progress.position):
+        for found in check.probe_live(model, engine, feeder, position=progress.position):
             if (found.code, found.layer) not in self._suspects:
                 self._suspects.add((found.code, found.layer))
                 sign = f"at step {self._step} the loss has been that of guessing for {flat} steps"

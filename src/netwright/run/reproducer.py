@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from netwright.diagnose.replay import Batches
+from netwright.diagnose.faults.nan_replay import Batches
 from netwright.engine.engine import as_array
 from netwright.engine.plugins import plugin_files
 from netwright.formats.native import writer

@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from netwright.diagnose.replay import Batches, Break, Replay, breaks_alone
+from netwright.diagnose.faults.nan_replay import Batches, Break, Replay, breaks_alone
+from netwright.diagnose.faults.vitals import BURST, GROWN, STIRRED, Growth, Memory, Vitals
 from netwright.diagnose.tensors import is_spoilt, largest
-from netwright.diagnose.vitals import BURST, GROWN, STIRRED, Growth, Memory, Vitals
 from netwright.engine import flags
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from netwright.diagnose.trace import Trace
+from netwright.diagnose.checks.trace import Trace
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import total_loss

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from netwright.diagnose.normalization import check_batches, check_statistics
-from netwright.diagnose.records import check_order, check_records
+from netwright.diagnose.checks.normalization import check_batches, check_statistics
+from netwright.diagnose.checks.records import check_order, check_records
 from netwright.findings import (
     Finding,
     FindingsError,
@@ -209,7 +209,7 @@ class Examination:
         self._found += (faults := list(check_batches(graph)))
         if start is None and not any(isinstance(layer, Plugin) for layer in model.job.layers):
             return
-        from netwright.run.probing import Probing
+        from netwright.diagnose.probing import Probing
 
         for phase in dict.fromkeys([self._phase, *_phases_with_data(model.job)]):
             with self._stage():
@@ -292,7 +292,7 @@ def quick_check(
     Values that are not finite are left to the guard, and a record that cannot be read raises as
     it would in the first step.
     """
-    from netwright.run import probing
+    from netwright.diagnose import probing
 
     if engine.device.type == "meta":
         return []
@@ -309,7 +309,7 @@ def quick_check(
 
 def probe_live(model: Model, engine: "Engine", feeder: "Feeder", *, position: int) -> list[Finding]:
     """Why a net that is being trained might learn nothing: warnings, or nothing at all."""
-    from netwright.run import probing
+    from netwright.diagnose import probing
 
     graph = model.graph("train")
     found = list(check_batches(graph))

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from netwright.diagnose.derivatives import varying_values
+from netwright.diagnose.checks.derivatives import varying_values
+from netwright.diagnose.checks.trace import Trace
 from netwright.diagnose.tensors import (
     backward,
     distance,
@@ -18,7 +19,6 @@ from netwright.diagnose.tensors import (
     seeded,
     size,
 )
-from netwright.diagnose.trace import Trace
 from netwright.engine import flags
 from netwright.engine.call import Pass
 from netwright.engine.cpu import xnor

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 
 import torch
 
+from netwright.diagnose.checks.trace import Trace
 from netwright.diagnose.tensors import size, spread
-from netwright.diagnose.trace import Trace
 from netwright.engine.call import Pass
 from netwright.findings import Finding, finding
 from netwright.spec.graph import Node, Value

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from netwright.diagnose.checks.trace import Trace
 from netwright.diagnose.tensors import is_finite, largest
-from netwright.diagnose.trace import Trace
 from netwright.findings import Finding, Severity, finding, listing
 from netwright.spec.graph import Node
 from netwright.spec.types import FLOAT32_MAX

@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Iterator
 import numpy as np
 import torch
 
-from netwright.diagnose import derivatives, neighbours, ranges, reach, signal
-from netwright.diagnose.fast_paths import check_fast_paths
-from netwright.diagnose.normalization import check_statistics
-from netwright.diagnose.overfitting import check_overfitting
-from netwright.diagnose.trace import Trace
+from netwright.diagnose.checks import derivatives, neighbours, ranges, reach, signal
+from netwright.diagnose.checks.fast_paths import check_fast_paths
+from netwright.diagnose.checks.normalization import check_statistics
+from netwright.diagnose.checks.overfitting import check_overfitting
+from netwright.diagnose.checks.trace import Trace
 from netwright.engine.devices import choose_device
 from netwright.engine.engine import Engine, as_array
 from netwright.findings import Finding, FindingsError, InputError

@@ -18,7 +18,7 @@ _SAMPLES, _LARGE_SAMPLES, _LARGE_SIDE = 16, 4, 300
 
 def describe(folder: RunFolder, graph: Graph, stores: Mapping[str, Store] = {}) -> None:
     """Keep the net and some of its inputs, so that a report needs no plugin, data or PyTorch."""
-    from netwright.run.samples import first_batch, write_first_batch  # it loads PyTorch
+    from netwright.report.samples import first_batch, write_first_batch  # it loads PyTorch
 
     write_text(folder.net, json.dumps(outline(graph)) + "\n")
     is_large = any(side > _LARGE_SIDE for value in graph.sources for side in value.shape[2:])

@@ -8,6 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from netwright.diagnose.checks.trace import Trace
 from netwright.diagnose.tensors import (
     backward,
     distance,
@@ -17,7 +18,6 @@ from netwright.diagnose.tensors import (
     seeded,
     size,
 )
-from netwright.diagnose.trace import Trace
 from netwright.findings import Finding, InputError, Severity, finding
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers.plugin import Plugin

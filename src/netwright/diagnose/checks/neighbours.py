@@ -6,8 +6,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from netwright.diagnose.checks.trace import Trace
 from netwright.diagnose.tensors import distance, seeded, size, spread
-from netwright.diagnose.trace import Trace
 from netwright.engine.call import Pass
 from netwright.findings import Finding, InputError, finding
 from netwright.spec.graph import Node

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from netwright.diagnose.trace import Trace
+from netwright.diagnose.checks.trace import Trace
 from netwright.findings import Finding, finding
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers.plugin import Plugin

@@ -1,0 +1,1 @@
+"""Detecting a failed training step, and finding its layer and cause."""
