@@ -20,7 +20,7 @@ from twins import TWINS
 
 import netwright
 from netwright.data.datasets import images
-from netwright.run.guard import Guard, GuardState, Passed, Step
+from netwright.train.guard import Guard, GuardState, Passed, Step
 
 _PICTURES, _BOXES = 96, 8
 

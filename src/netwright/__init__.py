@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from netwright.engine.plugins import layer
     from netwright.findings import Finding, InputError, TrainingFault
     from netwright.net import Net, load
-    from netwright.run.trainer import Trainer
+    from netwright.train.trainer import Trainer
 
 __all__ = ["Finding", "InputError", "Net", "Trainer", "TrainingFault", "check", "layer", "load"]
 
@@ -20,7 +20,7 @@ _HOMES = {
     "Finding": "findings",
     "InputError": "findings",
     "Net": "net",
-    "Trainer": "run.trainer",
+    "Trainer": "train.trainer",
     "TrainingFault": "findings",
     "check": "diagnose.check",
     "layer": "engine.plugins",

@@ -12,7 +12,7 @@ from helpers import CASES, small_job
 
 import netwright
 from netwright.cli.progress import Display
-from netwright.run import signals
+from netwright.train import signals
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGHUP")
 CAFFE = "caffe train --solver solver.prototxt --engine reference --set solver.check=false"

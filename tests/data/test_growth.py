@@ -21,8 +21,8 @@ from netwright.io import hdf5
 from netwright.model import saving
 from netwright.model.opening import open_model
 from netwright.model.weights import Start
-from netwright.run import journal
 from netwright.spec.feed import Feed
+from netwright.train import run_writer
 
 GROWTH = runpy.run_path(str(ROOT / "benchmarks" / "growth.py"))
 NETS = {inputs.name.split()[0]: inputs for inputs in GROWTH["nets"]()}
@@ -141,7 +141,7 @@ def test_a_list_of_hdf5_files_keeps_few_of_them_open(monkeypatch):
 def test_a_resumed_run_does_not_load_its_logs():
     row = json.dumps({"step": 1, "phase": "train", "note": "x" * 1000})
     log = write("run/metrics.jsonl", f'{row}\n{{"step": 2}}\n' * 2000 + '{"step": 1, "pha')
-    assert peak_bytes(journal._keep, log, lambda entry: entry["step"] < 2) < 200_000
+    assert peak_bytes(run_writer._keep, log, lambda entry: entry["step"] < 2) < 200_000
     assert metrics("run") == [json.loads(row)] * 2000
 
 

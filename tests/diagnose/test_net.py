@@ -15,8 +15,8 @@ from torch import nn
 import netwright
 from netwright.diagnose import check
 from netwright.engine.ops import OPS
-from netwright.run.training import Training
 from netwright.spec.layers.activation import Tanh
+from netwright.train.setup import Training
 
 FAULTS = ROOT / "examples" / "faults"
 

@@ -13,7 +13,7 @@ from netwright.data.datasets.writers import pack_kvfile, pack_lmdb
 from netwright.data.images.statistics import write_mean
 from netwright.diagnose.check import probe_live
 from netwright.engine.plugins import import_plugin
-from netwright.run.training import Training
+from netwright.train.setup import Training
 
 slow = pytest.mark.slow
 

@@ -107,7 +107,7 @@ def test_the_loss_scale_and_the_pinned_layers_are_resumed(said):
 
 
 def test_a_resumed_run_rolls_back_as_an_unbroken_one_does(cli, monkeypatch):
-    monkeypatch.setattr("netwright.run.recovery.STEPS_BETWEEN_STATES", 4)
+    monkeypatch.setattr("netwright.train.recovery.STEPS_BETWEEN_STATES", 4)
     schedule = {"type": "step", "every": 13, "gamma": 2e3}
     small_job_file(steps=18, schedule=schedule, on_fault="rollback")
     cli("train small.yaml --out parts --steps 13")

@@ -293,7 +293,7 @@ def test_the_guard_names_a_worker_that_fails_alone(monkeypatch):
 
 @pytest.mark.slow
 def test_a_rollback_takes_all_workers_back(shared, monkeypatch, said):
-    monkeypatch.setattr("netwright.run.recovery.STEPS_BETWEEN_STATES", 4)
+    monkeypatch.setattr("netwright.train.recovery.STEPS_BETWEEN_STATES", 4)
     schedule = {"type": "step", "every": 13, "gamma": 2e3}
     job = hybrid(cluster={"servers": 2}, schedule=schedule, on_fault="rollback", check=False)
     team, one = netwright.Trainer(job, out=shared), alone(job)

@@ -33,7 +33,7 @@ from netwright.distributed.environment import launcher
 from netwright.findings import finding
 from netwright.formats.dialects import read_job
 from netwright.formats.native.folder import RunFolder
-from netwright.run.signals import handling
+from netwright.train.signals import handling
 
 if sys.platform != "linux":
     pytest.skip("reads /proc, and sends signals that Windows lacks", allow_module_level=True)

@@ -17,9 +17,9 @@ from netwright.findings import Place, note
 from netwright.formats.native.folder import RunFolder
 from netwright.io.files import exists, read_text
 from netwright.model.opening import Source, Weights
-from netwright.run.journal import Journal
-from netwright.run.training import Training
 from netwright.spec.job import Cluster
+from netwright.train.run_writer import Journal
+from netwright.train.setup import Training
 
 
 def open_training(

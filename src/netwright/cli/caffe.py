@@ -21,12 +21,12 @@ from netwright.formats.caffe import reader
 from netwright.formats.caffe.snapshots import Snapshots
 from netwright.formats.native.folder import next_run
 from netwright.io.files import read_job_text
-from netwright.run import signals
-from netwright.run.learner import Learner
-from netwright.run.observer import Measurement
 from netwright.spec.document import as_document, validate
 from netwright.spec.job import Job
 from netwright.spec.types import Phase
+from netwright.train import signals
+from netwright.train.callbacks import Measurement
+from netwright.train.step import Learner
 
 
 def train(

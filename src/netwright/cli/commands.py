@@ -27,7 +27,7 @@ from netwright.cli.options import (
     with_groups,
 )
 from netwright.cli.output import Output
-from netwright.run.signals import Effect
+from netwright.train.signals import Effect
 
 _ORIGINALS = "The originals' command lines"
 _RUNNING = "engine", "device", "threads"

@@ -26,10 +26,10 @@ from netwright.formats.darknet.backup import Backup
 from netwright.formats.native.folder import next_run
 from netwright.io.files import writing
 from netwright.model.opening import open_job
-from netwright.run.learner import Learner
-from netwright.run.observer import Measurement
 from netwright.spec.job import Job
 from netwright.spec.types import Phase
+from netwright.train.callbacks import Measurement
+from netwright.train.step import Learner
 
 _LEAST_STEPS_BETWEEN_TESTS = 100
 

@@ -27,7 +27,7 @@ from netwright.findings import (
     listening,
 )
 from netwright.io.progress import tracking
-from netwright.run.signals import Stopped
+from netwright.train.signals import Stopped
 
 DONE, FAULT, REFUSED = 0, 1, 2
 _OBJECTS_PER_COLLECTION = 50_000

@@ -10,9 +10,9 @@ from netwright.cli.bar import Status
 from netwright.cli.output import Output
 from netwright.diagnose.monitor import Row
 from netwright.report.logs import tensor_label
-from netwright.run.loop import Listener
-from netwright.run.observer import Measurement
 from netwright.spec.types import Phase
+from netwright.train.callbacks import Measurement
+from netwright.train.loop import Listener
 
 _RECENT_STEPS = 50
 _COLUMNS = (

@@ -15,8 +15,8 @@ from netwright.formats.native.folder import RunFolder, next_run
 from netwright.formats.singa import checkpoint
 from netwright.formats.singa.workspace import Workspace
 from netwright.io.paths import Finder
-from netwright.run.learner import Learner
-from netwright.run.resuming import JobIdentity, last_run
+from netwright.train.resuming import JobIdentity, last_run
+from netwright.train.step import Learner
 
 
 def singa(

@@ -23,8 +23,8 @@ from netwright.cli.worker import ALIVE, SAID, Ending
 from netwright.distributed.environment import Launch
 from netwright.findings import Finding, finding
 from netwright.model.memory import require_room_for_workers
-from netwright.run.signals import Stopped, handling, having
 from netwright.spec.job import Cluster
+from netwright.train.signals import Stopped, handling, having
 
 GRACE = 10.0
 """Seconds that the others get to end by themselves, once one worker has."""

@@ -12,10 +12,10 @@ from netwright.infer.evaluation import Evaluator, test_phase
 from netwright.infer.sinks import Sinks
 from netwright.model.opening import Model, Source
 from netwright.model.weights import Start
-from netwright.run.observer import Measurement
 from netwright.spec.job import Job
 from netwright.tasks.classes import name_of
 from netwright.tasks.mean_average_precision import Counts, Precision
+from netwright.train.callbacks import Measurement
 
 
 def test(

@@ -13,12 +13,12 @@ from netwright.findings import FindingsError, Place, note, refusal
 from netwright.formats import dialects
 from netwright.formats.native.folder import RunFolder, next_run
 from netwright.model.opening import as_path_map, run_folder
-from netwright.run.journal import Journal
-from netwright.run.learner import Learner
-from netwright.run.loop import Loop
-from netwright.run.resuming import JobIdentity, last_run
-from netwright.run.signals import Stopped
-from netwright.run.training import Training, monitor_settings
+from netwright.train.loop import Loop
+from netwright.train.resuming import JobIdentity, last_run
+from netwright.train.run_writer import Journal
+from netwright.train.setup import Training, monitor_settings
+from netwright.train.signals import Stopped
+from netwright.train.step import Learner
 
 RUNS = Path("runs")
 

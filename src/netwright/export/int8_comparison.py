@@ -15,10 +15,10 @@ from netwright.infer.backends.onnxruntime import RuntimeEngine, Stretch
 from netwright.infer.backends.sessions import open_session
 from netwright.infer.evaluation import Evaluator, Scores
 from netwright.infer.sinks import Sinks
-from netwright.run.observer import Observer
 from netwright.spec.graph import Graph, Value
 from netwright.spec.layers.linear import Conv, Dense
 from netwright.spec.types import Array
+from netwright.train.callbacks import Observer
 
 
 class LayerLoss(NamedTuple):

@@ -17,7 +17,6 @@ from netwright.infer.box_scoring import BoxJudge, is_judged_by_boxes
 from netwright.infer.sinks import Sinks
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_room
-from netwright.run.observer import Measurement, Observer, named_numbers
 from netwright.spec.graph import Graph, Value
 from netwright.spec.job import Job
 from netwright.spec.layers.scoring import Accuracy, ClassScore
@@ -25,6 +24,7 @@ from netwright.spec.types import Phase
 from netwright.tasks import classes
 from netwright.tasks.class_scores import class_scores
 from netwright.tasks.mean_average_precision import Scene
+from netwright.train.callbacks import Measurement, Observer, named_numbers
 
 Scores = dict[str, float]
 

@@ -25,11 +25,11 @@ from netwright.model.opening import (
     unshaped_weights,
 )
 from netwright.net import Net, lacks_shape
-from netwright.run.journal import Journal
-from netwright.run.loop import Listener, Loop, Summary
-from netwright.run.observer import Observer
-from netwright.run.signals import Stopped
-from netwright.run.training import Training, monitor_settings
+from netwright.train.callbacks import Observer
+from netwright.train.loop import Listener, Loop, Summary
+from netwright.train.run_writer import Journal
+from netwright.train.setup import Training, monitor_settings
+from netwright.train.signals import Stopped
 
 Monitor = int | str | Statistic | Mapping[str, Any] | None
 _MONITOR_KEYS = "every", "pattern", "statistic"

@@ -15,8 +15,8 @@ from netwright.formats.stored import Stored
 from netwright.io.files import damaged
 from netwright.io.memory_limit import MOST_STEPS
 from netwright.model.weights import fits
-from netwright.run.learner import Learner, Progress, Snapshot
 from netwright.spec.types import FLOAT32_MAX, Arrays
+from netwright.train.step import Learner, Progress, Snapshot
 
 
 def save(learner: Learner, path: Path) -> None:

@@ -15,8 +15,8 @@ from netwright.engine.plugins import plugin_files
 from netwright.formats.native import writer
 from netwright.formats.native.folder import RunFolder
 from netwright.io.files import exists, replacing, write_text
-from netwright.run import checkpoints
-from netwright.run.learner import Learner
+from netwright.train import checkpoints
+from netwright.train.step import Learner
 
 
 @dataclass(frozen=True)

@@ -30,12 +30,12 @@ from netwright.model.opening import (
     with_weights,
 )
 from netwright.model.weights import Start
-from netwright.run import checkpoints, resuming
-from netwright.run.journal import Journal
-from netwright.run.learner import Learner, Progress
-from netwright.run.loop import Loop
-from netwright.run.shared_learner import SharedLearner
 from netwright.spec.job import Cluster, Job
+from netwright.train import checkpoints, resuming
+from netwright.train.distributed_step import SharedLearner
+from netwright.train.loop import Loop
+from netwright.train.run_writer import Journal
+from netwright.train.step import Learner, Progress
 
 
 class Training:

@@ -22,13 +22,13 @@ from netwright.findings import (
     warn,
 )
 from netwright.infer.evaluation import Evaluator, Scores, makes_own_data
-from netwright.run import signals
-from netwright.run.guard import WithheldStep
-from netwright.run.journal import Journal
-from netwright.run.learner import Learner
-from netwright.run.observer import Observer
-from netwright.run.recovery import Recovery
 from netwright.spec.types import PHASES, Phase
+from netwright.train import signals
+from netwright.train.callbacks import Observer
+from netwright.train.guard import WithheldStep
+from netwright.train.recovery import Recovery
+from netwright.train.run_writer import Journal
+from netwright.train.step import Learner
 
 _FLAT_STEPS = 25
 """At the loss of guessing, before the net is first probed; then twice as many, and so on."""

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from netwright.findings import finding, tell
-from netwright.run.guard import WithheldStep
-from netwright.run.learner import Learner
+from netwright.train.guard import WithheldStep
+from netwright.train.step import Learner
 
 SKIPS_IN_A_ROW, ROLLBACKS = 10, 10
 RATE_FACTOR, STEPS_BETWEEN_STATES = 0.25, 100

@@ -20,8 +20,8 @@ from netwright.findings import listing, refusal
 from netwright.infer.batch_provider import Fed
 from netwright.infer.sinks import Sinks
 from netwright.model.opening import Model
-from netwright.run.learner import Inputs, Learner, Snapshot
 from netwright.spec.graph import Value
+from netwright.train.step import Inputs, Learner, Snapshot
 
 
 class SharedLearner(Learner):

@@ -29,12 +29,12 @@ from netwright.model.overwriting import first_among
 from netwright.report import run_report
 from netwright.report.events import Events
 from netwright.report.logs import parse_line, tensor_label
-from netwright.run import checkpoints, resuming
-from netwright.run.guard import WithheldStep
-from netwright.run.learner import Learner
-from netwright.run.reproducer import Reproducer
 from netwright.spec.document import as_document
 from netwright.spec.types import Phase
+from netwright.train import checkpoints, resuming
+from netwright.train.guard import WithheldStep
+from netwright.train.reproducer import Reproducer
+from netwright.train.step import Learner
 
 Entry = Mapping[str, Any]
 INTERIM_CHECKPOINTS = 2

@@ -22,10 +22,10 @@ from netwright.infer.sinks import Sinks
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_room
 from netwright.model.opening import Model
-from netwright.run.guard import Guard, GuardState, Step, WithheldStep
 from netwright.spec.graph import Node, Value
 from netwright.spec.types import Array, Arrays, Shape
 from netwright.tasks.classes import index_limits
+from netwright.train.guard import Guard, GuardState, Step, WithheldStep
 
 
 @dataclass(frozen=True)

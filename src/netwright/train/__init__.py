@@ -1,0 +1,1 @@
+"""Training: `Trainer`, the step, the loop, checkpoints and callbacks."""
