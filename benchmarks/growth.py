@@ -26,7 +26,7 @@ import cv2
 import numpy as np
 
 import netwright
-import netwright.cli.train  # so that no row has to import PyTorch
+import netwright.cli.commands.train  # so that no row has to import PyTorch
 from netwright.cli.main import run
 from netwright.data.datasets import writers
 from netwright.data.datasets.arrays import ArrayStore

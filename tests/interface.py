@@ -18,7 +18,7 @@ from helpers import ROOT
 from pydantic import BaseModel
 
 import netwright
-from netwright.cli.commands import app
+from netwright.cli.app import app
 from netwright.cli.main import run
 from netwright.spec.job import Job
 from netwright.spec.layers import KINDS, Layer

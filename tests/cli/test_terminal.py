@@ -10,7 +10,7 @@ from helpers import picture_folder, small_job_file
 from rich.console import Console
 
 from netwright.cli import bar
-from netwright.cli.commands import app
+from netwright.cli.app import app
 
 HIDE_CURSOR, SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
 

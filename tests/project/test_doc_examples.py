@@ -19,7 +19,7 @@ import typer
 from helpers import ROOT, noise, small_job
 
 import netwright
-from netwright.cli.commands import app
+from netwright.cli.app import app
 from netwright.data.datasets.named import DATASETS
 
 PAGES = sorted(

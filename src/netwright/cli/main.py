@@ -14,7 +14,7 @@ from pathlib import Path
 import typer
 
 from netwright.cli import worker
-from netwright.cli.commands import app
+from netwright.cli.app import app
 from netwright.cli.output import Output
 from netwright.cli.streams import tolerant_streams
 from netwright.distributed.environment import Launch

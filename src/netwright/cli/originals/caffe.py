@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 
 from netwright.cli.assembly import open_training
-from netwright.cli.bench import bench
+from netwright.cli.commands.bench import bench
+from netwright.cli.commands.test import measured
+from netwright.cli.commands.train import RUNS, run_training
 from netwright.cli.options import CaffeFlags, Common
 from netwright.cli.output import Output
 from netwright.cli.progress import Display
-from netwright.cli.test import measured
-from netwright.cli.train import RUNS, run_training
 from netwright.findings import Place, refusal
 from netwright.formats.caffe import reader
 from netwright.formats.caffe.snapshots import Snapshots

@@ -122,7 +122,7 @@ def train(
     steps: Steps = None,
 ) -> None:
     """Train, and leave weights in the .data file's backup folder under Darknet's names."""
-    from netwright.cli.darknet_training import train
+    from netwright.cli.originals.darknet_train import train
 
     train(output, data_file, cfg, weights, steps, flags, common)
 
@@ -138,7 +138,7 @@ def detector_test(
     picture: Picture = None,
 ) -> None:
     """Print the boxes of pictures, and draw them in predictions.jpg."""
-    from netwright.cli.darknet_pictures import detect
+    from netwright.cli.originals.darknet_predict import detect
 
     detect(output, data_file, cfg, weights, picture, flags, common)
 
@@ -153,7 +153,7 @@ def detector_map(
     weights: Trained,
 ) -> None:
     """Measure mAP on the .data file's valid list."""
-    from netwright.cli.darknet import measure_map
+    from netwright.cli.originals.darknet import measure_map
 
     measure_map(output, data_file, cfg, weights, flags, common)
 
@@ -171,7 +171,7 @@ def detector_calc_anchors(
     ] = 5,
 ) -> None:
     """Fit anchors to the boxes of the train list, and write anchors.txt."""
-    from netwright.cli.darknet import calc_anchors
+    from netwright.cli.originals.darknet import calc_anchors
 
     calc_anchors(output, data_file, count, width, height, common)
 
@@ -187,7 +187,7 @@ def classifier_predict(
     picture: Picture = None,
 ) -> None:
     """Print the best classes of pictures."""
-    from netwright.cli.darknet_pictures import classify
+    from netwright.cli.originals.darknet_predict import classify
 
     classify(output, data_file, cfg, weights, picture, flags, common)
 
@@ -202,6 +202,6 @@ def classifier_valid(
     weights: Trained,
 ) -> None:
     """Measure top-1 and top-k accuracy on the .data file's valid list."""
-    from netwright.cli.darknet import measure_accuracy
+    from netwright.cli.originals.darknet import measure_accuracy
 
     measure_accuracy(output, data_file, cfg, weights, flags, common)

@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from netwright.cli.darknet_commands import darknet_app
 from netwright.cli.options import (
     Answers,
     CaffeFlags,
@@ -26,6 +25,7 @@ from netwright.cli.options import (
     caffe_flag,
     with_groups,
 )
+from netwright.cli.originals.darknet_commands import darknet_app
 from netwright.cli.output import Output
 from netwright.train.signals import Effect
 
@@ -84,7 +84,7 @@ def netwright(
 @command()
 def demo(output: Output, run: Run, common: Common) -> None:
     """Train the packaged example on 5,000 pictures of clothes."""
-    from netwright.cli.train import train
+    from netwright.cli.commands.train import train
 
     train(output, Path(str(resources.files("netwright")), "demo", "fashion.yaml"), run, common)
 
@@ -118,7 +118,7 @@ def init(
     netwright init photos --from deploy.prototxt --weights net.caffemodel
     netwright init scenes --from yolov4-tiny.cfg --weights yolov4-tiny.conv.29
     """
-    from netwright.cli.init import init
+    from netwright.cli.commands.init import init
 
     init(output, folder, out, model, weights, overwrite, pictures, common)
 
@@ -131,7 +131,7 @@ def train(output: Output, job: Job, run: Run, common: Common) -> None:
     netwright train photos.yaml --set solver.epochs=5 --set data.batch=32
     netwright train runs/photos --resume
     """
-    from netwright.cli.train import train
+    from netwright.cli.commands.train import train
 
     train(output, job, run, common)
 
@@ -147,7 +147,7 @@ def check(
     ] = False,
 ) -> None:
     """List every fault in a job, its weights and its data, without training."""
-    from netwright.cli.check import check
+    from netwright.cli.commands.check import check
 
     check(output, job, weights, deep, common)
 
@@ -164,7 +164,7 @@ def report(
     overwrite: Overwrite = False,
 ) -> None:
     """Write one HTML page about a run: findings, curves, statistics and samples."""
-    from netwright.cli.report import report
+    from netwright.cli.commands.report import report
 
     report(output, run, out, tensorboard, overwrite=overwrite)
 
@@ -179,7 +179,7 @@ def test(
     overwrite: Overwrite = False,
 ) -> None:
     """Measure loss and accuracy, or mAP, on the test data."""
-    from netwright.cli.test import test
+    from netwright.cli.commands.test import test
 
     if coco:
         common = replace(common, changes=["solver.map.coco=true", *(common.changes or ())])
@@ -204,7 +204,7 @@ def predict(
     netwright predict runs/photos new.jpg
     netwright predict deploy.prototxt new.jpg --weights net.caffemodel --mean 104,117,123
     """
-    from netwright.cli.predict import predict
+    from netwright.cli.commands.predict import predict
 
     predict(output, model, files, weights, answers, pictures, common)
 
@@ -212,7 +212,7 @@ def predict(
 @command(hidden=_RUNNING)
 def show(output: Output, model: Model, common: Common, phase: Phase = None) -> None:
     """List the layers, with shapes, parameters, multiply-adds and memory."""
-    from netwright.cli.show import show
+    from netwright.cli.commands.show import show
 
     show(output, model, phase, common)
 
@@ -239,7 +239,7 @@ def convert(
     netwright convert runs/photos photos.onnx --preprocess
     netwright convert deploy.prototxt net.yaml --weights net.caffemodel
     """
-    from netwright.cli.convert import convert
+    from netwright.cli.commands.convert import convert
 
     convert(output, model, out, weights, how, pictures, common)
 
@@ -254,7 +254,7 @@ def bench(
     repeats: Annotated[int, Option(min=1, help="Each time is the median of this many.")] = 5,
 ) -> None:
     """Time each layer on random inputs, and name the kernel that ran."""
-    from netwright.cli.bench import bench
+    from netwright.cli.commands.bench import bench
 
     bench(output, model, weights, phase, repeats, common)
 
@@ -271,7 +271,7 @@ def singa(
     steps: Steps = None,
 ) -> None:
     """SINGA's own command line. Checkpoints go to the job's workspace, under SINGA's names."""
-    from netwright.cli.singa import singa
+    from netwright.cli.originals.singa import singa
 
     singa(output, conf, resume, test, steps, common)
 
@@ -288,7 +288,7 @@ def caffe_train(
     sighup_effect: Annotated[Effect, caffe_flag("sighup_effect", "What SIGHUP does.")] = "snapshot",
 ) -> None:
     """Train, and leave snapshots under Caffe's names."""
-    from netwright.cli.caffe import train
+    from netwright.cli.originals.caffe import train
 
     train(output, solver, snapshot, steps, flags, common, sigint_effect, sighup_effect)
 
@@ -302,7 +302,7 @@ def caffe_test(
     iterations: Iterations = 50,
 ) -> None:
     """Print the mean of each of the net's scores."""
-    from netwright.cli.caffe import test
+    from netwright.cli.originals.caffe import test
 
     test(output, model, iterations, flags, common)
 
@@ -317,7 +317,7 @@ def caffe_time(
     phase: Annotated[Literal["TRAIN", "TEST"], caffe_flag("phase", "Which net to time.")] = "TRAIN",
 ) -> None:
     """Time each layer, forward and backward."""
-    from netwright.cli.caffe import time_layers
+    from netwright.cli.originals.caffe import time_layers
 
     time_layers(output, model, iterations, phase, flags, common)
 
@@ -339,7 +339,7 @@ def pack(
     overwrite: Overwrite = False,
 ) -> None:
     """Copy pictures into one store, which Caffe, MXNet or SINGA reads too."""
-    from netwright.cli.stores import pack
+    from netwright.cli.commands.data import pack
 
     pack(output, source, out, format_, records, shuffle, common, overwrite=overwrite)
 
@@ -357,7 +357,7 @@ def mean(
     overwrite: Overwrite = False,
 ) -> None:
     """Write the mean picture, and print each channel's mean and deviation."""
-    from netwright.cli.stores import mean
+    from netwright.cli.commands.data import mean
 
     mean(output, source, out, records, common, overwrite=overwrite)
 
@@ -373,7 +373,7 @@ def show_data(
     overwrite: Overwrite = False,
 ) -> None:
     """Draw the first batch as the net sees it: normalised, cropped and augmented."""
-    from netwright.cli.sheet import show_data
+    from netwright.cli.commands.sheet import show_data
 
     show_data(output, job, out, phase, count, common, overwrite=overwrite)
 
@@ -385,6 +385,6 @@ def get(
     name: Annotated[str, Argument(metavar="NAME", help="The one that is known: fashion-mnist.")],
 ) -> None:
     """Find a known data set on this machine, or download and check it."""
-    from netwright.cli.stores import get
+    from netwright.cli.commands.data import get
 
     get(output, name)

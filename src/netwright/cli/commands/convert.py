@@ -63,7 +63,7 @@ def convert(
         options = {"preprocess": how.preprocess, "suppress": how.nms, "fixed": how.fixed}
         export = Export(part, start.arrays(), **options)
         if how.int8:
-            from netwright.cli.int8 import convert_to_int8
+            from netwright.cli.commands.int8 import convert_to_int8
 
             convert_to_int8(output, model, export, out, verify=how.verify)
             return

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from netwright.cli.assembly import open_training
-from netwright.cli.darknet import (
+from netwright.cli.commands.train import RUNS, run_training
+from netwright.cli.options import Common
+from netwright.cli.originals.darknet import (
     line,
     print_accuracy,
     print_precision,
@@ -14,11 +16,9 @@ from netwright.cli.darknet import (
     top_k,
     with_flags,
 )
-from netwright.cli.darknet_commands import ClassifierFlags, DetectorFlags
-from netwright.cli.options import Common
+from netwright.cli.originals.darknet_commands import ClassifierFlags, DetectorFlags
 from netwright.cli.output import Output
 from netwright.cli.progress import Display
-from netwright.cli.train import RUNS, run_training
 from netwright.data.datasets.sources import open_store
 from netwright.findings import Place, note
 from netwright.formats.darknet import data_file, weights

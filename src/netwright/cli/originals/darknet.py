@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from netwright.cli.darknet_commands import DetectorFlags, Flags
+from netwright.cli.commands.test import measurement_of, record
 from netwright.cli.opening import model_of
 from netwright.cli.options import Common
+from netwright.cli.originals.darknet_commands import DetectorFlags, Flags
 from netwright.cli.output import Output, plain
-from netwright.cli.test import measurement_of, record
 from netwright.data.datasets.boxes import NO_BOXES
 from netwright.data.datasets.images import bare_entries
 from netwright.findings import Place, note, refusal

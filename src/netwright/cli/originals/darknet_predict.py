@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from netwright.cli.darknet import line, trained, with_flags
-from netwright.cli.darknet_commands import ClassifierFlags, DetectorFlags, Flags
 from netwright.cli.options import Common
+from netwright.cli.originals.darknet import line, trained, with_flags
+from netwright.cli.originals.darknet_commands import ClassifierFlags, DetectorFlags, Flags
 from netwright.cli.output import Output
 from netwright.data.images.decode import decode
 from netwright.findings import Faults, InputError, Place, note

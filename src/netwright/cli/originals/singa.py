@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from netwright.cli.assembly import open_training
+from netwright.cli.commands.test import test as run_test
+from netwright.cli.commands.train import run_training
 from netwright.cli.options import Common
 from netwright.cli.output import Output
 from netwright.cli.progress import Display
-from netwright.cli.test import test as run_test
-from netwright.cli.train import run_training
 from netwright.findings import Place, note
 from netwright.formats import dialects
 from netwright.formats.native import tensors

@@ -1,0 +1,1 @@
+"""netwright's own commands, each from its options to its result."""
