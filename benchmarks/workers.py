@@ -18,7 +18,7 @@ from pathlib import Path
 
 from racing import NETS
 
-from netwright.distributed.environment import Launch
+from netwright.io.environment import Launch
 from netwright.model.opening import open_model
 from netwright.spec.graph import Graph
 

@@ -19,7 +19,7 @@ import netwright
 from netwright.data.containers import lmdb
 from netwright.data.datasets import writers
 from netwright.data.datasets.sources import open_store
-from netwright.data.images import decode, statistics
+from netwright.data.images import decoding, statistics
 from netwright.formats import dialects
 from netwright.formats.caffe import solverstate
 from netwright.formats.caffe.wire import Datum
@@ -268,7 +268,7 @@ def _picture(suffix):
     pixels = stripes(3)[0][:, 0].transpose(1, 2, 0)
     (path := Path(f"a{suffix}")).write_bytes(cv2.imencode(suffix, pixels)[1])
     steps = Preprocess(shape=(3, 64, 64), resize="fill", interpolation="corners")
-    return Sample([path], lambda: decode.as_record(decode.decode(path), steps))
+    return Sample([path], lambda: decoding.as_record(decoding.decode(path), steps))
 
 
 _WEIGHTS = ".safetensors", ".params", ".ckpt", ".caffemodel", ".v1.caffemodel", ".weights", ".h5"

@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from netwright.diagnose.check import check
+    from netwright.diagnose.checker import check
     from netwright.engine.plugins import layer
     from netwright.findings import Finding, InputError, TrainingFault
     from netwright.net import Net, load
@@ -22,7 +22,7 @@ _HOMES = {
     "Net": "net",
     "Trainer": "train.trainer",
     "TrainingFault": "findings",
-    "check": "diagnose.check",
+    "check": "diagnose.checker",
     "layer": "engine.plugins",
     "load": "net",
 }

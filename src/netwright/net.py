@@ -270,8 +270,10 @@ class Net:
             runner.require_weights(part.nodes)
             saving.save(*cut(part, self.weights()), path)
         else:
-            runner.require_weights(runner.graph.nodes)
-            saving.save(runner.model, self.weights(), path)
+            if saving.suffix_of(path) not in saving.NATIVE_SUFFIXES:
+                runner.require_weights(runner.graph.nodes)
+            arrays = {n: x for n, x in self.weights().items() if n not in runner.missing}
+            saving.save(runner.model, arrays, path)
 
     def module(self) -> torch.nn.Module:
         """The net without its losses and accuracies, with a copy of these weights."""

@@ -6,7 +6,7 @@ import pytest
 from helpers import CASES, error, refused, save_picture, write
 
 from netwright.data.datasets.sources import open_store
-from netwright.data.images.decode import as_record, decode, frame
+from netwright.data.images.decoding import as_record, decode, frame
 from netwright.data.loader import Loader, Pace
 from netwright.findings import Place
 from netwright.formats.darknet.labels import Words, label_paths

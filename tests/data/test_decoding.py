@@ -12,7 +12,7 @@ from PIL import Image
 
 from netwright.data.datasets.faults import readable
 from netwright.data.datasets.sources import open_store
-from netwright.data.images import decode
+from netwright.data.images.decoding import decode
 from netwright.data.images.headers import Header
 from netwright.data.images.pixels import from_array
 from netwright.model.opening import open_job
@@ -41,9 +41,9 @@ def transparent(kind):
 def test_transparent_pixels_show_the_background(kind, suffix):
     image, options = transparent(kind)
     image.save(path := Path(f"a.{suffix}"), lossless=True, **options)
-    seen = np.atleast_3d(decode.decode(path, Decoding(background=200)))
+    seen = np.atleast_3d(decode(path, Decoding(background=200)))
     assert (seen == np.where(STROKE, 0, 200)[..., None]).all()
-    assert decode.decode(path).max() <= 1
+    assert decode(path).max() <= 1
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif"])
@@ -52,37 +52,37 @@ def test_half_transparent_colours_are_blended_upright(suffix):
     exif[0x0112] = 6  # a quarter turn to the right
     pixels = np.array([[[200, 100, 0, 51], [1, 2, 3, 255]]], np.uint8)
     Image.fromarray(pixels).save(path := Path(f"a.{suffix}"), exif=exif)
-    assert decode.decode(path, Decoding()).tolist() == [[[244, 224, 204]], [[1, 2, 3]]]
+    assert decode(path, Decoding()).tolist() == [[[244, 224, 204]], [[1, 2, 3]]]
 
 
 def test_alpha_that_was_never_filled_in_is_ignored():
     Image.fromarray(np.array([[[9, 8, 7, 0], [1, 2, 3, 0]]], np.uint8)).save("a.png")
-    assert decode.decode(Path("a.png"), Decoding()).tolist() == [[[9, 8, 7], [1, 2, 3]]]
+    assert decode(Path("a.png"), Decoding()).tolist() == [[[9, 8, 7], [1, 2, 3]]]
 
 
 @pytest.mark.parametrize("dtype", ["u2", "i2", "i4", "f4", "f8"])
 def test_deep_values_are_scaled_and_not_rounded(dtype):
     cv2.imwrite("a.tif", values := np.array([[100, 101, 1120, 2140]], dtype))
     decoding = Decoding(integer_range=(100, 1120), float_range=(100, 1120))
-    assert decode.decode(Path("a.tif"), decoding).tolist() == [[0, 0.25, 255, 510]]
+    assert decode(Path("a.tif"), decoding).tolist() == [[0, 0.25, 255, 510]]
     assert from_array(values, decoding).tolist() == [[0, 0.25, 255, 510]]
 
 
 def test_sixteen_bits_with_colour_and_alpha():
     cv2.imwrite("a.png", np.array([[[3, 2, 1, 65535], [3, 2, 1, 0]]], np.uint16))
-    seen = decode.decode(Path("a.png"), Decoding(integer_range=(0, 255)))
+    seen = decode(Path("a.png"), Decoding(integer_range=(0, 255)))
     assert seen.tolist() == [[[1, 2, 3], [255, 255, 255]]]
 
 
 def test_missing_floats_become_the_low_end():
     cv2.imwrite("a.tif", np.array([[np.nan, -3.4e38, np.inf, 1]], np.float32))
-    assert decode.decode(Path("a.tif"), Decoding()).tolist() == [[0, 0, 0, 255]]
-    assert "decoding" in refused(decode.decode, Path("a.tif"))[0].fix
+    assert decode(Path("a.tif"), Decoding()).tolist() == [[0, 0, 0, 255]]
+    assert "decoding" in refused(decode, Path("a.tif"))[0].fix
 
 
 def test_a_job_without_decoding_keeps_the_upper_byte():
     cv2.imwrite("a.png", np.array([[255, 256, 65535]], np.uint16))
-    assert decode.decode(Path("a.png")).tolist() == [[0, 1, 255]]
+    assert decode(Path("a.png")).tolist() == [[0, 1, 255]]
 
 
 def test_an_array_runs_to_255_unless_the_job_has_a_range_for_its_type():
@@ -135,5 +135,5 @@ def test_running_out_of_memory_is_no_damage_and_skips_nothing(monkeypatch):
 
     cv2.imwrite("a.png", np.zeros((2, 2), np.uint8))
     monkeypatch.setattr(cv2, "imdecode", exhausted)
-    (found,) = refused(readable, Path("list"), lambda _: decode.decode(Path("a.png")), 1, [])
+    (found,) = refused(readable, Path("list"), lambda _: decode(Path("a.png")), 1, [])
     assert (found.code, found.file) == ("out-of-memory", "a.png")

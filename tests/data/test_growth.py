@@ -99,7 +99,7 @@ def test_every_command_takes_1500_layers(cli, dialect):
 
 def test_a_list_is_parsed_once_to_train_and_not_to_predict(cli, monkeypatch):
     GROWTH["write_list"](lines := 5000)
-    entries = counted(monkeypatch, picture_stores, "Entry")
+    entries = counted(monkeypatch, images, "Entry")
     cli("predict run pictures/n01440764_00000.png")
     assert len(entries) < lines / 4
     cli("train job.yaml --steps 1")

@@ -9,7 +9,7 @@ from helpers import picture_folder, refused, save_picture, stripes, write
 
 from netwright.data.datasets import named, writers
 from netwright.data.datasets.sources import open_store
-from netwright.data.images.decode import decode
+from netwright.data.images.decoding import decode
 from netwright.io import hdf5
 from netwright.spec.feed import Feed
 

@@ -13,7 +13,7 @@ from small_nets import TWINS
 from torch import nn
 
 import netwright
-from netwright.diagnose import check
+from netwright.diagnose import checker
 from netwright.engine.ops import OPS
 from netwright.spec.layers.activation import Tanh
 from netwright.train.setup import Training
@@ -463,7 +463,7 @@ def test_a_deep_check_tries_to_overfit_a_batch():
 
 def quick(job):
     learner = Training(job).learner
-    found = check.quick_check(learner.model, learner.engine, learner.feeder, loaded=())
+    found = checker.quick_check(learner.model, learner.engine, learner.feeder, loaded=())
     return learner, [(each.severity, each.code) for each in found]
 
 
@@ -478,7 +478,7 @@ def test_the_probes_leave_a_run_as_it_was():
     job["layers"][1:1] = ["batch_norm", "dropout"]
     state = torch.get_rng_state()
     probed, found = quick(job)
-    assert found == check.probe_live(probed.model, probed.engine, probed.feeder, position=0) == []
+    assert found == checker.probe_live(probed.model, probed.engine, probed.feeder, position=0) == []
     assert torch.equal(state, torch.get_rng_state())
     plain = Training(job).learner
     assert [probed.step() for _ in range(3)] == [plain.step() for _ in range(3)]
@@ -489,5 +489,5 @@ def test_the_live_probe_finds_units_that_died_in_training():
     learner, _ = quick(job_of({"conv": 16}, "relu"))
     learner.step()
     learner.engine.assign({"conv1.bias": np.full(16, -100, np.float32)})
-    found = check.probe_live(learner.model, learner.engine, learner.feeder, position=8)
+    found = checker.probe_live(learner.model, learner.engine, learner.feeder, position=8)
     assert {(each.severity, each.layer) for each in found} == {("warning", "relu1")}

@@ -10,7 +10,7 @@ import netwright
 from netwright.data.datasets import writers
 from netwright.data.datasets.arrays import ArrayStore
 from netwright.data.datasets.sources import open_store
-from netwright.data.images.decode import decode
+from netwright.data.images.decoding import decode
 from netwright.diagnose.checks.records import check_records
 from netwright.io import hdf5
 from netwright.model.opening import open_model

@@ -18,7 +18,7 @@ from helpers import refused, small_job
 
 import netwright
 from netwright.data.datasets.sources import open_store
-from netwright.data.images import decode
+from netwright.data.images import decoding
 from netwright.data.images.headers import Header
 from netwright.formats.mxnet import params
 from netwright.formats.native import tensors
@@ -164,7 +164,7 @@ def test_a_checkpoints_counters_are_checked(facts, said):
 @pytest.mark.parametrize(
     ("suffix", "options"),
     [
-        *((suffix, []) for suffix in sorted(decode.SUFFIXES - {".pgm"})),
+        *((suffix, []) for suffix in sorted(decoding.SUFFIXES - {".pgm"})),
         (".jpg", [cv2.IMWRITE_JPEG_PROGRESSIVE, 1]),
         (".webp", [cv2.IMWRITE_WEBP_QUALITY, 80]),
     ],
@@ -179,7 +179,7 @@ def test_a_small_file_may_not_claim_a_vast_picture():
     Path("a.jpg").write_bytes(
         data.replace(*(struct.pack(">HH", *s) for s in [(259, 300), [30000] * 2]))
     )
-    assert "claims 30000x30000 pixels" in refused(decode.decode, Path("a.jpg"))[0].message
+    assert "claims 30000x30000 pixels" in refused(decoding.decode, Path("a.jpg"))[0].message
 
 
 def test_a_png_chunk_may_not_claim_more_than_the_file_has():
@@ -192,5 +192,5 @@ def test_a_png_chunk_may_not_claim_more_than_the_file_has():
 def test_a_thin_picture_is_not_enlarged_as_a_whole():
     steps = Preprocess(shape=(1, 64, 64), resize="fill", interpolation="corners")
     with allocating_little():
-        record = decode.as_record(np.full((1, 60_000), 7, np.uint8), steps)
+        record = decoding.as_record(np.full((1, 60_000), 7, np.uint8), steps)
     assert np.array_equal(record, np.full((1, 64, 64), 7))

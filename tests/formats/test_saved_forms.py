@@ -13,7 +13,7 @@ from netwright.data.datasets.sources import open_store
 from netwright.data.images.statistics import read_values
 from netwright.formats.darknet import data_file
 from netwright.formats.darknet.labels import read_boxes
-from netwright.formats.proto import text
+from netwright.formats.proto import text_format
 from netwright.io import files
 from netwright.model.opening import open_job
 from netwright.spec.feed import Feed
@@ -179,7 +179,7 @@ def test_a_quoted_path_in_which_each_backslash_reads_as_an_escape(kind, text, sl
     [(r"\t", "\t"), (r"caf\303\251", "café"), (r"\"a\\", '"a\\'), (r"d\2017\10", r"d\2017\10")],
 )
 def test_escapes_that_make_sense_are_resolved(written, meant):
-    assert text.text_of(text.parse(f'a: "{written}"', Path("x"))[0]) == meant
+    assert text_format.text_of(text_format.parse(f'a: "{written}"', Path("x"))[0]) == meant
 
 
 @pytest.mark.parametrize(

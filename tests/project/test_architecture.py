@@ -1,6 +1,8 @@
 """The rules of docs/architecture.md."""
 
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 
@@ -9,20 +11,16 @@ from helpers import CASES, ROOT
 
 import netwright
 
-BELOW_RUN = {"spec", "formats", "data", "tasks", "kernels", "engine", "diagnose", "report"}
-MAY_IMPORT = {
-    "spec": set(),
-    "formats": {"spec"},
-    "data": {"spec", "formats"},
-    "tasks": {"spec"},
-    "kernels": set(),
-    "engine": {"spec", "kernels"},
-    "diagnose": {"spec", "formats", "data", "tasks", "kernels", "engine"},
-    "report": {"spec", "formats"},
-    "run": BELOW_RUN,
-    "cli": {*BELOW_RUN, "run"},
-}
+LAYERS = [
+    *("findings", "spec", "io", "formats", "data", "tasks", "model", "kernels", "engine"),
+    *("distributed", "infer", "diagnose", "report", "export", "net", "train", "scaffold", "cli"),
+]
+"""Each may import only those before it."""
+WITHOUT_PYTORCH = ["findings", "spec", "io", "formats", "data", "tasks"]
 SOURCE = ROOT / "src" / "netwright"
+UNPICKLING = re.compile(
+    r"(pickle|dill|joblib|shelve|marshal)(\..+)?|torch(\.\w+)*\.load|allow_pickle=(?!False).+"
+)
 
 
 def imports(file):
@@ -33,14 +31,71 @@ def imports(file):
             yield from (alias.name for alias in node.names)
 
 
-@pytest.mark.parametrize(
-    "package", sorted(file.parent.name for file in SOURCE.glob("*/__init__.py"))
-)
-def test_a_package_imports_only_those_below_it(package):
-    names = [name for file in (SOURCE / package).rglob("*.py") for name in imports(file)]
+def files_of(layer):
+    return [*(SOURCE / layer).rglob("*.py"), *SOURCE.glob(f"{layer}.py")]
+
+
+def test_every_package_has_its_place():
+    found = {path.stem for path in SOURCE.glob("[a-z]*") if files_of(path.stem)}
+    assert found == set(LAYERS)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_package_imports_only_those_before_it(layer):
+    names = [name for file in files_of(layer) for name in imports(file)]
     ours = {name.split(".")[1] for name in names if name.startswith("netwright.")}
-    assert ours - {package} <= MAY_IMPORT[package]
-    assert not {"pickle", "torch.load"}.intersection(names)
+    assert ours <= set(LAYERS[: LAYERS.index(layer) + 1])
+
+
+@pytest.mark.parametrize("layer", WITHOUT_PYTORCH)
+def test_a_package_has_no_pytorch_of_its_own(layer):
+    names = {name.split(".")[0] for file in files_of(layer) for name in imports(file)}
+    assert not names & {"torch", "numba"}
+
+
+def test_no_modules_import_each_other_in_a_ring():
+    """Imports within functions count too."""
+    modules = {
+        ".".join(file.relative_to(SOURCE.parent).with_suffix("").parts): file
+        for file in SOURCE.rglob("*.py")
+    }
+    graph = {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imports(file)}
+        for module, file in modules.items()
+    }
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= modules.keys()
+
+
+def unpickling(source):
+    """The imports and calls in a module's source that can run code from a file."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            texts = [prefix + alias.name for alias in node.names]
+        else:
+            texts = [ast.unparse(node)] if isinstance(node, ast.Attribute | ast.keyword) else []
+        yield from filter(UNPICKLING.fullmatch, texts)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "torch.load(path)",
+        "torch.jit.load(path)",
+        "from torch import load",
+        "from pickle import loads",
+        "import joblib",
+        "np.load(path, allow_pickle=True)",
+    ],
+)
+def test_the_search_for_unpickling_finds(source):
+    assert list(unpickling(source))
+
+
+def test_nothing_is_unpickled():
+    assert not [
+        (file, use) for file in SOURCE.rglob("*.py") for use in unpickling(file.read_text())
+    ]
 
 
 CASE = CASES / "singa" / "fashion_lenet"

@@ -14,7 +14,7 @@ import torch
 from helpers import error, noise, refused, same_arrays, small_job, small_job_file, stripes, write
 
 import netwright
-from netwright.infer.backends import onnxruntime, sessions
+from netwright.infer.backends import onnx_runtime, sessions
 
 SEPARABLE = [
     {"conv": {"filters": 8, "depthwise": True}},
@@ -107,7 +107,7 @@ def opened(monkeypatch):
         references.append(weakref.ref(session))
         return session
 
-    monkeypatch.setattr(onnxruntime, "open_session", open_session)
+    monkeypatch.setattr(onnx_runtime, "open_session", open_session)
     return references
 
 

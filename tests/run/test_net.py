@@ -139,7 +139,7 @@ def test_a_layer_that_the_weights_leave_out_does_not_run(net):
         lambda: renamed.predict(inputs),
         lambda: renamed.classify(np.zeros((8, 8))),
         lambda: renamed.infer(np.zeros((8, 8))),
-        lambda: renamed.save("whole.safetensors"),
+        lambda: renamed.save("whole.caffemodel"),
         lambda: renamed.save("whole.onnx"),
         renamed.module,
     ):
@@ -149,6 +149,9 @@ def test_a_layer_that_the_weights_leave_out_does_not_run(net):
 
     assert same_arrays(renamed.predict(inputs, ["conv1"]), net.predict(inputs, ["conv1"]))
     renamed.save("backbone.yaml", outputs=["conv1"])
+    renamed.save("whole.yaml")
+    with pytest.warns(UserWarning, match="head"):
+        assert refused(netwright.load("whole.yaml").predict, inputs)[0].layer == "head"
     renamed.set_weights({"head.weight": net.weights()["dense1.weight"]})
     assert "bias" in refused(renamed.predict, inputs)[0].message
     renamed.set_weights({"head.bias": net.weights()["dense1.bias"]})

@@ -14,8 +14,8 @@ import torch
 from helpers import metrics, noise, refused, same_arrays, small_job, small_job_file, write
 
 import netwright
-from netwright.distributed.environment import MEETING
 from netwright.io import hdf5, memory_limit
+from netwright.io.environment import MEETING
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_room
 from netwright.model.opening import open_model

@@ -24,8 +24,8 @@ from helpers import (
 from subjects import INPUTS, Subject
 
 import netwright
-from netwright.distributed.environment import Launch
 from netwright.engine.engine import Engine
+from netwright.io.environment import Launch
 
 LAUNCH = Launch.of_this_process()
 HEAD = [{"dense": 3}, "cross_entropy"]

@@ -29,10 +29,10 @@ from helpers import (
 
 import netwright
 from netwright.cli.worker import Ending
-from netwright.distributed.environment import launcher
 from netwright.findings import finding
 from netwright.formats.dialects import read_job
 from netwright.formats.native.folder import RunFolder
+from netwright.io.environment import launcher
 from netwright.train.signals import handling
 
 if sys.platform != "linux":

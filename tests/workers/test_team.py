@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from netwright.distributed.environment import Launch
 from netwright.distributed.process_group import keeping_contact
+from netwright.io.environment import Launch
 
 CHECKS = Path(__file__).with_name("on_each_worker.py")
 

@@ -11,10 +11,10 @@ import typer
 from netwright.cli.options import Common
 from netwright.cli.output import Output
 from netwright.cli.supervisor import supervise
-from netwright.distributed.environment import Launch, launcher
 from netwright.distributed.rendezvous import Crew, join
 from netwright.findings import Place, note
 from netwright.formats.native.folder import RunFolder
+from netwright.io.environment import Launch, launcher
 from netwright.io.files import exists, read_text
 from netwright.model.opening import Source, Weights
 from netwright.spec.job import Cluster

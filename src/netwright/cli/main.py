@@ -17,7 +17,6 @@ from netwright.cli import worker
 from netwright.cli.app import app
 from netwright.cli.output import Output
 from netwright.cli.streams import tolerant_streams
-from netwright.distributed.environment import Launch
 from netwright.findings import (
     Finding,
     FindingsError,
@@ -26,6 +25,7 @@ from netwright.findings import (
     is_shared,
     listening,
 )
+from netwright.io.environment import Launch
 from netwright.io.progress import tracking
 from netwright.train.signals import Stopped
 

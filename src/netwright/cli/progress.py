@@ -9,9 +9,9 @@ from datetime import timedelta
 from netwright.cli.bar import Status
 from netwright.cli.output import Output
 from netwright.diagnose.monitor import Row
+from netwright.infer.evaluation import Measurement
 from netwright.report.logs import tensor_label
 from netwright.spec.types import Phase
-from netwright.train.callbacks import Measurement
 from netwright.train.loop import Listener
 
 _RECENT_STEPS = 50

@@ -20,8 +20,8 @@ from filelock import FileLock
 
 from netwright.cli.output import Output
 from netwright.cli.worker import ALIVE, SAID, Ending
-from netwright.distributed.environment import Launch
 from netwright.findings import Finding, finding
+from netwright.io.environment import Launch
 from netwright.model.memory import require_room_for_workers
 from netwright.spec.job import Cluster
 from netwright.train.signals import Stopped, handling, having

@@ -12,8 +12,8 @@ from typing import Any, Self
 from filelock import BaseFileLock, FileLock
 
 from netwright.cli.output import Output
-from netwright.distributed.environment import Launch
 from netwright.findings import Finding
+from netwright.io.environment import Launch
 
 SAID = "said.json"
 """In the meeting's folder: the findings that the supervisor has printed."""

@@ -45,6 +45,9 @@ class Share:
     def cut(self, whole: Tensor) -> Tensor:
         return whole.narrow(self.axis, self.own.start, len(self.own))
 
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return self.team.sum(x)
+
     def joined(self, part: Tensor) -> Tensor:
         whole: Tensor = _Joined.apply(part, self)  # type: ignore[no-untyped-call]
         return whole

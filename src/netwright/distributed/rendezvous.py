@@ -8,10 +8,10 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from netwright.distributed.environment import Launch
 from netwright.distributed.process_group import Team, keeping_contact
 from netwright.engine.devices import first_usable
 from netwright.findings import note, refusal
+from netwright.io.environment import Launch
 from netwright.spec.job import Cluster
 
 

@@ -4,13 +4,31 @@ import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from netwright.distributed.collectives import Share
 from netwright.engine.precision import Mixed
 from netwright.spec.graph import Node
+
+
+class BatchShard(Protocol):
+    """One worker's samples of a batch, and the collectives that a layer needs over all of them."""
+
+    @property
+    def total(self) -> int:
+        """The number of samples in the whole batch."""
+
+    @property
+    def own(self) -> range:
+        """The positions of this worker's samples in it."""
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Return the sum of a tensor over the workers."""
+
+    def moments(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean and variance of the whole batch, given those of this worker's samples."""
 
 
 @dataclass
@@ -28,7 +46,7 @@ class Pass:
     """New running statistics. They reach the weights only once the step is known to be sound."""
     mixed: Mixed | None = None
     """Without it, everything runs in the engine's own type."""
-    shares: Mapping[Node, Share] = field(default_factory=dict)
+    shares: Mapping[Node, BatchShard] = field(default_factory=dict)
     """The nodes that get only this worker's part of the batch."""
     stride: int | None = None
     """From one batch's first sample to the next one's, where that is not the size that is fed."""
@@ -49,7 +67,7 @@ class Call:
         return self.during.training if acts_as is None else acts_as == "train"
 
     @property
-    def share(self) -> Share | None:
+    def share(self) -> BatchShard | None:
         return self.during.shares.get(self.node)
 
     def keep(self, role: str, statistic: Tensor) -> None:

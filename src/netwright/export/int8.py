@@ -13,7 +13,7 @@ from netwright.data.completion import has_store
 from netwright.engine.engine import Engine
 from netwright.export.onnx import Export
 from netwright.findings import refusal
-from netwright.infer.backends.onnxruntime import needed_beyond
+from netwright.infer.backends.onnx_runtime import needed_beyond
 from netwright.infer.backends.sessions import fold_constants
 from netwright.infer.batch_provider import Feeder
 from netwright.io.files import replacing

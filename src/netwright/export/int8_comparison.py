@@ -11,14 +11,13 @@ from torch import Tensor
 from netwright.export.int8 import Int8
 from netwright.export.onnx import Export
 from netwright.export.verification import reference, relative_error, twins_of
-from netwright.infer.backends.onnxruntime import RuntimeEngine, Stretch
+from netwright.infer.backends.onnx_runtime import RuntimeEngine, Stretch
 from netwright.infer.backends.sessions import open_session
-from netwright.infer.evaluation import Evaluator, Scores
+from netwright.infer.evaluation import Evaluator, OnProgress, Scores
 from netwright.infer.sinks import Sinks
 from netwright.spec.graph import Graph, Value
 from netwright.spec.layers.linear import Conv, Dense
 from netwright.spec.types import Array
-from netwright.train.callbacks import Observer
 
 
 class LayerLoss(NamedTuple):
@@ -33,7 +32,7 @@ class Comparison:
     def __init__(self, int8: Int8) -> None:
         self._int8, self._export, self._graph = int8, int8.export, int8.export.part.graph
 
-    def scores(self, graph: Graph, observer: Observer) -> tuple[Scores, Scores]:
+    def scores(self, graph: Graph, on_progress: OnProgress | None) -> tuple[Scores, Scores]:
         """Of the float net and of this one, on the data of the graph's phase."""
         arrays, twins = self._export.arrays, twins_of(self._graph, graph)
         inputs = {twins[value]: value.name for value in self._export.part.inputs}
@@ -41,7 +40,7 @@ class Comparison:
         stretch = _ExportStretch(self._export, self._int8.with_ends, inputs, outputs)
         engines = RuntimeEngine(graph.parameters, arrays), _Int8Engine(graph, arrays, stretch)
         before, after = (
-            Evaluator(graph, each, Sinks(enabled=False)).measure(observer).scores
+            Evaluator(graph, each, Sinks(enabled=False)).measure(on_progress).scores
             for each in engines
         )
         return before, after

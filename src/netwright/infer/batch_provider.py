@@ -9,9 +9,9 @@ from torch import Tensor
 
 from netwright.data.datasets.base import Store
 from netwright.data.datasets.boxes import BoxStore
+from netwright.data.datasets.sampling import glanced, spread
 from netwright.data.datasets.sources import no_source, open_store
 from netwright.data.loader import Batch, Loader, Pace
-from netwright.diagnose.checks.records import glanced, spread
 from netwright.engine.engine import Engine
 from netwright.engine.optim.lr_scheduler import Course
 from netwright.findings import Faults, InputError, Place, TrainingFault, finding, refusal

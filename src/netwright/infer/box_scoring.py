@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from netwright.data.datasets.boxes import BoxStore
-from netwright.data.images.decode import Frame, frame
+from netwright.data.images.decoding import Frame, frame
 from netwright.engine.engine import as_array
 from netwright.findings import Place, refusal
 from netwright.infer.batch_provider import Feeder

@@ -1,7 +1,7 @@
 """Measuring a net on the data of one phase."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -23,10 +23,21 @@ from netwright.spec.layers.scoring import Accuracy, ClassScore
 from netwright.spec.types import Phase
 from netwright.tasks import classes
 from netwright.tasks.class_scores import class_scores
-from netwright.tasks.mean_average_precision import Scene
-from netwright.train.callbacks import Measurement, Observer, named_numbers
+from netwright.tasks.mean_average_precision import Precision, Scene
 
 Scores = dict[str, float]
+OnProgress = Callable[[Phase, int, int], None]
+"""Is called after each batch with the phase, the samples done so far, and their total."""
+
+
+class Measurement(NamedTuple):
+    scores: dict[str, float]
+    """`loss`, `accuracy` and the like."""
+    outputs: dict[str, float]
+    """The net's own single-number outputs, by their names."""
+    records: int = 0
+    precision: Precision | None = None
+    """A detector's figures in full."""
 
 
 def makes_own_data(job: Job) -> bool:
@@ -103,7 +114,9 @@ class Evaluator:
         samples = min(footprint.batch, span.stop) if self._sources else footprint.batch
         require_room(footprint, self._engine.device, samples)
 
-    def measure(self, observer: Observer, turn: int = 0, *, writing: bool = True) -> Measurement:
+    def measure(
+        self, on_progress: OnProgress | None = None, turn: int = 0, *, writing: bool = True
+    ) -> Measurement:
         """`turn` counts the earlier times, after whose records this one goes on."""
         self.open()
         spans = self._spans(turn, writing and bool(self._sinks.values(self._graph)))
@@ -121,7 +134,8 @@ class Evaluator:
                         written = zip(self._sinks.values(self._graph), part.written, strict=True)
                         self._sinks.add(self._graph, dict(written))
                     total, done = total + part.size * repeats, done + part.size
-                observer.measuring(self._graph.phase, done, records)
+                if on_progress:
+                    on_progress(self._graph.phase, done, records)
         if self._judge:
             precision = self._judge.precision(scenes)
             return Measurement(precision.scores(), {}, done, precision)
@@ -189,3 +203,12 @@ class Evaluator:
                 scores["loss"] = classes.cross_entropy(*rows, are_probabilities=are_probabilities)
             scores["accuracy"] = classes.top_1_accuracy(*rows)
         return scores | {n: float(values[v]) for n, v in self._others.items() if n not in scores}
+
+
+def named_numbers(wanted: Iterable[Value], values: Mapping[Value, Tensor]) -> dict[str, float]:
+    """The elements of a value that has several are `name[0]`, `name[1]` and so on."""
+    return {
+        f"{value.name}[{index}]" if value.shape else value.name: number
+        for value in wanted
+        for index, number in enumerate(values[value].detach().flatten().tolist())
+    }

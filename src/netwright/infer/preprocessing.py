@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from netwright.data.images.decode import Frame, as_record, decode, frame, picture_shape
+from netwright.data.images.decoding import Frame, as_record, decode, frame, picture_shape
 from netwright.data.images.pixels import from_array
 from netwright.data.images.statistics import read_values
 from netwright.data.images.transform import DRAWS, Transform

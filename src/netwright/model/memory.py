@@ -4,9 +4,9 @@ import math
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
-from netwright.distributed.environment import Launch
 from netwright.findings import InputError, Place, refusal
 from netwright.io import memory_limit
+from netwright.io.environment import Launch
 from netwright.io.memory_limit import Room, size_text
 from netwright.model.footprint import BYTES_PER_VALUE, Footprint, count
 from netwright.spec.graph import Node, Parameter

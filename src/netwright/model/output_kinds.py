@@ -12,7 +12,8 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from netwright.data.containers import lmdb, npy
-from netwright.data.images.decode import picture_shape
+from netwright.data.images.decoding import picture_shape
+from netwright.data.images.headers import IMAGE_COMMENT
 from netwright.formats.caffe import blobs, caffemodel
 from netwright.formats.caffe.wire import Net
 from netwright.formats.mxnet import params, recordio
@@ -23,7 +24,6 @@ from netwright.formats.stored import Layout
 from netwright.io import hdf5
 from netwright.io.files import exists, read_bytes, read_job_text
 from netwright.model.overwriting import Kind
-from netwright.report.drawing import IMAGE_COMMENT
 from netwright.spec.types import Shape
 
 _HEAD_BYTES = 4096

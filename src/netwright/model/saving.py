@@ -16,6 +16,7 @@ from netwright.spec.job import Job
 from netwright.spec.types import PHASES, Arrays
 
 JOB_SUFFIXES = (".yaml", ".yml")
+NATIVE_SUFFIXES = (*JOB_SUFFIXES, ".safetensors")
 ONNX_SUFFIX = ".onnx"
 _STATISTICS = "mean", "std"
 

@@ -9,11 +9,10 @@ import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+from netwright.data.images.headers import IMAGE_COMMENT
 from netwright.io.files import replacing
 from netwright.spec.types import Array
 
-IMAGE_COMMENT = "Drawn by netwright"
-"""It is stored in each image that we write, so that none is mistaken for the user's own."""
 _GOLDEN_RATIO = 0.618
 _JPEG_QUALITY = 95
 

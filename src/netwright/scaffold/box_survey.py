@@ -10,7 +10,7 @@ import numpy as np
 
 from netwright.data.datasets.boxes import BoxStore, clipped, framed
 from netwright.data.datasets.images import Entry, bare_entries
-from netwright.data.images.decode import frame, read_pixels
+from netwright.data.images.decoding import frame, read_pixels
 from netwright.data.images.pixels import Pixels, decoding_for
 from netwright.findings import InputError, Place, note, refusal, warn
 from netwright.formats.darknet.labels import label_paths, read_boxes

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from netwright.data.datasets.images import Entry
-from netwright.data.images import decode
+from netwright.data.images import decoding
 from netwright.findings import InputError, Place, listing, note, refusal, warn
 from netwright.io.folders import files_below
 from netwright.scaffold.folder_names import (
@@ -56,7 +56,7 @@ class _Folder:
 def read_layout(folder: Path) -> Layout:
     """Find `class/`, `split/class/` or `class/split/`, and refuse any other layout by name."""
     files = files_below(folder.absolute())
-    root = _tree(folder.absolute(), filter(decode.is_picture, files))
+    root = _tree(folder.absolute(), filter(decoding.is_picture, files))
     try:
         layout = _layout(root)
     except _NoClassesError as error:

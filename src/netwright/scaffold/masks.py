@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from netwright.data.images.decode import read_pixels
+from netwright.data.images.decoding import read_pixels
 from netwright.findings import InputError
 from netwright.spec.types import Array
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from netwright.data.datasets.faults import collapsed, faults_of
 from netwright.data.datasets.images import Entry, PictureStore, in_natural_order
-from netwright.data.images import decode
+from netwright.data.images.decoding import read_pixels, require_decodable
 from netwright.data.images.pixels import Pixels, decoding_for
 from netwright.data.images.statistics import measure
 from netwright.findings import InputError, Place, refusal, warn
@@ -73,7 +73,7 @@ def _look_at(files: list[Path]) -> tuple[Decoding, Array]:
 
     def images() -> Iterator[Pixels]:
         for file in tracked(files, "finding the usual size"):
-            pixels = decode.read_pixels(file)
+            pixels = read_pixels(file)
             shapes.append(np.atleast_3d(pixels.values).shape)
             yield pixels
 
@@ -85,7 +85,7 @@ def _sound_entries(entries: list[Entry]) -> list[Entry]:
     """Without the files that a download or a copy has spoilt."""
 
     def verify(index: int) -> None:
-        decode.require_decodable(Path(entries[index].path))
+        require_decodable(Path(entries[index].path))
 
     faults = faults_of(verify, len(entries), "looking at the files")
     bad = collapsed(list(filter(None, faults)))

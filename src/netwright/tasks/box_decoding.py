@@ -6,12 +6,12 @@ from functools import partial
 
 import numpy as np
 
-from netwright.engine.ops.detection import survivors
 from netwright.findings import refusal
 from netwright.spec.graph import Graph
 from netwright.spec.layers.detection import ROW, Suppress
 from netwright.spec.types import Array
 from netwright.tasks.boxes import boxes_value
+from netwright.tasks.suppression import survivors
 
 Span = tuple[float, float]
 """The width and height of the net's input, as shares of the picture's."""

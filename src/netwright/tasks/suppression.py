@@ -2,7 +2,24 @@
 
 import numpy as np
 
-from netwright.kernels.jit import Array
+from netwright.spec.layers.detection import Suppress
+from netwright.spec.types import Array
+
+
+def survivors(layer: Suppress, boxes: Array, units: tuple[float, float] = (1, 1)) -> Array:
+    """One picture's rows of class, score and corners, by class and falling score.
+
+    Distances are measured with widths and heights times their `units`.
+    """
+    indices, labels = np.nonzero(boxes[:, 4:] > layer.threshold)
+    rows = np.column_stack([labels, boxes[indices, 4 + labels], boxes[indices, :4]])
+    rows = rows[np.argsort(-rows[:, 1], kind="stable")[: layer.candidates]]
+    kept = [rows[:0]]
+    with np.errstate(invalid="ignore", over="ignore"):  # an untrained net's sizes may be infinite
+        for own in (rows[rows[:, 0] == label] for label in np.unique(rows[:, 0])):
+            corners = own[:, 2:] * np.tile(units, 2)
+            kept.append(own[suppress(corners, layer.overlap, 1, layer.distance_power)])
+    return np.concatenate(kept)
 
 
 def suppress(

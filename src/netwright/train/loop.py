@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NotRequired, TypedDict
 
-from netwright.diagnose import check
+from netwright.diagnose import checker
 from netwright.diagnose.monitor import Row
 from netwright.distributed.rendezvous import require_alike
 from netwright.findings import (
@@ -166,7 +166,7 @@ class Loop:
     def _check(self, loaded: Collection[str]) -> None:
         learner, position = self._learner, self._learner.progress.position
         loaded = learner.model.parameters if learner.progress.updates else loaded
-        found = check.quick_check(
+        found = checker.quick_check(
             learner.model, learner.engine, learner.feeder, loaded=loaded, position=position
         )
         for remark in (each for each in found if each.severity != "error"):
@@ -224,7 +224,7 @@ class Loop:
     def _probe(self, flat: int) -> None:
         learner, progress = self._learner, self._learner.progress
         model, engine, feeder = learner.model, learner.engine, learner.feeder
-        for found in check.probe_live(model, engine, feeder, position=progress.position):
+        for found in checker.probe_live(model, engine, feeder, position=progress.position):
             if (found.code, found.layer) not in self._suspects:
                 self._suspects.add((found.code, found.layer))
                 sign = f"at step {self._step} the loss has been that of guessing for {flat} steps"
@@ -265,7 +265,7 @@ class Loop:
     ) -> Scores:
         self._learner.settle()
         observer = _Interruptible(self._observer, check)
-        result = self._evaluators[phase].measure(observer, turn, writing=writing)
+        result = self._evaluators[phase].measure(observer.measuring, turn, writing=writing)
         scores = result.scores
         if self._journal:
             self._journal.log(phase, scores)

@@ -25,7 +25,6 @@ from netwright.model.opening import (
     unshaped_weights,
 )
 from netwright.net import Net, lacks_shape
-from netwright.train.callbacks import Observer
 from netwright.train.loop import Listener, Loop, Summary
 from netwright.train.run_writer import Journal
 from netwright.train.setup import Training, monitor_settings
@@ -138,7 +137,7 @@ class Trainer:
         graph = learner.model.graph(test_phase(learner.model.job))
         evaluator = Evaluator(graph, learner.engine, learner.sinks, learner.team)
         learner.settle()
-        return evaluator.measure(Observer(), writing=False).scores
+        return evaluator.measure(writing=False).scores
 
     def save(self, folder: PathLike) -> None:
         """Write a run folder, from which `Trainer(folder)` goes on."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from netwright.cli.options import Common
 from netwright.cli.output import Output
-from netwright.diagnose.check import Examination
+from netwright.diagnose.checker import Examination
 from netwright.findings import FindingsError, InputError
 
 

@@ -27,7 +27,7 @@ def convert_to_int8(
     comparison = Comparison(int8)
     if any(map(has_store, job.data.test or job.data.val)):
         with Display(output) as display:
-            before, after = comparison.scores(model.graph(test_phase(job)), display)
+            before, after = comparison.scores(model.graph(test_phase(job)), display.measuring)
         output.results.update(float=before, int8=after)
         output.say(f"\nfloat  {scores_text(before)}\nint8   {scores_text(after)}")
     else:

@@ -7,7 +7,7 @@ from pathlib import Path
 from netwright.cli.opening import model_of
 from netwright.cli.options import Answers, Common, Pictures
 from netwright.cli.output import Output
-from netwright.data.images.decode import decode, pictures_in
+from netwright.data.images.decoding import decode, pictures_in
 from netwright.findings import Faults, InputError, Place, refusal
 from netwright.infer.backends.choice import start_engine
 from netwright.infer.preprocessing import Picture, Preparation, image_outputs

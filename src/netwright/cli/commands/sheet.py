@@ -6,7 +6,7 @@ from pathlib import Path
 from netwright.cli.opening import graph_of, model_of, option_files
 from netwright.cli.options import Common
 from netwright.cli.output import Output
-from netwright.data.images.decode import picture_shape
+from netwright.data.images.decoding import picture_shape
 from netwright.findings import refusal
 from netwright.model import input_files, output_kinds
 from netwright.model.overwriting import Destination, require_writable

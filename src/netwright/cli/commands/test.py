@@ -8,14 +8,13 @@ from netwright.cli.options import Common
 from netwright.cli.output import Output
 from netwright.cli.progress import Display, scores_text
 from netwright.infer.backends.choice import start_engine
-from netwright.infer.evaluation import Evaluator, test_phase
+from netwright.infer.evaluation import Evaluator, Measurement, test_phase
 from netwright.infer.sinks import Sinks
 from netwright.model.opening import Model, Source
 from netwright.model.weights import Start
 from netwright.spec.job import Job
 from netwright.tasks.classes import name_of
 from netwright.tasks.mean_average_precision import Counts, Precision
-from netwright.train.callbacks import Measurement
 
 
 def test(
@@ -49,7 +48,7 @@ def measurement_of(
     engine = start_engine(start, common.engine, common.device, graph.phase)
     with Display(output) as display:
         sinks = Sinks(enabled=True, moved=common.path_map, overwrite=overwrite)
-        return Evaluator(graph, engine, sinks).measure(display)
+        return Evaluator(graph, engine, sinks).measure(display.measuring)
 
 
 def record(output: Output, result: Measurement, job: Job) -> None:

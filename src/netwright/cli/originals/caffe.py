@@ -20,12 +20,12 @@ from netwright.findings import Place, refusal
 from netwright.formats.caffe import reader
 from netwright.formats.caffe.snapshots import Snapshots
 from netwright.formats.native.folder import next_run
+from netwright.infer.evaluation import Measurement
 from netwright.io.files import read_job_text
 from netwright.spec.document import as_document, validate
 from netwright.spec.job import Job
 from netwright.spec.types import Phase
 from netwright.train import signals
-from netwright.train.callbacks import Measurement
 from netwright.train.step import Learner
 
 

@@ -14,6 +14,7 @@ from netwright.data.datasets.boxes import NO_BOXES
 from netwright.data.datasets.images import bare_entries
 from netwright.findings import Place, note, refusal
 from netwright.formats.darknet import data_file
+from netwright.infer.evaluation import Measurement
 from netwright.io.files import require, write_text
 from netwright.model.opening import Model
 from netwright.scaffold.box_survey import open_boxes, require_boxes
@@ -23,7 +24,6 @@ from netwright.tasks.anchors import fit_anchors, mean_overlap
 from netwright.tasks.boxes import boxes_value
 from netwright.tasks.classes import name_of
 from netwright.tasks.mean_average_precision import Precision
-from netwright.train.callbacks import Measurement
 
 _LARGEST_GRID = 32
 """A width up to this is taken for that of a [region]'s grid, whose anchors need decimals."""

@@ -14,7 +14,7 @@ from netwright.cli.options import Common
 from netwright.cli.originals.darknet import line, trained, with_flags
 from netwright.cli.originals.darknet_commands import ClassifierFlags, DetectorFlags, Flags
 from netwright.cli.output import Output
-from netwright.data.images.decode import decode
+from netwright.data.images.decoding import decode
 from netwright.findings import Faults, InputError, Place, note
 from netwright.formats.darknet import data_file
 from netwright.formats.darknet.labels import label_paths

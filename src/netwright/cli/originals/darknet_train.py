@@ -24,11 +24,11 @@ from netwright.findings import Place, note
 from netwright.formats.darknet import data_file, weights
 from netwright.formats.darknet.backup import Backup
 from netwright.formats.native.folder import next_run
+from netwright.infer.evaluation import Measurement
 from netwright.io.files import writing
 from netwright.model.opening import open_job
 from netwright.spec.job import Job
 from netwright.spec.types import Phase
-from netwright.train.callbacks import Measurement
 from netwright.train.step import Learner
 
 _LEAST_STEPS_BETWEEN_TESTS = 100

@@ -8,7 +8,7 @@ import numpy as np
 
 from netwright.data.datasets.faults import SHOWN, collapsed, report
 from netwright.data.datasets.images import Entry, PictureStore, list_entries
-from netwright.data.images import decode
+from netwright.data.images.decoding import Frame, frame
 from netwright.findings import Finding, InputError, Place, Severity, finding, refusal
 from netwright.formats.darknet.labels import BadLine, Flaw, LabelFile, label_paths, read_boxes
 from netwright.io.files import exists, require
@@ -66,7 +66,7 @@ class BoxStore(PictureStore):
         boxes = []
         for index in indices.tolist():
             size = self.size(index)
-            seen = framed(self.truths(index), decode.frame(self._feed, *size), size)
+            seen = framed(self.truths(index), frame(self._feed, *size), size)
             boxes.append(clipped(seen, values.shape[-2:]))
         return values, padded(boxes, self._feed.boxes or 0)
 
@@ -158,7 +158,7 @@ class BoxStore(PictureStore):
         return [finding("too-many-boxes", message, Place(worst.path), severity="note")]
 
 
-def framed(boxes: Array, frame: decode.Frame, size: Sequence[int]) -> Array:
+def framed(boxes: Array, frame: Frame, size: Sequence[int]) -> Array:
     """From fractions of a picture of this height and width to fractions of a frame on it."""
     left, top, width, height = frame
     scale = size[1] / width, size[0] / height

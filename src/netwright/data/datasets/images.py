@@ -13,7 +13,14 @@ import numpy as np
 
 from netwright.data.datasets.base import Store
 from netwright.data.datasets.faults import SHOWN, collapsed, first_readable, readable, report
-from netwright.data.images import decode
+from netwright.data.images.decoding import (
+    SUFFIXES,
+    as_record,
+    decode,
+    is_picture,
+    pictures_in,
+    with_channels,
+)
 from netwright.findings import (
     Finding,
     InputError,
@@ -36,7 +43,7 @@ CACHE_BYTES = 1 << 30
 _SKIP_FIX = "repair or remove it, or leave such pictures out with --set data.skip_bad=true"
 _MISSING_FIX = "correct the path, replace its start with --map OLD=NEW, or --set data.skip_bad=true"
 
-_SUFFIX = "|".join(re.escape(suffix) for suffix in decode.SUFFIXES)
+_SUFFIX = "|".join(re.escape(suffix) for suffix in SUFFIXES)
 # A path ends at its picture suffix, so that both it and a class name may hold spaces.
 _LINE_FORMS = (
     re.compile(rf"""["']?(.*(?:{_SUFFIX}))["']?[\s,;]++["']?(.+?)["']?""", re.IGNORECASE),
@@ -83,7 +90,7 @@ class PictureStore(Store):
         self.labels = np.array([numbers[entry.label] for entry in self.entries])
         if feed.shape is None and self.entries:
             first = first_readable(self.decode, len(self))
-            feed = feed.but(shape=decode.as_record(first, feed).shape)
+            feed = feed.but(shape=as_record(first, feed).shape)
         self._feed, self.shape = feed, feed.shape or ()
         self._records: dict[int, Array] = {}
         self._pictures: dict[int, Array] = {}
@@ -94,14 +101,14 @@ class PictureStore(Store):
 
     def record(self, index: int) -> tuple[Array, float]:
         if (values := self._records.get(index)) is None:
-            values = decode.as_record(self.decode(index), self._feed)
+            values = as_record(self.decode(index), self._feed)
             if len(self) * math.prod(self.shape) * values.itemsize <= CACHE_BYTES:
                 self._records[index] = values
         return values, 0 if self.labels is None else float(self.labels[index])
 
     def picture(self, index: int) -> Array:
         if (picture := self._pictures.get(index)) is None:
-            picture = decode.with_channels(self.decode(index), self._feed)
+            picture = with_channels(self.decode(index), self._feed)
             if picture.nbytes <= self._room:
                 self._room -= picture.nbytes
                 self._pictures[index] = picture
@@ -139,7 +146,7 @@ class PictureStore(Store):
 
     def decode(self, index: int) -> Array:
         try:
-            return decode.decode(self.file(index), self._decoding)
+            return decode(self.file(index), self._decoding)
         except InputError as error:
             cause = error.findings[0]
             fix = cause.fix or _SKIP_FIX
@@ -208,7 +215,7 @@ def folder_entries(folder: Path) -> list[Entry]:
     start = folder.absolute()
     depth = len(start.parts)
     for file in files_below(start):
-        if len(file.parts) > depth + 1 and decode.is_picture(file):
+        if len(file.parts) > depth + 1 and is_picture(file):
             entries.append(Entry(str(file), file.parts[depth]))
         else:
             others.append(file)
@@ -225,7 +232,7 @@ def bare_entries(path: Path) -> list[Entry]:
     """The pictures below a folder or in a list, whose labels are found elsewhere."""
     if not path.is_dir():
         return list_entries(path, labelled=False)
-    return [Entry(str(file), "0") for file in decode.pictures_in(path.absolute())]
+    return [Entry(str(file), "0") for file in pictures_in(path.absolute())]
 
 
 def word_entries(path: Path, words: Sequence[str], findings: list[Finding] | None) -> list[Entry]:

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from netwright.data.containers import leveldb, lmdb
 from netwright.data.datasets.base import Store
 from netwright.data.datasets.faults import first_readable
-from netwright.data.images import decode
+from netwright.data.images import decoding
 from netwright.findings import InputError, Place, note, refusal, suggestion
 from netwright.formats.caffe.wire import Datum
 from netwright.formats.mxnet.recordio import RecordFile
@@ -70,9 +70,9 @@ class DatumStore(Store):
     def record(self, index: int) -> tuple[Array, float]:
         datum = self._datum(index)
         if datum.encoded:
-            if (picture := decode.decoded(datum.data, self._feed.decoding)) is None:
+            if (picture := decoding.decoded(datum.data, self._feed.decoding)) is None:
                 raise self._damaged(index, "holds no picture that can be decoded")
-            values = decode.as_record(picture, self._feed)
+            values = decoding.as_record(picture, self._feed)
         else:
             values = self._raw_values(index, datum)
         is_free = self._feed.shape is None or (self._feed.resize == "none" and self._feed.crop)
@@ -129,9 +129,9 @@ class RecordIoStore(Store):
 
     def record(self, index: int) -> tuple[Array, float]:
         data, labels = self._file.picture(index)
-        if (picture := decode.decoded(data, self._feed.decoding)) is None:
+        if (picture := decoding.decoded(data, self._feed.decoding)) is None:
             raise self._file.damaged(index, "holds no picture that can be decoded")
-        return decode.as_record(picture, self._feed), labels[0]
+        return decoding.as_record(picture, self._feed), labels[0]
 
     def label(self, index: int) -> float:
         return self._file.picture(index)[1][0]

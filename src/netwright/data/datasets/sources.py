@@ -17,7 +17,7 @@ from netwright.data.datasets.images import (
     word_entries,
 )
 from netwright.data.datasets.records import DatumStore, Hdf5Store, KvFileStore, RecordIoStore
-from netwright.data.images.decode import SUFFIXES
+from netwright.data.images.decoding import SUFFIXES
 from netwright.findings import Finding, InputError, Place, refusal
 from netwright.formats.mxnet import recordio
 from netwright.formats.singa import kvfile

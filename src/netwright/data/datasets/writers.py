@@ -12,7 +12,7 @@ import numpy as np
 
 from netwright.data.containers import lmdb
 from netwright.data.datasets.base import Store
-from netwright.data.images.decode import picture_shape
+from netwright.data.images.decoding import picture_shape
 from netwright.findings import Place, refusal, warn
 from netwright.formats.caffe.wire import Datum
 from netwright.formats.mxnet import recordio

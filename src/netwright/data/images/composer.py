@@ -10,7 +10,7 @@ from numpy.random import Generator
 from netwright.data.datasets.base import Store
 from netwright.data.datasets.boxes import BoxStore, clipped, framed, padded
 from netwright.data.images import distortion
-from netwright.data.images.decode import frame
+from netwright.data.images.decoding import frame
 from netwright.data.images.distortion import Size
 from netwright.findings import note
 from netwright.spec.feed import Augment, Feed

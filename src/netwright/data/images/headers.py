@@ -16,6 +16,8 @@ from PIL import (
     WebPImagePlugin,
 )
 
+IMAGE_COMMENT = "Drawn by netwright"
+"""It is stored in each image that we write, so that none is mistaken for the user's own."""
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 UNREADABLE = (
     *(ArithmeticError, EOFError, LookupError, OSError, SyntaxError, TypeError, ValueError),

@@ -10,8 +10,9 @@ from netwright.data.datasets.base import Store
 from netwright.data.datasets.boxes import BoxStore
 from netwright.data.datasets.faults import collapsed
 from netwright.data.datasets.images import PictureStore
+from netwright.data.datasets.sampling import glanced, spread
 from netwright.data.datasets.sources import open_store
-from netwright.data.images import decode
+from netwright.data.images.decoding import ends_well, is_turned
 from netwright.data.images.statistics import read_statistic
 from netwright.data.loader import require_fit
 from netwright.findings import Faults, Finding, InputError, finding, listening, refusal
@@ -23,8 +24,6 @@ from netwright.spec.types import Array
 from netwright.tasks import labels
 from netwright.tasks.classes import IndexLimit, index_limits
 
-_GLANCES, _GLANCED_VALUES = 10_000, 1 << 26
-"""Records and values that a quick check looks at, where that takes no decoding."""
 _ORDER_GLANCES = 4000
 _ODD_ENDS = 100
 """Such files that it decodes. Some cameras append data to every picture."""
@@ -47,19 +46,6 @@ def check_records(graph: Graph, *, most: int | None) -> list[Finding]:
     return list(dict.fromkeys(found))
 
 
-def spread(count: int, most: int | None) -> list[int]:
-    """Evenly over a store, with its first and last."""
-    places = np.linspace(0, count - 1, count if most is None else min(most, count))
-    return list(map(round, places.tolist()))
-
-
-def glanced(store: Store) -> int:
-    """How many records are quick to look at without decoding them."""
-    if isinstance(store, PictureStore):
-        return _GLANCES
-    return min(_GLANCES, _GLANCED_VALUES // math.prod(store.shape))
-
-
 def _check_store(graph: Graph, feed: Feed, store: Store, most: int | None) -> list[Finding]:
     limits, faults = index_limits(graph.nodes), Faults()
     decoded = spread(len(store), most)
@@ -72,7 +58,7 @@ def _check_store(graph: Graph, feed: Feed, store: Store, most: int | None) -> li
             values, _ = store.record(index)
             require_fit(store, feed, index, values.shape)
             _require_sound(store, index, values, limit)
-            if (data := store.encoded(index)) and decode.is_turned(data):
+            if (data := store.encoded(index)) and is_turned(data):
                 turned.append(index)
 
     found = []
@@ -131,7 +117,7 @@ def _sorted(graph: Graph, feed: Feed, store: Store, read: labels.Labels) -> list
 def _suspects(store: Store, indices: Sequence[int]) -> Iterable[int]:
     """Picture files that are absent or end oddly; or all records, where none is decoded."""
     if isinstance(store, PictureStore):
-        odd = [index for index in indices if not decode.ends_well(store.file(index))]
+        odd = [index for index in indices if not ends_well(store.file(index))]
         return [*odd[:_ODD_ENDS], *(i for i in odd[_ODD_ENDS:] if not exists(store.file(i)))]
     try:
         return [] if store.encoded(0) else indices

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from netwright.distributed.collectives import Share
-from netwright.engine.call import Call
+from netwright.engine.call import BatchShard, Call
 from netwright.engine.cpu.tensors import address, as_map, channels_last, dense, is_even, new_map
 from netwright.engine.ops.normalization import Norm, bessel, channel_size
 from netwright.kernels import batch_norm as kernels
@@ -99,12 +98,12 @@ class _Batch(NamedTuple):
     """What the statistics were taken from."""
 
     size: int
-    share: Share | None
+    share: BatchShard | None
 
     def spread(self, gradients: Array) -> Array:
-        """Those of the mean and the variance, per value. It sends what `Share.moments` does."""
+        """Those of the mean and the variance, per value. It sends what `moments` does."""
         if self.share:
-            gradients = self.share.team.sum(torch.from_numpy(gradients)).numpy()
+            gradients = self.share.all_reduce(torch.from_numpy(gradients)).numpy()
         return gradients / self.size
 
 

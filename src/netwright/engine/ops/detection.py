@@ -8,7 +8,7 @@ from netwright.engine.call import Call
 from netwright.engine.ops.registry import op
 from netwright.spec.layers.detection import ROW, Detections, PriorBoxes, Suppress
 from netwright.spec.types import Array
-from netwright.tasks.suppression import suppress
+from netwright.tasks.suppression import suppress, survivors
 
 
 @op(PriorBoxes)
@@ -50,22 +50,6 @@ def _listed(pictures: list[Array], call: Call) -> Tensor:
         rows = np.full((len(pictures), ROW), -1.0)
         rows[:, 0] = range(len(pictures))
     return torch.from_numpy(rows[None, None]).to(call.device, call.dtype)
-
-
-def survivors(layer: Suppress, boxes: Array, units: tuple[float, float] = (1, 1)) -> Array:
-    """One picture's rows of class, score and corners, by class and falling score.
-
-    Distances are measured with widths and heights times their `units`.
-    """
-    indices, labels = np.nonzero(boxes[:, 4:] > layer.threshold)
-    rows = np.column_stack([labels, boxes[indices, 4 + labels], boxes[indices, :4]])
-    rows = rows[np.argsort(-rows[:, 1], kind="stable")[: layer.candidates]]
-    kept = [rows[:0]]
-    with np.errstate(invalid="ignore", over="ignore"):  # an untrained net's sizes may be infinite
-        for own in (rows[rows[:, 0] == label] for label in np.unique(rows[:, 0])):
-            corners = own[:, 2:] * np.tile(units, 2)
-            kept.append(own[suppress(corners, layer.overlap, 1, layer.distance_power)])
-    return np.concatenate(kept)
 
 
 def decoded(layer: Detections, offsets: Tensor, priors: Tensor) -> Tensor:

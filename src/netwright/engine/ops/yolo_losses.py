@@ -107,7 +107,7 @@ def yolo_loss(layer: YoloLoss, call: Call, x: Tensor, labels: Tensor, picture: T
         cost = cost + boxes.square().sum()
     else:
         gaps = (1 - pairs.measure("giou" if layer.box_loss == "giou" else "iou")) * matches.real
-        count = call.share.team.sum(matches.real.sum()) if call.share else matches.real.sum()
+        count = call.share.all_reduce(matches.real.sum()) if call.share else matches.real.sum()
         mean_gap = gaps.sum() / count.clamp(min=1)
         cost = layer.object_weight * cost + layer.box_weight * mean_gap
     return scene.loss(layer, x, torch.cat([boxes, objectness, classes], -1), cost)

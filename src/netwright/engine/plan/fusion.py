@@ -8,7 +8,7 @@ from typing import Any
 
 from netwright.engine.cpu import dense, lrn, tensors, xnor
 from netwright.engine.ops import binary
-from netwright.engine.plan import binary
+from netwright.engine.plan import packed_signs
 from netwright.engine.plan.chains import Chain
 from netwright.engine.plan.operations import Operation, plain
 from netwright.engine.plan.patterns import (
@@ -34,7 +34,7 @@ def tuned_operations(
 ) -> list[Operation]:
     """`kept` values are fed or asked for, so nothing is fused across them."""
     readers = Readers(nodes, kept)
-    packed = binary.operations(nodes, readers) if own_kernels and infers else []
+    packed = packed_signs.operations(nodes, readers) if own_kernels and infers else []
     taken = {node: operation for operation in packed for node in operation.nodes}
 
     def following(node: Node) -> Node | None:

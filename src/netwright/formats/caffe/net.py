@@ -12,7 +12,7 @@ from netwright.formats.caffe.params import Sharing
 from netwright.formats.caffe.translation import TRANSLATORS, Given
 from netwright.formats.caffe.upgrade import layers_of
 from netwright.formats.proto.schema import Message, bind, untyped
-from netwright.formats.proto.text import Entry, children, text_of
+from netwright.formats.proto.text_format import Entry, children, text_of
 from netwright.io.paths import Finder
 from netwright.spec.document import Section
 from netwright.spec.layers.plugin import PLUGINS

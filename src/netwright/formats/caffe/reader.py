@@ -8,9 +8,9 @@ from netwright.findings import Faults, Place, note, refusal, warn
 from netwright.formats.caffe import fields
 from netwright.formats.caffe.net import NetFile, State, translate_nets
 from netwright.formats.caffe.solver import translate_solver, translate_test
-from netwright.formats.proto import text
+from netwright.formats.proto import text_format
 from netwright.formats.proto.schema import Message, bind
-from netwright.formats.proto.text import Entry, children
+from netwright.formats.proto.text_format import Entry, children
 from netwright.io.files import read_job_text, require
 from netwright.io.paths import Finder
 from netwright.spec.document import Section
@@ -40,7 +40,7 @@ def read(
     texts: Mapping[Path, str] = {},
 ) -> Section:
     """`level` and `stages` choose among a net's layers, as the flags of Caffe's tool do."""
-    entries, finder = text.parse(text, path), Finder(path_map, path.parent)
+    entries, finder = text_format.parse(text, path), Finder(path_map, path.parent)
     start = State("TRAIN", level, frozenset(stages))
     if _SOLVER_SIGNS.intersection(entry.name for entry in entries):
         return _solver_job(entries, path, finder, start, texts)
@@ -159,5 +159,5 @@ def _named_nets(
         path = require(finder.find(file), conf.at(key, index))
         shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
         text = texts.get(path.resolve()) or read_job_text(path)
-        nets.append(NetFile(text.parse(text, shown), Place(shown, 1)))
+        nets.append(NetFile(text_format.parse(text, shown), Place(shown, 1)))
     return nets

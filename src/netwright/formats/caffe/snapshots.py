@@ -6,7 +6,7 @@ from pathlib import Path
 
 from netwright.findings import Place, refusal
 from netwright.formats.caffe import caffemodel, reader, solverstate
-from netwright.formats.proto import text
+from netwright.formats.proto import text_format
 from netwright.formats.stored import Layout
 from netwright.io.files import all_or_none, read_job_text
 from netwright.io.paths import Finder
@@ -24,7 +24,7 @@ class Snapshots:
     @classmethod
     def of(cls, solver: Path, path_map: Mapping[str, str]) -> "Snapshots":
         """Without a prefix, or with a folder as one, they are named after the solver file."""
-        entries = text.parse(read_job_text(solver), solver)
+        entries = text_format.parse(read_job_text(solver), solver)
         if any(entry.name in ("layer", "layers") for entry in entries):
             raise refusal("unknown-format", "it is a net, where a solver is needed", Place(solver))
         conf = reader.parse_solver(entries, solver)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from netwright.findings import refusal, suggestion
-from netwright.formats.proto.text import Entry, Scalar, children, text_of
+from netwright.formats.proto.text_format import Entry, Scalar, children, text_of
 
 # In the order of their numbers, from 1.
 _V1_NAMES = """

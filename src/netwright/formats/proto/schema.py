@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from netwright.findings import Faults, InputError, Place, note, refusal, suggestion
-from netwright.formats.proto.text import Entry, Scalar
+from netwright.formats.proto.text_format import Entry, Scalar
 from netwright.spec.document import Section, refuse_field
 
 Table = dict[str, Any]

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from netwright.findings import Faults, Place, refusal
-from netwright.formats.proto import text
+from netwright.formats.proto import text_format
 from netwright.formats.proto.schema import Message, bind
 from netwright.formats.singa.fields import JOB
 from netwright.formats.singa.net import translate_net
@@ -20,7 +20,7 @@ def recognises(text: str) -> bool:
 
 
 def parse(text: str, path: Path) -> Message:
-    entries = text.parse(text, path)
+    entries = text_format.parse(text, path)
     for entry in entries:
         if entry.name == "model":
             message = "a top-level 'model' block is from before SINGA 0.1, and is not supported"

@@ -40,7 +40,7 @@ def start_engine(
     require_room_for_weights(model.parameters.values(), chosen)
     is_free = kind == "auto" and phase != "train" and chosen.type == "cpu"
     if kind == "onnxruntime" or (is_free and suits_runtime(model.graph(phase))):
-        from netwright.infer.backends.onnxruntime import RuntimeEngine  # onnx is slow to import
+        from netwright.infer.backends.onnx_runtime import RuntimeEngine  # onnx is slow to import
 
         return RuntimeEngine(model.parameters, start.arrays())
     return Engine(model.parameters, start.arrays(), kind, chosen)

@@ -1,1 +1,0 @@
-"""Running a job: `Net` and `Trainer`, the loop and its checkpoints."""
