@@ -29,7 +29,7 @@ import netwright
 import netwright.cli.commands.train  # so that no row has to import PyTorch
 from netwright.cli.main import run
 from netwright.data.datasets import writers
-from netwright.data.datasets.arrays import ArrayStore
+from netwright.data.datasets.arrays import ArrayDataset
 from netwright.formats.mxnet import recordio
 from netwright.io import hdf5
 
@@ -67,8 +67,8 @@ def caffe_net(layers: int) -> str:
         return f'layer {{ name: "{top}" type: "{kind}" {wires}top: "{top}" {more} }}\n'
 
     conv = "convolution_param { num_output: 4 kernel_size: 3 pad: 1 }"
-    feed = 'top: "label" data_param { source: "train_lmdb" batch_size: 8 backend: LMDB }'
-    text = [layer("Data", "data", more=feed), layer("Convolution", "x0", "data", more=conv)]
+    data_source = 'top: "label" data_param { source: "train_lmdb" batch_size: 8 backend: LMDB }'
+    text = [layer("Data", "data", more=data_source), layer("Convolution", "x0", "data", more=conv)]
     for n in range(1, last := layers // 5 + 1):
         text += [
             layer("Convolution", f"a{n}", f"x{n - 1}", more=conv),
@@ -112,8 +112,8 @@ def mxnet_net(layers: int) -> str:
 
 def singa_net(layers: int) -> str:
     """SINGA has no sum, so this is a chain of convolutions and ReLUs."""
-    feed = 'path: "train.bin" backend: "kvfile" batchsize: 8 shape: 3 shape: 8 shape: 8'
-    text = [f'layer {{ name: "x0" type: kRecordInput store_conf {{ {feed} }} }}']
+    data_source = 'path: "train.bin" backend: "kvfile" batchsize: 8 shape: 3 shape: 8 shape: 8'
+    text = [f'layer {{ name: "x0" type: kRecordInput store_conf {{ {data_source} }} }}']
 
     def layer(kind: str, more: str = "", roles: str = "") -> None:
         n = len(text)
@@ -139,17 +139,17 @@ NETS = {
 }
 
 
-def write_stores() -> None:
-    store = _noise(16, (3, 8, 8))
-    writers.pack_kvfile(store, range(len(store)), Path("train.bin"))
-    writers.pack_lmdb(store, range(len(store)), Path("train_lmdb"))
-    cv2.imwrite("picture.png", store.picture(0))
+def write_datasets() -> None:
+    dataset = _noise(16, (3, 8, 8))
+    writers.pack_kvfile(dataset, range(len(dataset)), Path("train.bin"))
+    writers.pack_lmdb(dataset, range(len(dataset)), Path("train_lmdb"))
+    cv2.imwrite("image.png", dataset.image(0))
 
 
 def write_net(dialect: str, layers: int) -> None:
     """With data, and with weights that keep the signal's size at any depth."""
     (text, file, weights), random = NETS[dialect], np.random.default_rng(0)
-    write_stores()
+    write_datasets()
     Path(file).write_text(text(layers))
     net = netwright.load(file, engine="reference")
     arrays = net.weights()
@@ -171,7 +171,7 @@ def nets() -> Iterator[Inputs]:
         job = f"{model} --set data.train.source=train.bin --set solver.lr=1e-9"
         suffix = ".yaml" if dialect == "native" else Path(weights).suffix
         commands = {
-            "predict": f"predict {model} picture.png",
+            "predict": f"predict {model} image.png",
             f"convert to {suffix}": f"convert {model} out{suffix}",
         }
         if dialect == "native":
@@ -192,41 +192,41 @@ def write_job(source: str, shape: tuple[int, ...], batch: int = 100, **solver: A
     Path("job.yaml").write_text(json.dumps({"data": data, "layers": layers, "solver": solver}))
 
 
-def _noise(count: int, shape: tuple[int, ...]) -> ArrayStore:
+def _noise(count: int, shape: tuple[int, ...]) -> ArrayDataset:
     values = np.random.default_rng(0).integers(256, size=(count, *shape), dtype=np.uint8)
-    return ArrayStore(Path("noise"), values, np.arange(count) % 2, shape)
+    return ArrayDataset(Path("noise"), values, np.arange(count) % 2, shape)
 
 
 def write_list(lines: int) -> None:
-    """The lines share 100 pictures. A run that has made one step is there to predict with."""
-    store = _noise(100, (3, 8, 8))
-    names = [f"pictures/n01440764_{number:05}.png" for number in range(len(store))]
-    Path("pictures").mkdir()
+    """The lines share 100 images. A run that has made one step is there to predict with."""
+    dataset = _noise(100, (3, 8, 8))
+    names = [f"images/n01440764_{number:05}.png" for number in range(len(dataset))]
+    Path("images").mkdir()
     for number, name in enumerate(names):
-        cv2.imwrite(name, store.picture(number))
-    write_job("train.txt", store.shape)
+        cv2.imwrite(name, dataset.image(number))
+    write_job("train.txt", dataset.shape)
     Path("train.txt").write_text(f"{names[0]} 0\n")
     _run("train job.yaml --steps 1 --out run")
     with Path("train.txt").open("w") as file:
         file.writelines(f"{names[line % len(names)]} {line % 2}\n" for line in range(lines))
 
 
-def write_store(kind: str, records: int) -> None:
-    store = _noise(100, _RECORD)
-    indices = np.arange(records) % len(store)
+def write_dataset(kind: str, records: int) -> None:
+    dataset = _noise(100, _RECORD)
+    indices = np.arange(records) % len(dataset)
     path = Path(f"train.{kind}")
     write_job(path.name, _RECORD, epochs=1)
     if kind in ("lmdb", "kvfile"):
-        writers.PACKERS[kind](store, indices.tolist(), path)
+        writers.PACKERS[kind](dataset, indices.tolist(), path)
     elif kind == "recordio":  # as BMP files, which are quick to decode
         with path.open("wb") as file:
             for number, index in enumerate(indices.tolist()):
-                picture = cv2.imencode(".bmp", store.picture(index))[1].tobytes()
-                recordio.append_picture(file, number, store.label(index), picture)
+                image = cv2.imencode(".bmp", dataset.image(index))[1].tobytes()
+                recordio.append_image(file, number, dataset.label(index), image)
     elif kind == "h5":
-        hdf5.write(path, dict(zip(("data", "label"), store.read(indices), strict=True)))
+        hdf5.write(path, dict(zip(("data", "label"), dataset.read(indices), strict=True)))
     else:
-        values, labels = store.read(indices)
+        values, labels = dataset.read(indices)
         np.save("labels.npy", labels)
         with path.open("wb") as file:
             if kind == "idx":
@@ -235,9 +235,9 @@ def write_store(kind: str, records: int) -> None:
 
 
 def write_steps(steps: int) -> None:
-    store = _noise(1000, (3, 1, 1))
-    writers.pack_kvfile(store, range(len(store)), Path("train.bin"))
-    write_job("train.bin", store.shape, batch=2, steps=steps, log=1, checkpoint=100)
+    dataset = _noise(1000, (3, 1, 1))
+    writers.pack_kvfile(dataset, range(len(dataset)), Path("train.bin"))
+    write_job("train.bin", dataset.shape, batch=2, steps=steps, log=1, checkpoint=100)
 
 
 def write_logs(steps: int) -> None:
@@ -261,12 +261,12 @@ def all_inputs() -> Iterator[Inputs]:
     commands = {
         "check": "check job.yaml",
         "train 5 steps": "train job.yaml --steps 5",
-        "predict": "predict run pictures/n01440764_00000.png",
+        "predict": "predict run images/n01440764_00000.png",
     }
     yield Inputs("lines of a list", write_list, 100, 100_000, commands)
     for kind in ("lmdb", "kvfile", "recordio", "h5", "npy", "idx"):
         commands = {"train an epoch": "train job.yaml"}
-        yield Inputs(f"{kind} records", partial(write_store, kind), 200, 2000, commands, True)
+        yield Inputs(f"{kind} records", partial(write_dataset, kind), 200, 2000, commands, True)
     commands = {"report": "report run", "resume": "train run --resume"}
     yield Inputs("logged steps", write_logs, 100, 10_000, commands)
     yield Inputs("steps to take", write_steps, 100, 1000, {"train": "train job.yaml"})

@@ -16,8 +16,8 @@ from netwright.engine.call import Pass
 from netwright.export.onnx import Export
 from netwright.infer.backends.choice import start_engine
 from netwright.model.opening import open_model
-from netwright.model.subgraph import Part
-from netwright.model.weights import Start
+from netwright.model.subgraph import Subgraph
+from netwright.model.weights import InitialWeights
 from netwright.spec.job import Job
 from netwright.spec.layers.activation import Relu
 from netwright.spec.layers.binary import BinaryConv, Quantize
@@ -39,7 +39,7 @@ BINARY_LAYERS = [(64, 56), (128, 28), (256, 14), (512, 7)]
 _TURN, _MORE_ROUNDS = 0.15, 4
 
 
-def _picture(side: int) -> np.ndarray:
+def _image(side: int) -> np.ndarray:
     return np.random.default_rng(0).random((1, 3, side, side), np.float32)
 
 
@@ -61,7 +61,7 @@ def _random_net(model: Path | Job, x: np.ndarray) -> netwright.Net:
 
 def _export(model: Path | Job, x: np.ndarray, file: Path) -> None:
     graph = open_model(model, "test", shapes={"data": x.shape}).graph("test")
-    Export(Part.of(graph, None, None), _random_net(model, x).weights(), fixed=True).write(file)
+    Export(Subgraph.of(graph, None, None), _random_net(model, x).weights(), fixed=True).write(file)
 
 
 def ours(model: Path, x: np.ndarray) -> Callable[[], object]:
@@ -70,7 +70,7 @@ def ours(model: Path, x: np.ndarray) -> Callable[[], object]:
 
 def float_nets(options: Options) -> Iterator[Row]:
     for name in filter(options.wants, FLOAT_NETS):
-        model, x = options.corpus / FLOAT_NETS[name][0], _picture(FLOAT_NETS[name][1])
+        model, x = options.corpus / FLOAT_NETS[name][0], _image(FLOAT_NETS[name][1])
         with tempfile.TemporaryDirectory() as folder:
             weights = Path(folder, "net.weights" if model.suffix == ".cfg" else "net.caffemodel")
             _random_net(model, x).save(weights)
@@ -101,7 +101,7 @@ def layer(channels: int, side: int, *, binary: bool) -> Callable[[], object]:
     """From floats to floats, packing included, on channels-last tensors."""
     job = {"inputs": {"x": [1, channels, side, side]}, "layers": [{"binary_conv": channels}]}
     model = open_model(job, "test")
-    graph, engine = model.graph("test"), start_engine(Start(model), "tuned", "cpu")
+    graph, engine = model.graph("test"), start_engine(InitialWeights(model), "tuned", "cpu")
     x = engine.tensor(np.random.default_rng(0).standard_normal(job["inputs"]["x"]))
     torch.set_grad_enabled(False)
     if not binary:
@@ -126,7 +126,7 @@ def binary_layers(options: Options) -> Iterator[Row]:
 def binary_nets(options: Options) -> Iterator[Row]:
     for name in filter(options.wants, BINARY_NETS):
         path, side, must = BINARY_NETS[name]
-        model, x = options.corpus / path, _picture(side)
+        model, x = options.corpus / path, _image(side)
         with tempfile.TemporaryDirectory() as folder:
             _export(_float_twin(model, x), x, twin := Path(folder, "float.onnx"))
             contenders = {

@@ -22,13 +22,13 @@ import netwright
 from netwright.data.datasets import images
 from netwright.train.guard import Guard, GuardState, Passed, Step
 
-_PICTURES, _BOXES = 96, 8
+_IMAGES, _BOXES = 96, 8
 
 
-def _write_pictures(folder: Path, height: int, width: int) -> Path:
+def _write_images(folder: Path, height: int, width: int) -> Path:
     """JPEG files about as detailed as photographs, with a class and some boxes each."""
     random, lines = np.random.default_rng(0), []
-    for index in range(_PICTURES):
+    for index in range(_IMAGES):
         coarse = random.integers(256, size=(height // 6, width // 6, 3), dtype=np.uint8)
         cv2.imwrite(str(folder / f"{index}.jpg"), cv2.resize(coarse, (width, height)))
         boxes = random.uniform((0, 0.2, 0.2, 0.1, 0.1), (80, 0.8, 0.8, 0.4, 0.4), (_BOXES, 5))
@@ -43,7 +43,7 @@ def _loading(job: Path, settings: dict[str, Any], rounds: int) -> tuple[float, f
     images.CACHE_BYTES = 0  # as for a data set that is too large to keep
     trainer = netwright.Trainer(job, settings=settings | {"solver.lr": 0}, device="cpu")
     learner = trainer._training().learner
-    batch = learner.feeder.take(learner.graph.sources, 0)
+    batch = learner.provider.take(learner.graph.sources, 0)
     batch = {value.name: np.ascontiguousarray(x.numpy()) for value, x in batch.items()}
     times: list[list[float]] = [[], []]
     for _ in range(rounds):
@@ -58,12 +58,16 @@ def _loading(job: Path, settings: dict[str, Any], rounds: int) -> tuple[float, f
 def loading(options: Options) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        feed = {"source": _write_pictures(folder, 256, 256), "batch": 32, "shape": [3, 256, 256]}
-        feed |= {"crop": 227, "mean": 127, "std": 64, "augment": {"flip": True}}
-        times = apart(_loading, NETS / "alexnet.yaml", {"data.train": feed}, options.rounds)
+        data_source = {
+            "source": _write_images(folder, 256, 256),
+            "batch": 32,
+            "shape": [3, 256, 256],
+        }
+        data_source |= {"crop": 227, "mean": 127, "std": 64, "augment": {"flip": True}}
+        times = apart(_loading, NETS / "alexnet.yaml", {"data.train": data_source}, options.rounds)
         yield Row("training from JPEG files, alexnet", "from memory", *times, "ms", 1 / 1.15)
 
-        _write_pictures(folder, 480, 640)
+        _write_images(folder, 480, 640)
         settings = {"data.train.source": folder, "data.train.batch": 4}
         job = options.corpus / "darknet/alexeyab/cfg/yolov4-tiny.cfg"
         times = apart(_loading, job, settings, options.rounds)

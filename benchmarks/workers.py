@@ -51,7 +51,7 @@ def serve(case: int) -> None:
     learner, batch = trainer._training().learner, random_batch(name)
     for _ in sys.stdin:
         times: list[float] = []
-        while learner.team.most(sum(times) < SECONDS):
+        while learner.process_group.most(sum(times) < SECONDS):
             start = time.perf_counter()
             learner.step(batch)
             times.append(time.perf_counter() - start)
@@ -64,7 +64,7 @@ def measured() -> None:
         with tempfile.TemporaryDirectory() as meeting:
             pair = (Launch(rank, 2, rank, 2, meeting=Path(meeting)) for rank in range(2))
             teams = [[_start(case, {})], [_start(case, own.environment()) for own in pair]]
-            turns = [[_turn(team) for team in teams] for _ in range(1 + ROUNDS)]
+            turns = [[_turn(process_group) for process_group in teams] for _ in range(1 + ROUNDS)]
             for worker in (*teams[0], *teams[1]):
                 worker.communicate()
         one, two = (1000 * statistics.median(chain(*own)) for own in zip(*turns[1:], strict=True))
@@ -82,10 +82,10 @@ def _start(case: int, environment: dict[str, str]) -> subprocess.Popen[str]:
     )
 
 
-def _turn(team: list[subprocess.Popen[str]]) -> list[float]:
-    for worker in team:
+def _turn(process_group: list[subprocess.Popen[str]]) -> list[float]:
+    for worker in process_group:
         print(file=worker.stdin, flush=True)
-    lines = [worker.stdout.readline() for worker in team]
+    lines = [worker.stdout.readline() for worker in process_group]
     return list(map(float, lines[0].split()))
 
 

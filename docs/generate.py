@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from netwright.formats.native.schema import describe_fields, job_schema
+from netwright.spec.data_source import Augment, Data, DataSource, Preprocess
 from netwright.spec.document import Spec
-from netwright.spec.feed import Augment, Data, Feed, Preprocess
 from netwright.spec.job import Cluster, Job
 from netwright.spec.layers import FAMILIES, KINDS, Layer
 from netwright.spec.params import Init, Param
@@ -27,7 +27,7 @@ SECTIONS = {
     "The top level": Job,
     "`data`": Data,
     "`preprocess`": Preprocess,
-    "A feed": Feed,
+    "A feed": DataSource,
     "A feed's `augment`": Augment,
     "`solver`": Solver,
     "`solver.log`": Cadence,
@@ -84,7 +84,7 @@ def fields_page() -> list[str]:
     parts = ["# The fields of a job", GENERATED]
     parts += ["[Job files](jobs.md) shows them in use, and [Layers](layers.md) has the layers'."]
     parts += [
-        section(f"## {title}", cls, Preprocess.model_fields if cls is Feed else ())
+        section(f"## {title}", cls, Preprocess.model_fields if cls is DataSource else ())
         for title, cls in SECTIONS.items()
     ]
     parts += ["## `solver.schedule`", "`t` counts steps from the end of the warm-up."]

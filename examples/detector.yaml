@@ -1,5 +1,5 @@
 # A small YOLO detector. It has no data of its own; to train it on yours:
-#   netwright init PICTURES --from examples/detector.yaml
+#   netwright init IMAGES --from examples/detector.yaml
 netwright: 1
 
 data:

@@ -1,4 +1,4 @@
-# All 60,000 pictures of Fashion-MNIST. First run `netwright data get fashion-mnist`.
+# All 60,000 images of Fashion-MNIST. First run `netwright data get fashion-mnist`.
 netwright: 1
 
 data:

@@ -1,4 +1,4 @@
-"""Write labelled pictures for a detector: `python examples/scenes.py FOLDER`.
+"""Write labelled images for a detector: `python examples/scenes.py FOLDER`.
 
 Each is a few pieces of clothing on a blotchy ground. The pieces are from the packaged sample of
 Fashion-MNIST (Zalando SE, MIT licence).
@@ -16,34 +16,34 @@ SIDE = 256
 
 
 def scene(pieces, random):
-    """A picture, and the lines of its label file."""
+    """An image, and the lines of its label file."""
     ground = random.uniform(0, 90, (4, 4, 3)).astype(np.float32)
-    picture = cv2.resize(ground, (SIDE, SIDE), interpolation=cv2.INTER_CUBIC)
+    image = cv2.resize(ground, (SIDE, SIDE), interpolation=cv2.INTER_CUBIC)
     taken, lines = np.zeros((SIDE, SIDE), bool), []
     for label in random.integers(len(pieces), size=6):
         size = int(random.integers(50, 110))
         piece = cv2.resize(random.choice(pieces[label]), (size, size))
         x, y, w, h = cv2.boundingRect(np.uint8(piece > 25))
         left, top = random.integers(SIDE - w), random.integers(SIDE - h)
-        place = np.s_[top : top + h, left : left + w]
-        if not taken[place].any():
+        location = np.s_[top : top + h, left : left + w]
+        if not taken[location].any():
             cover = piece[y : y + h, x : x + w, None] / 255
-            picture[place] += cover * (random.uniform(150, 255, 3) - picture[place])
-            taken[place] = True
+            image[location] += cover * (random.uniform(150, 255, 3) - image[location])
+            taken[location] = True
             box = np.array([left + w / 2, top + h / 2, w, h]) / SIDE
             lines.append(f"{label} {' '.join(f'{share:.4f}' for share in box)}\n")
-    return picture.clip(0, 255).astype(np.uint8), lines
+    return image.clip(0, 255).astype(np.uint8), lines
 
 
 def main(folder, count=800):
     with np.load(resources.files("netwright") / "demo" / "fashion-sample-train.npz") as sample:
-        pictures, labels = sample["pictures"], sample["labels"]
-    pieces, random = [pictures[labels == n] for n in CLASSES.values()], np.random.default_rng(0)
+        images, labels = sample["pictures"], sample["labels"]
+    pieces, random = [images[labels == n] for n in CLASSES.values()], np.random.default_rng(0)
     folder.mkdir(parents=True)
     (folder / "classes.txt").write_text("".join(f"{name}\n" for name in CLASSES))
     for number in range(count):
-        picture, lines = scene(pieces, random)
-        cv2.imwrite(str(folder / f"{number:03}.jpg"), picture)
+        image, lines = scene(pieces, random)
+        cv2.imwrite(str(folder / f"{number:03}.jpg"), image)
         (folder / f"{number:03}.txt").write_text("".join(lines))
 
 

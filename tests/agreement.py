@@ -28,7 +28,7 @@ from netwright.findings import listening
 from netwright.infer.backends.sessions import open_session
 from netwright.model.opening import open_model
 from netwright.model.random_inputs import random_inputs
-from netwright.model.subgraph import Part
+from netwright.model.subgraph import Subgraph
 
 TOLERANCE = 1e-4
 _JITTER = 4e-6
@@ -100,13 +100,13 @@ class Case:
             self.counts[f"{name}, NaN input"] += 1
 
     def _check_export(self, reference):
-        part = Part.of(self.graph, None, self.outputs)
+        subgraph = Subgraph.of(self.graph, None, self.outputs)
         try:
-            model = Export(part, self.weights).model()
+            model = Export(subgraph, self.weights).model()
         except netwright.InputError as error:
             assert {finding.code for finding in error.findings} == {"not-exportable"}
             return
-        given = {value.name: self.batch[value.name] for value in part.inputs}
+        given = {value.name: self.batch[value.name] for value in subgraph.inputs}
         arrays = open_session(model.SerializeToString()).run(self.outputs, given)
         if all(map(_is_finite, reference().values())):  # ONNX leaves a maximum of NaN open
             self._compare("export", lambda: dict(zip(self.outputs, arrays, strict=True)), reference)
@@ -177,11 +177,11 @@ def _jittered(seed):
     def jitter(y, size):
         return y + size * torch.randn(y.shape, generator=generator)
 
-    def jittered_run(engine, operation, inputs, during):
+    def jittered_run(engine, operation, inputs, context):
         (node,) = operation.nodes
         if node.layer.kind in ("standardize", "stochastic_pool"):  # their divisors may cancel
             inputs = [jitter(x, _JITTER * x.detach()) for x in inputs]
-        outputs = run(engine, operation, inputs, during)
+        outputs = run(engine, operation, inputs, context)
         if node.layer.kind == "sigmoid":
             return [jitter(y, _SIGMOID_JITTER) for y in outputs]
         if node.slots:

@@ -59,9 +59,9 @@ def run_onnx(path: str, inputs: Arrays) -> Arrays:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    feed = {i.name: inputs[i.name].astype(np.float32) for i in session.get_inputs()}
+    data_source = {i.name: inputs[i.name].astype(np.float32) for i in session.get_inputs()}
     names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, session.run(names, feed), strict=True))
+    return dict(zip(names, session.run(names, data_source), strict=True))
 
 
 def check_forward(case: Case, via: str | None, engine: str) -> None:

@@ -18,7 +18,7 @@ from helpers import CASES, ROOT, noise, small_job, stripes
 import netwright
 from netwright.data.containers import lmdb
 from netwright.data.datasets import writers
-from netwright.data.datasets.sources import open_store
+from netwright.data.datasets.sources import open_dataset
 from netwright.data.images import decoding, statistics
 from netwright.formats import dialects
 from netwright.formats.caffe import solverstate
@@ -27,9 +27,9 @@ from netwright.formats.native import tensors
 from netwright.formats.native.folder import RunFolder
 from netwright.io import hdf5
 from netwright.model.opening import open_model
-from netwright.model.weights import Start
+from netwright.model.weights import InitialWeights
 from netwright.report.page import render
-from netwright.spec.feed import Feed, Preprocess
+from netwright.spec.data_source import DataSource, Preprocess
 
 _EDGES = [0, 1, 2**7, 2**8 - 1, 2**15, 2**16 - 1, 2**24, 2**30, 2**31 - 1, 2**31, 2**32 - 1]
 _EDGES += [2**32, 2**40, 2**62, 2**63 - 1, 2**63, 2**64 - 1]
@@ -133,11 +133,11 @@ class Sample(NamedTuple):
 def _net(kind="conv"):
     layers = [{kind: {"filters": 2, "bias": False}}, "batch_norm", {"dense": 2}, "cross_entropy"]
     model = open_model({"inputs": {"x": [1, 1, 3, 3], "label": None}, "layers": layers}, "train")
-    return model, Start(model).arrays()
+    return model, InitialWeights(model).arrays()
 
 
 def _loading(model, path, read=dialects.read_weights):
-    return lambda: Start(model).add(read(path, model.layout), path)
+    return lambda: InitialWeights(model).add(read(path, model.layout), path)
 
 
 def _weights(suffix):
@@ -189,8 +189,8 @@ def _report(*names, damage):
 
 def _records(source, files=None, damages=(in_bytes,), **fields):
     def read():
-        store = open_store(Feed(source=source, **fields))
-        store.read(np.unique(np.linspace(0, min(len(store), 2**50) - 1, 12).astype(int)))
+        dataset = open_dataset(DataSource(source=source, **fields))
+        dataset.read(np.unique(np.linspace(0, min(len(dataset), 2**50) - 1, 12).astype(int)))
 
     return Sample(files or [Path(source)], read, damages)
 
@@ -213,7 +213,7 @@ def _idx(pack, *damages):
 
 def _packed(kind):
     _numpy(np.savez)
-    writers.PACKERS[kind](open_store(Feed(source="a.npz")), range(3), Path("store"))
+    writers.PACKERS[kind](open_dataset(DataSource(source="a.npz")), range(3), Path("store"))
     return _records("store")
 
 
@@ -264,11 +264,11 @@ def _mean(name):
     return Sample([path], lambda: statistics.read_statistic(steps, "mean"))
 
 
-def _picture(suffix):
+def _image(suffix):
     pixels = stripes(3)[0][:, 0].transpose(1, 2, 0)
     (path := Path(f"a{suffix}")).write_bytes(cv2.imencode(suffix, pixels)[1])
     steps = Preprocess(shape=(3, 64, 64), resize="fill", interpolation="corners")
-    return Sample([path], lambda: decoding.as_record(decoding.decode(path), steps))
+    return Sample([path], lambda: decoding.as_sample(decoding.decode(path), steps))
 
 
 _WEIGHTS = ".safetensors", ".params", ".ckpt", ".caffemodel", ".v1.caffemodel", ".weights", ".h5"
@@ -294,5 +294,5 @@ SAMPLES = {
     "leveldb": _leveldb,
     "hdf5-data": _hdf5_data,
     **{name: partial(_mean, name) for name in ("mean.binaryproto", "mean.npy", "mean.bin")},
-    **{s[1:]: partial(_picture, s) for s in (".bmp", ".jpg", ".png", ".ppm", ".tif", ".webp")},
+    **{s[1:]: partial(_image, s) for s in (".bmp", ".jpg", ".png", ".ppm", ".tif", ".webp")},
 }

@@ -47,19 +47,19 @@ def refused(call, *arguments, **keywords):
 
 
 def stripes(count, seed=0):
-    """8x8 pictures of three classes, each with its own bright row, and their labels."""
+    """8x8 images of three classes, each with its own bright row, and their labels."""
     random = np.random.default_rng(seed)
     labels = np.arange(count) % 3
-    pictures = random.integers(0, 120, (count, 1, 8, 8), dtype=np.uint8)
-    pictures[np.arange(count), :, 1 + 3 * labels] += 120
-    return pictures, labels
+    images = random.integers(0, 120, (count, 1, 8, 8), dtype=np.uint8)
+    images[np.arange(count), :, 1 + 3 * labels] += 120
+    return images, labels
 
 
 def small_job(**solver):
     """A job with every source of state and chance, and its data in the working folder."""
     for name, count in (("train", 50), ("test", 21)):
-        pictures, labels = stripes(count, seed=count)
-        np.savez(f"{name}.npz", data=pictures, label=labels)
+        images, labels = stripes(count, seed=count)
+        np.savez(f"{name}.npz", data=images, label=labels)
     return {
         "name": "small",
         "classes": ["top", "middle", "bottom"],
@@ -83,7 +83,7 @@ def metrics(run):
     return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
 
 
-def save_picture(path, pixels):
+def save_image(path, pixels):
     """`pixels` are H x W, or H x W x 3 in RGB."""
     path, pixels = Path(path), np.asarray(pixels, np.uint8)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -93,9 +93,9 @@ def save_picture(path, pixels):
     return path
 
 
-def picture_folder(name="pictures", count=30, classes=("top", "middle", "bottom")):
-    for index, (picture, label) in enumerate(zip(*stripes(count), strict=True)):
-        save_picture(f"{name}/{classes[label]}/{index}.png", picture[0])
+def image_folder(name="images", count=30, classes=("top", "middle", "bottom")):
+    for index, (image, label) in enumerate(zip(*stripes(count), strict=True)):
+        save_image(f"{name}/{classes[label]}/{index}.png", image[0])
     return Path(name)
 
 

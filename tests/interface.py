@@ -94,12 +94,12 @@ def python():
 
 def arguments(thing, function):
     own = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-    for place, parameter in enumerate(own, start=1):
+    for location, parameter in enumerate(own, start=1):
         name = parameter.name
         if parameter.kind is not parameter.POSITIONAL_ONLY:
             yield thing, f"takes {name}"
         if parameter.kind is not parameter.KEYWORD_ONLY:
-            yield thing, f"takes {name} in place {place}"
+            yield thing, f"takes {name} in place {location}"
         yield thing, default_fact(name, parameter.default is parameter.empty, parameter.default)
 
 
@@ -110,11 +110,11 @@ def default_fact(name, is_required, value):
 
 
 def commands(command=None, thing="netwright"):
-    command, place = command or typer.main.get_command(app), 0
+    command, location = command or typer.main.get_command(app), 0
     for parameter in command.params:
         if parameter.param_type_name == "argument":
-            place += 1
-            names, form = [f"argument {place}"], " again and again" * (parameter.nargs < 0)
+            location += 1
+            names, form = [f"argument {location}"], " again and again" * (parameter.nargs < 0)
         else:
             names = [*parameter.opts, *parameter.secondary_opts]
             form = "" if parameter.is_flag else " X" + " again and again" * parameter.multiple
@@ -129,7 +129,7 @@ def commands(command=None, thing="netwright"):
 
 def results():
     """Exit statuses, JSON keys and a run's files, as commands give them on tiny files."""
-    for make in (tiny.loose_pictures, tiny.photos, tiny.job, tiny.caffe, tiny.darknet, tiny.singa):
+    for make in (tiny.loose_images, tiny.photos, tiny.job, tiny.caffe, tiny.darknet, tiny.singa):
         make()
     for line in TRIALS:
         with contextlib.redirect_stdout(io.StringIO()) as printed:

@@ -46,8 +46,8 @@ def random_job(seed):
     net = _Net(seed)
     steps = [net.add_block, net.add_block, net.add_shortcut, net.add_any]
     chosen = net.random.choices(steps, k=net.random.randint(1, 5))
-    place = net.random.randint(0, min(2, len(chosen)))
-    chosen.insert(place, lambda: net.add_any(BODY_KINDS[seed % len(BODY_KINDS)]))
+    location = net.random.randint(0, min(2, len(chosen)))
+    chosen.insert(location, lambda: net.add_any(BODY_KINDS[seed % len(BODY_KINDS)]))
     for step in chosen:
         step()
     outputs = net.unread()

@@ -1,6 +1,6 @@
 """One small net in each dialect, into which a test can plant a fault.
 
-It is conv1, relu1, fc1 and a loss, on pictures of 1 x 8 x 8 in three classes.
+It is conv1, relu1, fc1 and a loss, on images of 1 x 8 x 8 in three classes.
 """
 # ruff: noqa: E501
 
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from helpers import save_picture, stripes, write
+from helpers import save_image, stripes, write
 
 _NATIVE = """\
 data: {train: train.npz, shape: [1, 8, 8], std: 255, batch: 8}
@@ -67,10 +67,10 @@ class Twin(NamedTuple):
 
     def written(self, *changes):
         """With its data. The changes are old text and new text, in turn."""
-        pictures, labels = stripes(12)
-        np.savez("train.npz", data=pictures, label=labels)
-        np.savetxt("rows.csv", np.column_stack([labels, pictures.reshape(12, -1)]), "%d", ",")
-        files = [save_picture(f"{index}.png", each[0]) for index, each in enumerate(pictures)]
+        images, labels = stripes(12)
+        np.savez("train.npz", data=images, label=labels)
+        np.savetxt("rows.csv", np.column_stack([labels, images.reshape(12, -1)]), "%d", ",")
+        files = [save_image(f"{index}.png", each[0]) for index, each in enumerate(images)]
         write("list.txt", "".join(f"{f} {n}\n" for f, n in zip(files, labels, strict=True)))
         text = self.text
         for old, new in zip(changes[::2], changes[1::2], strict=True):

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-from helpers import ROOT, save_picture, small_job, stripes, write
+from helpers import ROOT, save_image, small_job, stripes, write
 
 import netwright
 from netwright.cli.main import run
@@ -19,9 +19,9 @@ def command(line):
     assert run(line.split()) == 0, line
 
 
-def _pictures(count):
-    pictures, labels = stripes(count)
-    return zip(pictures[:, 0, ..., None] + np.uint8([0, 5, 10]), labels, strict=True)
+def _images(count):
+    images, labels = stripes(count)
+    return zip(images[:, 0, ..., None] + np.uint8([0, 5, 10]), labels, strict=True)
 
 
 def _save_untrained(model, weights, **options):
@@ -33,20 +33,20 @@ def examples():
     shutil.copytree(ROOT / "examples", "examples")
 
 
-def loose_pictures():
+def loose_images():
     names = "a.jpg", "b.jpg", "cat.jpg", "dog.jpg", "new.jpg", "shirt.png"
-    for name, (picture, _) in zip(names, _pictures(len(names)), strict=True):
-        save_picture(name, picture)
+    for name, (image, _) in zip(names, _images(len(names)), strict=True):
+        save_image(name, image)
 
 
 def photos():
-    for index, (picture, label) in enumerate(_pictures(24)):
-        save_picture(f"photos/{CLASSES[label]}/{index}.png", picture)
+    for index, (image, label) in enumerate(_images(24)):
+        save_image(f"photos/{CLASSES[label]}/{index}.png", image)
 
 
 def boxed_photos(folder="photos"):
-    for index, (picture, label) in enumerate(_pictures(24)):
-        save_picture(f"{folder}/{index:03}.jpg", picture)
+    for index, (image, label) in enumerate(_images(24)):
+        save_image(f"{folder}/{index:03}.jpg", image)
         box = 0.5, (1.5 + 3 * label) / 8, 1 - index / 50, 0.125 + index / 200
         write(f"{folder}/{index:03}.txt", " ".join(map(str, [label, *box])))
     write(f"{folder}/classes.txt", NAMES)

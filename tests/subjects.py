@@ -33,7 +33,7 @@ class Subject:
 
     def run(self, kind, training, point=None, device="cpu", dtype=torch.float64):
         """The loss; its gradients; and the outputs with the new statistics."""
-        point, during = point or self.point, Pass(training, seed=3)
+        point, context = point or self.point, Pass(training, seed=3)
         chosen = choose_device(device, self.model.job.cluster)
         engine = Engine(self.model.parameters, point, kind, chosen, dtype)
         inputs = {
@@ -42,7 +42,7 @@ class Subject:
         fed = inputs | {value: engine.tensor(x) for value, x in self.indices.items()}
         leaves = {key: x for key, x in (inputs | engine.tensors).items() if x.requires_grad}
         with engine.running():
-            outputs = engine.forward(self.graph, fed, self.asked, during)
+            outputs = engine.forward(self.graph, fed, self.asked, context)
             pairs = zip(outputs, self.weighting, strict=True)
             loss = sum((y * torch.as_tensor(w, device=y.device)).sum() for y, w in pairs)
             found = (
@@ -50,7 +50,7 @@ class Subject:
                 if loss.requires_grad
                 else ()
             )
-        values = dict(zip(self.asked, outputs, strict=True)) | during.statistics
+        values = dict(zip(self.asked, outputs, strict=True)) | context.statistics
         gradients = dict(zip(leaves, found, strict=False))
         return loss.item(), *(
             {k: x.detach().cpu().numpy() for k, x in d.items()} for d in (gradients, values)

@@ -170,8 +170,8 @@ def darknet_model(record):
 )
 def test_a_jpeg_gives_darknets_boxes(file, cli):
     record, (model, weights) = json.loads(file.read_text()), darknet_model(file)
-    picture = file.parent / record["picture"]
-    (got,) = cli("predict --json --no-draw", model, picture, "--weights", weights).json["results"]
+    image = file.parent / record["picture"]
+    (got,) = cli("predict --json --no-draw", model, image, "--weights", weights).json["results"]
     assert len(got) == len(record["detections"])
     for want in recorded_boxes(record):
         box = min(

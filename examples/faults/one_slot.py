@@ -1,4 +1,4 @@
-"""Pre-processing that writes every picture into the first slot of the batch.
+"""Pre-processing that writes every image into the first slot of the batch.
 
 The other slots stay empty, so the loss stays at ln(classes) for as long as anyone waits.
 """
@@ -15,9 +15,9 @@ class CentreCrop(nn.Module):
         super().__init__()
         self.inside = slice(margin, -margin)
 
-    def forward(self, pictures: Tensor) -> Tensor:
-        batch = torch.zeros_like(pictures[..., self.inside, self.inside])
+    def forward(self, images: Tensor) -> Tensor:
+        batch = torch.zeros_like(images[..., self.inside, self.inside])
         slot = 0
-        for picture in pictures:
-            batch[slot] = picture[:, self.inside, self.inside]  # the fault: `slot` never moves on
+        for image in images:
+            batch[slot] = image[:, self.inside, self.inside]  # the fault: `slot` never moves on
         return batch

@@ -18,7 +18,7 @@ MAX_FAULTS = 100
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """Where something was written. A setting from the command line has the option as its file."""
 
     file: str | Path | None = None
@@ -27,7 +27,7 @@ class Place:
     """The file's own name for what stands there, where that becomes several layers."""
 
 
-NOWHERE = Place()
+NOWHERE = Location()
 
 
 @dataclass(frozen=True)
@@ -43,16 +43,16 @@ class Finding:
     fix: str | None
 
     def __str__(self) -> str:
-        place = ":".join(str(part) for part in (self.file, self.line) if part is not None)
+        location = ":".join(str(part) for part in (self.file, self.line) if part is not None)
         layer = f"layer {self.layer}" if self.layer else ""
-        text = ": ".join(part for part in (place, self.severity, layer, self.message) if part)
+        text = ": ".join(part for part in (location, self.severity, layer, self.message) if part)
         return f"{text}\n  fix: {self.fix}" if self.fix else text
 
 
 def finding(
     code: str,
     message: str,
-    at: Place = NOWHERE,
+    at: Location = NOWHERE,
     *,
     layer: str | None = None,
     fix: str | None = None,
@@ -93,10 +93,10 @@ class TrainingFault(FindingsError):
     """A run was stopped; `findings` says why."""
 
 
-def refusal(
+def input_error(
     code: str,
     message: str,
-    at: Place = NOWHERE,
+    at: Location = NOWHERE,
     *,
     layer: str | None = None,
     fix: str | None = None,
@@ -115,7 +115,7 @@ class Faults:
         self.found += error.findings
         if len(self.found) >= self._most:
             message = f"the search ends at {len(self.found)} faults, so there may be more"
-            note("too-large", message, Place(self.found[-1].file))
+            note("too-large", message, Location(self.found[-1].file))
             self.raise_any()
 
     @contextmanager
@@ -171,7 +171,7 @@ def listening(listener: Callable[[Finding], None]) -> Iterator[None]:
         _listener.reset(token)
 
 
-def tell(found: Finding) -> None:
+def emit(found: Finding) -> None:
     """Say a note or a warning that is already made."""
     _listener.get()(found)
 
@@ -189,14 +189,14 @@ def overhearing(listener: Callable[[Finding], None]) -> Iterator[None]:
         yield
 
 
-def note(code: str, message: str, at: Place = NOWHERE, *, layer: str | None = None) -> None:
+def note(code: str, message: str, at: Location = NOWHERE, *, layer: str | None = None) -> None:
     _listener.get()(finding(code, message, at, layer=layer, severity="note"))
 
 
 def warn(
     code: str,
     message: str,
-    at: Place = NOWHERE,
+    at: Location = NOWHERE,
     *,
     layer: str | None = None,
     fix: str | None = None,

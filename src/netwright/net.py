@@ -10,9 +10,9 @@ import torch
 from numpy.typing import ArrayLike
 
 from netwright.engine.module import NetModule
-from netwright.findings import Finding, InputError, finding, listing, refusal, suggestion, warn
+from netwright.findings import Finding, InputError, finding, input_error, listing, suggestion, warn
 from netwright.infer.backends.choice import start_engine
-from netwright.infer.preprocessing import ImageBatch, OnError, Picture, Preparation, image_outputs
+from netwright.infer.preprocessing import Image, ImageBatch, OnError, Preprocessor, image_outputs
 from netwright.infer.runner import Runner
 from netwright.io.files import exists
 from netwright.model import saving
@@ -25,15 +25,15 @@ from netwright.model.opening import (
     open_model,
     unshaped_weights,
 )
-from netwright.model.subgraph import Part, cut
-from netwright.model.weights import Start, fits
+from netwright.model.subgraph import Subgraph, cut
+from netwright.model.weights import InitialWeights, fits
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, Arrays, Phase, Shape, shape_text
 from netwright.tasks.box_decoding import Detector
 from netwright.tasks.boxes import Box, found_boxes
 from netwright.tasks.class_scores import Answer, require_class_scores
 
-Images = Picture | Iterable[Picture]
+Images = Image | Iterable[Image]
 
 
 def load(
@@ -90,7 +90,7 @@ def _open(
     return Runner(model, start_engine(start, engine, device, phase), phase, missing)
 
 
-def _partial_start(model: Model, phase: Phase) -> tuple[Start, dict[str, Finding]]:
+def _partial_start(model: Model, phase: Phase) -> tuple[InitialWeights, dict[str, Finding]]:
     """Load the weights that there are, and return them with an error for each that is missing.
 
     Those are only warnings so far, since a caller may want the shapes, or the layers that loaded.
@@ -100,7 +100,7 @@ def _partial_start(model: Model, phase: Phase) -> tuple[Start, dict[str, Finding
     for file in absent:
         warn("missing-file", f"{file} does not exist, and is not loaded", job.at("weights"))
     model.job = job.but(weights=tuple(file for file in job.weights if file not in absent))
-    start = Start.of(model)
+    start = InitialWeights.of(model)
     fresh = start.fresh(model.graph(phase).nodes) if job.weights else []
     if absent:
         error = finding("missing-file", f"the weights {absent[0]} do not exist", job.at("weights"))
@@ -149,7 +149,7 @@ class Net:
         for name, array in given.items():
             if name not in parameters:
                 message = f"the net has no tensor '{name}'"
-                raise refusal("unknown-name", message, fix=suggestion(name, parameters))
+                raise input_error("unknown-name", message, fix=suggestion(name, parameters))
             if not fits(array.shape, shape := parameters[name].shape):
                 message = f"{name} is {shape_text(shape)}, not {shape_text(array.shape)}"
                 raise parameters[name].layer.fault("weights-mismatch", message)
@@ -187,7 +187,7 @@ class Net:
                 if array.shape[:1] != batch.values.shape[:1]:
                     message = f"'{value.name}' is {shape_text(array.shape)}, not a row per image"
                     fix = "name other outputs, or use predict"
-                    raise refusal("shape-mismatch", message, graph.job.at(), fix=fix)
+                    raise input_error("shape-mismatch", message, graph.job.at(), fix=fix)
                 parts[value].append(array)
         return {
             value.name: np.concatenate(own or [np.empty((0, *value.shape[1:]), np.float32)])
@@ -197,17 +197,17 @@ class Net:
     def classify(
         self, pictures: Images, top: int = 5, *, on_error: OnError | None = None
     ) -> list[list[Answer]]:
-        """For each picture its best classes, as `{label, name, score}`.
+        """For each image its best classes, as `{label, name, score}`.
 
-        A picture is a file, or an array of H x W or H x W x 3 in RGB with values up to 255. It is
+        An image is a file, or an array of H x W or H x W x 3 in RGB with values up to 255. It is
         resized and normalised as the job states. One that cannot be read raises InputError, unless
-        `on_error` is given: that is called with the picture and the error, and the picture is left
+        `on_error` is given: that is called with the image and the error, and the image is left
         out of the result.
 
         A score is a probability where the job shows how to get one, and otherwise the raw value.
         """
         if top < 1:
-            raise refusal("bad-value", f"top should be at least 1, but is {top}")
+            raise input_error("bad-value", f"top should be at least 1, but is {top}")
         graph = self._runner().graph
         scores, answers = require_class_scores(graph), []
         for _, (array,) in self._run_on_images(pictures, [scores.value], on_error):
@@ -217,7 +217,7 @@ class Net:
     def detect(
         self, pictures: Images, threshold: float = 0.25, *, on_error: OnError | None = None
     ) -> list[list[Box]]:
-        """For each picture the boxes that score at least `threshold`, best first.
+        """For each image the boxes that score at least `threshold`, best first.
 
         They are as `classify`'s answers, with `box`: left, top, right and bottom in its pixels.
         """
@@ -261,14 +261,14 @@ class Net:
             from netwright.export.onnx import Export  # onnx is slow to import
             from netwright.export.onnx_verification import write_verified
 
-            part = Part.exported(runner.graph, inputs, outputs)
-            runner.require_weights(part.nodes)
+            subgraph = Subgraph.exported(runner.graph, inputs, outputs)
+            runner.require_weights(subgraph.nodes)
             write = write_verified if verify else Export.write
-            write(Export(part, self.weights()), path)
+            write(Export(subgraph, self.weights()), path)
         elif inputs or outputs:
-            part = Part.of(runner.graph, inputs, outputs)
-            runner.require_weights(part.nodes)
-            saving.save(*cut(part, self.weights()), path)
+            subgraph = Subgraph.of(runner.graph, inputs, outputs)
+            runner.require_weights(subgraph.nodes)
+            saving.save(*cut(subgraph, self.weights()), path)
         else:
             if saving.suffix_of(path) not in saving.NATIVE_SUFFIXES:
                 runner.require_weights(runner.graph.nodes)
@@ -292,9 +292,9 @@ class Net:
         self, images: Images, outputs: Sequence[Value], on_error: OnError | None
     ) -> Iterator[tuple[ImageBatch, list[Array]]]:
         runner = self._runner()
-        preparation = Preparation(runner.graph, *outputs)
-        for batch in preparation.batches(images, runner.images_per_batch, on_error):
-            yield batch, runner.run({preparation.input: batch.values}, outputs)
+        preprocessor = Preprocessor(runner.graph, *outputs)
+        for batch in preprocessor.batches(images, runner.images_per_batch, on_error):
+            yield batch, runner.run({preprocessor.input: batch.values}, outputs)
 
 
 def _named(graph: Graph, names: Sequence[str]) -> list[Value]:

@@ -5,15 +5,15 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from helpers import CASES, error, metrics, picture_folder, refused, same_arrays, save_picture, write
+from helpers import CASES, error, image_folder, metrics, refused, same_arrays, save_image, write
 
 import netwright
-from netwright.data.datasets.sources import open_store
+from netwright.data.datasets.sources import open_dataset
 from netwright.data.images.statistics import read_values, write_mean
 from netwright.formats.caffe import blobs
 from netwright.formats.caffe.wire import SolverState
 from netwright.io import hdf5
-from netwright.spec.feed import Feed
+from netwright.spec.data_source import DataSource
 
 DEPLOY = """
     input: "data" input_shape { dim: [1, 3, 2, 2] }
@@ -83,7 +83,7 @@ def test_a_solverstate_has_what_caffes_has(cli):
 def test_resuming_from_a_snapshot(cli, case, form, suffix):
     """With the whole store in each batch, it makes no difference that the data starts anew."""
     in_case(case, snapshot=3, max_iter=6, snapshot_format=form, snapshot_prefix='"s"')
-    records = len(open_store(Feed(source="train_lmdb")))
+    records = len(open_dataset(DataSource(source="train_lmdb")))
     line = f"caffe train --solver solver.prototxt --set data.batch={records}"
     cli(f"{line} --weights init.caffemodel")
     unbroken = weights(last := f"s_iter_6.caffemodel{suffix}")
@@ -132,9 +132,9 @@ def test_hdf5_output(cli):
 
 
 def test_pack_and_mean_write_caffes_formats_in_bgr(cli):
-    save_picture("pictures/a/0.png", np.full((4, 4, 3), (10, 20, 30)))
-    cli("data pack pictures train_lmdb")
-    for source in ("train_lmdb", "pictures"):
+    save_image("images/a/0.png", np.full((4, 4, 3), (10, 20, 30)))
+    cli("data pack images train_lmdb")
+    for source in ("train_lmdb", "images"):
         cli(f"data mean {source} mean.binaryproto")
         assert read_values(Path("mean.binaryproto"))[:, 0, 0].tolist() == [30, 20, 10]
 
@@ -150,7 +150,7 @@ def test_pack_and_mean_write_caffes_formats_in_bgr(cli):
     ],
 )
 def test_predict_takes_what_a_deploy_file_lacks(cli, options, seen):
-    save_picture("a.png", np.full((5, 7, 3), (1, 2, 3)))
+    save_image("a.png", np.full((5, 7, 3), (1, 2, 3)))
     write("names.txt", "first\nsecond\nthird\n")
     write_mean(Path("mean.binaryproto"), np.pad(np.ones((3, 2, 2)), [(0, 0), (1, 1), (1, 1)]))
     write(
@@ -169,7 +169,7 @@ def test_predict_gives_boxes_and_draws_them(cli):
     in_case("fork_ssd")
     data = np.load("inputs.npz")["data"][0]
     pixels = (128 + 127 * data / abs(data).max()).round().astype(np.uint8)
-    save_picture("a.png", pixels[::-1].transpose(1, 2, 0).repeat(2, 0).repeat(2, 1))
+    save_image("a.png", pixels[::-1].transpose(1, 2, 0).repeat(2, 0).repeat(2, 1))
     line = "predict net.prototxt a.png --weights net.caffemodel --mean 128 --scale 0.03"
     (boxes,) = cli(f"{line} --threshold 0.6 --json").json["results"]
     net = netwright.load("net.prototxt", "net.caffemodel")
@@ -184,9 +184,7 @@ def test_a_map_of_scores_is_no_class(cli):
     write("cut.prototxt", DEPLOY.replace('bottom: "pool"', 'bottom: "data"'))
     assert (
         "no-classes"
-        in cli(
-            "predict cut.prototxt --json", save_picture("a.png", np.ones((2, 2))), status=2
-        ).codes
+        in cli("predict cut.prototxt --json", save_image("a.png", np.ones((2, 2))), status=2).codes
     )
 
 
@@ -194,7 +192,7 @@ def test_init_from_a_model_keeps_its_body_and_learns(cli):
     in_case("sgd_step_lenet")
     cli(
         "init --from net.prototxt --weights final.caffemodel --out mine.yaml",
-        picture_folder(count=60),
+        image_folder(count=60),
     )
     old, new = (
         netwright.load("net.prototxt", "final.caffemodel").weights(),
@@ -239,7 +237,7 @@ def test_a_layer_of_the_test_net_alone_is_warned_of_and_not_saved(cli):
 )
 def test_predict_refuses_what_cannot_fit(cli, more, options):
     net = write("net.prototxt", DEPLOY.replace("layer", f"{more}\nlayer", 1))
-    cli(f"predict {options}", net, save_picture("a.png", np.ones((2, 2))), status=2)
+    cli(f"predict {options}", net, save_image("a.png", np.ones((2, 2))), status=2)
 
 
 def test_the_whole_log_is_on_standard_error_in_the_form_of_glog(cli):

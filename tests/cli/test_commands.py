@@ -4,11 +4,11 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from helpers import ROOT, picture_folder, same_arrays, save_picture, small_job_file, stripes, write
+from helpers import ROOT, image_folder, same_arrays, save_image, small_job_file, stripes, write
 
 import netwright
-from netwright.data.datasets.sources import open_store
-from netwright.spec.feed import Feed
+from netwright.data.datasets.sources import open_dataset
+from netwright.spec.data_source import DataSource
 
 
 @pytest.fixture
@@ -20,14 +20,14 @@ def run(cli):
 def test_train_test_and_predict(cli, run):
     assert (run["steps"], run["workers"], run["accuracy"], run["findings"]) == (20, 1, 1, [])
     assert cli("test run --json").json["accuracy"] == 1
-    ran = cli("predict run --top 2 --json", picture_folder(count=3))
+    ran = cli("predict run --top 2 --json", image_folder(count=3))
     assert [answers[0]["name"] for answers in ran.json["results"]] == ["bottom", "middle", "top"]
     assert "minus 75, divided by 50" in ran.err
 
 
 def test_the_demo(cli):
     ran = cli("demo --steps 2 --set solver.log=1")
-    assert "pictures/s" in ran.out
+    assert "images/s" in ran.out
     assert "predict runs/fashion" in ran.out
 
 
@@ -144,7 +144,7 @@ def test_convert_without_weights_writes_the_job(cli):
 
 @pytest.mark.parametrize("line", ["test b.yaml", "predict b.yaml a.png", "convert b.yaml c.yaml"])
 def test_a_renamed_layer_is_refused(cli, run, line):
-    save_picture("a.png", np.zeros((8, 8)))
+    save_image("a.png", np.zeros((8, 8)))
     write("b.yaml", Path("run/job.yaml").read_text().replace("dense1", "head"))
     fault = cli(f"{line} --weights run --json", status=2).json["findings"][-1]
     assert fault["layer"] == "head"
@@ -153,20 +153,20 @@ def test_a_renamed_layer_is_refused(cli, run, line):
 
 @pytest.mark.parametrize("classes", [("top", "a: b", '#"c"'), ("3", "10", "7")])
 def test_init_writes_a_job_that_learns(cli, classes):
-    made = cli("init --json --out jobs/mine.yaml", picture_folder(count=60, classes=classes)).json
+    made = cli("init --json --out jobs/mine.yaml", image_folder(count=60, classes=classes)).json
     assert (made["train"], made["val"]) == (51, 9)
     assert cli("train jobs/mine.yaml --set solver.epochs=6 --out run --json").json["accuracy"] == 1
     assert netwright.load("run").classify(stripes(1)[0])[0][0]["name"] == classes[0]
-    assert cli("init pictures --json --out jobs/mine.yaml", status=2).codes == ["file-exists"]
+    assert cli("init images --json --out jobs/mine.yaml", status=2).codes == ["file-exists"]
 
 
 def test_pack_and_mean(cli):
-    cli("data pack --size 4x6", picture_folder(), "store.bin")
-    values, labels = open_store(Feed(source="store.bin")).read(np.arange(30))
+    cli("data pack --size 4x6", image_folder(), "store.bin")
+    values, labels = open_dataset(DataSource(source="store.bin")).read(np.arange(30))
     assert values.shape == (30, 1, 4, 6)
     assert list(labels) != sorted(labels) == [0] * 10 + [1] * 10 + [2] * 10
     assert cli("data mean store.bin mean.bin --json").json["std"] == pytest.approx([values.std()])
-    assert open_store(Feed(source="mean.bin")).record(0)[0] == pytest.approx(values.mean(0))
+    assert open_dataset(DataSource(source="mean.bin")).record(0)[0] == pytest.approx(values.mean(0))
 
 
 def test_data_show(cli):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import CORPUS, metrics, needs_corpus, picture_folder, save_picture, write
+from helpers import CORPUS, image_folder, metrics, needs_corpus, save_image, write
 
 from netwright.formats.darknet import data_file
 from netwright.formats.darknet.backup import Backup
@@ -58,7 +58,7 @@ def write_weights(*floats):
 
 @pytest.fixture
 def detector():
-    """It boxes each quarter of a picture that has red in it, or else green."""
+    """It boxes each quarter of an image that has red in it, or else green."""
     write("a.cfg", NET.format(steps=4) + DETECTOR)
     write("a.data", "classes=2\ntrain=list.txt\nvalid=list.txt\nnames=a.names\nbackup=kept\n")
     write("a.names", "red\ngreen\n")
@@ -68,8 +68,8 @@ def detector():
     write_weights([0, 0, 0, 0, -10, -10, -10], filters)
     pixels = np.zeros((2, 40, 80, 3))
     pixels[0, 5:15, 50:70, 0] = pixels[0, 25:35, 10:30, 1] = pixels[1, 5:15, 10:30, 0] = 255
-    save_picture("a.png", pixels[0])
-    save_picture("b.png", pixels[1])
+    save_image("a.png", pixels[0])
+    save_image("b.png", pixels[1])
     write("a.txt", "0 .75 .25 .5 .5\n1 .25 .75 .5 .3\n")
     write("b.txt", "0 .25 .25 .5 .5\n0 .75 .75 .5 .5\n")
 
@@ -79,7 +79,7 @@ def classifier():
     write("a.cfg", NET.format(steps=30) + CLASSIFIER)
     write("a.data", "classes=3\ntrain=list.txt\nvalid=list.txt\nlabels=a.names\ntop=2\n")
     write("a.names", "top\nmiddle\nbottom\n")
-    write("list.txt", "\n".join(map(str, sorted(picture_folder(count=12).rglob("*.png")))))
+    write("list.txt", "\n".join(map(str, sorted(image_folder(count=12).rglob("*.png")))))
 
 
 def test_map_prints_darknets_lines(cli, detector):
@@ -137,7 +137,7 @@ def test_difficult_objects_count_neither_way(cli, detector):
     assert (scores["map"], scores["tp"], scores["fp"]) == (1, 2, 0)
 
 
-def test_standard_input_names_pictures_and_a_bad_one_loses_no_other(cli, detector, monkeypatch):
+def test_standard_input_names_images_and_a_bad_one_loses_no_other(cli, detector, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("a.png\r\n\ngone.png\nb.png\n"))
     ran = cli(f"darknet detector test {FILES} -out a.json", status=2)
     assert "gone.png" in ran.err
@@ -149,8 +149,8 @@ def test_standard_input_names_pictures_and_a_bad_one_loses_no_other(cli, detecto
 def test_nothing_of_the_users_is_written_over(cli, detector):
     labels = Path("a.txt").read_text()
     Path("b.txt").unlink()
-    for picture in ("a.png", "b.png"):
-        cli(f"darknet detector test {FILES} {picture} -save_labels")
+    for image in ("a.png", "b.png"):
+        cli(f"darknet detector test {FILES} {image} -save_labels")
     assert Path("a.txt").read_text() == labels
     assert Path("b.txt").read_text() == "0 0.2500 0.2500 0.5000 0.5000\n"
     ran = cli(f"darknet detector test {FILES} a.png -out a.cfg --json", status=2)
@@ -235,7 +235,7 @@ def test_a_classifier_is_trained_measured_and_asked(cli, classifier):
     assert " accuracy top2 = 1.000000 " in ran.out
     files = "a.data a.cfg backup/a_final.weights"
     assert cli(f"darknet classifier valid {files}").out == "11: top 1: 1.000000, top 2: 1.000000\n"
-    _, *answers = cli(f"darknet classifier predict {files} pictures/middle/1.png").out.splitlines()
+    _, *answers = cli(f"darknet classifier predict {files} images/middle/1.png").out.splitlines()
     assert len(answers) == 2
     assert re.fullmatch(r"middle: 0\.\d{6}", answers[0])
     assert cli(f"darknet detector map {files} --json", status=2).codes == ["no-boxes"]
@@ -249,7 +249,7 @@ def test_top_1_and_top_k_differ(cli, classifier):
 
 
 @needs_corpus
-def test_the_pictures_of_bccd_give_darknets_map(cli, monkeypatch):
+def test_the_images_of_bccd_give_darknets_map(cli, monkeypatch):
     judge, calls = box_scoring.judge, []
     monkeypatch.setattr(box_scoring, "judge", lambda *given: calls.append(given) or judge(*given))
     folder = CORPUS / "bccd" / "map"

@@ -1,11 +1,11 @@
-"""A detector on the user's own pictures: `init`, `train` and `test`."""
+"""A detector on the user's own images: `init`, `train` and `test`."""
 
 import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, metrics, picture_folder, save_picture, write
+from helpers import ROOT, image_folder, metrics, save_image, write
 
 import netwright
 from netwright.formats.dialects import read_job
@@ -69,17 +69,17 @@ def cfg(heads=YOLO, letter_box=0):
     return write("a.cfg", TRUNK.format(letter_box=letter_box) + heads)
 
 
-def things(count=20, pictures="things", labels=None):
-    """Pictures of 32 x 64 with one box each: red and 8 x 16, or green and 16 x 32."""
+def things(count=20, images="things", labels=None):
+    """Images of 32 x 64 with one box each: red and 8 x 16, or green and 16 x 32."""
     random = np.random.default_rng(0)
     for index in range(count):
         label, pixels = index % 2, random.integers(40, size=(32, 64, 3))
         height, width = 8 << label, 16 << label
         top, left = random.integers(32 - height), random.integers(64 - width)
         pixels[top : top + height, left : left + width, label] = 255
-        save_picture(f"{pictures}/{index}.png", pixels)
+        save_image(f"{images}/{index}.png", pixels)
         box = (left + width / 2) / 64, (top + height / 2) / 32, width / 64, height / 32
-        write(f"{labels or pictures}/{index}.txt", " ".join(map(str, (label, *box))))
+        write(f"{labels or images}/{index}.txt", " ".join(map(str, (label, *box))))
 
 
 def layers(kind):
@@ -123,7 +123,7 @@ def test_the_job_learns_reports_its_map_and_keeps_the_best_weights(cli):
     assert table[0].split()[:3] == ["label", "class", "AP"]
     assert table[-1] == f"mAP {followed[-1]:.2%} at an IoU above 0.5"
 
-    # Neither the batch size nor the order changes which truths a picture is held against.
+    # Neither the batch size nor the order changes which truths an image is held against.
     other = cli("test run --json --set data.val.batch=4 --set data.val.shuffle=true").json
     assert other["map"] == pytest.approx(followed[-1])
 
@@ -161,7 +161,7 @@ def test_a_split_into_lists_is_kept(cli):
     assert ran.json["classes"] == ["a", "b", "c"]
 
 
-def test_a_picture_that_awaits_its_labels_is_left_out(cli):
+def test_a_image_that_awaits_its_labels_is_left_out(cli):
     things()
     Path("things/3.txt").unlink()
     write("things/4.txt", "")
@@ -191,7 +191,7 @@ def test_a_class_beyond_the_net_is_refused_by_test(cli):
 
 
 def test_the_background_of_an_ssd_is_no_class_of_the_mean(said):
-    save_picture("things/a.png", np.zeros((8, 8, 3)))
+    save_image("things/a.png", np.zeros((8, 8, 3)))
     write("things/a.txt", "1 .5 .5 .5 .5\n")
     job = {
         "data": {"train": "things", "test": "things", "shape": [3, 8, 8], "boxes": 1, "batch": 2},
@@ -218,10 +218,10 @@ def test_boxes_need_a_detector_and_a_detector_needs_boxes(cli):
     things(2)
     (found,) = cli("init things --json", status=2).json["findings"]
     assert "--from" in found["fix"]
-    write(picture_folder() / "top" / "0.txt", "a caption")
-    assert cli("init pictures --json").json["classes"] == ["bottom", "middle", "top"]
-    Path("pictures/top/0.txt").unlink()
-    ran = cli("init pictures --json --overwrite --from", cfg(), status=2)
+    write(image_folder() / "top" / "0.txt", "a caption")
+    assert cli("init images --json").json["classes"] == ["bottom", "middle", "top"]
+    Path("images/top/0.txt").unlink()
+    ran = cli("init images --json --overwrite --from", cfg(), status=2)
     assert ran.codes == ["missing-labels"]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import typer
-from helpers import picture_folder, small_job_file
+from helpers import image_folder, small_job_file
 from rich.console import Console
 
 from netwright.cli import bar
@@ -38,14 +38,14 @@ def test_a_long_loop_has_a_bar_in_a_terminal_alone(terminal, is_terminal, shown)
 @pytest.mark.parametrize(
     ("line", "doing", "status"),
     [
-        ("init pictures", "looking at the pictures", 0),
+        ("init images", "looking at the images", 0),
         ("check absent.yaml", "checking", 2),
-        ("data pack pictures all.bin", "packing: 0/30", 0),
-        ("data pack pictures all.rec --size 2x8x8", "packing: 0/30", 2),
+        ("data pack images all.bin", "packing: 0/30", 0),
+        ("data pack images all.rec --size 2x8x8", "packing: 0/30", 2),
     ],
 )
 def test_a_command_shows_its_work_and_gives_the_cursor_back(cli, terminal, line, doing, status):
-    picture_folder()
+    image_folder()
     out = cli(line, status=status).out
     assert doing in out
     assert out.rindex(SHOW_CURSOR) > out.rindex(HIDE_CURSOR)
@@ -68,21 +68,21 @@ def test_the_help_leaves_out_the_options_that_do_not_concern_a_command(cli):
     assert cli("show --engine reference --json", small_job_file()).json["layers"]
 
 
-def test_init_leaves_out_spoilt_pictures_and_names_them(cli):
-    picture_folder()
-    Path("pictures/top/0.png").write_bytes(Path("pictures/top/0.png").read_bytes()[:40])
-    Path("pictures/top/page.jpg").write_text("<html>Not found</html>")
-    made = cli("init pictures --json").json
+def test_init_leaves_out_spoilt_images_and_names_them(cli):
+    image_folder()
+    Path("images/top/0.png").write_bytes(Path("images/top/0.png").read_bytes()[:40])
+    Path("images/top/page.jpg").write_text("<html>Not found</html>")
+    made = cli("init images --json").json
     assert [Path(found["file"]).name for found in made["findings"]] == ["0.png", "page.jpg"]
     assert made["train"] + made["val"] == 29
 
 
 def test_pack_takes_the_setting_that_its_refusal_suggests(cli):
-    picture_folder()
-    Path("pictures/top/page.jpg").write_text("<html>Not found</html>")
-    (found,) = cli("data pack pictures all.bin --json", status=2).json["findings"]
+    image_folder()
+    Path("images/top/page.jpg").write_text("<html>Not found</html>")
+    (found,) = cli("data pack images all.bin --json", status=2).json["findings"]
     setting = found["fix"].partition("--set ")[2]
-    assert cli("data pack pictures all.bin --json --set", setting).json["records"] == 30
+    assert cli("data pack images all.bin --json --set", setting).json["records"] == 30
 
 
 @pytest.mark.parametrize(
@@ -92,12 +92,12 @@ def test_pack_takes_the_setting_that_its_refusal_suggests(cli):
         ("train small.yaml --weight-decay=0.1", "--set solver.weight_decay=VALUE"),
         ("train small.yaml --set batch=4", "'data.batch'"),
         ("train small.yaml --seed", "--help"),
-        ("train pictures", "netwright init"),
-        ("predict train.npz pictures", "--weights"),
+        ("train images", "netwright init"),
+        ("predict train.npz images", "--weights"),
     ],
 )
 def test_a_newcomers_guess_is_shown_the_way(cli, line, fix):
-    picture_folder(count=3), small_job_file()
+    image_folder(count=3), small_job_file()
     command, *rest = line.split()
     (found,) = cli(command, "--json", *rest, status=2).json["findings"]
     assert fix in found["fix"]

@@ -3,31 +3,31 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from helpers import CASES, error, refused, save_picture, write
+from helpers import CASES, error, refused, save_image, write
 
-from netwright.data.datasets.sources import open_store
-from netwright.data.images.decoding import as_record, decode, frame
+from netwright.data.datasets.sources import open_dataset
+from netwright.data.images.decoding import as_sample, decode, frame
 from netwright.data.loader import Loader, Pace
-from netwright.findings import Place
+from netwright.findings import Location
 from netwright.formats.darknet.labels import Words, label_paths
+from netwright.spec.data_source import DataSource, Preprocess
 from netwright.spec.document import as_document, validate
-from netwright.spec.feed import Feed, Preprocess
 
 SHAPE = (3, 48, 64)
 
 
 def scenes():
-    """Each picture is black but for one box, in the colour channel of its class."""
+    """Each image is black but for one box, in the colour channel of its class."""
     for label, (left, top) in enumerate([(10, 10), (50, 20), (30, 35)]):
         pixels = np.zeros((70, 100, 3))
         pixels[top : top + 30, left : left + 40, label] = 255
-        save_picture(f"p/{label}.png", pixels)
+        save_image(f"p/{label}.png", pixels)
         write(f"p/{label}.txt", f"{label} {(left + 20) / 100} {(top + 15) / 70} 0.4 {30 / 70}")
 
 
 def loader(*, training=True, **fields):
-    feed = Feed(**{"source": "p", "shape": SHAPE, "boxes": 4, "batch": 60} | fields)
-    return Loader(open_store(feed), feed, 0, training=training)
+    data_source = DataSource(**{"source": "p", "shape": SHAPE, "boxes": 4, "batch": 60} | fields)
+    return Loader(open_dataset(data_source), data_source, 0, training=training)
 
 
 def painted(rows, size, margin):
@@ -67,7 +67,7 @@ def test_boxes_stay_on_their_objects(fields):
 
 @pytest.mark.parametrize(("change", "most"), [("mosaic", 4), ("mixup", 2)])
 def test_half_of_the_samples_are_mixed(change, most):
-    save_picture("p/0.png", np.zeros((8, 8)))
+    save_image("p/0.png", np.zeros((8, 8)))
     write("p/0.txt", "0 .5 .5 1 1")
     counts = (loader(augment={change: True}, batch=200).take(0).labels[..., 2] > 0).sum(1)
     assert set(counts) == {1, most}
@@ -75,16 +75,16 @@ def test_half_of_the_samples_are_mixed(change, most):
 
 
 def test_only_a_box_under_one_pixel_is_dropped():
-    save_picture("p/0.png", np.zeros((8, 8)))
+    save_image("p/0.png", np.zeros((8, 8)))
     write("p/0.txt", f"0 .5 .5 {1 / 64} .5\n1 .5 .5 .5 {0.9 / 48}\n2 1.23 .5 .5 .5\n1 .5 .5 0 0")
     feeding = loader(training=False)
     expected = [[0.5, 0.5, 1 / 64, 0.5, 0], [0.99, 0.5, 0.02, 0.5, 2], [0] * 5, [0] * 5]
     assert error(feeding.take(0).labels[0], expected) < 1e-6
-    assert feeding.store.truths(0)[:, 4].tolist() == [0, 1, 2, 1]
+    assert feeding.dataset.truths(0)[:, 4].tolist() == [0, 1, 2, 1]
 
 
-def test_a_crowded_picture_gives_other_boxes_each_time(said):
-    save_picture("p/0.png", np.zeros((8, 8)))
+def test_a_crowded_image_gives_other_boxes_each_time(said):
+    save_image("p/0.png", np.zeros((8, 8)))
     write("p/0.txt", "".join(f"{label} .5 .5 .5 .5\n" for label in range(6)))
     assert set(loader(augment={"flip": True}).take(0).labels[..., 4].ravel()) == set(range(6))
     assert [(each.code, each.severity) for each in said] == [("too-many-boxes", "note")]
@@ -117,7 +117,7 @@ def test_a_part_has_its_batchs_size_where_that_straddles_two_periods():
 
 
 def test_blur_of_one_spares_the_boxes():
-    save_picture("p/0.png", pixels := np.random.default_rng(0).integers(256, size=(48, 64, 3)))
+    save_image("p/0.png", pixels := np.random.default_rng(0).integers(256, size=(48, 64, 3)))
     write("p/0.txt", "0 .25 .5 .5 1")
     same = loader(augment={"blur": 1}).take(0).values == pixels.transpose(2, 0, 1)
     assert same[..., :32].all()
@@ -128,21 +128,21 @@ def test_difficult_boxes_come_from_the_same_line_of_their_list():
     scenes()
     write("hard/1.txt", "2 .5 .5 .25 .25")
     write("all.txt", "p/0.png\np/1.png\n")
-    store = loader(
+    dataset = loader(
         source="all.txt", difficult=str(write("hard.txt", "hard/0.png\nhard/1.png"))
-    ).store
-    assert [store.difficult(i).tolist() for i in (0, 1)] == [[], [[0.5, 0.5, 0.25, 0.25, 2]]]
-    assert store.size(1) == (70, 100)
+    ).dataset
+    assert [dataset.difficult(i).tolist() for i in (0, 1)] == [[], [[0.5, 0.5, 0.25, 0.25, 2]]]
+    assert dataset.size(1) == (70, 100)
     assert refused(loader, difficult="hard.txt")[0].file == "hard.txt"
 
 
 def test_changes_that_boxes_do_not_follow_are_refused():
-    document = as_document({"source": "p", "boxes": 3, "augment": {"shift": 2}}, Place())
-    assert "jitter" in refused(validate, Feed, document)[0].message
+    document = as_document({"source": "p", "boxes": 3, "augment": {"shift": 2}}, Location())
+    assert "jitter" in refused(validate, DataSource, document)[0].message
 
 
 @pytest.mark.parametrize(
-    ("picture", "labels"),
+    ("image", "labels"),
     [
         ("a/b.c.JPG", ["a/b.c.txt"]),
         ("/v/JPEGImages/1.jpg", ["/v/labels/1.txt", "/v/JPEGImages/1.txt"]),
@@ -151,8 +151,8 @@ def test_changes_that_boxes_do_not_follow_are_refused():
         ("my_images/1.png", ["my_images/1.txt"]),
     ],
 )
-def test_where_a_label_file_is_looked_for(picture, labels):
-    assert label_paths(Path(picture)) == list(map(Path, labels))
+def test_where_a_label_file_is_looked_for(image, labels):
+    assert label_paths(Path(image)) == list(map(Path, labels))
 
 
 @pytest.mark.parametrize(
@@ -177,10 +177,10 @@ def test_the_class_in_a_path(path, found):
     ("case", "resize"),
     [("yolo", "stretch"), ("yolo_new_coords", "letterbox"), ("header_32bit", "fill")],
 )
-def test_a_picture_is_prepared_as_darknet_does(case, resize):
+def test_a_image_is_prepared_as_darknet_does(case, resize):
     (data,) = np.load(CASES / "darknet" / case / "inputs.npz")["data"]
     steps = Preprocess(shape=data.shape, resize=resize, interpolation="corners")
-    record = as_record(decode(CASES / "darknet" / case / "picture.png"), steps)
+    record = as_sample(decode(CASES / "darknet" / case / "image.png"), steps)
     assert np.abs(record / 255 - data).max() < 1e-5
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 import lmdb as library
 import numpy as np
 import pytest
-from helpers import CASES, refused, save_picture, write
+from helpers import CASES, refused, save_image, write
 
 import netwright
 from netwright.data.containers import leveldb, lmdb
-from netwright.data.datasets.sources import open_store
-from netwright.spec.feed import Feed
+from netwright.data.datasets.sources import open_dataset
+from netwright.spec.data_source import DataSource
 
 LEVELDB = Path(__file__).with_name("leveldb")
 """Written by LevelDB 1.22 through plyvel, in three rounds of Datums that `pixels` describes.
@@ -33,8 +33,8 @@ def contents(folder):
 
 def test_a_leveldb_is_read_whole_and_left_as_it_is():
     shutil.copytree(LEVELDB, "db")
-    store = open_store(Feed(source="db"))
-    values, labels = store.read(np.arange(len(store)))
+    dataset = open_dataset(DataSource(source="db"))
+    values, labels = dataset.read(np.arange(len(dataset)))
     numbers = [number for number in range(700) if not 10 <= number < 20 and number != 150]
     assert np.array_equal(values, np.reshape(list(map(pixels, numbers)), (-1, 2, 6, 6)))
     assert labels.tolist() == [number % 10 for number in numbers]
@@ -45,7 +45,7 @@ def test_a_leveldb_is_read_whole_and_left_as_it_is():
 def test_a_cut_leveldb_names_the_file(pattern):
     file = min(shutil.copytree(LEVELDB, Path("db")).glob(pattern))
     file.write_bytes(file.read_bytes()[:-3])
-    assert refused(open_store, Feed(source="db"))[0].file == str(file)
+    assert refused(open_dataset, DataSource(source="db"))[0].file == str(file)
 
 
 @pytest.mark.parametrize("pattern", ["*.ldb", "*.log", "MANIFEST-*"])
@@ -97,7 +97,7 @@ def test_an_lmdb_that_is_cut_within_a_long_value_is_refused_on_opening():
 
 def test_an_lmdb_can_be_open_twice_and_gets_no_lock_file():
     before = contents(shutil.copytree(CASES / "caffe/sgd_step_lenet/train_lmdb", "db"))
-    first, second = (open_store(Feed(source=name)) for name in ("db", "./db/../db"))
+    first, second = (open_dataset(DataSource(source=name)) for name in ("db", "./db/../db"))
     assert np.array_equal(first.record(3)[0], second.record(3)[0])
     assert contents("db") == before
 
@@ -105,7 +105,7 @@ def test_an_lmdb_can_be_open_twice_and_gets_no_lock_file():
 def test_a_cut_lmdb_is_refused_before_it_is_read():
     file = shutil.copytree(CASES / "caffe/sgd_step_lenet/train_lmdb", Path("db")) / "data.mdb"
     file.write_bytes(file.read_bytes()[:9000])
-    assert "9,000 of its" in refused(open_store, Feed(source="db"))[0].message
+    assert "9,000 of its" in refused(open_dataset, DataSource(source="db"))[0].message
 
 
 @pytest.mark.parametrize("major", [0, 1])
@@ -132,14 +132,14 @@ def test_a_damaged_datum_is_named():
     lmdb.write(
         Path("db"), [(b"first", b"\x08\x01\x10\x01\x18\x01\x22\x01\x07"), (b"next", b"\x22\x09")]
     )
-    store = open_store(Feed(source="db"))
-    assert "record 1 (key next)" in refused(store.record, 1)[0].message
+    dataset = open_dataset(DataSource(source="db"))
+    assert "record 1 (key next)" in refused(dataset.record, 1)[0].message
 
 
 @pytest.mark.parametrize(("crop", "is_refused"), [(4, False), (6, True), (0, True)])
-def test_pictures_of_several_sizes_need_a_crop_that_fits(crop, is_refused):
+def test_images_of_several_sizes_need_a_crop_that_fits(crop, is_refused):
     for name, size in (("a", (8, 8)), ("b", (5, 9))):
-        save_picture(f"{name}.png", np.full((*size, 3), (1, 2, 3)))
+        save_image(f"{name}.png", np.full((*size, 3), (1, 2, 3)))
     write("list.txt", "a.png 0\nb.png 1\n")
     text = f"""layer {{ type: "ImageData" top: "data" transform_param {{ crop_size: {crop} }}
                         image_data_param {{ source: "list.txt" batch_size: 2 }} }}"""

@@ -11,12 +11,12 @@ from helpers import refused
 from PIL import Image
 
 from netwright.data.datasets.faults import readable
-from netwright.data.datasets.sources import open_store
+from netwright.data.datasets.sources import open_dataset
 from netwright.data.images.decoding import decode
 from netwright.data.images.headers import Header
 from netwright.data.images.pixels import from_array
 from netwright.model.opening import open_job
-from netwright.spec.feed import Decoding
+from netwright.spec.data_source import Decoding
 
 STROKE = np.arange(12 * 16).reshape(12, 16) // 16 == 3
 
@@ -107,7 +107,7 @@ def test_a_job_from_init_sees_them(cli, suffix, image, stroke, ground):
         for number in range(2):
             cv2.imwrite(f"set/{name}/{number}.{suffix}", image(STROKE))
     cli("init set")
-    record, _ = open_store(open_job(Path("set.yaml"), None).feeds("val")[0]).record(0)
+    record, _ = open_dataset(open_job(Path("set.yaml"), None).data_sources("val")[0]).record(0)
     assert record[0] == pytest.approx(np.where(STROKE, stroke, ground), abs=1e-3)
 
 

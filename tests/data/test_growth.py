@@ -11,17 +11,17 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from helpers import ROOT, metrics, picture_folder, small_job_file, write
+from helpers import ROOT, image_folder, metrics, small_job_file, write
 
 from netwright.data.datasets import images, records
-from netwright.data.datasets.sources import open_store
+from netwright.data.datasets.sources import open_dataset
 from netwright.formats.dialects import read_weights
 from netwright.formats.native.folder import RunFolder
 from netwright.io import hdf5
 from netwright.model import saving
 from netwright.model.opening import open_model
-from netwright.model.weights import Start
-from netwright.spec.feed import Feed
+from netwright.model.weights import InitialWeights
+from netwright.spec.data_source import DataSource
 from netwright.train import run_writer
 
 GROWTH = runpy.run_path(str(ROOT / "benchmarks" / "growth.py"))
@@ -67,14 +67,14 @@ def test_a_layer_and_its_weights_take_as_many_calls_as_the_one_before(dialect):
 
     def save_and_load():
         model = open_model(file, "test")
-        saving.save(model, Start(model).arrays(), Path(weights))
+        saving.save(model, InitialWeights(model).arrays(), Path(weights))
         assert read_weights(Path(weights), model.layout).arrays.keys() == model.parameters.keys()
 
     def count_for(layers):
         write(file, text(layers))
         return calls(save_and_load)
 
-    GROWTH["write_stores"]()
+    GROWTH["write_datasets"]()
     assert square_term(count_for, 10) < 0.25
 
 
@@ -100,14 +100,14 @@ def test_every_command_takes_1500_layers(cli, dialect):
 def test_a_list_is_parsed_once_to_train_and_not_to_predict(cli, monkeypatch):
     GROWTH["write_list"](lines := 5000)
     entries = counted(monkeypatch, images, "Entry")
-    cli("predict run pictures/n01440764_00000.png")
+    cli("predict run images/n01440764_00000.png")
     assert len(entries) < lines / 4
     cli("train job.yaml --steps 1")
     assert lines <= len(entries) < 1.5 * lines
 
 
 def test_a_long_list_gives_all_its_class_names_though_it_starts_with_numbers(cli):
-    file = next(picture_folder(count=1).rglob("*.png"))
+    file = next(image_folder(count=1).rglob("*.png"))
     labels = [*"0123456789" * 300, *"ab" * 400, "rare"]
     GROWTH["write_job"]("train.txt", (1, 8, 8))
     write("train.txt", "".join(f"{file} {label}\n" for label in labels))
@@ -116,13 +116,15 @@ def test_a_long_list_gives_all_its_class_names_though_it_starts_with_numbers(cli
 
 
 @pytest.mark.parametrize("kind", ["lmdb", "kvfile", "recordio", "h5", "npy", "idx"])
-def test_a_store_is_read_a_record_at_a_time(kind):
-    GROWTH["write_store"](kind, 100)
-    feed = Feed(source=f"train.{kind}", labels="labels.npy" if kind in ("npy", "idx") else None)
+def test_a_dataset_is_read_a_record_at_a_time(kind):
+    GROWTH["write_dataset"](kind, 100)
+    data_source = DataSource(
+        source=f"train.{kind}", labels="labels.npy" if kind in ("npy", "idx") else None
+    )
 
     def read_all():
-        store = open_store(feed)
-        assert sum(store.record(index)[1] for index in range(len(store))) == 50
+        dataset = open_dataset(data_source)
+        assert sum(dataset.record(index)[1] for index in range(len(dataset))) == 50
 
     assert peak_bytes(read_all) < 100 * 3 * 128 * 128 / 5
 
@@ -132,9 +134,11 @@ def test_a_list_of_hdf5_files_keeps_few_of_them_open(monkeypatch):
     for number in range(12):
         hdf5.write(Path(f"{number}.h5"), {"data": np.ones((2, 4)), "label": np.full(2, number)})
     before = h5py.h5f.get_obj_count(types=h5py.h5f.OBJ_DATASET)
-    store = open_store(Feed(source=str(write("all.txt", "".join(f"{n}.h5\n" for n in range(12))))))
+    dataset = open_dataset(
+        DataSource(source=str(write("all.txt", "".join(f"{n}.h5\n" for n in range(12)))))
+    )
     order = np.random.default_rng(0).permutation(24)
-    assert store.read(order)[1].tolist() == (order // 2).tolist()
+    assert dataset.read(order)[1].tolist() == (order // 2).tolist()
     assert h5py.h5f.get_obj_count(types=h5py.h5f.OBJ_DATASET) <= before + 2 * 3
 
 

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
-from helpers import save_picture
+from helpers import save_image
 
 HOST = """
 import cv2
@@ -16,7 +16,7 @@ before = cv2.getNumThreads(), Image.MAX_IMAGE_PIXELS
 
 from netwright.data.loader import Loader
 from netwright.data.datasets.sources import open_store
-from netwright.spec.feed import Feed
+from netwright.spec.data_source import Feed
 
 feed = Feed(source="photos", shape=(3, 8, 8), batch=2, augment={"mixup": True})
 assert Loader(open_store(feed), feed, 0, training=True).take(0).values.shape == (2, 3, 8, 8)
@@ -25,5 +25,5 @@ assert (cv2.getNumThreads(), Image.MAX_IMAGE_PIXELS) == before
 
 
 def test_loading_images_changes_no_setting_and_needs_no_logging_module():
-    save_picture("photos/cat/1.png", np.zeros((8, 8, 3)))
+    save_image("photos/cat/1.png", np.zeros((8, 8, 3)))
     subprocess.run([sys.executable, "-c", HOST], check=True)

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import refused, save_picture, write
+from helpers import refused, save_image, write
 
-from netwright.data.datasets.sources import open_store
+from netwright.data.datasets.sources import open_dataset
 from netwright.model.opening import open_job
 from netwright.scaffold.survey import survey
-from netwright.spec.feed import Feed
+from netwright.spec.data_source import DataSource
 
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs links and any character")
 
@@ -22,7 +22,7 @@ def photo(seed=0):
 def dataset(folders):
     for folder in folders.split():
         for number in range(4):
-            save_picture(f"set/{folder}/{number}.png", photo(number))
+            save_image(f"set/{folder}/{number}.png", photo(number))
     return Path("set")
 
 
@@ -114,7 +114,7 @@ def test_annotation_files_are_named():
 @pytest.mark.parametrize("ending", ["", "_outline"])
 def test_masks_are_known_by_their_pixels(ending):
     for number in range(4):
-        save_picture(f"set/lungs/{number}{ending}.png", 255 * (photo(number)[..., 0] > 99))
+        save_image(f"set/lungs/{number}{ending}.png", 255 * (photo(number)[..., 0] > 99))
     (found,) = refused(survey, dataset("xray"), None)
     assert "lungs/ holds a mask for each image of xray/" in found.message
 
@@ -135,10 +135,10 @@ def test_an_image_that_is_damaged_in_its_middle_is_left_out(said):
 @needs_posix
 def test_linked_folders_are_followed_but_not_in_circles():
     folder = dataset("cat dog")
-    save_picture("more/extra.png", photo())
+    save_image("more/extra.png", photo())
     for link, target in {"set/cat/more": "more", "set/cat/up": "set", "more/again": "more"}.items():
         Path(link).symlink_to(Path(target).absolute())
-    assert open_store(Feed(source=str(folder))).labels.tolist() == [0] * 5 + [1] * 4
+    assert open_dataset(DataSource(source=str(folder))).labels.tolist() == [0] * 5 + [1] * 4
 
 
 @needs_posix
@@ -146,19 +146,19 @@ def test_any_name_that_people_type_survives_the_lists(cli):
     odd = ["a\u202fb", "写真\u30001", "a\xa0b", "a\u200db", "\ufeffa", "a\u2028b", "'a' #1, b;2 "]
     for name in odd:
         for number in range(2):
-            save_picture(f"set/{name}/{name}{number}.png", photo())
+            save_image(f"set/{name}/{name}{number}.png", photo())
     cli("init set")
     job = open_job(Path("set.yaml"), None)
     assert set(job.classes) == set(odd)
     for phase in ("train", "val"):
-        store = open_store(job.feeds(phase)[0], job.classes)
+        dataset = open_dataset(job.data_sources(phase)[0], job.classes)
         for index in range(len(odd)):
-            assert store.file(index).parent.name == job.classes[int(store.record(index)[1])]
+            assert dataset.file(index).parent.name == job.classes[int(dataset.record(index)[1])]
 
 
 @pytest.mark.parametrize("source", ["more", "more.txt"])
 def test_a_root_is_not_put_before_the_paths_of_another_source(source, said):
-    save_picture("more/cat/new.png", np.full((2, 2), 7))
+    save_image("more/cat/new.png", np.full((2, 2), 7))
     write("more.txt", "more/cat/new.png 0")
-    feed = Feed(source=source, root=str(dataset("cat dog")), format="list")
-    assert open_store(feed).record(0)[0].tolist() == [[[7, 7], [7, 7]]]
+    data_source = DataSource(source=source, root=str(dataset("cat dog")), format="list")
+    assert open_dataset(data_source).record(0)[0].tolist() == [[[7, 7], [7, 7]]]

@@ -5,16 +5,18 @@ import numpy as np
 import pytest
 from helpers import error, refused
 
-from netwright.data.datasets.arrays import ArrayStore
+from netwright.data.datasets.arrays import ArrayDataset
 from netwright.data.loader import Loader
-from netwright.spec.feed import Feed
+from netwright.spec.data_source import DataSource
 
-PICTURE = np.random.default_rng(0).integers(60, 160, (3, 6, 6), dtype=np.uint8)
+IMAGE = np.random.default_rng(0).integers(60, 160, (3, 6, 6), dtype=np.uint8)
 
 
 def loader(count=10, *, training=True, seed=0, **fields):
-    store = ArrayStore(Path("x"), np.stack([PICTURE] * count), np.arange(count), None)
-    return Loader(store, Feed(source="x", shape=PICTURE.shape, **fields), seed, training=training)
+    dataset = ArrayDataset(Path("x"), np.stack([IMAGE] * count), np.arange(count), None)
+    return Loader(
+        dataset, DataSource(source="x", shape=IMAGE.shape, **fields), seed, training=training
+    )
 
 
 def test_each_epoch_has_every_record_once_in_a_new_order():
@@ -30,16 +32,16 @@ def test_a_position_holds_the_same_whatever_the_batch_size():
     assert np.array_equal(small.take(9).values, large.take(0).values[9:])
 
 
-def test_each_picture_has_its_own_crop_and_mirror():
+def test_each_image_has_its_own_crop_and_mirror():
     values = loader(batch=400, crop=4, augment={"flip": True}).take(0).values
-    windows = [PICTURE[:, top : top + 4, left : left + 4] for top in range(3) for left in range(3)]
+    windows = [IMAGE[:, top : top + 4, left : left + 4] for top in range(3) for left in range(3)]
     possible = {tuple(each.ravel()) for window in windows for each in (window, window[..., ::-1])}
-    assert {tuple(picture.ravel()) for picture in values} == possible
+    assert {tuple(image.ravel()) for image in values} == possible
 
 
 def test_testing_takes_the_centre_after_normalising():
     values = loader(training=False, crop=4, mean=(1, 2, 3), std=4).take(0).values
-    assert error(values[0], (PICTURE[:, 1:5, 1:5] - np.reshape([1, 2, 3], (3, 1, 1))) / 4) < 1e-6
+    assert error(values[0], (IMAGE[:, 1:5, 1:5] - np.reshape([1, 2, 3], (3, 1, 1))) / 4) < 1e-6
 
 
 @pytest.mark.parametrize(
@@ -54,7 +56,7 @@ def test_testing_takes_the_centre_after_normalising():
 def test_a_colour_change_varies_and_keeps_what_it_should(change, kept):
     first, second = loader(batch=2, augment={change: 0.3}).take(0).values
     assert error(first, second) > 1e-3
-    assert error(kept(first), kept(PICTURE.astype(float))) < 1e-5
+    assert error(kept(first), kept(IMAGE.astype(float))) < 1e-5
 
 
 def test_a_mean_of_another_size_names_both():
@@ -70,27 +72,27 @@ def test_with_replacement_there_are_no_passes():
     assert list(loader(training=False, with_replacement=True).take(0).labels[:10]) == [*range(10)]
 
 
-def of_pictures(pictures, batch=200, **augment):
-    store = ArrayStore(Path("x"), pictures, np.arange(len(pictures)), pictures.shape[1:])
-    feed = Feed(source="x", shape=store.shape, batch=batch, augment=augment)
-    return Loader(store, feed, 0, training=True).take(0)
+def of_images(images, batch=200, **augment):
+    dataset = ArrayDataset(Path("x"), images, np.arange(len(images)), images.shape[1:])
+    data_source = DataSource(source="x", shape=dataset.shape, batch=batch, augment=augment)
+    return Loader(dataset, data_source, 0, training=True).take(0)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
 @pytest.mark.parametrize("exposure", [1.5, 1 / 1.5])
 def test_hsv_spans_its_ranges(dtype, exposure):
     red = np.array([120, 60, 60], dtype).reshape(1, 3, 1, 1)
-    values = of_pictures(red, hsv=(0.1, 1.25, exposure)).values.reshape(-1, 3)
+    values = of_images(red, hsv=(0.1, 1.25, exposure)).values.reshape(-1, 3)
     hue, saturation, value = np.transpose([colorsys.rgb_to_hsv(*colour) for colour in values])
     ranges = [(x.min(), x.max()) for x in ((hue + 0.5) % 1 - 0.5, saturation / 0.5, value / 120)]
     assert np.allclose(ranges, [(-0.1, 0.1), (0.8, 1.25), (1 / 1.5, 1.5)], atol=0.025)
 
 
 @pytest.mark.parametrize("change", ["mixup", "cutmix", "mosaic"])
-def test_a_mixed_label_is_drawn_by_each_pictures_share(change):
-    pictures = np.zeros((2, 1, 20, 20), np.uint8)
-    pictures[1] = 200
-    batch = of_pictures(pictures, 600, **{change: True})
+def test_a_mixed_label_is_drawn_by_each_images_share(change):
+    images = np.zeros((2, 1, 20, 20), np.uint8)
+    images[1] = 200
+    batch = of_images(images, 600, **{change: True})
     shares = batch.values.mean((1, 2, 3)) / 200
     is_mixed = shares % 1 > 0
     assert np.array_equal(batch.labels[~is_mixed], shares[~is_mixed])
@@ -102,8 +104,8 @@ def test_short_side_aspect_and_angle():
     ramps = np.stack([*np.indices((32, 32), np.float32)[::-1], np.zeros((32, 32))])[None]
 
     def slopes(**augment):
-        """Of the picture's x and y, along the input's x."""
-        values = of_pictures(ramps, **augment).values
+        """Of the image's x and y, along the input's x."""
+        values = of_images(ramps, **augment).values
         return (values[:, :2, 16, 20] - values[:, :2, 16, 12]).T / 8
 
     def span(values):

@@ -5,23 +5,23 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import picture_folder, refused, save_picture, stripes, write
+from helpers import image_folder, refused, save_image, stripes, write
 
 from netwright.data.datasets import named, writers
-from netwright.data.datasets.sources import open_store
+from netwright.data.datasets.sources import open_dataset
 from netwright.data.images.decoding import decode
 from netwright.io import hdf5
-from netwright.spec.feed import Feed
+from netwright.spec.data_source import DataSource
 
-PICTURES, LABELS = stripes(6)
+IMAGES, LABELS = stripes(6)
 
 
-def store(source, **fields):
-    return open_store(Feed(source=str(source), **fields))
+def dataset(source, **fields):
+    return open_dataset(DataSource(source=str(source), **fields))
 
 
 def everything(source, **fields):
-    opened = store(source, **fields)
+    opened = dataset(source, **fields)
     return opened.read(np.arange(len(opened)))
 
 
@@ -34,69 +34,69 @@ def idx(array):
 
 
 def as_idx():
-    Path("x.gz").write_bytes(gzip.compress(idx(PICTURES[:, 0])))
+    Path("x.gz").write_bytes(gzip.compress(idx(IMAGES[:, 0])))
     Path("y").write_bytes(idx(LABELS))
     return {"source": "x.gz", "labels": "y"}
 
 
 def as_npy():
-    np.save("x.npy", PICTURES.transpose(0, 2, 3, 1))
+    np.save("x.npy", IMAGES.transpose(0, 2, 3, 1))
     np.save("y.npy", LABELS)
     return {"source": "x.npy", "labels": "y.npy"}
 
 
 def as_npz():
-    np.savez("x.npz", x=PICTURES, y=LABELS)
+    np.savez("x.npz", x=IMAGES, y=LABELS)
     return {"source": "x.npz"}
 
 
 def as_csv():
-    np.savetxt("x.csv", np.column_stack([LABELS, PICTURES.reshape(6, -1)]), "%d", ",")
+    np.savetxt("x.csv", np.column_stack([LABELS, IMAGES.reshape(6, -1)]), "%d", ",")
     return {"source": "x.csv", "shape": (1, 8, 8)}
 
 
 def as_list():
-    for index, picture in enumerate(PICTURES):
-        save_picture(f"set/my pictures/{index}.png", picture[0])
-    write("set/list.txt", "".join(f"my pictures/{i}.png {n}\n" for i, n in enumerate(LABELS)))
+    for index, image in enumerate(IMAGES):
+        save_image(f"set/my images/{index}.png", image[0])
+    write("set/list.txt", "".join(f"my images/{i}.png {n}\n" for i, n in enumerate(LABELS)))
     return {"source": "set/list.txt"}
 
 
 def as_kvfile():
-    writers.pack_kvfile(store(**as_npz()), range(6), Path("x.bin"))
+    writers.pack_kvfile(dataset(**as_npz()), range(6), Path("x.bin"))
     return {"source": "x.bin"}
 
 
 def as_lmdb():
-    writers.pack_lmdb(store(**as_npz()), range(6), Path("db"))
+    writers.pack_lmdb(dataset(**as_npz()), range(6), Path("db"))
     return {"source": "db"}
 
 
 def as_hdf5():
     for name, rows in (("a.h5", slice(4)), ("b.h5", slice(4, 6))):
-        hdf5.write(Path("set", name), {"data": PICTURES[rows], "label": LABELS[rows, None]})
+        hdf5.write(Path("set", name), {"data": IMAGES[rows], "label": LABELS[rows, None]})
     return {"source": write("set/files.txt", "a.h5\nb.h5\n")}
 
 
 def as_recordio():
-    writers.pack_recordio(store(**as_npz()), range(6), Path("x.rec"))
+    writers.pack_recordio(dataset(**as_npz()), range(6), Path("x.rec"))
     return {"source": "x.rec"}
 
 
 @pytest.mark.parametrize(
     "stored", [as_recordio, as_lmdb, as_hdf5, as_idx, as_npy, as_npz, as_csv, as_list, as_kvfile]
 )
-def test_each_store_is_recognised_and_gives_the_same_records(stored):
+def test_each_dataset_is_recognised_and_gives_the_same_records(stored):
     values, labels = everything(**stored())
-    assert np.array_equal(values, PICTURES)
+    assert np.array_equal(values, IMAGES)
     assert np.array_equal(labels, LABELS)
 
 
 def test_a_folder_per_class(said):
-    folder = picture_folder(count=6, classes=("c10", "c2", "c1"))
+    folder = image_folder(count=6, classes=("c10", "c2", "c1"))
     write(folder / "c1" / "notes.txt", "")
     write(folder / "c1" / ".DS_Store", "")
-    opened = store(folder)
+    opened = dataset(folder)
     assert (opened.classes, len(opened), opened.shape) == (("c1", "c2", "c10"), 6, (1, 8, 8))
     assert "1 file(s)" in said[0].message
 
@@ -130,7 +130,7 @@ def test_csv_as_people_save_it(text):
     ],
 )
 def test_a_bad_line_is_named(name, text, words):
-    save_picture("a.png", PICTURES[0, 0])
+    save_image("a.png", IMAGES[0, 0])
     (fault,) = refused(everything, write(name, text))
     assert (fault.file, fault.line) == (name, 2)
     assert words in fault.message
@@ -140,31 +140,31 @@ def test_a_cut_kvfile_names_record_and_offset():
     as_kvfile()
     data = Path("x.bin").read_bytes()
     Path("x.bin").write_bytes(data[:-5])
-    assert f"record 5 (at byte {len(data) // 6 * 5})" in refused(store, "x.bin")[0].message
+    assert f"record 5 (at byte {len(data) // 6 * 5})" in refused(dataset, "x.bin")[0].message
 
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png"])
-def test_a_cut_picture_is_refused(suffix):
-    path = save_picture(f"a{suffix}", np.random.default_rng(0).integers(256, size=(64, 64, 3)))
+def test_a_cut_image_is_refused(suffix):
+    path = save_image(f"a{suffix}", np.random.default_rng(0).integers(256, size=(64, 64, 3)))
     path.write_bytes(path.read_bytes()[:2000])
     assert refused(decode, path)[0].code == "damaged-file"
 
 
 def test_pickles_are_not_loaded():
     np.savez("x.npz", x=np.array([{}, {}]), y=[0, 1])
-    assert "pickled" in refused(store, "x.npz")[0].message
+    assert "pickled" in refused(dataset, "x.npz")[0].message
 
 
 def test_channel_order_and_fill():
     pixels = np.zeros((4, 12, 3))
     pixels[:, 4:8] = 10, 20, 30
-    save_picture("p/a/0.png", pixels)
+    save_image("p/a/0.png", pixels)
     values, _ = everything("p", shape=(3, 2, 2), resize="fill", channel_order="bgr")
     assert values[0].reshape(3, 4).tolist() == [[30] * 4, [20] * 4, [10] * 4]
 
 
 def test_the_packaged_sample():
-    sizes = [len(store(f"dataset:fashion-sample/{part}")) for part in ("train", "test")]
+    sizes = [len(dataset(f"dataset:fashion-sample/{part}")) for part in ("train", "test")]
     assert sizes == [5000, 1000]
 
 
@@ -172,22 +172,21 @@ def test_the_packaged_sample():
 def test_get_downloads_and_checks(is_intact, monkeypatch, tmp_path):
     as_idx()
     sums = [
-        hashlib.sha256(idx(array)).hexdigest()
-        for array in (PICTURES[:, 0], LABELS + (not is_intact))
+        hashlib.sha256(idx(array)).hexdigest() for array in (IMAGES[:, 0], LABELS + (not is_intact))
     ]
-    dataset = dataclasses.replace(
+    mock = dataclasses.replace(
         named.DATASETS["fashion-mnist"],
         parts={"train": ("x.gz", "y")},
         installed=Path("nowhere"),
         url=f"{tmp_path.as_uri()}/",
         checksums=tuple(sums),
     )
-    monkeypatch.setitem(named.DATASETS, "mock", dataset)
+    monkeypatch.setitem(named.DATASETS, "mock", mock)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    assert "data get mock" in refused(store, "dataset:mock/train")[0].fix
+    assert "data get mock" in refused(dataset, "dataset:mock/train")[0].fix
     if is_intact:
         named.get("mock", print)
-        assert np.array_equal(everything("dataset:mock/train")[0], PICTURES)
+        assert np.array_equal(everything("dataset:mock/train")[0], IMAGES)
     else:
         assert "checksum" in refused(named.get, "mock", print)[0].message
         assert not Path("cache/netwright/mock/y").exists()

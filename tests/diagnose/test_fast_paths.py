@@ -12,7 +12,7 @@ from netwright.engine.cpu import lrn, xnor
 from netwright.engine.engine import Engine
 from netwright.engine.plan import chains
 from netwright.model.opening import open_model
-from netwright.model.weights import Start
+from netwright.model.weights import InitialWeights
 
 FLOAT_AND_BINARY = [
     *({"conv": 64}, "batch_norm", "relu", "max_pool"),
@@ -55,7 +55,7 @@ def test_ties_that_rounding_flips_are_no_fault_and_hide_none(fault, monkeypatch,
     layers = [filled("conv", 4, weight=1), "relu", "max_pool", {"dense": 3}, "cross_entropy"]
     model = open_model({"inputs": {"data": [8, 2, 8, 8], "label": [8]}, "layers": layers}, "train")
     graph = model.graph("train")
-    engine = Engine(model.parameters, Start(model).arrays(), "tuned", torch.device("cpu"))
+    engine = Engine(model.parameters, InitialWeights(model).arrays(), "tuned", torch.device("cpu"))
     fed = {value: x.round() for value, x in probing.made_up_samples(graph, 8).items()}
     gaps = fast_paths.gaps(Trace(graph, engine.tensors, fed, real=False), engine)
     widest = max(gap.distance for _, gap in gaps)

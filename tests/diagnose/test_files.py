@@ -295,7 +295,7 @@ def test_a_counter_past_the_last_step_points_to_fine_tuning(cli):
     assert not [each for each in netwright.check("run") if each.severity != "note"]
 
 
-def test_the_status_tells_a_refused_store_from_a_bad_label(errors):
+def test_the_status_tells_a_refused_dataset_from_a_bad_label(errors):
     twin = TWINS["native"]
     twin.written("units: 3", "units: 2")
     assert {each["code"] for each in errors(twin, status=1)} == {"bad-label"}
@@ -304,16 +304,16 @@ def test_the_status_tells_a_refused_store_from_a_bad_label(errors):
     assert [(each["code"], each["line"]) for each in errors(twin)] == [("missing-file", 1)]
 
 
-def test_a_damaged_store_and_a_mean_of_another_size_are_refusals(errors, cli):
+def test_a_damaged_dataset_and_a_mean_of_another_size_are_refusals(errors, cli):
     (twin := TWINS["native"]).written("train.npz", "train.bin")
     cli("data pack train.npz train.bin")
     np.save("mean.npy", np.zeros((1, 9, 9)))
     (found,) = errors(twin, "--set=data.mean=mean.npy")
     assert all(shape in found["message"] for shape in ("1x9x9", "1x8x8"))
-    data = bytearray((store := Path("train.bin")).read_bytes())
+    data = bytearray((dataset := Path("train.bin")).read_bytes())
     start = len(data) // 2 + 24
     data[start : start + 12] = b"\xff" * 12
-    store.write_bytes(data)
+    dataset.write_bytes(data)
     assert [Path(each["file"]).name for each in errors(twin)] == ["train.bin"]
 
 

@@ -70,10 +70,10 @@ def fault(call, *arguments):
 
 
 def spoil(record, number=np.nan):
-    pictures, labels = stripes(50, seed=50)
-    pictures = pictures.astype(np.float32)
-    pictures[record, 0, 2, 2] = number
-    np.savez("train.npz", data=pictures, label=labels)
+    images, labels = stripes(50, seed=50)
+    images = images.astype(np.float32)
+    images[record, 0, 2, 2] = number
+    np.savez("train.npz", data=images, label=labels)
 
 
 def findings_of(run):
@@ -243,7 +243,7 @@ def test_a_fault_of_the_fast_path(factor, monkeypatch):
         first, *rest = tuned(*arguments, **options)
 
         def run(layer, call, *inputs, **stored):
-            return first.run(layer, call, *inputs, **stored) * factor**call.during.step
+            return first.run(layer, call, *inputs, **stored) * factor**call.context.step
 
         return [replace(first, run=run), *rest]
 
@@ -303,7 +303,7 @@ def test_a_stop_keeps_the_state_the_batch_and_a_command_that_repeats_it(cli):
     for folder in (out, Path(out, "fault")):
         kept = Trainer(folder)
         assert same_arrays(kept.net.weights(), twin.net.weights())
-        assert same_arrays(*(t._training().learner.updater.arrays() for t in (kept, twin)))
+        assert same_arrays(*(t._training().learner.optimizer.arrays() for t in (kept, twin)))
     with np.load(Path(out, "fault", "batch.npz")) as arrays:
         assert "of the batch holds NaN" in fault(kept.step, arrays).message
 
@@ -428,7 +428,7 @@ def test_the_norms_kernel_against_numpy():
     for more in ([], [np.full(40, 1e30, np.float32)]):  # whose squares overflow
         _, got = squared_norms(engine, list(map(engine.tensor, arrays + more)))
         assert got == pytest.approx([np.square(x, dtype=float).sum() for x in arrays + more], 1e-5)
-    for place in (0, 6250, 100_002):
+    for location in (0, 6250, 100_002):
         x = arrays[-1].copy()
-        x[place] = np.nan
+        x[location] = np.nan
         assert math.isnan(squared_norms(engine, [engine.tensor(x)])[1][0])

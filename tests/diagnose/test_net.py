@@ -81,8 +81,8 @@ def ghost_batch_norm(x, module):
 
 MIXING = {
     "one slot written, in training": (noisy_in_training(only_first), "samples-lost"),
-    "one picture everywhere, in training": (noisy_in_training(last_everywhere), "samples-lost"),
-    "one picture in all slots": (last_everywhere, "samples-lost"),
+    "one image everywhere, in training": (noisy_in_training(last_everywhere), "samples-lost"),
+    "one image in all slots": (last_everywhere, "samples-lost"),
     "only the first slot written": (only_first, "samples-lost"),
     "a leak from the neighbour": (lambda x, _: x + 0.05 * x.roll(1, 0), "samples-mixed"),
     "samples out of order": (lambda x, _: x.flip(0), "samples-mixed"),
@@ -213,7 +213,7 @@ def test_a_built_in_softmax_over_the_batch():
     assert named(job_of({"conv": 4}, {"softmax": {"axis": 0}})) == [("samples-mixed", "softmax1")]
 
 
-def test_data_that_is_one_picture():
+def test_data_that_is_one_image():
     job = job_of({"conv": 4})
     job["data"].pop("augment")
     np.savez("train.npz", data=np.full((9, 1, 8, 8), 7, np.uint8), label=np.arange(9) % 3)
@@ -366,7 +366,7 @@ def test_a_built_in_layer_that_passes_no_gradient():
     assert named(job_of({"conv": 4}, "threshold")) == [("no-gradient", "conv1")]
 
 
-def test_a_loss_that_nothing_trainable_feeds():
+def test_a_loss_that_nothing_trainable_data_sources():
     job = TWINS["native"].written("name: loss", "name: loss, from: [data, label]")
     assert named(job) == [("untrainable-loss", "loss"), ("no-gradient", "fc1")]
 
@@ -455,15 +455,15 @@ def test_a_deep_check_tries_to_overfit_a_batch():
     job = job_of("dropout")
     assert alarms(job, deep=True) == []
     job["data"].pop("augment")
-    pictures = np.random.default_rng(0).integers(255, size=(2, 1, 8, 8), dtype=np.uint8)
-    np.savez("train.npz", data=pictures.repeat(4, 0), label=np.arange(8) % 3)
+    images = np.random.default_rng(0).integers(255, size=(2, 1, 8, 8), dtype=np.uint8)
+    np.savez("train.npz", data=images.repeat(4, 0), label=np.arange(8) % 3)
     assert named(job) == []
     assert named(job, deep=True) == [("cannot-overfit", "cross_entropy1")]
 
 
 def quick(job):
     learner = Training(job).learner
-    found = checker.quick_check(learner.model, learner.engine, learner.feeder, loaded=())
+    found = checker.quick_check(learner.model, learner.engine, learner.provider, loaded=())
     return learner, [(each.severity, each.code) for each in found]
 
 
@@ -478,7 +478,9 @@ def test_the_probes_leave_a_run_as_it_was():
     job["layers"][1:1] = ["batch_norm", "dropout"]
     state = torch.get_rng_state()
     probed, found = quick(job)
-    assert found == checker.probe_live(probed.model, probed.engine, probed.feeder, position=0) == []
+    assert (
+        found == checker.probe_live(probed.model, probed.engine, probed.provider, position=0) == []
+    )
     assert torch.equal(state, torch.get_rng_state())
     plain = Training(job).learner
     assert [probed.step() for _ in range(3)] == [plain.step() for _ in range(3)]
@@ -489,5 +491,5 @@ def test_the_live_probe_finds_units_that_died_in_training():
     learner, _ = quick(job_of({"conv": 16}, "relu"))
     learner.step()
     learner.engine.assign({"conv1.bias": np.full(16, -100, np.float32)})
-    found = checker.probe_live(learner.model, learner.engine, learner.feeder, position=8)
+    found = checker.probe_live(learner.model, learner.engine, learner.provider, position=8)
     assert {(each.severity, each.layer) for each in found} == {("warning", "relu1")}

@@ -6,7 +6,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from helpers import CORPUS, ROOT, needs_corpus, save_picture, small_job, write
+from helpers import CORPUS, ROOT, needs_corpus, save_image, small_job, write
 
 import netwright
 from netwright.data.datasets.writers import pack_kvfile, pack_lmdb
@@ -22,14 +22,14 @@ def alarms(*arguments, **keywords):
     return [str(f) for f in netwright.check(*arguments, **keywords) if f.severity != "note"]
 
 
-class Pictures:
+class Images:
     """As much of a store as packing needs."""
 
-    def __init__(self, pictures, labels):
-        self.pictures, self.labels = pictures, labels
+    def __init__(self, images, labels):
+        self.images, self.labels = images, labels
 
     def record(self, index):
-        return self.pictures[index], self.labels[index]
+        return self.images[index], self.labels[index]
 
     def pack(self, pack, *paths):
         for path in paths:
@@ -38,14 +38,14 @@ class Pictures:
 
 def fashion():
     with np.load(ROOT / "src/netwright/demo/fashion-sample-test.npz") as sample:
-        return Pictures(sample["pictures"][:200].reshape(-1, 1, 28, 28), sample["labels"][:200])
+        return Images(sample["pictures"][:200].reshape(-1, 1, 28, 28), sample["labels"][:200])
 
 
 def photos(side, classes, count=40):
     files = sorted((CORPUS / "bccd/images").glob("*.jpg"))[:count]
     resized = (cv2.resize(cv2.imread(str(file)), (side, side)) for file in files)
     labels = np.random.default_rng(0).integers(classes, size=count)
-    return Pictures(np.stack([picture.transpose(2, 0, 1) for picture in resized]), labels)
+    return Images(np.stack([image.transpose(2, 0, 1) for image in resized]), labels)
 
 
 def caffe_mnist():
@@ -53,15 +53,15 @@ def caffe_mnist():
 
 
 def caffe_cifar():
-    store = photos(32, 10)
-    store.pack(pack_lmdb, *(f"examples/cifar10/cifar10_{p}_lmdb" for p in ("train", "test")))
-    write_mean(Path("examples/cifar10/mean.binaryproto"), store.pictures.mean(0))
+    dataset = photos(32, 10)
+    dataset.pack(pack_lmdb, *(f"examples/cifar10/cifar10_{p}_lmdb" for p in ("train", "test")))
+    write_mean(Path("examples/cifar10/mean.binaryproto"), dataset.images.mean(0))
 
 
 def caffe_imagenet():
-    store = photos(256, 1000)
-    store.pack(pack_lmdb, *(f"examples/imagenet/ilsvrc12_{p}_lmdb" for p in ("train", "val")))
-    write_mean(Path("data/ilsvrc12/imagenet_mean.binaryproto"), store.pictures.mean(0))
+    dataset = photos(256, 1000)
+    dataset.pack(pack_lmdb, *(f"examples/imagenet/ilsvrc12_{p}_lmdb" for p in ("train", "val")))
+    write_mean(Path("data/ilsvrc12/imagenet_mean.binaryproto"), dataset.images.mean(0))
 
 
 def singa_mnist():
@@ -69,15 +69,15 @@ def singa_mnist():
 
 
 def singa_cifar():
-    store = photos(32, 10)
-    store.pack(pack_kvfile, *(f"examples/cifar10/{p}_data.bin" for p in ("train", "test")))
-    write_mean(Path("examples/cifar10/image_mean.bin"), store.pictures.mean(0))
+    dataset = photos(32, 10)
+    dataset.pack(pack_kvfile, *(f"examples/cifar10/{p}_data.bin" for p in ("train", "test")))
+    write_mean(Path("examples/cifar10/image_mean.bin"), dataset.images.mean(0))
 
 
 def singa_imagenet():
-    store = photos(256, 1000)
-    store.pack(pack_kvfile, "train_record.bin", "val_record.bin")
-    write_mean(Path("image_mean.bin"), store.pictures.mean(0))
+    dataset = photos(256, 1000)
+    dataset.pack(pack_kvfile, "train_record.bin", "val_record.bin")
+    write_mean(Path("image_mean.bin"), dataset.images.mean(0))
     return {"path_map": dict.fromkeys(["/data/dataset/imagenet", "/data/dataset"], str(Path.cwd()))}
 
 
@@ -113,7 +113,7 @@ JOBS = [
 
 @needs_corpus
 @pytest.mark.parametrize(("name", "data"), JOBS)
-def test_a_job_of_the_corpus_on_real_pictures(name, data):
+def test_a_job_of_the_corpus_on_real_images(name, data):
     assert alarms(CORPUS / name, settings=data()) == []
 
 
@@ -157,9 +157,9 @@ def test_an_example(file):
     assert alarms(file, settings=settings) == []
 
 
-def test_a_detector_on_pictures_without_objects():
-    for index, picture in enumerate(fashion().pictures[:17]):
-        save_picture(f"{index}.png", picture[0])
+def test_a_detector_on_images_without_objects():
+    for index, image in enumerate(fashion().images[:17]):
+        save_image(f"{index}.png", image[0])
         write(f"{index}.txt", "0 0.5 0.5 0.4 0.4\n" if index == 16 else "")
     write("list.txt", "".join(f"{index}.png\n" for index in range(17)))
     settings = {"data.train.source": "list.txt", "data.train.shuffle": False}
@@ -190,4 +190,4 @@ def test_a_net_that_slices_its_batch():
 def test_the_live_probe_on_alexnet_as_it_starts():
     job = CORPUS / "singa/commit-6e815db3/examples/alexnet/job.conf"
     learner = Training(job, settings=singa_imagenet()).learner
-    assert probe_live(learner.model, learner.engine, learner.feeder, position=0) == []
+    assert probe_live(learner.model, learner.engine, learner.provider, position=0) == []

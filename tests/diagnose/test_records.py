@@ -4,19 +4,19 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from helpers import CORPUS, needs_corpus, refused, save_picture, stripes, write
+from helpers import CORPUS, needs_corpus, refused, save_image, stripes, write
 
 import netwright
 from netwright.data.datasets import writers
-from netwright.data.datasets.arrays import ArrayStore
-from netwright.data.datasets.sources import open_store
+from netwright.data.datasets.arrays import ArrayDataset
+from netwright.data.datasets.sources import open_dataset
 from netwright.data.images.decoding import decode
-from netwright.diagnose.checks.records import check_records
+from netwright.diagnose.checks.samples import check_samples
 from netwright.io import hdf5
 from netwright.model.opening import open_model
-from netwright.spec.feed import Feed
+from netwright.spec.data_source import DataSource
 
-PICTURES, LABELS = stripes(30)
+IMAGES, LABELS = stripes(30)
 CLASSIFIER = [{"dense": 3}, "cross_entropy"]
 DETECTOR = [
     {"conv": {"filters": 8, "name": "map"}},
@@ -24,22 +24,22 @@ DETECTOR = [
 ]
 
 
-def job(feed):
+def job(data_source):
     return {
-        "data": {"train": {"batch": 6} | feed},
-        "layers": DETECTOR if "boxes" in feed else CLASSIFIER,
+        "data": {"train": {"batch": 6} | data_source},
+        "layers": DETECTOR if "boxes" in data_source else CLASSIFIER,
         "solver": {"lr": 1e-6, "steps": 5},
     }
 
 
-def checked(feed, most=None):
-    return check_records(open_model(job(feed), phase="train").graph("train"), most=most)
+def checked(data_source, most=None):
+    return check_samples(open_model(job(data_source), phase="train").graph("train"), most=most)
 
 
-def stopped(feed):
+def stopped(data_source):
     """The findings with which one pass over the data ends."""
     with pytest.raises((netwright.InputError, netwright.TrainingFault)) as caught:
-        trainer = netwright.Trainer(job(feed), engine="reference")
+        trainer = netwright.Trainer(job(data_source), engine="reference")
         for _ in range(5):
             trainer.step()
     return caught.value.findings
@@ -49,28 +49,28 @@ def at(found):
     return found.severity, found.code, Path(found.file).name, found.line
 
 
-def stored(kind, pictures=PICTURES, labels=LABELS):
-    store, order = ArrayStore(Path("x"), pictures, labels, None), range(len(labels))
+def stored(kind, images=IMAGES, labels=LABELS):
+    dataset, order = ArrayDataset(Path("x"), images, labels, None), range(len(labels))
     if kind in writers.PACKERS:
-        writers.PACKERS[kind](store, order, Path("x"))
+        writers.PACKERS[kind](dataset, order, Path("x"))
     elif kind == "hdf5":
-        hdf5.write(Path("x"), {"data": pictures, "label": labels})
+        hdf5.write(Path("x"), {"data": images, "label": labels})
     elif kind == "csv":
-        np.savetxt("x", np.column_stack([labels, pictures.reshape(len(labels), -1)]), "%g", ",")
+        np.savetxt("x", np.column_stack([labels, images.reshape(len(labels), -1)]), "%g", ",")
     elif kind == "numpy":
         with Path("x").open("wb") as file:
-            np.savez(file, x=pictures, y=labels)
+            np.savez(file, x=images, y=labels)
     else:
         write(
             "x",
-            "".join(f"{save_picture(f'p/{i}.jpg', pictures[i, 0])} {labels[i]}\n" for i in order),
+            "".join(f"{save_image(f'p/{i}.jpg', images[i, 0])} {labels[i]}\n" for i in order),
         )
     return {"source": "x", "shape": [1, 8, 8]}
 
 
 def boxed(*texts):
     for index, text in enumerate(texts):
-        save_picture(f"images/{index}.png", np.zeros((100, 200)))
+        save_image(f"images/{index}.png", np.zeros((100, 200)))
         if text is not None:
             write(f"labels/{index}.txt", text)
     write("x", "".join(f"images/{index}.png\n" for index in range(len(texts))))
@@ -89,38 +89,38 @@ GOOD = "0 0.5 0.5 0.2 0.2\n"
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_label_equal_to_the_class_count(kind):
-    feed = stored(kind, labels=np.where(np.arange(30) == 17, 3, LABELS))
-    (found,) = checked(feed, most=2)
+    data_source = stored(kind, labels=np.where(np.arange(30) == 17, 3, LABELS))
+    (found,) = checked(data_source, most=2)
     assert found.code == "bad-label" and names(found, 17)
     assert "one-based" not in found.message
-    assert stopped(feed) == [found]
+    assert stopped(data_source) == [found]
 
 
 @pytest.mark.parametrize("kind", ["list", "lmdb"])
 def test_one_based_labels_collapse_into_a_few_findings(kind):
-    feed = stored(kind, labels=LABELS + 1)
-    found = checked(feed)
+    data_source = stored(kind, labels=LABELS + 1)
+    found = checked(data_source)
     assert len(found) == 3 and names(found[0], 2)
     assert "these look one-based" in found[0].message and "7 more" in found[2].message
-    assert stopped(feed) == found
+    assert stopped(data_source) == found
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_sorted_and_not_shuffled(kind):
     assert checked(stored(kind) | {"shuffle": False}) == []
     Path("x").rename("before")
-    feed = stored(kind, labels=np.sort(LABELS))
-    assert checked(feed) == []
-    (found,) = checked(feed | {"shuffle": False}, most=2)
+    data_source = stored(kind, labels=np.sort(LABELS))
+    assert checked(data_source) == []
+    (found,) = checked(data_source | {"shuffle": False}, most=2)
     assert (found.severity, found.code) == ("warning", "sorted-data")
     assert "one class" in found.message and "shuffle" in found.fix
 
 
 @pytest.mark.parametrize("kind", ["csv", "numpy", "hdf5", "kvfile", "lmdb"])
 def test_a_nan_in_a_record(kind):
-    pictures = PICTURES.astype(np.float32)
-    pictures[11, 0, 2, 5] = np.nan
-    (found,) = checked(stored(kind, pictures), most=2)
+    images = IMAGES.astype(np.float32)
+    images[11, 0, 2, 5] = np.nan
+    (found,) = checked(stored(kind, images), most=2)
     assert found.code == "bad-record" and names(found, 11)
 
 
@@ -134,39 +134,39 @@ def test_a_nan_in_a_record(kind):
     ],
     ids=["missing", "empty", "cut", "zero-filled"],
 )
-def test_a_bad_picture_is_named_or_skipped_on_request(spoil, code, said):
-    feed = stored("list") | {"shape": None}
+def test_a_bad_image_is_named_or_skipped_on_request(spoil, code, said):
+    data_source = stored("list") | {"shape": None}
     spoil(Path("p/0.jpg"))
-    (found,) = checked(feed)
+    (found,) = checked(data_source)
     assert at(found) == ("error", code, "x", 1) and "0.jpg" in found.message
-    assert stopped(feed) == [found]
-    (found,) = checked(feed | {"skip_bad": True})
+    assert stopped(data_source) == [found]
+    (found,) = checked(data_source | {"skip_bad": True})
     assert found.code == "records-skipped" and "1 of 30" in found.message
-    assert len(open_store(Feed(**feed, skip_bad=True))) == 29
+    assert len(open_dataset(DataSource(**data_source, skip_bad=True))) == 29
     spoil(Path("p/13.jpg"))
-    assert [found.line for found in checked(feed, most=2)] == [1, 14]
+    assert [found.line for found in checked(data_source, most=2)] == [1, 14]
 
 
-def test_a_bad_picture_in_recordio(said):
-    feed = stored("recordio")
+def test_a_bad_image_in_recordio(said):
+    data_source = stored("recordio")
     Path("x").write_bytes(Path("x").read_bytes().replace(b"PNG", b"???", 1))
-    assert "record 0 (at byte 0)" in checked(feed)[0].message
-    assert open_store(Feed(**feed, skip_bad=True)).label(0) == LABELS[1]
+    assert "record 0 (at byte 0)" in checked(data_source)[0].message
+    assert open_dataset(DataSource(**data_source, skip_bad=True)).label(0) == LABELS[1]
 
 
 def test_all_faults_of_a_list_at_once():
-    feed = stored("list")
+    data_source = stored("list")
     write("x", Path("x").read_text() + "p/1.jpg\np/2.jpg 7\ngone.jpg 1\np/3.jpg one\np/4.jpg 0")
-    assert sorted((found.line, found.code) for found in checked(feed, most=2)) == [
+    assert sorted((found.line, found.code) for found in checked(data_source, most=2)) == [
         *[(31, "bad-record"), (32, "bad-label"), (33, "missing-file"), (34, "bad-label")]
     ]
 
 
 @pytest.mark.parametrize("kind", ["kvfile", "recordio"])
 def test_a_damaged_record(kind):
-    feed = stored(kind)
+    data_source = stored(kind)
     Path("x").write_bytes(Path("x").read_bytes()[:-9])
-    (found,) = checked(feed)
+    (found,) = checked(data_source)
     assert found.code == "damaged-file" and "record 29 (at byte" in found.message
 
 
@@ -192,9 +192,9 @@ def test_a_bad_box_gets_its_corrected_line(line, said):
     (found,) = checked(boxed(GOOD, GOOD + line))
     assert at(found) == ("warning", "bad-box", "1.txt", 2)
     assert found.fix == "write `1 0.25 0.5 0.2 0.2`"
-    (found,) = checked(feed := boxed(GOOD, line))
+    (found,) = checked(data_source := boxed(GOOD, line))
     assert at(found) == ("error", "bad-box", "1.txt", 1)
-    assert stopped(feed) == [found]
+    assert stopped(data_source) == [found]
 
 
 def test_corners_in_pixels_are_told_from_a_size():
@@ -202,12 +202,12 @@ def test_corners_in_pixels_are_told_from_a_size():
 
 
 def test_a_class_of_a_box_beyond_the_count():
-    feed = boxed("1 .5 .5 .2 .2", "2 .5 .5 .2 .2\n\n3 .5 .5 .2 .2")
-    (found,) = checked(feed)
+    data_source = boxed("1 .5 .5 .2 .2", "2 .5 .5 .2 .2\n\n3 .5 .5 .2 .2")
+    (found,) = checked(data_source)
     assert at(found) == ("error", "bad-label", "1.txt", 3) and "one-based" in found.message
-    assert stopped(feed) == [found]
+    assert stopped(data_source) == [found]
     batch = {"data": np.zeros((2, 1, 8, 8)), "label": [[[0.5] * 4 + [n]] for n in (2, 3)]}
-    assert "sample 1" in refused(netwright.Trainer(job(feed)).step, batch)[0].message
+    assert "sample 1" in refused(netwright.Trainer(job(data_source)).step, batch)[0].message
 
 
 def test_missing_label_files_are_counted_once():
@@ -218,23 +218,23 @@ def test_missing_label_files_are_counted_once():
 
 def test_two_class_words_in_a_path():
     files = ["classification/dog_1.png", "cat/2.png", "cat_dog.png", "bird.png"]
-    write("x", "\n".join(str(save_picture(file, PICTURES[0, 0])) for file in files))
-    feed = {"source": "x", "label_words": ["cat", "dog"]}
-    doubtful, lacking = found = checked(feed)
+    write("x", "\n".join(str(save_image(file, IMAGES[0, 0])) for file in files))
+    data_source = {"source": "x", "label_words": ["cat", "dog"]}
+    doubtful, lacking = found = checked(data_source)
     assert (at(doubtful), lacking.line) == (("error", "ambiguous-label", "x", 3), 4)
     assert "'cat' or 'dog'" in doubtful.message
-    assert stopped(feed) == found
-    assert open_store(Feed(**feed), findings=[]).labels.tolist() == [1, 0]
+    assert stopped(data_source) == found
+    assert open_dataset(DataSource(**data_source), findings=[]).labels.tolist() == [1, 0]
 
 
 def test_exif_rotation_is_applied_and_counted():
-    feed = stored("list")
+    data_source = stored("list")
     for index, orientation in enumerate([1, 6, 8]):
         exif = b"Exif\0\0MM\0*" + struct.pack(">IHHHIHHI", 8, 1, 0x112, 3, 1, orientation, 0, 0)
-        data = save_picture(f"p/{index}.jpg", np.zeros((8, 16))).read_bytes()
+        data = save_image(f"p/{index}.jpg", np.zeros((8, 16))).read_bytes()
         segment = b"\xff\xe1" + struct.pack(">H", len(exif) + 2) + exif
         Path(f"p/{index}.jpg").write_bytes(data[:2] + segment + data[2:])
-    (found,) = checked(feed)
+    (found,) = checked(data_source)
     assert at(found) == ("note", "exif-rotation", "x", 2) and "2 of the 30" in found.message
     assert decode(Path("p/1.jpg")).shape == (16, 8)
 
@@ -251,17 +251,17 @@ def test_files_as_people_save_them(encoding):
         cv2.imwrite(f"my p/{name}.png", pixels)
         Path(f"my p/{name}.txt").write_bytes("\r\n1  0.5\t0.5 .5 .5 \r\n".encode(encoding))
     Path("x").write_bytes('my p\\a.png \r\n\r\n"my p/b c.png"\r\n my p/d.png'.encode(encoding))
-    feed = {"source": "x", "shape": [3, 8, 8], "boxes": 1}
-    assert checked(feed) == []
-    values, labels = open_store(Feed(**feed)).read(np.arange(3))
+    data_source = {"source": "x", "shape": [3, 8, 8], "boxes": 1}
+    assert checked(data_source) == []
+    values, labels = open_dataset(DataSource(**data_source)).read(np.arange(3))
     assert (values == 100).all() and (labels == [0.5, 0.5, 0.5, 0.5, 1]).all()
 
 
 def test_no_data_is_not_the_working_folder():
     stored("list")
-    feed = {"source": "", "shape": [1, 8, 8]}
-    assert checked(feed) == []
-    (found,) = stopped(feed)
+    data_source = {"source": "", "shape": [1, 8, 8]}
+    assert checked(data_source) == []
+    (found,) = stopped(data_source)
     assert found.code == "missing-data"
     assert "--data FILE" in found.fix and "data.train.source=PATH" in found.fix
 
@@ -273,7 +273,7 @@ def test_bccd_is_healthy(part):
 
 
 def hdf5_net(labels):
-    hdf5.write(Path("x.h5"), {"data": PICTURES / np.float32(255), "label": np.float32(labels)})
+    hdf5.write(Path("x.h5"), {"data": IMAGES / np.float32(255), "label": np.float32(labels)})
     write("x.txt", "x.h5")
     write(
         "net.prototxt",

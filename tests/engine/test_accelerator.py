@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from netwright import Trainer
-from netwright.distributed.collectives import Share
-from netwright.distributed.process_group import Team
+from netwright.distributed.collectives import Shard
+from netwright.distributed.process_group import ProcessGroup
 from netwright.engine import devices
 from netwright.engine.call import Call, Pass
 from netwright.engine.engine import Engine
@@ -113,7 +113,7 @@ def test_an_average_that_is_padded_beforehand_is_the_same(layer):
         assert error(got, want) < 1e-6
 
 
-class TwoWorkers(Team):
+class TwoWorkers(ProcessGroup):
     """Stands for two workers, of which the other has a larger mean and variance."""
 
     def joined(self, x, sizes=None, axis=0):
@@ -129,11 +129,11 @@ def test_shared_batch_norm_keeps_its_activations_in_float32(shape):
     x = torch.from_numpy(3 + noise(*shape)).requires_grad_()
 
     def run(batch_norm):
-        during = Pass(True, shares={node: Share(TwoWorkers(), (len(x), 3))})
-        y = batch_norm(node.layer, Call(node, during, CPU, torch.float32), x, **stored)
+        context = Pass(True, shares={node: Shard(TwoWorkers(), (len(x), 3))})
+        y = batch_norm(node.layer, Call(node, context, CPU, torch.float32), x, **stored)
         leaves = x, stored["weight"], stored["bias"]
         gradients = torch.autograd.grad(y, leaves, torch.from_numpy(noise(*shape, seed=1)))
-        return y.detach(), *gradients, *during.statistics.values()
+        return y.detach(), *gradients, *context.statistics.values()
 
     with Watch() as watch:
         got = run(Chain(node).library_batch_norm)

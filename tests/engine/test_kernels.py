@@ -181,9 +181,9 @@ def test_large_maps_are_laid_out_as_small_ones():
 
 
 def test_winograd_is_chosen_where_it_saves_work():
-    def chosen(pictures, side, channels, stride=1):
+    def chosen(images, side, channels, stride=1):
         problem = Problem(
-            pictures, side, side, channels, channels, Window(3, 3, stride, stride, 1, 1)
+            images, side, side, channels, channels, Window(3, 3, stride, stride, 1, 1)
         )
         return methods.choose(problem, 2).name.split()[0]
 

@@ -17,9 +17,9 @@ from netwright.engine.engine import Engine
 from netwright.engine.plan.operations import plain
 from netwright.engine.precision import Mixed
 from netwright.export.onnx import Export
-from netwright.export.onnx_verification import OnnxProof
+from netwright.export.onnx_verification import OnnxVerifier
 from netwright.export.verification import reference
-from netwright.model.subgraph import Part
+from netwright.model.subgraph import Subgraph
 from netwright.spec.layers import KINDS
 
 
@@ -282,15 +282,15 @@ def test_export(layers):
     """It is proved at the declared size, then held to the engine at any other that it claims."""
     subject = Subject(layers)
     graph, path = subject.model.graph("test"), Path("net.onnx")
-    part = Part.of(graph, None, [value.name for value in graph.ends(scores=True)])
+    subgraph = Subgraph.of(graph, None, [value.name for value in graph.ends(scores=True)])
     arrays = {name: np.float32(subject.point[name]) for name in graph.parameters}
-    if any(node.is_score or node.layer.kind in ("noise", "plugin") for node in part.nodes):
-        assert refused(Export, part, arrays)[0].code == "not-exportable"
+    if any(node.is_score or node.layer.kind in ("noise", "plugin") for node in subgraph.nodes):
+        assert refused(Export, subgraph, arrays)[0].code == "not-exportable"
         return
-    export = Export(part, arrays)
+    export = Export(subgraph, arrays)
     export.write(path)
     onnx.checker.check_model(path, full_check=True)
-    assert OnnxProof(export, path).largest_error() < 1e-5
+    assert OnnxVerifier(export, path).largest_error() < 1e-5
 
     session, other = onnxruntime.InferenceSession(path), {"batch": 5, "height": 12, "width": 11}
     fed = {
@@ -298,8 +298,8 @@ def test_export(layers):
         * (given.name != "label")
         for seed, given in enumerate(session.get_inputs())
     }
-    want = reference(graph, arrays)({graph.fed(name): x for name, x in fed.items()}, part.asked)
-    for got, value in zip(session.run(None, fed), part.asked, strict=True):
+    want = reference(graph, arrays)({graph.fed(name): x for name, x in fed.items()}, subgraph.asked)
+    for got, value in zip(session.run(None, fed), subgraph.asked, strict=True):
         assert error(got, want[value]) < 1e-5
 
 

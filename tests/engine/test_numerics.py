@@ -9,7 +9,7 @@ import netwright
 from netwright.engine.call import Pass
 from netwright.infer.backends.choice import start_engine
 from netwright.model.opening import open_model
-from netwright.model.weights import Start
+from netwright.model.weights import InitialWeights
 
 pytestmark = pytest.mark.parametrize("engine", ["tuned", "reference"])
 HUGE = np.float32(3e38)
@@ -54,12 +54,12 @@ def test_dropout_keeps_the_mean_and_treats_samples_apart(engine):
     assert abs(np.corrcoef(got)[0, 1]) < 0.03
 
 
-def test_crop_gives_each_picture_its_own_place_and_mirror(engine):
+def test_crop_gives_each_image_its_own_place_and_mirror(engine):
     x = np.broadcast_to(np.arange(36).reshape(6, 6), (400, 1, 6, 6))
     got = output({"crop": {"size": 4, "flip": True}}, x, engine, "train")
     windows = [x[0, 0, top : top + 4, left : left + 4] for top in range(3) for left in range(3)]
     possible = {tuple(each.ravel()) for window in windows for each in (window, window[:, ::-1])}
-    assert {tuple(picture.ravel()) for picture in got} == possible
+    assert {tuple(image.ravel()) for image in got} == possible
 
 
 def test_a_wide_convolution_gives_pytorchs_answer(engine):
@@ -110,7 +110,7 @@ def test_update_rules_are_pytorchs(engine, optimizer):
 def test_caffes_batch_norm_in_training_agrees_with_float64(engine, x):
     layers = [{"batch_norm": {"affine": False, "summed": True}}, "scale"]
     model = open_model({"inputs": {"x": list(x.shape)}, "layers": layers}, "train")
-    graph, ours = model.graph("train"), start_engine(Start(model), engine, "cpu")
+    graph, ours = model.graph("train"), start_engine(InitialWeights(model), engine, "cpu")
     given, dy = ours.tensor(x).requires_grad_(), torch.from_numpy(noise(*x.shape, seed=1))
     with ours.running():
         (y,) = ours.forward(graph, {graph.fed("x"): given}, [graph.asked("scale1")], Pass(True))

@@ -31,7 +31,7 @@ def test_a_batch_as_long_as_its_samples(layers, size, monkeypatch):
     job = {"inputs": SQUARE, "layers": layers}
     graph = open_model(job, "test").graph("test")
     shapes = graph.check_shapes(graph.nodes, {value: value.shape for value in graph.sources})
-    assert chunks.portion(graph.nodes, shapes) == (size if layers in APART else None)
+    assert chunks.chunk_size(graph.nodes, shapes) == (size if layers in APART else None)
 
     fed = {name: noise(*shape) for name, shape in SQUARE.items()}
     got, want = (netwright.load(job, engine=each).predict(fed) for each in ("tuned", "reference"))

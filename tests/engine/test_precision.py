@@ -13,7 +13,7 @@ from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import compute_gradients
 from netwright.engine.precision import HALVES, LossScale, Mixed
 from netwright.model.opening import open_model
-from netwright.model.weights import Start
+from netwright.model.weights import InitialWeights
 
 halves = pytest.mark.parametrize("half", HALVES)
 
@@ -71,13 +71,13 @@ class Subject:
 
     def run(self, mixed, kind="tuned", device="cpu"):
         """The type of the layer's output, and the outcome."""
-        graph, arrays = self.graph, Start(self.model).arrays()
+        graph, arrays = self.graph, InitialWeights(self.model).arrays()
         engine, seen = Engine(self.model.parameters, arrays, kind, torch.device(device)), {}
         given = {"x": noise(2, 2, 4, 4), "label": [0, 2]}
         fed = {graph.fed(name): engine.tensor(x) for name, x in given.items()}
-        output, during = graph.nodes[1].outputs[0], Pass(True, mixed=mixed)
+        output, context = graph.nodes[1].outputs[0], Pass(True, mixed=mixed)
         outcome = compute_gradients(
-            engine, graph, [fed], during, scale=64, watched=[output], watch=seen.update
+            engine, graph, [fed], context, scale=64, watched=[output], watch=seen.update
         )
         return seen[output].dtype, outcome
 
@@ -106,8 +106,8 @@ def test_a_product_rounds_its_operands_and_result_and_sums_in_fp32(half):
     model = open_model(job, "train")
     graph, x, weight = model.graph("train"), 1 + abs(noise(2, 5000)), 1 + abs(noise(3, 5000))
     engine = Engine(model.parameters, {"dense1.weight": weight}, "tuned", torch.device("cpu"))
-    fed, during = {graph.fed("x"): engine.tensor(x)}, Pass(True, mixed=Mixed(HALVES[half]))
-    (got,) = engine.forward(graph, fed, [graph.asked("dense1")], during)
+    fed, context = {graph.fed("x"): engine.tensor(x)}, Pass(True, mixed=Mixed(HALVES[half]))
+    (got,) = engine.forward(graph, fed, [graph.asked("dense1")], context)
     x, weight = (torch.from_numpy(array).to(HALVES[half]).double() for array in (x, weight))
     assert torch.equal(got, (x @ weight.T).to(HALVES[half]))
 

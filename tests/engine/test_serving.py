@@ -22,7 +22,7 @@ from netwright.engine.call import Pass
 from netwright.engine.cpu.convolution import Geometry
 from netwright.engine.engine import Engine
 from netwright.model.opening import open_model
-from netwright.model.weights import Start
+from netwright.model.weights import InitialWeights
 
 
 @netwright.layer("Gain")
@@ -51,7 +51,9 @@ class Served:
     def __init__(self, layers, kind="tuned", channels=64):
         model = open_model({"inputs": {"x": [1, channels, 12, 12]}, "layers": layers}, "test")
         self.graph = model.graph("test")
-        self.engine = Engine(model.parameters, Start(model).arrays(), kind, torch.device("cpu"))
+        self.engine = Engine(
+            model.parameters, InitialWeights(model).arrays(), kind, torch.device("cpu")
+        )
 
     def __call__(self, x, asked=None):
         fed = {self.graph.fed("x"): self.engine.tensor(x)}

@@ -166,12 +166,12 @@ def test_memory_data_is_an_input_and_keeps_its_transform():
     assert (job.inputs, job.preprocess.std) == ({"data": (2, 3, 8, 8), "label": (2,)}, 2)
 
 
-def test_without_its_store_a_net_takes_its_shape_from_what_is_fed():
+def test_without_its_dataset_a_net_takes_its_shape_from_what_is_fed():
     in_case("sgd_step_lenet")
     whole = netwright.load("net.prototxt", "final.caffemodel")
     inputs = {"data": noise(3, *whole.shapes["data"][1:])}
-    for store in ("train_lmdb", "test_lmdb"):
-        shutil.rmtree(store)
+    for dataset in ("train_lmdb", "test_lmdb"):
+        shutil.rmtree(dataset)
     bare = netwright.load("net.prototxt", "final.caffemodel")
     assert "--shape" in refused(lambda: bare.shapes)[0].fix
     assert same_arrays(bare.predict(inputs), whole.predict(inputs))

@@ -17,13 +17,13 @@ from damage import SAMPLES, varint
 from helpers import refused, small_job
 
 import netwright
-from netwright.data.datasets.sources import open_store
+from netwright.data.datasets.sources import open_dataset
 from netwright.data.images import decoding
 from netwright.data.images.headers import Header
 from netwright.formats.mxnet import params
 from netwright.formats.native import tensors
 from netwright.io import memory_limit
-from netwright.spec.feed import Feed, Preprocess
+from netwright.spec.data_source import DataSource, Preprocess
 
 _COSTLY = {"checkpoint", "settings.json", "net.json", "jsonl", "leveldb", "datum"}
 _LITTLE = 10_000_000
@@ -55,9 +55,9 @@ def test_damage_ends_in_a_result_or_a_refusal(name, cases, said):
         file.write_bytes(sound)
 
 
-def store_refusal(source, **fields):
+def dataset_refusal(source, **fields):
     with allocating_little():
-        (found,) = refused(open_store, Feed(source=source, labelled=False, **fields))
+        (found,) = refused(open_dataset, DataSource(source=source, labelled=False, **fields))
     assert found.file.startswith(source)
     return found
 
@@ -72,7 +72,7 @@ def weights_refusal(name):
 def test_a_gzip_bomb_is_not_unpacked(records, code):
     header = gzip.compress(struct.pack(">4I", 0x803, records, 32, 32))
     Path("a.gz").write_bytes(header + gzip.compress(bytes(2**20)) * 1024)
-    assert store_refusal("a.gz").code == code
+    assert dataset_refusal("a.gz").code == code
 
 
 def npy_header(*shape):
@@ -84,28 +84,31 @@ def npy_header(*shape):
 def test_an_npz_may_not_claim_more_than_it_holds():
     with zipfile.ZipFile("a.npz", "w") as archive:
         archive.writestr("x.npy", npy_header(2**20, 2**12))
-    assert "take 4,294,967,296 bytes, but it has 0" in store_refusal("a.npz").message
+    assert "take 4,294,967,296 bytes, but it has 0" in dataset_refusal("a.npz").message
 
 
 def test_an_npz_bomb_is_not_unpacked(monkeypatch):
     np.savez_compressed("a.npz", x=np.zeros((2, _LITTLE), np.uint8))
     monkeypatch.setattr(memory_limit, "ALWAYS_UNPACKED", 2**20)
-    assert "more than 200 times" in store_refusal("a.npz").message
+    assert "more than 200 times" in dataset_refusal("a.npz").message
 
 
 @pytest.mark.parametrize("chunks", [None, (1, 2**10)])
-def test_hdf5_may_not_declare_what_it_does_not_store(chunks):
+def test_hdf5_may_not_declare_what_it_does_not_dataset(chunks):
     with h5py.File("a.h5", "w") as data, h5py.File("w.h5", "w") as weights:
         data.create_dataset("data", (2, 2**30), "f4", chunks=chunks)
         weights.create_dataset("data/conv1/0", (2, 2**30), "f4", chunks=chunks)
-    assert store_refusal("a.h5").code == weights_refusal("w.h5").code == "too-large"
+    assert dataset_refusal("a.h5").code == weights_refusal("w.h5").code == "too-large"
 
 
-def test_a_store_may_not_claim_countless_records():
+def test_a_dataset_may_not_claim_countless_records():
     Path("a.npy").write_bytes(npy_header(2**40, 0))
     with h5py.File("a.h5", "w") as file:
         file.create_dataset("data", (2**40, 4), "f4", chunks=(1, 4))
-    assert [store_refusal(name).code for name in ("a.npy", "a.h5")] == ["damaged-file", "too-large"]
+    assert [dataset_refusal(name).code for name in ("a.npy", "a.h5")] == [
+        "damaged-file",
+        "too-large",
+    ]
 
 
 def test_hdf5_may_not_stand_for_another_file():
@@ -118,7 +121,7 @@ def test_a_leveldb_block_may_not_claim_more_than_snappy_can_give():
     SAMPLES["leveldb"]()
     table = min(Path("db").glob("*.ldb"))
     table.write_bytes(varint(2**32 - 1) + table.read_bytes()[5:])
-    assert store_refusal("db").file == str(table)
+    assert dataset_refusal("db").file == str(table)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +144,7 @@ def test_a_kvfile_that_ends_in_zeros():
     SAMPLES["kvfile"]()
     with Path("store").open("ab") as file:
         file.truncate(2**30)
-    assert "record 3" in store_refusal("store").message
+    assert "record 3" in dataset_refusal("store").message
 
 
 def test_weights_larger_than_memory_are_not_read(monkeypatch):
@@ -169,12 +172,12 @@ def test_a_checkpoints_counters_are_checked(facts, said):
         (".webp", [cv2.IMWRITE_WEBP_QUALITY, 80]),
     ],
 )
-def test_a_pictures_size_is_read_from_its_header(suffix, options):
+def test_a_images_size_is_read_from_its_header(suffix, options):
     data = cv2.imencode(suffix, np.zeros((259, 300, 3), np.uint8), options)[1].tobytes()
     assert Header(data).size == (300, 259)
 
 
-def test_a_small_file_may_not_claim_a_vast_picture():
+def test_a_small_file_may_not_claim_a_vast_image():
     data = cv2.imencode(".jpg", np.zeros((259, 300), np.uint8))[1].tobytes()
     Path("a.jpg").write_bytes(
         data.replace(*(struct.pack(">HH", *s) for s in [(259, 300), [30000] * 2]))
@@ -189,8 +192,8 @@ def test_a_png_chunk_may_not_claim_more_than_the_file_has():
     assert not Header(data + b"what a camera appends").is_unfinished
 
 
-def test_a_thin_picture_is_not_enlarged_as_a_whole():
+def test_a_thin_image_is_not_enlarged_as_a_whole():
     steps = Preprocess(shape=(1, 64, 64), resize="fill", interpolation="corners")
     with allocating_little():
-        record = decoding.as_record(np.full((1, 60_000), 7, np.uint8), steps)
+        record = decoding.as_sample(np.full((1, 60_000), 7, np.uint8), steps)
     assert np.array_equal(record, np.full((1, 64, 64), 7))

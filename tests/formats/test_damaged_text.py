@@ -10,13 +10,13 @@ from helpers import CASES, refused, write
 from small_nets import TWINS
 
 import netwright
-from netwright.data.datasets.sources import open_store
+from netwright.data.datasets.sources import open_dataset
 from netwright.formats.darknet import data_file
 from netwright.formats.darknet.labels import read_boxes
 from netwright.formats.dialects import read_job
 from netwright.io import files
 from netwright.model.opening import open_model
-from netwright.spec.feed import Feed
+from netwright.spec.data_source import DataSource
 
 PIECE = re.compile(r"[-+]?[\d.]+|\w+|\s+|.", re.DOTALL)
 NUMBERS = [
@@ -68,8 +68,8 @@ def as_net(path):
     return open_model(path, None, shapes={"data": (2, 1, 8, 8)} if path.suffix == ".json" else {})
 
 
-def as_store(path, **fields):
-    return open_store(Feed(source=str(path), **fields)).record(0)
+def as_dataset(path, **fields):
+    return open_dataset(DataSource(source=str(path), **fields)).record(0)
 
 
 def as_boxes(path):
@@ -130,11 +130,11 @@ SUBJECTS = {
     "data": ("bad.data", DATA, lambda path: data_file.read(path, {})),
     "names": ("bad.names", "cat\nhot dog\n", as_names),
     "boxes": ("bad.txt", "0 0.5 0.5 0.2 0.2\n1 4 4 2 2\n1 0,5 0,5 0,1 0,1\n", as_boxes),
-    "list": ("bad.txt", 'path,label\n0.png 0\n"1.png", 1\n# 2.png 2\n', as_store),
-    "lst": ("bad.lst", "0\t1.000000\t0.png\n1\t0.000000\t1.png\n", as_store),
-    "words": ("bad.txt", "0.png\n1.png\n", lambda path: as_store(path, label_words=["0", "1"])),
-    "csv": ("bad.csv", 'Title\nlabel,a,b\n1,0.5,2\n0,"3",4\n', as_store),
-    "semicolons": ("bad.csv", "a;b;label\n0,5;2;1\n3;4e1;0\n", as_store),
+    "list": ("bad.txt", 'path,label\n0.png 0\n"1.png", 1\n# 2.png 2\n', as_dataset),
+    "lst": ("bad.lst", "0\t1.000000\t0.png\n1\t0.000000\t1.png\n", as_dataset),
+    "words": ("bad.txt", "0.png\n1.png\n", lambda path: as_dataset(path, label_words=["0", "1"])),
+    "csv": ("bad.csv", 'Title\nlabel,a,b\n1,0.5,2\n0,"3",4\n', as_dataset),
+    "semicolons": ("bad.csv", "a;b;label\n0,5;2;1\n3;4e1;0\n", as_dataset),
 }
 
 
@@ -245,7 +245,7 @@ def test_a_dict_that_holds_itself_is_refused():
 )
 def test_no_pattern_backtracks_on_a_long_line(name, text):
     """Each would take hours."""
-    assert refused(as_net if name == "a.prototxt" else as_store, write(name, text))
+    assert refused(as_net if name == "a.prototxt" else as_dataset, write(name, text))
 
 
 @pytest.mark.parametrize(

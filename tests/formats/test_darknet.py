@@ -12,7 +12,7 @@ import torch
 from helpers import CASES, error, noise, recorded_boxes, refused, same_arrays, write
 
 import netwright
-from netwright.engine.optim.lr_scheduler import Course
+from netwright.engine.optim.lr_scheduler import LRScheduler
 from netwright.model.opening import open_job
 
 DARKNET = CASES / "darknet"
@@ -188,11 +188,11 @@ def test_a_net_that_darknet_cannot_hold_is_not_written():
 
 
 @pytest.mark.parametrize("case", ["yolo", "yolo_new_coords", "region"])
-def test_a_picture_gives_the_originals_boxes(case, cli):
+def test_a_image_gives_the_originals_boxes(case, cli):
     shutil.copytree(DARKNET / case, ".", dirs_exist_ok=True)
     record = json.loads(Path("detections.json").read_text())
     net = netwright.load("net.cfg", "net.weights")
-    (got,) = net.detect("picture.png", record["threshold"])
+    (got,) = net.detect("image.png", record["threshold"])
     assert [box["label"] for box in got] == [box["label"] for box in recorded_boxes(record)]
     for box, want in zip(got, recorded_boxes(record), strict=True):
         assert box["score"] == pytest.approx(want["score"], abs=1e-4)
@@ -271,8 +271,8 @@ def test_the_average_of_the_weights_replaces_them():
 @pytest.mark.parametrize("file", sorted(DARKNET.glob("*/rates.json")), ids=lambda f: f.parent.name)
 def test_the_rates_are_the_originals(file):
     rates, first = json.loads(file.read_text()), 100 * (file.parent.name == "train_resume_step")
-    course = Course(open_job(file.with_name("net.cfg"), "train").solver, lambda: 1)
-    assert [course.rate(first + i) for i in range(len(rates))] == pytest.approx(rates, rel=1e-4)
+    scheduler = LRScheduler(open_job(file.with_name("net.cfg"), "train").solver, lambda: 1)
+    assert [scheduler.rate(first + i) for i in range(len(rates))] == pytest.approx(rates, rel=1e-4)
 
 
 @pytest.mark.parametrize("engine", ["tuned", "reference"])

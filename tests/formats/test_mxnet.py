@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CASES, ROOT, error, noise, picture_folder, refused, same_arrays, write
+from helpers import CASES, ROOT, error, image_folder, noise, refused, same_arrays, write
 
 import netwright
-from netwright.data.datasets.sources import open_store
+from netwright.data.datasets.sources import open_dataset
 from netwright.data.loader import Loader
 from netwright.formats.dialects import read_job
 from netwright.formats.mxnet import recordio
 from netwright.formats.mxnet.translation import TRANSLATORS
-from netwright.spec.feed import Feed
+from netwright.spec.data_source import DataSource
 
 MXNET = CASES / "mxnet"
 
@@ -197,14 +197,14 @@ def test_params_of_the_wrong_length(change):
 
 def test_recordio_gives_what_mxnets_iterator_does():
     statistics = {"mean": (120, 60, 130), "std": (100, 50, 80)}
-    feed = Feed(
+    data_source = DataSource(
         source=str(MXNET / "recordio/png.rec"),
         shape=(3, 28, 24),
         crop=(23, 21),
         batch=6,
         **statistics,
     )
-    batch = Loader(open_store(feed), feed, 0, training=False).take(0)
+    batch = Loader(open_dataset(data_source), data_source, 0, training=False).take(0)
     assert batch.labels.tolist() == [9, 2, 1, 1, 6, 1]
     assert error(batch.values, np.load(MXNET / "recordio/inputs.npz")["data"]) < 1e-6
 
@@ -223,14 +223,14 @@ def test_records_are_cut_at_the_magic_word_as_mxnet_cuts_them():
 
 def test_several_labels_and_a_cut_file(said):
     path = Path(shutil.copy(MXNET / "recordio/jpeg_two_labels.rec", "a.rec"))
-    assert open_store(Feed(source="a.rec")).read(np.arange(3))[1].tolist() == [9, 2, 1]
+    assert open_dataset(DataSource(source="a.rec")).read(np.arange(3))[1].tolist() == [9, 2, 1]
     assert "2 labels" in said[0].message
     path.write_bytes(path.read_bytes()[:-20])
-    assert "record 2 (at byte" in refused(open_store, Feed(source="a.rec"))[0].message
+    assert "record 2 (at byte" in refused(open_dataset, DataSource(source="a.rec"))[0].message
 
 
 def test_a_symbol_trains_on_data_from_settings(cli):
-    cli("data pack", picture_folder(), "train.rec")
+    cli("data pack", image_folder(), "train.rec")
     path = symbol(
         ("FullyConnected", "fc", "image w b", {"num_hidden": 3}),
         ("SoftmaxOutput", "out", "fc out_label", {}),
@@ -243,7 +243,7 @@ def test_a_symbol_trains_on_data_from_settings(cli):
         ]
         == 1
     )
-    assert cli("predict run pictures/top/0.png --json").json["results"][0][0]["label"] == 2
+    assert cli("predict run images/top/0.png --json").json["results"][0][0]["label"] == 2
     assert cli("convert run out.params --json").json["relative_error"] == 0
 
 

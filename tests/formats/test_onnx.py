@@ -17,7 +17,7 @@ from netwright.export.onnx_verification import write_verified
 from netwright.export.verification import TOLERANCE
 from netwright.formats.onnx.builder import EXPORTERS
 from netwright.model.opening import open_model
-from netwright.model.subgraph import Part
+from netwright.model.subgraph import Subgraph
 from netwright.spec.layers.activation import Sigmoid
 from netwright.spec.layers.pooling import MaxPool
 
@@ -97,9 +97,9 @@ def test_a_detector_with_and_without_suppression(convert):
     assert "NonMaxSuppression" not in {node.op_type for node in onnx.load("out.onnx").graph.node}
     session = onnxruntime.InferenceSession("out.onnx")
     boxes, scores = session.run(["detections/boxes", "detections/scores"], inputs)
-    for picture, label, score, *corners in want[0, 0]:
-        prior = abs(scores[int(picture), :, int(label)] - score).argmin()
-        assert boxes[int(picture), prior] == pytest.approx(corners, abs=1e-4)
+    for image, label, score, *corners in want[0, 0]:
+        prior = abs(scores[int(image), :, int(label)] - score).argmin()
+        assert boxes[int(image), prior] == pytest.approx(corners, abs=1e-4)
 
 
 def test_a_mismatch_names_the_first_layer_that_differs(convert, monkeypatch):
@@ -148,7 +148,7 @@ def test_opencv_gives_the_last_output_unless_an_order_is_stated():
 def export_of(layers, shape):
     graph = open_model({"inputs": {"x": shape}, "layers": layers}, "test").graph("test")
     arrays = {name: noise(*own.shape) for name, own in graph.parameters.items()}
-    return Export(Part.exported(graph, None, None), arrays)
+    return Export(Subgraph.exported(graph, None, None), arrays)
 
 
 def test_an_export_that_differs_leaves_the_old_file(monkeypatch):

@@ -7,16 +7,16 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from helpers import refused, save_picture, write
+from helpers import refused, save_image, write
 
-from netwright.data.datasets.sources import open_store
+from netwright.data.datasets.sources import open_dataset
 from netwright.data.images.statistics import read_values
 from netwright.formats.darknet import data_file
 from netwright.formats.darknet.labels import read_boxes
 from netwright.formats.proto import text_format
 from netwright.io import files
 from netwright.model.opening import open_job
-from netwright.spec.feed import Feed
+from netwright.spec.data_source import DataSource
 
 FOLDER = "données 2024/train/new"
 FORMS = {
@@ -48,7 +48,7 @@ def job(path):
 
 
 def records(path, **fields):
-    opened = open_store(Feed(source=str(path), **fields))
+    opened = open_dataset(DataSource(source=str(path), **fields))
     return [part.tolist() for part in opened.read(np.arange(len(opened)))]
 
 
@@ -109,7 +109,7 @@ INPUTS = {
 @pytest.fixture
 def named_files():
     for shade, name in enumerate("ab"):
-        save_picture(f"{FOLDER}/{name}.png", np.full((2, 2), shade))
+        save_image(f"{FOLDER}/{name}.png", np.full((2, 2), shade))
     texts = {
         "list.txt": "a.png 0\n",
         "rows.csv": "1,2,3\n",
@@ -169,7 +169,7 @@ def test_binary_data_is_no_text(data):
 def test_a_quoted_path_in_which_each_backslash_reads_as_an_escape(kind, text, slash, named_files):
     write(f"{FOLDER}/records.txt", "a.png 0\n")
     saved = text.replace("list.txt", "records.txt").replace("/", slash)
-    assert job(write("input", saved)).feeds("train")[0].source == str(
+    assert job(write("input", saved)).data_sources("train")[0].source == str(
         Path(FOLDER, "records.txt").absolute()
     )
 
@@ -240,7 +240,7 @@ def test_a_header_of_numbers_is_not_taken_silently(said):
     [
         "image_id,class_name\na.png,1\nb.png,0\n",
         'Export 2024;\n"File name";"Label"\n"a.png";1,0\nb.png;0,0\n;\n',
-        "My pictures\n\na.png\t1\nb.png\t0\n",
+        "My images\n\na.png\t1\nb.png\t0\n",
         "a.png 1.0E+00\nb.png 0.0E+00\n",
     ],
 )
@@ -259,20 +259,20 @@ def test_a_list_from_a_spreadsheet(text, named_files, said):
     ],
 )
 def test_the_spellings_of_a_class(labels, classes, warnings, said):
-    save_picture("a.png", np.zeros((2, 2)))
+    save_image("a.png", np.zeros((2, 2)))
     Path("list.txt").write_bytes("".join(f"a.png{label}\n" for label in labels).encode())
-    assert open_store(Feed(source="list.txt")).classes == classes
+    assert open_dataset(DataSource(source="list.txt")).classes == classes
     assert len(said) == warnings
 
 
 def test_a_suffix_in_capitals():
-    save_picture("a.png", np.full((1, 1), 7))
+    save_image("a.png", np.full((1, 1), 7))
     assert records(write("TRAIN.LST", "0\t2.0\ta.png\n")) == [[[[[7]]]], [2]]
 
 
 def test_words_among_numeric_labels_get_a_warning(said):
     for name in "abc":
-        save_picture(f"{name}.png", np.zeros((2, 2)))
+        save_image(f"{name}.png", np.zeros((2, 2)))
     path = write("list.txt", "a.png 0\nb.png n/a\nc.png 1\n")
-    assert open_store(Feed(source=str(path)), (), {}).classes == ("0", "1", "n/a")
+    assert open_dataset(DataSource(source=str(path)), (), {}).classes == ("0", "1", "n/a")
     assert [(found.code, found.line) for found in said] == [("bad-label", 2)]

@@ -12,8 +12,9 @@ from helpers import CASES, ROOT
 import netwright
 
 LAYERS = [
-    *("findings", "spec", "io", "formats", "data", "tasks", "model", "kernels", "engine"),
-    *("distributed", "infer", "diagnose", "report", "export", "net", "train", "scaffold", "cli"),
+    *("findings", "spelling", "spec", "io", "formats", "data", "tasks", "model", "kernels"),
+    *("engine", "distributed", "infer", "diagnose", "report", "export", "net", "train"),
+    *("scaffold", "cli"),
 ]
 """Each may import only those before it."""
 WITHOUT_PYTORCH = ["findings", "spec", "io", "formats", "data", "tasks"]

@@ -146,7 +146,7 @@ def small_sample(monkeypatch):
 @pytest.mark.parametrize("page", STAND_INS)
 @pytest.mark.usefixtures("small_sample")
 def test_a_pages_examples_run(page, cli, capsys):
-    for make in (tiny.examples, tiny.loose_pictures, *STAND_INS[page]):
+    for make in (tiny.examples, tiny.loose_images, *STAND_INS[page]):
         make()
     capsys.readouterr()
     scope = {"netwright": netwright, "numpy": np, "torch": torch}

@@ -43,7 +43,7 @@ class Page(HTMLParser):
 
     def __post_init__(self):
         super().__init__()
-        self.feed(Path(self.path).read_text("utf-8"))
+        self.data_source(Path(self.path).read_text("utf-8"))
         self.text = " ".join("".join(e.text for e in self.elements if e.tag != "style").split())
 
     def handle_starttag(self, tag, attributes):
@@ -55,7 +55,7 @@ class Page(HTMLParser):
     def values(self, tag, name):
         return [e.attributes[name] for e in self.elements if e.tag == tag and name in e.attributes]
 
-    def picture(self):
+    def image(self):
         (address,) = self.values("img", "src")
         data = base64.b64decode(address.partition("base64,")[2])
         return cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
@@ -268,7 +268,7 @@ def test_the_page_needs_only_what_describe_has_left(run, cli):
     run.job.write_text("layers: [a_plugin]")
     page = Page(write_report(run))
     assert "251 parameters" in page.text
-    assert np.array_equal(page.picture(), cv2.imread(str(run.samples)))
+    assert np.array_equal(page.image(), cv2.imread(str(run.samples)))
 
 
 def test_a_sound_run_leaves_a_page_with_every_part_and_no_alarm():
@@ -277,20 +277,20 @@ def test_a_sound_run_leaves_a_page_with_every_part_and_no_alarm():
     assert page.values("figure", "class") == 3 * ["card chart"] + 5 * ["card heat"]
     assert "nan" not in page.values("i", "class")
     assert not page.values("article", "class")
-    assert page.picture().std() > 0
+    assert page.image().std() > 0
 
 
 def test_a_large_sheet_is_scaled_down(run):
     pixels = cv2.resize((noise(60, 120, 3) * 40 + 128).astype(np.uint8), (2400, 1200))
     cv2.imwrite(str(run.samples), pixels)
-    assert Page(write_report(run)).picture().shape == (600, 1200, 3)
+    assert Page(write_report(run)).image().shape == (600, 1200, 3)
     assert run.report.stat().st_size < run.samples.stat().st_size / 4
 
 
-@pytest.mark.parametrize("case", ["no pictures", "no data", "bad label", "lost store"])
+@pytest.mark.parametrize("case", ["no images", "no data", "bad label", "lost store"])
 def test_inputs_that_cannot_be_drawn_are_passed_over_in_silence(case, said):
     job = small_job() | {"layers": [{"dense": 3}, "cross_entropy"]}
-    if case == "no pictures":
+    if case == "no images":
         np.savez("train.npz", data=noise(8, 5), label=np.zeros(8))
         job["data"] = {"train": "train.npz", "batch": 8}
     elif case == "no data":

@@ -32,7 +32,7 @@ def test_names_are_never_paths(cli, outside):
     job["layers"][0] = {"conv": {"filters": 4, "name": name}}
     run = Path(cli("train --json", write("job.yaml", json.dumps(job))).json["run"])
     cli(f"report {run} --tensorboard")
-    for suffix in (".yaml", ".h5"):
+    for suffix in (".yaml", ".caffemodel"):
         cli(f"convert {run} copy{suffix} --no-verify")
     assert (run.parent, outside()) == (Path("runs"), [])
 

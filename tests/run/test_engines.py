@@ -80,8 +80,8 @@ def test_int8(cli, trained, options):
         each.data_type == onnx.TensorProto.INT8 and len(each.dims) == 4
         for each in model.graph.initializer
     )
-    pictures, labels = stripes(12, seed=7)
-    given = np.float32(pictures if options else (pictures - 75.0) / 50)
+    images, labels = stripes(12, seed=7)
+    given = np.float32(images if options else (images - 75.0) / 50)
     (scores,) = onnxruntime.InferenceSession("net.onnx").run(None, {"data": given})
     assert scores.argmax(1).tolist() == labels.tolist()
 

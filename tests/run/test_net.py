@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import error, noise, refused, same_arrays, save_picture, small_job, stripes
+from helpers import error, noise, refused, same_arrays, save_image, small_job, stripes
 
 import netwright
 
@@ -56,7 +56,7 @@ def test_predict_leaves_its_inputs_alone(net):
     assert np.array_equal(x, noise(2, 4, 8, 8))
 
 
-def test_any_picture_size_that_the_weights_allow(net):
+def test_any_image_size_that_the_weights_allow(net):
     assert net.predict({"data": noise(1, 1, 20, 10)}, ["max_pool1"])["max_pool1"].shape == (
         1,
         4,
@@ -67,12 +67,11 @@ def test_any_picture_size_that_the_weights_allow(net):
     assert (fault.layer, fault.code) == ("dense1", "shape-mismatch")
 
 
-def test_a_feed_gives_its_next_batch(net):
-    pictures, _ = stripes(21, seed=21)
+def test_a_data_source_gives_its_next_batch(net):
+    images, _ = stripes(21, seed=21)
     for first in (0, 8):
         assert (
-            error(net.predict({}, ["data"])["data"], (pictures[first : first + 8] - 75.0) / 50)
-            < 1e-6
+            error(net.predict({}, ["data"])["data"], (images[first : first + 8] - 75.0) / 50) < 1e-6
         )
 
 
@@ -81,28 +80,28 @@ def test_unknown_names_get_a_suggestion(net):
 
 
 def test_classify_prepares_files_and_arrays_as_the_job_says(net):
-    pictures, _ = stripes(2)
-    scores = net.predict({"data": (pictures - 75.0) / 50})["dense1"]
+    images, _ = stripes(2)
+    scores = net.predict({"data": (images - 75.0) / 50})["dense1"]
     want = torch.from_numpy(scores).softmax(1).numpy()
-    file = save_picture("a.png", np.dstack([pictures[0, 0].repeat(2, 0).repeat(2, 1)] * 3))
-    for answers, row in zip(net.classify([file, pictures[1, 0]], top=2), want, strict=True):
+    file = save_image("a.png", np.dstack([images[0, 0].repeat(2, 0).repeat(2, 1)] * 3))
+    for answers, row in zip(net.classify([file, images[1, 0]], top=2), want, strict=True):
         assert [each["label"] for each in answers] == np.argsort(-row)[:2].tolist()
         assert answers[0]["score"] == pytest.approx(row.max(), abs=1e-5)
         assert answers[0]["name"] == ["top", "middle", "bottom"][row.argmax()]
-    assert len(net.classify(file)) == len(net.classify(pictures[0, 0])) == 1
-    assert len(net.classify(pictures)) == 2
+    assert len(net.classify(file)) == len(net.classify(images[0, 0])) == 1
+    assert len(net.classify(images)) == 2
 
 
 def test_a_saved_net_can_move_with_its_weights_and_mean():
     job = small_job()
     np.save("mean.npy", 75 + noise(1, 8, 8))
     job["data"]["mean"] = "mean.npy"
-    net, (pictures, _) = netwright.load(job), stripes(1)
-    want = net.classify(pictures)
+    net, (images, _) = netwright.load(job), stripes(1)
+    want = net.classify(images)
     net.save("out/net.yaml")
     Path("mean.npy").unlink()
     Path("out").rename("moved")
-    assert netwright.load("moved/net.yaml").classify(pictures) == want
+    assert netwright.load("moved/net.yaml").classify(images) == want
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".ckpt"])
@@ -165,11 +164,11 @@ def test_a_net_whose_weights_file_is_absent_does_not_run():
 
 
 def test_infer_prepares_images_and_gives_any_output(net):
-    pictures, _ = stripes(11)
-    want = net.predict({"data": (pictures - 75.0) / 50}, ["conv1", "dense1"])
-    got = net.infer((picture[0] for picture in pictures), ["conv1", "dense1"])
+    images, _ = stripes(11)
+    want = net.predict({"data": (images - 75.0) / 50}, ["conv1", "dense1"])
+    got = net.infer((image[0] for image in images), ["conv1", "dense1"])
     assert all(error(got[name], want[name]) < 1e-6 for name in want)
-    assert list(net.infer(pictures[0, 0])) == ["dense1"]
+    assert list(net.infer(images[0, 0])) == ["dense1"]
     assert net.infer([])["dense1"].shape == (0, 3)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import CASES, picture_folder, refused, save_picture, small_job, small_job_file, write
+from helpers import CASES, image_folder, refused, save_image, small_job, small_job_file, write
 
 import netwright
 from netwright.data.containers import lmdb
@@ -27,7 +27,7 @@ def project(tmp_path_factory):
         job["layers"] = [{"dense": 3}, "cross_entropy"]
         write("small.yaml", json.dumps(job))
         netwright.Trainer("small.yaml", out="run", engine="reference").run()
-        picture_folder(count=6)
+        image_folder(count=6)
     return folder
 
 
@@ -59,12 +59,12 @@ OUTPUTS = [
     ("convert run a.onnx --no-verify --int8", "a.onnx"),
     ("convert run a.yaml --no-verify", "a.safetensors"),
     ("convert run a.yml --no-verify --mean mean.npy", "a.mean.npy"),
-    ("data pack pictures a.bin", "a.bin"),
-    ("data pack pictures a.rec", "a.rec"),
-    ("data pack pictures a.rec", "a.idx"),
-    ("data pack pictures a_lmdb", "a_lmdb/data.mdb"),
-    ("data pack pictures pictures/a.rec", "pictures/a.rec"),
-    *((f"data mean pictures a.{x}", f"a.{x}") for x in ("npy", "csv", "binaryproto", "bin")),
+    ("data pack images a.bin", "a.bin"),
+    ("data pack images a.rec", "a.rec"),
+    ("data pack images a.rec", "a.idx"),
+    ("data pack images a_lmdb", "a_lmdb/data.mdb"),
+    ("data pack images images/a.rec", "images/a.rec"),
+    *((f"data mean images a.{x}", f"a.{x}") for x in ("npy", "csv", "binaryproto", "bin")),
     ("data show small.yaml", "batch.png"),
     ("data show small.yaml --out a.jpg", "a.jpg"),
     ("report run --out a.html", "a.html"),
@@ -94,12 +94,12 @@ def test_files_of_the_right_format_from_elsewhere_stay(refuses):
     for name in ("theirs.yaml", "kept.safetensors", "theirs.caffemodel", "theirs.h5"):
         refuses(f"convert run {name}")
     lmdb.write(Path("their_lmdb"), [(b"00000000_cat.jpg", b"x")])
-    refuses("data pack pictures their_lmdb")
-    refuses("data pack train.npz pictures --format lmdb")
+    refuses("data pack images their_lmdb")
+    refuses("data pack train.npz images --format lmdb")
     np.save("features.npy", np.ones((50, 64), np.float32))
-    refuses("data mean pictures features.npy")
-    refuses(f"data mean pictures {write('table.csv', '1,2' + os.linesep + '3,4' + os.linesep)}")
-    refuses(f"data show small.yaml --out {save_picture('photo.jpg', np.ones((8, 8)))}")
+    refuses("data mean images features.npy")
+    refuses(f"data mean images {write('table.csv', '1,2' + os.linesep + '3,4' + os.linesep)}")
+    refuses(f"data show small.yaml --out {save_image('photo.jpg', np.ones((8, 8)))}")
 
 
 @pytest.mark.parametrize(
@@ -140,9 +140,9 @@ def test_a_runs_files_stay(refuses):
         "convert small.yaml link.yaml",
         "convert small.yaml twin.yaml",
         "convert small.yaml run/weights.yaml --weights run/weights.safetensors",
-        "data pack pictures pictures/top/0.png",
-        "data mean list.txt pictures/top/0.png",
-        "data show small.yaml --set data.train.source=pictures --out pictures/top/0.png",
+        "data pack images images/top/0.png",
+        "data mean list.txt images/top/0.png",
+        "data show small.yaml --set data.train.source=images --out images/top/0.png",
         "report run --out run/metrics.jsonl",
         "train small.yaml --out run --fine-tune --weights run",
         "train small.yaml --out run --fine-tune --weights run/best.safetensors",
@@ -151,7 +151,7 @@ def test_a_runs_files_stay(refuses):
 def test_an_input_stays_even_with_overwrite(line, refuses):
     Path("link.yaml").symlink_to("small.yaml")
     os.link("small.yaml", "twin.yaml")
-    write("list.txt", "pictures/top/0.png 0\n")
+    write("list.txt", "images/top/0.png 0\n")
     assert "reads it" in refuses(f"{line} --overwrite")
 
 
@@ -159,7 +159,7 @@ def test_a_destination_that_cannot_be_written_is_refused_first(refuses):
     Path("a.safetensors").mkdir()
     assert "a folder" in refuses("convert run a.yaml --overwrite", "unwritable-file")
     assert "not a folder" in refuses("convert run small.yaml/a.onnx", "unwritable-file")
-    assert "two of" in refuses("data pack pictures a.idx --format recordio")
+    assert "two of" in refuses("data pack images a.idx --format recordio")
 
 
 def test_a_folder_with_a_job_is_no_run_to_resume(refuses):
@@ -188,10 +188,10 @@ def test_a_write_layer_replaces_only_its_like(command, format_, cli, refuses):
     cli(line)
 
 
-@pytest.mark.parametrize("how", ["", "--set layers.write1.path=./pictures/top/0.png"])
+@pytest.mark.parametrize("how", ["", "--set layers.write1.path=./images/top/0.png"])
 def test_a_write_layer_never_replaces_a_listed_image(how, refuses):
-    write("list.txt", "pictures/top/0.png 0\n")
-    job = writing_job("pictures/top/0.png", train="list.txt")
+    write("list.txt", "images/top/0.png 0\n")
+    job = writing_job("images/top/0.png", train="list.txt")
     assert "reads" in refuses(f"train {job} --overwrite {how}", "unsafe-path")
 
 
@@ -210,9 +210,9 @@ def test_a_net_is_saved_by_the_same_rule():
 def test_predict_replaces_only_its_own_drawings(cli, refuses):
     case = next(CASES.glob("darknet/*/detections.json")).parent
     netwright.load(case / "net.cfg").save("a.weights")
-    line = f"predict {case / 'net.cfg'} pictures --weights a.weights --out pictures/drawn"
+    line = f"predict {case / 'net.cfg'} images --weights a.weights --out images/drawn"
     line += " --engine reference"
-    save_picture("pictures/drawn/0.boxes.jpg", np.ones((8, 8)))
+    save_image("images/drawn/0.boxes.jpg", np.ones((8, 8)))
     refuses(line)
     first = cli(f"{line} --overwrite --json").json["drawn"]
     assert cli(f"{line} --json").json["drawn"] == first

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import safetensors.numpy
-from helpers import metrics, picture_folder, refused, same_arrays, small_job, write
+from helpers import image_folder, metrics, refused, same_arrays, small_job, write
 
 from netwright import Trainer
 from netwright.formats.native import tensors
@@ -65,12 +65,12 @@ def test_an_edited_job_resumes_in_a_copy_of_the_project(train, monkeypatch):
 def stopped_on_folders(train):
     job = job_with()
     del job["classes"]
-    job["data"] |= dict.fromkeys(["train", "test"], str(picture_folder(count=9)))
+    job["data"] |= dict.fromkeys(["train", "test"], str(image_folder(count=9)))
     return train(f"{write('net.yaml', json.dumps(job))} --steps 2")
 
 
 def test_a_renamed_class_is_refused_until_the_names_are_stated(stopped_on_folders, train):
-    Path("pictures/bottom").rename("pictures/under")
+    Path("images/bottom").rename("images/under")
     assert train("net.yaml --resume", status=2) == "resume-mismatch"
     checkpoint = next(Path(stopped_on_folders).glob("checkpoints/*"))
     (found,) = refused(Trainer, "net.yaml", resume=checkpoint)
@@ -81,7 +81,7 @@ def test_a_renamed_class_is_refused_until_the_names_are_stated(stopped_on_folder
 
 
 def test_a_class_that_is_gone_is_refused(stopped_on_folders, train):
-    shutil.rmtree("pictures/middle")
+    shutil.rmtree("images/middle")
     assert train("net.yaml --resume", status=2) == "resume-mismatch"
 
 

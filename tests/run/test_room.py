@@ -17,7 +17,7 @@ import netwright
 from netwright.io import hdf5, memory_limit
 from netwright.io.environment import MEETING
 from netwright.model.footprint import Footprint
-from netwright.model.memory import require_room
+from netwright.model.memory import require_memory
 from netwright.model.opening import open_model
 
 resource = pytest.importorskip("resource")
@@ -27,8 +27,8 @@ GB, FROZEN = 10**9, {"lr_scale": 0}
 @pytest.fixture
 def machine(monkeypatch):
     """It has 2 GB, and none of it is taken."""
-    room = memory_limit.Room(2 * GB, 0, "this machine has", is_shared=True)
-    monkeypatch.setattr(memory_limit, "rooms", lambda: [room])
+    room = memory_limit.MemoryLimit(2 * GB, 0, "this machine has", is_shared=True)
+    monkeypatch.setattr(memory_limit, "limits", lambda: [room])
 
 
 def wide_job(batch, depth=8, **solver):
@@ -54,7 +54,7 @@ def test_training_keeps_what_inference_frees(machine):
     assert (found.code, Path("run").exists()) == ("too-large", False)
     assert f"accumulate={512 // advised(found)}" in found.fix
     assert 0.1 * GB < training_footprint(job).least(advised(found)) < GB
-    require_room(Footprint(open_model(job, "test").graph("test")))
+    require_memory(Footprint(open_model(job, "test").graph("test")))
 
 
 @pytest.mark.parametrize("command", ["train", "bench", "check", "test --weights w.safetensors"])
@@ -102,16 +102,16 @@ def test_frozen_layers_keep_nothing():
 
 def test_workers_share_the_batch_and_their_machine(machine, monkeypatch):
     footprint = training_footprint(wide_job(512), workers=4)
-    require_room(footprint)
+    require_memory(footprint)
     for name, value in {"RANK": 0, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 4, MEETING: "."}.items():
         monkeypatch.setenv(name, str(value))
-    assert "each of this machine's 4 workers" in refused(require_room, footprint)[0].message
+    assert "each of this machine's 4 workers" in refused(require_memory, footprint)[0].message
 
 
 def test_on_cuda_the_devices_memory_counts(machine, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (7 * GB, 8 * GB))
-    require_room(training_footprint(wide_job(512)), gpu := torch.device("cuda:0"))
-    (found,) = refused(require_room, training_footprint(wide_job(4096)), gpu)
+    require_memory(training_footprint(wide_job(512)), gpu := torch.device("cuda:0"))
+    (found,) = refused(require_memory, training_footprint(wide_job(4096)), gpu)
     assert "cuda:0 has 8 GB" in found.message
 
 
@@ -144,7 +144,7 @@ def limited(kind, size):
 def test_ulimit_counts(monkeypatch):
     monkeypatch.setattr(memory_limit, "_shared_memory", lambda: 10**15)
     with limited(resource.RLIMIT_AS, 10**12):
-        (found,) = refused(require_room, training_footprint(wide_job(10**6)))
+        (found,) = refused(require_memory, training_footprint(wide_job(10**6)))
     assert "`ulimit -v` leaves" in found.message
 
 

@@ -29,8 +29,8 @@ def test_without_out_nothing_is_written():
 
 
 def test_the_test_covers_each_record_once():
-    trainer, (pictures, labels) = Trainer(small_job()), stripes(21, seed=21)
-    got = trainer.net.predict({"data": (pictures - 75.0) / 50, "label": labels})
+    trainer, (images, labels) = Trainer(small_job()), stripes(21, seed=21)
+    got = trainer.net.predict({"data": (images - 75.0) / 50, "label": labels})
     assert trainer.test() == pytest.approx(
         {
             "loss": float(got["cross_entropy1"]),
@@ -39,10 +39,10 @@ def test_the_test_covers_each_record_once():
     )
 
 
-def test_batches_that_go_round_the_store_count_records_as_often_as_they_come():
-    trainer, (pictures, labels) = Trainer(small_job(test={"batches": 7})), stripes(21, seed=21)
+def test_batches_that_go_round_the_dataset_count_records_as_often_as_they_come():
+    trainer, (images, labels) = Trainer(small_job(test={"batches": 7})), stripes(21, seed=21)
     order = np.arange(7 * 8) % 21
-    got = trainer.net.predict({"data": (pictures[order] - 75.0) / 50, "label": labels[order]})
+    got = trainer.net.predict({"data": (images[order] - 75.0) / 50, "label": labels[order]})
     assert trainer.test()["loss"] == pytest.approx(got["cross_entropy1"])
 
 
@@ -104,9 +104,9 @@ def test_a_non_finite_step_changes_nothing(engine, poison):
 
 
 def test_a_label_out_of_range_names_its_record():
-    job, (pictures, labels) = small_job(), stripes(50)
+    job, (images, labels) = small_job(), stripes(50)
     labels[17] = 3
-    np.savez("train.npz", data=pictures, label=labels)
+    np.savez("train.npz", data=images, label=labels)
     with pytest.raises(netwright.TrainingFault, match=r"record 17 has the label 3.*0 to 2"):
         Trainer(job).run()
 

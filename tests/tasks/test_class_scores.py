@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from helpers import CASES, error, picture_folder, refused, save_picture, write
+from helpers import CASES, error, image_folder, refused, save_image, write
 
 import netwright
 
@@ -81,7 +81,7 @@ def test_an_autoencoder_has_no_classes():
 
 def test_predict_gives_landmarks_as_they_are(cli):
     net_ending_in().save("net.yaml")
-    save_picture("a.png", IMAGE)
+    save_image("a.png", IMAGE)
     assert cli("predict net.yaml a.png --json").json["results"] == [{"fc": VALUES.tolist()}]
     assert "2 1 -3" in cli("predict net.yaml a.png").out
     write("names.txt", "a\nb\nc\n")
@@ -91,9 +91,9 @@ def test_predict_gives_landmarks_as_they_are(cli):
 
 def test_a_bad_image_costs_the_others_nothing(cli):
     net_ending_in("softmax").save("net.yaml")
-    picture_folder(count=3)
-    write("pictures/middle/broken.png", "no image")
-    ran = cli("predict net.yaml pictures --json", status=2).json
+    image_folder(count=3)
+    write("images/middle/broken.png", "no image")
+    ran = cli("predict net.yaml images --json", status=2).json
     assert len(ran["pictures"]) == len(ran["results"]) == 3
     (fault,) = (found for found in ran["findings"] if found["severity"] == "error")
     assert fault["file"].endswith("broken.png") and fault["file"] not in ran["pictures"]
@@ -101,8 +101,8 @@ def test_a_bad_image_costs_the_others_nothing(cli):
 
 def test_a_new_head_goes_before_a_sigmoid(cli):
     net_ending_in("sigmoid").save("net.yaml")
-    picture_folder()
-    job = cli("init pictures --from net.yaml --json").json["job"]
+    image_folder()
+    job = cli("init images --from net.yaml --json").json["job"]
     assert "sigmoid1" not in netwright.load(job).shapes
 
 

@@ -40,7 +40,7 @@ def test_a_box_never_falls_back_on_its_second_truth():
     assert result.counts[:3] == (1, 1, 1)
 
 
-def test_a_match_needs_the_class_the_picture_and_more_than_the_overlap():
+def test_a_match_needs_the_class_the_image_and_more_than_the_overlap():
     wrong = scene([[1, 0.9, *A], [0, 0.9, 0, 0, 10, 5]], [[0, *A]]), scene([[0, 0.9, *A]])
     assert judged(*wrong, labels=(0, 1)).counts[:3] == (0, 3, 1)
     assert judged(*wrong, labels=(0, 1), overlap=0.49).counts[:3] == (1, 2, 0)

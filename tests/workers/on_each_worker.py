@@ -17,7 +17,7 @@ from helpers import (
     noise,
     refused,
     same_arrays,
-    save_picture,
+    save_image,
     small_job,
     write,
 )
@@ -46,21 +46,23 @@ def alone(*arguments, **keywords):
 
 
 def both(job, **keywords):
-    team, one = netwright.Trainer(job, **keywords), alone(job, **keywords)
-    assert team._training().learner.team.size == LAUNCH.size
-    return team, one
+    process_group, one = netwright.Trainer(job, **keywords), alone(job, **keywords)
+    assert process_group._training().learner.process_group.size == LAUNCH.size
+    return process_group, one
 
 
 def flat(trainer):
     return np.concatenate([x.ravel() for x in trainer.net.weights().values()])
 
 
-def assert_alike(team, one, steps, tolerance, batch=None):
+def assert_alike(process_group, one, steps, tolerance, batch=None):
     """In the losses, and in how far the weights have moved."""
     start = flat(one)
     for _ in range(steps):
-        assert team.step(batch) == pytest.approx(one.step(batch), rel=tolerance, abs=tolerance)
-    difference = error(flat(team) - start, flat(one) - start)
+        assert process_group.step(batch) == pytest.approx(
+            one.step(batch), rel=tolerance, abs=tolerance
+        )
+    difference = error(flat(process_group) - start, flat(one) - start)
     print(f"difference {difference:.1e}")
     assert difference < tolerance
 
@@ -94,7 +96,7 @@ def hybrid(**changes):
 def detector(head, filters):
     random = np.random.default_rng(0)
     for index in range(11):
-        save_picture(f"things/{index}.png", random.integers(256, size=(20, 24, 3)))
+        save_image(f"things/{index}.png", random.integers(256, size=(20, 24, 3)))
         boxes = random.uniform((0, 0.3, 0.3, 0.2, 0.2), (2, 0.7, 0.7, 0.5, 0.5), (index % 3, 5))
         np.savetxt(f"things/{index}.txt", boxes, fmt=["%d"] + ["%.3f"] * 4)
     data = {"train": "things", "test": "things", "shape": [3, 16, 16], "std": 255, "batch": 5}
@@ -127,9 +129,9 @@ def test_one_step_in_fp32(name, engine, any_size):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_twenty_steps_in_float64(name, float64):
-    team, one = both(JOBS[name]())
-    assert_alike(team, one, 20, 1e-9)
-    assert team.test() == pytest.approx(one.test(), rel=1e-6)
+    process_group, one = both(JOBS[name]())
+    assert_alike(process_group, one, 20, 1e-9)
+    assert process_group.test() == pytest.approx(one.test(), rel=1e-6)
 
 
 @pytest.mark.slow
@@ -144,15 +146,17 @@ def test_every_kind_of_layer(layers, float64):
         "y0": noise(*INPUTS["y"], seed=1),
         "label": np.arange(3) % 2,
     }
-    team, one = both({"inputs": inputs, "layers": first + layers + ends}, engine="reference")
+    process_group, one = both(
+        {"inputs": inputs, "layers": first + layers + ends}, engine="reference"
+    )
     try:
         want = one.step(batch)
     except netwright.TrainingFault:  # a logarithm of these inputs, say
         with pytest.raises(netwright.TrainingFault):
-            team.step(batch)
+            process_group.step(batch)
         return
-    assert team.step(batch) == pytest.approx(want, rel=1e-9, abs=1e-9)
-    assert error(flat(team), flat(one)) < 1e-12
+    assert process_group.step(batch) == pytest.approx(want, rel=1e-9, abs=1e-9)
+    assert error(flat(process_group), flat(one)) < 1e-12
 
 
 @pytest.mark.parametrize("first", [0, 1])
@@ -184,7 +188,7 @@ def test_singas_own_results(name):
 
 
 def test_a_worker_keeps_the_state_of_its_own_rows_alone():
-    state = netwright.Trainer(JOBS["servers"]())._training().learner.updater.state
+    state = netwright.Trainer(JOBS["servers"]())._training().learner.optimizer.state
     rows = [len(state[f"velocity/{name}.weight"]) for name in ("dense1", "conv1")]
     assert rows == {2: [[4, 2], [3, 2]], 3: [[3, 2], [2, 2], [2, 0]]}[LAUNCH.size][LAUNCH.rank]
 
@@ -192,17 +196,19 @@ def test_a_worker_keeps_the_state_of_its_own_rows_alone():
 def test_batch_norm_by_worker_is_that_of_smaller_batches(float64):
     job = with_layers({"conv": 4}, "batch_norm", "dropout", *HEAD)
     own = {"data.train.batch": 4 * LAUNCH.size, "cluster.batch_norm": "worker"}
-    team = netwright.Trainer(job, settings=own)
+    process_group = netwright.Trainer(job, settings=own)
     one = alone(job, settings={"data.train.batch": 4, "solver.accumulate": LAUNCH.size})
-    assert [team.step() for _ in range(3)] == pytest.approx([one.step() for _ in range(3)])
-    means = team._training().learner.team.everyones(team.net.weights()["batch_norm1.mean"])
+    assert [process_group.step() for _ in range(3)] == pytest.approx([one.step() for _ in range(3)])
+    means = process_group._training().learner.process_group.all_gather_object(
+        process_group.net.weights()["batch_norm1.mean"]
+    )
     assert np.array_equal(means[0], means[-1])
 
 
 def test_groups_that_agree_after_each_step_are_one_large_batch(float64):
     job = with_layers({"conv": 4}, "dropout", *HEAD)
-    team = netwright.Trainer(job, settings={"cluster.groups": LAUNCH.size})
-    assert_alike(team, alone(job, settings={"solver.accumulate": LAUNCH.size}), 5, 1e-9)
+    process_group = netwright.Trainer(job, settings={"cluster.groups": LAUNCH.size})
+    assert_alike(process_group, alone(job, settings={"solver.accumulate": LAUNCH.size}), 5, 1e-9)
 
 
 def test_groups_drift_apart_until_they_are_averaged():
@@ -212,7 +218,7 @@ def test_groups_drift_apart_until_they_are_averaged():
     alike = []
     for _ in range(6):
         trainer.step()
-        replicas = trainer._training().learner.team.everyones(flat(trainer))
+        replicas = trainer._training().learner.process_group.all_gather_object(flat(trainer))
         alike.append(np.array_equal(replicas[0], replicas[-1]))
     assert alike == [False, False, True] * 2
 
@@ -224,14 +230,14 @@ def test_groups_average_statistics_and_leave_frozen_weights_alone():
     before = trainer.net.weights()["conv1.weight"]
     trainer.step()
     assert np.array_equal(trainer.net.weights()["conv1.weight"], before)
-    replicas = trainer._training().learner.team.everyones(flat(trainer))
+    replicas = trainer._training().learner.process_group.all_gather_object(flat(trainer))
     assert np.array_equal(replicas[0], replicas[-1])
 
 
 def test_the_monitor_sees_whole_tensors(float64):
-    team, one = both(hybrid(), monitor=lambda x: x.flatten()[-1])
-    team.step(), one.step()
-    assert team.monitored == [pytest.approx(row, abs=1e-12) for row in one.monitored]
+    process_group, one = both(hybrid(), monitor=lambda x: x.flatten()[-1])
+    process_group.step(), one.step()
+    assert process_group.monitored == [pytest.approx(row, abs=1e-12) for row in one.monitored]
 
 
 def test_a_run_writes_what_one_worker_would(shared, float64):
@@ -249,21 +255,23 @@ def test_a_run_writes_what_one_worker_would(shared, float64):
 
 def test_a_checkpoint_resumes_on_any_number_of_workers(shared):
     job = hybrid(cluster={"servers": 3}, optimizer="adam", lr=0.01)
-    team, one = both(job)
-    for trainer in (team, one) * 3:
+    process_group, one = both(job)
+    for trainer in (process_group, one) * 3:
         trainer.step()
-    team.save(shared), one.save("one")
+    process_group.save(shared), one.save("one")
     again = netwright.Trainer(job, resume=shared)
     assert_alike(netwright.Trainer("one"), alone(job, resume=shared), 2, 1e-4)
-    assert [again.step() for _ in range(2)] == [team.step() for _ in range(2)]
-    assert same_arrays(again.net.weights(), team.net.weights())
+    assert [again.step() for _ in range(2)] == [process_group.step() for _ in range(2)]
+    assert same_arrays(again.net.weights(), process_group.net.weights())
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_mixed_precision(precision):
-    team, one = both(hybrid(precision=precision, loss_scale=2.0**30))
-    assert_alike(team, one, 3, 0.05)
-    states = team._training().learner.team.everyones(team._training().learner.progress)
+    process_group, one = both(hybrid(precision=precision, loss_scale=2.0**30))
+    assert_alike(process_group, one, 3, 0.05)
+    states = process_group._training().learner.process_group.all_gather_object(
+        process_group._training().learner.progress
+    )
     assert states[0] == states[-1]
 
 
@@ -296,9 +304,9 @@ def test_a_rollback_takes_all_workers_back(shared, monkeypatch, said):
     monkeypatch.setattr("netwright.train.recovery.STEPS_BETWEEN_STATES", 4)
     schedule = {"type": "step", "every": 13, "gamma": 2e3}
     job = hybrid(cluster={"servers": 2}, schedule=schedule, on_fault="rollback", check=False)
-    team, one = netwright.Trainer(job, out=shared), alone(job)
-    assert team.run()["steps"] == one.run()["steps"] == 20
-    rollbacks = [each._training().learner.progress.rollbacks for each in (team, one)]
+    process_group, one = netwright.Trainer(job, out=shared), alone(job)
+    assert process_group.run()["steps"] == one.run()["steps"] == 20
+    rollbacks = [each._training().learner.progress.rollbacks for each in (process_group, one)]
     assert rollbacks[0] == rollbacks[1] > 0
 
 
@@ -308,7 +316,7 @@ def test_a_file_that_only_one_worker_reads_stops_all(shared):
     trainer = netwright.Trainer(
         job, settings={"solver.steps": 3, "solver.check": False}, out=shared
     )
-    write("things/4.png", "no picture")
+    write("things/4.png", "no image")
     if LAUNCH.rank == 0:
         shutil.copy("things/0.png", "things/4.png")
     (found,) = refused(trainer.run)

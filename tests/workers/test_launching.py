@@ -19,9 +19,9 @@ from helpers import (
     CASES,
     CORPUS,
     error,
+    image_folder,
     metrics,
     needs_corpus,
-    picture_folder,
     same_arrays,
     small_job,
     write,
@@ -253,7 +253,7 @@ def test_caffes_batch_is_that_of_each_gpu(cli, workers):
 def write_darknet_classifier():
     net = "[net]\nbatch=4\nsubdivisions=2\nwidth=8\nheight=8\nchannels=3\nmax_batches=3\n"
     write("a.cfg", f"{net}[connected]\noutput=3\nactivation=linear\n[softmax]\n")
-    write("list.txt", "\n".join(map(str, picture_folder().glob("*/*.png"))))
+    write("list.txt", "\n".join(map(str, image_folder().glob("*/*.png"))))
     write("a.names", "top\nmiddle\nbottom\n")
     write("a.data", "classes=3\ntrain=list.txt\nlabels=a.names\nbackup=kept\nsavelast=2\n")
 
@@ -297,8 +297,8 @@ def test_singas_hybrid_examples_train(cli, name):
         data=random.integers(256, size=(100, 3, 32, 32), dtype=np.uint8),
         label=np.arange(100) % 10,
     )
-    for store in ("train", "test"):
-        cli(f"data pack all.npz examples/cifar10/{store}_data.bin")
+    for dataset in ("train", "test"):
+        cli(f"data pack all.npz examples/cifar10/{dataset}_data.bin")
     cli("data mean all.npz examples/cifar10/image_mean.bin")
     conf = shutil.copy(CORPUS / f"singa/v0.3.0-rc3/examples/cifar10/{name}.conf", ".")
     results = [

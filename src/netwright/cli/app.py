@@ -15,9 +15,9 @@ from netwright.cli.options import (
     Command,
     Common,
     Conversion,
+    Images,
     Overwrite,
     Phase,
-    Pictures,
     Records,
     Run,
     Steps,
@@ -38,7 +38,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"]},
-    epilog="Start with `netwright demo`, or with `netwright init FOLDER` on your own pictures. "
+    epilog="Start with `netwright demo`, or with `netwright init FOLDER` on your own images. "
     "`netwright COMMAND --help` lists a command's options.",
 )
 data_app = typer.Typer(no_args_is_help=True, help="Pack, measure, look at or download data.")
@@ -49,8 +49,8 @@ app.add_typer(darknet_app, name="darknet", rich_help_panel=_ORIGINALS)
 
 Job = Annotated[Path, Argument(metavar="JOB", help="A job file of any dialect, or a run folder.")]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A net or job file, or a run folder.")]
-Store = Annotated[
-    str, Argument(metavar="SOURCE", help="A folder per class, a picture list, or any other store.")
+Dataset = Annotated[
+    str, Argument(metavar="SOURCE", help="A folder per class, an image list, or any other store.")
 ]
 CaffeModel = Annotated[Path, caffe_flag("model", "The net's prototxt.")]
 Iterations = Annotated[int, caffe_flag("iterations", "How many batches to run.", min=1)]
@@ -83,27 +83,25 @@ def netwright(
 
 @command()
 def demo(output: Output, run: Run, common: Common) -> None:
-    """Train the packaged example on 5,000 pictures of clothes."""
+    """Train the packaged example on 5,000 images of clothes."""
     from netwright.cli.commands.train import train
 
     train(output, Path(str(resources.files("netwright")), "demo", "fashion.yaml"), run, common)
 
 
-@command(doing="looking at the pictures", hidden=_RUNNING)
+@command(doing="looking at the images", hidden=_RUNNING)
 def init(
     output: Output,
     common: Common,
-    pictures: Pictures,
+    images: Images,
     folder: Annotated[
         Path,
         Argument(
-            metavar="PICTURES",
+            metavar="IMAGES",
             help="A folder with a subfolder per class, or with YOLO's label files.",
         ),
     ],
-    out: Annotated[
-        Path | None, Option(help="The job file. By default PICTURES.yaml, here.")
-    ] = None,
+    out: Annotated[Path | None, Option(help="The job file. By default IMAGES.yaml, here.")] = None,
     model: Annotated[
         Path | None,
         Option("--from", metavar="MODEL", help="Fine-tune this classifier or YOLO detector."),
@@ -111,7 +109,7 @@ def init(
     weights: Weights = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace files that exist.")] = False,
 ) -> None:
-    """Write a job for your own pictures: a fresh net, or a model to fine-tune.
+    """Write a job for your own images: a fresh net, or a model to fine-tune.
 
     \b
     netwright init photos
@@ -120,7 +118,7 @@ def init(
     """
     from netwright.cli.commands.init import init
 
-    init(output, folder, out, model, weights, overwrite, pictures, common)
+    init(output, folder, out, model, weights, overwrite, images, common)
 
 
 @command()
@@ -190,15 +188,15 @@ def test(
 def predict(
     output: Output,
     answers: Answers,
-    pictures: Pictures,
+    images: Images,
     common: Common,
     model: Model,
     files: Annotated[
-        list[Path], Argument(metavar="PICTURE", help="Picture files, or folders of them.")
+        list[Path], Argument(metavar="IMAGE", help="Image files, or folders of them.")
     ],
     weights: Weights = None,
 ) -> None:
-    """Give the classes or boxes of pictures, pre-processed as the model states.
+    """Give the classes or boxes of images, pre-processed as the model states.
 
     \b
     netwright predict runs/photos new.jpg
@@ -206,7 +204,7 @@ def predict(
     """
     from netwright.cli.commands.predict import predict
 
-    predict(output, model, files, weights, answers, pictures, common)
+    predict(output, model, files, weights, answers, images, common)
 
 
 @command(hidden=_RUNNING)
@@ -221,7 +219,7 @@ def show(output: Output, model: Model, common: Common, phase: Phase = None) -> N
 def convert(
     output: Output,
     how: Conversion,
-    pictures: Pictures,
+    images: Images,
     common: Common,
     model: Model,
     out: Annotated[
@@ -241,7 +239,7 @@ def convert(
     """
     from netwright.cli.commands.convert import convert
 
-    convert(output, model, out, weights, how, pictures, common)
+    convert(output, model, out, weights, how, images, common)
 
 
 @command(doing="timing")
@@ -327,7 +325,7 @@ def pack(
     output: Output,
     records: Records,
     common: Common,
-    source: Store,
+    source: Dataset,
     out: Annotated[Path, Argument(metavar="OUT", help="The store to write.")],
     format_: Annotated[
         Literal["kvfile", "lmdb", "recordio"] | None,
@@ -338,7 +336,7 @@ def pack(
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Copy pictures into one store, which Caffe, MXNet or SINGA reads too."""
+    """Copy images into one store, which Caffe, MXNet or SINGA reads too."""
     from netwright.cli.commands.data import pack
 
     pack(output, source, out, format_, records, shuffle, common, overwrite=overwrite)
@@ -349,14 +347,14 @@ def mean(
     output: Output,
     records: Records,
     common: Common,
-    source: Store,
+    source: Dataset,
     out: Annotated[
         Path | None,
         Argument(metavar="OUT", help="A .npy, .csv or .binaryproto file, or else a kvfile."),
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write the mean picture, and print each channel's mean and deviation."""
+    """Write the mean image, and print each channel's mean and deviation."""
     from netwright.cli.commands.data import mean
 
     mean(output, source, out, records, common, overwrite=overwrite)
@@ -367,9 +365,9 @@ def show_data(
     output: Output,
     common: Common,
     job: Job,
-    out: Annotated[Path, Option(help="The picture to write.")] = Path("batch.png"),
+    out: Annotated[Path, Option(help="The image to write.")] = Path("batch.png"),
     phase: Phase = None,
-    count: Annotated[int, Option(min=1, help="The most pictures to draw.")] = 36,
+    count: Annotated[int, Option(min=1, help="The most images to draw.")] = 36,
     overwrite: Overwrite = False,
 ) -> None:
     """Draw the first batch as the net sees it: normalised, cropped and augmented."""

@@ -12,13 +12,13 @@ from netwright.cli.options import Common
 from netwright.cli.output import Output
 from netwright.cli.supervisor import supervise
 from netwright.distributed.rendezvous import Crew, join
-from netwright.findings import Place, note
+from netwright.findings import Location, note
 from netwright.formats.native.folder import RunFolder
 from netwright.io.environment import Launch, launcher
 from netwright.io.files import exists, read_text
 from netwright.model.opening import Source, Weights
 from netwright.spec.job import Cluster
-from netwright.train.run_writer import Journal
+from netwright.train.run_writer import RunWriter
 from netwright.train.setup import Training
 
 
@@ -32,7 +32,7 @@ def open_training(
     weights: Weights = None,
     resume: Path | None = None,
     overwrite: bool = False,
-) -> tuple[Training, Journal]:
+) -> tuple[Training, RunWriter]:
     """If workers have to be started, they run the command, and this ends it with their status.
 
     Workers that have been restarted go on with the run that they were writing, in place of `out`.
@@ -49,19 +49,21 @@ def open_training(
     )
     training = opened(resume=resume, assemble=partial(_assemble, output))
     if (launch := Launch.of_this_process()) is None:
-        return training, training.journal(out)
+        return training, training.run_writer(out)
 
     crew = training.crew
-    launchers, restarts = zip(*crew.world.everyones((launcher(), launch.restarts)), strict=True)
-    run = crew.world.by_chief(partial(_interrupted, out, launchers)) if any(restarts) else None
-    if run and crew.world.by_chief(RunFolder(run).newest_checkpoint):
+    launchers, restarts = zip(
+        *crew.world.all_gather_object((launcher(), launch.restarts)), strict=True
+    )
+    run = crew.world.on_rank_zero(partial(_interrupted, out, launchers)) if any(restarts) else None
+    if run and crew.world.on_rank_zero(RunFolder(run).newest_checkpoint):
         del training
         training = opened(resume=run, assemble=lambda *_: crew)
     elif run:
-        note("no-checkpoint", "it has no checkpoint, so the run begins where it did", Place(run))
-    journal = training.journal(run or out, begun=run is not None)
-    journal.launchers = sorted(set(launchers))
-    return training, journal
+        note("no-checkpoint", "it has no checkpoint, so the run begins where it did", Location(run))
+    run_writer = training.run_writer(run or out, begun=run is not None)
+    run_writer.launchers = sorted(set(launchers))
+    return training, run_writer
 
 
 def _assemble(output: Output, cluster: Cluster, device: str | torch.device) -> Crew:

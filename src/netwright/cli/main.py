@@ -27,6 +27,7 @@ from netwright.findings import (
 )
 from netwright.io.environment import Launch
 from netwright.io.progress import tracking
+from netwright.spelling import on_command_line
 from netwright.train.signals import Stopped
 
 DONE, FAULT, REFUSED = 0, 1, 2
@@ -54,7 +55,12 @@ def run(arguments: Sequence[str]) -> int:
         output = Output(arguments)
         if launch and launch.meeting:
             worker.begin(output, launch)
-        with listening(output.report), tracking(output.bar.track), output.bar.showing(None):
+        with (
+            on_command_line(),
+            listening(output.report),
+            tracking(output.bar.track),
+            output.bar.showing(None),
+        ):
             status = _status_of(arguments, output)
     if launch and launch.meeting:
         worker.Ending(status, output.results, output.findings).write(launch)

@@ -14,7 +14,7 @@ from typer import Option
 
 from netwright.cli.bar import Status
 from netwright.cli.output import Output
-from netwright.findings import Place, refusal
+from netwright.findings import Location, input_error
 
 
 def _count(least: int, help: str) -> Any:
@@ -161,9 +161,7 @@ class Records:
 
     size: Annotated[
         str | None,
-        Option(
-            metavar="[Cx]HxW", help="Resize pictures to this. By default, the first one's size."
-        ),
+        Option(metavar="[Cx]HxW", help="Resize images to this. By default, the first one's size."),
     ] = None
     resize: Annotated[
         Literal["stretch", "fill"], Option(help="fill keeps the aspect and cuts off the rest.")
@@ -176,35 +174,35 @@ class Records:
     root: Annotated[Path | None, Option(help="The folder that a list's paths start from.")] = None
 
 
-def _pictures(*names: str, **details: Any) -> Any:
-    return Option(*names, rich_help_panel="Pictures, in place of what the model states", **details)
+def _images(*names: str, **details: Any) -> Any:
+    return Option(*names, rich_help_panel="Images, in place of what the model states", **details)
 
 
 @dataclass(frozen=True)
-class Pictures:
+class Images:
     mean: Annotated[
         str | None,
-        _pictures(help="To subtract: 104,117,123 in the net's channel order, or a file."),
+        _images(help="To subtract: 104,117,123 in the net's channel order, or a file."),
     ] = None
     scale: Annotated[
-        str | None, _pictures(help="To multiply by after that, as in 0.017 or 1/255.")
+        str | None, _images(help="To multiply by after that, as in 0.017 or 1/255.")
     ] = None
-    bgr: Annotated[bool | None, _pictures("--bgr/--rgb", help="The net's channel order.")] = None
-    size: Annotated[str | None, _pictures(metavar="HxW", help="The size that the net gets.")] = None
+    bgr: Annotated[bool | None, _images("--bgr/--rgb", help="The net's channel order.")] = None
+    size: Annotated[str | None, _images(metavar="HxW", help="The size that the net gets.")] = None
     like: Annotated[
         Path | None,
-        _pictures(metavar="JOB", help="Take mean, scale and channel order from a training file."),
+        _images(metavar="JOB", help="Take mean, scale and channel order from a training file."),
     ] = None
     names: Annotated[
-        Path | None, _pictures(metavar="FILE", help="The name of each class, a line each.")
+        Path | None, _images(metavar="FILE", help="The name of each class, a line each.")
     ] = None
 
 
 @dataclass(frozen=True)
 class Answers:
-    top: Annotated[int, _count(1, "How many classes to give for each picture.")] = 5
+    top: Annotated[int, _count(1, "How many classes to give for each image.")] = 5
     threshold: Annotated[float, Option(help="The least score of a box.")] = 0.25
-    draw: Annotated[bool, Option(help="Draw the boxes on copies of the pictures.")] = True
+    draw: Annotated[bool, Option(help="Draw the boxes on copies of the images.")] = True
     out: Annotated[Path, Option(help="The folder for those copies.")] = Path("predictions")
     overwrite: Overwrite = False
 
@@ -221,7 +219,7 @@ class Conversion:
         bool, Option("--preprocess", help="ONNX: take RGB from 0 to 255, and normalise within.")
     ] = False
     nms: Annotated[bool, Option(help="ONNX: include a detector's non-maximum suppression.")] = True
-    fixed: Annotated[bool, Option("--fixed", help="ONNX: fix the batch and the picture size.")] = (
+    fixed: Annotated[bool, Option("--fixed", help="ONNX: fix the batch and the image size.")] = (
         False
     )
     int8: Annotated[
@@ -250,13 +248,13 @@ class CaffeFlags:
 def sizes(option: str, text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"\d+([x,]\d+)*", text):
         message = f"expected sizes such as 3x224x224, not '{text}'"
-        raise refusal("bad-option", message, Place(option))
+        raise input_error("bad-option", message, Location(option))
     return tuple(map(int, re.split("[x,]", text)))
 
 
-def picture_size(text: str) -> tuple[int, int]:
+def image_size(text: str) -> tuple[int, int]:
     if len(size := sizes("--size", text)) > 2 or not all(size):
-        raise refusal("bad-option", f"expected SIDE or HxW, not '{text}'", Place("--size"))
+        raise input_error("bad-option", f"expected SIDE or HxW, not '{text}'", Location("--size"))
     return size[0], size[-1]
 
 
@@ -265,7 +263,7 @@ def _pairs(option: str, given: list[str] | None) -> dict[str, str]:
     for text in given or ():
         key, equals, value = text.partition("=")
         if not key or not equals:
-            raise refusal("bad-option", f"expected NAME=VALUE, not '{text}'", Place(option))
+            raise input_error("bad-option", f"expected NAME=VALUE, not '{text}'", Location(option))
         pairs[key] = value
     return pairs
 

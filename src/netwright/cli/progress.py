@@ -25,8 +25,8 @@ _COLUMNS = (
 
 
 class Display(Listener):
-    def __init__(self, output: Output, pictures_per_step: int = 0) -> None:
-        self._output, self._pictures = output, pictures_per_step
+    def __init__(self, output: Output, images_per_step: int = 0) -> None:
+        self._output, self._images = output, images_per_step
         self._bar = output.bar
         self._recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_STEPS)
         self._first, self._stop, self._last = 0, 0, time.monotonic()
@@ -56,7 +56,7 @@ class Display(Listener):
             self._output.say(self._line(step, loss))
 
     def measuring(self, phase: Phase, done: int, records: int) -> None:
-        self._bar.show(Status(f"{phase}: {done:,}/{records:,} pictures", done, records))
+        self._bar.show(Status(f"{phase}: {done:,}/{records:,} images", done, records))
 
     def measured(self, step: int, phase: Phase, result: Measurement) -> None:
         self._output.say(f"step {step:,}  {phase}  {scores_text(result.scores)}")
@@ -91,7 +91,7 @@ class Display(Listener):
     def _line(self, step: int, loss: float) -> str:
         seconds = sum(duration for duration, _ in self._recent) / len(self._recent) or 1e-9
         left = timedelta(seconds=round(min((self._stop - step) * seconds, 1e12)))
-        speed = f"{self._pictures / seconds:,.0f} pictures/s"
+        speed = f"{self._images / seconds:,.0f} images/s"
         return f"step {step:,}/{self._stop:,}  loss {loss:.4f}  {speed}  {left} left"
 
 

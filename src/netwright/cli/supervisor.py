@@ -22,7 +22,7 @@ from netwright.cli.output import Output
 from netwright.cli.worker import ALIVE, SAID, Ending
 from netwright.findings import Finding, finding
 from netwright.io.environment import Launch
-from netwright.model.memory import require_room_for_workers
+from netwright.model.memory import require_memory_for_workers
 from netwright.spec.job import Cluster
 from netwright.train.signals import Stopped, handling, having
 
@@ -34,7 +34,7 @@ _POLL = 0.02
 def supervise(output: Output, cluster: Cluster) -> int:
     """The command's exit status. Its results and findings are left in `output`."""
     size, restarts = cluster.workers * cluster.groups, 0
-    require_room_for_workers(size, cluster.at("workers"))
+    require_memory_for_workers(size, cluster.at("workers"))
     printed: list[Finding] = []  # by the chief
     while True:
         with tempfile.TemporaryDirectory(prefix="netwright-") as name:

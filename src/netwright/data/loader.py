@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from netwright.data.datasets.base import Store
+from netwright.data.datasets.base import Dataset
 from netwright.data.images.composer import Composer, composes, input_size, size_period
 from netwright.data.images.transform import DRAWS, Transform
-from netwright.spec.feed import Feed
+from netwright.spec.data_source import DataSource
 from netwright.spec.types import Array, Shape
 
 _AHEAD = max(2, min((os.cpu_count() or 1) // 2, 8))
@@ -44,22 +44,22 @@ class Loader:
 
     def __init__(
         self,
-        store: Store,
-        feed: Feed,
+        dataset: Dataset,
+        data_source: DataSource,
         seed: int,
         *,
         training: bool,
         stage: Callable[[Array], Any] = lambda values: values,
     ) -> None:
-        self.store, self.feed, self._seed, self._stage = store, feed, seed, stage
+        self.dataset, self.data_source, self._seed, self._stage = dataset, data_source, seed, stage
         self.pace = Pace()
-        self._composer = Composer(store, feed) if composes(feed) else None
-        if self._composer and feed.augment:  # it mirrors each picture of a sample by itself
-            feed = feed.but(augment=feed.augment.but(flip=False))
-        self._transform = Transform(feed, training=training)
-        self._shuffles = training if feed.shuffle is None else feed.shuffle
-        self._order = functools.lru_cache(maxsize=2)(functools.partial(_order, seed, len(store)))
-        self._skip = int(np.random.default_rng([seed, _SKIP]).integers(feed.random_skip + 1))
+        self._composer = Composer(dataset, data_source) if composes(data_source) else None
+        if self._composer and data_source.augment:  # it mirrors each image of a sample by itself
+            data_source = data_source.but(augment=data_source.augment.but(flip=False))
+        self._transform = Transform(data_source, training=training)
+        self._shuffles = training if data_source.shuffle is None else data_source.shuffle
+        self._order = functools.lru_cache(maxsize=2)(functools.partial(_order, seed, len(dataset)))
+        self._skip = int(np.random.default_rng([seed, _SKIP]).integers(data_source.random_skip + 1))
         self._pool = ThreadPoolExecutor(_AHEAD, thread_name_prefix="loader")
         self._ahead: dict[tuple[int, int], Future[Batch]] = {}
 
@@ -70,7 +70,7 @@ class Loader:
 
         The next ones are begun, each `stride` batches on.
         """
-        part, step = part or range(self.feed.batch), stride * self.feed.batch
+        part, step = part or range(self.data_source.batch), stride * self.data_source.batch
         stop = position + (_AHEAD + 1) * step if end is None else end
         starts = range(position, stop, step)[: _AHEAD + 1]
         spans = [(start + part.start, min(start + part.stop, stop)) for start in starts]
@@ -84,8 +84,8 @@ class Loader:
 
     def indices(self, start: int, stop: int) -> Array:
         """The records at these positions. Of a sample made of several, the first."""
-        count = len(self.store)
-        if self._shuffles and self.feed.with_replacement:
+        count = len(self.dataset)
+        if self._shuffles and self.data_source.with_replacement:
             stream = np.random.PCG64([self._seed, _PICK]).advance(start)
             return (np.random.Generator(stream).random(stop - start) * count).astype(np.intp)
         epochs, indices = np.divmod(np.arange(start, stop) + self._skip % count, count)
@@ -105,35 +105,40 @@ class Loader:
             )
             records, labels = self._composer.batch(indices, randoms, self._size(start - before))
             values = self._transform(records, draws)
-        elif self.feed.resize == "none":
+        elif self.data_source.resize == "none":
             each, numbers = zip(*map(self._alone, indices.tolist(), draws), strict=True)
             values, labels = np.concatenate(each), np.array(numbers, np.float32)
         else:
-            records, labels = self.store.read(indices)
+            records, labels = self.dataset.read(indices)
             values = self._transform(records, draws)
         return Batch(indices, labels, self._stage(values))
 
     def _size(self, position: int) -> tuple[int, int]:
-        update = position // (self.feed.batch * self.pace.batches_per_update)
+        update = position // (self.data_source.batch * self.pace.batches_per_update)
         random = np.random.default_rng([self._seed, _SIZE, size_period(update)])
-        return input_size(random, self.feed, update, self.pace.updates)
+        return input_size(random, self.data_source, update, self.pace.updates)
 
     def _alone(self, index: int, draws: Array) -> tuple[Array, float]:
-        record, label = self.store.record(index)
-        require_fit(self.store, self.feed, index, record.shape)
+        record, label = self.dataset.record(index)
+        require_fit(self.dataset, self.data_source, index, record.shape)
         return self._transform(record[None], draws[None]), label
 
 
-def require_fit(store: Store, feed: Feed, index: int, shape: Shape) -> None:
+def require_fit(dataset: Dataset, data_source: DataSource, index: int, shape: Shape) -> None:
     """A record may have a size of its own, if a crop makes up for that."""
-    if shape == store.shape:
+    if shape == dataset.shape:
         return
-    is_free = not any(isinstance(statistic, str) for statistic in (feed.mean, feed.std))
-    same_channels = shape[0] == store.shape[0]
+    is_free = not any(
+        isinstance(statistic, str) for statistic in (data_source.mean, data_source.std)
+    )
+    same_channels = shape[0] == dataset.shape[0]
     if not (
-        feed.crop and is_free and same_channels and min(np.subtract(shape[1:], feed.crop)) >= 0
+        data_source.crop
+        and is_free
+        and same_channels
+        and min(np.subtract(shape[1:], data_source.crop)) >= 0
     ):
-        raise store.wrong_shape(index, shape)
+        raise dataset.wrong_shape(index, shape)
 
 
 def _order(seed: int, count: int, epoch: int) -> Array:

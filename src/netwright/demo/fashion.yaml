@@ -1,4 +1,4 @@
-# A small net on the 5,000 Fashion-MNIST pictures that come with netwright.
+# A small net on the 5,000 Fashion-MNIST images that come with netwright.
 netwright: 1
 
 data:

@@ -8,21 +8,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from netwright.diagnose.checks.normalization import check_batches, check_statistics
-from netwright.diagnose.checks.records import check_order, check_records
+from netwright.diagnose.checks.samples import check_order, check_samples
 from netwright.findings import (
     Finding,
     FindingsError,
     InputError,
-    Place,
+    Location,
+    emit,
+    input_error,
     listening,
     note,
-    refusal,
-    tell,
 )
 from netwright.io.files import impostor, require
 from netwright.model.destinations import destination
 from netwright.model.footprint import Footprint
-from netwright.model.memory import require_room, require_room_for_weights
+from netwright.model.memory import require_memory, require_memory_for_weights
 from netwright.model.opening import (
     Model,
     Shapes,
@@ -33,7 +33,7 @@ from netwright.model.opening import (
     run_folder,
     with_weights,
 )
-from netwright.model.weights import Start
+from netwright.model.weights import InitialWeights
 from netwright.spec.graph import Graph
 from netwright.spec.job import Job
 from netwright.spec.layers.plugin import Plugin
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     import torch
 
     from netwright.engine.engine import Engine
-    from netwright.infer.batch_provider import Feeder
+    from netwright.infer.batch_provider import BatchProvider
 
 RECORDS = 1000
 """Read of each store, unless the check is deep."""
@@ -154,11 +154,11 @@ class Examination:
             with self._stage():
                 if phase == self._phase:
                     opened = Model(job, phase)
-                    require_room_for_weights(opened.parameters.values())
-                    require_room(Footprint(opened.graph(phase)), samples=1)
+                    require_memory_for_weights(opened.parameters.values())
+                    require_memory(Footprint(opened.graph(phase)), samples=1)
                     model = opened
                 elif model:
-                    require_room(Footprint(model.graph(phase)), samples=1)
+                    require_memory(Footprint(model.graph(phase)), samples=1)
                 else:
                     Graph(job, phase)
         if model and trains:
@@ -166,10 +166,10 @@ class Examination:
                 model.graph("train").require_trainable()
         return model
 
-    def _start(self, model: Model) -> Start | None:
+    def _start(self, model: Model) -> InitialWeights | None:
         self.looked_at += ["the weights"] if model.job.weights else []
         with self._stage():
-            start = Start.of(model)
+            start = InitialWeights.of(model)
             fresh = start.fresh(model.graph(self._phase).nodes)
             if self._phase == "train":
                 start.require(parameter for parameter in fresh if parameter.settings.pretrained)
@@ -187,7 +187,7 @@ class Examination:
             with self._stage():
                 if require(file).is_file() and (cause := impostor(file)):
                     message = f"cannot be read as weights: {cause}"
-                    raise refusal("damaged-file", message, Place(file))
+                    raise input_error("damaged-file", message, Location(file))
 
     def _read_data(self, job: Job, model: Model | None) -> None:
         phases = _phases_with_data(job)
@@ -197,14 +197,14 @@ class Examination:
                     graph = model.graph(phase) if model else Graph(job, phase)
                 except InputError:  # without the net, labels have no limit
                     graph = Graph(job.but(layers=(), inputs={}), phase)
-                found = check_records(graph, most=None if self._deep else RECORDS)
+                found = check_samples(graph, most=None if self._deep else RECORDS)
                 self._found += found
                 self.refused |= any(_refuses(each, job) for each in found)
         if phases:
             amount = "all records" if self._deep else f"up to {RECORDS:,} records"
             self.looked_at.append(f"{amount} of the {' and '.join(phases)} data")
 
-    def _probe(self, model: Model, start: Start | None) -> None:
+    def _probe(self, model: Model, start: InitialWeights | None) -> None:
         graph = model.graph(self._phase)
         self._found += (faults := list(check_batches(graph)))
         if start is None and not any(isinstance(layer, Plugin) for layer in model.job.layers):
@@ -224,16 +224,21 @@ class Examination:
 
 
 def _phases_with_data(job: Job) -> list[Phase]:
-    return [phase for phase in PHASES if any(feed.source for feed in job.data.of(phase))]
+    return [
+        phase for phase in PHASES if any(data_source.source for data_source in job.data.of(phase))
+    ]
 
 
 def _refuses(found: Finding, job: Job) -> bool:
-    """Whether a store or a mean file cannot be read, as against a label or a listed picture."""
+    """Whether a store or a mean file cannot be read, as against a label or a listed image."""
     is_unread = found.code in _REFUSALS or (found.code == "bad-record" and not found.fix)
     places = []
-    for feed in (feed for phase in PHASES for feed in job.data.of(phase)):
-        for name in feed.path_fields:
-            places += [(str(feed.at(name).file), feed.at(name).line), (getattr(feed, name), None)]
+    for data_source in (data_source for phase in PHASES for data_source in job.data.of(phase)):
+        for name in data_source.path_fields:
+            places += [
+                (str(data_source.at(name).file), data_source.at(name).line),
+                (getattr(data_source, name), None),
+            ]
     return is_unread and (found.file, found.line) in places
 
 
@@ -247,31 +252,33 @@ def _has_loss(job: Job) -> bool:
 
 def _require_room(graph: Graph, wanted: "str | torch.device") -> None:
     """The workers may be spread over machines, so each is given one like this."""
-    from netwright.data.datasets.sources import open_store
+    from netwright.data.datasets.sources import open_dataset
     from netwright.engine.devices import choose_device
 
-    job, feeds = graph.job, graph.job.data.of(graph.phase)
+    job, data_sources = graph.job, graph.job.data.of(graph.phase)
     device = choose_device(wanted, job.cluster)
-    has_data = bool(feeds and feeds[0].source)
+    has_data = bool(data_sources and data_sources[0].source)
     if graph.phase == "train":
         try:
-            require_room(Footprint.of_training(graph, job.cluster.workers), device)
+            require_memory(Footprint.of_training(graph, job.cluster.workers), device)
         except InputError as error:
             if has_data:
                 raise
-            require_room(Footprint(graph), device)
-            tell(replace(error.findings[0], severity="note"))  # it may be here only to be run
+            require_memory(Footprint(graph), device)
+            emit(replace(error.findings[0], severity="note"))  # it may be here only to be run
         return
     try:
-        require_room(footprint := Footprint(graph), device)
+        require_memory(footprint := Footprint(graph), device)
     except InputError:
         if not has_data:
             raise
-        records = len(open_store(feeds[0], job.classes, job.path_map))  # they may not fill a batch
-        require_room(footprint, device, min(records, footprint.batch))
+        records = len(
+            open_dataset(data_sources[0], job.classes, job.path_map)
+        )  # they may not fill a batch
+        require_memory(footprint, device, min(records, footprint.batch))
 
 
-def _note_start(start: Start) -> None:
+def _note_start(start: InitialWeights) -> None:
     """What `train` would say. Weights that are fully trained are no fault until it is asked to."""
     job = start.model.job
     start.tell_untrained()
@@ -281,11 +288,16 @@ def _note_start(start: Start) -> None:
             f"its counter stands at step {start.step} and the job ends at {last}, so training "
             "from it takes --fine-tune"
         )
-        note("nothing-to-train", message, Place(job.weights[-1]))
+        note("nothing-to-train", message, Location(job.weights[-1]))
 
 
 def quick_check(
-    model: Model, engine: "Engine", feeder: "Feeder", *, loaded: Collection[str], position: int = 0
+    model: Model,
+    engine: "Engine",
+    provider: "BatchProvider",
+    *,
+    loaded: Collection[str],
+    position: int = 0,
 ) -> list[Finding]:
     """What a run looks at first. Only what is certainly wrong is an error.
 
@@ -298,22 +310,24 @@ def quick_check(
         return []
     graph = model.graph("train")
     found = [*check_batches(graph), *check_statistics(graph, probing.reader(engine), loaded)]
-    if trace := probing.live_trace(graph, engine, feeder, position):
+    if trace := probing.live_trace(graph, engine, provider, position):
         found += probing.probe(trace, None, loaded=loaded, explained=_has_error(found))
-    for feed in (feed for feed in feeder.feeds if feed.source):
-        found += check_order(graph, feed, feeder.store(feed))
+    for data_source in (data_source for data_source in provider.data_sources if data_source.source):
+        found += check_order(graph, data_source, provider.dataset(data_source))
     return [
         replace(each, severity="warning") if each.code in _UNCERTAIN else each for each in found
     ]
 
 
-def probe_live(model: Model, engine: "Engine", feeder: "Feeder", *, position: int) -> list[Finding]:
+def probe_live(
+    model: Model, engine: "Engine", provider: "BatchProvider", *, position: int
+) -> list[Finding]:
     """Why a net that is being trained might learn nothing: warnings, or nothing at all."""
     from netwright.diagnose import probing
 
     graph = model.graph("train")
     found = list(check_batches(graph))
-    if trace := probing.live_trace(graph, engine, feeder, position):
+    if trace := probing.live_trace(graph, engine, provider, position):
         twin = probing.twin_of(engine)
         found += probing.probe(trace, twin, loaded=model.parameters, explained=bool(found))
     return [replace(each, severity="warning") for each in found if each.severity != "note"]

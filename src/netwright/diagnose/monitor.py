@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from netwright.engine.precision import widened
-from netwright.findings import refusal, suggestion, warn
+from netwright.findings import input_error, suggestion, warn
 from netwright.spec.graph import Graph, Node, Value
 
 Kind = Literal["output", "output_gradient", "weight", "gradient", "update"]
@@ -177,7 +177,7 @@ class Look:
             return float(result)
         except (TypeError, ValueError, RuntimeError):
             message = f"the monitor's statistic should give one number, not {result!r:.60}"
-            raise refusal("bad-value", message) from None
+            raise input_error("bad-value", message) from None
 
 
 def _joined(parts: Sequence[_Part]) -> Tensor:

@@ -14,10 +14,10 @@ from netwright.diagnose.checks.trace import Trace
 from netwright.engine.devices import choose_device
 from netwright.engine.engine import Engine, as_array
 from netwright.findings import Finding, FindingsError, InputError
-from netwright.infer.batch_provider import Fed, Feeder
-from netwright.model.memory import require_room_for_all
+from netwright.infer.batch_provider import BatchProvider, Fed
+from netwright.model.memory import require_memory_for_all
 from netwright.model.opening import Model
-from netwright.model.weights import Start
+from netwright.model.weights import InitialWeights
 from netwright.spec.graph import Graph
 from netwright.spec.layers.normalization import BatchNorm
 from netwright.spec.layers.plugin import Plugin
@@ -36,14 +36,14 @@ class Probing:
     def __init__(
         self,
         model: Model,
-        start: Start | None,
+        start: InitialWeights | None,
         graph: Graph,
         engine: str,
         device: str | torch.device,
     ) -> None:
         self._model, self._graph, self._loaded = model, graph, set(start.loaded if start else ())
         self._own_weights = start is not None and (graph.phase == "train" or bool(start.loaded))
-        arrays = (start or Start(model)).arrays()
+        arrays = (start or InitialWeights(model)).arrays()
         arrays = arrays if self._own_weights else _stand_ins(model, arrays)
         self._engine = Engine(
             model.parameters, arrays, engine, choose_device(device, model.job.cluster)
@@ -84,10 +84,10 @@ class Probing:
 
     def _trace(self, graph: Graph) -> Trace:
         count, fed = sample_count(graph), None
-        require_room_for_all(graph.nodes, count / _batch(graph))
+        require_memory_for_all(graph.nodes, count / _batch(graph))
         if graph.sources and _has_data(graph):
             try:
-                fed = real_samples(graph, Feeder(graph, self._engine), count)
+                fed = real_samples(graph, BatchProvider(graph, self._engine), count)
             except FindingsError as error:
                 self.unread = error
         return Trace(graph, self._engine.tensors, fed or made_up_samples(graph, count), bool(fed))
@@ -104,17 +104,19 @@ def _stand_ins(model: Model, arrays: Arrays) -> Arrays:
     return changed
 
 
-def live_trace(graph: Graph, engine: Engine, feeder: Feeder, position: int) -> Trace | None:
+def live_trace(
+    graph: Graph, engine: Engine, provider: BatchProvider, position: int
+) -> Trace | None:
     """On the samples that a run reads next. None if it has none, or a value is not finite."""
     if engine.device.type == "meta" or not _has_data(graph):
         return None
-    fed = real_samples(graph, feeder, sample_count(graph, quick=True), position)
+    fed = real_samples(graph, provider, sample_count(graph, quick=True), position)
     trace = Trace(graph, engine.tensors, fed, bool(fed))
     return trace if trace.is_finite() else None
 
 
 def _has_data(graph: Graph) -> bool:
-    return all(feed and feed.source for feed in graph.sources.values())
+    return all(data_source and data_source.source for data_source in graph.sources.values())
 
 
 def twin_of(engine: Engine) -> Engine:
@@ -154,10 +156,10 @@ def _takes(graph: Graph, count: int) -> bool:
     return all(value.shape for value in graph.sources)
 
 
-def real_samples(graph: Graph, feeder: Feeder, count: int, position: int = 0) -> Fed:
+def real_samples(graph: Graph, provider: BatchProvider, count: int, position: int = 0) -> Fed:
     """Those from a position on, out of several batches if the job's are smaller."""
     end = position + count
-    parts = [feeder.take(graph.sources, at, end) for at in range(position, end, feeder.batch)]
+    parts = [provider.take(graph.sources, at, end) for at in range(position, end, provider.batch)]
     if any(part[v].shape[1:] != x.shape[1:] for part in parts for v, x in parts[0].items()):
         return parts[0]
     return {value: torch.cat([part[value] for part in parts]) for value in graph.sources}

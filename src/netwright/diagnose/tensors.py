@@ -19,7 +19,7 @@ def is_finite(x: Tensor) -> bool:
     return math.isfinite(x.sum()) or bool(x.isfinite().all())
 
 
-def is_spoilt(x: Tensor | None) -> bool:
+def has_non_finite(x: Tensor | None) -> bool:
     return x is not None and not is_finite(x.detach())
 
 

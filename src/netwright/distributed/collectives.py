@@ -10,22 +10,24 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from netwright.distributed.process_group import Team
+from netwright.distributed.process_group import ProcessGroup
 
 
 @dataclass(frozen=True)
-class Share:
-    team: Team
+class Shard:
+    process_group: ProcessGroup
     sizes: tuple[int, ...]
     """Of each worker's part."""
     axis: int = 0
 
     @classmethod
-    def of(cls, team: Team, total: int, axis: int = 0, among: int | None = None) -> Self:
+    def of(
+        cls, process_group: ProcessGroup, total: int, axis: int = 0, among: int | None = None
+    ) -> Self:
         """As evenly as can be; `among` leaves the later workers nothing."""
-        each, rest = divmod(total, among := among or team.size)
-        sizes = (each + (rank < rest) if rank < among else 0 for rank in range(team.size))
-        return cls(team, tuple(sizes), axis)
+        each, rest = divmod(total, among := among or process_group.size)
+        sizes = (each + (rank < rest) if rank < among else 0 for rank in range(process_group.size))
+        return cls(process_group, tuple(sizes), axis)
 
     @property
     def total(self) -> int:
@@ -33,7 +35,7 @@ class Share:
 
     @property
     def own(self) -> range:
-        return self.part_of(self.team.rank)
+        return self.part_of(self.process_group.rank)
 
     @property
     def fraction(self) -> float:
@@ -46,7 +48,7 @@ class Share:
         return whole.narrow(self.axis, self.own.start, len(self.own))
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        return self.team.sum(x)
+        return self.process_group.sum(x)
 
     def joined(self, part: Tensor) -> Tensor:
         whole: Tensor = _Joined.apply(part, self)  # type: ignore[no-untyped-call]
@@ -54,12 +56,16 @@ class Share:
 
     def mean(self, own: Tensor) -> Tensor:
         """That over the whole batch, from that over this part."""
-        return Share.of(self.team, self.team.size).joined(own[None] * self.fraction).sum(0)
+        return (
+            Shard.of(self.process_group, self.process_group.size)
+            .joined(own[None] * self.fraction)
+            .sum(0)
+        )
 
     def moments(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         """Those of the whole batch, from those of this part.
 
-        The backward pass is one `team.sum` of the two results' gradients, stacked.
+        The backward pass is one `process_group.sum` of the two results' gradients, stacked.
         """
         both: tuple[Tensor, Tensor] = _Moments.apply(mean, variance, self)  # type: ignore[no-untyped-call]
         return both
@@ -67,19 +73,19 @@ class Share:
 
 class _Joined(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, part: Tensor, share: Share) -> Tensor:
+    def forward(ctx: Any, part: Tensor, share: Shard) -> Tensor:
         ctx.share = share
-        return share.team.joined(part, share.sizes, share.axis)
+        return share.process_group.joined(part, share.sizes, share.axis)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        return ctx.share.cut(ctx.share.team.sum(dy)), None
+        return ctx.share.cut(ctx.share.process_group.sum(dy)), None
 
 
 class _Moments(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, mean: Tensor, variance: Tensor, share: Share) -> tuple[Tensor, Tensor]:
-        means, variances = share.team.joined(torch.stack([mean, variance])[None]).unbind(1)
+    def forward(ctx: Any, mean: Tensor, variance: Tensor, share: Shard) -> tuple[Tensor, Tensor]:
+        means, variances = share.process_group.joined(torch.stack([mean, variance])[None]).unbind(1)
         fractions = means.new_tensor(share.sizes)[:, None] / share.total
         whole = (fractions * means).sum(0)
         ctx.share, ctx.offset = share, mean - whole
@@ -87,5 +93,7 @@ class _Moments(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
-        d_mean, d_variance = ctx.share.fraction * ctx.share.team.sum(torch.stack(gradients))
+        d_mean, d_variance = ctx.share.fraction * ctx.share.process_group.sum(
+            torch.stack(gradients)
+        )
         return d_mean + 2 * ctx.offset * d_variance, d_variance, None

@@ -11,11 +11,11 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from netwright.distributed.collectives import Share
-from netwright.distributed.process_group import Team
+from netwright.distributed.collectives import Shard
+from netwright.distributed.process_group import ProcessGroup
 from netwright.engine.call import Call
 from netwright.engine.ops.registry import op
-from netwright.findings import note, refusal
+from netwright.findings import input_error, note
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers.linear import Conv, Dense
 from netwright.spec.layers.normalization import BatchNorm
@@ -30,7 +30,7 @@ class Form(NamedTuple):
     """How the workers hold a value. The true value of a `mean` is the weighted sum of theirs."""
 
     kind: Literal["whole", "part", "mean"] = "whole"
-    share: Share | None = None
+    share: Shard | None = None
 
 
 WHOLE = Form()
@@ -45,15 +45,17 @@ def exchange(layer: Exchange, call: Call, x: Tensor) -> Tensor:
     return layer.move(x)
 
 
-def feature_rows(graph: Graph, team: Team) -> dict[str, Share]:
+def feature_rows(graph: Graph, process_group: ProcessGroup) -> dict[str, Shard]:
     """The tensors of the layers that are divided by feature, each with its rows' owners."""
     users = Counter(name for node in graph.nodes for name in node.params.values())
-    rows: dict[str, Share] = {}
-    for node in graph.nodes if team.size > 1 else ():
+    rows: dict[str, Shard] = {}
+    for node in graph.nodes if process_group.size > 1 else ():
         if node.layer.partition != "feature" or not node.params:
             continue
-        if _width_field(node, team) and all(users[name] == 1 for name in node.params.values()):
-            share = Share.of(team, node.outputs[0].shape[1])
+        if _width_field(node, process_group) and all(
+            users[name] == 1 for name in node.params.values()
+        ):
+            share = Shard.of(process_group, node.outputs[0].shape[1])
             rows |= dict.fromkeys(node.params.values(), share)
         else:
             message = "it cannot be divided by feature, so each worker has all of its weights"
@@ -61,10 +63,10 @@ def feature_rows(graph: Graph, team: Team) -> dict[str, Share]:
     return rows
 
 
-def _width_field(node: Node, team: Team) -> str | None:
+def _width_field(node: Node, process_group: ProcessGroup) -> str | None:
     """The field that counts a layer's features, if a worker can compute some of them alone."""
     layer, shape = node.layer, node.outputs[0].shape
-    if len(node.inputs) != 1 or len(shape) < 2 or shape[1] < team.size:
+    if len(node.inputs) != 1 or len(shape) < 2 or shape[1] < process_group.size:
         return None
     if type(layer) is Dense and not layer.transpose and len(shape) == 2:
         return "units"
@@ -72,7 +74,7 @@ def _width_field(node: Node, team: Team) -> str | None:
     return "filters" if is_plain else None
 
 
-class Division:
+class PartitionPlan:
     """For the `nodes` that lead from the `fed` values on, where all values have these shapes."""
 
     def __init__(
@@ -81,21 +83,21 @@ class Division:
         nodes: Sequence[Node],
         fed: Sequence[Value],
         shapes: Mapping[Value, Shape],
-        team: Team,
-        rows: Mapping[str, Share],
+        process_group: ProcessGroup,
+        rows: Mapping[str, Shard],
     ) -> None:
-        self._team, self._shapes, self._rows = team, shapes, rows
-        self.batch = next((shapes[value][0] for value in fed if shapes[value]), team.size)
-        if self.batch < team.size:
-            message = f"a batch of {self.batch} cannot be shared by {team.size} workers"
+        self._process_group, self._shapes, self._rows = process_group, shapes, rows
+        self.batch = next((shapes[value][0] for value in fed if shapes[value]), process_group.size)
+        if self.batch < process_group.size:
+            message = f"a batch of {self.batch} cannot be shared by {process_group.size} workers"
             fix = "use fewer workers, or raise data.batch and lower solver.accumulate"
-            raise refusal("bad-value", message, graph.job.cluster.at("workers"), fix=fix)
+            raise input_error("bad-value", message, graph.job.cluster.at("workers"), fix=fix)
         self.stride = max((shapes[value][0] for value in fed if shapes[value]), default=1)
         """How far one worker's random draws would move on after such a batch."""
-        self.samples = Share.of(team, self.batch)
+        self.samples = Shard.of(process_group, self.batch)
         self._by_sample = Form("part", self.samples)
         self.forms = {v: self._by_sample if self._is_batch(v) else WHOLE for v in fed}
-        self.shares: dict[Node, Share] = {}
+        self.shares: dict[Node, Shard] = {}
         """The nodes that run on a part of the batch, and should act as on all of it."""
         self._has_own_norms = graph.job.cluster.batch_norm == "worker"
         self._nodes: list[Node] = []
@@ -113,10 +115,14 @@ class Division:
         return share.joined(x) if kind == "part" else share.mean(x)
 
     def whole_gradient(self, value: Value, dx: Tensor) -> Tensor:
-        return self.whole(value, dx) if self.forms[value].kind == "part" else self._team.sum(dx)
+        return (
+            self.whole(value, dx)
+            if self.forms[value].kind == "part"
+            else self._process_group.sum(dx)
+        )
 
     def _weight(self, value: Value) -> float:
-        weights = {"whole": 1 / self._team.size, "part": 1, "mean": self.samples.fraction}
+        weights = {"whole": 1 / self._process_group.size, "part": 1, "mean": self.samples.fraction}
         return weights[self.forms[value].kind]
 
     def _add(self, node: Node) -> None:
@@ -141,8 +147,8 @@ class Division:
         if taken == self._by_sample and not (isinstance(layer, BatchNorm) and self._has_own_norms):
             self.shares[node] = self.samples
 
-    def _narrowed(self, node: Node, rows: Share) -> Node:
-        layer = node.layer.but(**{str(_width_field(node, self._team)): len(rows.own)})
+    def _narrowed(self, node: Node, rows: Shard) -> Node:
+        layer = node.layer.but(**{str(_width_field(node, self._process_group)): len(rows.own)})
         return replace(node, layer=layer, slots=layer.slots([node.inputs[0].shape]))
 
     def _in_form(self, value: Value, wanted: Form) -> Value:

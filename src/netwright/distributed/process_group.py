@@ -16,12 +16,12 @@ from netwright.findings import (
     Finding,
     FindingsError,
     TrainingFault,
+    emit,
     finding,
     is_shared,
     listening,
     mark_shared,
     overhearing,
-    tell,
 )
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ _BUCKET = 2**22
 """The values that are sent at once, if they are of several tensors."""
 
 
-class Team:
+class ProcessGroup:
     """Each worker has to make the same calls in the same order. The first one is the chief.
 
     A team without a process group is one worker, and sends nothing.
@@ -42,7 +42,7 @@ class Team:
 
     @classmethod
     @functools.cache
-    def of(cls, teams: tuple[range, ...], backend: str, seconds: float) -> "Team":
+    def of(cls, teams: tuple[range, ...], backend: str, seconds: float) -> "ProcessGroup":
         """This worker's, where all of them are divided into teams of these ranks."""
         if len(teams[0]) == 1:
             return cls()
@@ -53,7 +53,7 @@ class Team:
         return cls(group, seconds)
 
     @property
-    def is_chief(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def sum(self, x: Tensor) -> Tensor:
@@ -97,12 +97,12 @@ class Team:
         self._send(dist.all_reduce, largest := torch.tensor(number), dist.ReduceOp.MAX)
         return int(largest)
 
-    def everyones(self, thing: T) -> list[T]:
+    def all_gather_object(self, thing: T) -> list[T]:
         things = [thing] * self.size
         self._send(dist.all_gather_object, things, thing)
         return things
 
-    def chiefs(self, thing: T) -> T:
+    def broadcast_object(self, thing: T) -> T:
         self._send(dist.broadcast_object_list, box := [thing], group_src=0)
         return box[0]
 
@@ -114,7 +114,7 @@ class Team:
             return
         said: list[Finding] = []
         told: list[Finding] = []
-        hearing = overhearing(told.append) if self.is_chief else listening(said.append)
+        hearing = overhearing(told.append) if self.is_rank_zero else listening(said.append)
         error = None
         try:
             with self._alone(), hearing:
@@ -122,20 +122,20 @@ class Team:
         except FindingsError as own:
             error = own
         if self.most(bool(said or error)):
-            remarks, errors = zip(*self.everyones((said, error)), strict=True)
+            remarks, errors = zip(*self.all_gather_object((said, error)), strict=True)
             for remark in dict.fromkeys(itertools.chain(*remarks)):
                 if remark not in told:
-                    tell(remark)
+                    emit(remark)
             if any(errors):
                 rank = next(rank for rank, each in enumerate(errors) if each)
                 first = error if error and rank == self.rank else errors[rank]
                 raise mark_shared(_naming(first, rank) if rank else first)
 
-    def by_chief(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Its result, or its error, for all. Meanwhile the chief is a team of one."""
         with self.together():
-            result = [work()] if self.is_chief else []
-        return self.chiefs(result)[0]
+            result = [work()] if self.is_rank_zero else []
+        return self.broadcast_object(result)[0]
 
     def all_have(self, error: FindingsError) -> bool:
         """Whether the others are raising it too, so that calls can still be made together."""

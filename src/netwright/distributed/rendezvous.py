@@ -8,9 +8,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from netwright.distributed.process_group import Team, keeping_contact
+from netwright.distributed.process_group import ProcessGroup, keeping_contact
 from netwright.engine.devices import first_usable
-from netwright.findings import note, refusal
+from netwright.findings import input_error, note
 from netwright.io.environment import Launch
 from netwright.spec.job import Cluster
 
@@ -19,11 +19,11 @@ from netwright.spec.job import Cluster
 class Crew:
     """By default, one worker."""
 
-    world: Team = field(default_factory=Team)
+    world: ProcessGroup = field(default_factory=ProcessGroup)
     """All workers. They decide together, on the CPU."""
-    group: Team = field(default_factory=Team)
+    group: ProcessGroup = field(default_factory=ProcessGroup)
     """Those that share this one's batch."""
-    peers: Team = field(default_factory=Team)
+    peers: ProcessGroup = field(default_factory=ProcessGroup)
     """Those in the same place of each group."""
     device: torch.device | None = None
     """This worker's GPU."""
@@ -53,23 +53,28 @@ def join(cluster: Cluster, device: str | torch.device) -> Crew:
         with keeping_contact(seconds):
             dist.init_process_group("gloo", address, timedelta(seconds=seconds), size, launch.rank)
         atexit.register(_leave)
-    world = Team.of((range(size),), "gloo", seconds)
+    world = ProcessGroup.of((range(size),), "gloo", seconds)
     # NCCL takes no two workers on one GPU.
     lacks_gpu = world.most(not on_gpu or len(set(gpus[: launch.local_size])) < launch.local_size)
     backend = "gloo" if lacks_gpu else "nccl"
     each = size // cluster.groups if size % cluster.groups == 0 else size
     groups = tuple(range(first, first + each) for first in range(0, size, each))
-    peers = tuple(range(place, size, each) for place in range(each))
-    return Crew(world, Team.of(groups, backend, seconds), Team.of(peers, backend, seconds), own)
+    peers = tuple(range(location, size, each) for location in range(each))
+    return Crew(
+        world,
+        ProcessGroup.of(groups, backend, seconds),
+        ProcessGroup.of(peers, backend, seconds),
+        own,
+    )
 
 
-def require_alike(team: Team, own: Mapping[str, object]) -> None:
+def require_alike(process_group: ProcessGroup, own: Mapping[str, object]) -> None:
     """Refuse to go on, on all workers, unless each has the chief's value under each name."""
-    chiefs = team.chiefs(own)
-    with team.together():
-        for part in (part for part in own if own[part] != chiefs[part]):
+    broadcast_object = process_group.broadcast_object(own)
+    with process_group.together():
+        for part in (part for part in own if own[part] != broadcast_object[part]):
             fix = "give each machine the same command and files, and the same run folder to resume"
-            raise refusal("workers-differ", f"the {part} is not that of worker 0", fix=fix)
+            raise input_error("workers-differ", f"the {part} is not that of worker 0", fix=fix)
 
 
 def _gpus(cluster: Cluster, device: str, workers: int) -> list[int]:

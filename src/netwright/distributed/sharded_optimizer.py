@@ -6,16 +6,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from netwright.distributed.collectives import Share
-from netwright.distributed.process_group import Team
+from netwright.distributed.collectives import Shard
+from netwright.distributed.process_group import ProcessGroup
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import Outcome
-from netwright.engine.optim.optimizer import Updater
+from netwright.engine.optim.optimizer import Optimizer
 from netwright.spec.graph import Graph
 from netwright.spec.types import Arrays
 
 
-def own_rows(engine: Engine, rows: Mapping[str, Share]) -> Engine:
+def own_rows(engine: Engine, rows: Mapping[str, Shard]) -> Engine:
     """An engine on the same memory, which sees only this worker's part of some tensors."""
     parts = {name: share.cut(engine.tensors[name].detach()) for name, share in rows.items()}
     return engine.seeing(
@@ -23,7 +23,7 @@ def own_rows(engine: Engine, rows: Mapping[str, Share]) -> Engine:
     )
 
 
-class ShardedUpdater(Updater):
+class ShardedOptimizer(Optimizer):
     """It keeps the state of its own rows alone.
 
     Of the layers that are divided by feature, a worker gets the gradients of its own rows and needs
@@ -32,14 +32,18 @@ class ShardedUpdater(Updater):
     """
 
     def __init__(
-        self, engine: Engine, graph: Graph, team: Team, features: Mapping[str, Share]
+        self,
+        engine: Engine,
+        graph: Graph,
+        process_group: ProcessGroup,
+        features: Mapping[str, Shard],
     ) -> None:
         trained = {name: own.shape for name, own in graph.parameters.items() if own.trainable}
-        servers = min(graph.job.cluster.servers, team.size)
-        self._whole, self._team = engine, team
+        servers = min(graph.job.cluster.servers, process_group.size)
+        self._whole, self._process_group = engine, process_group
         self._features = {name: share for name, share in features.items() if name in trained}
         self._served = {
-            name: Share.of(team, shape[0], among=servers)
+            name: Shard.of(process_group, shape[0], among=servers)
             for name, shape in trained.items()
             if servers > 1 and shape and name not in features
         }
@@ -63,7 +67,7 @@ class ShardedUpdater(Updater):
             self._send_round(self._features)
             self._is_stale = False
 
-    def average(self, peers: Team) -> None:
+    def average(self, peers: ProcessGroup) -> None:
         """With the workers that have the same rows of other replicas. Frozen tensors are left
         out, since a mean of equal numbers may be rounded."""
         tensors = [x for name, x in self._whole.tensors.items() if name in self._changing]
@@ -91,16 +95,16 @@ class ShardedUpdater(Updater):
 
     def _squared_norm(self, gradients: Mapping[str, Tensor]) -> Tensor:
         """The chief counts the tensors that all have whole."""
-        counted: Collection[str] = gradients if self._team.is_chief else self._rows
+        counted: Collection[str] = gradients if self._process_group.is_rank_zero else self._rows
         own = {name: x if name in counted else x.new_zeros(()) for name, x in gradients.items()}
-        return self._team.sum(super()._squared_norm(own))
+        return self._process_group.sum(super()._squared_norm(own))
 
     def _served_rows(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         served = self._served
         return {name: served[name].cut(x) if name in served else x for name, x in tensors.items()}
 
-    def _send_round(self, rows: Mapping[str, Share]) -> None:
+    def _send_round(self, rows: Mapping[str, Shard]) -> None:
         for name, share in rows.items():
             for rank, part in enumerate(self._whole.tensors[name].detach().split(share.sizes)):
                 if len(part):
-                    self._team.spread(part, rank)
+                    self._process_group.spread(part, rank)

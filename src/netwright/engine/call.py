@@ -57,25 +57,25 @@ class Call:
     """One layer's part in a pass."""
 
     node: Node
-    during: Pass
+    context: Pass
     device: torch.device
     dtype: torch.dtype
 
     @property
     def training(self) -> bool:
         acts_as = self.node.layer.acts_as
-        return self.during.training if acts_as is None else acts_as == "train"
+        return self.context.training if acts_as is None else acts_as == "train"
 
     @property
     def share(self) -> BatchShard | None:
-        return self.during.shares.get(self.node)
+        return self.context.shares.get(self.node)
 
     def keep(self, role: str, statistic: Tensor) -> None:
-        self.during.statistics[self.node.params[role]] = statistic.detach().to(self.dtype)
+        self.context.statistics[self.node.params[role]] = statistic.detach().to(self.dtype)
 
     def key(self) -> int:
         """64 bits that stand for the seed, the step and the layer."""
-        text = f"{self.during.seed} {self.during.step} {self.node.layer.name}"
+        text = f"{self.context.seed} {self.context.step} {self.node.layer.name}"
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
     def uniform(self, *shape: int) -> Tensor:
@@ -83,7 +83,7 @@ class Call:
 
         So they are the same on every engine and device, and however a step is cut into batches.
         """
-        first = self.during.first_sample + (self.share.own.start if self.share else 0)
+        first = self.context.first_sample + (self.share.own.start if self.share else 0)
         key = self.key()
         samples = torch.arange(first, first + shape[0], dtype=torch.int32, device=self.device)
         elements = torch.arange(math.prod(shape[1:]), dtype=torch.int32, device=self.device)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from netwright.engine import flags
-from netwright.findings import Place, note, refusal
+from netwright.findings import Location, input_error, note
 from netwright.spec.job import Cluster
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -32,22 +32,22 @@ def choose_device(wanted: str | torch.device, cluster: Cluster) -> torch.device:
             note("device-changed", message, cluster.at("gpus"))
         return device
 
-    place, fix = Place("--device"), "use auto, cpu, cuda or cuda:N"
+    location, fix = Location("--device"), "use auto, cpu, cuda or cuda:N"
     try:
         device = torch.device(wanted)
     except (RuntimeError, TypeError):
-        raise refusal("bad-value", f"'{wanted}' is no device", place, fix=fix) from None
+        raise input_error("bad-value", f"'{wanted}' is no device", location, fix=fix) from None
     if device.type == "cuda":
         if (device.index or 0) >= present:
-            raise refusal(
-                "bad-value", f"{device} is not among this machine's {present} GPU(s)", place
+            raise input_error(
+                "bad-value", f"{device} is not among this machine's {present} GPU(s)", location
             )
         device = torch.device("cuda", device.index or 0)
         if fault := _fault_of(device):
-            raise refusal("bad-value", fault, place, fix="use auto, cpu or another GPU")
+            raise input_error("bad-value", fault, location, fix="use auto, cpu or another GPU")
         return device
     if device.type not in ("cpu", "meta"):
-        raise refusal("unsupported", f"{device} is not supported", place, fix=fix)
+        raise input_error("unsupported", f"{device} is not supported", location, fix=fix)
     return device
 
 
@@ -56,7 +56,7 @@ def first_usable(gpus: Iterable[int]) -> torch.device:
     for device in (torch.device("cuda", gpu) for gpu in gpus):
         if not (fault := _fault_of(device)):
             return device
-        note("device-changed", f"{fault}; it is left out", Place("--device"))
+        note("device-changed", f"{fault}; it is left out", Location("--device"))
     return torch.device("cpu")
 
 

@@ -126,16 +126,16 @@ class Engine:
         graph: Graph,
         fed: Mapping[Value, Tensor],
         asked: Sequence[Value],
-        during: Pass,
+        context: Pass,
         probe: Probe | None = None,
     ) -> list[Tensor]:
         values = dict(fed)
-        for operation in self.plan(graph, fed, asked, during):
+        for operation in self.plan(graph, fed, asked, context):
             inputs = [values[value] for value in operation.inputs]
             if probe:
                 probe(operation, inputs)
             for value, y in zip(
-                operation.outputs, self.run(operation, inputs, during), strict=True
+                operation.outputs, self.run(operation, inputs, context), strict=True
             ):
                 values.setdefault(value, y)  # what is fed stands
             for value in operation.frees:
@@ -143,40 +143,42 @@ class Engine:
         return [values[value] for value in asked]
 
     def results(
-        self, graph: Graph, fed: Mapping[Value, Tensor], asked: Sequence[Value], during: Pass
+        self, graph: Graph, fed: Mapping[Value, Tensor], asked: Sequence[Value], context: Pass
     ) -> list[Array]:
         """A forward pass without gradients, as float32 arrays that the caller may change."""
         with torch.no_grad(), self.running():
-            outputs = self.forward(graph, fed, asked, during)
+            outputs = self.forward(graph, fed, asked, context)
         return [as_array(x.float()) for x in outputs]
 
-    def run(self, operation: Operation, inputs: Sequence[Tensor], during: Pass) -> Sequence[Tensor]:
+    def run(
+        self, operation: Operation, inputs: Sequence[Tensor], context: Pass
+    ) -> Sequence[Tensor]:
         if operation.prepare:
             prepared = self._prepared
             if (function := prepared.get(operation)) is None:
                 function = prepared[operation] = operation.prepare(self)
             return (function(*inputs),)
         assert operation.run
-        nodes, mixed, half = operation.nodes, during.mixed, None
+        nodes, mixed, half = operation.nodes, context.mixed, None
         stored: Mapping[str, Tensor] = {
-            role: x for node in nodes for role, x in self.stored(node, during).items()
+            role: x for node in nodes for role, x in self.stored(node, context).items()
         }
         if mixed and mixed.halves(nodes, inputs):
             (inputs, stored), half = mixed.operands(nodes, inputs, stored), mixed.half
         elif mixed:
             inputs = list(map(widened, inputs))
-        call = Call(nodes[0], during, self.device, self.dtype)
+        call = Call(nodes[0], context, self.device, self.dtype)
         made = operation.run(nodes[0].layer, call, *inputs, **stored)
         outputs = (made,) if isinstance(made, Tensor) else made
         return [y.to(half) if y.is_floating_point() else y for y in outputs] if half else outputs
 
-    def stored(self, node: Node, during: Pass | None = None) -> dict[str, Tensor]:
+    def stored(self, node: Node, context: Pass | None = None) -> dict[str, Tensor]:
         """A node's tensors by role, with the statistics that an earlier batch of the step left."""
         stored = {}
         for role, name in node.params.items():
             tensor, shape = self.tensors[name], node.slots[role].shape
-            if during and not tensor.requires_grad:
-                tensor = during.statistics.get(name, tensor)
+            if context and not tensor.requires_grad:
+                tensor = context.statistics.get(name, tensor)
             stored[role] = tensor if tensor.shape == shape else tensor.reshape(shape)
         return stored
 
@@ -184,9 +186,11 @@ class Engine:
         return self.run(plain(node), inputs, Pass())[0]
 
     def plan(
-        self, graph: Graph, fed: Mapping[Value, Tensor], asked: Sequence[Value], during: Pass
+        self, graph: Graph, fed: Mapping[Value, Tensor], asked: Sequence[Value], context: Pass
     ) -> list[Operation]:
-        infers = not during.training and not torch.is_grad_enabled() and self.dtype == torch.float32
+        infers = (
+            not context.training and not torch.is_grad_enabled() and self.dtype == torch.float32
+        )
         key = graph, frozenset(fed), frozenset(asked), infers
         return self._plans.get(key, self._new_plan, *key)
 

@@ -46,7 +46,7 @@ def compute_gradients(
     engine: Engine,
     graph: Graph,
     batches: Iterable[Mapping[Value, Tensor]],
-    during: Pass,
+    context: Pass,
     *,
     scale: float = 1.0,
     watched: Sequence[Value] = (),
@@ -57,13 +57,13 @@ def compute_gradients(
     The gradients are `scale` times too large on their way through the net, and not in the result.
     """
     asked = [*graph.losses, *watched]
-    names = [name for name, own in graph.parameters.items() if own.gets_gradient(during.step)]
+    names = [name for name, own in graph.parameters.items() if own.gets_gradient(context.step)]
     weights = [engine.tensors[name] for name in names]
     sums: dict[str, Tensor] = {}
     reported = []
     with engine.running(tf32=graph.job.solver.precision == "tf32"), torch.enable_grad():
         for fed in batches:
-            values = dict(zip(asked, engine.forward(graph, fed, asked, during), strict=True))
+            values = dict(zip(asked, engine.forward(graph, fed, asked, context), strict=True))
             loss = total_loss(graph, values)
             if watch:
                 watch(values)
@@ -74,14 +74,14 @@ def compute_gradients(
                     if part is not None:
                         sums[name] = sums[name] + part if name in sums else part
             reported.append(loss.detach())
-            during.first_sample += during.stride or samples_in(fed)
+            context.first_sample += context.stride or samples_in(fed)
 
     divisor, gradients = len(reported) * scale, {}
     for name in (name for name, parameter in graph.parameters.items() if parameter.trainable):
         gradient = _laid_out_as(engine.tensors[name], sums.pop(name, None))
         gradients[name] = gradient if divisor == 1 else gradient / divisor
     loss = reported[0] if len(reported) == 1 else torch.stack(reported).mean()
-    return Outcome(loss, gradients, during.statistics)
+    return Outcome(loss, gradients, context.statistics)
 
 
 def _laid_out_as(weight: Tensor, gradient: Tensor | None) -> Tensor:

@@ -38,18 +38,18 @@ class NetModule(nn.Module):
             raise TypeError(f"the net takes the inputs {', '.join(names)}")
         values = {value: given[value.name] for value in self._inputs}
         like = next(self.parameters(), next(iter(given.values()), torch.zeros(())))
-        during = Pass(self.training, seed=int(torch.randint(2**31, ())) if self.training else 0)
+        context = Pass(self.training, seed=int(torch.randint(2**31, ())) if self.training else 0)
 
         for node in self._nodes:
             stored = {
                 role: self._tensor(name).reshape(node.slots[role].shape)
                 for role, name in node.params.items()
             }
-            call = Call(node, during, like.device, like.dtype)
+            call = Call(node, context, like.device, like.dtype)
             made = formula_of(node)(node.layer, call, *(values[v] for v in node.inputs), **stored)
             results = (made,) if isinstance(made, Tensor) else made
             values.update(zip(node.outputs, results, strict=True))
-        for name, statistic in during.statistics.items():
+        for name, statistic in context.statistics.items():
             path, role = self._places[name]
             if not isinstance(self._tensor(name), nn.Parameter):  # those are the user's to update
                 setattr(self.get_submodule(path), role, statistic)

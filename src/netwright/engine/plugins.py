@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from netwright.engine.call import Call
 from netwright.engine.ops.registry import op
-from netwright.findings import FindingsError, Place, refusal
+from netwright.findings import FindingsError, Location, input_error
 from netwright.spec.layers import Layer
 from netwright.spec.layers.plugin import PLUGINS, DryRun, Plugin
 from netwright.spec.params import Slot
@@ -53,14 +53,16 @@ def import_plugin(path: Path) -> None:
     name = f"netwright_plugin_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None or not path.is_file():
-        raise refusal("missing-file", "a plugin should be a .py file that exists", Place(path))
+        raise input_error(
+            "missing-file", "a plugin should be a .py file that exists", Location(path)
+        )
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)
     except Exception as error:
         line = error.lineno if isinstance(error, SyntaxError) else _line_in(path, error)
-        raise refusal(
-            "plugin-failed", f"{type(error).__name__}: {error}", Place(path, line)
+        raise input_error(
+            "plugin-failed", f"{type(error).__name__}: {error}", Location(path, line)
         ) from error
     _IMPORTED.append(path.absolute())
 
@@ -190,13 +192,13 @@ def _called(
     }
     devices = [call.device] if call.device.type == "cuda" else []
     # Half inputs meet fp32 parameters, which is what modules are written for under autocast.
-    mixed = call.during.mixed
+    mixed = call.context.mixed
     half = mixed.half if mixed and any(x.dtype == mixed.half for x in inputs) else None
     if half and call.device.type == "meta":  # which has no autocast
         inputs, half = tuple(x.float() for x in inputs), None
     autocast = torch.autocast(call.device.type, half) if half else nullcontext()
     fix = "if it cannot work in half, give the layer `precision: fp32`" if half else None
-    seed = (call.key() + call.during.first_sample) % 2**63
+    seed = (call.key() + call.context.first_sample) % 2**63
     with registered.blamed(spec, fix), torch.random.fork_rng(devices), _seeded(seed), autocast:
         torch.default_generator.manual_seed(seed)
         for device in devices:

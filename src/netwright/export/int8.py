@@ -9,13 +9,13 @@ from pathlib import Path
 import onnx
 import torch
 
-from netwright.data.completion import has_store
+from netwright.data.completion import has_dataset
 from netwright.engine.engine import Engine
 from netwright.export.onnx import Export
-from netwright.findings import refusal
+from netwright.findings import input_error
 from netwright.infer.backends.onnx_runtime import needed_beyond
 from netwright.infer.backends.sessions import fold_constants
-from netwright.infer.batch_provider import Feeder
+from netwright.infer.batch_provider import BatchProvider
 from netwright.io.files import replacing
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers.binary import Quantized
@@ -37,7 +37,7 @@ class Int8:
     """Layers after the last convolution or dense layer stay in float, as do pinned ones."""
 
     def __init__(self, export: Export) -> None:
-        self.export, part = export, export.part
+        self.export, part = export, export.subgraph
         self._graph, self.body = part.graph, _body(part.nodes)
         self.ends = needed_beyond(self.body, part.nodes, part.asked)
         self.batches = list(self._calibration())
@@ -52,21 +52,23 @@ class Int8:
 
     def _calibration(self) -> Iterator[dict[Value, Array]]:
         """Spread over the training data if that is here, and prepared as for a test."""
-        job, inputs = self._graph.job, self.export.part.inputs
-        feeds = job.feeds("test")
-        if len(job.data.train) == len(feeds) and all(map(has_store, job.data.train)):
+        job, inputs = self._graph.job, self.export.subgraph.inputs
+        data_sources = job.data_sources("test")
+        if len(job.data.train) == len(data_sources) and all(map(has_dataset, job.data.train)):
             where = {"source", "labels", "root", "format"}
-            feeds = tuple(
+            data_sources = tuple(
                 own.but(**other.model_dump(include=where))
-                for own, other in zip(feeds, job.data.train, strict=True)
+                for own, other in zip(data_sources, job.data.train, strict=True)
             )
-        feeds = tuple(feed.but(shuffle=True, difficult=None) for feed in feeds)
-        graph = Graph(job.but(data=job.data.but(test=feeds)), "test")
-        feeder = Feeder(graph, Engine({}, {}, "reference", torch.device("cpu")))
-        count, own = min(feeder.records(), SAMPLES), [graph.fed(value.name) for value in inputs]
-        for position in range(0, count, feeder.batch):
-            fed = feeder.take(own, position, max(count, feeder.batch))
-            step = _AT_ONCE if self.export.writer.frees_batch else feeder.batch
+        data_sources = tuple(
+            data_source.but(shuffle=True, difficult=None) for data_source in data_sources
+        )
+        graph = Graph(job.but(data=job.data.but(test=data_sources)), "test")
+        provider = BatchProvider(graph, Engine({}, {}, "reference", torch.device("cpu")))
+        count, own = min(provider.records(), SAMPLES), [graph.fed(value.name) for value in inputs]
+        for position in range(0, count, provider.batch):
+            fed = provider.take(own, position, max(count, provider.batch))
+            step = _AT_ONCE if self.export.writer.frees_batch else provider.batch
             for first in range(0, len(fed[own[0]]), step):
                 yield {
                     v: fed[twin].numpy()[first : first + step]
@@ -102,7 +104,9 @@ class Int8:
                 if not f"{node.name}/".startswith((*pinned, "preprocess/")):
                     chosen.append(node.name)
         if not chosen:
-            raise refusal("bad-option", "all its layers are pinned to fp32", self._graph.job.at())
+            raise input_error(
+                "bad-option", "all its layers are pinned to fp32", self._graph.job.at()
+            )
         return chosen
 
     def model(self) -> onnx.ModelProto:
@@ -129,7 +133,7 @@ def _body(nodes: Sequence[Node]) -> list[Node]:
             body.add(node)
             wanted.update(node.inputs)
     if not body:
-        raise refusal("not-exportable", "the net has no convolution or dense layer to quantise")
+        raise input_error("not-exportable", "the net has no convolution or dense layer to quantise")
     made = {value for node in body for value in node.outputs}
     for node in nodes:
         if node.layer.kind in _TRAILING and made.issuperset(node.inputs):

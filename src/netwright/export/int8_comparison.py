@@ -30,12 +30,12 @@ class LayerLoss(NamedTuple):
 
 class Comparison:
     def __init__(self, int8: Int8) -> None:
-        self._int8, self._export, self._graph = int8, int8.export, int8.export.part.graph
+        self._int8, self._export, self._graph = int8, int8.export, int8.export.subgraph.graph
 
     def scores(self, graph: Graph, on_progress: OnProgress | None) -> tuple[Scores, Scores]:
         """Of the float net and of this one, on the data of the graph's phase."""
         arrays, twins = self._export.arrays, twins_of(self._graph, graph)
-        inputs = {twins[value]: value.name for value in self._export.part.inputs}
+        inputs = {twins[value]: value.name for value in self._export.subgraph.inputs}
         outputs = {twins[value]: self._export.writer.names(value)[0] for value in self._int8.ends}
         stretch = _ExportStretch(self._export, self._int8.with_ends, inputs, outputs)
         engines = RuntimeEngine(graph.parameters, arrays), _Int8Engine(graph, arrays, stretch)

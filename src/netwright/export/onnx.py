@@ -8,14 +8,14 @@ from typing import Literal
 import numpy as np
 import onnx
 
-from netwright.data.images.decoding import picture_shape
+from netwright.data.images.decoding import image_shape
 from netwright.data.images.statistics import read_statistic
-from netwright.findings import refusal
+from netwright.findings import input_error
 from netwright.formats.onnx.writer import Options, Prelude, Writer
 from netwright.infer.preprocessing import steps_for
 from netwright.io.files import exists, replacing
-from netwright.model.subgraph import Part
-from netwright.spec.feed import Preprocess
+from netwright.model.subgraph import Subgraph
+from netwright.spec.data_source import Preprocess
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, Arrays
 
@@ -25,21 +25,23 @@ class Export:
 
     def __init__(
         self,
-        part: Part,
+        subgraph: Subgraph,
         arrays: Arrays,
         *,
         preprocess: bool = False,
         suppress: bool = True,
         fixed: bool = False,
     ) -> None:
-        self.part, self.arrays, graph = part, arrays, part.graph
-        own = (value for value in part.inputs if value in graph.sources)
-        self._picture = next((value for value in own if picture_shape(value.shape[1:])), None)
-        if preprocess and not self._picture:
-            raise refusal("bad-option", "the net has no input for pictures to pre-process")
-        self.prelude = _prelude(graph, self._picture) if preprocess and self._picture else None
+        self.subgraph, self.arrays, graph = subgraph, arrays, subgraph.graph
+        own = (value for value in subgraph.inputs if value in graph.sources)
+        self._image = next((value for value in own if image_shape(value.shape[1:])), None)
+        if preprocess and not self._image:
+            raise input_error("bad-option", "the net has no input for images to pre-process")
+        self.prelude = _prelude(graph, self._image) if preprocess and self._image else None
         options = Options(self.prelude, suppress, fixed)
-        self.writer = Writer(graph, part.nodes, part.inputs, arrays, options, part.asked)
+        self.writer = Writer(
+            graph, subgraph.nodes, subgraph.inputs, arrays, options, subgraph.asked
+        )
 
     def write(self, path: Path) -> None:
         data = self.model().SerializeToString()
@@ -48,7 +50,7 @@ class Export:
 
     def model(self, more_outputs: Sequence[Value] = ()) -> onnx.ModelProto:
         return self.writer.model(
-            [*dict.fromkeys([*self.part.asked, *more_outputs])], self._metadata()
+            [*dict.fromkeys([*self.subgraph.asked, *more_outputs])], self._metadata()
         )
 
     def as_input(self, name: str, prepared: Array) -> Array:
@@ -59,13 +61,13 @@ class Export:
         return np.ascontiguousarray(raw[:, ::-1] if self.prelude.reverses else raw)
 
     def _metadata(self) -> dict[str, str]:
-        graph = self.part.graph
+        graph = self.subgraph.graph
         facts: dict[str, object] = {"classes": graph.job.classes} if graph.job.classes else {}
-        if self._picture:
-            steps = steps_for(graph, self._picture)
+        if self._image:
+            steps = steps_for(graph, self._image)
             left = steps.but(channel_order="rgb", mean=0.0, std=1.0) if self.prelude else steps
             facts["preprocessing"] = {
-                "input": self._picture.name,
+                "input": self._image.name,
                 **left.model_dump(
                     include={"shape", "resize", "channel_order", "crop", "interpolation"}
                 ),
@@ -76,7 +78,7 @@ class Export:
 
 
 def _stated(steps: Preprocess, name: Literal["mean", "std"]) -> object:
-    """A number, one per channel, or a whole picture; or the name of a file that is not here."""
+    """A number, one per channel, or a whole image; or the name of a file that is not here."""
     given = getattr(steps, name)
     if not isinstance(given, str):
         return given
@@ -88,7 +90,7 @@ def _prelude(graph: Graph, value: Value) -> Prelude:
     steps = steps_for(graph, value)
 
     def cropped(values: Array) -> Array:
-        if not steps.crop or values.shape != steps.record_shape:
+        if not steps.crop or values.shape != steps.sample_shape:
             return values
         (top, left), (rows, columns) = np.subtract(values.shape[1:], steps.crop) // 2, steps.crop
         return values[:, top : top + rows, left : left + columns]

@@ -16,10 +16,10 @@ from netwright.export.verification import (
     relative_error,
     trial_inputs,
 )
-from netwright.findings import Place, TrainingFault, finding, note
+from netwright.findings import Location, TrainingFault, finding, note
 from netwright.infer.backends.sessions import open_session
 from netwright.model.footprint import Footprint
-from netwright.model.memory import require_room
+from netwright.model.memory import require_memory
 from netwright.model.random_inputs import random_inputs
 from netwright.spec.graph import Value
 from netwright.spec.layers.activation import Sigmoid
@@ -35,18 +35,18 @@ def write_verified(export: Export, path: Path) -> float:
 
     Raises TrainingFault, and leaves `path` as it was, if the export differs from the net.
     """
-    footprint = Footprint(export.part.graph, export.part.nodes)
-    require_room(footprint, samples=1 if export.writer.frees_batch else None)
-    error = OnnxProof(export, path).largest_error()
+    footprint = Footprint(export.subgraph.graph, export.subgraph.nodes)
+    require_memory(footprint, samples=1 if export.writer.frees_batch else None)
+    error = OnnxVerifier(export, path).largest_error()
     export.write(path)
     return error
 
 
-class OnnxProof:
+class OnnxVerifier:
     """Compares an export with its net. `path` is its destination, which messages name."""
 
     def __init__(self, export: Export, path: Path) -> None:
-        self._export, self._path, self._graph = export, path, export.part.graph
+        self._export, self._path, self._graph = export, path, export.subgraph.graph
         self._outcome = f"{path} is not written"
         self._original = reference(self._graph, export.arrays)
         self._inputs = self._trial_inputs()
@@ -60,7 +60,7 @@ class OnnxProof:
 
     def _trial_inputs(self) -> Values:
         """Draw inputs, without their signs if the net is not finite on those, as a log is not."""
-        part = self._export.part
+        part = self._export.subgraph
         if self._export.writer.frees_batch:
             inputs = trial_inputs(part)
         else:
@@ -72,7 +72,7 @@ class OnnxProof:
 
     def largest_error(self) -> float:
         """Raises TrainingFault with the first layer that differs, if an output does."""
-        asked = [value for value in self._export.part.asked if value not in self._inputs]
+        asked = [value for value in self._export.subgraph.asked if value not in self._inputs]
         got = self._run(self._export.model().SerializeToString(), asked)
         errors = self._errors(got, self._inputs)
         largest = max(errors.values())
@@ -80,7 +80,7 @@ class OnnxProof:
 
     def _explained(self, errors: dict[Value, float]) -> float:
         """Hold each layer to the reference on the inputs that ONNX Runtime itself gave it."""
-        nodes = self._export.part.nodes
+        nodes = self._export.subgraph.nodes
         values = [value for node in nodes for value in node.outputs]
         got = self._run(self._export.writer.model(values, {}).SerializeToString(), values)
         theirs = {value: arrays[0] for value, arrays in got.items()} | self._inputs
@@ -101,8 +101,8 @@ class OnnxProof:
         overall = self._errors(got, self._inputs) | errors
         drifted = [value for value in values if overall[value] > TOLERANCE]
         if not chosen.issuperset(value for value in errors if errors[value] > TOLERANCE):
-            raise mismatch(self._graph.makers[drifted[0]], overall[drifted[0]], self._outcome)
-        layer = self._graph.makers[drifted[0]].layer
+            raise mismatch(self._graph.producers[drifted[0]], overall[drifted[0]], self._outcome)
+        layer = self._graph.producers[drifted[0]].layer
         if not isinstance(layer, Sigmoid):
             message = (
                 "rounding tips its choice among near-equal values, so it is proved on equal inputs"
@@ -111,21 +111,21 @@ class OnnxProof:
         return max(alone[value] if value in chosen else errors[value] for value in errors)
 
     def _errors(self, got: dict[Value, list[Array]], fed: Values) -> dict[Value, float]:
-        makers = {value: self._graph.makers[value] for value in got}
+        producers = {value: self._graph.producers[value] for value in got}
         needed = [
             v
             for value, own in got.items()
-            for v in (makers[value].inputs if len(own) > 1 else [value])
+            for v in (producers[value].inputs if len(own) > 1 else [value])
         ]
         want, errors = self._original(fed, list(dict.fromkeys(needed))), {}
         for value, own in got.items():
-            layer, wanted = makers[value].layer, [want.get(value, np.empty(0))]
+            layer, wanted = producers[value].layer, [want.get(value, np.empty(0))]
             if isinstance(layer, Detections) and len(own) > 1:
-                offsets, scores, priors = (want[each] for each in makers[value].inputs)
+                offsets, scores, priors = (want[each] for each in producers[value].inputs)
                 boxes = decoded(layer, torch.from_numpy(offsets), torch.from_numpy(priors))
                 wanted = [boxes[:, :, 0].numpy(), scores.reshape(len(scores), -1, layer.classes)]
             elif len(own) > 1:
-                wanted = np.split(np.hstack([want[x] for x in makers[value].inputs]), [4], 2)
+                wanted = np.split(np.hstack([want[x] for x in producers[value].inputs]), [4], 2)
             elif isinstance(layer, Suppression):
                 wanted = [wanted[0][:, :, wanted[0][0, 0, :, 1] >= 0]]
             elif isinstance(layer, Sigmoid):  # runtimes approximate it within 1e-7, even near 0
@@ -141,6 +141,6 @@ class OnnxProof:
         except Exception as error:  # its exceptions have no base of their own
             message = f"it is not written: ONNX Runtime cannot run it: {error}"
             raise TrainingFault(
-                finding("conversion-differs", message, Place(self._path))
+                finding("conversion-differs", message, Location(self._path))
             ) from error
         return {value: [next(arrays) for _ in writer.names(value)] for value in values}

@@ -10,7 +10,7 @@ from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
 from netwright.findings import InputError, TrainingFault, finding
 from netwright.model.random_inputs import random_inputs
-from netwright.model.subgraph import Part
+from netwright.model.subgraph import Subgraph
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.types import Array, Arrays
 
@@ -32,15 +32,17 @@ def reference(graph: Graph, arrays: Arrays) -> Runner:
     return run
 
 
-def trial_inputs(part: Part, samples: int = 2) -> Values:
+def trial_inputs(subgraph: Subgraph, samples: int = 2) -> Values:
     """Random ones, with no more than a few samples if the net allows that."""
-    if any(node.layer.mixes_samples([x.shape for x in node.inputs]) for node in part.nodes):
-        return random_inputs(part.graph, part.inputs)
-    few = random_inputs(part.graph, part.inputs, samples)
+    if any(node.layer.mixes_samples([x.shape for x in node.inputs]) for node in subgraph.nodes):
+        return random_inputs(subgraph.graph, subgraph.inputs)
+    few = random_inputs(subgraph.graph, subgraph.inputs, samples)
     try:
-        part.graph.check_shapes(part.nodes, {value: array.shape for value, array in few.items()})
+        subgraph.graph.check_shapes(
+            subgraph.nodes, {value: array.shape for value, array in few.items()}
+        )
     except InputError:
-        return random_inputs(part.graph, part.inputs)
+        return random_inputs(subgraph.graph, subgraph.inputs)
     return few
 
 
@@ -76,19 +78,21 @@ def twins_of(graph: Graph, other: Graph) -> dict[Value, Value]:
     return twins
 
 
-def prove_copy(part: Part, arrays: Arrays, copy: Graph, copied: Arrays, path: Path) -> float:
+def verify_copy(
+    subgraph: Subgraph, arrays: Arrays, copy: Graph, copied: Arrays, path: Path
+) -> float:
     """The largest relative error of the outputs, for a copy that netwright itself can run."""
-    inputs, twins = trial_inputs(part), twins_of(part.graph, copy)
-    made = [value for node in part.nodes for value in node.outputs]
-    original, again = reference(part.graph, arrays), reference(copy, copied)
+    inputs, twins = trial_inputs(subgraph), twins_of(subgraph.graph, copy)
+    made = [value for node in subgraph.nodes for value in node.outputs]
+    original, again = reference(subgraph.graph, arrays), reference(copy, copied)
 
     def errors(values: Sequence[Value]) -> dict[Value, float]:
         want = original(inputs, values)
         got = again({copy.fed(v.name): x for v, x in inputs.items()}, [twins[v] for v in values])
         return {value: relative_error(got[twins[value]], want[value]) for value in values}
 
-    worst = max(errors([value for value in part.asked if value in made]).values(), default=0)
+    worst = max(errors([value for value in subgraph.asked if value in made]).values(), default=0)
     if worst > TOLERANCE:
         value, error = next(pair for pair in errors(made).items() if pair[1] > TOLERANCE)
-        raise mismatch(part.graph.makers[value], error, f"{path} is written but not proved")
+        raise mismatch(subgraph.graph.producers[value], error, f"{path} is written but not proved")
     return worst

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from netwright.findings import Place, refusal
+from netwright.findings import Location, input_error
 from netwright.formats.caffe import caffemodel, solverstate
 from netwright.formats.caffe import reader as caffe
 from netwright.formats.darknet import data_file
@@ -60,7 +60,7 @@ def read_job(
         document = darknet.read(text, path)
     else:
         message = "this is no job or net of netwright, SINGA, Caffe, Darknet or MXNet"
-        raise refusal("unknown-format", message, Place(path))
+        raise input_error("unknown-format", message, Location(path))
     return validate(Job, document)
 
 
@@ -78,7 +78,9 @@ def read_weights(path: Path, layout: Layout) -> Stored:
         return darknet_weights.read(path, layout)
     if solverstate.recognises(path):
         fix = "give its .caffemodel, or resume from it"
-        raise refusal("unknown-format", "it is a solver's state, not weights", Place(path), fix=fix)
+        raise input_error(
+            "unknown-format", "it is a solver's state, not weights", Location(path), fix=fix
+        )
     if caffemodel.recognises(start):
         return caffemodel.read(path, layout)
     return checkpoint.read(path, layout.parameters)
@@ -106,5 +108,5 @@ def read_checkpoint(path: Path, layout: Layout) -> Stored:
         stored.step = int(named[1])
     if stored.step is None:
         message, fix = "it holds weights, but no step to resume at", "give it as --weights"
-        raise refusal("no-checkpoint", message, Place(path), fix=fix)
+        raise input_error("no-checkpoint", message, Location(path), fix=fix)
     return stored

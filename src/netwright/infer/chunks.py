@@ -9,7 +9,7 @@ from netwright.spec.types import Shape
 VALUES_AT_ONCE = 2_000_000
 
 
-def portion(nodes: Sequence[Node], shapes: Mapping[Value, Shape]) -> int | None:
+def chunk_size(nodes: Sequence[Node], shapes: Mapping[Value, Shape]) -> int | None:
     """How many samples to run at a time, or None if the batch is to stay whole."""
     batches = {shape[:1] for shape in shapes.values()}
     if len(batches) != 1 or () in batches:

@@ -7,16 +7,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from netwright.distributed.process_group import Team
+from netwright.distributed.process_group import ProcessGroup
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import total_loss
-from netwright.findings import InputError, refusal
-from netwright.infer.batch_provider import Fed, Feeder
+from netwright.findings import InputError, input_error
+from netwright.infer.batch_provider import BatchProvider, Fed
 from netwright.infer.box_scoring import BoxJudge, is_judged_by_boxes
 from netwright.infer.sinks import Sinks
 from netwright.model.footprint import Footprint
-from netwright.model.memory import require_room
+from netwright.model.memory import require_memory
 from netwright.spec.graph import Graph, Value
 from netwright.spec.job import Job
 from netwright.spec.layers.scoring import Accuracy, ClassScore
@@ -41,7 +41,7 @@ class Measurement(NamedTuple):
 
 
 def makes_own_data(job: Job) -> bool:
-    return not job.inputs and not job.feeds("test")
+    return not job.inputs and not job.data_sources("test")
 
 
 def test_phase(job: Job) -> Phase:
@@ -50,7 +50,7 @@ def test_phase(job: Job) -> Phase:
         return "test"
     if not job.data.test and not job.data.val:
         fix = "add data.test, or give it with --set data.test.source=PATH"
-        raise refusal("missing-data", "the job has no test data", job.at(), fix=fix)
+        raise input_error("missing-data", "the job has no test data", job.at(), fix=fix)
     return "test" if job.data.test else "val"
 
 
@@ -72,20 +72,25 @@ class Evaluator:
     """
 
     def __init__(
-        self, graph: Graph, engine: Engine, sinks: Sinks, team: Team | None = None
+        self, graph: Graph, engine: Engine, sinks: Sinks, process_group: ProcessGroup | None = None
     ) -> None:
-        self._graph, self._engine, self._sinks, self._team = graph, engine, sinks, team or Team()
-        self._feeder = Feeder(graph, engine, self._team.size)
-        self._judge = BoxJudge(graph, self._feeder) if is_judged_by_boxes(graph) else None
+        self._graph, self._engine, self._sinks, self._process_group = (
+            graph,
+            engine,
+            sinks,
+            process_group or ProcessGroup(),
+        )
+        self._provider = BatchProvider(graph, engine, self._process_group.size)
+        self._judge = BoxJudge(graph, self._provider) if is_judged_by_boxes(graph) else None
         self._main = main = classes.main_score(graph)
         self._named = {
             value.name: value
             for value in graph.ends(scores=True)
-            if not value.shape or graph.makers[value].is_score
+            if not value.shape or graph.producers[value].is_score
         }
         self._others: dict[str, Value] = {}
         for value in (value for value in self._named.values() if not value.shape):
-            node = graph.makers[value]
+            node = graph.producers[value]
             if main and isinstance(node.layer, Accuracy) and node.inputs == main.inputs:
                 self._others |= {f"top{node.layer.top}": value} if node.layer.top > 1 else {}
             elif value not in graph.losses:
@@ -96,7 +101,7 @@ class Evaluator:
             self._named, self._asked = {}, [*self._judge.asked, *sinks.values(graph)]
         if not self._asked:
             message = f"the {graph.phase} net has no loss or accuracy to measure"
-            raise refusal("no-loss", message, graph.job.at("layers"))
+            raise input_error("no-loss", message, graph.job.at("layers"))
         self.nodes, self._sources = graph.between((), self._asked)
         solver = graph.job.solver
         self.cadence = solver.test if graph.phase == "test" else solver.validation
@@ -104,15 +109,15 @@ class Evaluator:
     @property
     def sizes(self) -> list[int]:
         """Of the stores that are open."""
-        return [len(store) for store in self._feeder.stores.values()]
+        return [len(dataset) for dataset in self._provider.datasets.values()]
 
     def open(self) -> None:
-        self._feeder.open(self._sources)
+        self._provider.open(self._sources)
         if self._judge:
             self._judge.open()
         footprint, (span, _) = Footprint(self._graph, self.nodes), self._spans(0, False)[-1]
         samples = min(footprint.batch, span.stop) if self._sources else footprint.batch
-        require_room(footprint, self._engine.device, samples)
+        require_memory(footprint, self._engine.device, samples)
 
     def measure(
         self, on_progress: OnProgress | None = None, turn: int = 0, *, writing: bool = True
@@ -144,14 +149,19 @@ class Evaluator:
 
     def _spans(self, turn: int, in_full: bool) -> list[tuple[range, int]]:
         """Stretches of the stream, each with the number of times that it counts."""
-        if not self._feeder.feeds and not self._sources:
+        if not self._provider.data_sources and not self._sources:
             return [(range(self.cadence.batches or 1), 1)]
-        records = self._feeder.records()
+        records = self._provider.records()
         if self.cadence.batches is None:
             return [(range(records), 1)]
-        wanted = self.cadence.batches * self._feeder.batch
+        wanted = self.cadence.batches * self._provider.batch
         start, (rounds, rest) = turn * wanted, divmod(wanted, records)
-        if in_full or not rounds or len(self._feeder.feeds) > 1 or self._feeder.feeds[0].shuffle:
+        if (
+            in_full
+            or not rounds
+            or len(self._provider.data_sources) > 1
+            or self._provider.data_sources[0].shuffle
+        ):
             return [(range(start, start + wanted), 1)]
         # The batches go round the store: reading each record once gives the same means.
         middle = start + rest
@@ -159,23 +169,23 @@ class Evaluator:
 
     def _rounds(self, span: range, done: int, writing: bool) -> Iterator[list[_Part]]:
         """In each, every worker measures one batch. `done` samples came before the span."""
-        positions, team = span[:: self._feeder.batch], self._team
-        for first in range(0, len(positions), team.size):
-            with team.together():
+        positions, process_group = span[:: self._provider.batch], self._process_group
+        for first in range(0, len(positions), process_group.size):
+            with process_group.together():
                 own = [
                     self._part(position, span.stop, done + position - span.start, writing)
-                    for position in positions[first + team.rank :][:1]
+                    for position in positions[first + process_group.rank :][:1]
                 ]
-            yield [part for parts in team.everyones(own) for part in parts]
+            yield [part for parts in process_group.all_gather_object(own) for part in parts]
 
     def _part(self, position: int, end: int, first_sample: int, writing: bool) -> _Part:
-        batch, during = self._feeder.batch, Pass(seed=self._graph.job.solver.seed)
-        size, during.first_sample = min(batch, end - position), first_sample
-        fed = self._feeder.take(self._sources, position, end)
+        batch, context = self._provider.batch, Pass(seed=self._graph.job.solver.seed)
+        size, context.first_sample = min(batch, end - position), first_sample
+        fed = self._provider.take(self._sources, position, end)
         if size < batch and not self._takes(fed):
-            fed = self._feeder.take(self._sources, position, position + batch)
+            fed = self._provider.take(self._sources, position, position + batch)
         with torch.no_grad(), self._engine.running():
-            outputs = self._engine.forward(self._graph, fed, self._asked, during)
+            outputs = self._engine.forward(self._graph, fed, self._asked, context)
         values = dict(zip(self._asked, outputs, strict=True))
         written = [values[value].cpu() for value in self._sinks.values(self._graph) if writing]
         if self._judge:

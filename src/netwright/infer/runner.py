@@ -13,10 +13,10 @@ from numpy.typing import ArrayLike
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.findings import Finding
-from netwright.infer.batch_provider import Fed, Feeder, require_indices
-from netwright.infer.chunks import portion
+from netwright.infer.batch_provider import BatchProvider, Fed, require_indices
+from netwright.infer.chunks import chunk_size
 from netwright.model.footprint import Footprint
-from netwright.model.memory import require_room, samples_that_fit
+from netwright.model.memory import require_memory, samples_that_fit
 from netwright.model.opening import Model
 from netwright.model.weights import refuse_missing
 from netwright.spec.graph import Graph, Node, Value
@@ -55,7 +55,7 @@ class Runner:
 
     def checked(self, inputs: Mapping[str, ArrayLike]) -> dict[Value, Array]:
         """Return the caller's arrays as float32, by the values that they stand for."""
-        return self._stream.feeder.given(inputs)
+        return self._stream.provider.given(inputs)
 
     def last_values(self, inputs: Collection[Value]) -> list[Value]:
         """Return the net's results and its scores, less those that these inputs do not settle."""
@@ -65,7 +65,7 @@ class Runner:
     @functools.cached_property
     def _ends(self) -> list[Value]:
         graph = self.graph
-        scores = (value for value in graph.ends(scores=True) if graph.makers[value].is_score)
+        scores = (value for value in graph.ends(scores=True) if graph.producers[value].is_score)
         return list(dict.fromkeys([*graph.ends(scores=False), *scores]))
 
     @functools.cached_property
@@ -73,7 +73,7 @@ class Runner:
         """How many images to run at a time, within the memory limit."""
         graph = self.graph
         footprint = Footprint(graph, graph.between((), graph.ends(scores=False))[0])
-        require_room(footprint, self.engine.device, 1)
+        require_memory(footprint, self.engine.device, 1)
         return max(min(samples_that_fit(footprint, self.engine.device), _MAX_IMAGES_PER_BATCH), 1)
 
     def run(self, inputs: Mapping[Value, Array], outputs: Sequence[Value]) -> list[Array]:
@@ -105,9 +105,9 @@ class Runner:
         nodes, sources = self.graph.between(inputs, outputs)
         found = self.graph.check_shapes(nodes, shapes)
         may_chunk = self.engine.own_kernels and self.graph.phase != "train" and not sources
-        size = portion(nodes, found) if may_chunk else None
+        size = chunk_size(nodes, found) if may_chunk else None
         footprint = Footprint(self.graph, nodes, found)
-        require_room(footprint, self.engine.device, size and min(size, footprint.batch))
+        require_memory(footprint, self.engine.device, size and min(size, footprint.batch))
         self._last_call = call = _CheckedCall(key, index_limits(nodes, shapes), size)
         return call
 
@@ -134,11 +134,11 @@ class _Stream:
         if self._process != os.getpid():  # the loader's threads stayed in the parent
             self._open()
         with self._lock:
-            batch = self.feeder.take(sources, self._position)
-            self._position += self.feeder.batch
+            batch = self.provider.take(sources, self._position)
+            self._position += self.provider.batch
         return batch
 
     def _open(self) -> None:
-        self.feeder = Feeder(self._graph, self._engine)
+        self.provider = BatchProvider(self._graph, self._engine)
         self._lock = threading.Lock()
         self._process = os.getpid()

@@ -41,7 +41,9 @@ class Sinks:
         """Check the file of each layer that a run of the job will reach. Nothing is written."""
         reached = {"train", *(phase for phase in PHASES if job.data.of(phase))}
         for layer in job.layers if self._enabled else ():
-            if isinstance(layer, Write) and (reached & {*layer.phases} or not job.feeds("test")):
+            if isinstance(layer, Write) and (
+                reached & {*layer.phases} or not job.data_sources("test")
+            ):
                 self._sink(layer, job)
 
     def values(self, graph: Graph) -> list[Value]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import chardet
 
-from netwright.findings import NOWHERE, InputError, Place, refusal
+from netwright.findings import NOWHERE, InputError, Location, input_error
 
 MAX_TEXT_BYTES = 4 << 30
 MAX_JOB_BYTES = 16 << 20
@@ -23,14 +23,14 @@ _waiting: ContextVar[dict[Path, Path] | None] = ContextVar("waiting", default=No
 """Within `all_or_none`: the files that are to be replaced, each with what will."""
 
 
-def require(path: Path, named_at: Place = NOWHERE) -> Path:
+def require(path: Path, named_at: Location = NOWHERE) -> Path:
     """Refuse a path that does not exist, at the line that names it."""
     if exists(path):
         return path
     if named_at == NOWHERE:
-        raise refusal("missing-file", "no such file or folder", Place(path))
+        raise input_error("missing-file", "no such file or folder", Location(path))
     fix = "correct the path, or replace its start with --map OLD=NEW"
-    raise refusal("missing-file", f"{path} does not exist", named_at, fix=fix)
+    raise input_error("missing-file", f"{path} does not exist", named_at, fix=fix)
 
 
 def exists(path: Path) -> bool:
@@ -48,7 +48,7 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         message = f"cannot read it: {error.strerror or error}"
-        raise refusal("unreadable-file", message, Place(path)) from error
+        raise input_error("unreadable-file", message, Location(path)) from error
 
 
 def read_bytes(path: Path, limit: int = -1) -> bytes:
@@ -61,7 +61,7 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     with reading(path), path.open("rb") as file:
         if (size := path.stat().st_size) > limit:
             message = f"it has {size:,} bytes, and such a file may have {limit:,}"
-            raise refusal("too-large", message, Place(path))
+            raise input_error("too-large", message, Location(path))
         data = file.read(MAX_JOB_BYTES if path.is_char_device() else -1)  # a device may never end
     era = chardet.EncodingEra.MODERN_WEB
     encoding = chardet.detect(data, max_bytes=len(data) or 1, encoding_era=era)["encoding"]
@@ -69,9 +69,11 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
         text = io.TextIOWrapper(io.BytesIO(data), encoding).read() if encoding else None
     except UnicodeDecodeError as error:
         message = f"it reads as {encoding} up to byte {error.start:,}, and no further"
-        raise refusal("not-text", message, Place(path), fix="save it as UTF-8") from None
+        raise input_error("not-text", message, Location(path), fix="save it as UTF-8") from None
     if text is None or "\0" in text:
-        raise refusal("not-text", "this is a binary file, where text was expected", Place(path))
+        raise input_error(
+            "not-text", "this is a binary file, where text was expected", Location(path)
+        )
     # Files that were joined have a byte-order mark where each began.
     return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
 
@@ -84,7 +86,7 @@ def read_job_text(path: Path) -> str:
             raise
         fix = "name the net's own file or a run folder here, and a weights file with --weights"
         fix = "ONNX files are written, but not read" if path.suffix == ".onnx" else fix
-        raise refusal(found.code, found.message, Place(path), fix=fix) from None
+        raise input_error(found.code, found.message, Location(path), fix=fix) from None
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
@@ -104,7 +106,7 @@ def each_line(path: Path, sample: int | None = None) -> Iterator[tuple[int, str]
 def damaged(path: Path, expected: str, cause: str) -> InputError:
     """The error for a binary file that cannot be read, with what it seems to be instead."""
     message = f"cannot be read as {expected}: {impostor(path) or cause}"
-    return refusal("damaged-file", message, Place(path))
+    return input_error("damaged-file", message, Location(path))
 
 
 def impostor(path: Path) -> str | None:
@@ -122,15 +124,15 @@ def impostor(path: Path) -> str | None:
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     if "\0" in str(path):
-        raise refusal("unwritable-file", f"no file can be named {str(path)!r}")
+        raise input_error("unwritable-file", f"no file can be named {str(path)!r}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
         fix = "make room; what was saved before is whole" if error.errno in _NO_ROOM else None
-        raise refusal(
-            "unwritable-file", f"cannot write it: {cause}", Place(path), fix=fix
+        raise input_error(
+            "unwritable-file", f"cannot write it: {cause}", Location(path), fix=fix
         ) from error
 
 

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from netwright.findings import Place, warn
+from netwright.findings import Location, warn
 
 
 def files_below(folder: Path) -> list[Path]:
@@ -31,7 +31,7 @@ def _visible_entries(folder: Path) -> list[os.DirEntry[str]]:
         with os.scandir(folder) as entries:
             return [entry for entry in entries if not entry.name.startswith(".")]
     except OSError as error:
-        warn("unreadable-file", f"the folder is left out: {error.strerror}", Place(folder))
+        warn("unreadable-file", f"the folder is left out: {error.strerror}", Location(folder))
         return []
 
 

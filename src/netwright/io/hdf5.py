@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from netwright.findings import Place, refusal
+from netwright.findings import Location, input_error
 from netwright.io.files import damaged, read_bytes, replacing, require, writing
 from netwright.io.memory_limit import file_size, require_few, require_loadable
 from netwright.spec.types import Array, Arrays
@@ -83,7 +83,9 @@ def write(path: Path, arrays: Mapping[str, Any]) -> None:
                 file[name] = array
             except (OSError, TypeError, ValueError):
                 message = f"HDF5 has no place for a tensor named {name!r} among these"
-                raise refusal("unsupported", message, Place(path), fix="rename its layer") from None
+                raise input_error(
+                    "unsupported", message, Location(path), fix="rename its layer"
+                ) from None
 
 
 def append(path: Path, arrays: Mapping[str, Array], *, anew: bool) -> None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from netwright.findings import Place, refusal
+from netwright.findings import Location, input_error
 from netwright.io.files import read_bytes, reading
 
 MOST_TENSORS = 1_000_000
@@ -20,7 +20,7 @@ ALWAYS_UNPACKED, MOST_COMPRESSION = 2**28, 200
 _GROUPS = Path("/sys/fs/cgroup")
 
 
-class Room(NamedTuple):
+class MemoryLimit(NamedTuple):
     """A limit on memory."""
 
     size: float
@@ -41,10 +41,10 @@ def size_text(size: float) -> str:
     return "over 1,000 TB"
 
 
-def rooms() -> list[Room]:
+def limits() -> list[MemoryLimit]:
     """The machine's memory, or its container's; and what `ulimit` leaves this process."""
     mapped, resident, data = _usage()
-    found = [Room(_shared_memory(), resident, "this machine has", is_shared=True)]
+    found = [MemoryLimit(_shared_memory(), resident, "this machine has", is_shared=True)]
     if sys.platform == "linux":  # other systems do not hold a process to these
         import resource
 
@@ -52,7 +52,7 @@ def rooms() -> list[Room]:
         limits = {"-v": (resource.RLIMIT_AS, mapped - data), "-d": (resource.RLIMIT_DATA, 0)}
         for flag, (kind, lost) in limits.items():
             if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-                found.append(Room(limit - lost, data, f"`ulimit {flag}` leaves"))
+                found.append(MemoryLimit(limit - lost, data, f"`ulimit {flag}` leaves"))
     return found
 
 
@@ -69,9 +69,11 @@ def require_loadable(path: Path, size: int, packed: int | None = None) -> None:
             f"more than {MOST_COMPRESSION} times as much"
         )
         fix = "unless it is damaged, store it without compression"
-        raise refusal("too-large", message, Place(path), fix=fix)
-    if size > (room := min(rooms())).size:
-        raise refusal("too-large", f"reading it takes {size_text(size)}, and {room}", Place(path))
+        raise input_error("too-large", message, Location(path), fix=fix)
+    if size > (limit := min(limits())).size:
+        raise input_error(
+            "too-large", f"reading it takes {size_text(size)}, and {limit}", Location(path)
+        )
 
 
 def is_bomb(size: int, packed: int) -> bool:
@@ -81,7 +83,7 @@ def is_bomb(size: int, packed: int) -> bool:
 def require_few(path: Path, tensors: int) -> None:
     if tensors > MOST_TENSORS:
         message = f"it claims {tensors:,} tensors, and a file may have {MOST_TENSORS:,}"
-        raise refusal("too-large", message, Place(path))
+        raise input_error("too-large", message, Location(path))
 
 
 def file_size(path: Path) -> int:

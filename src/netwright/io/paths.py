@@ -5,9 +5,9 @@ import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 
-from netwright.findings import Place
+from netwright.findings import Location
 from netwright.io.files import exists
-from netwright.spec.feed import P
+from netwright.spec.data_source import P
 from netwright.spec.job import Job
 
 DATASET_PREFIX = "dataset:"
@@ -63,7 +63,7 @@ def _at_home(path: str) -> Path:
 def with_found_paths(job: Job, folder: Path) -> Job:
     """`folder` is the job's. A feed may come from another file, as a solver's net does."""
 
-    def find(written: str, named_at: Place) -> str:
+    def find(written: str, named_at: Location) -> str:
         finder = Finder(job.path_map, Path(named_at.file or folder / "job").parent, folder)
         is_path = written and not written.startswith(DATASET_PREFIX)
         return str(finder.find(written)) if is_path else written
@@ -73,4 +73,4 @@ def with_found_paths(job: Job, folder: Path) -> Job:
         return spec.but(**{n: find(p, spec.at(n)) for n, p in paths.items() if isinstance(p, str)})
 
     weights = tuple(find(file, job.at("weights")) for file in job.weights)
-    return job.with_feeds(found).but(preprocess=found(job.preprocess), weights=weights)
+    return job.with_data_sources(found).but(preprocess=found(job.preprocess), weights=weights)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netwright.kernels.maps import Map, clear, place, sloped
+from netwright.kernels.maps import Map, clear, location, sloped
 from netwright.kernels.threads import Kernel
 from netwright.kernels.vectors import (
     LANES,
@@ -36,12 +36,12 @@ class Gate(NamedTuple):
 def gate(task: Gate, part: int, room: Floats) -> None:
     dy, y, sums = task.dy, task.y, task.sums + 4 * part * task.pitch
     zeros, slope = splat(np.float32(0), LANES), splat(np.float32(task.slope), LANES)
-    lines = y.pictures * y.height
+    lines = y.images * y.height
     clear(sums, task.pitch)
     for line in range(part * lines // PARTS, (part + 1) * lines // PARTS):
-        picture, row = line // y.height, line % y.height
+        image, row = line // y.height, line % y.height
         for column in range(y.width):
-            given, at = place(dy, picture, row, column), place(y, picture, row, column)
+            given, at = location(dy, image, row, column), location(y, image, row, column)
             for i in range(0, y.channels, LANES):
                 g = load_first(dy.floats, given + i, LANES, y.channels - i)
                 if task.slope != 1:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from netwright.kernels.filters import Panels, size
 from netwright.kernels.jit import inner, parts_of
-from netwright.kernels.maps import Finish, Map, Window, clear, moved, place, stage
+from netwright.kernels.maps import Finish, Map, Window, clear, location, moved, stage
 from netwright.kernels.products import Panel, Rows, Terms, multiply
 from netwright.kernels.threads import Kernel
 from netwright.kernels.vectors import LANES, Floats, load_first, store
@@ -27,15 +27,15 @@ class Direct(NamedTuple):
 
 
 @inner
-def _band(task: Direct, picture: int, row: int, rows: int, room: Floats) -> tuple[Floats, int]:
+def _band(task: Direct, image: int, row: int, rows: int, room: Floats) -> tuple[Floats, int]:
     """The input of some rows of the result, and the step from each row of it to the next."""
     x, window = task.x, task.window
     top, height = row * window.down - window.top, (rows - 1) * window.down + window.height
     width = (task.y.width - 1) * window.across + window.width
     is_inside = top >= 0 and top + height <= x.height and 0 <= -window.left <= x.width - width
     if is_inside and x.pixel_step == x.channels:
-        return x.floats + 4 * place(x, picture, top, -window.left), x.row_step
-    stage(x, picture, top, -window.left, height, width, room)
+        return x.floats + 4 * location(x, image, top, -window.left), x.row_step
+    stage(x, image, top, -window.left, height, width, room)
     return room, width * x.channels
 
 
@@ -50,16 +50,16 @@ def convolve(task: Direct, job: int, room: Floats) -> None:
     """A job is one group of panels on one band."""
     y, window, panels, finish = task.y, task.window, task.panels, task.finish
     bands, band, group = parts_of(y.height, task.band), job // task.groups, job % task.groups
-    picture, row = band // bands, band % bands * task.band
+    image, row = band // bands, band % bands * task.band
     rows = min(task.band, y.height - row)
-    floats, row_step = _band(task, picture, row, rows, room)
+    floats, row_step = _band(task, image, row, rows, room)
     pixels = Rows(floats, y.width, window.across * panels.channels, window.down * row_step)
     terms = Terms(window.height, window.width * panels.channels, 1, row_step)
     for panel in range(
         group * panels.number // task.groups, (group + 1) * panels.number // task.groups
     ):
         first = panel * panels.width
-        at = place(y, picture, row, 0) + first
+        at = location(y, image, row, 0) + first
         results = Rows(y.floats + 4 * at, y.width, y.pixel_step, y.row_step)
         own = Finish(moved(finish.bias, first), moved(finish.added, at), finish.slope)
         floats = panels.floats + 4 * panel * size(panels)
@@ -78,18 +78,18 @@ def weight_gradient(task: Direct, job: int, room: Floats) -> None:
     dy, window, panels = task.y, task.window, task.panels
     part, group, bands = job // task.groups, job % task.groups, parts_of(dy.height, task.band)
     start, stop = group * panels.number // task.groups, (group + 1) * panels.number // task.groups
-    sums, total = panels.floats + 4 * part * panels.number * size(panels), dy.pictures * bands
+    sums, total = panels.floats + 4 * part * panels.number * size(panels), dy.images * bands
     clear(sums + 4 * start * size(panels), (stop - start) * size(panels))
     staged, count = room + 4 * task.band * dy.width * panels.width, panels.taps * panels.channels
     for band in range(part * total // task.parts, (part + 1) * total // task.parts):
-        picture, row = band // bands, band % bands * task.band
+        image, row = band // bands, band % bands * task.band
         rows = min(task.band, dy.height - row)
-        floats, row_step = _band(task, picture, row, rows, staged)
+        floats, row_step = _band(task, image, row, rows, staged)
         taps = Rows(floats, window.width * panels.channels, 1, row_step)
         pixels = Terms(rows, dy.width, window.across * panels.channels, window.down * row_step)
         for panel in range(start, stop):
             _as_panel(
-                dy, place(dy, picture, row, 0), rows, panel * panels.width, panels.width, room
+                dy, location(dy, image, row, 0), rows, panel * panels.width, panels.width, room
             )
             own = sums + 4 * panel * size(panels)
             results, adding = Rows(own, 1, panels.width, panels.width), Finish(0, own, 1.0)

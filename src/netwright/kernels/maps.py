@@ -1,4 +1,4 @@
-"""Pictures with their channels last, and what can be done to a result as it is stored."""
+"""Images with their channels last, and what can be done to a result as it is stored."""
 
 from typing import Any, NamedTuple
 
@@ -12,11 +12,11 @@ class Map(NamedTuple):
     """Its three steps count floats, so it may be a part of a larger one."""
 
     floats: Floats
-    pictures: int
+    images: int
     height: int
     width: int
     channels: int
-    picture_step: int
+    image_step: int
     row_step: int
     pixel_step: int
 
@@ -42,8 +42,8 @@ class Finish(NamedTuple):
 
 
 @inner
-def place(x: Map, picture: int, row: int, column: int) -> int:
-    return picture * x.picture_step + row * x.row_step + column * x.pixel_step
+def location(x: Map, image: int, row: int, column: int) -> int:
+    return image * x.image_step + row * x.row_step + column * x.pixel_step
 
 
 @inner
@@ -69,8 +69,8 @@ def clear(floats: Floats, count: int) -> None:
 
 
 @outlined
-def stage(x: Map, picture: int, top: int, left: int, rows: int, columns: int, room: Floats) -> None:
-    """Copy a part of a picture, with zeros for what lies outside. It writes a vector too many."""
+def stage(x: Map, image: int, top: int, left: int, rows: int, columns: int, room: Floats) -> None:
+    """Copy a part of an image, with zeros for what lies outside. It writes a vector too many."""
     first, last = min(max(-left, 0), columns), max(min(x.width - left, columns), 0)
     is_dense, zeros = x.pixel_step == x.channels, splat(np.float32(0), LANES)
     length = (last - first) * x.channels if is_dense else x.channels
@@ -79,7 +79,7 @@ def stage(x: Map, picture: int, top: int, left: int, rows: int, columns: int, ro
         if 0 <= top + row < x.height and first < last:
             for i in range(0, first * x.channels, LANES):
                 store(room, at + i, zeros)
-            at, start = at + first * x.channels, place(x, picture, top + row, left + first)
+            at, start = at + first * x.channels, location(x, image, top + row, left + first)
             for _ in range(1 if is_dense else last - first):
                 for i in range(0, length, LANES):
                     store(room, at + i, load_first(x.floats, start + i, LANES, length - i))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netwright.kernels.jit import inner
-from netwright.kernels.maps import Finish, Map, Window, clear, leaky, place
+from netwright.kernels.maps import Finish, Map, Window, clear, leaky, location
 from netwright.kernels.threads import Kernel
 from netwright.kernels.vectors import LANES, Floats, element, load_first, splat, store_first, where
 
@@ -15,7 +15,7 @@ class Pooling(NamedTuple):
     y: Map
     window: Window
     shares: Floats
-    """For an average: the factor on the sum of each window of a picture."""
+    """For an average: the factor on the sum of each window of an image."""
     winners: Floats
     """For a maximum, if wanted: the tap that each value came from, laid out as a dense `y`."""
     finish: Finish
@@ -32,13 +32,13 @@ def _span(index: int, stride: int, pad: int, size: int, length: int) -> tuple[in
 def pool(task: Pooling, line: int, room: Floats) -> None:
     """A job is one row of the result."""
     x, y, window, finish = task.x, task.y, task.window, task.finish
-    picture, row = line // y.height, line % y.height
+    image, row = line // y.height, line % y.height
     top, first_row, end_row = _span(row, window.down, window.top, window.height, x.height)
     zeros, slope = splat(np.float32(0), LANES), splat(np.float32(finish.slope), LANES)
     for column in range(y.width):
         left, first, end = _span(column, window.across, window.left, window.width, x.width)
         for i in range(0, y.channels, LANES):
-            lanes, corner = y.channels - i, place(x, picture, top, left) + i
+            lanes, corner = y.channels - i, location(x, image, top, left) + i
             result = zeros if task.shares else splat(np.float32(-np.inf), LANES)
             winner = splat(np.float32(first_row * window.width + first), LANES)
             for down in range(first_row, end_row):
@@ -69,8 +69,8 @@ def pool(task: Pooling, line: int, room: Floats) -> None:
 def unpool(task: Pooling, line: int, room: Floats) -> None:
     """`y` is the gradient of the result, and `x` gets that of the input. A job is one row of it."""
     dx, dy, window = task.x, task.y, task.window
-    picture, own_row, zeros = line // dx.height, line % dx.height, splat(np.float32(0), LANES)
-    start, reach = place(dx, picture, own_row, 0), own_row + window.top
+    image, own_row, zeros = line // dx.height, line % dx.height, splat(np.float32(0), LANES)
+    start, reach = location(dx, image, own_row, 0), own_row + window.top
     first_row = max((reach - window.height) // window.down + 1, 0)
     end_row = min(reach // window.down + 1, dy.height)
     is_tiled = window.across == window.width and dy.width * window.width >= dx.width + window.left
@@ -80,10 +80,10 @@ def unpool(task: Pooling, line: int, room: Floats) -> None:
         down = reach - row * window.down
         for column in range(dy.width):
             left, first, end = _span(column, window.across, window.left, window.width, dx.width)
-            pixel = (picture * dy.height + row) * dy.width + column
+            pixel = (image * dy.height + row) * dy.width + column
             for i in range(0, dy.channels, LANES):
                 lanes, winner = dy.channels - i, zeros
-                g = load_first(dy.floats, place(dy, picture, row, column) + i, LANES, lanes)
+                g = load_first(dy.floats, location(dy, image, row, column) + i, LANES, lanes)
                 if task.shares:
                     g = g * splat(element(task.shares, row * dy.width + column), LANES)
                 else:

@@ -1,7 +1,7 @@
 """The matrix product at the heart of the float kernels: six rows by one panel at a time.
 
 A panel is 16 or 32 columns of the right matrix, row after row. The left matrix is only ever read a
-number at a time, so it may lie where it is: in a picture, for instance.
+number at a time, so it may lie where it is: in an image, for instance.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,7 @@ WIDEST = 2 * LANES if "avx512f" in cpu_features() else LANES
 
 
 class Rows(NamedTuple):
-    """Where the rows of a matrix start: in lines of `per_line`, as the pixels of a picture do."""
+    """Where the rows of a matrix start: in lines of `per_line`, as the pixels of an image do."""
 
     floats: Floats
     per_line: int

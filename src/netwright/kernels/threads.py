@@ -126,12 +126,12 @@ class Kernel(Generic[A]):
         a small layer needs to run.
         """
         leaves, room = _leaves(arguments), jit.round_up(room, _LINE)
-        places = [place for place, leaf in enumerate(leaves) if leaf == LATER]
+        places = [location for location, leaf in enumerate(leaves) if leaf == LATER]
 
         def run(*values: int) -> None:
             own = leaves.copy()
-            for place, value in zip(places, values, strict=True):
-                own[place] = value
+            for location, value in zip(places, values, strict=True):
+                own[location] = value
             self._run(own, jobs, room)
 
         return run

@@ -10,7 +10,7 @@ import numpy as np
 
 from netwright.kernels.filters import Panels, size
 from netwright.kernels.jit import inner, outlined, parts_of
-from netwright.kernels.maps import Finish, Map, Window, leaky, place
+from netwright.kernels.maps import Finish, Map, Window, leaky, location
 from netwright.kernels.products import Panel, Rows, Terms, multiply
 from netwright.kernels.threads import Kernel, call
 from netwright.kernels.transforms import LARGEST_TILE
@@ -102,12 +102,12 @@ def _transform(
 ) -> None:
     side, zeros = how.side, splat(np.float32(0), LANES)
     for tile in range(count):
-        picture, top, left = _corner(tiling, start + tile)
+        image, top, left = _corner(tiling, start + tile)
         top, left = top - how.top, left - how.left
         is_inside = 0 <= top <= x.height - side and 0 <= left <= x.width - side
         block, within = target + 4 * tile * how.pitch, 0
         for channel in range(how.first, how.stop, LANES):
-            at, lanes = place(x, picture, top, left) + channel, x.channels - channel
+            at, lanes = location(x, image, top, left) + channel, x.channels - channel
             source = x.floats + 4 * at, x.row_step, x.pixel_step
             if not is_inside or lanes < LANES:
                 source = patch, side * LANES, LANES
@@ -153,7 +153,7 @@ def convolve(task: Winograd, job: int, room: Floats) -> None:
     """
     tiling, panels, group = task.tiling, task.panels, job % task.groups
     start = job // task.groups * tiling.run
-    count = min(tiling.run, task.x.pictures * tiling.rows * tiling.columns - start)
+    count = min(tiling.run, task.x.images * tiling.rows * tiling.columns - start)
     first, stop = group * panels.number // task.groups, (group + 1) * panels.number // task.groups
     products, block = room + 4 * PATCH, tiling.run * panels.width
     plane = max(tiling.run * tiling.pitch, (stop - first) * block) + _STAGGER
@@ -185,13 +185,13 @@ def convolve(task: Winograd, job: int, room: Floats) -> None:
 
 @inner
 def _finish(task: Winograd, corner: tuple[int, int, int], channel: int, patch: Floats) -> None:
-    y, finish, step, (picture, top, left) = task.y, task.finish, task.tiling.step, corner
+    y, finish, step, (image, top, left) = task.y, task.finish, task.tiling.step, corner
     zeros, slope = splat(np.float32(0), LANES), splat(np.float32(finish.slope), LANES)
     lanes = y.channels - channel
     bias = load_first(finish.bias, channel, LANES, lanes) if finish.bias else zeros
     for row in range(min(step, y.height - top)):
         for column in range(min(step, y.width - left)):
-            at = place(y, picture, top + row, left + column) + channel
+            at = location(y, image, top + row, left + column) + channel
             value = load(patch, (row * step + column) * LANES, LANES) + bias
             if finish.added:
                 value += load_first(finish.added, at, LANES, lanes)
@@ -205,7 +205,7 @@ def weight_gradient(task: Winograd, job: int, room: Floats) -> None:
     """`y` is the gradient of the result. A job is one group of panels on one part of the tiles."""
     tiling, panels, part, group = task.tiling, task.panels, job // task.groups, job % task.groups
     first, stop = group * panels.number // task.groups, (group + 1) * panels.number // task.groups
-    total, width = task.x.pictures * tiling.rows * tiling.columns, panels.width
+    total, width = task.x.images * tiling.rows * tiling.columns, panels.width
     begin, end = part * total // task.parts, (part + 1) * total // task.parts
     block = tiling.run * width
     x_plane, plane = tiling.run * tiling.pitch + _STAGGER, (stop - first) * block + _STAGGER

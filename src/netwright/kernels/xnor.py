@@ -10,7 +10,7 @@ import numpy as np
 
 from netwright.kernels import xnor_counts
 from netwright.kernels.jit import Array, inner, outlined, parts_of
-from netwright.kernels.maps import Map, Window, place
+from netwright.kernels.maps import Map, Window, location
 from netwright.kernels.threads import Kernel
 from netwright.kernels.vectors import (
     Floats,
@@ -91,7 +91,7 @@ class Bands(NamedTuple):
     column_gap: int
     """From tap to tap."""
     offsets: Floats
-    """For each pixel of a picture's result, if any, a row as those of the terms."""
+    """For each pixel of an image's result, if any, a row as those of the terms."""
 
 
 class Xnor(NamedTuple):
@@ -124,9 +124,9 @@ def _report(signs: Signs, sums: Any) -> None:
 
 @Kernel
 def pack(task: Packing, line: int, room: Floats) -> None:
-    """A job is one row of a picture."""
+    """A job is one row of an image."""
     x, sums, depth = task.x, splat(np.float32(0), 32), parts_of(task.x.channels, WORD)
-    start = place(x, line // x.height, line % x.height, 0)
+    start = location(x, line // x.height, line % x.height, 0)
     for column in range(x.width):
         for word in range(depth):
             bits, sums = _word(x, task.signs, start + column * x.pixel_step, word, sums)
@@ -163,10 +163,10 @@ def _divided(room: Floats, bands: Bands, staged: int) -> _Room:
 
 
 @outlined
-def _stage(task: Xnor, picture: int, top: int, rows: int, room: _Room) -> None:
+def _stage(task: Xnor, image: int, top: int, rows: int, room: _Room) -> None:
     x, bands, left, sums = task.x, task.bands, task.window.left, splat(np.float32(0), 32)
     for row in range(rows):
-        start, end = place(x, picture, top + row, -left), min(x.width + left, bands.columns)
+        start, end = location(x, image, top + row, -left), min(x.width + left, bands.columns)
         first = min(left, end) if 0 <= top + row < x.height else end
         # Backwards, since a pixel's last word may reach into the next pixel's first.
         for word in range(parts_of(x.channels, WORD) - 1, -1, -1):
@@ -199,14 +199,14 @@ def _count_odd_nibbles(task: Xnor, pixels: int, room: _Room) -> None:
 
 
 @outlined
-def _finish(task: Xnor, picture: int, top: int, rows: int, at: int, counts: Any) -> None:
+def _finish(task: Xnor, image: int, top: int, rows: int, at: int, counts: Any) -> None:
     """A band's results for the 32 filters from `at` on."""
     layer, bands, pitch = task.layer, task.bands, parts_of(task.layer.filters, BLOCK) * BLOCK
     terms, lanes, depth = layer.terms + 4 * at, layer.filters - at, parts_of(layer.filters, WORD)
     base, slope = load(terms, BASE * pitch, 32), splat(element(terms, SLOPE * pitch), 32)
     for row in range(rows):
         within, own = (top + row) * bands.width, row * parts_of(bands.width, 2) * 2
-        first = picture * bands.height * bands.width + within
+        first = image * bands.height * bands.width + within
         for x in range(bands.width):
             value = base + slope * as_floats(load(counts, (own + x) * BLOCK + at % BLOCK, 32))
             if bands.offsets:
@@ -251,12 +251,12 @@ def _convolution(by_tables: bool) -> Kernel[Xnor]:
     def convolve(task: Xnor, job: int, floats: Floats) -> None:
         """A job is one group of blocks on one band."""
         bands, window, layer = task.bands, task.window, task.layer
-        per_picture, (band, group) = parts_of(bands.height, bands.band), divmod(job, bands.groups)
-        picture, top = band // per_picture, band % per_picture * bands.band
+        per_image, (band, group) = parts_of(bands.height, bands.band), divmod(job, bands.groups)
+        image, top = band // per_image, band % per_image * bands.band
         rows, blocks = min(bands.band, bands.height - top), parts_of(layer.filters, BLOCK)
         staged = (rows - 1) * window.down + bands.extent
         room, pixels = _divided(floats, bands, staged), staged * bands.columns
-        _stage(task, picture, top * window.down - window.top, staged, room)
+        _stage(task, image, top * window.down - window.top, staged, room)
         if by_tables:
             _count_odd_nibbles(task, pixels, room)
             apart = window.across * bands.depth
@@ -264,7 +264,7 @@ def _convolution(by_tables: bool) -> Kernel[Xnor]:
         for block in range(group * blocks // bands.groups, (group + 1) * blocks // bands.groups):
             count(task, rows, layer.weights + block * layer.block_size, room)
             for at in range(block * BLOCK, min(block * BLOCK + BLOCK, layer.filters), WORD):
-                _finish(task, picture, top, rows, at, typed(room.counts, np.uint16))
+                _finish(task, image, top, rows, at, typed(room.counts, np.uint16))
 
     convolve.__name__ += "_by_tables" * by_tables
     return Kernel(convolve)

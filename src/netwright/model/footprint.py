@@ -86,7 +86,9 @@ class Footprint:
         left = int(room) // BYTES_PER_VALUE - _AMPLE_WEIGHTS * self._stored - gradients
         copies = _AMPLE_TUNED if tuned else _AMPLE_PLAIN
         whole = copies * values + _AMPLE_INPUTS * sum(self._inputs.values())
-        augments = (feed.augment for feed in self.graph.job.feeds(self.graph.phase))
+        augments = (
+            data_source.augment for data_source in self.graph.job.data_sources(self.graph.phase)
+        )
         side = max((max(each.sizes, 1 / each.sizes) for each in augments if each), default=1)
         return max(int(left * self.batch // max(whole, 1) / side / side), 0)
 

@@ -11,9 +11,9 @@ from netwright.findings import (
     Faults,
     Finding,
     InputError,
-    Place,
+    Location,
+    input_error,
     listening,
-    refusal,
     suggestion,
 )
 from netwright.formats import dialects, typos
@@ -35,7 +35,7 @@ Source = PathLike | Mapping[str, Any] | Job
 Weights = PathLike | Sequence[PathLike] | None
 Shapes = Mapping[str, Sequence[int]]
 
-_IN_PYTHON = Place("<job>")
+_IN_PYTHON = Location("<job>")
 
 
 class Model:
@@ -51,7 +51,9 @@ class Model:
         self.parameters = self.layout.parameters
         self._graphs: dict[Phase, Graph] = {}
         trained: Graph | None = self.graph(phase)
-        if job.feeds(phase) or any(len(set(layer.phases)) < len(PHASES) for layer in job.layers):
+        if job.data_sources(phase) or any(
+            len(set(layer.phases)) < len(PHASES) for layer in job.layers
+        ):
             for other in PHASES:
                 with contextlib.suppress(InputError):
                     self.graph(other)
@@ -87,7 +89,7 @@ def open_model(
 ) -> Model:
     """For a run folder, the weights are its newest unless others are given."""
     if phase and phase not in PHASES:
-        raise refusal("bad-value", f"'{phase}' is no phase", fix=suggestion(str(phase), PHASES))
+        raise input_error("bad-value", f"'{phase}' is no phase", fix=suggestion(str(phase), PHASES))
     job = open_job(source, phase, settings, shapes, preprocess, fed=fed)
     if (folder := run_folder(source)) and not weights and (newest := folder.newest_weights()):
         job = job.but(weights=(str(newest),), fine_tune=False)
@@ -125,13 +127,17 @@ def open_job(
         job = dialects.with_data_file(job, Path(settings["data"]), as_path_map(settings))
         settings = {key: value for key, value in settings.items() if key != "data"}
     job = with_found_paths(apply_settings(job, settings).with_fed_inputs(), folder)
-    if has_data := bool(job.feeds("test")):
+    if has_data := bool(job.data_sources("test")):
         from netwright.data import completion  # OpenCV is slow to import
 
         job = completion.with_facts_of_data(job)
     within = {name for layer in job.layers for name in layer.output_names} - {
         *job.inputs,
-        *(name for feed in job.feeds(phase or job.main_phase) for name in feed.names),
+        *(
+            name
+            for data_source in job.data_sources(phase or job.main_phase)
+            for name in data_source.names
+        ),
     }
     given = {name: shape for name, shape in (fed or {}).items() if name not in within}
     sizes = {name: tuple(map(int, shape)) for name, shape in {**given, **(shapes or {})}.items()}
@@ -192,8 +198,8 @@ def run_folder(source: Source) -> RunFolder | None:
         return None
     if not exists((folder := RunFolder(path)).job):
         message = f"it is a folder, but no run folder: it has no {folder.job.name}"
-        fix = "for a folder of pictures, `netwright init FOLDER` writes a job"
-        raise refusal("unknown-format", message, Place(path), fix=fix)
+        fix = "for a folder of images, `netwright init FOLDER` writes a job"
+        raise input_error("unknown-format", message, Location(path), fix=fix)
     return folder
 
 
@@ -204,7 +210,7 @@ def with_weights(job: Job, weights: Weights) -> Job:
         file = folder.newest_weights() if (folder := run_folder(given)) else Path(given)
         if file is None or not exists(file):
             problem = "the run has saved no weights" if folder else "no such file"
-            raise refusal("missing-file", problem, Place(Path(given)))
+            raise input_error("missing-file", problem, Location(Path(given)))
         files.append(str(file.absolute()))
     return dialects.with_stored_inputs(job.but(weights=tuple(files) or job.weights))
 

@@ -12,7 +12,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from netwright.data.containers import lmdb, npy
-from netwright.data.images.decoding import picture_shape
+from netwright.data.images.decoding import image_shape
 from netwright.data.images.headers import IMAGE_COMMENT
 from netwright.formats.caffe import blobs, caffemodel
 from netwright.formats.caffe.wire import Net
@@ -102,7 +102,7 @@ def mean_file(suffix: str, shape: Shape) -> Kind:
         if not read_bytes(path, 16).startswith(npy.MAGICS[0]):
             return False
         (array,) = npy.read(path).values()
-        are_images = all(len(each) == 3 and picture_shape(each) for each in (array.shape, shape))
+        are_images = all(len(each) == 3 and image_shape(each) for each in (array.shape, shape))
         return array.dtype == np.float32 and (array.shape == shape or are_images)
 
     def is_one_row(path: Path) -> bool:

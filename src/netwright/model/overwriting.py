@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from netwright.findings import Faults, InputError, Place, listening, refusal
+from netwright.findings import Faults, InputError, Location, input_error, listening
 from netwright.formats.native.folder import RunFolder
 from netwright.io.files import exists
 
@@ -47,7 +47,7 @@ def require_writable(
         with faults.gathering():
             _require_possible(destination.path / destination.kind.member)
             if not overwrite and (reason := reason_to_keep(destination)):
-                raise refusal("file-exists", reason, Place(destination.path), fix=_FIX)
+                raise input_error("file-exists", reason, Location(destination.path), fix=_FIX)
     faults.raise_any()
 
 
@@ -55,7 +55,7 @@ def require_apart(targets: Iterable[Path], inputs: Iterable[Path]) -> None:
     """Refuse a target that is one of the inputs under any name."""
     if target := first_among(targets, inputs):
         message = "this command reads it, and would write over it"
-        raise refusal("file-exists", message, Place(target), fix="choose another name")
+        raise input_error("file-exists", message, Location(target), fix="choose another name")
 
 
 def first_among(targets: Iterable[Path], inputs: Iterable[Path]) -> Path | None:
@@ -96,7 +96,7 @@ def _require_distinct(destinations: Sequence[Destination]) -> None:
     for path, _ in destinations:
         if (real := real_path(path)) in seen:
             message = "two of this command's outputs would have this name"
-            raise refusal("file-exists", message, Place(path), fix="choose another name")
+            raise input_error("file-exists", message, Location(path), fix="choose another name")
         seen.add(real)
 
 
@@ -111,7 +111,7 @@ def _require_possible(path: Path) -> None:
         cause = f"{folder} is read-only"
     else:
         return
-    raise refusal("unwritable-file", f"cannot write it: {cause}", Place(path))
+    raise input_error("unwritable-file", f"cannot write it: {cause}", Location(path))
 
 
 def _is_empty(path: Path) -> bool:

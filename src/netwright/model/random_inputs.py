@@ -31,7 +31,7 @@ def random_inputs(
 
 
 def _random_boxes(random: np.random.Generator, shape: Shape, classes: int) -> Array:
-    """A few in each picture, and then padding."""
+    """A few in each image, and then padding."""
     boxes = random.uniform((0.3, 0.3, 0.1, 0.1, 0), (0.7, 0.7, 0.6, 0.6, classes), shape)
     boxes[..., 4], boxes[:, _RANDOM_BOXES:] = np.floor(boxes[..., 4]), 0
     return boxes.astype(np.float32)

@@ -4,14 +4,14 @@ import re
 from pathlib import Path
 
 from netwright.data.images.statistics import read_values, write_mean
-from netwright.findings import Place, refusal, suggestion
+from netwright.findings import Location, input_error, suggestion
 from netwright.formats.dialects import WEIGHT_WRITERS
 from netwright.formats.native import tensors, writer
 from netwright.io.files import all_or_none, exists
 from netwright.model import input_files, output_kinds
 from netwright.model.opening import Model
 from netwright.model.overwriting import Destination, first_among, require_writable
-from netwright.spec.feed import P
+from netwright.spec.data_source import P
 from netwright.spec.job import Job
 from netwright.spec.types import PHASES, Arrays
 
@@ -26,7 +26,7 @@ def suffix_of(path: Path) -> str:
     if suffix := next(filter(re.sub(r"\.\d+$", ".N", path.name).endswith, known), None):
         return suffix
     message = f"no format has the suffix '{path.suffix}'"
-    raise refusal("unknown-format", message, Place(path), fix=suggestion("", known))
+    raise input_error("unknown-format", message, Location(path), fix=suggestion("", known))
 
 
 def files_of(path: Path) -> list[Path]:
@@ -88,7 +88,10 @@ def save(
 def _statistics_to_copy(job: Job, path: Path) -> dict[str, Path]:
     """Map the job's mean and std files to their copies beside `path`, unless they lie there."""
     copies: dict[str, Path] = {}
-    for spec in (*(feed for phase in PHASES for feed in job.data.of(phase)), job.preprocess):
+    for spec in (
+        *(data_source for phase in PHASES for data_source in job.data.of(phase)),
+        job.preprocess,
+    ):
         for name in _STATISTICS:
             if isinstance(file := getattr(spec, name), str) and exists(Path(file)):
                 copies.setdefault(file, path.with_suffix(f".{name}{len(copies) or ''}.npy"))
@@ -105,4 +108,4 @@ def _with_own_statistics(job: Job, path: Path) -> Job:
         files = {name: getattr(spec, name) for name in _STATISTICS}
         return spec.but(**{name: str(copies[x]) for name, x in files.items() if x in copies})
 
-    return job.with_feeds(bundled).but(preprocess=bundled(job.preprocess))
+    return job.with_data_sources(bundled).but(preprocess=bundled(job.preprocess))

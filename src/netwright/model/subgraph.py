@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from netwright.findings import listing, refusal
+from netwright.findings import input_error, listing
 from netwright.model.opening import Model
-from netwright.spec.feed import Data
+from netwright.spec.data_source import Data
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers import Layer
 from netwright.spec.params import Param
@@ -13,7 +13,7 @@ from netwright.spec.types import PHASES, Arrays
 from netwright.tasks.boxes import boxes_value
 
 
-class Part(NamedTuple):
+class Subgraph(NamedTuple):
     """The layers of a net that lie between some values."""
 
     graph: Graph
@@ -26,31 +26,31 @@ class Part(NamedTuple):
     @classmethod
     def of(
         cls, graph: Graph, inputs: Sequence[str] | None, outputs: Sequence[str] | None
-    ) -> "Part":
+    ) -> "Subgraph":
         fed = list(map(graph.fed, _distinct(inputs)))
         asked = list(map(graph.asked, _distinct(outputs))) or graph.ends(scores=False)
         nodes, sources = graph.between(fed, asked)
         if not nodes:
-            raise refusal("bad-value", "no layer lies between these inputs and outputs")
+            raise input_error("bad-value", "no layer lies between these inputs and outputs")
         if fed and sources:
             message = f"the outputs also need {listing(value.name for value in sources)}"
-            raise refusal("missing-data", message, fix="add that to the inputs")
+            raise input_error("missing-data", message, fix="add that to the inputs")
         return cls(graph, fed, sources, nodes, asked)
 
     @classmethod
     def exported(
         cls, graph: Graph, inputs: Sequence[str] | None, outputs: Sequence[str] | None
-    ) -> "Part":
+    ) -> "Subgraph":
         """The part that an ONNX file holds.
 
         A detector that names its raw maps as its outputs is exported with its boxes. Where nothing
         names the outputs the last comes first, since OpenCV's `forward()` gives a file's first.
         """
         boxes = boxes_value(graph) if graph.job.outputs and not inputs else None
-        part = cls.of(graph, inputs, outputs or ([boxes.name] if boxes else None))
+        subgraph = cls.of(graph, inputs, outputs or ([boxes.name] if boxes else None))
         if outputs or graph.job.outputs:
-            return part
-        return part._replace(asked=[part.asked[-1], *part.asked[:-1]])
+            return subgraph
+        return subgraph._replace(asked=[subgraph.asked[-1], *subgraph.asked[:-1]])
 
     @property
     def inputs(self) -> list[Value]:
@@ -62,16 +62,16 @@ def _distinct(names: Sequence[str] | None) -> list[str]:
     return list(dict.fromkeys([names] if isinstance(names, str) else names or ()))
 
 
-def cut(part: Part, arrays: Arrays | None) -> tuple[Model, Arrays | None]:
+def cut(subgraph: Subgraph, arrays: Arrays | None) -> tuple[Model, Arrays | None]:
     """A part as a model of its own, with the arrays under its names."""
-    graph, fed, sources, nodes, _ = part
+    graph, fed, sources, nodes, _ = subgraph
     kept = {node.layer.name for node in nodes}
     owners = {name: name for name, p in graph.parameters.items() if p.layer.name in kept}
     layers = tuple(_standing_alone(node, graph, owners) for node in nodes)
-    feeds = tuple(dict.fromkeys(filter(None, (graph.sources[value] for value in sources))))
+    data_sources = tuple(dict.fromkeys(filter(None, (graph.sources[value] for value in sources))))
     given = [*fed, *(value for value in sources if not graph.sources[value])]
     shapes = {value.name: value.shape for value in given}
-    data = Data().but(**{graph.phase: feeds})
+    data = Data().but(**{graph.phase: data_sources})
     model = Model(graph.job.but(layers=layers, inputs=shapes, outputs=(), data=data), graph.phase)
     return model, arrays and {
         new: arrays[old].reshape(model.parameters[new].shape) for old, new in owners.items()

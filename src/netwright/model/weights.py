@@ -11,17 +11,17 @@ from netwright.findings import (
     Faults,
     Finding,
     InputError,
-    Place,
+    Location,
     finding,
+    input_error,
     listing,
     note,
-    refusal,
     warn,
 )
 from netwright.formats import dialects
 from netwright.formats.stored import Stored
 from netwright.io.files import require
-from netwright.model.memory import require_room_for_weights
+from netwright.model.memory import require_memory_for_weights
 from netwright.model.opening import Model
 from netwright.spec.graph import Node, Parameter
 from netwright.spec.layers.linear import Dense, Filtering
@@ -31,7 +31,7 @@ from netwright.spec.types import Array, Arrays, Shape, shape_text
 
 
 @dataclass
-class Start:
+class InitialWeights:
     model: Model
     loaded: Arrays = field(default_factory=dict)
     unused: dict[str, Shape] = field(default_factory=dict)
@@ -40,7 +40,7 @@ class Start:
     """The files that hold only the net's first layers, each with where it ends."""
 
     @classmethod
-    def of(cls, model: Model) -> "Start":
+    def of(cls, model: Model) -> "InitialWeights":
         """From the job's files, of which later ones win."""
         start = cls(model)
         for file in model.job.weights:
@@ -65,12 +65,12 @@ class Start:
                 f"none of its tensors ({listing(stored.unused) or 'it has none'}) "
                 f"has a name of the net's ({listing(self.model.parameters)})"
             )
-            raise refusal("weights-mismatch", message, Place(path))
+            raise input_error("weights-mismatch", message, Location(path))
         if stored.misfit and not fine_tune:
             fix = "use the file's own net; or keep the layers that fit, with --fine-tune"
-            raise refusal("weights-mismatch", stored.misfit, Place(path), fix=fix)
+            raise input_error("weights-mismatch", stored.misfit, Location(path), fix=fix)
         if stored.misfit:
-            note("weights-mismatch", stored.misfit, Place(path))
+            note("weights-mismatch", stored.misfit, Location(path))
         self.shortfalls |= {path: stored.shortfall} if stored.shortfall else {}
         faults = Faults()
         for name, parameter in self.model.parameters.items():
@@ -91,12 +91,12 @@ class Start:
         self._warn_of_spoilt(stored, path)
         if stored.unused:
             message = f"the net has no place for its tensors {listing(stored.unused)}"
-            note("unused-weights", message, Place(path))
+            note("unused-weights", message, Location(path))
         self.unused |= stored.unused
         self.step = None if fine_tune else stored.step
         self.model.layout.seen = 0 if fine_tune else stored.seen or 0
-        if self.model.layout.seen and (feeds := self.model.job.feeds("train")):
-            per_step = self.model.job.counted_per_step(feeds[0].batch)
+        if self.model.layout.seen and (data_sources := self.model.job.data_sources("train")):
+            per_step = self.model.job.counted_per_step(data_sources[0].batch)
             self.step = self.model.layout.seen // per_step
 
     def fresh(self, nodes: Iterable[Node]) -> list[Parameter]:
@@ -139,7 +139,7 @@ class Start:
         for path, shortfall in self.shortfalls.items():
             fix = "such a backbone is for training to start from; give whole weights"
             return finding(
-                "missing-weights", shortfall, Place(path), layer=layer.shown_name, fix=fix
+                "missing-weights", shortfall, Location(path), layer=layer.shown_name, fix=fix
             )
         message = f"no file holds its {parameter.role} ({shape_text(parameter.shape)})"
         fix = self._stand_in(parameter) or "give a file that does with --weights"
@@ -147,7 +147,7 @@ class Start:
 
     def arrays(self) -> Arrays:
         parameters, seed = self.model.parameters, self.model.job.solver.seed
-        require_room_for_weights(parameters.values())
+        require_memory_for_weights(parameters.values())
         return {
             name: self.loaded[name] if name in self.loaded else _initial(parameter, seed)
             for name, parameter in parameters.items()
@@ -155,10 +155,14 @@ class Start:
 
     def _warn_of_spoilt(self, stored: Stored, path: Path) -> None:
         for name, own in self.model.parameters.items():
-            if name in stored.arrays and name in self.loaded and _is_spoilt(self.loaded[name], own):
+            if (
+                name in stored.arrays
+                and name in self.loaded
+                and _has_non_finite(self.loaded[name], own)
+            ):
                 message = f"its tensor {name} holds values that are NaN or infinite"
                 layer, fix = own.layer.shown_name, "go back to earlier weights"
-                warn("non-finite", message, Place(path), layer=layer, fix=fix)
+                warn("non-finite", message, Location(path), layer=layer, fix=fix)
                 return
 
     def _stand_in(self, parameter: Parameter) -> str | None:
@@ -176,7 +180,7 @@ def refuse_missing(errors: Iterable[Finding]) -> None:
         raise InputError(*firsts.values())
 
 
-def _is_spoilt(array: Array, parameter: Parameter) -> bool:
+def _has_non_finite(array: Array, parameter: Parameter) -> bool:
     with np.errstate(all="ignore"):
         if np.isfinite(array.sum()):
             return False

@@ -63,13 +63,13 @@ class Axis:
     marks: Mapping[float, str]
     is_log: bool = False
 
-    def place(self, values: Array | float) -> Array:
+    def location(self, values: Array | float) -> Array:
         along = np.log10(values) if self.is_log else np.asarray(values)
         return (100 * (along - self.low) / (self.high - self.low)).round(2)
 
     @property
     def ticks(self) -> list[Tick]:
-        return [Tick(float(self.place(value)), text) for value, text in self.marks.items()]
+        return [Tick(float(self.location(value)), text) for value, text in self.marks.items()]
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ def _chart(name: str, group: list[Series], across: Axis) -> Chart:
 def _curve(series: Series, across: Axis, up: Axis) -> Curve:
     def points(indices: Array) -> list[Point]:
         steps, values = series.steps[indices], series.values[indices]
-        xs, ys = across.place(steps).tolist(), (100 - up.place(values)).round(2).tolist()
+        xs, ys = across.location(steps).tolist(), (100 - up.location(values)).round(2).tolist()
         return [
             Point(x, y, f"{series.label} at step {step:,.0f}: {series.text(value)}")
             for x, y, step, value in zip(xs, ys, steps, values, strict=True)
@@ -145,7 +145,7 @@ def _curve(series: Series, across: Axis, up: Axis) -> Curve:
     is_finite = np.isfinite(series.values)
     good, bad = np.flatnonzero(is_finite), np.flatnonzero(~is_finite)
     drawn = points(good[thinned(series.values[good])])
-    _, apart = np.unique(across.place(series.steps[bad]) // 2, return_index=True)
+    _, apart = np.unique(across.location(series.steps[bad]) // 2, return_index=True)
     is_sparse = len(drawn) <= (1 if series.phase == "train" else _MOST_DOTS)
     line = " ".join(f"{point.x:g},{point.y:g}" for point in drawn)
     return Curve(series, line, drawn if is_sparse else [], points(bad[apart]))

@@ -1,4 +1,4 @@
-"""A picture with its boxes drawn on it."""
+"""An image with its boxes drawn on it."""
 
 import colorsys
 from collections.abc import Iterable, Sequence
@@ -20,10 +20,10 @@ Mark = tuple[int, str, Sequence[float]]
 """A box's label, its caption and its corners."""
 
 
-def write_boxes(path: Path, picture: Array, boxes: Iterable[Mark]) -> None:
-    """`picture` is grey or RGB."""
-    height, width = picture.shape[:2]
-    canvas = np.broadcast_to(np.atleast_3d(picture), (height, width, 3))[..., ::-1]
+def write_boxes(path: Path, image: Array, boxes: Iterable[Mark]) -> None:
+    """`image` is grey or RGB."""
+    height, width = image.shape[:2]
+    canvas = np.broadcast_to(np.atleast_3d(image), (height, width, 3))[..., ::-1]
     canvas = canvas.clip(0, 255).astype(np.uint8, order="C")
     draw_boxes(canvas, boxes)
     write_image(path, canvas)
@@ -42,7 +42,7 @@ def write_image(path: Path, canvas: Array) -> None:
 
 
 def draw_boxes(canvas: Array, boxes: Iterable[Mark], smallest: float = 1) -> None:
-    """On a BGR picture. Lines and letters grow with it, from `smallest` times their usual size."""
+    """On a BGR image. Lines and letters grow with it, from `smallest` times their usual size."""
     height, width = canvas.shape[:2]
     size = max(min(height, width) / 400, smallest)
     for label, caption, corners in boxes:

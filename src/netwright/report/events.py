@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from netwright.findings import refusal
+from netwright.findings import input_error
 from netwright.io.files import writing
 
 _FLUSH_SECONDS = 2
@@ -25,7 +25,7 @@ class Events:
         except ImportError:
             message = "TensorBoard events need tensorboardX, which is not installed"
             fix = "pip install 'netwright[tensorboard]'"
-            raise refusal("missing-extra", message, fix=fix) from None
+            raise input_error("missing-extra", message, fix=fix) from None
         # TensorBoard reads a folder's files in the order of their names.
         name = name or f"{time.time():.6f}.{os.getpid()}"
         self._file, self._event = path / f"events.out.tfevents.{name}", Event

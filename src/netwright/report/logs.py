@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic_core import from_json
 
-from netwright.findings import Finding, Place, warn
+from netwright.findings import Finding, Location, warn
 from netwright.formats.native.folder import RunFolder
 from netwright.io.files import exists, reading
 
@@ -86,7 +86,7 @@ def _read(path: Path, convert: Callable[[Any], T]) -> Iterator[T]:
     if damaged:
         others = f", and so are {len(damaged) - 1:,} more" if damaged[1:] else ""
         message = f"this line cannot be read, and is left out{others}"
-        warn("damaged-file", message, Place(path, damaged[0]))
+        warn("damaged-file", message, Location(path, damaged[0]))
 
 
 def parse_line(line: bytes) -> Any:

@@ -16,7 +16,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from pydantic import TypeAdapter
 
-from netwright.findings import Finding, InputError, Place, listening, warn
+from netwright.findings import Finding, InputError, Location, listening, warn
 from netwright.formats import dialects
 from netwright.formats.native.folder import RunFolder
 from netwright.io.files import damaged, exists, read_bytes, read_text
@@ -28,7 +28,7 @@ from netwright.spec.graph import Graph
 
 ALIKE = 10
 """The most findings of one code that are spelled out."""
-_PICTURE_BYTES, _PICTURE_SIDE = 300_000, 1200
+_IMAGE_BYTES, _IMAGE_SIDE = 300_000, 1200
 # Control codes, the marks that reorder text, and the surrogates of file names that are not UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -41,7 +41,7 @@ class Net(NamedTuple):
     rows: list[Row]
 
 
-class Picture(NamedTuple):
+class Image(NamedTuple):
     address: str
     width: int
     height: int
@@ -51,12 +51,14 @@ def render(folder: RunFolder) -> str:
     """A file that cannot be read is left out, with a warning that is on the page as well."""
     troubles: list[Finding] = []
     with listening(troubles.append):
-        net, picture = _net(folder), _picture(folder.samples)
+        net, image = _net(folder), _image(folder.samples)
         order = {row.name: index for index, row in enumerate(net.rows)} if net else {}
         series, maps = gather(read_metrics(folder)), heat_maps(read_monitor(folder), order)
         said = list(dict.fromkeys(read_findings(folder)))
     for trouble in troubles:
-        warn(trouble.code, trouble.message, Place(trouble.file, trouble.line), layer=trouble.layer)
+        warn(
+            trouble.code, trouble.message, Location(trouble.file, trouble.line), layer=trouble.layer
+        )
         said.append(Said(None, trouble))
 
     steps = [
@@ -77,7 +79,7 @@ def render(folder: RunFolder) -> str:
         net=net,
         order=order,
         faulty={each.finding.layer: each.finding.severity for g in groups[::-1] for each in g},
-        picture=picture,
+        image=image,
         style=style,
         style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
     )
@@ -116,7 +118,7 @@ def _net(folder: RunFolder) -> Net | None:
     except InputError as error:
         cause = error.findings[0]
         message = f"{cause.message}, so the report does not show the net"
-        warn(cause.code, message, Place(cause.file, cause.line), layer=cause.layer)
+        warn(cause.code, message, Location(cause.file, cause.line), layer=cause.layer)
         return None
 
 
@@ -132,20 +134,20 @@ def _as_net(net: Outline) -> Net:
     return TypeAdapter(Net).validate_python(Net(net["name"], net["file"], *counts, rows(net)))
 
 
-def _picture(path: Path) -> Picture | None:
+def _image(path: Path) -> Image | None:
     """A large one is scaled down and packed as JPEG."""
     if not exists(path):
         return None
     data, kind = read_bytes(path), "png"
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR) if data else None
     if pixels is None:
-        warn("damaged-file", "it cannot be read as a picture, and is left out", Place(path))
+        warn("damaged-file", "it cannot be read as an image, and is left out", Location(path))
         return None
-    if len(data) > _PICTURE_BYTES:
-        scale = min(_PICTURE_SIDE / max(pixels.shape), 1)
+    if len(data) > _IMAGE_BYTES:
+        scale = min(_IMAGE_SIDE / max(pixels.shape), 1)
         size = [max(round(side * scale), 1) for side in pixels.shape[1::-1]]
         pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
         data = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, 85])[1].tobytes()
         kind = "jpeg"
     address = f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
-    return Picture(address, pixels.shape[1], pixels.shape[0])
+    return Image(address, pixels.shape[1], pixels.shape[0])

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from netwright.data.datasets.base import Store
+from netwright.data.datasets.base import Dataset
 from netwright.findings import FindingsError, listening
 from netwright.formats.native.folder import RunFolder
 from netwright.io.files import write_text
@@ -16,7 +16,7 @@ from netwright.spec.graph import Graph
 _SAMPLES, _LARGE_SAMPLES, _LARGE_SIDE = 16, 4, 300
 
 
-def describe(folder: RunFolder, graph: Graph, stores: Mapping[str, Store] = {}) -> None:
+def describe(folder: RunFolder, graph: Graph, datasets: Mapping[str, Dataset] = {}) -> None:
     """Keep the net and some of its inputs, so that a report needs no plugin, data or PyTorch."""
     from netwright.report.samples import first_batch, write_first_batch  # it loads PyTorch
 
@@ -25,7 +25,7 @@ def describe(folder: RunFolder, graph: Graph, stores: Mapping[str, Store] = {}) 
     # The run reads the same records, and says in its own time what is wrong with them.
     with suppress(FindingsError), listening(lambda _: None):
         count = _LARGE_SAMPLES if is_large else _SAMPLES
-        write_first_batch(graph, folder.samples, count, first_batch(graph, count, stores))
+        write_first_batch(graph, folder.samples, count, first_batch(graph, count, datasets))
 
 
 def write_report(folder: RunFolder, out: Path | None = None) -> Path:

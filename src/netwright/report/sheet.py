@@ -1,4 +1,4 @@
-"""A batch of pictures side by side, each with a caption."""
+"""A batch of images side by side, each with a caption."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from netwright.findings import Place, refusal, suggestion
+from netwright.findings import Location, input_error, suggestion
 from netwright.report.drawing import Mark, draw_boxes, write_image
 from netwright.spec.types import Array
 
@@ -16,16 +16,16 @@ _SMALLEST_SIDE, _GAP, _CAPTION = 96, 6, 16
 
 
 def write_sheet(
-    path: Path, pictures: Array, captions: Sequence[str], boxes: Sequence[Sequence[Mark]] = ()
+    path: Path, images: Array, captions: Sequence[str], boxes: Sequence[Sequence[Mark]] = ()
 ) -> None:
-    """`pictures` is N x 1 or 3 x H x W in RGB. The least value is black, the largest white.
+    """`images` is N x 1 or 3 x H x W in RGB. The least value is black, the largest white.
 
-    The corners of each picture's `boxes` are fractions of it.
+    The corners of each image's `boxes` are fractions of it.
     """
     if path.suffix.lower() not in SUFFIXES:
-        message = f"no picture format has the suffix '{path.suffix}'"
-        raise refusal("unknown-format", message, Place(path), fix=suggestion("", SUFFIXES))
-    values = np.nan_to_num(pictures.astype(np.float64), posinf=0, neginf=0)
+        message = f"no image format has the suffix '{path.suffix}'"
+        raise input_error("unknown-format", message, Location(path), fix=suggestion("", SUFFIXES))
+    values = np.nan_to_num(images.astype(np.float64), posinf=0, neginf=0)
     pixels = (255 * (values - values.min()) / (np.ptp(values) or 1)).round().astype(np.uint8)
     zoom = math.ceil(_SMALLEST_SIDE / max(pixels.shape[2:]))
     pixels = pixels.repeat(zoom, 2).repeat(zoom, 3).transpose(0, 2, 3, 1)[..., ::-1]

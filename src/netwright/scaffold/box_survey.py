@@ -1,4 +1,4 @@
-"""A folder of pictures with boxes, looked over for the sake of a new job: its split and classes."""
+"""A folder of images with boxes, looked over for the sake of a new job: its split and classes."""
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,17 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from netwright.data.datasets.boxes import BoxStore, clipped, framed
+from netwright.data.datasets.boxes import BoxDataset, clipped, framed
 from netwright.data.datasets.images import Entry, bare_entries
 from netwright.data.images.decoding import frame, read_pixels
 from netwright.data.images.pixels import Pixels, decoding_for
-from netwright.findings import InputError, Place, note, refusal, warn
+from netwright.findings import InputError, Location, input_error, note, warn
 from netwright.formats.darknet.labels import label_paths, read_boxes
 from netwright.io.files import exists, read_lines, require
 from netwright.io.paths import Finder
 from netwright.scaffold.folder_names import plain_split
 from netwright.scaffold.survey import VALIDATION_NAMES, VALIDATION_SHARE
-from netwright.spec.feed import Decoding, Feed, Preprocess
+from netwright.spec.data_source import DataSource, Decoding, Preprocess
 from netwright.spec.types import Array
 
 _NAME_FILES = ("classes.txt", "*.names", "_darknet.labels")
@@ -31,8 +31,8 @@ _MOST_UNNAMED = 10_000
 @dataclass(frozen=True)
 class BoxSurvey:
     classes: list[str]
-    train: BoxStore
-    val: BoxStore
+    train: BoxDataset
+    val: BoxDataset
     decoding: Decoding
 
     @property
@@ -42,7 +42,7 @@ class BoxSurvey:
 
 
 def has_boxes(folder: Path) -> bool:
-    """By a sample of its pictures. A text file beside one may be a caption instead."""
+    """By a sample of its images. A text file beside one may be a caption instead."""
     entries = bare_entries(folder)
     paths = (
         p for entry in entries[:: len(entries) // 100 + 1] for p in label_paths(Path(entry.path))
@@ -52,28 +52,28 @@ def has_boxes(folder: Path) -> bool:
 
 def survey_boxes(folder: Path, names: Path | None, path_map: Mapping[str, str]) -> BoxSurvey:
     if not require(folder).is_dir():
-        message = "it should be a folder of pictures with their label files"
-        raise refusal("bad-value", message, Place(folder))
+        message = "it should be a folder of images with their label files"
+        raise input_error("bad-value", message, Location(folder))
     train, val = (_labelled(part, folder) for part in _given_split(folder, path_map))
     if not train:
         fix = "give 1.jpg a 1.txt with a line `class x y width height` for each box"
-        raise refusal("missing-labels", "no picture has a label file", Place(folder), fix=fix)
+        raise input_error("missing-labels", "no image has a label file", Location(folder), fix=fix)
     if not val:
         if len(train) == 1:
-            raise refusal("empty-data", "it has only one labelled picture", Place(folder))
+            raise input_error("empty-data", "it has only one labelled image", Location(folder))
         count = max(round(VALIDATION_SHARE * len(train)), 1)
         held_out = set(random.Random(0).sample(train, count))
         train, val = [f for f in train if f not in held_out], [f for f in train if f in held_out]
     decoding = decoding_for(_sampled_pixels(train))
     entries = ([Entry(str(file), "0") for file in part] for part in (train, val))
-    stores = [open_boxes(folder, part, {}, decoding) for part in entries]
-    classes = _classes(stores, names or _names_file(folder), folder)
-    for part, store in zip(("train", "validate"), stores, strict=True):
-        present = {int(label) for i in range(len(store)) for label in store.truths(i)[:, 4]}
+    datasets = [open_boxes(folder, part, {}, decoding) for part in entries]
+    classes = _classes(datasets, names or _names_file(folder), folder)
+    for part, dataset in zip(("train", "validate"), datasets, strict=True):
+        present = {int(label) for i in range(len(dataset)) for label in dataset.truths(i)[:, 4]}
         if absent := [name for label, name in enumerate(classes) if label not in present]:
             message = f"{len(absent)} class(es) have no box to {part} on, such as '{absent[0]}'"
-            warn("small-class", f"{message}; each counts as 0 in the mAP", Place(folder))
-    return BoxSurvey(classes, stores[0], stores[1], decoding)
+            warn("small-class", f"{message}; each counts as 0 in the mAP", Location(folder))
+    return BoxSurvey(classes, datasets[0], datasets[1], decoding)
 
 
 def _sampled_pixels(files: Sequence[Path]) -> Iterator[Pixels]:
@@ -87,25 +87,27 @@ def open_boxes(
     entries: Sequence[Entry],
     path_map: Mapping[str, str],
     decoding: Decoding | None = None,
-) -> BoxStore:
-    """For its labels. No picture is read."""
-    feed = Feed(source=str(path), shape=(3, 1, 1), boxes=_ANY_NUMBER, decoding=decoding)
-    return BoxStore(path, entries, feed, (), path_map)
+) -> BoxDataset:
+    """For its labels. No image is read."""
+    data_source = DataSource(
+        source=str(path), shape=(3, 1, 1), boxes=_ANY_NUMBER, decoding=decoding
+    )
+    return BoxDataset(path, entries, data_source, (), path_map)
 
 
-def box_sizes(store: BoxStore, steps: Preprocess) -> Array:
+def box_sizes(dataset: BoxDataset, steps: Preprocess) -> Array:
     """The widths and heights of a sample of the boxes, in pixels of a net's input."""
-    (height, width), sizes = steps.crop or steps.record_shape[1:], []
-    for index in random.Random(0).sample(range(len(store)), min(len(store), _SAMPLE)):
-        size = (height, width) if steps.resize == "stretch" else store.size(index)
-        seen = framed(store.truths(index), frame(steps, *size), size)
+    (height, width), sizes = steps.crop or steps.sample_shape[1:], []
+    for index in random.Random(0).sample(range(len(dataset)), min(len(dataset), _SAMPLE)):
+        size = (height, width) if steps.resize == "stretch" else dataset.size(index)
+        seen = framed(dataset.truths(index), frame(steps, *size), size)
         sizes.append(clipped(seen, (height, width))[:, 2:4] * (width, height))
-    return require_boxes(np.concatenate(sizes), store.path)
+    return require_boxes(np.concatenate(sizes), dataset.path)
 
 
 def require_boxes(boxes: Array, source: Path) -> Array:
     if not len(boxes):
-        raise refusal("empty-data", "its label files have no box to train on", Place(source))
+        raise input_error("empty-data", "its label files have no box to train on", Location(source))
     return boxes
 
 
@@ -120,7 +122,7 @@ def _given_split(folder: Path, path_map: Mapping[str, str]) -> tuple[list[Path],
         ):
             find = Finder(path_map, folder).find
             parts[name] = [
-                require(find(entry.path), Place(listed, entry.line))
+                require(find(entry.path), Location(listed, entry.line))
                 for entry in bare_entries(listed)
             ]
         else:
@@ -134,9 +136,9 @@ def _given_split(folder: Path, path_map: Mapping[str, str]) -> tuple[list[Path],
         return files, []
     if unused := set(map(Path.resolve, files)).difference(map(Path.resolve, train + val)):
         message = (
-            f"{len(unused):,} picture(s) are in neither part of its split, such as {min(unused)}"
+            f"{len(unused):,} image(s) are in neither part of its split, such as {min(unused)}"
         )
-        note("files-skipped", message, Place(folder))
+        note("files-skipped", message, Location(folder))
     return train, val
 
 
@@ -145,17 +147,17 @@ def _splits_in_path(file: Path, folder: Path) -> set[str | None]:
     return set(map(plain_split, file.relative_to(folder.absolute()).parts[:-1]))
 
 
-def _is_labelled(picture: Path) -> bool:
-    return any(map(exists, label_paths(picture)))
+def _is_labelled(image: Path) -> bool:
+    return any(map(exists, label_paths(image)))
 
 
-def _labelled(pictures: list[Path], folder: Path) -> list[Path]:
-    """A picture that awaits its labels would teach the net that it shows nothing."""
-    kept = list(filter(_is_labelled, pictures))
-    if kept and (lacking := set(pictures).difference(kept)):
-        message = f"{len(lacking):,} picture(s) have no label file and are left out: {min(lacking)}"
-        fix = "give a picture that shows no objects an empty label file"
-        warn("missing-labels", message + ", ..." * (len(lacking) > 1), Place(folder), fix=fix)
+def _labelled(images: list[Path], folder: Path) -> list[Path]:
+    """An image that awaits its labels would teach the net that it shows nothing."""
+    kept = list(filter(_is_labelled, images))
+    if kept and (lacking := set(images).difference(kept)):
+        message = f"{len(lacking):,} image(s) have no label file and are left out: {min(lacking)}"
+        fix = "give an image that shows no objects an empty label file"
+        warn("missing-labels", message + ", ..." * (len(lacking) > 1), Location(folder), fix=fix)
     return kept
 
 
@@ -164,16 +166,16 @@ def _names_file(folder: Path) -> Path | None:
     return min(found, key=lambda file: (len(file.parts), file), default=None)
 
 
-def _classes(stores: Sequence[BoxStore], names: Path | None, folder: Path) -> list[str]:
+def _classes(datasets: Sequence[BoxDataset], names: Path | None, folder: Path) -> list[str]:
     given = [name for _, name in read_lines(names)] if names else []
     limit, highest = len(given) if names else _MOST_UNNAMED, -1
-    for file in (file for store in stores for file in store.label_files.values()):
+    for file in (file for dataset in datasets for file in dataset.label_files.values()):
         for line, label in zip(file.lines, file.boxes[:, 4].astype(int).tolist(), strict=True):
             if not 0 <= label < limit:
                 known = f"{names} has {limit} name(s)" if names else f"at most {limit:,} are taken"
                 message = f"the box has the class {label}, but classes count from 0 and {known}"
-                raise refusal("bad-label", message, Place(file.path, line))
+                raise input_error("bad-label", message, Location(file.path, line))
             highest = max(highest, label)
     if highest < 0:
-        raise refusal("empty-data", "its label files have no box", Place(folder))
+        raise input_error("empty-data", "its label files have no box", Location(folder))
     return given or list(map(str, range(highest + 1)))

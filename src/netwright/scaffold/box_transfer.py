@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from netwright.findings import Place, listing, note, refusal
-from netwright.model.weights import Start
+from netwright.findings import Location, input_error, listing, note
+from netwright.model.weights import InitialWeights
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers import Layer
 from netwright.spec.layers.linear import Conv
@@ -19,7 +19,7 @@ _FIRST_OBJECTNESS = 0.01
 """Nearly all boxes are background. A head that starts at 0.5 has that to unlearn first."""
 
 
-def with_new_heads(start: Start, classes: int, sizes: Array) -> tuple[list[Layer], Arrays]:
+def with_new_heads(start: InitialWeights, classes: int, sizes: Array) -> tuple[list[Layer], Arrays]:
     """The net's layers with fresh heads, and the weights that its files have for the rest.
 
     `sizes` are the widths and heights of the boxes to learn, in the input's pixels.
@@ -52,7 +52,7 @@ def with_new_heads(start: Start, classes: int, sizes: Array) -> tuple[list[Layer
     untrained = [p.layer.name for p in start.fresh(graph.nodes) if p.layer.name not in changes]
     if untrained:
         message = f"besides the heads, these layers start afresh: {listing(untrained)}"
-        note("fresh-weights", message, Place(graph.job.at().file))
+        note("fresh-weights", message, Location(graph.job.at().file))
     return [layer.but(**changes.get(layer.name, {})) for layer in graph.job.layers], arrays
 
 
@@ -61,14 +61,14 @@ def _losses(graph: Graph) -> dict[Node, BoxLoss]:
     nodes = [(node, node.layer) for node in graph.nodes if isinstance(node.layer, BoxLoss)]
     if lacking := graph.job.solver.unsupported:
         message = f"the net cannot be trained: netwright lacks {listing(lacking)}"
-        raise refusal("unsupported", message, graph.job.solver.at("unsupported"))
+        raise input_error("unsupported", message, graph.job.solver.at("unsupported"))
     if not nodes:
         message = "of detectors, only those with a YOLO loss can be trained"
-        raise refusal("unsupported", message, Place(graph.job.at().file))
+        raise input_error("unsupported", message, Location(graph.job.at().file))
     return dict(sorted(nodes, key=lambda pair: -math.prod(pair[0].inputs[0].shape[2:])))
 
 
-def _readers(start: Start, raw: Value) -> list[str]:
+def _readers(start: InitialWeights, raw: Value) -> list[str]:
     """The layers of any phase that take a value for a head's map."""
     heads = (layer for layer in start.model.job.layers if isinstance(layer, Head))
     return [head.name for head in heads if head.inputs[0] == raw.name]
@@ -80,8 +80,8 @@ def _without_weights(loss: BoxLoss) -> dict[str, Any]:
 
 
 def _convolution(graph: Graph, raw: Value) -> Node:
-    node = graph.weighted_maker(raw)
+    node = graph.weighted_producer(raw)
     if not node or not isinstance(node.layer, Conv) or node.outputs[0].shape != raw.shape:
         message = f"the head on '{raw.name}' does not follow a convolution that could be resized"
-        raise refusal("unsupported", message, node.layer.at() if node else graph.job.at())
+        raise input_error("unsupported", message, node.layer.at() if node else graph.job.at())
     return node

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from netwright.data.datasets.images import Entry
 from netwright.data.images import decoding
-from netwright.findings import InputError, Place, listing, note, refusal, warn
+from netwright.findings import InputError, Location, input_error, listing, note, warn
 from netwright.io.folders import files_below
 from netwright.scaffold.folder_names import (
     Split,
@@ -56,7 +56,7 @@ class _Folder:
 def read_layout(folder: Path) -> Layout:
     """Find `class/`, `split/class/` or `class/split/`, and refuse any other layout by name."""
     files = files_below(folder.absolute())
-    root = _tree(folder.absolute(), filter(decoding.is_picture, files))
+    root = _tree(folder.absolute(), filter(decoding.is_image, files))
     try:
         layout = _layout(root)
     except _NoClassesError as error:
@@ -64,7 +64,7 @@ def read_layout(folder: Path) -> Layout:
     used = {entry.path for part in layout for entry in part}
     if others := [file for file in files if str(file) not in used]:
         message = f"{len(others):,} file(s) are no image to train or validate on, such as"
-        note("files-skipped", f"{message} {others[0]}", Place(folder))
+        note("files-skipped", f"{message} {others[0]}", Location(folder))
     return layout
 
 
@@ -85,7 +85,7 @@ def _refusal(error: _NoClassesError, folder: Path, files: Sequence[Path]) -> Inp
             "but init takes a classifier's labels only from the names of folders"
         )
     fix = f"put each class's images in a folder of its own, as in {folder / 'cats' / '1.jpg'}"
-    return refusal(error.code, message, Place(folder), fix=error.fix or fix)
+    return input_error(error.code, message, Location(folder), fix=error.fix or fix)
 
 
 def _tree(path: Path, images: Iterable[Path]) -> _Folder:
@@ -206,7 +206,7 @@ def _warn_if_alike(folders: Sequence[_Folder], root: _Folder) -> None:
     if not others and len(names) > 1 and not any(map(as_split, names)):
         message = f"{_named(folders, root)} are taken for classes, but each holds {listing(names)}"
         fix = "if they are splits, name them train and val"
-        warn("unknown-layout", message, Place(root.path), fix=fix)
+        warn("unknown-layout", message, Location(root.path), fix=fix)
 
 
 def _refuse_annotations(parent: _Folder, root: _Folder) -> None:

@@ -1,4 +1,4 @@
-"""A folder of pictures, looked over for the sake of a new job: its split, size and statistics."""
+"""A folder of images, looked over for the sake of a new job: its split, size and statistics."""
 
 import random
 from collections import defaultdict
@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from netwright.data.datasets.faults import collapsed, faults_of
-from netwright.data.datasets.images import Entry, PictureStore, in_natural_order
+from netwright.data.datasets.images import Entry, ImageDataset, in_natural_order
 from netwright.data.images.decoding import read_pixels, require_decodable
 from netwright.data.images.pixels import Pixels, decoding_for
 from netwright.data.images.statistics import measure
-from netwright.findings import InputError, Place, refusal, warn
+from netwright.findings import InputError, Location, input_error, warn
 from netwright.io.files import require
 from netwright.io.progress import tracked
 from netwright.scaffold.layout import read_layout
-from netwright.spec.feed import Decoding, Feed
+from netwright.spec.data_source import DataSource, Decoding
 from netwright.spec.types import Array, Shape
 
 VALIDATION_SHARE = 0.15
@@ -40,8 +40,8 @@ class Survey:
 
 def survey(folder: Path, size: Shape | None) -> Survey:
     if not require(folder).is_dir():
-        raise refusal(
-            "bad-value", "it should be a folder with a subfolder per class", Place(folder)
+        raise input_error(
+            "bad-value", "it should be a folder with a subfolder per class", Location(folder)
         )
     train, val = map(_sound_entries, read_layout(folder))
     if not val:
@@ -49,7 +49,7 @@ def survey(folder: Path, size: Shape | None) -> Survey:
     classes = in_natural_order({entry.label for entry in train})
     if len(classes) < 2:
         message = f"it has only the class '{classes[0]}', and a classifier needs two"
-        raise refusal("empty-data", message, Place(folder))
+        raise input_error("empty-data", message, Location(folder))
 
     sample = random.Random(0).sample(range(len(train)), min(len(train), _SAMPLE))
     decoding, shapes = _look_at([Path(train[index].path) for index in sample])
@@ -58,9 +58,9 @@ def survey(folder: Path, size: Shape | None) -> Survey:
         int, np.maximum(usual * min(LARGEST_SIDE / usual.max(), 1), 8).round()
     )
     shape = int(shapes[:, 2].max()), height, width
-    feed = Feed(source=str(folder), shape=shape, resize="fill", decoding=decoding)
-    store = PictureStore(folder, [*train, *val], feed, classes, {})
-    _, mean, std = measure(store, tracked(sample, "finding the mean"))
+    data_source = DataSource(source=str(folder), shape=shape, resize="fill", decoding=decoding)
+    dataset = ImageDataset(folder, [*train, *val], data_source, classes, {})
+    _, mean, std = measure(dataset, tracked(sample, "finding the mean"))
     std = np.maximum(std, 1)
     return Survey(
         classes, train, val, shape, decoding, mean.round(1).tolist(), std.round(1).tolist()
@@ -92,7 +92,7 @@ def _sound_entries(entries: list[Entry]) -> list[Entry]:
     if bad and all(faults):
         raise InputError(*bad)
     for found in bad:
-        warn(found.code, f"it is left out: {found.message}", Place(found.file))
+        warn(found.code, f"it is left out: {found.message}", Location(found.file))
     return [entry for entry, fault in zip(entries, faults, strict=True) if not fault]
 
 
@@ -104,10 +104,10 @@ def _split(entries: list[Entry], folder: Path) -> tuple[list[Entry], list[Entry]
     held_out: set[Entry] = set()
     for name, members in by_class.items():
         if len(members) == 1:
-            warn("small-class", f"'{name}' has one picture, so none to validate on", Place(folder))
+            warn("small-class", f"'{name}' has one image, so none to validate on", Location(folder))
         else:
             count = max(round(VALIDATION_SHARE * len(members)), 1)
             held_out.update(random.Random(0).sample(members, count))
     if not held_out:
-        raise refusal("empty-data", "no class has more than one picture", Place(folder))
+        raise input_error("empty-data", "no class has more than one image", Location(folder))
     return [e for e in entries if e not in held_out], [e for e in entries if e in held_out]

@@ -1,8 +1,8 @@
 """A trained classifier, made ready to learn other classes."""
 
-from netwright.findings import refusal
-from netwright.model.subgraph import Part, cut
-from netwright.model.weights import Start
+from netwright.findings import input_error
+from netwright.model.subgraph import Subgraph, cut
+from netwright.model.weights import InitialWeights
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers import Layer
 from netwright.spec.layers.activation import Sigmoid, Softmax
@@ -16,17 +16,21 @@ HEAD_RATE = 10
 """The factor on the new head's learning rate."""
 
 
-def with_new_head(start: Start, classes: int, labels: str) -> tuple[Value, list[Layer], Arrays]:
+def with_new_head(
+    start: InitialWeights, classes: int, labels: str
+) -> tuple[Value, list[Layer], Arrays]:
     """The net's input, its layers with a fresh head and a loss, and the weights of all the rest."""
     graph = start.model.graph("test")
     scores = _logits(graph)
     nodes, sources = graph.between((), [scores])
     head = _head(graph, scores)
     if len(sources) != 1:
-        raise refusal("unsupported", "only a net with one input can be fine-tuned", graph.job.at())
+        raise input_error(
+            "unsupported", "only a net with one input can be fine-tuned", graph.job.at()
+        )
     start.require(start.fresh(node for node in nodes if node is not head))
 
-    model, arrays = cut(Part(graph, sources, [], nodes, [scores]), start.arrays())
+    model, arrays = cut(Subgraph(graph, sources, [], nodes, [scores]), start.arrays())
     # Small, so that the first updates do not undo the layers below.
     fresh = {"weight": Init(type="normal", std=0.001), "bias": Init(value=0)}
     params = {role: Param(init=fresh[role], lr_scale=HEAD_RATE) for role in head.slots}
@@ -58,8 +62,8 @@ def _logits(graph: Graph) -> Value:
 
 def _head(graph: Graph, scores: Value) -> Node:
     """The last layer with weights, which has to be the one that decides the number of classes."""
-    node = graph.weighted_maker(scores)
+    node = graph.weighted_producer(scores)
     if not node or not isinstance(node.layer, Conv | Dense):
         message = "the net does not end in a dense or convolution layer that could be resized"
-        raise refusal("unsupported", message, node.layer.at() if node else graph.job.at())
+        raise input_error("unsupported", message, node.layer.at() if node else graph.job.at())
     return node

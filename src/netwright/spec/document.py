@@ -25,9 +25,9 @@ from netwright.findings import (
     NOWHERE,
     Faults,
     InputError,
-    Place,
+    Location,
+    input_error,
     nearest,
-    refusal,
     suggestion,
 )
 
@@ -41,11 +41,11 @@ _overlooks: ContextVar[bool] = ContextVar("overlooks", default=False)
 class Origin:
     """Where a section and each of its fields stand. It has no part in comparing specs."""
 
-    place: Place = field(default=NOWHERE, compare=False)
-    fields: dict[str, Place] = field(default_factory=dict, compare=False)
+    location: Location = field(default=NOWHERE, compare=False)
+    fields: dict[str, Location] = field(default_factory=dict, compare=False)
 
-    def of(self, name: str | None) -> Place:
-        return self.fields.get(name or "", self.place)
+    def of(self, name: str | None) -> Location:
+        return self.fields.get(name or "", self.location)
 
 
 class Section(dict[str, Any]):
@@ -54,13 +54,13 @@ class Section(dict[str, Any]):
     known: Iterable[str] = ()
     """The fields that it may have, noted during validation for the sake of suggestions."""
 
-    def __init__(self, place: Place = NOWHERE, /, **fields: Any) -> None:
+    def __init__(self, location: Location = NOWHERE, /, **fields: Any) -> None:
         super().__init__(fields)
-        self.origin = Origin(place)
+        self.origin = Origin(location)
 
-    def put(self, key: str, value: Any, place: Place) -> None:
+    def put(self, key: str, value: Any, location: Location) -> None:
         self[key] = value
-        self.origin.fields[key] = place
+        self.origin.fields[key] = location
 
     def take(self, other: "Section", keys: Iterable[str]) -> Self:
         """Copy fields from another section, with their lines."""
@@ -69,20 +69,20 @@ class Section(dict[str, Any]):
         return self
 
 
-def as_document(value: Any, place: Place, depth: int = 0) -> Any:
+def as_document(value: Any, location: Location, depth: int = 0) -> Any:
     """Nested dicts and lists as a document in which everything stands at one place."""
     if depth > MAX_DEPTH:
-        raise too_deep(place)
+        raise too_deep(location)
     if isinstance(value, Mapping):
-        fields = {str(key): as_document(item, place, depth + 1) for key, item in value.items()}
-        return Section(place, **fields)
+        fields = {str(key): as_document(item, location, depth + 1) for key, item in value.items()}
+        return Section(location, **fields)
     if isinstance(value, list | tuple):
-        return [as_document(item, place, depth + 1) for item in value]
+        return [as_document(item, location, depth + 1) for item in value]
     return str(value) if hasattr(value, "__fspath__") else value
 
 
-def too_deep(place: Place) -> InputError:
-    return refusal("too-large", f"it is nested more than {MAX_DEPTH} deep", place)
+def too_deep(location: Location) -> InputError:
+    return input_error("too-large", f"it is nested more than {MAX_DEPTH} deep", location)
 
 
 @contextmanager
@@ -96,11 +96,11 @@ def overlooking_unknown_fields() -> Iterator[None]:
 
 
 def refuse_field(
-    message: str, place: Place, *, layer: str | None = None, fix: str | None = None
+    message: str, location: Location, *, layer: str | None = None, fix: str | None = None
 ) -> None:
     """Refuse an unknown field, unless those are being overlooked."""
     if not _overlooks.get():
-        raise refusal("unknown-field", message, place, layer=layer, fix=fix)
+        raise input_error("unknown-field", message, location, layer=layer, fix=fix)
 
 
 class Spec(BaseModel):
@@ -135,7 +135,7 @@ class Spec(BaseModel):
         spec._origin = data.origin
         return spec
 
-    def at(self, name: str | None = None) -> Place:
+    def at(self, name: str | None = None) -> Location:
         """Where a field was written, or else this spec itself."""
         return self._origin.of(name)
 
@@ -158,12 +158,12 @@ def _as_meant(fields: dict[str, Any], known: Iterable[str]) -> dict[str, Any]:
     return {key: value for key, value in (meant | fields).items() if key and key in known}
 
 
-def _plain(value: Any, place: Place) -> Any:
+def _plain(value: Any, location: Location) -> Any:
     if isinstance(value, Spec):
         return value.document()
     if isinstance(value, dict):
-        return Section(place, **{key: _plain(item, place) for key, item in value.items()})
-    return [_plain(item, place) for item in value] if isinstance(value, list | tuple) else value
+        return Section(location, **{key: _plain(item, location) for key, item in value.items()})
+    return [_plain(item, location) for item in value] if isinstance(value, list | tuple) else value
 
 
 S = TypeVar("S", bound=Spec)
@@ -194,18 +194,18 @@ def validate(cls: type[S], document: Section) -> S:
 
 
 def _explain(details: ErrorDetails, document: Section) -> InputError:
-    section, place, layer = document, document.origin.place, None
+    section, location, layer = document, document.origin.location, None
     path: list[str] = []
     node: Any = document
     for step in details["loc"]:
         if isinstance(node, Section) and isinstance(step, str):
-            section, place = node, node.origin.of(step)
+            section, location = node, node.origin.of(step)
             path.append(step)
             node = node.get(step)
         elif isinstance(node, list) and isinstance(step, int) and step < len(node):
             node = node[step]
             if isinstance(node, Section):
-                place = node.origin.place
+                location = node.origin.location
                 if path == ["layers"]:
                     layer, path = str(node.get("name")), []
     name = ".".join(path)
@@ -213,10 +213,12 @@ def _explain(details: ErrorDetails, document: Section) -> InputError:
     match details["type"]:
         case "extra_forbidden":
             fix = suggestion(path[-1], section.known)
-            return refusal("unknown-field", f"unknown field '{name}'", place, layer=layer, fix=fix)
+            return input_error(
+                "unknown-field", f"unknown field '{name}'", location, layer=layer, fix=fix
+            )
         case "missing":
             name = ".".join(dict.fromkeys([*path, str(details["loc"][-1])]))
-            return refusal("missing-field", f"'{name}' is missing", place, layer=layer)
+            return input_error("missing-field", f"'{name}' is missing", location, layer=layer)
         case "value_error":
             message = f"{name} {details['ctx']['error']}".strip()
         case "model_type" | "dict_type":
@@ -224,4 +226,4 @@ def _explain(details: ErrorDetails, document: Section) -> InputError:
         case _:
             problem = details["msg"].removeprefix("Input ").removeprefix("Tuple ")
             message = f"{name} {problem}, but is {details['input']!r:.60}"
-    return refusal("bad-value", message, place, layer=layer)
+    return input_error("bad-value", message, location, layer=layer)

@@ -5,8 +5,8 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from netwright.findings import MAX_FAULTS, Faults, InputError, listing, refusal, suggestion
-from netwright.spec.feed import Feed
+from netwright.findings import MAX_FAULTS, Faults, InputError, input_error, listing, suggestion
+from netwright.spec.data_source import DataSource
 from netwright.spec.job import Job
 from netwright.spec.layers import Layer
 from netwright.spec.layers.routing import Write
@@ -116,7 +116,7 @@ class Graph:
         self.job, self.phase = job, phase
         self.nodes: list[Node] = []
         self.parameters: dict[str, Parameter] = {}
-        self.sources: dict[Value, Feed | None] = {}
+        self.sources: dict[Value, DataSource | None] = {}
         """The values that no layer makes, each with the feed that can supply it."""
         self._versions: dict[str, list[Value]] = {}
         self._walks: dict[object, tuple[list[Node], list[Value]]] = {}
@@ -125,18 +125,18 @@ class Graph:
         for name, shape in job.inputs.items():
             if shape is not None:
                 self.sources[self._define(name, shape)] = None
-        for feed in job.feeds(phase):
-            for name, shape in feed.output_shapes().items():
+        for data_source in job.data_sources(phase):
+            for name, shape in data_source.output_shapes().items():
                 if name in self._versions:
                     fix = "give each feed its own name and label_name"
                     message = f"two inputs of the {phase} net are named '{name}'"
-                    faults.add(refusal("duplicate-name", message, feed.at(), fix=fix))
-                self.sources[self._define(name, shape)] = feed
+                    faults.add(input_error("duplicate-name", message, data_source.at(), fix=fix))
+                self.sources[self._define(name, shape)] = data_source
         self._add_layers([layer for layer in job.layers if phase in layer.phases], faults)
         faults.raise_any()
         self._share_parameters(faults)
         faults.raise_any()
-        self.makers = {value: node for node in self.nodes for value in node.outputs}
+        self.producers = {value: node for node in self.nodes for value in node.outputs}
         self.losses = {v: w for node in self.nodes for v, w in node.loss_weights.items()}
         """The values whose sums make up the loss, each with its weight."""
 
@@ -147,16 +147,16 @@ class Graph:
     def require_trainable(self) -> None:
         if lacking := (solver := self.job.solver).unsupported:
             message = f"the net runs, but cannot be trained: netwright lacks {listing(lacking)}"
-            raise refusal("unsupported", message, solver.at("unsupported"))
+            raise input_error("unsupported", message, solver.at("unsupported"))
         if not self.losses:
             fix = "end the layers with a loss, such as cross_entropy"
-            raise refusal("no-loss", "the net has no loss", self.job.at("layers"), fix=fix)
+            raise input_error("no-loss", "the net has no loss", self.job.at("layers"), fix=fix)
 
     def with_nodes(self, nodes: list[Node], losses: dict[Value, float]) -> "Graph":
         """Another way to the same values."""
         graph = copy.copy(self)
         graph.nodes, graph.losses, graph._walks = nodes, losses, {}
-        graph.makers = {value: node for node in nodes for value in node.outputs}
+        graph.producers = {value: node for node in nodes for value in node.outputs}
         return graph
 
     def fed(self, name: str) -> Value:
@@ -167,11 +167,11 @@ class Graph:
         """The value that a name means when it is asked for: the last that carries it."""
         return self._named(name)[-1]
 
-    def weighted_maker(self, value: Value) -> Node | None:
+    def weighted_producer(self, value: Value) -> Node | None:
         """The last layer with weights before a value, or else where the way back forks or ends."""
-        node = self.makers.get(value)
+        node = self.producers.get(value)
         while node and not node.slots and len(node.inputs) == 1:
-            node = self.makers.get(node.inputs[0])
+            node = self.producers.get(node.inputs[0])
         return node
 
     def between(
@@ -219,7 +219,7 @@ class Graph:
         if name not in self._versions:
             message = f"the {self.phase} net has no value named '{name}'"
             fix = suggestion(name, self._versions)
-            raise refusal("unknown-name", message, self.job.at(), fix=fix)
+            raise input_error("unknown-name", message, self.job.at(), fix=fix)
         return self._versions[name]
 
     def _define(self, name: str, shape: Shape) -> Value:
@@ -273,14 +273,14 @@ class Graph:
         if isinstance(layer, ClassScore | BoxLoss) and name == layer.inputs[1] != layer.inputs[0]:
             return layer.label_shape(self.asked(layer.inputs[0]).shape)
         message, fix = f"the shape of '{name}' is not known", f"give it as --shape {name}=NxCxHxW"
-        raise refusal("missing-shape", message, self.job.at("inputs"), fix=fix)
+        raise input_error("missing-shape", message, self.job.at("inputs"), fix=fix)
 
     def _unknown_input(self, layer: Layer, name: str) -> InputError:
-        makers = [other for other in self.job.layers if name in other.output_names]
+        producers = [other for other in self.job.layers if name in other.output_names]
         fix = None
-        if not makers:
+        if not producers:
             message, fix = f"its input '{name}' does not exist", suggestion(name, self._versions)
-        elif any(self.phase in maker.phases for maker in makers):
+        elif any(self.phase in producer.phases for producer in producers):
             message = f"its input '{name}' is made later, so the layers form a cycle"
         else:
             message = f"its input '{name}' is not part of the {self.phase} net"

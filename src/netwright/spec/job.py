@@ -6,9 +6,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from netwright.findings import refusal, suggestion
+from netwright.findings import input_error, suggestion
+from netwright.spec.data_source import Data, DataSource, Preprocess
 from netwright.spec.document import Spec, choose
-from netwright.spec.feed import Data, Feed, Preprocess
 from netwright.spec.layers import KINDS, Layer
 from netwright.spec.layers.scoring import ClassScore
 from netwright.spec.layers.yolo import BoxLoss
@@ -59,7 +59,7 @@ class Job(Spec):
     outputs: Many[str] = ()
     """The net's results. By default, the values that no layer reads."""
     preprocess: Preprocess = Field(default_factory=Preprocess)
-    """What is done to the pictures that stand for one of those `inputs`."""
+    """What is done to the images that stand for one of those `inputs`."""
     data: Data = Field(default_factory=Data)
     """The feeds."""
     layers: tuple[Annotated[Layer, BeforeValidator(partial(choose, KINDS))], ...]
@@ -77,7 +77,7 @@ class Job(Spec):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not self.layers and not self.feeds("test"):
+        if not self.layers and not self.data_sources("test"):
             raise ValueError("it has no layers")
         return self
 
@@ -86,21 +86,25 @@ class Job(Spec):
         """The net to look at when none is named."""
         return "train" if self.data.train else "test"
 
-    def feeds(self, phase: Phase) -> tuple[Feed, ...]:
+    def data_sources(self, phase: Phase) -> tuple[DataSource, ...]:
         """A phase's feeds. One without any borrows another's, so that its net has shapes."""
         if own := self.data.of(phase):
             return own
         borrowed = self.data.test or self.data.val or self.data.train
-        return tuple(feed.but(augment=None, shuffle=None) for feed in borrowed)
+        return tuple(data_source.but(augment=None, shuffle=None) for data_source in borrowed)
 
-    def with_feeds(self, change: Callable[[Feed], Feed]) -> Self:
-        feeds = {phase: tuple(map(change, self.data.of(phase))) for phase in PHASES}
-        return self.but(data=self.data.but(**feeds))
+    def with_data_sources(self, change: Callable[[DataSource], DataSource]) -> Self:
+        data_sources = {phase: tuple(map(change, self.data.of(phase))) for phase in PHASES}
+        return self.but(data=self.data.but(**data_sources))
 
     def on_devices(self, count: int) -> Self:
         """With a worker for each, where the file's batch is that of one device."""
-        feeds = tuple(feed.but(batch=feed.batch * count) for feed in self.data.train)
-        return self.but(data=self.data.but(train=feeds), cluster=self.cluster.but(workers=count))
+        data_sources = tuple(
+            data_source.but(batch=data_source.batch * count) for data_source in self.data.train
+        )
+        return self.but(
+            data=self.data.but(train=data_sources), cluster=self.cluster.but(workers=count)
+        )
 
     def counted_per_step(self, batch: int) -> int:
         """The samples that a step on batches of this size adds to the counter of the weights."""
@@ -109,49 +113,75 @@ class Job(Spec):
     def with_fed_inputs(self) -> Self:
         """Where a net with `inputs` is given data, the first feed takes the place of its first
         input and its labels, unless it names others."""
-        if not self.inputs or not self.feeds("test"):
+        if not self.inputs or not self.data_sources("test"):
             return self
         scores = (layer for layer in self.layers if isinstance(layer, ClassScore | BoxLoss))
         labels = [name for layer in scores for name in layer.inputs[1:2] if name in self.inputs]
         values = [name for name in self.inputs if name not in labels]
         read = {name for layer in self.layers for name in layer.inputs}
 
-        def bound(feed: Feed) -> Feed:
-            if feed.name in read and feed.name not in self.inputs:
-                return feed
-            name = feed.name if feed.name in read or not values else values[0]
-            label = feed.label_name if feed.label_name in read or not labels else labels[0]
+        def bound(data_source: DataSource) -> DataSource:
+            if data_source.name in read and data_source.name not in self.inputs:
+                return data_source
+            name = data_source.name if data_source.name in read or not values else values[0]
+            label = (
+                data_source.label_name
+                if data_source.label_name in read or not labels
+                else labels[0]
+            )
             declared = self.inputs.get(name)
             shape = (
-                declared[1:] if declared and feed.shape is None and not feed.crop else feed.shape
+                declared[1:]
+                if declared and data_source.shape is None and not data_source.crop
+                else data_source.shape
             )
-            return feed.but(name=name, label_name=label, shape=shape)
+            return data_source.but(name=name, label_name=label, shape=shape)
 
         firsts = {p: (*map(bound, self.data.of(p)[:1]), *self.data.of(p)[1:]) for p in PHASES}
         job = self.but(data=self.data.but(**firsts))
-        fed = {name for p in PHASES for feed in job.feeds(p) for name in feed.names}
+        fed = {
+            name
+            for p in PHASES
+            for data_source in job.data_sources(p)
+            for name in data_source.names
+        }
         return job.but(inputs={name: s for name, s in self.inputs.items() if name not in fed})
 
     def with_shapes(self, shapes: Mapping[str, Shape], phase: Phase) -> Self:
         """Override the shapes of inputs and feeds. Other phases keep their batch size."""
-        feeds = self.feeds(phase)
-        known = [*self.inputs, *(name for feed in feeds for name in (feed.name, feed.label_name))]
+        data_sources = self.data_sources(phase)
+        known = [
+            *self.inputs,
+            *(
+                name
+                for data_source in data_sources
+                for name in (data_source.name, data_source.label_name)
+            ),
+        ]
         for name, shape in shapes.items():
             if name not in known:
                 message = f"a shape is given for '{name}', which is no input of the net"
-                raise refusal("unknown-name", message, self.at(), fix=suggestion(name, known))
+                raise input_error("unknown-name", message, self.at(), fix=suggestion(name, known))
             if not shape or min(shape) < 1:
                 message = f"the shape given for '{name}' is {shape_text(shape)}"
-                raise refusal("bad-value", message, fix="give positive sizes, the batch first")
+                raise input_error("bad-value", message, fix="give positive sizes, the batch first")
 
-        def resized(feed: Feed) -> Feed:
-            if feed.name not in shapes:
-                return feed
-            batch, record = shapes[feed.name][0], shapes[feed.name][1:]
-            if feed.shape is None or record != feed.output_shapes()[feed.name][1:]:
-                feed = feed.but(shape=record, crop=feed.crop if feed.crop == record[1:] else None)
-            own = any(feed.at() == other.at() and feed.source == other.source for other in feeds)
-            return feed.but(batch=batch) if own else feed
+        def resized(data_source: DataSource) -> DataSource:
+            if data_source.name not in shapes:
+                return data_source
+            batch, record = shapes[data_source.name][0], shapes[data_source.name][1:]
+            if (
+                data_source.shape is None
+                or record != data_source.output_shapes()[data_source.name][1:]
+            ):
+                data_source = data_source.but(
+                    shape=record, crop=data_source.crop if data_source.crop == record[1:] else None
+                )
+            own = any(
+                data_source.at() == other.at() and data_source.source == other.source
+                for other in data_sources
+            )
+            return data_source.but(batch=batch) if own else data_source
 
         inputs = {name: shapes.get(name, shape) for name, shape in self.inputs.items()}
-        return self.with_feeds(resized).but(inputs=inputs)
+        return self.with_data_sources(resized).but(inputs=inputs)

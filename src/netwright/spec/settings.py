@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from netwright.findings import Place, refusal, suggestion
+from netwright.findings import Location, input_error, suggestion
+from netwright.spec.data_source import DataSource, P
 from netwright.spec.document import Section, Spec, as_document, validate
-from netwright.spec.feed import Feed, P
 from netwright.spec.job import Cluster, Job
 from netwright.spec.solver import Solver
 from netwright.spec.types import PHASES
@@ -19,17 +19,19 @@ def apply_settings(job: Job, settings: Mapping[str, Any]) -> Job:
         return job
     document = job.document()
     for key, value in settings.items():
-        place = Place(f"--set {key}")
+        location = Location(f"--set {key}")
         if key == "path_map" and isinstance(value, Mapping):
             value = {**document.get(key, {}), **value}
-        for section, path in _targets(document, key, place):
-            _assign(section, path, value, place)
+        for section, path in _targets(document, key, location):
+            _assign(section, path, value, location)
         if key in _RIVALS and value is not None:
             document["solver"].pop(_RIVALS[key], None)
     return validate(Job, document)
 
 
-def _targets(document: Section, key: str, place: Place) -> Iterator[tuple[Section, list[str]]]:
+def _targets(
+    document: Section, key: str, location: Location
+) -> Iterator[tuple[Section, list[str]]]:
     """The sections that a key reaches into, each with the rest of the key's path."""
     match key.split("."):
         case ["layers", _, *_]:
@@ -40,61 +42,72 @@ def _targets(document: Section, key: str, place: Place) -> Iterator[tuple[Sectio
             if name is None:
                 wanted = rest.rsplit(".", 1)[0]
                 message = f"expected layers.NAME.FIELD, and no layer is named '{wanted}'"
-                raise refusal("unknown-name", message, place, fix=suggestion(wanted, names))
+                raise input_error("unknown-name", message, location, fix=suggestion(wanted, names))
             path = rest.removeprefix(f"{name}.").split(".")
             yield from ((layer, path) for layer in document["layers"] if layer["name"] == name)
         case ["data", phase, *path] if phase in PHASES and path:
-            data = document.setdefault("data", Section(place))
+            data = document.setdefault("data", Section(location))
             if not data.get(phase):
-                data[phase] = [_new_feed(data, place)]
-            yield from ((feed, path) for feed in _feeds(data, phase))
+                data[phase] = [_new_data_source(data, location)]
+            yield from ((data_source, path) for data_source in _data_sources(data, phase))
         case ["data", *path] if path and path[0] not in PHASES:
             phases = ["train"] if path[0] == "augment" else PHASES
-            feeds = [feed for phase in phases for feed in _feeds(document.get("data", {}), phase)]
-            if not feeds:
+            data_sources = [
+                data_source
+                for phase in phases
+                for data_source in _data_sources(document.get("data", {}), phase)
+            ]
+            if not data_sources:
                 fix = "set data.train.source first"
-                raise refusal("unknown-name", "the job has no data to change", place, fix=fix)
-            yield from ((feed, path) for feed in feeds)
+                raise input_error(
+                    "unknown-name", "the job has no data to change", location, fix=fix
+                )
+            yield from ((data_source, path) for data_source in data_sources)
         case [name] if name not in Job.model_fields and (meant := full_key(name)):
             message, fix = f"unknown field '{name}'", f"did you mean '{meant}'?"
-            raise refusal("unknown-field", message, place, fix=fix)
+            raise input_error("unknown-field", message, location, fix=fix)
         case path:
             yield document, path
 
 
 def full_key(name: str) -> str | None:
     """The key of a field that is named without its section, as `lr` is for `solver.lr`."""
-    sections: dict[str, type[Spec]] = {"solver": Solver, "data": Feed, "cluster": Cluster}
+    sections: dict[str, type[Spec]] = {"solver": Solver, "data": DataSource, "cluster": Cluster}
     return next(
         (f"{key}.{name}" for key, own in sections.items() if name in own.model_fields), None
     )
 
 
-def _feeds(data: dict[str, Any], phase: str) -> list[Section]:
+def _data_sources(data: dict[str, Any], phase: str) -> list[Section]:
     """A phase's feeds as sections, even if an earlier setting gave them in a short form."""
-    feeds = data.get(phase) or []
-    feeds = feeds if isinstance(feeds, list) else [feeds]
-    data[phase] = [feed if isinstance(feed, Section) else Section(source=feed) for feed in feeds]
+    data_sources = data.get(phase) or []
+    data_sources = data_sources if isinstance(data_sources, list) else [data_sources]
+    data[phase] = [
+        data_source if isinstance(data_source, Section) else Section(source=data_source)
+        for data_source in data_sources
+    ]
     return list(data[phase])
 
 
-def _new_feed(data: Section, place: Place) -> Section:
+def _new_data_source(data: Section, location: Location) -> Section:
     """A phase that gets its first feed from settings prepares its data as the other phases do."""
-    feed = Section(place)
-    for other in (feed for phase in PHASES for feed in _feeds(data, phase)[:1]):
+    data_source = Section(location)
+    for other in (
+        data_source for phase in PHASES for data_source in _data_sources(data, phase)[:1]
+    ):
         own = {"source", "labels", "augment", "shuffle", "random_skip"}
-        feed.take(other, other.keys() - own)
-    return feed
+        data_source.take(other, other.keys() - own)
+    return data_source
 
 
-def _assign(section: Section, path: list[str], value: Any, place: Place) -> None:
+def _assign(section: Section, path: list[str], value: Any, location: Location) -> None:
     for step in path[:-1]:
         if not isinstance(section.get(step), Section):
             # `solver.schedule=step` leaves a bare word, which `solver.schedule.every=5` extends.
             kind = {"type": section[step]} if isinstance(section.get(step), str) else {}
-            section.put(step, Section(place, **kind), place)
+            section.put(step, Section(location, **kind), location)
         section = section[step]
-    section.put(path[-1], as_document(value, place), place)
+    section.put(path[-1], as_document(value, location), location)
 
 
 def with_preprocess(job: Job, changes: Mapping[str, Any]) -> Job:
@@ -102,19 +115,21 @@ def with_preprocess(job: Job, changes: Mapping[str, Any]) -> Job:
 
     `size` is the height and width that the net gets, in place of any that it had.
     """
-    changes, place = dict(changes), Place("the pre-processing options")
+    changes, location = dict(changes), Location("the pre-processing options")
     size, inputs = changes.pop("size", None), dict(job.inputs)
 
     def changed(spec: P) -> P:
-        document = spec.document().take(as_document(changes, place), changes)
-        if size and isinstance(spec, Feed):
+        document = spec.document().take(as_document(changes, location), changes)
+        if size and isinstance(spec, DataSource):
             channels = spec.shape[0] if spec.shape else spec.channels or 3
             resize = "letterbox" if spec.resize == "letterbox" else "stretch"
             document.update(shape=[channels, *size], crop=None, resize=resize)
         return validate(type(spec), document)
 
-    pictures = (name for name, shape in inputs.items() if shape is None or len(shape) == 4)
-    if size and (name := next(pictures, None)):
+    images = (name for name, shape in inputs.items() if shape is None or len(shape) == 4)
+    if size and (name := next(images, None)):
         inputs[name] = (*(inputs[name] or (1, 3))[:2], *size)
-    feeds = {p: (*map(changed, job.data.of(p)[:1]), *job.data.of(p)[1:]) for p in PHASES}
-    return job.but(inputs=inputs, preprocess=changed(job.preprocess), data=job.data.but(**feeds))
+    data_sources = {p: (*map(changed, job.data.of(p)[:1]), *job.data.of(p)[1:]) for p in PHASES}
+    return job.but(
+        inputs=inputs, preprocess=changed(job.preprocess), data=job.data.but(**data_sources)
+    )

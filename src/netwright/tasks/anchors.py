@@ -12,11 +12,11 @@ def fit_anchors(sizes: Array, count: int) -> Array:
     random = np.random.default_rng(0)
     sample = random.permutation(sizes.astype(np.float64))[:_SAMPLE]
     tries = (_settled(sample, _spread(sample, count, random)) for _ in range(_STARTS))
-    best = max(tries, key=lambda anchors: mean_overlap(sample, anchors))
+    best = max(tries, key=lambda anchors: mean_iou(sample, anchors))
     return best[np.argsort(best.prod(1), kind="stable")]
 
 
-def mean_overlap(sizes: Array, anchors: Array) -> float:
+def mean_iou(sizes: Array, anchors: Array) -> float:
     """The mean intersection over union of each box with its best anchor."""
     return float(_overlaps(sizes, anchors).max(1).mean())
 

@@ -14,7 +14,7 @@ class Box(TypedDict):
     name: str
     score: float
     box: list[float]
-    """Left, top, right and bottom, in the picture's pixels."""
+    """Left, top, right and bottom, in the image's pixels."""
 
 
 def boxes_value(graph: Graph) -> Value | None:
@@ -23,9 +23,9 @@ def boxes_value(graph: Graph) -> Value | None:
 
 
 def found_boxes(rows: Array, frame: Sequence[float], names: Sequence[str]) -> list[Box]:
-    """A picture's boxes, best first, from rows of class, score and corners as shares of `frame`.
+    """An image's boxes, best first, from rows of class, score and corners as shares of `frame`.
 
-    That is the left, top, width and height of the part of the picture that the net saw.
+    That is the left, top, width and height of the part of the image that the net saw.
     """
     (*start, width, height), found = frame, []
     for number, score, *shares in rows.tolist():

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypedDict
 
 import numpy as np
 
-from netwright.findings import refusal
+from netwright.findings import input_error
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers.activation import Relu, Shares, Sigmoid, Softmax
 from netwright.spec.layers.linear import OneHot
@@ -82,14 +82,14 @@ def require_class_scores(graph: Graph) -> ClassScores:
     """
     scores, ends = class_scores(graph), graph.ends(scores=False)
     if scores is None and not ends:
-        raise refusal("no-classes", "the net has no output with class scores", graph.job.at())
+        raise input_error("no-classes", "the net has no output with class scores", graph.job.at())
     if scores is None and (loss := next(_losses(graph, ends[-1]), None)):
         message = f"'{ends[-1].name}' is trained by {loss.kind} to give numbers, not class scores"
         raise loss.fault("no-classes", message, fix=_USE_INFER)
     scores = scores or ClassScores(ends[-1], "raw")
     if not is_per_image(graph, value := scores.value):
         message = f"its output '{value.name}' is {shape_text(value.shape)}, not a score per class"
-        raise refusal("no-classes", message, graph.job.at(), fix=_USE_INFER)
+        raise input_error("no-classes", message, graph.job.at(), fix=_USE_INFER)
     return scores
 
 
@@ -102,9 +102,9 @@ def is_per_image(graph: Graph, value: Value) -> bool:
 
 def origin(graph: Graph, value: Value) -> Node | None:
     """Return the layer that computed a value, before it was reshaped or averaged."""
-    node = graph.makers.get(value)
+    node = graph.producers.get(value)
     while node and len(node.inputs) == 1 and _keeps_meaning(node):
-        node = graph.makers.get(node.inputs[0])
+        node = graph.producers.get(node.inputs[0])
     return node
 
 
@@ -113,10 +113,10 @@ def _keeps_meaning(node: Node) -> bool:
 
 
 def _as_class_scores(graph: Graph, value: Value) -> ClassScores | None:
-    maker = graph.makers.get(value)
-    is_ranked = maker is not None and isinstance(maker.layer, Ranking)
-    if maker and is_ranked:
-        value = maker.inputs[0]
+    producer = graph.producers.get(value)
+    is_ranked = producer is not None and isinstance(producer.layer, Ranking)
+    if producer and is_ranked:
+        value = producer.inputs[0]
     kind = _kind(graph, value, is_ranked or _has_class_names(graph, value))
     return ClassScores(value, kind) if kind else None
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netwright.data.datasets.base import Store
-from netwright.data.datasets.boxes import BoxStore
+from netwright.data.datasets.base import Dataset
+from netwright.data.datasets.boxes import BoxDataset
 from netwright.data.datasets.faults import SHOWN, collapsed
-from netwright.findings import Faults, Finding, Place, finding
-from netwright.spec.feed import Feed
+from netwright.findings import Faults, Finding, Location, finding
+from netwright.spec.data_source import DataSource
 from netwright.spec.graph import Graph, Value
 from netwright.spec.layers.yolo import BoxLoss
 from netwright.spec.types import Array
@@ -22,18 +22,18 @@ class Labels(NamedTuple):
     values: Array
 
 
-def read_labels(store: Store, indices: Iterable[int], faults: Faults) -> Labels:
+def read_labels(dataset: Dataset, indices: Iterable[int], faults: Faults) -> Labels:
     """Those of these records, or all if the store holds them in memory."""
-    if store.labels is not None:
-        return Labels(np.arange(len(store)), store.labels)
+    if dataset.labels is not None:
+        return Labels(np.arange(len(dataset)), dataset.labels)
     labels = {}
     for index in sorted(set(indices)):
         with faults.gathering():
-            labels[index] = store.label(index)
+            labels[index] = dataset.label(index)
     return Labels(np.array(list(labels), np.intp), np.array(list(labels.values())))
 
 
-def bad_labels(store: Store, labels: Labels, limit: IndexLimit | None) -> list[Finding]:
+def bad_labels(dataset: Dataset, labels: Labels, limit: IndexLimit | None) -> list[Finding]:
     """Without a limit, any finite number will do."""
     whole = np.trunc(labels.values.astype(np.float64))
     if limit:
@@ -45,9 +45,9 @@ def bad_labels(store: Store, labels: Labels, limit: IndexLimit | None) -> list[F
         bad, takes, advice = np.flatnonzero(~np.isfinite(whole)), "it has to be finite", ("", None)
     found, layer = [], limit.reader.layer.shown_name if limit else None
     for at in bad[:SHOWN]:
-        place, record = store.locate(int(labels.indices[at]))
+        location, record = dataset.locate(int(labels.indices[at]))
         message = f"{record} has the label {labels.values[at]:g}, but {takes}{advice[0]}"
-        found.append(finding("bad-label", message, place, layer=layer, fix=advice[1]))
+        found.append(finding("bad-label", message, location, layer=layer, fix=advice[1]))
     return collapsed(found, len(bad))
 
 
@@ -74,12 +74,17 @@ def box_limits(graph: Graph) -> dict[Value, IndexLimit]:
     return {x.reader.inputs[1]: x for x in sorted(limits, key=lambda limit: -limit.entries)}
 
 
-def bad_box_classes(graph: Graph, feed: Feed, store: BoxStore) -> list[Finding]:
+def bad_box_classes(graph: Graph, data_source: DataSource, dataset: BoxDataset) -> list[Finding]:
     """By the net's losses or, where it has none, by the job's class names."""
-    limit = box_limits(graph).get(graph.fed(feed.label_name)) if feed.labelled else None
-    classes, files = limit.entries if limit else len(graph.job.classes), store.label_files.values()
+    limit = (
+        box_limits(graph).get(graph.fed(data_source.label_name)) if data_source.labelled else None
+    )
+    classes, files = (
+        limit.entries if limit else len(graph.job.classes),
+        dataset.label_files.values(),
+    )
     bad = [
-        (Place(file.path, line), label)
+        (Location(file.path, line), label)
         for file in files
         for line, label in zip(file.lines, file.boxes[:, 4].tolist(), strict=True)
         if classes and not 0 <= label < classes
@@ -98,20 +103,22 @@ def bad_box_classes(graph: Graph, feed: Feed, store: BoxStore) -> list[Finding]:
     return collapsed(found, len(bad))
 
 
-def sorted_by_class(store: Store, feed: Feed, labels: Labels, per_update: int) -> list[Finding]:
+def sorted_by_class(
+    dataset: Dataset, data_source: DataSource, labels: Labels, per_update: int
+) -> list[Finding]:
     """For a feed that is read in order: the class changes far more rarely than by chance."""
     _, counts = np.unique(labels.values, return_counts=True)
-    if len(counts) < 2 or len(store) <= per_update:
+    if len(counts) < 2 or len(dataset) <= per_update:
         return []
     changes = np.count_nonzero(labels.values[1:] != labels.values[:-1])
     by_chance = counts.sum() - (counts**2).sum() / counts.sum()
     if changes * (2 if changes == len(counts) - 1 else 10) > by_chance:
         return []
-    run = len(store) / (changes + 1)
+    run = len(dataset) / (changes + 1)
     holds = "one class" if run >= per_update else f"only about {per_update / run + 1:.0f} classes"
     message = (
-        f"{store.path} is sorted by class and is not shuffled: a class lasts for {run:,.0f} "
+        f"{dataset.path} is sorted by class and is not shuffled: a class lasts for {run:,.0f} "
         f"records on average, so nearly every batch of {per_update} holds {holds}"
     )
     fix = "set the feed's shuffle to true, as --set data.train.shuffle=true does"
-    return [finding("sorted-data", message, feed.at("shuffle"), fix=fix, severity="warning")]
+    return [finding("sorted-data", message, data_source.at("shuffle"), fix=fix, severity="warning")]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from netwright.findings import refusal
+from netwright.findings import input_error
 from netwright.spec.solver import MeanPrecision
 from netwright.spec.types import Array
 
@@ -19,7 +19,7 @@ _COCO_FIGURES = (
 
 
 class Scene(NamedTuple):
-    """One picture's boxes. Each row ends with left, top, right and bottom, in pixels."""
+    """One image's boxes. Each row ends with left, top, right and bottom, in pixels."""
 
     found: Array
     """Rows that start with the class and the score."""
@@ -80,7 +80,7 @@ def judge(scenes: Sequence[Scene], labels: Sequence[int], rules: MeanPrecision) 
     """Each of `labels` has a part in the mean, and one without a true box counts as 0."""
     classes, scores, overlaps = np.concatenate([_matches(s, rules.overlap) for s in scenes]).T
     true_classes = np.concatenate([scene.truths[:, 0] for scene in scenes])
-    # Of equal scores the false come first, so that the order of the pictures has no say.
+    # Of equal scores the false come first, so that the order of the images has no say.
     order, results = np.lexsort((overlaps, -scores)), []
     for label in labels:
         own, truths = order[classes[order] == label], int(np.sum(true_classes == label))
@@ -143,7 +143,7 @@ def _area(corners: Array) -> Array:
 def require_coco(rules: MeanPrecision) -> None:
     if rules.coco and not find_spec("pycocotools"):
         message, fix = "COCO's figures need pycocotools", "pip install 'netwright[coco]'"
-        raise refusal("missing-extra", message, rules.at("coco"), fix=fix)
+        raise input_error("missing-extra", message, rules.at("coco"), fix=fix)
 
 
 def _coco(scenes: Sequence[Scene], labels: Sequence[int]) -> dict[str, float | None]:
@@ -151,9 +151,9 @@ def _coco(scenes: Sequence[Scene], labels: Sequence[int]) -> dict[str, float | N
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
-    def annotations(picture: int, rows: Array, *, crowd: bool = False) -> list[dict[str, Any]]:
+    def annotations(image: int, rows: Array, *, crowd: bool = False) -> list[dict[str, Any]]:
         return [
-            {"image_id": picture, "category_id": int(label), "iscrowd": crowd}
+            {"image_id": image, "category_id": int(label), "iscrowd": crowd}
             | {"bbox": [left, top, right - left, bottom - top]}
             | {"area": (right - left) * (bottom - top), "score": score[0] if score else 1}
             for label, *score, left, top, right, bottom in rows.tolist()
@@ -162,7 +162,7 @@ def _coco(scenes: Sequence[Scene], labels: Sequence[int]) -> dict[str, float | N
     def collection(boxes: list[dict[str, Any]]) -> Any:
         made = COCO()
         made.dataset = {
-            "images": [{"id": picture} for picture in range(len(scenes))],
+            "images": [{"id": image} for image in range(len(scenes))],
             "categories": [{"id": label} for label in labels],
             "annotations": [box | {"id": number} for number, box in enumerate(boxes, start=1)],
         }
@@ -170,10 +170,10 @@ def _coco(scenes: Sequence[Scene], labels: Sequence[int]) -> dict[str, float | N
         return made
 
     truths, found = [], []
-    for picture, scene in enumerate(scenes):
-        truths += annotations(picture, scene.truths)
-        truths += annotations(picture, scene.difficult, crowd=True)
-        found += annotations(picture, scene.found)
+    for image, scene in enumerate(scenes):
+        truths += annotations(image, scene.truths)
+        truths += annotations(image, scene.difficult, crowd=True)
+        found += annotations(image, scene.found)
     with redirect_stdout(io.StringIO()):
         evaluation = COCOeval(collection(truths), collection(found), "bbox")
         evaluation.evaluate()

@@ -7,7 +7,7 @@ from netwright.spec.types import Array
 
 
 def survivors(layer: Suppress, boxes: Array, units: tuple[float, float] = (1, 1)) -> Array:
-    """One picture's rows of class, score and corners, by class and falling score.
+    """One image's rows of class, score and corners, by class and falling score.
 
     Distances are measured with widths and heights times their `units`.
     """

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
-from netwright.findings import Place, TrainingFault, finding, listing, warn
+from netwright.findings import Location, TrainingFault, finding, listing, warn
 from netwright.formats.native import tensors
 from netwright.formats.stored import Stored
 from netwright.io.files import damaged
@@ -41,9 +41,9 @@ def write(now: Snapshot, path: Path, kept: Sequence[Snapshot] = ()) -> None:
 
 def restore(learner: Learner, stored: Stored, path: Path) -> None:
     """Everything but the weights, which the learner's engine was made with."""
-    wanted = {key: learner.engine.tensors[key.partition("/")[2]] for key in learner.updater.state}
+    wanted = {key: learner.engine.tensors[key.partition("/")[2]] for key in learner.optimizer.state}
     state = {}
-    slots = {str(number): slot for number, slot in enumerate(learner.updater.slots)}
+    slots = {str(number): slot for number, slot in enumerate(learner.optimizer.slots)}
     for key, array in stored.state.items():
         slot, _, tensor = key.partition("/")
         name = f"{slots.get(slot, slot)}/{tensor}"
@@ -52,11 +52,11 @@ def restore(learner: Learner, stored: Stored, path: Path) -> None:
     kinds = {key.partition("/")[0] for key in stored.state}
     if any(map(str.isdigit, kinds)) and kinds != set(slots):  # the history of another rule
         state = {}
-    learner.updater.restore(state)
+    learner.optimizer.restore(state)
     facts = stored.facts | {"step": stored.step}
     if missing := [name for name in wanted if name not in state]:
         message = f"it lacks the updater's {listing(missing, 3)}, which start at 0"
-        warn("state-reset", message, Place(path))
+        warn("state-reset", message, Location(path))
         facts |= {} if state else {"updates": 0}
     # A checkpoint that does not count what the `write` layers wrote leaves them all they have.
     written: dict[str, Any] = (

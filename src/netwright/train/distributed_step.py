@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from netwright.diagnose.monitor import Look, Statistic
-from netwright.distributed.partition import Division, feature_rows
+from netwright.distributed.partition import PartitionPlan, feature_rows
 from netwright.distributed.rendezvous import Crew
-from netwright.distributed.sharded_optimizer import ShardedUpdater, own_rows
+from netwright.distributed.sharded_optimizer import ShardedOptimizer, own_rows
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import Outcome, Reading, compute_gradients, squared_norms
-from netwright.findings import listing, refusal
+from netwright.findings import input_error, listing
 from netwright.infer.batch_provider import Fed
 from netwright.infer.sinks import Sinks
 from netwright.model.opening import Model
@@ -31,7 +31,7 @@ class SharedLearner(Learner):
     that of one worker who accumulates them all.
     """
 
-    updater: ShardedUpdater
+    optimizer: ShardedOptimizer
 
     def __init__(
         self, model: Model, engine: Engine, sinks: Sinks, statistic: Statistic | None, crew: Crew
@@ -42,10 +42,10 @@ class SharedLearner(Learner):
             crew.peers,
             feature_rows(graph, crew.group),
         )
-        updater = ShardedUpdater(engine, graph, crew.group, self._rows)
-        super().__init__(model, engine, sinks, statistic, updater, crew.world, crew.peers.size)
+        optimizer = ShardedOptimizer(engine, graph, crew.group, self._rows)
+        super().__init__(model, engine, sinks, statistic, optimizer, crew.world, crew.peers.size)
         self._own_engine, self._cluster = own_rows(engine, self._rows), model.job.cluster
-        self._divisions: dict[object, Division] = {}
+        self._divisions: dict[object, PartitionPlan] = {}
         self._has_drifted = self.updates_early = False
 
     def open_data(self) -> None:
@@ -55,11 +55,11 @@ class SharedLearner(Learner):
     def step(self, batch: Mapping[str, ArrayLike] | None = None) -> float:
         if batch and self.groups > 1:
             message = "groups of workers read the job's data, and take no batch"
-            raise refusal("unsupported", message, self._cluster.at("groups"))
+            raise input_error("unsupported", message, self._cluster.at("groups"))
         return super().step(batch)
 
     def gather(self) -> None:
-        self.updater.gather()
+        self.optimizer.gather()
 
     @property
     def is_settled(self) -> bool:
@@ -75,7 +75,7 @@ class SharedLearner(Learner):
 
     def prepare_snapshot(self) -> None:
         self.settle()
-        self.updater.arrays()
+        self.optimizer.arrays()
 
     def go_back(self, snapshot: Snapshot) -> None:
         super().go_back(snapshot)
@@ -89,11 +89,11 @@ class SharedLearner(Learner):
 
     def _average(self) -> None:
         if self._has_drifted:
-            self.updater.average(self._peers)
+            self.optimizer.average(self._peers)
             self._has_drifted = False
 
     def _gradients(
-        self, inputs: Inputs, look: Look | None, written: list[Fed], during: Pass, scale: float
+        self, inputs: Inputs, look: Look | None, written: list[Fed], context: Pass, scale: float
     ) -> Outcome:
         division = self._division(inputs)
 
@@ -105,7 +105,7 @@ class SharedLearner(Learner):
                 look.add_batch(values, divisor, division.whole, division.whole_gradient)
 
         own = replace(
-            during,
+            context,
             first_sample=self._peers.rank * division.stride,
             stride=self.groups * division.stride,
             shares=division.shares,
@@ -113,7 +113,7 @@ class SharedLearner(Learner):
         )
         watched = [*self._written, *look.values] if look else self._written
         compute = partial(compute_gradients, scale=scale, watched=watched, watch=watch)
-        engine, parts = self._engine_for(during.step), self._parts(inputs, division)
+        engine, parts = self._engine_for(context.step), self._parts(inputs, division)
         outcome = self._summed(compute(engine, division.graph, parts, own), division)
         if look:
             self.gather()
@@ -129,19 +129,19 @@ class SharedLearner(Learner):
         idle = (name for name, own in parameters if own.trainable and not own.gets_gradient(step))
         return engine.seeing({name: engine.tensors[name].detach() for name in idle})
 
-    def _division(self, inputs: Inputs) -> Division:
+    def _division(self, inputs: Inputs) -> PartitionPlan:
         shapes = {value: parts[0].shape for value, parts in inputs.given.items()}
         shapes |= {value: value.shape for value in inputs.sources}
         if (key := tuple(shapes.items())) not in self._divisions:
             known = self.graph.check_shapes(inputs.nodes, shapes)
-            self._divisions[key] = Division(
+            self._divisions[key] = PartitionPlan(
                 self.graph, inputs.nodes, list(shapes), known, self._group, self._rows
             )
         return self._divisions[key]
 
-    def _parts(self, inputs: Inputs, division: Division) -> Iterator[Fed]:
+    def _parts(self, inputs: Inputs, division: PartitionPlan) -> Iterator[Fed]:
         """This worker's part of each batch. It reads no more than that."""
-        own, feeder = division.samples.own, self.feeder
+        own, provider = division.samples.own, self.provider
         divided = [value for value in inputs.sources if division.forms[value].share]
         whole = [value for value in inputs.sources if value not in divided]
         for index in range(self.solver.accumulate):
@@ -151,46 +151,50 @@ class SharedLearner(Learner):
                 fed[value] = self.engine.tensor(
                     array[own.start : own.stop] if is_divided else array
                 )
-            position = inputs.position + (index * self.groups + self._peers.rank) * feeder.batch
-            with self.team.together():
-                fed |= feeder.take(divided, position, part=own) | feeder.take(whole, position)
+            position = inputs.position + (index * self.groups + self._peers.rank) * provider.batch
+            with self.process_group.together():
+                fed |= provider.take(divided, position, part=own) | provider.take(whole, position)
             yield fed
 
-    def _summed(self, own: Outcome, division: Division) -> Outcome:
+    def _summed(self, own: Outcome, division: PartitionPlan) -> Outcome:
         """The group's outcome, with a reading that is the same on all workers."""
         common = {name: x for name, x in own.gradients.items() if name not in self._rows}
         divided = {name: x for name, x in own.gradients.items() if name in self._rows}
         squares = partial(_squares, self._own_engine)
         own_loss, of_divided = float(own.loss), squares(divided)
-        is_spoilt = not math.isfinite(own_loss + of_divided + squares(common))
+        has_non_finite = not math.isfinite(own_loss + of_divided + squares(common))
 
         statistics = {name: x.contiguous() for name, x in own.statistics.items()}
         if self._cluster.batch_norm == "worker":
             weighted = {name: x * division.samples.fraction for name, x in statistics.items()}
             statistics = _by_name(self._group.sums, weighted)
         common = _by_name(self._group.sums, common)
-        of_common = squares(common) if self._group.is_chief else 0.0
+        of_common = squares(common) if self._group.is_rank_zero else 0.0
         of_statistics = 0 * squares(statistics)  # NaN, unless they are finite
 
-        numbers = [own_loss, of_common + of_divided + of_statistics, is_spoilt]
-        table = self.team.joined(torch.tensor([numbers], dtype=torch.float64))
+        numbers = [own_loss, of_common + of_divided + of_statistics, has_non_finite]
+        table = self.process_group.joined(torch.tensor([numbers], dtype=torch.float64))
         loss, square, _ = table.sum(0) / self.groups
         spoilt = table[:, 2].nonzero().flatten().tolist()
-        where = _naming(spoilt) if 0 < len(spoilt) < self.team.size else ""
+        where = _naming(spoilt) if 0 < len(spoilt) < self.process_group.size else ""
         reading = Reading(float(loss), float(square.sqrt()), where)
         return Outcome(loss, own.gradients | common, statistics, reading)
 
-    def _of_all_groups(self, division: Division, values: Mapping[Value, Tensor]) -> list[Fed]:
+    def _of_all_groups(self, division: PartitionPlan, values: Mapping[Value, Tensor]) -> list[Fed]:
         own = [as_array(division.whole(value, values[value])) for value in self._written]
-        groups = filter(None, self.team.everyones(own if self._group.is_chief else []))
+        groups = filter(
+            None, self.process_group.all_gather_object(own if self._group.is_rank_zero else [])
+        )
         return [dict(zip(self._written, map(torch.from_numpy, g), strict=True)) for g in groups]
 
     def _holders(self, inputs: Inputs, samples: Sequence[int]) -> str:
         division, size = self._division(inputs), self._group.size
         ranks = [rank for rank in range(size) for _ in division.samples.part_of(rank)]
         places = (divmod(sample, division.batch) for sample in samples)
-        workers = sorted({batch % self.groups * size + ranks[place] for batch, place in places})
-        return " on every worker" if len(workers) == self.team.size else _naming(workers)
+        workers = sorted(
+            {batch % self.groups * size + ranks[location] for batch, location in places}
+        )
+        return " on every worker" if len(workers) == self.process_group.size else _naming(workers)
 
 
 def _naming(workers: Sequence[int]) -> str:

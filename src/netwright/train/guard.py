@@ -11,7 +11,7 @@ from torch import Tensor
 from netwright.diagnose.faults.causes import Case, Cause, Holders, Locate, Verdict
 from netwright.diagnose.faults.nan_replay import Batches
 from netwright.diagnose.faults.vitals import Memory, Vitals
-from netwright.distributed.process_group import Team
+from netwright.distributed.process_group import ProcessGroup
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.engine.gradients import Outcome, read_out
@@ -35,7 +35,7 @@ class GuardState:
 class Step(NamedTuple):
     """A step that can be run any number of times, since running it changes nothing."""
 
-    during: Pass
+    context: Pass
     rate: float
     compute: Callable[[Pass, float], Outcome]
     """Takes the pass and the loss scale."""
@@ -51,7 +51,7 @@ class Passed(NamedTuple):
     remarks: list[Finding]
 
 
-class WithheldStep(TrainingFault):
+class RejectedStep(TrainingFault):
     """A step that the guard did not let through, with what it takes to repeat or pass over it."""
 
     cause: Cause
@@ -69,11 +69,11 @@ class Guard:
     """
 
     def __init__(
-        self, engine: Engine, graph: Graph, team: Team, restore: Callable[[], None]
+        self, engine: Engine, graph: Graph, process_group: ProcessGroup, restore: Callable[[], None]
     ) -> None:
         self._engine, self._graph, self._solver = engine, graph, graph.job.solver
-        self._team, self._restore = team, restore
-        self._vitals = Vitals(engine, graph, team, restore)
+        self._process_group, self._restore = process_group, restore
+        self._vitals = Vitals(engine, graph, process_group, restore)
         self._first_scale = None
         if self._solver.precision == "fp16":  # bf16 has the range of fp32
             self._first_scale = LossScale(self._solver.loss_scale or FIRST_SCALE)
@@ -85,8 +85,8 @@ class Guard:
         pinned, remarks = state.pinned, []
         while True:
             mixed = Mixed.of(self._solver, self._engine.device, pinned)
-            during = replace(step.during, statistics={}, mixed=mixed) if mixed else step.during
-            outcome = step.compute(during, scale.factor if scale else 1.0)
+            context = replace(step.context, statistics={}, mixed=mixed) if mixed else step.context
+            outcome = step.compute(context, scale.factor if scale else 1.0)
             if self._engine.device.type == "meta":  # it has shapes, but no numbers
                 return Passed(outcome, math.nan, state, [])
             loss, gradient = read_out(self._engine, outcome)
@@ -104,7 +104,7 @@ class Guard:
         return Passed(outcome, loss, state, remarks)
 
     def _judge(self, step: Step, memory: Memory, loss: float, gradient: float) -> Memory:
-        after, symptom = self._vitals.read(memory, step.during.step, loss, gradient, step.rate)
+        after, symptom = self._vitals.read(memory, step.context.step, loss, gradient, step.rate)
 
         def explain(case: Case) -> None:
             if verdict := case.exploding(loss, gradient, diverged=symptom == "diverged"):
@@ -115,7 +115,7 @@ class Guard:
         return after
 
     def _remedy(self, step: Step, outcome: Outcome, case: Case) -> list[tuple[str, Finding]]:
-        if not (pins := self._pins(step, case) if case.during.mixed else []):
+        if not (pins := self._pins(step, case) if case.context.mixed else []):
             raise _withheld(case, case.non_finite(outcome))
         return pins
 
@@ -131,16 +131,16 @@ class Guard:
         self, step: Step, memory: Memory, mixed: Mixed | None, work: Callable[[Case], T]
     ) -> T:
         self._restore()
-        return self._team.by_chief(lambda: work(self._case(step, memory, mixed)))
+        return self._process_group.on_rank_zero(lambda: work(self._case(step, memory, mixed)))
 
     def _case(self, step: Step, memory: Memory, mixed: Mixed | None) -> Case:
-        during = replace(step.during, first_sample=0, statistics={}, mixed=mixed)
+        context = replace(step.context, first_sample=0, statistics={}, mixed=mixed)
         engine, graph, batches = self._engine, self._graph, list(step.batches())
         names = step.locate, step.holders
-        return Case(engine, graph, batches, during, step.rate, self._vitals, memory, *names)
+        return Case(engine, graph, batches, context, step.rate, self._vitals, memory, *names)
 
 
-def _withheld(case: Case, verdict: Verdict) -> WithheldStep:
-    error = WithheldStep(verdict.finding)
+def _withheld(case: Case, verdict: Verdict) -> RejectedStep:
+    error = RejectedStep(verdict.finding)
     error.cause, error.batches = verdict.cause, case.batches
     return error

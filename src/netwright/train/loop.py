@@ -14,20 +14,20 @@ from netwright.findings import (
     Finding,
     FindingsError,
     InputError,
-    Place,
+    Location,
     TrainingFault,
+    emit,
+    input_error,
     overhearing,
-    refusal,
-    tell,
     warn,
 )
 from netwright.infer.evaluation import Evaluator, Scores, makes_own_data
 from netwright.spec.types import PHASES, Phase
 from netwright.train import signals
 from netwright.train.callbacks import Observer
-from netwright.train.guard import WithheldStep
+from netwright.train.guard import RejectedStep
 from netwright.train.recovery import Recovery
-from netwright.train.run_writer import Journal
+from netwright.train.run_writer import RunWriter
 from netwright.train.step import Learner
 
 _FLAT_STEPS = 25
@@ -63,12 +63,12 @@ class Loop:
     Every worker runs the loop, and the chief alone writes and shows it.
     """
 
-    def __init__(self, learner: Learner, journal: Journal | None, observer: Listener) -> None:
-        self._learner, self._team = learner, learner.team
-        self._journal = journal if self._team.is_chief else None
-        self._observer = observer if self._team.is_chief else Listener()
+    def __init__(self, learner: Learner, run_writer: RunWriter | None, observer: Listener) -> None:
+        self._learner, self._process_group = learner, learner.process_group
+        self._run_writer = run_writer if self._process_group.is_rank_zero else None
+        self._observer = observer if self._process_group.is_rank_zero else Listener()
         self._reads_weights = observer.reads_weights
-        self._solver, self._course = learner.solver, learner.course
+        self._solver, self._scheduler = learner.solver, learner.scheduler
         self._evaluators: dict[Phase, Evaluator] = {}
         self._final: Scores = {}
         self._recovery = Recovery(learner)
@@ -81,22 +81,24 @@ class Loop:
 
     def summary(self) -> Summary:
         loss, accuracy = self._learner.progress.loss, self._final.get("accuracy")
-        summary = Summary(steps=self._step, workers=self._team.size, loss=loss, accuracy=accuracy)
+        summary = Summary(
+            steps=self._step, workers=self._process_group.size, loss=loss, accuracy=accuracy
+        )
         if "map" in self._final:
             summary["map"] = self._final["map"]
         return summary
 
     def stop_for(self, steps: int | None) -> int:
         """The step to stop at: `steps`, which leaves the schedule as it is, or the job's last."""
-        solver, length = self._solver, self._course.length
+        solver, length = self._solver, self._scheduler.length
         stop = length if steps is None else steps
         if stop is None:
             fix = "set solver.epochs or solver.steps, or give --steps"
-            raise refusal("missing-field", "the job has no length", solver.at(), fix=fix)
+            raise input_error("missing-field", "the job has no length", solver.at(), fix=fix)
         if length is not None and stop > length and solver.schedule.needs_length:
             message = f"the {solver.schedule.kind} schedule ends at step {length}"
             fix = f"stretch it with --set solver.steps={stop}"
-            warn("schedule-ended", message, Place("--steps"), fix=fix)
+            warn("schedule-ended", message, Location("--steps"), fix=fix)
         return stop
 
     def run(self, stop: int, loaded: Collection[str] = (), said: Sequence[Finding] = ()) -> None:
@@ -104,24 +106,24 @@ class Loop:
 
         The `loaded` tensors came from files, and what was `said` in setting up is the run's too.
         """
-        said, journal, team = list(said), self._journal, self._team
+        said, run_writer, process_group = list(said), self._run_writer, self._process_group
         with overhearing(said.append):
-            with team.together():
+            with process_group.together():
                 self._learner.open_data()
-                self._course.rate(stop)
+                self._scheduler.rate(stop)
                 self._open_evaluators()
-                if journal:
-                    journal.require_free()
-                    journal.require_progress(stop)
+                if run_writer:
+                    run_writer.require_free()
+                    run_writer.require_progress(stop)
             self._require_same_course(stop)
             if self._solver.check and self._step < stop:
-                team.by_chief(partial(self._check, loaded))
-        deferring = signals.deferred(team.most, self._save_on_request)
+                process_group.on_rank_zero(partial(self._check, loaded))
+        deferring = signals.deferred(process_group.most, self._save_on_request)
         with deferring as check, self._ending_together(), ExitStack() as stack:
-            with team.together():
-                if journal:
-                    stack.enter_context(journal.running(said))
-                    journal.keep_metrics(self._is_past)
+            with process_group.together():
+                if run_writer:
+                    stack.enter_context(run_writer.running(said))
+                    run_writer.keep_metrics(self._is_past)
                 self._observer.started(self._step, stop)
             try:
                 while self._step < stop:
@@ -144,10 +146,10 @@ class Loop:
         sizes = {phase: evaluator.sizes for phase, evaluator in self._evaluators.items()}
         sizes["train"] = self._learner.sizes
         own = {f"number of {phase} records": sizes.get(phase) for phase in PHASES}
-        require_alike(self._team, {**own, "last step": stop})
+        require_alike(self._process_group, {**own, "last step": stop})
 
     def _ends_all(self, error: signals.Stopped | FindingsError) -> bool:
-        return isinstance(error, signals.Stopped) or self._team.all_have(error)
+        return isinstance(error, signals.Stopped) or self._process_group.all_have(error)
 
     @contextmanager
     def _ending_together(self) -> Iterator[None]:
@@ -156,22 +158,22 @@ class Loop:
             yield
         except (signals.Stopped, FindingsError) as error:
             if self._ends_all(error):
-                self._team.most(0)
+                self._process_group.most(0)
             raise
 
     def _with_snapshot(self, work: Callable[[], None]) -> None:
         self._learner.prepare_snapshot()
-        self._team.by_chief(work)
+        self._process_group.on_rank_zero(work)
 
     def _check(self, loaded: Collection[str]) -> None:
         learner, position = self._learner, self._learner.progress.position
         loaded = learner.model.parameters if learner.progress.updates else loaded
         found = checker.quick_check(
-            learner.model, learner.engine, learner.feeder, loaded=loaded, position=position
+            learner.model, learner.engine, learner.provider, loaded=loaded, position=position
         )
         for remark in (each for each in found if each.severity != "error"):
             self._suspects.add((remark.code, remark.layer))
-            tell(remark)
+            emit(remark)
         if errors := [each for each in found if each.severity == "error"]:
             way_on = "to train all the same, add --set solver.check=false"
             fix = "; ".join(filter(None, [errors[-1].fix, way_on]))
@@ -184,7 +186,7 @@ class Loop:
         while self._step == step:
             try:
                 loss = self._learner.step()
-            except WithheldStep as error:
+            except RejectedStep as error:
                 self._recover(error)
                 continue
             if self._reads_weights(self._step):
@@ -193,11 +195,11 @@ class Loop:
             self._log_monitored()
         return self._step > step
 
-    def _recover(self, error: WithheldStep) -> None:
+    def _recover(self, error: RejectedStep) -> None:
         step = self._step
         try:
             self._recovery.recover(error)
-        except WithheldStep:
+        except RejectedStep:
             self._log_monitored()
             raise
         if self._step < step:
@@ -205,30 +207,30 @@ class Loop:
             self._saved_step = self._step
 
     def _write_rollback(self) -> None:
-        if self._journal:
-            self._journal.roll_back()
-            self._journal.keep_metrics(self._is_past)
+        if self._run_writer:
+            self._run_writer.roll_back()
+            self._run_writer.keep_metrics(self._is_past)
 
     def _log_monitored(self) -> None:
         if rows := self._learner.monitored:
-            if self._journal:
-                self._journal.log_monitored(rows)
+            if self._run_writer:
+                self._run_writer.log_monitored(rows)
             self._observer.monitored(rows)
 
     def _probe_due(self) -> None:
         turn, rest = divmod(flat := self._learner.progress.guard.memory.flat_steps, _FLAT_STEPS)
         if not rest and turn.bit_count() == 1 and self._solver.check:
             self._learner.gather()
-            self._team.by_chief(partial(self._probe, flat))
+            self._process_group.on_rank_zero(partial(self._probe, flat))
 
     def _probe(self, flat: int) -> None:
         learner, progress = self._learner, self._learner.progress
-        model, engine, feeder = learner.model, learner.engine, learner.feeder
-        for found in checker.probe_live(model, engine, feeder, position=progress.position):
+        model, engine, provider = learner.model, learner.engine, learner.provider
+        for found in checker.probe_live(model, engine, provider, position=progress.position):
             if (found.code, found.layer) not in self._suspects:
                 self._suspects.add((found.code, found.layer))
                 sign = f"at step {self._step} the loss has been that of guessing for {flat} steps"
-                tell(replace(found, message=f"{sign}: {found.message}"))
+                emit(replace(found, message=f"{sign}: {found.message}"))
 
     def _open_evaluators(self) -> None:
         model, learner = self._learner.model, self._learner
@@ -241,7 +243,9 @@ class Loop:
                     warn("missing-data", message, cadence.at())
                 continue
             try:
-                evaluator = Evaluator(model.graph(phase), learner.engine, learner.sinks, self._team)
+                evaluator = Evaluator(
+                    model.graph(phase), learner.engine, learner.sinks, self._process_group
+                )
                 evaluator.open()
                 self._evaluators[phase] = evaluator
             except InputError as error:
@@ -249,15 +253,15 @@ class Loop:
                 if cadence.every and cause.code != "no-loss":
                     raise
                 message = f"{cause.message}, so the run has no {phase} score"
-                warn(cause.code, message, Place(cause.file, cause.line), layer=cause.layer)
+                warn(cause.code, message, Location(cause.file, cause.line), layer=cause.layer)
 
     def _is_past(self, step: int, phase: str) -> bool:
-        was_logged = phase == "train" and self._course.due(self._solver.log, step)
+        was_logged = phase == "train" and self._scheduler.due(self._solver.log, step)
         return step < self._step or (step == self._step and was_logged)
 
     def _measure_due(self, check: Callable[[], None]) -> None:
         for phase, evaluator in self._evaluators.items():
-            if (turn := self._course.turn(evaluator.cadence, self._step)) is not None:
+            if (turn := self._scheduler.turn(evaluator.cadence, self._step)) is not None:
                 self._measure(phase, check, turn, writing=True)
 
     def _measure(
@@ -267,32 +271,32 @@ class Loop:
         observer = _Interruptible(self._observer, check)
         result = self._evaluators[phase].measure(observer.measuring, turn, writing=writing)
         scores = result.scores
-        if self._journal:
-            self._journal.log(phase, scores)
+        if self._run_writer:
+            self._run_writer.log(phase, scores)
             if self._solver.keep_best and phase == next(iter(self._evaluators)):
-                self._journal.keep_if_best(scores)
+                self._run_writer.keep_if_best(scores)
         self._observer.measured(self._step, phase, result)
         return scores
 
     def _log_due(self) -> None:
-        if self._course.due(self._solver.log, self._step):
+        if self._scheduler.due(self._solver.log, self._step):
             self._log()
             self._learner.mark_logged()
 
     def _log(self) -> None:
         progress, rate = self._learner.progress, self._learner.rate(self._step - 1)
         loss = progress.unlogged_loss / progress.unlogged_steps
-        if self._journal:
-            self._journal.log("train", {"loss": loss, "lr": rate})
+        if self._run_writer:
+            self._run_writer.log("train", {"loss": loss, "lr": rate})
         self._observer.logged(self._step, loss, rate)
 
     def _save_due(self, stop: int) -> None:
         cadence = self._solver.checkpoint
-        if self._step == stop or self._course.due(cadence, self._step):
+        if self._step == stop or self._scheduler.due(cadence, self._step):
             self._save(interim=False)
         elif cadence.minutes and self._learner.is_settled:
             is_late = time.monotonic() - self._saved_time > 60 * cadence.minutes
-            if self._team.most(is_late):
+            if self._process_group.most(is_late):
                 self._save(interim=True)
 
     def _save_on_request(self) -> None:
@@ -301,8 +305,8 @@ class Loop:
 
     def _save(self, *, interim: bool) -> None:
         def write() -> None:
-            if self._journal:
-                self._journal.checkpoint(interim=interim)
+            if self._run_writer:
+                self._run_writer.checkpoint(interim=interim)
                 self._observer.saved(self._step)
 
         self._with_snapshot(write)
@@ -311,10 +315,10 @@ class Loop:
     def _finish(self, check: Callable[[], None]) -> None:
         if self._learner.progress.unlogged_steps:
             self._log()
-        if self._journal:
-            self._journal.save_weights()
+        if self._run_writer:
+            self._run_writer.save_weights()
         for phase, evaluator in self._evaluators.items():
-            turn = self._course.turn(evaluator.cadence, self._step) or 0
+            turn = self._scheduler.turn(evaluator.cadence, self._step) or 0
             self._final = self._measure(phase, check, turn, writing=False)
 
 
@@ -331,6 +335,6 @@ class _Interruptible(Observer):
 
 def _blames_weights(error: BaseException) -> bool:
     """Weights that have diverged are no state to resume from."""
-    if isinstance(error, WithheldStep):
+    if isinstance(error, RejectedStep):
         return error.cause not in ("data", "fast path")
     return isinstance(error, TrainingFault) and error.findings[0].code == "non-finite"

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from netwright.findings import finding, tell
-from netwright.train.guard import WithheldStep
+from netwright.findings import emit, finding
+from netwright.train.guard import RejectedStep
 from netwright.train.step import Learner
 
 SKIPS_IN_A_ROW, ROLLBACKS = 10, 10
@@ -27,7 +27,7 @@ class Recovery:
             if is_due and (is_calm or not kept):
                 learner.kept = [*kept[-1:], learner.snapshot()]
 
-    def recover(self, error: WithheldStep) -> None:
+    def recover(self, error: RejectedStep) -> None:
         """Move the learner past the batch or back in time, or raise the error."""
         learner = self._learner
         if self._policy == "stop":
@@ -42,19 +42,19 @@ class Recovery:
         else:
             self._skip(error)
 
-    def _skip(self, error: WithheldStep) -> None:
+    def _skip(self, error: RejectedStep) -> None:
         learner, progress = self._learner, self._learner.progress
         self._skips = self._skips + 1 if progress.step == self._skipped_at else 1
         self._skipped_at = progress.step
         if self._skips > SKIPS_IN_A_ROW:
             raise self._given_up(error, f"skipping {SKIPS_IN_A_ROW} batches in a row")
-        position, skipped = progress.position + learner.pictures_per_step, progress.skipped + 1
+        position, skipped = progress.position + learner.images_per_step, progress.skipped + 1
         learner.progress = replace(progress, position=position, skipped=skipped)
         cause = error.findings[0]
         message = f"{cause.message}. The batch is skipped ({skipped} so far)"
-        tell(replace(cause, severity="warning", message=message))
+        emit(replace(cause, severity="warning", message=message))
 
-    def _roll_back(self, error: WithheldStep) -> None:
+    def _roll_back(self, error: RejectedStep) -> None:
         learner, progress = self._learner, self._learner.progress
         if progress.rollbacks >= ROLLBACKS:
             raise self._given_up(error, f"rolling back {ROLLBACKS} times")
@@ -65,14 +65,14 @@ class Recovery:
             good.progress, rate_factor=factor, rollbacks=progress.rollbacks + 1
         )
         cause, solver = error.findings[0], learner.solver
-        tell(replace(cause, severity="warning"))
+        emit(replace(cause, severity="warning"))
         message = (
             f"rollback from step {progress.step} to step {good.progress.step}: the run goes on "
             f"at {factor:.3g} times its rate, as if solver.lr were {solver.lr * factor:.3g}"
         )
-        tell(finding("rolled-back", message, solver.at("lr"), severity="warning"))
+        emit(finding("rolled-back", message, solver.at("lr"), severity="warning"))
 
-    def _given_up(self, error: WithheldStep, remedy: str) -> WithheldStep:
+    def _given_up(self, error: RejectedStep, remedy: str) -> RejectedStep:
         at = self._learner.solver.at("on_fault")
         error.findings.append(finding("not-recovered", f"{remedy} has not helped", at))
         return error

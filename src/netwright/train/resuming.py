@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 
-from netwright.findings import InputError, Place, listing, note, refusal
+from netwright.findings import InputError, Location, input_error, listing, note
 from netwright.formats.native import tensors
 from netwright.formats.native.folder import RunFolder, runs_named
 from netwright.io.files import exists
@@ -55,7 +55,7 @@ def require_same_job(run: RunFolder, job: JobIdentity) -> None:
             f"resume it with its own job, as in `netwright train {run.path} --resume`; "
             "or start a new run from it with --weights"
         )
-        raise refusal("resume-mismatch", difference, Place(run.path), fix=fix)
+        raise input_error("resume-mismatch", difference, Location(run.path), fix=fix)
 
 
 def with_classes_of(run: RunFolder, job: Job, *, renames: bool) -> Job:
@@ -79,7 +79,7 @@ def with_classes_of(run: RunFolder, job: Job, *, renames: bool) -> Job:
         "restore them; if only names have changed, give all in the run's order with "
         "--set classes=[...]; or start a new run from this one with --weights and --fine-tune"
     )
-    raise refusal("resume-mismatch", message, Place(run.path), fix=fix)
+    raise input_error("resume-mismatch", message, Location(run.path), fix=fix)
 
 
 def checkpoint_of(run: RunFolder) -> Path | None:
@@ -91,8 +91,8 @@ def checkpoint_of(run: RunFolder) -> Path | None:
     if weights := next(filter(exists, trained), None):
         message = "it has trained weights, but no checkpoint to go on from"
         fix = f"restore its checkpoints, or start a new run with --weights {weights}"
-        raise refusal("no-checkpoint", message, Place(run.path), fix=fix)
-    note("no-checkpoint", "it has no checkpoint, so the run starts anew", Place(run.path))
+        raise input_error("no-checkpoint", message, Location(run.path), fix=fix)
+    note("no-checkpoint", "it has no checkpoint, so the run starts anew", Location(run.path))
     return None
 
 
@@ -104,7 +104,7 @@ def require_no_setback(run: RunFolder, step: int, stop: int) -> None:
             f"and the run would replace them at step {max(step, stop)}"
         )
         fix = f"train to step {trained} at least, or start a new run with --weights {run.weights}"
-        raise refusal("no-checkpoint", message, Place(run.path), fix=fix)
+        raise input_error("no-checkpoint", message, Location(run.path), fix=fix)
 
 
 def _steps_of_weights(run: RunFolder) -> int:

@@ -16,9 +16,9 @@ from netwright.findings import (
     NOWHERE,
     Finding,
     FindingsError,
-    Place,
+    Location,
+    input_error,
     overhearing,
-    refusal,
     warn,
 )
 from netwright.formats.native import tensors, writer
@@ -32,7 +32,7 @@ from netwright.report.logs import parse_line, tensor_label
 from netwright.spec.document import as_document
 from netwright.spec.types import Phase
 from netwright.train import checkpoints, resuming
-from netwright.train.guard import WithheldStep
+from netwright.train.guard import RejectedStep
 from netwright.train.reproducer import Reproducer
 from netwright.train.step import Learner
 
@@ -40,7 +40,7 @@ Entry = Mapping[str, Any]
 INTERIM_CHECKPOINTS = 2
 
 
-class Journal:
+class RunWriter:
     """`continues` says that the folder holds the very run that the learner goes on with.
 
     `origin` is the file of the job, if it has one.
@@ -74,7 +74,7 @@ class Journal:
         if self._replaces and (file := first_among(self._old_files(), read)):
             message = "this command reads it, and --overwrite would delete it"
             fix = "choose another folder with --out"
-            raise refusal("file-exists", message, Place(file), fix=fix)
+            raise input_error("file-exists", message, Location(file), fix=fix)
 
     def _old_files(self) -> list[Path]:
         return [*Reproducer(self.folder).files(), *self.folder.files()]
@@ -92,7 +92,7 @@ class Journal:
             fix = "go on with --resume, replace it with --overwrite, or choose another folder"
         else:
             message, fix = "it exists, and is no empty folder", "choose another folder"
-        raise refusal("run-exists", message, Place(self.path), fix=fix)
+        raise input_error("run-exists", message, Location(self.path), fix=fix)
 
     @contextmanager
     def opened(self, *, events: bool = False) -> Iterator[None]:
@@ -129,7 +129,7 @@ class Journal:
             if self.launchers:
                 write_text(self.folder.launchers, "\n".join(self.launchers))
             self._forget_findings()
-            run_report.describe(self.folder, self._learner.graph, self._learner.feeder.stores)
+            run_report.describe(self.folder, self._learner.graph, self._learner.provider.datasets)
             for found in said:
                 self._note(found)
             try:
@@ -139,7 +139,7 @@ class Journal:
                 with _harmless("the fault's record"):
                     for found in error.findings:
                         self._note(found)
-                    if isinstance(error, WithheldStep):
+                    if isinstance(error, RejectedStep):
                         (reproducer := Reproducer(self.folder)).write(self._learner, error.batches)
                         self.reproducer = reproducer
                         error.add_note(f"To reproduce it: sh {shlex.quote(str(reproducer.script))}")
@@ -254,7 +254,9 @@ def _locked(file: Path, shown: Path) -> Iterator[None]:
         try:
             stack.enter_context(FileLock(file, timeout=0))
         except Timeout:
-            raise refusal("run-exists", "another process is writing it", Place(shown)) from None
+            raise input_error(
+                "run-exists", "another process is writing it", Location(shown)
+            ) from None
         except (NotImplementedError, OSError):
             pass
         yield

@@ -9,7 +9,7 @@ import torch
 from netwright.diagnose.monitor import Statistic
 from netwright.distributed.rendezvous import Crew, join, require_alike
 from netwright.engine.devices import choose_device
-from netwright.findings import Finding, Place, note, overhearing, refusal
+from netwright.findings import Finding, Location, input_error, note, overhearing
 from netwright.formats import dialects
 from netwright.formats.native.folder import RunFolder
 from netwright.formats.stored import Stored
@@ -17,7 +17,7 @@ from netwright.infer.backends.choice import start_engine
 from netwright.infer.sinks import Sinks
 from netwright.io.files import require
 from netwright.model.footprint import Footprint
-from netwright.model.memory import require_room
+from netwright.model.memory import require_memory
 from netwright.model.opening import (
     Model,
     PathLike,
@@ -29,12 +29,12 @@ from netwright.model.opening import (
     run_folder,
     with_weights,
 )
-from netwright.model.weights import Start
+from netwright.model.weights import InitialWeights
 from netwright.spec.job import Cluster, Job
 from netwright.train import checkpoints, resuming
 from netwright.train.distributed_step import SharedLearner
 from netwright.train.loop import Loop
-from netwright.train.run_writer import Journal
+from netwright.train.run_writer import RunWriter
 from netwright.train.step import Learner, Progress
 
 
@@ -73,13 +73,13 @@ class Training:
                     choose_device(crew.device or device, job.cluster),
                 )
                 # The batch is judged at the first step, since the caller may feed another.
-                require_room(
+                require_memory(
                     Footprint.of_training(model.graph("train"), crew.group.size), chosen, 1
                 )
                 start, stored = self._start(model, checkpoint)
                 moved = as_path_map(settings or {})
                 sinks = Sinks(
-                    enabled=writes, writes=crew.world.is_chief, moved=moved, overwrite=overwrite
+                    enabled=writes, writes=crew.world.is_rank_zero, moved=moved, overwrite=overwrite
                 )
                 sinks.prepare_run(job)
                 given = model, start_engine(start, engine, chosen), sinks
@@ -91,7 +91,7 @@ class Training:
                 if checkpoint and stored:
                     checkpoints.restore(self.learner, stored, checkpoint)
                 else:
-                    self.learner.progress = _first_progress(start, self.learner.pictures_per_step)
+                    self.learner.progress = _first_progress(start, self.learner.images_per_step)
             _align(self.learner)
         self._first_step, self._loaded = self.learner.progress.step, set(start.loaded)
 
@@ -119,21 +119,23 @@ class Training:
             job = job.but(weights=dialects.read_job(self.folder.job).weights)
         return with_weights(job, weights), checkpoint
 
-    def _start(self, model: Model, checkpoint: Path | None) -> tuple[Start, Stored | None]:
+    def _start(self, model: Model, checkpoint: Path | None) -> tuple[InitialWeights, Stored | None]:
         stored = dialects.read_checkpoint(checkpoint, model.layout) if checkpoint else None
-        start = Start(model) if checkpoint else Start.of(model)
+        start = InitialWeights(model) if checkpoint else InitialWeights.of(model)
         if checkpoint and stored:
             start.add(stored, checkpoint)
         _check_fresh(start, resumed=self.resumed)
         return start, stored
 
-    def journal(self, out: Path, *, begun: bool = False) -> Journal:
+    def run_writer(self, out: Path, *, begun: bool = False) -> RunWriter:
         """`begun` says that the folder holds an earlier attempt at this very training."""
         is_same = self.folder is not None and self.folder.path.resolve() == out.resolve()
         # A folder that merely has a job.yaml is the user's own, and so is that file.
         resumes = is_same and (self.resumed or RunFolder(out).holds_run())
         origin = self._identity.file
-        return Journal(out, self.learner, self.settings, continues=begun or resumes, origin=origin)
+        return RunWriter(
+            out, self.learner, self.settings, continues=begun or resumes, origin=origin
+        )
 
     def run(self, loop: Loop, steps: int | None = None) -> None:
         stop, first, job = loop.stop_for(steps), self._first_step, self.learner.model.job
@@ -144,17 +146,17 @@ class Training:
         elif first >= stop and first > 0:
             message = f"it would start at step {first} and stop at {stop}, with nothing trained"
             if job.solver.first_step is not None:
-                raise refusal("nothing-to-train", message, job.solver.at("first_step"))
+                raise input_error("nothing-to-train", message, job.solver.at("first_step"))
             fix = "ignore the step counter in the weights with --fine-tune"
-            raise refusal("nothing-to-train", message, Place(job.weights[-1]), fix=fix)
+            raise input_error("nothing-to-train", message, Location(job.weights[-1]), fix=fix)
         loop.run(stop, self._loaded, self.said)
 
 
-def _first_progress(start: Start, pictures_per_step: int) -> Progress:
+def _first_progress(start: InitialWeights, images_per_step: int) -> Progress:
     stated = start.model.job.solver.first_step
     step = (start.step or 0) if stated is None else stated
     # Where a file counts samples, the stream of records goes on from there too.
-    return Progress(step=step, position=step * pictures_per_step if start.model.layout.seen else 0)
+    return Progress(step=step, position=step * images_per_step if start.model.layout.seen else 0)
 
 
 def monitor_settings(text: str) -> dict[str, Any]:
@@ -162,7 +164,7 @@ def monitor_settings(text: str) -> dict[str, Any]:
     every, _, pattern = text.partition(":")
     if not (every.isascii() and every.isdigit() and len(every) < 19):
         message = f"expected EVERY or EVERY:REGEX, as in 100:conv, not '{text}'"
-        raise refusal("bad-option", message, Place("--monitor"))
+        raise input_error("bad-option", message, Location("--monitor"))
     return {"solver.monitor.every": int(every), "solver.monitor.pattern": pattern}
 
 
@@ -182,7 +184,7 @@ def _run_around(checkpoint: Path) -> RunFolder | None:
     return run if run.holds_run() and checkpoint.resolve() in run.checkpoints() else None
 
 
-def _check_fresh(start: Start, *, resumed: bool) -> None:
+def _check_fresh(start: InitialWeights, *, resumed: bool) -> None:
     fresh = start.fresh(start.model.graph("train").nodes)
     start.require(parameter for parameter in fresh if resumed or parameter.settings.pretrained)
     start.tell_untrained()
@@ -190,17 +192,17 @@ def _check_fresh(start: Start, *, resumed: bool) -> None:
 
 def _align(learner: Learner) -> None:
     """Have all workers start from the chief's weights, and refuse those with another job."""
-    if (team := learner.team).size == 1:
+    if (process_group := learner.process_group).size == 1:
         return
     cluster = learner.model.job.cluster
     own = {
         "net": [(name, parameter.shape) for name, parameter in learner.graph.parameters.items()],
-        "batch": learner.pictures_per_step,
+        "batch": learner.images_per_step,
         "solver": learner.solver.model_dump(),
         "cluster": (cluster.servers, cluster.sync_every, cluster.batch_norm),
         "engine": learner.engine.name,
         "checkpoint": (learner.progress.step, learner.progress.position),
     }
-    require_alike(team, own)
+    require_alike(process_group, own)
     for tensor in learner.engine.tensors.values():
-        team.spread(tensor)
+        process_group.spread(tensor)

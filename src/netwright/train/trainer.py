@@ -12,7 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from netwright.diagnose.monitor import Row, Statistic
-from netwright.findings import InputError, refusal, suggestion
+from netwright.findings import InputError, input_error, suggestion
 from netwright.formats.native.folder import RunFolder
 from netwright.infer.evaluation import Evaluator, test_phase
 from netwright.infer.runner import Runner
@@ -26,7 +26,7 @@ from netwright.model.opening import (
 )
 from netwright.net import Net, lacks_shape
 from netwright.train.loop import Listener, Loop, Summary
-from netwright.train.run_writer import Journal
+from netwright.train.run_writer import RunWriter
 from netwright.train.setup import Training, monitor_settings
 from netwright.train.signals import Stopped
 
@@ -78,7 +78,7 @@ class Trainer:
         )
         self._unshaped = functools.partial(unshaped_weights, job, weights)
         self._opened: Training | None = None
-        self._journals: dict[Path, Journal] = {}
+        self._journals: dict[Path, RunWriter] = {}
         self._out = out
         try:
             self._training()
@@ -120,11 +120,11 @@ class Trainer:
 
         Ctrl-C, SIGTERM and SIGHUP take effect once a checkpoint is saved.
         """
-        training, journal = (
+        training, run_writer = (
             self._training(),
-            None if self._out is None else self._journal(self._out),
+            None if self._out is None else self._run_writer(self._out),
         )
-        loop = Loop(training.learner, journal, self._rows)
+        loop = Loop(training.learner, run_writer, self._rows)
         try:
             training.run(loop)
         except Stopped as stopped:
@@ -135,35 +135,35 @@ class Trainer:
         """`loss` and top-1 `accuracy` on the test data, and `top5` or the like if the net asks."""
         learner = self._training().learner
         graph = learner.model.graph(test_phase(learner.model.job))
-        evaluator = Evaluator(graph, learner.engine, learner.sinks, learner.team)
+        evaluator = Evaluator(graph, learner.engine, learner.sinks, learner.process_group)
         learner.settle()
         return evaluator.measure(writing=False).scores
 
     def save(self, folder: PathLike) -> None:
         """Write a run folder, from which `Trainer(folder)` goes on."""
-        journal, learner = self._journal(folder), self._training().learner
+        run_writer, learner = self._run_writer(folder), self._training().learner
 
         def write() -> None:
-            journal.require_progress(learner.progress.step)
-            with journal.opened():
-                journal.checkpoint()
-                journal.save_weights()
+            run_writer.require_progress(learner.progress.step)
+            with run_writer.opened():
+                run_writer.checkpoint()
+                run_writer.save_weights()
 
         learner.prepare_snapshot()
-        learner.team.by_chief(write)
+        learner.process_group.on_rank_zero(write)
 
     def _training(self, shapes: Shapes | None = None) -> Training:
         if self._opened is None:
             self._opened = self._open(shapes=shapes)
             if self._out is not None:
-                self._journal(self._out)
+                self._run_writer(self._out)
         return self._opened
 
-    def _journal(self, folder: PathLike) -> Journal:
+    def _run_writer(self, folder: PathLike) -> RunWriter:
         path = Path(folder)
-        journal = self._journals.setdefault(path.resolve(), self._training().journal(path))
-        self._training().learner.team.by_chief(journal.require_free)
-        return journal
+        run_writer = self._journals.setdefault(path.resolve(), self._training().run_writer(path))
+        self._training().learner.process_group.on_rank_zero(run_writer.require_free)
+        return run_writer
 
 
 class _Rows(Listener):
@@ -185,14 +185,14 @@ def _monitoring(monitor: Monitor) -> tuple[dict[str, Any], Statistic | None]:
     given = {"every": 1, **monitor}
     for key in given.keys() - _MONITOR_KEYS:
         message = f"the monitor has no option '{key}'"
-        raise refusal("unknown-field", message, fix=suggestion(str(key), _MONITOR_KEYS))
+        raise input_error("unknown-field", message, fix=suggestion(str(key), _MONITOR_KEYS))
     statistic: Any = given.pop("statistic", None)
     if statistic is not None and not callable(statistic):
-        raise refusal("bad-value", f"the monitor's statistic is no function: {statistic!r:.60}")
+        raise input_error("bad-value", f"the monitor's statistic is no function: {statistic!r:.60}")
     return {f"solver.monitor.{key}": value for key, value in given.items()}, statistic
 
 
 def _run_in(out: PathLike | None, job: Source) -> PathLike | None:
     if out is None and not run_folder(job):
-        raise refusal("bad-value", "resume=True needs the run's folder as out=")
+        raise input_error("bad-value", "resume=True needs the run's folder as out=")
     return None if out is None or RunFolder(Path(out)).is_free() else out

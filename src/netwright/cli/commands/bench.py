@@ -12,9 +12,9 @@ from netwright.cli.output import Output
 from netwright.diagnose.timing import Stopwatch, Timing
 from netwright.infer.backends.choice import start_engine
 from netwright.model.footprint import Footprint
-from netwright.model.memory import require_room
+from netwright.model.memory import require_memory
 from netwright.model.opening import Source
-from netwright.model.weights import Start
+from netwright.model.weights import InitialWeights
 from netwright.spec.types import Phase, shape_text
 
 
@@ -28,9 +28,9 @@ def bench(
 ) -> None:
     model = model_of(source, common, weights, phase)
     graph = graph_of(model, phase)
-    engine = start_engine(Start.of(model), common.engine, common.device, graph.phase)
+    engine = start_engine(InitialWeights.of(model), common.engine, common.device, graph.phase)
     footprint = Footprint(graph, backward=graph.phase == "train")
-    require_room(footprint, engine.device, tuned=engine.tuned)
+    require_memory(footprint, engine.device, tuned=engine.tuned)
     stopwatch = Stopwatch(graph, engine, repeats)
     whole, parts, peak = stopwatch.whole(), stopwatch.operations(), stopwatch.peak()
     output.results.update(

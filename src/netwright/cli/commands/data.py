@@ -9,18 +9,18 @@ import numpy as np
 from netwright.cli.options import Common, Records, sizes
 from netwright.cli.output import Output
 from netwright.data.datasets import named, writers
-from netwright.data.datasets.base import Store
-from netwright.data.datasets.images import PictureStore
-from netwright.data.datasets.records import DatumStore
-from netwright.data.datasets.sources import open_store
+from netwright.data.datasets.base import Dataset
+from netwright.data.datasets.images import ImageDataset
+from netwright.data.datasets.records import DatumDataset
+from netwright.data.datasets.sources import open_dataset
 from netwright.data.images import statistics
-from netwright.findings import Place, refusal
+from netwright.findings import Location, input_error
 from netwright.io.paths import DATASET_PREFIX, Finder
 from netwright.io.progress import tracked
 from netwright.model import input_files, output_kinds
 from netwright.model.overwriting import Destination, require_writable
+from netwright.spec.data_source import DataSource
 from netwright.spec.document import as_document, validate
-from netwright.spec.feed import Feed
 from netwright.spec.types import shape_text
 
 
@@ -43,20 +43,26 @@ def pack(
         else "kvfile"
     )
     format_ = format_ or by_name
-    store = _open(source, records, common, for_caffe=format_ == "lmdb")
+    dataset = _open(source, records, common, for_caffe=format_ == "lmdb")
     destinations = [Destination(out, output_kinds.PACKED[format_])]
     if format_ == "recordio" and out.name:
         destinations.append(Destination(out.with_suffix(".idx"), output_kinds.RECORDIO_INDEX))
-    require_writable(destinations, _read_files(store, records, common), overwrite=overwrite)
-    order = np.arange(len(store))
-    # Caffe and SINGA read in order, and a folder's pictures come class by class.
-    if (isinstance(store, PictureStore) and store.path.is_dir()) if shuffle is None else shuffle:
+    require_writable(destinations, _read_files(dataset, records, common), overwrite=overwrite)
+    order = np.arange(len(dataset))
+    # Caffe and SINGA read in order, and a folder's images come class by class.
+    if (
+        (isinstance(dataset, ImageDataset) and dataset.path.is_dir())
+        if shuffle is None
+        else shuffle
+    ):
         np.random.default_rng(0).shuffle(order)
-    writers.PACKERS[format_](store, tracked(order.tolist(), "packing"), out)
-    output.results.update(file=out, records=len(store), shape=store.shape, classes=store.classes)
-    output.say(f"Wrote {len(store):,} records of {shape_text(store.shape)} to {out}")
-    if store.classes:
-        output.say("Labels: " + ", ".join(f"{i} {name}" for i, name in enumerate(store.classes)))
+    writers.PACKERS[format_](dataset, tracked(order.tolist(), "packing"), out)
+    output.results.update(
+        file=out, records=len(dataset), shape=dataset.shape, classes=dataset.classes
+    )
+    output.say(f"Wrote {len(dataset):,} records of {shape_text(dataset.shape)} to {out}")
+    if dataset.classes:
+        output.say("Labels: " + ", ".join(f"{i} {name}" for i, name in enumerate(dataset.classes)))
 
 
 def mean(
@@ -68,19 +74,19 @@ def mean(
     *,
     overwrite: bool,
 ) -> None:
-    store = _open(source, records, common, for_caffe=bool(out and out.suffix == ".binaryproto"))
+    dataset = _open(source, records, common, for_caffe=bool(out and out.suffix == ".binaryproto"))
     if out:
-        destination = Destination(out, output_kinds.mean_file(out.suffix, store.shape))
-        require_writable([destination], _read_files(store, records, common), overwrite=overwrite)
-    picture, means, deviations = statistics.measure(store, tracked(range(len(store)), "reading"))
+        destination = Destination(out, output_kinds.mean_file(out.suffix, dataset.shape))
+        require_writable([destination], _read_files(dataset, records, common), overwrite=overwrite)
+    image, means, deviations = statistics.measure(dataset, tracked(range(len(dataset)), "reading"))
     output.results.update(
-        file=out, records=len(store), mean=means.tolist(), std=deviations.tolist()
+        file=out, records=len(dataset), mean=means.tolist(), std=deviations.tolist()
     )
-    output.say(f"Over {len(store):,} records of {shape_text(store.shape)}, per channel:")
+    output.say(f"Over {len(dataset):,} records of {shape_text(dataset.shape)}, per channel:")
     for name, values in (("mean", means), ("std", deviations)):
         output.say(f"  {name}: [{', '.join(f'{value:.5g}' for value in values)}]")
     if out:
-        statistics.write_mean(out, picture)
+        statistics.write_mean(out, image)
         output.say(f"Wrote the mean record to {out}")
 
 
@@ -90,12 +96,12 @@ def get(output: Output, name: str) -> None:
     output.say(f"{name} is in {folder}\nA job reads it as {sources}")
 
 
-def _read_files(store: Store, records: Records, common: Common) -> Iterator[Path]:
+def _read_files(dataset: Dataset, records: Records, common: Common) -> Iterator[Path]:
     yield from filter(None, [records.labels])
-    yield from input_files.dataset_files(store, Finder(common.path_map, store.path.parent))
+    yield from input_files.dataset_files(dataset, Finder(common.path_map, dataset.path.parent))
 
 
-def _open(source: str, records: Records, common: Common, *, for_caffe: bool) -> Store:
+def _open(source: str, records: Records, common: Common, *, for_caffe: bool) -> Dataset:
     is_bgr = for_caffe if records.bgr is None else records.bgr
     fields = {
         "source": source,
@@ -106,24 +112,26 @@ def _open(source: str, records: Records, common: Common, *, for_caffe: bool) -> 
         **{key.removeprefix("data."): x for key, x in common.settings.items() if key != "path_map"},
     }
 
-    def opened(shape: Sequence[int] | None) -> Store:
-        document = as_document(fields | ({"shape": shape} if shape else {}), Place())
-        return open_store(validate(Feed, document), (), common.path_map)
+    def opened(shape: Sequence[int] | None) -> Dataset:
+        document = as_document(fields | ({"shape": shape} if shape else {}), Location())
+        return open_dataset(validate(DataSource, document), (), common.path_map)
 
-    store = opened(None)
-    if isinstance(store, DatumStore) and records.bgr is None:  # its raw records are BGR already
+    dataset = opened(None)
+    if isinstance(dataset, DatumDataset) and records.bgr is None:  # its raw records are BGR already
         fields["channel_order"] = "bgr"
-        store = opened(None)
+        dataset = opened(None)
     if records.size is None:
-        return store
+        return dataset
     size = sizes("--size", records.size)
     if len(size) > 3:
-        raise refusal("bad-option", "expected SIDE, HxW or CxHxW", Place("--size"))
-    channels = _channels(store) if isinstance(store, PictureStore) else math.prod(store.shape[:-2])
+        raise input_error("bad-option", "expected SIDE, HxW or CxHxW", Location("--size"))
+    channels = (
+        _channels(dataset) if isinstance(dataset, ImageDataset) else math.prod(dataset.shape[:-2])
+    )
     return opened(size if len(size) == 3 else (channels, size[0], size[-1]))
 
 
-def _channels(store: PictureStore) -> int:
-    """3 if any of a spread of its pictures has colour."""
-    spread = range(0, len(store), max(len(store) // 32, 1))
-    return 3 if any(store.decode(index).ndim == 3 for index in spread) else 1
+def _channels(dataset: ImageDataset) -> int:
+    """3 if any of a spread of its images has colour."""
+    spread = range(0, len(dataset), max(len(dataset) // 32, 1))
+    return 3 if any(dataset.decode(index).ndim == 3 for index in spread) else 1

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from netwright.cli.output import Output
 from netwright.cli.progress import Display, scores_text
-from netwright.data.completion import has_store
+from netwright.data.completion import has_dataset
 from netwright.export.int8 import Int8
 from netwright.export.int8_comparison import Comparison
 from netwright.export.onnx import Export
@@ -25,7 +25,7 @@ def convert_to_int8(
     if not verify:
         return
     comparison = Comparison(int8)
-    if any(map(has_store, job.data.test or job.data.val)):
+    if any(map(has_dataset, job.data.test or job.data.val)):
         with Display(output) as display:
             before, after = comparison.scores(model.graph(test_phase(job)), display.measuring)
         output.results.update(float=before, int8=after)

@@ -5,27 +5,27 @@ from functools import partial
 from pathlib import Path
 
 from netwright.cli.opening import model_of
-from netwright.cli.options import Answers, Common, Pictures
+from netwright.cli.options import Answers, Common, Images
 from netwright.cli.output import Output
-from netwright.data.images.decoding import decode, pictures_in
-from netwright.findings import Faults, InputError, Place, refusal
+from netwright.data.images.decoding import decode, images_in
+from netwright.findings import Faults, InputError, Location, input_error
 from netwright.infer.backends.choice import start_engine
-from netwright.infer.preprocessing import Picture, Preparation, image_outputs
+from netwright.infer.preprocessing import Image, Preprocessor, image_outputs
 from netwright.infer.runner import Runner
 from netwright.io.files import require
 from netwright.io.progress import tracked
 from netwright.model import output_kinds
 from netwright.model.overwriting import Destination, require_writable
-from netwright.model.weights import Start
+from netwright.model.weights import InitialWeights
 from netwright.net import Net
 from netwright.report.drawing import write_boxes
-from netwright.spec.feed import Decoding
+from netwright.spec.data_source import Decoding
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array
 from netwright.tasks.boxes import Box, boxes_value
 from netwright.tasks.class_scores import class_scores, is_per_image, require_class_scores
 
-_HEADS = ["picture", ">score", ">label", "class"]
+_HEADS = ["image", ">score", ">label", "class"]
 _VALUES_SHOWN = 10
 _DRAWN_SUFFIX = ".boxes.jpg"
 
@@ -36,21 +36,21 @@ def predict(
     given: Sequence[Path],
     weights: Sequence[Path] | None,
     answers: Answers,
-    pictures: Pictures,
+    options: Images,
     common: Common,
 ) -> None:
-    files = [picture for file in given for picture in _pictures_at(file, answers.out)]
-    model = model_of(path, common, weights, pictures=pictures)
-    graph, start = model.graph("test"), Start.of(model)
+    files = [image for file in given for image in _images_at(file, answers.out)]
+    model = model_of(path, common, weights, images=options)
+    graph, start = model.graph("test"), InitialWeights.of(model)
     list_results, values = _task(graph)
     start.require(start.fresh(graph.between((), values)[0]))
     net = Net(Runner(model, start_engine(start, common.engine, common.device, "test"), "test"))
-    preparation = Preparation(graph, *values)
-    output.results.update(pictures=files, preprocessing=preparation.describe())
-    output.say(f"Pre-processing: {preparation.describe()}\n", "dim")
-    preparation.note_if_unstated()
+    preprocessor = Preprocessor(graph, *values)
+    output.results.update(pictures=files, preprocessing=preprocessor.describe())
+    output.say(f"Pre-processing: {preprocessor.describe()}\n", "dim")
+    preprocessor.note_if_unstated()
 
-    images = _Images(files, preparation.steps.decoding)
+    images = _Images(files, preprocessor.steps.decoding)
     list_results(output, net, images, answers)
     output.results["pictures"] = images.readable
     images.faults.raise_any()
@@ -67,7 +67,7 @@ class _Images:
     def readable(self) -> list[Path]:
         return [file for file in self.files if file not in self._unreadable]
 
-    def set_aside(self, file: Picture, error: InputError) -> None:
+    def set_aside(self, file: Image, error: InputError) -> None:
         self._unreadable.add(file)
         self.faults.add(error)
 
@@ -138,7 +138,7 @@ def _list_values(names: list[str], output: Output, net: Net, images: _Images, _:
         for name, array in arrays.items()
     ]
     if rows:
-        output.table(["picture", "output", "values"], rows)
+        output.table(["image", "output", "values"], rows)
         output.say(
             "\nThese are the raw outputs, since nothing shows that they are class scores. "
             "If they are, give the classes with --names.",
@@ -153,14 +153,14 @@ def _values_text(values: Array) -> str:
     return f"{text} ... ({len(values):,} in all; the largest is at {values.argmax()})"
 
 
-def _pictures_at(path: Path, out: Path) -> list[Path]:
+def _images_at(path: Path, out: Path) -> list[Path]:
     """Return a file, or the images in a folder but for the drawings of an earlier run in `out`."""
     if not require(path).is_dir():
         return [path]
-    pictures = [file for file in pictures_in(path) if not _is_drawing(file, out)]
-    if not pictures:
-        raise refusal("empty-data", "it holds no pictures", Place(path))
-    return pictures
+    images = [file for file in images_in(path) if not _is_drawing(file, out)]
+    if not images:
+        raise input_error("empty-data", "it holds no images", Location(path))
+    return images
 
 
 def _is_drawing(file: Path, out: Path) -> bool:
@@ -186,5 +186,5 @@ def _draw(
         marks = ((box["label"], f"{box['name']} {box['score']:.0%}", box["box"]) for box in boxes)
         write_boxes(path, decode(file, images.decoding), marks)
     output.say(
-        f"Wrote {drawn[0] if len(drawn) == 1 else f'{len(drawn):,} pictures in {drawn[0].parent}'}"
+        f"Wrote {drawn[0] if len(drawn) == 1 else f'{len(drawn):,} images in {drawn[0].parent}'}"
     )

@@ -4,7 +4,7 @@ from contextlib import closing
 from pathlib import Path
 
 from netwright.cli.output import Output
-from netwright.findings import Place, refusal
+from netwright.findings import Location, input_error
 from netwright.formats.native.folder import RunFolder
 from netwright.io.files import exists, require
 from netwright.model import output_kinds
@@ -34,7 +34,7 @@ def _run_folder(path: Path) -> RunFolder:
         if not exists(file):
             cause = f"it has no {file.name}" if path.is_dir() else "it is a file"
             fix = "give the folder that `train` wrote"
-            raise refusal("unknown-format", f"no run folder: {cause}", Place(path), fix=fix)
+            raise input_error("unknown-format", f"no run folder: {cause}", Location(path), fix=fix)
     return folder
 
 

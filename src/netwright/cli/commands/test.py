@@ -11,7 +11,7 @@ from netwright.infer.backends.choice import start_engine
 from netwright.infer.evaluation import Evaluator, Measurement, test_phase
 from netwright.infer.sinks import Sinks
 from netwright.model.opening import Model, Source
-from netwright.model.weights import Start
+from netwright.model.weights import InitialWeights
 from netwright.spec.job import Job
 from netwright.tasks.classes import name_of
 from netwright.tasks.mean_average_precision import Counts, Precision
@@ -43,7 +43,7 @@ def measured(
 def measurement_of(
     output: Output, model: Model, common: Common, *, overwrite: bool = False
 ) -> Measurement:
-    graph, start = model.graph(test_phase(model.job)), Start.of(model)
+    graph, start = model.graph(test_phase(model.job)), InitialWeights.of(model)
     start.require(start.fresh(graph.nodes))
     engine = start_engine(start, common.engine, common.device, graph.phase)
     with Display(output) as display:

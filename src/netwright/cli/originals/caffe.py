@@ -16,7 +16,7 @@ from netwright.cli.commands.train import RUNS, run_training
 from netwright.cli.options import CaffeFlags, Common
 from netwright.cli.output import Output
 from netwright.cli.progress import Display
-from netwright.findings import Place, refusal
+from netwright.findings import Location, input_error
 from netwright.formats.caffe import reader
 from netwright.formats.caffe.snapshots import Snapshots
 from netwright.formats.native.folder import next_run
@@ -56,17 +56,19 @@ def _train(
 ) -> None:
     output.results.update(steps=None, workers=1, loss=None, accuracy=None)
     if snapshot and flags.weights:
-        raise refusal("bad-option", "give --snapshot to resume or --weights to fine-tune, not both")
+        raise input_error(
+            "bad-option", "give --snapshot to resume or --weights to fine-tune, not both"
+        )
     snapshots, job = Snapshots.of(solver, common.path_map), _job(solver, flags, common)
     job = job.on_devices(job.cluster.workers) if flags.gpu else job
     settings = {"solver.checkpoint.minutes": None} | common.settings
     out = next_run(RUNS, job.name)
-    training, journal = open_training(
+    training, run_writer = open_training(
         output, job, out, common, settings, weights=_weights(flags), resume=snapshot
     )
     snapshots.require_writable(training.learner.model.layout.of_training())
     try:
-        run_training(output, training, journal, _Log(output, training.learner, snapshots), steps)
+        run_training(output, training, run_writer, _Log(output, training.learner, snapshots), steps)
     except signals.Stopped:
         output.say("Optimization stopped early.")
         raise
@@ -100,7 +102,7 @@ def _job(path: Path, flags: CaffeFlags, common: Common) -> Job:
     if flags.gpu:
         every = list(range(max(torch.cuda.device_count(), 1)))
         gpus = every if flags.gpu == "all" else flags.gpu.split(",")
-        document["cluster"] = as_document({"gpus": gpus, "workers": len(gpus)}, Place("--gpu"))
+        document["cluster"] = as_document({"gpus": gpus, "workers": len(gpus)}, Location("--gpu"))
     return validate(Job, document)
 
 
@@ -115,7 +117,7 @@ def _glog_prefix() -> str:
 
 class _Log(Display):
     def __init__(self, output: Output, learner: Learner, snapshots: Snapshots) -> None:
-        super().__init__(output, learner.pictures_per_step)
+        super().__init__(output, learner.images_per_step)
         self._learner, self._snapshots = learner, snapshots
 
     def started(self, step: int, stop: int) -> None:
@@ -136,12 +138,12 @@ class _Log(Display):
 
     def saved(self, step: int) -> None:
         learner = self._learner
-        is_due = learner.course.due(learner.solver.checkpoint, step)
-        if is_due or self._snapshots.at_end or step != learner.course.length:
-            state, names = learner.updater.arrays(), learner.graph.parameters
+        is_due = learner.scheduler.due(learner.solver.checkpoint, step)
+        if is_due or self._snapshots.at_end or step != learner.scheduler.length:
+            state, names = learner.optimizer.arrays(), learner.graph.parameters
             history = [
                 {name: state[key] for name in names if (key := f"{slot}/{name}") in state}
-                for slot in learner.updater.slots
+                for slot in learner.optimizer.slots
             ]
             weights, solver_state = self._snapshots.write(
                 step, learner.engine.arrays(), history, learner.model.layout.of_training()

@@ -12,7 +12,7 @@ from netwright.cli.originals.darknet_commands import DetectorFlags, Flags
 from netwright.cli.output import Output, plain
 from netwright.data.datasets.boxes import NO_BOXES
 from netwright.data.datasets.images import bare_entries
-from netwright.findings import Place, note, refusal
+from netwright.findings import Location, input_error, note
 from netwright.formats.darknet import data_file
 from netwright.infer.evaluation import Measurement
 from netwright.io.files import require, write_text
@@ -20,7 +20,7 @@ from netwright.model.opening import Model
 from netwright.scaffold.box_survey import open_boxes, require_boxes
 from netwright.spec.graph import Graph
 from netwright.spec.job import Job
-from netwright.tasks.anchors import fit_anchors, mean_overlap
+from netwright.tasks.anchors import fit_anchors, mean_iou
 from netwright.tasks.boxes import boxes_value
 from netwright.tasks.classes import name_of
 from netwright.tasks.mean_average_precision import Precision
@@ -37,17 +37,19 @@ def line(text: str, end: str = "\n") -> None:
 def with_flags(common: Common, data: Path, flags: Flags) -> Common:
     """The common options that say what the flags do. Those that are given outright win."""
     if common.data:
-        raise refusal("bad-option", "the .data file is the first argument", Place("--data"))
+        raise input_error("bad-option", "the .data file is the first argument", Location("--data"))
     for name in ("show", "show_imgs", "mjpeg_port", "chart"):
         if getattr(flags, name):
             message = "no window opens; see `netwright data show` and the run's report.html"
-            note("no-effect", message, Place(f"-{name}"))
+            note("no-effect", message, Location(f"-{name}"))
     changes, device = [], common.device
     if flags.nogpu or (flags.gpu or 0) < 0:
         device = "cpu" if device == "auto" else device
     elif gpus := flags.gpus or ("" if flags.gpu is None else str(flags.gpu)):
         if not all(map(str.isdecimal, numbers := gpus.split(","))):
-            raise refusal("bad-option", f"expected numbers as in 0,1, not '{gpus}'", Place("-gpus"))
+            raise input_error(
+                "bad-option", f"expected numbers as in 0,1, not '{gpus}'", Location("-gpus")
+            )
         changes += [f"cluster.gpus=[{gpus}]", f"cluster.workers={len(numbers)}"]
     if isinstance(flags, DetectorFlags):
         rules = {"overlap": flags.iou_thresh, "points": flags.points, "threshold": flags.thresh}
@@ -57,13 +59,15 @@ def with_flags(common: Common, data: Path, flags: Flags) -> Common:
 
 def require_family(graph: Graph, flags: Flags) -> None:
     """Refuse a classifier's cfg in a detector's command, and the other way round."""
-    is_detector, place = boxes_value(graph) is not None, Place(graph.job.at().file)
+    is_detector, location = boxes_value(graph) is not None, Location(graph.job.at().file)
     if isinstance(flags, DetectorFlags) and not is_detector:
         fix = "use `netwright darknet classifier`"
-        raise refusal("no-boxes", "the net has no layer that gives boxes", place, fix=fix)
+        raise input_error("no-boxes", "the net has no layer that gives boxes", location, fix=fix)
     if is_detector and not isinstance(flags, DetectorFlags):
         fix = "use `netwright darknet detector`"
-        raise refusal("no-classes", "the net gives boxes, not a score per class", place, fix=fix)
+        raise input_error(
+            "no-classes", "the net gives boxes, not a score per class", location, fix=fix
+        )
 
 
 def trained(cfg: Path, weights: Path, flags: Flags, common: Common) -> Model:
@@ -92,9 +96,9 @@ def _measured(
 ) -> tuple[Model, Measurement]:
     common = with_flags(common, data, flags)
     model = trained(cfg, weights, flags, common)
-    if not model.job.feeds("test")[0].source:
-        raise refusal(
-            "missing-data", "it names no list to measure on", Place(data), fix="add valid="
+    if not model.job.data_sources("test")[0].source:
+        raise input_error(
+            "missing-data", "it names no list to measure on", Location(data), fix="add valid="
         )
     result = measurement_of(output, model, common)
     record(output, result, model.job)
@@ -130,7 +134,7 @@ def top_k(result: Measurement) -> tuple[int, float]:
 
 
 def print_accuracy(result: Measurement) -> None:
-    """The last of the lines that Darknet prints, one for each picture."""
+    """The last of the lines that Darknet prints, one for each image."""
     top, share = top_k(result)
     line(f"{result.records - 1}: top 1: {result.scores['accuracy']:f}, top {top}: {share:f}")
 
@@ -140,15 +144,15 @@ def calc_anchors(
 ) -> None:
     stated = data_file.read(data, common.path_map)
     if not stated.train:
-        raise refusal("missing-data", "it names no list to train on", Place(data))
-    listed = require(Path(stated.train), Place(data))
-    store = open_boxes(listed, bare_entries(listed), common.path_map)
-    truths = np.concatenate([NO_BOXES, *map(store.truths, range(len(store)))])
+        raise input_error("missing-data", "it names no list to train on", Location(data))
+    listed = require(Path(stated.train), Location(data))
+    dataset = open_boxes(listed, bare_entries(listed), common.path_map)
+    truths = np.concatenate([NO_BOXES, *map(dataset.truths, range(len(dataset)))])
     truths = require_boxes(truths[(truths[:, 2:4] > 0).all(1) & (truths[:, 4] >= 0)], listed)
     sizes = truths[:, 2:4] * (width, height)
     anchors = fit_anchors(sizes, count)
     counts = np.bincount(truths[:, 4].astype(int), minlength=stated.classes or 0).tolist()
-    overlap, form = mean_overlap(sizes, anchors), "3.0f" if width > _LARGEST_GRID else ".4f"
+    overlap, form = mean_iou(sizes, anchors), "3.0f" if width > _LARGEST_GRID else ".4f"
     pairs = ", ".join(f"{w:{form}},{h:{form}}" for w, h in anchors.tolist())
     counters = f"counters_per_class = {', '.join(map(str, counts))}"
     write_text(Path("anchors.txt"), pairs)

@@ -12,7 +12,7 @@ from typer.core import TyperCommand
 
 from netwright.cli.options import Command, Common, Steps, with_groups
 from netwright.cli.output import Output
-from netwright.findings import Place, refusal, suggestion
+from netwright.findings import Location, input_error, suggestion
 
 darknet_app = typer.Typer(no_args_is_help=True, help="Darknet's own command line.")
 detector_app = typer.Typer(no_args_is_help=True, help="Train, run and score a detector.")
@@ -26,9 +26,9 @@ Trained = Annotated[Path, Argument(metavar="WEIGHTS", help="The .weights file.")
 Starting = Annotated[
     Path | None, Argument(metavar="WEIGHTS", help="A backbone, or a backup to go on from.")
 ]
-Picture = Annotated[
+Image = Annotated[
     str | None,
-    Argument(metavar="PICTURE", help="By default, each line of standard input names one."),
+    Argument(metavar="IMAGE", help="By default, each line of standard input names one."),
 ]
 
 
@@ -71,12 +71,12 @@ class DetectorFlags(Flags):
         int, Option("-points", min=0, help="AP from this many recalls; 0 takes the whole area.")
     ] = 0
     letter_box: Annotated[
-        bool, Option("-letter_box", help="test: keep the picture's aspect, and pad it.")
+        bool, Option("-letter_box", help="test: keep the image's aspect, and pad it.")
     ] = False
     ext_output: Annotated[bool, Option("-ext_output", help="test: print the boxes too.")] = False
     out: Annotated[Path | None, Option("-out", help="test: write the boxes as JSON.")] = None
     save_labels: Annotated[
-        bool, Option("-save_labels", help="test: write label files for pictures without one.")
+        bool, Option("-save_labels", help="test: write label files for images without one.")
     ] = False
 
 
@@ -98,7 +98,7 @@ class _Command(TyperCommand):
             if flag not in known:
                 fix = suggestion(flag, known) or f"see `{ctx.command_path} --help`"
                 message = f"`{ctx.command_path}` does not have this flag"
-                raise refusal("bad-option", message, Place(flag), fix=fix)
+                raise input_error("bad-option", message, Location(flag), fix=fix)
         return super().parse_args(ctx, args)
 
 
@@ -135,12 +135,12 @@ def detector_test(
     data_file: DataPath,
     cfg: Cfg,
     weights: Trained,
-    picture: Picture = None,
+    image: Image = None,
 ) -> None:
-    """Print the boxes of pictures, and draw them in predictions.jpg."""
+    """Print the boxes of images, and draw them in predictions.jpg."""
     from netwright.cli.originals.darknet_predict import detect
 
-    detect(output, data_file, cfg, weights, picture, flags, common)
+    detect(output, data_file, cfg, weights, image, flags, common)
 
 
 @_command(detector_app, "map")
@@ -184,12 +184,12 @@ def classifier_predict(
     data_file: DataPath,
     cfg: Cfg,
     weights: Trained,
-    picture: Picture = None,
+    image: Image = None,
 ) -> None:
-    """Print the best classes of pictures."""
+    """Print the best classes of images."""
     from netwright.cli.originals.darknet_predict import classify
 
-    classify(output, data_file, cfg, weights, picture, flags, common)
+    classify(output, data_file, cfg, weights, image, flags, common)
 
 
 @_command(classifier_app, "valid")

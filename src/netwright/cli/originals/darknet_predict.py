@@ -15,14 +15,14 @@ from netwright.cli.originals.darknet import line, trained, with_flags
 from netwright.cli.originals.darknet_commands import ClassifierFlags, DetectorFlags, Flags
 from netwright.cli.output import Output
 from netwright.data.images.decoding import decode
-from netwright.findings import Faults, InputError, Place, note
+from netwright.findings import Faults, InputError, Location, note
 from netwright.formats.darknet import data_file
 from netwright.formats.darknet.labels import label_paths
 from netwright.infer.backends.choice import start_engine
 from netwright.infer.runner import Runner
 from netwright.io.files import exists, write_text
 from netwright.model.overwriting import require_apart
-from netwright.model.weights import Start
+from netwright.model.weights import InitialWeights
 from netwright.net import Net
 from netwright.report.drawing import write_boxes
 from netwright.spec.types import Array
@@ -38,7 +38,7 @@ def detect(
     data: Path,
     cfg: Path,
     weights: Path,
-    picture: str | None,
+    image: str | None,
     flags: DetectorFlags,
     common: Common,
 ) -> None:
@@ -49,7 +49,7 @@ def detect(
     net, faults = _net(data, cfg, weights, flags, common), Faults()
     frames: list[dict[str, Any]] = []
     output.results.update(pictures=[], results=[])
-    for name in _names(picture):
+    for name in _names(image):
         require_apart(written, [Path(name)])
         with _going_on(output, faults):
             pixels = decode(Path(name))
@@ -75,14 +75,14 @@ def classify(
     data: Path,
     cfg: Path,
     weights: Path,
-    picture: str | None,
+    image: str | None,
     flags: ClassifierFlags,
     common: Common,
 ) -> None:
     net, faults = _net(data, cfg, weights, flags, common), Faults()
     top = flags.top or data_file.read(data, common.path_map).top or 1
     output.results.update(pictures=[], results=[])
-    for name in _names(picture):
+    for name in _names(image):
         with _going_on(output, faults):
             pixels = decode(Path(name))
             with _timed(name):
@@ -96,15 +96,15 @@ def classify(
 
 def _net(data: Path, cfg: Path, weights: Path, flags: Flags, common: Common) -> Net:
     common = with_flags(common, data, flags)
-    start = Start.of(model := trained(cfg, weights, flags, common))
+    start = InitialWeights.of(model := trained(cfg, weights, flags, common))
     start.require(start.fresh(model.graph("test").nodes))
     return Net(Runner(model, start_engine(start, common.engine, common.device, "test"), "test"))
 
 
-def _names(picture: str | None) -> Iterator[str]:
+def _names(image: str | None) -> Iterator[str]:
     """Each line of standard input is read only when its prompt has been printed."""
-    if picture is not None:
-        yield picture.rstrip("\r")
+    if image is not None:
+        yield image.rstrip("\r")
         return
     if isinstance(sys.stdin, io.TextIOWrapper):  # a file's name may hold any bytes
         sys.stdin.reconfigure(errors="surrogateescape")
@@ -118,7 +118,7 @@ def _names(picture: str | None) -> Iterator[str]:
 
 @contextmanager
 def _going_on(output: Output, faults: Faults) -> Iterator[None]:
-    """A bad picture is reported at once, and costs the others nothing."""
+    """A bad image is reported at once, and costs the others nothing."""
     try:
         yield
     except InputError as error:
@@ -139,8 +139,8 @@ def _print_boxes(boxes: list[Box], with_places: bool) -> None:
     for box in sorted(boxes, key=lambda box: box["box"]):
         left, top, right, bottom = box["box"]
         sides = {"left_x": left, "top_y": top, "width": right - left, "height": bottom - top}
-        place = "   ".join(f"{name}: {size:4.0f}" for name, size in sides.items())
-        line(f"{box['name']}: {box['score']:.0%}" + (f"\t({place})" if with_places else ""))
+        location = "   ".join(f"{name}: {size:4.0f}" for name, size in sides.items())
+        line(f"{box['name']}: {box['score']:.0%}" + (f"\t({location})" if with_places else ""))
 
 
 def _shares(box: Box, pixels: Array) -> dict[str, float]:
@@ -162,10 +162,10 @@ def _object(box: Box, pixels: Array) -> dict[str, Any]:
     }
 
 
-def _save_labels(picture: Path, boxes: list[Box], pixels: Array) -> None:
+def _save_labels(image: Path, boxes: list[Box], pixels: Array) -> None:
     """Each box under its best class."""
-    if taken := next(filter(exists, paths := label_paths(picture)), None):
-        note("file-exists", "it is kept, where Darknet would write over it", Place(taken))
+    if taken := next(filter(exists, paths := label_paths(image)), None):
+        note("file-exists", "it is kept, where Darknet would write over it", Location(taken))
         return
     best = {tuple(_shares(box, pixels).values()): box["label"] for box in reversed(boxes)}
     rows = (f"{label} {' '.join(f'{x:.4f}' for x in shares)}\n" for shares, label in best.items())

@@ -19,8 +19,8 @@ from netwright.cli.originals.darknet import (
 from netwright.cli.originals.darknet_commands import ClassifierFlags, DetectorFlags
 from netwright.cli.output import Output
 from netwright.cli.progress import Display
-from netwright.data.datasets.sources import open_store
-from netwright.findings import Place, note
+from netwright.data.datasets.sources import open_dataset
+from netwright.findings import Location, note
 from netwright.formats.darknet import data_file, weights
 from netwright.formats.darknet.backup import Backup
 from netwright.formats.native.folder import next_run
@@ -53,32 +53,32 @@ def train(
             f"a step takes a batch on each of {devices} devices. Darknet would also count it as "
             f"{devices} iterations, at {devices} times the rate; here both are as the cfg states"
         )
-        note("workers-changed", message, Place("-gpus"))
+        note("workers-changed", message, Location("-gpus"))
     epochs = flags.epochs if isinstance(flags, DetectorFlags) else 2
     settings: dict[str, Any] = {"solver.test": _tests(job, epochs) if flags.measure else 0}
     settings |= {"fine_tune": True} if flags.clear else {}
-    if flags.measure and not job.feeds("test")[0].source:
-        note("as-original", "it has no valid list, so the train list is measured", Place(data))
+    if flags.measure and not job.data_sources("test")[0].source:
+        note("as-original", "it has no valid list, so the train list is measured", Location(data))
         settings["data.test.source"] = stated.train
     settings |= common.settings
     if devices > 1:
-        batch = job.feeds("train")[0].batch
+        batch = job.data_sources("train")[0].batch
         settings |= {"data.train.batch": batch, "cluster.device_batches": devices}
     out = next_run(RUNS, job.name)
-    training, journal = open_training(output, cfg, out, common, settings, weights=start)
+    training, run_writer = open_training(output, cfg, out, common, settings, weights=start)
     learner = training.learner
     require_family(learner.model.graph("test"), flags)
-    backup = Backup.of(stated, cfg, learner.course.length or 0, is_detector=is_detector)
+    backup = Backup.of(stated, cfg, learner.scheduler.length or 0, is_detector=is_detector)
     log = _Log(output, learner, backup, is_detector=is_detector, keeps_best=flags.measure)
-    run_training(output, training, journal, log, steps)
+    run_training(output, training, run_writer, log, steps)
 
 
 def _tests(job: Job, epochs: int) -> dict[str, Any]:
     """The cadence of `-map` and `-topk`. The first test waits for the end of the burn-in."""
-    feed, warmup = job.feeds("train")[0], job.solver.warmup
-    pictures = len(open_store(feed.but(labelled=False), job.classes, job.path_map))
+    data_source, warmup = job.data_sources("train")[0], job.solver.warmup
+    images = len(open_dataset(data_source.but(labelled=False), job.classes, job.path_map))
     every = max(
-        epochs * pictures // (feed.batch * job.solver.accumulate), _LEAST_STEPS_BETWEEN_TESTS
+        epochs * images // (data_source.batch * job.solver.accumulate), _LEAST_STEPS_BETWEEN_TESTS
     )
     return {"every": every, "after": max(every, warmup if isinstance(warmup, int) else 0)}
 
@@ -95,7 +95,7 @@ class _Log(Display):
         is_detector: bool,
         keeps_best: bool,
     ) -> None:
-        super().__init__(output, learner.pictures_per_step)
+        super().__init__(output, learner.images_per_step)
         self._learner, self._backup = learner, backup
         self._is_detector, self._keeps_best = is_detector, keeps_best
         self._average: float | None = None
@@ -114,12 +114,12 @@ class _Log(Display):
     def stepped(self, step: int, loss: float) -> None:
         now, learner, (first, began) = time.monotonic(), self._learner, self._start
         self._average = loss if self._average is None else 0.9 * self._average + 0.1 * loss
-        seen, hours = step * self._pictures, (now - began) / (step - first) / 3600
+        seen, hours = step * self._images, (now - began) / (step - first) / 3600
         if self._is_detector:
             start = f" {step}: {loss:f}, {self._average:f} avg loss"
         else:
             start = (
-                f"{step}, {seen / learner.feeder.records():.3f}: {loss:f}, {self._average:f} avg"
+                f"{step}, {seen / learner.provider.records():.3f}: {loss:f}, {self._average:f} avg"
             )
         line(
             f"{start}, {learner.rate(step - 1):f} rate, {now - self._last:f} seconds, "
@@ -152,7 +152,7 @@ class _Log(Display):
     def saved(self, step: int) -> None:
         """A checkpoint follows the last step, and a signal."""
         self._save("last")
-        if step == self._learner.course.length:
+        if step == self._learner.scheduler.length:
             self._save("final")
         super().saved(step)
 

@@ -8,7 +8,7 @@ from netwright.cli.commands.train import run_training
 from netwright.cli.options import Common
 from netwright.cli.output import Output
 from netwright.cli.progress import Display
-from netwright.findings import Place, note
+from netwright.findings import Location, note
 from netwright.formats import dialects
 from netwright.formats.native import tensors
 from netwright.formats.native.folder import RunFolder, next_run
@@ -35,8 +35,8 @@ def singa(
     if resume or workspace.resumes:
         resumed = _resumed(workspace, last_run(runs, JobIdentity.of(conf, job.name)))
     out = resumed if resumed and resumed.is_dir() else next_run(runs, job.name)
-    training, journal = open_training(output, conf, out, common, common.settings, resume=resumed)
-    run_training(output, training, journal, _Saver(output, training.learner, workspace), steps)
+    training, run_writer = open_training(output, conf, out, common, common.settings, resume=resumed)
+    run_training(output, training, run_writer, _Saver(output, training.learner, workspace), steps)
 
 
 def _resumed(workspace: Workspace, run: Path | None) -> Path | None:
@@ -48,14 +48,14 @@ def _resumed(workspace: Workspace, run: Path | None) -> Path | None:
         note(
             "no-checkpoint",
             "it has no checkpoint, so training starts anew",
-            Place(workspace.folder),
+            Location(workspace.folder),
         )
     return theirs[1] if theirs else None
 
 
 class _Saver(Display):
     def __init__(self, output: Output, learner: Learner, workspace: Workspace) -> None:
-        super().__init__(output, learner.pictures_per_step)
+        super().__init__(output, learner.images_per_step)
         self._learner, self._workspace = learner, workspace
 
     def saved(self, step: int) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netwright.findings import Place, note, refusal, warn
+from netwright.findings import Location, input_error, note, warn
 from netwright.io.files import read_lines
 from netwright.spec.types import Array
 
@@ -57,18 +57,18 @@ def read_table(path: Path, separators: str | None = None) -> Table:
     header = above.pop().cells if above and len(above[-1].cells) == values.shape[1] else []
     if above and not header and separators != " " and _names_label(last := above[-1]):
         message = f"the header has {len(last.cells)} columns, but the rows {values.shape[1]} values"
-        raise refusal("bad-record", message, Place(path, last.line))
+        raise input_error("bad-record", message, Location(path, last.line))
     for row in above[:1]:
         text = f"these {len(above)} lines of text are" if above[1:] else "this line of text is"
-        note("title-skipped", f"{text} taken for a title", Place(path, row.line))
+        note("title-skipped", f"{text} taken for a title", Location(path, row.line))
     if header and not header[0].strip() and len(set(values[:, 0])) == len(values):
         message = "the first column has no heading and numbers the rows, so it is left out"
-        note("index-skipped", message, Place(path, numbers[0]))
+        note("index-skipped", message, Location(path, numbers[0]))
         return Table(header[1:], values[:, 1:], numbers)
     if not header and [_numbers_columns(row) for row in values[:2]] == [True, False]:
         message = "this row counts up as a header of numbers does, but is read as a record"
         fix = "if it is a header, remove it, or name its column of labels `label`"
-        warn("bad-record", message, Place(path, numbers[0]), fix=fix)
+        warn("bad-record", message, Location(path, numbers[0]), fix=fix)
     return Table(header, values, numbers)
 
 
@@ -77,15 +77,15 @@ def _values(lines: list[tuple[int, str]], separators: str, path: Path) -> tuple[
     rows: list[Array] = []
     numbers: list[int] = []
     for number, line, cells in _rows(lines, separators, path):
-        _refuse_grouped(line, cells, marks, Place(path, number))
-        row = _numbers(cells, Place(path, number))
+        _refuse_grouped(line, cells, marks, Location(path, number))
+        row = _numbers(cells, Location(path, number))
         if rows and len(row) != len(rows[0]):
             message = f"this row has {len(row)} values, but line {numbers[0]} has {len(rows[0])}"
-            raise refusal("bad-record", message, Place(path, number))
+            raise input_error("bad-record", message, Location(path, number))
         rows.append(row)
         numbers.append(number)
     if not rows:
-        raise refusal("empty-data", "it has no row of numbers", Place(path))
+        raise input_error("empty-data", "it has no row of numbers", Location(path))
     return np.stack(rows), numbers
 
 
@@ -103,7 +103,9 @@ def _rows(lines: Iterable[tuple[int, str]], separators: str, path: Path) -> Iter
         try:
             cells = _split(line, separators)
         except (csv.Error, ValueError) as error:
-            raise refusal("bad-record", f"it is no CSV: {error}", Place(path, number)) from None
+            raise input_error(
+                "bad-record", f"it is no CSV: {error}", Location(path, number)
+            ) from None
         if cells:
             yield _Row(number, line, cells)
 
@@ -122,14 +124,14 @@ def _split(line: str, separators: str) -> list[str]:
     return cells
 
 
-def _refuse_grouped(line: str, cells: list[str], marks: set[str], place: Place) -> None:
+def _refuse_grouped(line: str, cells: list[str], marks: set[str], location: Location) -> None:
     """`1,200` and `1.200` may be a thousand and more. The file's other numbers must settle it."""
     doubtful = "." if "," in marks else "," if "." in marks or '"' in line else None
     if doubtful and doubtful in line:
         for cell in cells:
             if re.fullmatch(rf"\s*-?[1-9]\d{{0,2}}(\{doubtful}\d{{3}})+\s*", cell):
                 message = f"in {cell!r:.40} the '{doubtful}' may mark thousands or decimals"
-                raise refusal("bad-record", message, place, fix="write it without grouping")
+                raise input_error("bad-record", message, location, fix="write it without grouping")
 
 
 def _number(cell: str) -> float | None:
@@ -159,7 +161,7 @@ def _numbers_columns(row: Array) -> bool:
 
 
 @np.errstate(over="ignore")  # an infinity is named when the records are checked
-def _numbers(cells: list[str], place: Place) -> Array:
+def _numbers(cells: list[str], location: Location) -> Array:
     try:
         return np.array(cells, np.float32)
     except ValueError:
@@ -167,5 +169,5 @@ def _numbers(cells: list[str], place: Place) -> Array:
     if None in numbers:
         column = numbers.index(None)
         message = f"column {column + 1} should be a number, but is {cells[column]!r:.40}"
-        raise refusal("bad-record", message, place)
+        raise input_error("bad-record", message, location)
     return np.array(numbers, np.float32)

@@ -109,7 +109,9 @@ class Database:
         except ValueError:
             return False
         pages = map(self._page, self._leaves)
-        nodes = (self._node_of(page, place) for _, count, page in pages for place in range(count))
+        nodes = (
+            self._node_of(page, location) for _, count, page in pages for location in range(count)
+        )
         values = map(self._value_of, nodes)
         return all(value.stop <= self._size for value in values if isinstance(value, range))
 
@@ -151,7 +153,7 @@ class Database:
                 self._leaves.append(number)
                 self._starts.append(len(self) + count)
             else:
-                nodes = (self._node_of(page, place) for place in reversed(range(count)))
+                nodes = (self._node_of(page, location) for location in reversed(range(count)))
                 waiting += (int.from_bytes(node[:6], "little") for node in nodes)
         if len(self) != meta.entries:
             raise ValueError
@@ -174,9 +176,9 @@ class Database:
         leaf = bisect.bisect_right(self._starts, index) - 1
         return self._node_of(self._page(self._leaves[leaf])[2], index - self._starts[leaf])
 
-    def _node_of(self, page: bytes, place: int) -> bytes:
+    def _node_of(self, page: bytes, location: int) -> bytes:
         """With the rest of the page."""
-        (offset,) = struct.unpack_from("<H", page, self._form.header + 2 * place)
+        (offset,) = struct.unpack_from("<H", page, self._form.header + 2 * location)
         return page[self._form.origin + offset :]
 
 

@@ -7,17 +7,17 @@ import numpy as np
 
 from netwright.data.containers import idx, npy
 from netwright.data.containers.csv import read_table
-from netwright.data.datasets.base import Store
-from netwright.findings import Place, refusal
+from netwright.data.datasets.base import Dataset
+from netwright.findings import Location, input_error
 from netwright.io.files import read_bytes, require
-from netwright.spec.feed import Feed
+from netwright.spec.data_source import DataSource
 from netwright.spec.types import Array, Arrays, Shape, shape_text
 
 _VALUE_NAMES = ("pictures", "images", "data", "x")
 _LABEL_NAMES = ("labels", "label", "y")
 
 
-class ArrayStore(Store):
+class ArrayDataset(Dataset):
     def __init__(
         self,
         path: Path,
@@ -28,12 +28,12 @@ class ArrayStore(Store):
     ) -> None:
         self.path, self._lines = path, lines
         if values.ndim == 0 or values.dtype.kind not in "biuf":
-            raise refusal("bad-record", "it should hold rows of numbers", Place(path))
+            raise input_error("bad-record", "it should hold rows of numbers", Location(path))
         self._labels = np.zeros(len(values), np.float32) if labels is None else labels.reshape(-1)
         if len(self._labels) != len(values) or self._labels.dtype.kind not in "biuf":
             given = f"{shape_text(self._labels.shape)} {self._labels.dtype}"
             message = f"its {len(values)} records need a number each as their label, not {given}"
-            raise refusal("bad-record", message, Place(path))
+            raise input_error("bad-record", message, Location(path))
 
         self.labels = self._labels
         self._values = _channels_first(values, shape)
@@ -53,14 +53,14 @@ class ArrayStore(Store):
         values = self._values[indices].reshape(-1, *self.shape)
         return values, self._labels[indices].astype(np.float32)
 
-    def locate(self, index: int) -> tuple[Place, str]:
+    def locate(self, index: int) -> tuple[Location, str]:
         if self._lines:
-            return Place(self.path, self._lines[index]), "this row"
+            return Location(self.path, self._lines[index]), "this row"
         return super().locate(index)
 
 
 def _channels_first(values: Array, wanted: Shape | None) -> Array:
-    """Pictures may come as N x H x W or N x H x W x C, as most programs keep them."""
+    """Images may come as N x H x W or N x H x W x C, as most programs keep them."""
     if values.ndim < 3:
         return values.reshape(len(values), math.prod(values.shape[1:]))
     if values.ndim == 3:
@@ -72,44 +72,52 @@ def _channels_first(values: Array, wanted: Shape | None) -> Array:
     return moved if moved.shape[1:] == wanted or looks_last else values
 
 
-def open_idx(path: Path, feed: Feed) -> Store:
-    return ArrayStore(path, idx.read(path), _separate_labels(path, feed), feed.shape)
+def open_idx(path: Path, data_source: DataSource) -> Dataset:
+    return ArrayDataset(
+        path, idx.read(path), _separate_labels(path, data_source), data_source.shape
+    )
 
 
-def open_numpy(path: Path, feed: Feed) -> Store:
+def open_numpy(path: Path, data_source: DataSource) -> Dataset:
     arrays = npy.read(path)
     values = _pick(arrays, _VALUE_NAMES, path)
-    own_labels = feed.labelled and len(arrays) > 1 and not feed.labels
-    labels = _pick(arrays, _LABEL_NAMES, path) if own_labels else _separate_labels(path, feed)
-    return ArrayStore(path, values, labels, feed.shape)
+    own_labels = data_source.labelled and len(arrays) > 1 and not data_source.labels
+    labels = (
+        _pick(arrays, _LABEL_NAMES, path) if own_labels else _separate_labels(path, data_source)
+    )
+    return ArrayDataset(path, values, labels, data_source.shape)
 
 
-def open_csv(path: Path, feed: Feed) -> Store:
+def open_csv(path: Path, data_source: DataSource) -> Dataset:
     """The label is the column headed `label`, or else the first."""
-    table = read_table(path, feed.separators)
-    if not feed.labelled or feed.labels:
-        return ArrayStore(path, table.values, _separate_labels(path, feed), feed.shape, table.lines)
+    table = read_table(path, data_source.separators)
+    if not data_source.labelled or data_source.labels:
+        return ArrayDataset(
+            path, table.values, _separate_labels(path, data_source), data_source.shape, table.lines
+        )
     header = [name.strip().lower() for name in table.header]
     column = header.index("label") if "label" in header else 0
     values, labels = np.delete(table.values, column, axis=1), table.values[:, column]
-    return ArrayStore(path, values, labels, feed.shape, table.lines)
+    return ArrayDataset(path, values, labels, data_source.shape, table.lines)
 
 
 def _pick(arrays: Arrays, names: tuple[str, ...], path: Path) -> Array:
     found = [key for key in arrays if key.lower() in names or len(arrays) == 1]
     if not found:
         message = f"it has the arrays {', '.join(arrays)}, and none named {' or '.join(names)}"
-        raise refusal("bad-record", message, Place(path))
+        raise input_error("bad-record", message, Location(path))
     return arrays[found[0]]
 
 
-def _separate_labels(source: Path, feed: Feed) -> Array | None:
-    if not feed.labelled:
+def _separate_labels(source: Path, data_source: DataSource) -> Array | None:
+    if not data_source.labelled:
         return None
-    if not feed.labels:
+    if not data_source.labels:
         fix = "name their file as 'labels', or say 'labelled: false'"
-        raise refusal("missing-field", f"{source.name} holds no labels", feed.at("source"), fix=fix)
-    path = require(Path(feed.labels), feed.at("labels"))
+        raise input_error(
+            "missing-field", f"{source.name} holds no labels", data_source.at("source"), fix=fix
+        )
+    path = require(Path(data_source.labels), data_source.at("labels"))
     if idx.recognises(read_bytes(path, 4)):
         return idx.read(path)
     if path.suffix in (".npy", ".npz"):

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from netwright.findings import InputError, Place, refusal
+from netwright.findings import InputError, Location, input_error
 from netwright.spec.types import Array, Shape, shape_text
 
 
-class Store(ABC):
+class Dataset(ABC):
     """Records of one shape that can be read in any order, from any thread."""
 
     path: Path
@@ -32,27 +32,27 @@ class Store(ABC):
         """With no more work than it takes."""
         return self.record(index)[1] if self.labels is None else float(self.labels[index])
 
-    def picture(self, index: int) -> Array:
+    def image(self, index: int) -> Array:
         """H x W x C, with the records' channels, at the size that it is stored in."""
-        return self.as_picture(self.record(index)[0])
+        return self.as_image(self.record(index)[0])
 
     @staticmethod
-    def as_picture(record: Array) -> Array:
+    def as_image(record: Array) -> Array:
         """In a layout and a type that OpenCV takes."""
         dtype = np.uint8 if record.dtype == np.uint8 else np.float32
         return np.ascontiguousarray(record.transpose(1, 2, 0), dtype)
 
     def encoded(self, index: int) -> bytes | None:
-        """The picture file that a record is decoded from, if any."""
+        """The image file that a record is decoded from, if any."""
         return None
 
     def read(self, indices: Array) -> tuple[Array, Array]:
         values, labels = zip(*map(self.record, indices.tolist()), strict=True)
         return np.stack(values), np.array(labels, np.float32)
 
-    def locate(self, index: int) -> tuple[Place, str]:
+    def locate(self, index: int) -> tuple[Location, str]:
         """Where a record is, and what to call it in a message."""
-        return Place(self.path), f"record {index}"
+        return Location(self.path), f"record {index}"
 
     def reshaped(self, index: int, values: Array) -> Array:
         if values.size != math.prod(self.shape):
@@ -60,18 +60,18 @@ class Store(ABC):
         return values.reshape(self.shape)
 
     def wrong_shape(self, index: int, shape: Shape) -> InputError:
-        place, record = self.locate(index)
+        location, record = self.locate(index)
         message = (
             f"{record} has {shape_text(shape)} values, but the job's shape is "
             f"{shape_text(self.shape)} ({math.prod(self.shape)} values)"
         )
-        return refusal("shape-mismatch", message, place)
+        return input_error("shape-mismatch", message, location)
 
 
-class Selection(Store):
+class Selection(Dataset):
     """Some records of another store."""
 
-    def __init__(self, whole: Store, indices: Sequence[int]) -> None:
+    def __init__(self, whole: Dataset, indices: Sequence[int]) -> None:
         self.path, self.shape, self.classes = whole.path, whole.shape, whole.classes
         self._whole, self._indices = whole, indices
 
@@ -87,5 +87,5 @@ class Selection(Store):
     def encoded(self, index: int) -> bytes | None:
         return self._whole.encoded(self._indices[index])
 
-    def locate(self, index: int) -> tuple[Place, str]:
+    def locate(self, index: int) -> tuple[Location, str]:
         return self._whole.locate(self._indices[index])

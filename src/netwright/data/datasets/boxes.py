@@ -1,4 +1,4 @@
-"""A store of pictures with Darknet's label files, and the moving of their boxes."""
+"""A store of images with Darknet's label files, and the moving of their boxes."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,58 +7,58 @@ from pathlib import Path
 import numpy as np
 
 from netwright.data.datasets.faults import SHOWN, collapsed, report
-from netwright.data.datasets.images import Entry, PictureStore, list_entries
+from netwright.data.datasets.images import Entry, ImageDataset, list_entries
 from netwright.data.images.decoding import Frame, frame
-from netwright.findings import Finding, InputError, Place, Severity, finding, refusal
+from netwright.findings import Finding, InputError, Location, Severity, finding, input_error
 from netwright.formats.darknet.labels import BadLine, Flaw, LabelFile, label_paths, read_boxes
 from netwright.io.files import exists, require
 from netwright.io.paths import Finder
 from netwright.io.progress import tracked
-from netwright.spec.feed import Feed
+from netwright.spec.data_source import DataSource
 from netwright.spec.types import Array
 
 NO_BOXES = np.zeros((0, 5), np.float32)
 
 
-class BoxStore(PictureStore):
+class BoxDataset(ImageDataset):
     """Boxes are rows of x, y, width, height and class. All label files are read on opening."""
 
     def __init__(
         self,
         path: Path,
         entries: Sequence[Entry],
-        feed: Feed,
+        data_source: DataSource,
         classes: Sequence[str],
         path_map: Mapping[str, str],
         findings: list[Finding] | None = None,
     ) -> None:
         self._sizes: dict[Entry, tuple[int, int]] = {}
-        super().__init__(path, entries, feed, classes, path_map, findings)
+        super().__init__(path, entries, data_source, classes, path_map, findings)
         self.classes, self.labels = tuple(classes), None
         self.label_files: dict[int, LabelFile] = {}
-        """By the index of their picture, where they exist."""
+        """By the index of their image, where they exist."""
         self._difficult: dict[int, LabelFile] = {}
-        if feed.labelled:
+        if data_source.labelled:
             found = [*self._read_labels(), *self._read_difficult(entries, path_map)]
             report([*found, *self._bad_lines(), *self._crowded()], findings)
 
     def truths(self, index: int) -> Array:
-        """All boxes of a picture as its label file has them, in fractions of the picture."""
+        """All boxes of an image as its label file has them, in fractions of the image."""
         return self.label_files[index].boxes if index in self.label_files else NO_BOXES
 
     def difficult(self, index: int) -> Array:
         return self._difficult[index].boxes if index in self._difficult else NO_BOXES
 
     def size(self, index: int) -> tuple[int, int]:
-        """The picture's height and width."""
+        """The image's height and width."""
         if self.entries[index] not in self._sizes:
             self.decode(index)
         return self._sizes[self.entries[index]]
 
     def decode(self, index: int) -> Array:
-        picture = super().decode(index)
-        self._sizes[self.entries[index]] = picture.shape[:2]
-        return picture
+        image = super().decode(index)
+        self._sizes[self.entries[index]] = image.shape[:2]
+        return image
 
     def read(self, indices: Array) -> tuple[Array, Array]:
         """The labels are the boxes as they lie in the records."""
@@ -66,20 +66,20 @@ class BoxStore(PictureStore):
         boxes = []
         for index in indices.tolist():
             size = self.size(index)
-            seen = framed(self.truths(index), frame(self._feed, *size), size)
+            seen = framed(self.truths(index), frame(self._data_source, *size), size)
             boxes.append(clipped(seen, values.shape[-2:]))
-        return values, padded(boxes, self._feed.boxes or 0)
+        return values, padded(boxes, self._data_source.boxes or 0)
 
     def _read_labels(self) -> list[Finding]:
         unreadable, missing = [], []
         for index in tracked(range(len(self)), "reading label files"):
-            picture = self.file(index)
-            if path := next(filter(exists, label_paths(picture)), None):
+            image = self.file(index)
+            if path := next(filter(exists, label_paths(image)), None):
                 try:
                     self.label_files[index] = read_boxes(path)
                 except InputError as error:
                     unreadable += error.findings
-            elif exists(picture):  # or else that is the fault
+            elif exists(image):  # or else that is the fault
                 missing.append(index)
         if not missing:
             return collapsed(unreadable)
@@ -90,7 +90,7 @@ class BoxStore(PictureStore):
         )
         lacking = finding(
             "missing-labels",
-            f"{len(missing):,} of {len(self):,} pictures have no label file, {outcome}; "
+            f"{len(missing):,} of {len(self):,} images have no label file, {outcome}; "
             f"the first is {first}",
             self.locate(missing[0])[0],
             fix=f"write {' or '.join(map(str, label_paths(first)))}; it may be empty",
@@ -101,14 +101,16 @@ class BoxStore(PictureStore):
     def _read_difficult(
         self, entries: Sequence[Entry], path_map: Mapping[str, str]
     ) -> list[Finding]:
-        """That list runs line by line with the store's. Its pictures need not exist."""
-        if not self._feed.difficult:
+        """That list runs line by line with the store's. Its images need not exist."""
+        if not self._data_source.difficult:
             return []
-        path = require(Path(self._feed.difficult), self._feed.at("difficult"))
+        path = require(Path(self._data_source.difficult), self._data_source.at("difficult"))
         twins, finder = list_entries(path, labelled=False), Finder(path_map, path.parent)
         if len(twins) != len(entries):
-            message = f"it lists {len(twins):,} pictures, but {self.path} has {len(entries):,}"
-            raise refusal("bad-record", message, Place(path), fix="list them line by line alike")
+            message = f"it lists {len(twins):,} images, but {self.path} has {len(entries):,}"
+            raise input_error(
+                "bad-record", message, Location(path), fix="list them line by line alike"
+            )
         written = {entry: twin.path for entry, twin in zip(entries, twins, strict=True)}
         for index, entry in enumerate(self.entries):
             paths = label_paths(finder.find(written[entry]))
@@ -116,11 +118,11 @@ class BoxStore(PictureStore):
                 self._difficult[index] = read_boxes(file)
         if self._difficult:
             return []
-        message = "none of its pictures has a label file, so no box counts as difficult"
-        return [finding("missing-labels", message, Place(path), severity="warning")]
+        message = "none of its images has a label file, so no box counts as difficult"
+        return [finding("missing-labels", message, Location(path), severity="warning")]
 
     def _bad_lines(self) -> list[Finding]:
-        """A picture that is left with no box would teach the net that it shows nothing."""
+        """An image that is left with no box would teach the net that it shows nothing."""
         kinds: dict[tuple[Flaw, Severity], list[tuple[int, Path, BadLine]]] = defaultdict(list)
         for index, file in [*self.label_files.items(), *self._difficult.items()]:
             severity: Severity = "warning" if len(file.boxes) else "error"
@@ -139,27 +141,27 @@ class BoxStore(PictureStore):
         outcome = (
             "and no usable box remains in the file" if severity == "error" else "so it is left out"
         )
-        fix = "give the class's number, then the centre and the size as fractions of the picture"
+        fix = "give the class's number, then the centre and the size as fractions of the image"
         if corrected := bad.corrected(size):
             fix = f"write `{corrected}`"
         message = f"the box {bad.text!r:.80} {bad.flaw.value}, {outcome}"
-        return finding("bad-box", message, Place(path, bad.line), fix=fix, severity=severity)
+        return finding("bad-box", message, Location(path, bad.line), fix=fix, severity=severity)
 
     def _crowded(self) -> list[Finding]:
-        most = self._feed.boxes or 0
+        most = self._data_source.boxes or 0
         files = [file for file in self.label_files.values() if len(file.boxes) > most]
         if not files:
             return []
         worst = max(files, key=lambda file: len(file.boxes))
         message = (
-            f"{len(files):,} picture(s) have more boxes than the {most} that the net is given, "
+            f"{len(files):,} image(s) have more boxes than the {most} that the net is given, "
             f"and this one has {len(worst.boxes)}; raise `boxes` (Darknet's `max`) to train on all"
         )
-        return [finding("too-many-boxes", message, Place(worst.path), severity="note")]
+        return [finding("too-many-boxes", message, Location(worst.path), severity="note")]
 
 
 def framed(boxes: Array, frame: Frame, size: Sequence[int]) -> Array:
-    """From fractions of a picture of this height and width to fractions of a frame on it."""
+    """From fractions of an image of this height and width to fractions of a frame on it."""
     left, top, width, height = frame
     scale = size[1] / width, size[0] / height
     moved: Array = boxes * (*scale, *scale, 1) - (left / width, top / height, 0, 0, 0)
@@ -176,7 +178,7 @@ def clipped(boxes: Array, size: Sequence[int], bounds: Sequence[float] = (0, 0, 
 
 
 def padded(boxes: Iterable[Array], count: int) -> Array:
-    """Each picture's first `count` boxes, filled up with rows of zeros."""
+    """Each image's first `count` boxes, filled up with rows of zeros."""
     each = list(boxes)
     labels = np.zeros((len(each), count, 5), np.float32)
     for rows, own in zip(labels, each, strict=True):

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from netwright.findings import Finding, InputError, Place, finding, tell
+from netwright.findings import Finding, InputError, Location, emit, finding
 from netwright.io.progress import tracked
 
 SHOWN = 3
@@ -38,7 +38,7 @@ def report(found: Iterable[Finding], findings: list[Finding] | None) -> None:
         if each.severity == "error":
             errors.append(each)
         else:
-            tell(each)
+            emit(each)
     if errors:
         raise InputError(*errors)
 
@@ -81,6 +81,6 @@ def readable(
     if bad := list(filter(None, faults)):
         cause = bad[0].message if bad[0].file == str(path) else f"{bad[0].file}: {bad[0].message}"
         message = f"{len(bad):,} of {count:,} records are skipped, as asked; the first: {cause}"
-        place = Place(path, bad[0].line)
-        report([finding("records-skipped", message, place, severity="warning")], findings)
+        location = Location(path, bad[0].line)
+        report([finding("records-skipped", message, location, severity="warning")], findings)
     return [index for index, found in enumerate(faults) if found is None]

@@ -1,4 +1,4 @@
-"""Stores of picture files: a folder per class, or a list."""
+"""Stores of image files: a folder per class, or a list."""
 
 import itertools
 import math
@@ -11,23 +11,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netwright.data.datasets.base import Store
+from netwright.data.datasets.base import Dataset
 from netwright.data.datasets.faults import SHOWN, collapsed, first_readable, readable, report
 from netwright.data.images.decoding import (
     SUFFIXES,
-    as_record,
+    as_sample,
     decode,
-    is_picture,
-    pictures_in,
+    images_in,
+    is_image,
     with_channels,
 )
 from netwright.findings import (
     Finding,
     InputError,
-    Place,
+    Location,
     finding,
+    input_error,
     note,
-    refusal,
     suggestion,
     warn,
 )
@@ -35,25 +35,25 @@ from netwright.formats.darknet.labels import Words
 from netwright.io.files import each_line, exists, read_bytes
 from netwright.io.folders import files_below
 from netwright.io.paths import Finder
-from netwright.spec.feed import Feed
+from netwright.spec.data_source import DataSource
 from netwright.spec.types import Array
 
 CACHE_BYTES = 1 << 30
-"""What a store may keep of its pictures, so as to decode each only once."""
-_SKIP_FIX = "repair or remove it, or leave such pictures out with --set data.skip_bad=true"
+"""What a store may keep of its images, so as to decode each only once."""
+_SKIP_FIX = "repair or remove it, or leave such images out with --set data.skip_bad=true"
 _MISSING_FIX = "correct the path, replace its start with --map OLD=NEW, or --set data.skip_bad=true"
 
 _SUFFIX = "|".join(re.escape(suffix) for suffix in SUFFIXES)
-# A path ends at its picture suffix, so that both it and a class name may hold spaces.
+# A path ends at its image suffix, so that both it and a class name may hold spaces.
 _LINE_FORMS = (
     re.compile(rf"""["']?(.*(?:{_SUFFIX}))["']?[\s,;]++["']?(.+?)["']?""", re.IGNORECASE),
     re.compile(r"""["']?(.+?)["']?(?<![\s,;])[\s,;]++([-+]?[\d.]++)"""),
 )
 _DECIMAL_COMMA = re.compile(r"""([;\t]\s*+"?[-+]?\d++),(\d++"?)$""")
 _MORE_THAN_A_NUMBER = re.compile(r"""[-+]?[\d.]++("?[,;\t]| ++[-+]?[\d.]++( |$))""")
-_PICTURE = re.compile(_SUFFIX, re.IGNORECASE)
+_IMAGE = re.compile(_SUFFIX, re.IGNORECASE)
 _HEADER = re.compile(
-    r"\W*+((path|file|image|img|picture|name|id|label|class|category|target)s?[\W_]*+)++",
+    r"\W*+((path|file|image|img|image|name|id|label|class|category|target)s?[\W_]*+)++",
     re.IGNORECASE,
 )
 _HEADING_LINES = 10
@@ -67,33 +67,35 @@ class Entry(NamedTuple):
     line: int | None = None
 
 
-class PictureStore(Store):
+class ImageDataset(Dataset):
     def __init__(
         self,
         path: Path,
         entries: Sequence[Entry],
-        feed: Feed,
+        data_source: DataSource,
         classes: Sequence[str],
         path_map: Mapping[str, str],
         findings: list[Finding] | None = None,
     ) -> None:
-        self.path, self.entries, self._decoding = path, entries, feed.decoding
+        self.path, self.entries, self._decoding = path, entries, data_source.decoding
         self._finder = Finder(path_map, path.parent)
-        self._root = None if path.is_dir() else self._root_in_use(feed.root)
-        self._has_class_folders = path.is_dir() and not (feed.boxes or feed.label_words)
+        self._root = None if path.is_dir() else self._root_in_use(data_source.root)
+        self._has_class_folders = path.is_dir() and not (
+            data_source.boxes or data_source.label_words
+        )
         numbers = self._number_classes(classes, findings)
         self.entries = [entry for entry in entries if entry.label in numbers]
-        if feed.skip_bad:
+        if data_source.skip_bad:
             self.entries = [
                 self.entries[i] for i in readable(path, self.decode, len(self), findings)
             ]
         self.labels = np.array([numbers[entry.label] for entry in self.entries])
-        if feed.shape is None and self.entries:
+        if data_source.shape is None and self.entries:
             first = first_readable(self.decode, len(self))
-            feed = feed.but(shape=as_record(first, feed).shape)
-        self._feed, self.shape = feed, feed.shape or ()
+            data_source = data_source.but(shape=as_sample(first, data_source).shape)
+        self._data_source, self.shape = data_source, data_source.shape or ()
         self._records: dict[int, Array] = {}
-        self._pictures: dict[int, Array] = {}
+        self._images: dict[int, Array] = {}
         self._room = CACHE_BYTES
 
     def __len__(self) -> int:
@@ -101,25 +103,25 @@ class PictureStore(Store):
 
     def record(self, index: int) -> tuple[Array, float]:
         if (values := self._records.get(index)) is None:
-            values = as_record(self.decode(index), self._feed)
+            values = as_sample(self.decode(index), self._data_source)
             if len(self) * math.prod(self.shape) * values.itemsize <= CACHE_BYTES:
                 self._records[index] = values
         return values, 0 if self.labels is None else float(self.labels[index])
 
-    def picture(self, index: int) -> Array:
-        if (picture := self._pictures.get(index)) is None:
-            picture = with_channels(self.decode(index), self._feed)
-            if picture.nbytes <= self._room:
-                self._room -= picture.nbytes
-                self._pictures[index] = picture
-        return picture
+    def image(self, index: int) -> Array:
+        if (image := self._images.get(index)) is None:
+            image = with_channels(self.decode(index), self._data_source)
+            if image.nbytes <= self._room:
+                self._room -= image.nbytes
+                self._images[index] = image
+        return image
 
     def encoded(self, index: int) -> bytes:
         return read_bytes(self.file(index))
 
-    def locate(self, index: int) -> tuple[Place, str]:
+    def locate(self, index: int) -> tuple[Location, str]:
         entry = self.entries[index]
-        return Place(self.path, entry.line), entry.path
+        return Location(self.path, entry.line), entry.path
 
     def file(self, index: int) -> Path:
         return self._found(self.entries[index].path, self._root)
@@ -141,7 +143,7 @@ class PictureStore(Store):
         if not root or finds_any(root) or not finds_any(None):
             return root
         message = f"its images are not below the root {root}, so its paths are taken as they stand"
-        note("no-effect", message, Place(self.path))
+        note("no-effect", message, Location(self.path))
         return None
 
     def decode(self, index: int) -> Array:
@@ -151,10 +153,12 @@ class PictureStore(Store):
             cause = error.findings[0]
             fix = cause.fix or _SKIP_FIX
             if self.entries[index].line is None:
-                raise refusal(cause.code, cause.message, Place(cause.file), fix=fix) from None
+                raise input_error(
+                    cause.code, cause.message, Location(cause.file), fix=fix
+                ) from None
             message = f"{cause.file}: {cause.message}"
             fix = _MISSING_FIX if cause.code == "missing-file" else fix
-            raise refusal(cause.code, message, self.locate(index)[0], fix=fix) from None
+            raise input_error(cause.code, message, self.locate(index)[0], fix=fix) from None
 
     def _number_classes(
         self, classes: Sequence[str], findings: list[Finding] | None
@@ -174,7 +178,7 @@ class PictureStore(Store):
             finding(
                 "bad-label",
                 f"{entry.path} has the class '{entry.label}', which the job does not",
-                Place(self.path, entry.line),
+                Location(self.path, entry.line),
                 fix=suggestion(entry.label, self.classes),
             )
             for entry in unknown[:SHOWN]
@@ -196,7 +200,7 @@ def _lookalikes(classes: Iterable[str], path: Path) -> list[Finding]:
         if len(plain) > 1 and (first := first_spellings.setdefault(plain, name)) != name:
             message = f"'{first}' and '{name}' are taken for two classes"
             fix = "if they are one, spell it alike on every line"
-            found.append(finding("bad-label", message, Place(path), fix=fix, severity="warning"))
+            found.append(finding("bad-label", message, Location(path), fix=fix, severity="warning"))
     return collapsed(found)
 
 
@@ -210,48 +214,51 @@ def in_natural_order(names: Iterable[str]) -> list[str]:
 
 
 def folder_entries(folder: Path) -> list[Entry]:
-    """The pictures below each subfolder, which names their class."""
+    """The images below each subfolder, which names their class."""
     entries, others = [], []
     start = folder.absolute()
     depth = len(start.parts)
     for file in files_below(start):
-        if len(file.parts) > depth + 1 and is_picture(file):
+        if len(file.parts) > depth + 1 and is_image(file):
             entries.append(Entry(str(file), file.parts[depth]))
         else:
             others.append(file)
     if not entries:
-        fix = f"put each class's pictures in a folder of its own, as in {folder}/cats/1.jpg"
-        raise refusal("empty-data", "no subfolder holds a picture", Place(folder), fix=fix)
+        fix = f"put each class's images in a folder of its own, as in {folder}/cats/1.jpg"
+        raise input_error("empty-data", "no subfolder holds an image", Location(folder), fix=fix)
     if others:
-        message = f"{len(others)} file(s) are no picture of a class, such as {others[0]}"
-        note("files-skipped", message, Place(folder))
+        message = f"{len(others)} file(s) are no image of a class, such as {others[0]}"
+        note("files-skipped", message, Location(folder))
     return entries
 
 
 def bare_entries(path: Path) -> list[Entry]:
-    """The pictures below a folder or in a list, whose labels are found elsewhere."""
+    """The images below a folder or in a list, whose labels are found elsewhere."""
     if not path.is_dir():
         return list_entries(path, labelled=False)
-    return [Entry(str(file), "0") for file in pictures_in(path.absolute())]
+    return [Entry(str(file), "0") for file in images_in(path.absolute())]
 
 
 def word_entries(path: Path, words: Sequence[str], findings: list[Finding] | None) -> list[Entry]:
-    """Each picture's label is the position of the word that its path holds."""
+    """Each image's label is the position of the word that its path holds."""
     finder, entries, lacking, doubtful = Words(words), [], [], []
     positions = {word: str(position) for position, word in reversed(list(enumerate(words)))}
     above = str(path.absolute()) if path.is_dir() else ""
     for entry in bare_entries(path):
-        found, place = finder.found_in(entry.path.removeprefix(above)), Place(path, entry.line)
+        found, location = (
+            finder.found_in(entry.path.removeprefix(above)),
+            Location(path, entry.line),
+        )
         if len(found) == 1:
             entries.append(entry._replace(label=positions[found[0]]))
         elif found:
             message = f"{entry.path} could be of the class '{found[0]}' or '{found[1]}'"
             fix = "rename the file, so that its name holds only its own class"
-            doubtful.append(finding("ambiguous-label", message, place, fix=fix))
+            doubtful.append(finding("ambiguous-label", message, location, fix=fix))
         else:
             message = f"{entry.path} has no class in its path, such as '{words[0]}'"
             fix = "put the class in the name of the file or its folder, in the same case"
-            lacking.append(finding("bad-label", message, place, fix=fix))
+            lacking.append(finding("bad-label", message, location, fix=fix))
     report([*collapsed(doubtful), *collapsed(lacking)], findings)
     return entries
 
@@ -261,7 +268,7 @@ def _listed(path: Path, labelled: bool, sample: int | None) -> Iterator[tuple[in
     trimmed = ((number, line.rstrip(",; \t")) for number, line in each_line(path, sample))
     lines = ((number, line) for number, line in trimmed if line and not line.startswith("#"))
     top = list(itertools.islice(lines, _HEADING_LINES))
-    above = list(itertools.takewhile(lambda each: not _PICTURE.search(each[1]), top))
+    above = list(itertools.takewhile(lambda each: not _IMAGE.search(each[1]), top))
     start = max((n for n, (_, line) in enumerate(above, 1) if _HEADER.fullmatch(line)), default=0)
     while (
         labelled and start < len(above) < len(top) and not _LINE_FORMS[1].fullmatch(top[start][1])
@@ -269,7 +276,7 @@ def _listed(path: Path, labelled: bool, sample: int | None) -> Iterator[tuple[in
         start += 1
     for number, line in top[:start]:
         if not _HEADER.fullmatch(line):
-            note("title-skipped", "this line of text is taken for a title", Place(path, number))
+            note("title-skipped", "this line of text is taken for a title", Location(path, number))
     return itertools.chain(top[start:], lines)
 
 
@@ -299,8 +306,8 @@ def list_entries(
         elif match and _has_one_label(match):
             entries.append(Entry(match[1], sys.intern(match[2]), number))
         else:
-            message = f"expected a picture's path and one label, but found {line!r:.80}"
-            bad.append(finding("bad-record", message, Place(path, number)))
+            message = f"expected an image's path and one label, but found {line!r:.80}"
+            bad.append(finding("bad-record", message, Location(path, number)))
 
     numbers = set(filter(_is_number, {entry.label for entry in entries}))
     numeric = [entry for entry in entries if entry.label in numbers]
@@ -308,12 +315,12 @@ def list_entries(
     if len(entries) > len(numeric) > 0.9 * len(entries):
         for entry in (entry for entry in entries if entry.label not in numbers):
             message = f"the label {entry.label!r:.40} is no number, as those on the other lines are"
-            odd.append(finding("bad-label", message, Place(path, entry.line)))
+            odd.append(finding("bad-label", message, Location(path, entry.line)))
         entries = numeric
     elif len(entries) > len(numeric) > len(entries) / 2:
         word = next(entry for entry in entries if not _is_number(entry.label))
         message = f"the label {word.label!r:.40} is no number, so all labels are taken as names"
         fix = "if it marks a missing label, remove such lines"
-        warn("bad-label", message, Place(path, word.line), fix=fix)
+        warn("bad-label", message, Location(path, word.line), fix=fix)
     report([*collapsed(bad), *collapsed(odd)], findings)
     return entries

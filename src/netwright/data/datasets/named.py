@@ -10,10 +10,10 @@ from importlib import resources
 from pathlib import Path
 
 from netwright.data.containers import idx
-from netwright.findings import NOWHERE, Place, refusal, suggestion
+from netwright.findings import NOWHERE, Location, input_error, suggestion
 from netwright.io.files import replacing
 from netwright.io.paths import DATASET_PREFIX
-from netwright.spec.feed import Feed
+from netwright.spec.data_source import DataSource
 
 _FASHION_CLASSES = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
@@ -22,10 +22,10 @@ _FASHION_CLASSES = (
 
 
 @dataclass(frozen=True)
-class Dataset:
+class NamedDataset:
     classes: tuple[str, ...]
     parts: dict[str, tuple[str, ...]]
-    """The file of each part's pictures, and that of its labels if they lie apart."""
+    """The file of each part's images, and that of its labels if they lie apart."""
     installed: Path
     """Where it may be already."""
     url: str = ""
@@ -38,7 +38,7 @@ class Dataset:
 
 
 DATASETS = {
-    "fashion-mnist": Dataset(
+    "fashion-mnist": NamedDataset(
         _FASHION_CLASSES,
         {
             "train": ("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"),
@@ -53,7 +53,7 @@ DATASETS = {
             "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
         ),
     ),
-    "fashion-sample": Dataset(
+    "fashion-sample": NamedDataset(
         _FASHION_CLASSES,
         {"train": ("fashion-sample-train.npz",), "test": ("fashion-sample-test.npz",)},
         Path(str(resources.files("netwright"))) / "demo",
@@ -65,20 +65,20 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "netwright", name)
 
 
-def classes_of(feed: Feed) -> tuple[str, ...]:
-    return DATASETS[_parse(feed)[0]].classes
+def classes_of(data_source: DataSource) -> tuple[str, ...]:
+    return DATASETS[_parse(data_source)[0]].classes
 
 
-def locate(feed: Feed) -> tuple[Feed, tuple[str, ...]]:
+def locate(data_source: DataSource) -> tuple[DataSource, tuple[str, ...]]:
     """The feed with the data set's files in place of its name, and the names of the classes."""
-    name, part = _parse(feed)
+    name, part = _parse(data_source)
     folder = _find(name)
     if folder is None:
         message, fix = f"{name} is not on this machine", f"run `netwright data get {name}`"
-        raise refusal("missing-file", message, feed.at("source"), fix=fix)
+        raise input_error("missing-file", message, data_source.at("source"), fix=fix)
     paths = [str(folder / file) for file in DATASETS[name].parts[part]]
     files = dict(zip(("source", "labels"), paths, strict=False))
-    return feed.but(format="auto", **files), DATASETS[name].classes
+    return data_source.but(format="auto", **files), DATASETS[name].classes
 
 
 def get(name: str, on_download: Callable[[str], None]) -> Path:
@@ -95,7 +95,7 @@ def get(name: str, on_download: Callable[[str], None]) -> Path:
                 with idx.unpacked(partial) as unpacked:
                     found = hashlib.file_digest(unpacked, "sha256").hexdigest()
                 if found != checksum:
-                    raise refusal("damaged-file", "its checksum is wrong", Place(url))
+                    raise input_error("damaged-file", "its checksum is wrong", Location(url))
     return folder
 
 
@@ -104,7 +104,9 @@ def _download(url: str) -> bytes:
         with urllib.request.urlopen(url, timeout=60) as response:
             return bytes(response.read())
     except (OSError, http.client.HTTPException) as error:
-        raise refusal("download-failed", f"cannot download it: {error}", Place(url)) from error
+        raise input_error(
+            "download-failed", f"cannot download it: {error}", Location(url)
+        ) from error
 
 
 def _find(name: str) -> Path | None:
@@ -115,17 +117,19 @@ def _find(name: str) -> Path | None:
     return None
 
 
-def _named(name: str, place: Place = NOWHERE) -> Dataset:
+def _named(name: str, location: Location = NOWHERE) -> NamedDataset:
     if name not in DATASETS:
         message = f"no data set is named '{name}'"
-        raise refusal("unknown-name", message, place, fix=suggestion(name, DATASETS))
+        raise input_error("unknown-name", message, location, fix=suggestion(name, DATASETS))
     return DATASETS[name]
 
 
-def _parse(feed: Feed) -> tuple[str, str]:
-    name, _, part = feed.source.removeprefix(DATASET_PREFIX).partition("/")
-    parts = _named(name, feed.at("source")).parts
+def _parse(data_source: DataSource) -> tuple[str, str]:
+    name, _, part = data_source.source.removeprefix(DATASET_PREFIX).partition("/")
+    parts = _named(name, data_source.at("source")).parts
     if part not in parts:
         fix = "write " + " or ".join(f"{DATASET_PREFIX}{name}/{known}" for known in parts)
-        raise refusal("unknown-name", f"{name} has no part '{part}'", feed.at("source"), fix=fix)
+        raise input_error(
+            "unknown-name", f"{name} has no part '{part}'", data_source.at("source"), fix=fix
+        )
     return name, part

@@ -12,34 +12,36 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from netwright.data.containers import leveldb, lmdb
-from netwright.data.datasets.base import Store
+from netwright.data.datasets.base import Dataset
 from netwright.data.datasets.faults import first_readable
 from netwright.data.images import decoding
-from netwright.findings import InputError, Place, note, refusal, suggestion
+from netwright.findings import InputError, Location, input_error, note, suggestion
 from netwright.formats.caffe.wire import Datum
 from netwright.formats.mxnet.recordio import RecordFile
 from netwright.formats.singa.kvfile import KvFile
 from netwright.io import hdf5
 from netwright.io.files import read_lines, require
 from netwright.io.paths import Finder
-from netwright.spec.feed import Feed
+from netwright.spec.data_source import DataSource
 from netwright.spec.types import Array, shape_text
 
 _OPEN_FILES = 64
 """Of an HDF5 list. Each has caches of its own, and a process may open only so many."""
 
 
-class KvFileStore(Store):
-    def __init__(self, path: Path, feed: Feed) -> None:
+class KvFileDataset(Dataset):
+    def __init__(self, path: Path, data_source: DataSource) -> None:
         self.path, self._file = path, KvFile(path)
-        self.shape = feed.shape or ()
-        if feed.shape is None and len(self):
+        self.shape = data_source.shape or ()
+        if data_source.shape is None and len(self):
             values, _, stated = self._file.read(0)
             if stated and (min(stated) < 1 or math.prod(stated) != values.size or stated[8:]):
                 message = (
                     f"its {values.size} values do not fill its shape, {shape_text(stated[:9])}"
                 )
-                raise refusal("bad-record", f"{self._file.describe(0)}: {message}", Place(path))
+                raise input_error(
+                    "bad-record", f"{self._file.describe(0)}: {message}", Location(path)
+                )
             self.shape = (1, *stated) if len(stated) == 2 else stated or values.shape
 
     def __len__(self) -> int:
@@ -49,20 +51,20 @@ class KvFileStore(Store):
         values, label, _ = self._file.read(index)
         return self.reshaped(index, values), label
 
-    def locate(self, index: int) -> tuple[Place, str]:
-        return Place(self.path), self._file.describe(index)
+    def locate(self, index: int) -> tuple[Location, str]:
+        return Location(self.path), self._file.describe(index)
 
 
-class DatumStore(Store):
-    """Caffe's records, in an LMDB or a LevelDB: bytes, floats, or a picture file each."""
+class DatumDataset(Dataset):
+    """Caffe's records, in an LMDB or a LevelDB: bytes, floats, or an image file each."""
 
-    def __init__(self, path: Path, feed: Feed) -> None:
-        self.path, self._feed = path, feed
+    def __init__(self, path: Path, data_source: DataSource) -> None:
+        self.path, self._data_source = path, data_source
         self._database = lmdb.Database(path) if lmdb.recognises(path) else leveldb.Database(path)
-        self.shape = feed.shape or (
+        self.shape = data_source.shape or (
             first_readable(self.record, len(self))[0].shape if len(self) else ()
         )
-        self._feed = feed.but(shape=self.shape)
+        self._data_source = data_source.but(shape=self.shape)
 
     def __len__(self) -> int:
         return len(self._database)
@@ -70,12 +72,14 @@ class DatumStore(Store):
     def record(self, index: int) -> tuple[Array, float]:
         datum = self._datum(index)
         if datum.encoded:
-            if (picture := decoding.decoded(datum.data, self._feed.decoding)) is None:
-                raise self._damaged(index, "holds no picture that can be decoded")
-            values = decoding.as_record(picture, self._feed)
+            if (image := decoding.decoded(datum.data, self._data_source.decoding)) is None:
+                raise self._damaged(index, "holds no image that can be decoded")
+            values = decoding.as_sample(image, self._data_source)
         else:
             values = self._raw_values(index, datum)
-        is_free = self._feed.shape is None or (self._feed.resize == "none" and self._feed.crop)
+        is_free = self._data_source.shape is None or (
+            self._data_source.resize == "none" and self._data_source.crop
+        )
         return values if is_free else self.reshaped(index, values), datum.label
 
     def label(self, index: int) -> float:
@@ -101,61 +105,66 @@ class DatumStore(Store):
             raise self._damaged(index, "is empty")
         return values
 
-    def locate(self, index: int) -> tuple[Place, str]:
+    def locate(self, index: int) -> tuple[Location, str]:
         key = self._database.key(index).decode(errors="replace")
-        return Place(self.path), f"record {index} (key {key:.60})"
+        return Location(self.path), f"record {index} (key {key:.60})"
 
     def _damaged(self, index: int, problem: str) -> InputError:
-        place, record = self.locate(index)
-        return refusal("bad-record", f"{record} {problem}", place)
+        location, record = self.locate(index)
+        return input_error("bad-record", f"{record} {problem}", location)
 
 
-class RecordIoStore(Store):
-    """MXNet's picture files with their labels. Of several labels, the first is taken."""
+class RecordIoDataset(Dataset):
+    """MXNet's image files with their labels. Of several labels, the first is taken."""
 
-    def __init__(self, path: Path, feed: Feed) -> None:
-        self.path, self._file, self._feed = path, RecordFile(path), feed
-        if len(self) and (count := len(self._file.picture(0)[1])) > 1:
+    def __init__(self, path: Path, data_source: DataSource) -> None:
+        self.path, self._file, self._data_source = path, RecordFile(path), data_source
+        if len(self) and (count := len(self._file.image(0)[1])) > 1:
             note(
-                "no-effect", f"its records have {count} labels, and the first is used", Place(path)
+                "no-effect",
+                f"its records have {count} labels, and the first is used",
+                Location(path),
             )
-        self.shape = feed.shape or (
+        self.shape = data_source.shape or (
             first_readable(self.record, len(self))[0].shape if len(self) else ()
         )
-        self._feed = feed.but(shape=self.shape)
+        self._data_source = data_source.but(shape=self.shape)
 
     def __len__(self) -> int:
         return len(self._file)
 
     def record(self, index: int) -> tuple[Array, float]:
-        data, labels = self._file.picture(index)
-        if (picture := decoding.decoded(data, self._feed.decoding)) is None:
-            raise self._file.damaged(index, "holds no picture that can be decoded")
-        return decoding.as_record(picture, self._feed), labels[0]
+        data, labels = self._file.image(index)
+        if (image := decoding.decoded(data, self._data_source.decoding)) is None:
+            raise self._file.damaged(index, "holds no image that can be decoded")
+        return decoding.as_sample(image, self._data_source), labels[0]
 
     def label(self, index: int) -> float:
-        return self._file.picture(index)[1][0]
+        return self._file.image(index)[1][0]
 
     def encoded(self, index: int) -> bytes:
-        return self._file.picture(index)[0]
+        return self._file.image(index)[0]
 
-    def locate(self, index: int) -> tuple[Place, str]:
-        return Place(self.path), self._file.describe(index)
+    def locate(self, index: int) -> tuple[Location, str]:
+        return Location(self.path), self._file.describe(index)
 
 
-class Hdf5Store(Store):
+class Hdf5Dataset(Dataset):
     """The datasets named as the feed's values are, in one file or in those that a list names."""
 
-    def __init__(self, path: Path, feed: Feed, finder: Finder) -> None:
-        self.path, names = path, [feed.name, feed.label_name][: 1 + feed.labelled]
+    def __init__(self, path: Path, data_source: DataSource, finder: Finder) -> None:
+        self.path, names = (
+            path,
+            [data_source.name, data_source.label_name][: 1 + data_source.labelled],
+        )
         listed = () if hdf5.recognises(path) else read_lines(path)
-        self._files = [require(finder.find(text), Place(path, line)) for line, text in listed]
+        self._files = [require(finder.find(text), Location(path, line)) for line, text in listed]
         self._files = self._files if listed != () else [path]
         self._datasets = functools.lru_cache(_OPEN_FILES)(functools.partial(_datasets, names=names))
         shapes = [self._datasets(file)[0].shape for file in self._files]
         self._starts = [0, *itertools.accumulate(shape[0] for shape in shapes)]
         own = shapes[0][1:] if shapes else ()
-        self.shape = own if feed.shape is None else feed.shape
+        self.shape = own if data_source.shape is None else data_source.shape
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -166,9 +175,9 @@ class Hdf5Store(Store):
             values, *label = (np.asarray(dataset[row]) for dataset in self._datasets(file))
         return self.reshaped(index, values), float(label[0].flat[0]) if label else 0
 
-    def locate(self, index: int) -> tuple[Place, str]:
+    def locate(self, index: int) -> tuple[Location, str]:
         part, row = self._row(index)
-        return Place(self._files[part]), f"row {row}"
+        return Location(self._files[part]), f"row {row}"
 
     def _row(self, index: int) -> tuple[int, int]:
         part = bisect.bisect_right(self._starts, index) - 1
@@ -183,10 +192,10 @@ def _datasets(path: Path, names: list[str]) -> list[Array]:
             if not getattr(dataset, "shape", ()) or dataset.dtype.kind not in "biuf":
                 message = f"it has no dataset '{name}' with rows of numbers"
                 fix = suggestion(name, map(os.fsdecode, file))
-                raise refusal("bad-record", message, Place(path), fix=fix)
+                raise input_error("bad-record", message, Location(path), fix=fix)
         values, *labels = datasets = [file[name] for name in names]
         hdf5.require_readable(path, datasets, by_row=True)
     if labels and labels[0].size != len(values):
         message = f"its {len(values)} rows need a label each, not {shape_text(labels[0].shape)}"
-        raise refusal("bad-record", message, Place(path))
+        raise input_error("bad-record", message, Location(path))
     return datasets

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from netwright.data.datasets.base import Store
-from netwright.data.datasets.images import PictureStore
+from netwright.data.datasets.base import Dataset
+from netwright.data.datasets.images import ImageDataset
 
 _GLANCES = 10_000
 _GLANCED_VALUES = 1 << 26
@@ -18,8 +18,8 @@ def spread(count: int, most: int | None) -> list[int]:
     return list(map(round, places.tolist()))
 
 
-def glanced(store: Store) -> int:
+def quick_sample_size(dataset: Dataset) -> int:
     """How many records are quick to look at without decoding them."""
-    if isinstance(store, PictureStore):
+    if isinstance(dataset, ImageDataset):
         return _GLANCES
-    return min(_GLANCES, _GLANCED_VALUES // math.prod(store.shape))
+    return min(_GLANCES, _GLANCED_VALUES // math.prod(dataset.shape))

@@ -11,9 +11,9 @@ import cv2
 import numpy as np
 
 from netwright.data.containers import lmdb
-from netwright.data.datasets.base import Store
-from netwright.data.images.decoding import picture_shape
-from netwright.findings import Place, refusal, warn
+from netwright.data.datasets.base import Dataset
+from netwright.data.images.decoding import image_shape
+from netwright.findings import Location, input_error, warn
 from netwright.formats.caffe.wire import Datum
 from netwright.formats.mxnet import recordio
 from netwright.formats.singa import kvfile
@@ -25,16 +25,16 @@ from netwright.spec.types import Array
 _LENGTH_BYTES = 8
 
 
-def pack_kvfile(store: Store, indices: Iterable[int], path: Path) -> None:
+def pack_kvfile(dataset: Dataset, indices: Iterable[int], path: Path) -> None:
     with replacing(path) as partial, partial.open("wb") as file:
         for position, index in enumerate(indices):
-            values, label = store.record(index)
+            values, label = dataset.record(index)
             kvfile.append(file, f"{position:08d}", values, int(label), shape=True)
 
 
-def pack_lmdb(store: Store, indices: Iterable[int], folder: Path) -> None:
+def pack_lmdb(dataset: Dataset, indices: Iterable[int], folder: Path) -> None:
     def entry(position: int, index: int) -> tuple[bytes, bytes]:
-        values, label = store.record(index)
+        values, label = dataset.record(index)
         channels, height, width = *(*values.shape, 1, 1)[:2], math.prod(values.shape[2:])
         datum = Datum(channels=channels, height=height, width=width, label=int(label))
         if values.dtype == np.uint8:
@@ -46,22 +46,20 @@ def pack_lmdb(store: Store, indices: Iterable[int], folder: Path) -> None:
     lmdb.write(folder, itertools.starmap(entry, enumerate(indices)))
 
 
-def pack_recordio(store: Store, indices: Iterable[int], path: Path) -> None:
+def pack_recordio(dataset: Dataset, indices: Iterable[int], path: Path) -> None:
     """As PNG files, which lose nothing, with an `.idx` beside them."""
     lines = []
     with all_or_none(), replacing(path) as partial, partial.open("wb") as file:
         for position, index in enumerate(indices):
-            values, label = store.record(index)
-            if values.dtype != np.uint8 or (shape := picture_shape(values.shape)) is None:
-                place, record = store.locate(index)
-                raise refusal(
-                    "bad-record", f"{record} is no picture of bytes, as RecordIO needs", place
+            values, label = dataset.record(index)
+            if values.dtype != np.uint8 or (shape := image_shape(values.shape)) is None:
+                location, record = dataset.locate(index)
+                raise input_error(
+                    "bad-record", f"{record} is no image of bytes, as RecordIO needs", location
                 )
             lines.append(f"{position}\t{file.tell()}\n")
             pixels = values.reshape(shape).transpose(1, 2, 0)[..., ::-1]
-            recordio.append_picture(
-                file, position, label, cv2.imencode(".png", pixels)[1].tobytes()
-            )
+            recordio.append_image(file, position, label, cv2.imencode(".png", pixels)[1].tobytes())
         write_text(path.with_suffix(".idx"), "".join(lines))
 
 
@@ -112,7 +110,7 @@ class Sink:
     def _truncate(self) -> None:
         if (stored := self.stored()) < self.count:
             message = f"it has {stored:,} of the {self.count:,} samples that the run had written"
-            warn("output-changed", message, Place(self._path))
+            warn("output-changed", message, Location(self._path))
             self.count = stored
         if self.count:
             with writing(self._path):

@@ -1,4 +1,4 @@
-"""Samples as Darknet makes them: each of one, two or four distorted pictures, with their boxes."""
+"""Samples as Darknet makes them: each of one, two or four distorted images, with their boxes."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -7,13 +7,13 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
-from netwright.data.datasets.base import Store
-from netwright.data.datasets.boxes import BoxStore, clipped, framed, padded
+from netwright.data.datasets.base import Dataset
+from netwright.data.datasets.boxes import BoxDataset, clipped, framed, padded
 from netwright.data.images import distortion
 from netwright.data.images.decoding import frame
 from netwright.data.images.distortion import Size
 from netwright.findings import note
-from netwright.spec.feed import Augment, Feed
+from netwright.spec.data_source import Augment, DataSource
 from netwright.spec.types import Array
 
 _TURNING = {"short_side", "aspect", "angle"}
@@ -23,7 +23,7 @@ _SIZE_LASTS, _LARGEST_AT_END = 10, 100
 
 
 class Sample(NamedTuple):
-    picture: Array
+    image: Array
     """H x W x C."""
     label: Array
     """A number, or rows of boxes."""
@@ -31,15 +31,17 @@ class Sample(NamedTuple):
     """The padding at the left, top, right and bottom."""
 
 
-def composes(feed: Feed) -> bool:
+def composes(data_source: DataSource) -> bool:
     """Whether its augmentation needs a `Composer`, or works on whole batches of records."""
-    changes = set(feed.augment.document()) if feed.augment else set()
-    return bool(changes if feed.boxes else changes & (_TURNING | _WINDOWING | _OTHERS))
+    changes = set(data_source.augment.document()) if data_source.augment else set()
+    return bool(changes if data_source.boxes else changes & (_TURNING | _WINDOWING | _OTHERS))
 
 
-def input_size(random: Generator, feed: Feed, update: int, updates: int | None) -> Size:
+def input_size(
+    random: Generator, data_source: DataSource, update: int, updates: int | None
+) -> Size:
     """`random` has to be the same for all updates of one `size_period`."""
-    augment, (height, width) = feed.augment or Augment(), feed.record_shape[1:]
+    augment, (height, width) = data_source.augment or Augment(), data_source.sample_shape[1:]
     if augment.sizes == 1:
         return height, width
     ratio, step = distortion.factor(random, augment.sizes), augment.size_step
@@ -53,19 +55,19 @@ def size_period(update: int) -> int:
 
 
 class Composer:
-    def __init__(self, store: Store, feed: Feed) -> None:
-        self._store, self._feed = store, feed.but(crop=None)  # which comes later
-        self._augment = augment = feed.augment or Augment()
+    def __init__(self, dataset: Dataset, data_source: DataSource) -> None:
+        self._dataset, self._data_source = dataset, data_source.but(crop=None)  # which comes later
+        self._augment = augment = data_source.augment or Augment()
         changes = set(augment.document())
-        self._turns = bool(changes & _TURNING) and not feed.boxes
+        self._turns = bool(changes & _TURNING) and not data_source.boxes
         self._has_window = bool(changes & _WINDOWING)
         self._mixers: list[Callable[[Generator, Sample], Sample]] = [
             *[self._mosaic] * augment.mosaic,
             *[self._mixup] * augment.mixup,
-            *[self._cutmix] * (augment.cutmix and not feed.boxes),
+            *[self._cutmix] * (augment.cutmix and not data_source.boxes),
         ]
-        for name in sorted(changes & {*_TURNING, "cutmix"}) if feed.boxes else ():
-            note("no-effect", f"'{name}' is not applied to pictures with boxes", augment.at(name))
+        for name in sorted(changes & {*_TURNING, "cutmix"}) if data_source.boxes else ():
+            note("no-effect", f"'{name}' is not applied to images with boxes", augment.at(name))
 
     def batch(
         self, indices: Array, randoms: Iterable[Generator], size: Size
@@ -76,99 +78,101 @@ class Composer:
             sample = self._distorted(random, index, size)
             if self._mixers and random.random() < 0.5:
                 sample = self._mixers[random.integers(len(self._mixers))](random, sample)
-            records.append(np.ascontiguousarray(sample.picture.transpose(2, 0, 1)))
-            labels.append(random.permutation(sample.label) if self._feed.boxes else sample.label)
-        most = self._feed.boxes
+            records.append(np.ascontiguousarray(sample.image.transpose(2, 0, 1)))
+            labels.append(
+                random.permutation(sample.label) if self._data_source.boxes else sample.label
+            )
+        most = self._data_source.boxes
         return np.stack(records), padded(labels, most) if most else np.array(labels, np.float32)
 
     def _distorted(self, random: Generator, index: int, size: Size) -> Sample:
-        augment, (picture, label, margins) = self._augment, self._placed(random, index, size)
-        boxes = label if self._feed.boxes else None
+        augment, (image, label, margins) = self._augment, self._placed(random, index, size)
+        boxes = label if self._data_source.boxes else None
         if augment.flip and random.random() < 0.5:
-            picture = np.atleast_3d(cv2.flip(picture, 1))
+            image = np.atleast_3d(cv2.flip(image, 1))
             margins = margins[2], margins[1], margins[0], margins[3]
             if boxes is not None:
                 boxes[:, 0] = 1 - boxes[:, 0]
         if augment.hsv:
-            is_bgr = self._feed.channel_order == "bgr"
-            picture = distortion.recoloured(random, augment.hsv, picture, bgr=is_bgr)
+            is_bgr = self._data_source.channel_order == "bgr"
+            image = distortion.recoloured(random, augment.hsv, image, bgr=is_bgr)
         if augment.blur:
-            picture = distortion.blurred(random, augment.blur, picture, boxes)
+            image = distortion.blurred(random, augment.blur, image, boxes)
         if augment.noise:
-            picture = distortion.noisy(random, augment.noise, picture)
-        return Sample(picture, label, margins)
+            image = distortion.noisy(random, augment.noise, image)
+        return Sample(image, label, margins)
 
     def _placed(self, random: Generator, index: int, size: Size) -> Sample:
-        """A picture at the input's size."""
-        store, augment = self._store, self._augment
-        if not (self._feed.boxes or self._turns or self._has_window):
-            record, number = store.record(index)
-            return Sample(store.as_picture(store.reshaped(index, record)), np.array(number))
+        """An image at the input's size."""
+        dataset, augment = self._dataset, self._augment
+        if not (self._data_source.boxes or self._turns or self._has_window):
+            record, number = dataset.record(index)
+            return Sample(dataset.as_image(dataset.reshaped(index, record)), np.array(number))
 
-        picture = store.picture(index)
+        image = dataset.image(index)
         if self._turns:
             if augment.jitter or augment.rescale != 1:
-                window = self._window(random, picture)
-                picture = distortion.cut_out(picture, window, (window[3], window[2]))
-            picture = distortion.turned_crop(random, augment, picture, size)
-            return Sample(picture, np.array(store.label(index)))
+                window = self._window(random, image)
+                image = distortion.cut_out(image, window, (window[3], window[2]))
+            image = distortion.turned_crop(random, augment, image, size)
+            return Sample(image, np.array(dataset.label(index)))
 
-        own = rows, columns = picture.shape[:2]
-        window = left, top, width, height = self._window(random, picture)
-        if isinstance(store, BoxStore):
-            label = clipped(framed(store.truths(index), window, own), size)
+        own = rows, columns = image.shape[:2]
+        window = left, top, width, height = self._window(random, image)
+        if isinstance(dataset, BoxDataset):
+            label = clipped(framed(dataset.truths(index), window, own), size)
         else:
-            label = np.array(store.label(index))
+            label = np.array(dataset.label(index))
         overhang = np.array([-left, -top, left + width - columns, top + height - rows])
         margins = overhang.clip(0) * (size[::-1] * 2) // (own[::-1] * 2)
-        return Sample(distortion.cut_out(picture, window, size), label, tuple(margins.tolist()))
+        return Sample(distortion.cut_out(image, window, size), label, tuple(margins.tolist()))
 
-    def _window(self, random: Generator, picture: Array) -> distortion.Window:
-        own = picture.shape[:2]
-        return distortion.jittered(random, self._augment, frame(self._feed, *own), own)
+    def _window(self, random: Generator, image: Array) -> distortion.Window:
+        own = image.shape[:2]
+        return distortion.jittered(random, self._augment, frame(self._data_source, *own), own)
 
     def _another(self, random: Generator, like: Sample) -> Sample:
-        index = int(random.integers(len(self._store)))
-        other = self._distorted(random, index, like.picture.shape[:2])
-        if other.picture.dtype == like.picture.dtype:
+        index = int(random.integers(len(self._dataset)))
+        other = self._distorted(random, index, like.image.shape[:2])
+        if other.image.dtype == like.image.dtype:
             return other
         # A dataset may have deep images, which are floats, beside images of bytes.
-        return other._replace(picture=other.picture.clip(0, 255).astype(like.picture.dtype))
+        return other._replace(image=other.image.clip(0, 255).astype(like.image.dtype))
 
     def _joined(self, random: Generator, labels: list[Array], shares: Iterable[float]) -> Array:
         """All boxes; or one label, which gives the gradient of their mixture on average."""
-        if self._feed.boxes:
+        if self._data_source.boxes:
             return np.vstack(labels)
         return labels[random.choice(len(labels), p=list(shares))]
 
     def _mixup(self, random: Generator, first: Sample) -> Sample:
         second = self._another(random, first)
-        picture = np.atleast_3d(cv2.addWeighted(first.picture, 0.5, second.picture, 0.5, 0))
-        return Sample(picture, self._joined(random, [first.label, second.label], (0.5, 0.5)))
+        image = np.atleast_3d(cv2.addWeighted(first.image, 0.5, second.image, 0.5, 0))
+        return Sample(image, self._joined(random, [first.label, second.label], (0.5, 0.5)))
 
     def _cutmix(self, random: Generator, first: Sample) -> Sample:
-        second, size = self._another(random, first), np.array(first.picture.shape[:2])
+        second, size = self._another(random, first), np.array(first.image.shape[:2])
         rows, columns = extent = (random.uniform(0.3, 0.8, 2) * size).astype(int)
         top, left = random.integers(size - extent, endpoint=True)
-        picture, part = first.picture.copy(), np.s_[top : top + rows, left : left + columns]
-        picture[part] = second.picture[part]
+        image, part = first.image.copy(), np.s_[top : top + rows, left : left + columns]
+        image[part] = second.image[part]
         share = extent.prod() / size.prod()
         label = self._joined(random, [first.label, second.label], (1 - share, share))
-        return Sample(picture, label)
+        return Sample(image, label)
 
     def _mosaic(self, random: Generator, first: Sample) -> Sample:
-        """With boxes, each picture gives the corner that faces the meeting point, less its padding.
+        """With boxes, each image gives the corner that faces the meeting point, less its padding.
         Otherwise each gives the part that lies in its quarter."""
-        size = height, width = first.picture.shape[:2]
+        size = height, width = first.image.shape[:2]
         down, across = (random.uniform(0.2, 0.8, 2) * size).astype(int).tolist()
-        picture, shares = np.empty_like(first.picture), []
+        image, shares = np.empty_like(first.image), []
         labels: list[Array] = []
         for is_lower, is_right in np.ndindex(2, 2):
             part, label, margins = self._another(random, first) if labels else first
             left, right = (across, width) if is_right else (0, across)
             top, bottom = (down, height) if is_lower else (0, down)
             x, y = left, top
-            if self._feed.boxes:
+            if self._data_source.boxes:
                 x = min(margins[0], across) if is_right else max(width - across - margins[2], 0)
                 y = min(margins[1], down) if is_lower else max(height - down - margins[3], 0)
                 moved = framed(label, (x - left, y - top, width, height), size)
@@ -176,7 +180,7 @@ class Composer:
                 label = clipped(
                     moved, size, quarter if self._augment.mosaic_bound else (0, 0, 1, 1)
                 )
-            picture[top:bottom, left:right] = part[y : y + bottom - top, x : x + right - left]
+            image[top:bottom, left:right] = part[y : y + bottom - top, x : x + right - left]
             labels.append(label)
             shares.append((right - left) * (bottom - top) / (width * height))
-        return Sample(picture, self._joined(random, labels, shares))
+        return Sample(image, self._joined(random, labels, shares))

@@ -1,4 +1,4 @@
-"""Picture files to arrays of a given shape."""
+"""Image files to arrays of a given shape."""
 
 import math
 import os
@@ -12,16 +12,16 @@ from PIL import ImageOps
 
 from netwright.data.images.headers import JPEG_END, JPEG_START, UNREADABLE, Header
 from netwright.data.images.pixels import Pixels, flattened
-from netwright.findings import InputError, Place, refusal
+from netwright.findings import InputError, Location, input_error
 from netwright.io.files import damaged
 from netwright.io.folders import files_below
 from netwright.io.memory_limit import is_bomb, read_whole
-from netwright.spec.feed import Decoding, Preprocess
+from netwright.spec.data_source import Decoding, Preprocess
 from netwright.spec.types import Array, Shape, shape_text
 
 SUFFIXES = {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 Frame = tuple[float, float, float, float]
-"""Left, top, width and height in a picture's pixels."""
+"""Left, top, width and height in an image's pixels."""
 
 _MIDDLE_GREY = 127.5
 _ENDS = {JPEG_START: JPEG_END, b"\x89P": b"IEND"}
@@ -30,12 +30,12 @@ _DECODER_BYTES = 24
 """The most that a decoder takes for each pixel, with its result."""
 
 
-def is_picture(path: Path) -> bool:
+def is_image(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
 
 
-def pictures_in(folder: Path) -> list[Path]:
-    return list(filter(is_picture, files_below(folder)))
+def images_in(folder: Path) -> list[Path]:
+    return list(filter(is_image, files_below(folder)))
 
 
 def decode(path: Path, decoding: Decoding | None = None) -> Array:
@@ -44,9 +44,9 @@ def decode(path: Path, decoding: Decoding | None = None) -> Array:
     The values are bytes, except that a deep image gives floats if there is a `decoding`.
     """
     with _naming_memory(path):
-        if (picture := decoded(data := read_whole(path), decoding)) is None:
+        if (image := decoded(data := read_whole(path), decoding)) is None:
             raise _undecodable(path, data)
-        return picture
+        return image
 
 
 def decoded(data: bytes, decoding: Decoding | None = None) -> Array | None:
@@ -117,12 +117,12 @@ def _undecodable(path: Path, data: bytes) -> InputError:
     header = Header(data)
     if _is_absurd(header, data):
         message = f"it claims {shape_text(header.size)} pixels in {len(data):,} bytes"
-        return refusal("too-large", message, Place(path))
+        return input_error("too-large", message, Location(path))
     if (values := _values(data, header, _ANY_DEPTH)) is not None:
         message = f"its pixels are {values.dtype}, which only a job with `decoding` reads"
         fix = "add `decoding: {}` to the job's `data`, or to its `preprocess` if it has no data"
-        return refusal("unsupported", message, Place(path), fix=fix)
-    return damaged(path, "a picture", "it is cut short, or of an unknown format")
+        return input_error("unsupported", message, Location(path), fix=fix)
+    return damaged(path, "an image", "it is cut short, or of an unknown format")
 
 
 @contextmanager
@@ -132,7 +132,7 @@ def _naming_memory(path: Path) -> Iterator[None]:
     except MemoryError:
         fix = "scale the image down, or give the process more memory"
         message = "the memory ran out in decoding it"
-        raise refusal("out-of-memory", message, Place(path), fix=fix) from None
+        raise input_error("out-of-memory", message, Location(path), fix=fix) from None
 
 
 def ends_well(path: Path) -> bool:
@@ -147,7 +147,7 @@ def ends_well(path: Path) -> bool:
 
 
 def is_turned(data: bytes) -> bool:
-    """Whether a picture file's EXIF data rotates or mirrors it."""
+    """Whether an image file's EXIF data rotates or mirrors it."""
     if not any(mark in data for mark in (b"Exif", b"eXIf", b"EXIF")) or decoded(data) is None:
         return False
     flags = cv2.IMREAD_GRAYSCALE, cv2.IMREAD_GRAYSCALE | cv2.IMREAD_IGNORE_ORIENTATION
@@ -155,8 +155,8 @@ def is_turned(data: bytes) -> bool:
     return upright is not None and stored is not None and not np.array_equal(upright, stored)
 
 
-def picture_shape(record: Shape) -> tuple[int, int, int] | None:
-    """A record as channels, height and width. A flat one is taken for a square picture."""
+def image_shape(record: Shape) -> tuple[int, int, int] | None:
+    """A record as channels, height and width. A flat one is taken for a square image."""
     if len(record) == 3:
         return (record[0], record[1], record[2]) if record[0] in (1, 3) else None
     if len(record) == 2:
@@ -168,40 +168,43 @@ def picture_shape(record: Shape) -> tuple[int, int, int] | None:
     return None
 
 
-def as_record(picture: Array, feed: Preprocess) -> Array:
-    """An H x W or H x W x C picture in RGB, with the feed's size, channels and channel order."""
-    shape = feed.shape or (feed.channels or np.atleast_3d(picture).shape[2], *picture.shape[:2])
-    shape = (shape[0], *picture.shape[:2]) if feed.resize == "none" else shape
-    target = picture_shape(shape)
+def as_sample(image: Array, data_source: Preprocess) -> Array:
+    """An H x W or H x W x C image in RGB, with the feed's size, channels and channel order."""
+    shape = data_source.shape or (
+        data_source.channels or np.atleast_3d(image).shape[2],
+        *image.shape[:2],
+    )
+    shape = (shape[0], *image.shape[:2]) if data_source.resize == "none" else shape
+    target = image_shape(shape)
     if target is None:
-        message = f"records of {shape_text(shape)} are no grey or colour pictures"
-        raise refusal("shape-mismatch", message, feed.at("shape"))
+        message = f"records of {shape_text(shape)} are no grey or colour images"
+        raise input_error("shape-mismatch", message, data_source.at("shape"))
     channels, height, width = target
-    picture = np.atleast_3d(_resized(_at_most(picture, channels), height, width, feed))
-    record = np.broadcast_to(picture, (height, width, channels)).transpose(2, 0, 1)
-    record = record[::-1] if feed.channel_order == "bgr" else record
+    image = np.atleast_3d(_resized(_at_most(image, channels), height, width, data_source))
+    record = np.broadcast_to(image, (height, width, channels)).transpose(2, 0, 1)
+    record = record[::-1] if data_source.channel_order == "bgr" else record
     return np.ascontiguousarray(record).reshape(shape)
 
 
-def with_channels(picture: Array, feed: Preprocess) -> Array:
+def with_channels(image: Array, data_source: Preprocess) -> Array:
     """H x W x C at its own size, with the feed's channels in their order."""
-    channels = feed.record_shape[0]
-    picture = np.atleast_3d(_at_most(picture, channels))
-    if picture.shape[2] < channels:
-        return picture.repeat(channels, axis=2)
-    return np.ascontiguousarray(picture[..., ::-1]) if feed.channel_order == "bgr" else picture
+    channels = data_source.sample_shape[0]
+    image = np.atleast_3d(_at_most(image, channels))
+    if image.shape[2] < channels:
+        return image.repeat(channels, axis=2)
+    return np.ascontiguousarray(image[..., ::-1]) if data_source.channel_order == "bgr" else image
 
 
-def _at_most(picture: Array, channels: int) -> Array:
-    picture = np.atleast_3d(picture)[:, :, :3]
-    if picture.shape[2] > channels:
-        return cv2.cvtColor(np.ascontiguousarray(picture), cv2.COLOR_RGB2GRAY)
-    return picture
+def _at_most(image: Array, channels: int) -> Array:
+    image = np.atleast_3d(image)[:, :, :3]
+    if image.shape[2] > channels:
+        return cv2.cvtColor(np.ascontiguousarray(image), cv2.COLOR_RGB2GRAY)
+    return image
 
 
 def frame(steps: Preprocess, height: int, width: int) -> Frame:
-    """What the net's input covers of a picture of this size. A letterbox overhangs it."""
-    _, rows, columns = picture_shape(steps.record_shape) or (0, *steps.record_shape[-2:])
+    """What the net's input covers of an image of this size. A letterbox overhangs it."""
+    _, rows, columns = image_shape(steps.sample_shape) or (0, *steps.sample_shape[-2:])
     left, top, across, down = 0.0, 0.0, width / columns, height / rows
     if steps.resize == "fill" and steps.interpolation == "centres":
         left, top, kept_width, kept_height = _filled_part((height, width), rows, columns)
@@ -218,7 +221,7 @@ def frame(steps: Preprocess, height: int, width: int) -> Frame:
 
 
 def _filled_part(shape: Shape, height: int, width: int) -> tuple[int, int, int, int]:
-    """The left, top, width and height of a picture's largest central part of this aspect."""
+    """The left, top, width and height of an image's largest central part of this aspect."""
     rows, columns = shape[:2]
     scale = max(height / rows, width / columns)
     kept_rows, kept_columns = max(round(height / scale), 1), max(round(width / scale), 1)
@@ -226,41 +229,41 @@ def _filled_part(shape: Shape, height: int, width: int) -> tuple[int, int, int, 
 
 
 def _scaled_size(shape: Shape, height: int, width: int, *, fill: bool) -> tuple[int, int]:
-    """The size at which a picture keeps its aspect and just fills, or fits in, this one."""
+    """The size at which an image keeps its aspect and just fills, or fits in, this one."""
     rows, columns = shape[:2]
     if (width * rows < height * columns) != fill:
         return max(rows * width // columns, 1), width
     return height, max(columns * height // rows, 1)
 
 
-def _resized(picture: Array, height: int, width: int, steps: Preprocess) -> Array:
+def _resized(image: Array, height: int, width: int, steps: Preprocess) -> Array:
     fill = steps.resize == "fill"
-    if fill and steps.interpolation == "centres" and picture.shape[:2] != (height, width):
-        left, top, columns, rows = _filled_part(picture.shape, height, width)
+    if fill and steps.interpolation == "centres" and image.shape[:2] != (height, width):
+        left, top, columns, rows = _filled_part(image.shape, height, width)
         method = cv2.INTER_AREA if rows > height else cv2.INTER_LINEAR
-        part = picture[top : top + rows, left : left + columns]
+        part = image[top : top + rows, left : left + columns]
         return cv2.resize(part, (width, height), interpolation=method)
 
     rows, columns = height, width
     if fill or steps.resize == "letterbox":
-        rows, columns = _scaled_size(picture.shape, height, width, fill=fill)
+        rows, columns = _scaled_size(image.shape, height, width, fill=fill)
     top, left = abs(height - rows) // 2, abs(width - columns) // 2
     kept = np.s_[top : top + height, left : left + width] if fill else np.s_[:, :]
     if steps.interpolation == "corners":
-        picture = _corners_aligned(np.atleast_3d(picture), (rows, columns), kept)
-    elif picture.shape[:2] != (rows, columns):  # without smoothing, as the originals' tools stretch
-        picture = cv2.resize(picture, (columns, rows), interpolation=cv2.INTER_LINEAR)
+        image = _corners_aligned(np.atleast_3d(image), (rows, columns), kept)
+    elif image.shape[:2] != (rows, columns):  # without smoothing, as the originals' tools stretch
+        image = cv2.resize(image, (columns, rows), interpolation=cv2.INTER_LINEAR)
     if steps.resize != "letterbox":
-        return picture
-    boxed = np.full((height, width, *picture.shape[2:]), _MIDDLE_GREY, np.float32)
-    boxed[top : top + rows, left : left + columns] = picture
+        return image
+    boxed = np.full((height, width, *image.shape[2:]), _MIDDLE_GREY, np.float32)
+    boxed[top : top + rows, left : left + columns] = image
     return boxed
 
 
-def _corners_aligned(picture: Array, size: Shape, kept: tuple[slice, slice]) -> Array:
+def _corners_aligned(image: Array, size: Shape, kept: tuple[slice, slice]) -> Array:
     """Bilinear in float32. OpenCV's warps would round the weights.
 
-    Only the `kept` part is made, since a thin picture that fills a square is very long.
+    Only the `kept` part is made, since a thin image that fills a square is very long.
     """
 
     def neighbours(old: int, new: int, part: slice) -> tuple[Array, Array]:
@@ -269,11 +272,11 @@ def _corners_aligned(picture: Array, size: Shape, kept: tuple[slice, slice]) -> 
         before = places.astype(np.intp)
         return np.r_[before, np.minimum(before + 1, old - 1)], (places - before).astype(np.float32)
 
-    if picture.shape[:2] == size:
-        return picture[kept].astype(np.float32)
-    (rows, down), (columns, across) = map(neighbours, picture.shape[:2], size, kept)
+    if image.shape[:2] == size:
+        return image[kept].astype(np.float32)
+    (rows, down), (columns, across) = map(neighbours, image.shape[:2], size, kept)
     height, width = len(down), len(across)
-    planes = picture.take(rows, 0).take(columns, 1).transpose(2, 0, 1).astype(np.float32, "C")
+    planes = image.take(rows, 0).take(columns, 1).transpose(2, 0, 1).astype(np.float32, "C")
     planes = planes[..., :width] + across * (planes[..., width:] - planes[..., :width])
     resized: Array = planes[:, :height] + down[:, None] * (planes[:, height:] - planes[:, :height])
     return resized.transpose(1, 2, 0)

@@ -1,4 +1,4 @@
-"""Darknet's random changes to one picture, which is H x W x C."""
+"""Darknet's random changes to one image, which is H x W x C."""
 
 import math
 
@@ -6,13 +6,13 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
-from netwright.spec.feed import Augment
+from netwright.spec.data_source import Augment
 from netwright.spec.types import Array
 
 Size = tuple[int, int]
 """Height and width."""
 Window = tuple[int, int, int, int]
-"""Left, top, width and height in a picture's pixels. It may overhang the picture."""
+"""Left, top, width and height in an image's pixels. It may overhang the image."""
 
 _LEVELS = np.arange(256)
 _HUES = 180
@@ -38,20 +38,20 @@ def jittered(random: Generator, augment: Augment, frame: tuple[float, ...], size
     return left, top, max(width, 1), max(height, 1)
 
 
-def cut_out(picture: Array, window: Window, size: Size) -> Array:
-    """The window, stretched to a size. Beyond the picture it has the picture's mean colour."""
+def cut_out(image: Array, window: Window, size: Size) -> Array:
+    """The window, stretched to a size. Beyond the image it has the image's mean colour."""
     left, top, width, height = window
-    part = picture[max(top, 0) : top + height, max(left, 0) : left + width]
+    part = image[max(top, 0) : top + height, max(left, 0) : left + width]
     above, before = max(-top, 0), max(-left, 0)
     margins = above, height - above - part.shape[0], before, width - before - part.shape[1]
     if any(margins):
-        part = cv2.copyMakeBorder(part, *margins, cv2.BORDER_CONSTANT, value=cv2.mean(picture))
+        part = cv2.copyMakeBorder(part, *margins, cv2.BORDER_CONSTANT, value=cv2.mean(image))
     return np.atleast_3d(cv2.resize(part, size[::-1], interpolation=cv2.INTER_LINEAR))
 
 
-def turned_crop(random: Generator, augment: Augment, picture: Array, size: Size) -> Array:
-    """A random square of the scaled and rotated picture, stretched to a size. Edges repeat."""
-    rows, columns = picture.shape[:2]
+def turned_crop(random: Generator, augment: Augment, image: Array, size: Size) -> Array:
+    """A random square of the scaled and rotated image, stretched to a size. Edges repeat."""
+    rows, columns = image.shape[:2]
     side, aspect = max(size), factor(random, augment.aspect)
     low, high = sorted(augment.short_side or (side, side))
     scale = random.integers(low, high, endpoint=True) / min(rows, columns * aspect)
@@ -60,62 +60,62 @@ def turned_crop(random: Generator, augment: Augment, picture: Array, size: Size)
     angle = math.radians(random.uniform(-augment.angle, augment.angle))
     cos, sin = math.cos(angle), math.sin(angle)
 
-    to_picture = np.array([[cos, -sin], [sin, cos]]) * steps
-    origin = to_picture @ (random.uniform(-room, room) - side / 2) + (columns / 2, rows / 2)
-    matrix = np.column_stack([to_picture * (side / size[1], side / size[0]), origin])
+    to_image = np.array([[cos, -sin], [sin, cos]]) * steps
+    origin = to_image @ (random.uniform(-room, room) - side / 2) + (columns / 2, rows / 2)
+    matrix = np.column_stack([to_image * (side / size[1], side / size[0]), origin])
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     return np.atleast_3d(
-        cv2.warpAffine(picture, matrix, size[::-1], flags=flags, borderMode=cv2.BORDER_REPLICATE)
+        cv2.warpAffine(image, matrix, size[::-1], flags=flags, borderMode=cv2.BORDER_REPLICATE)
     )
 
 
-def recoloured(random: Generator, hsv: tuple[float, ...], picture: Array, *, bgr: bool) -> Array:
+def recoloured(random: Generator, hsv: tuple[float, ...], image: Array, *, bgr: bool) -> Array:
     turn = random.uniform(-hsv[0], hsv[0])
     saturation, exposure = factor(random, hsv[1]), factor(random, hsv[2])
     if (turn, saturation, exposure) == (0, 1, 1):  # the way through HSV would round
-        return picture
-    if picture.shape[2] != 3:
-        return _like(picture, picture * np.float32(exposure))
-    colours = cv2.cvtColor(picture, cv2.COLOR_BGR2HSV if bgr else cv2.COLOR_RGB2HSV)
-    if picture.dtype == np.uint8:
+        return image
+    if image.shape[2] != 3:
+        return _like(image, image * np.float32(exposure))
+    colours = cv2.cvtColor(image, cv2.COLOR_BGR2HSV if bgr else cv2.COLOR_RGB2HSV)
+    if image.dtype == np.uint8:
         hues = (_LEVELS + round(turn * _HUES)) % _HUES
         table = np.dstack([hues, _LEVELS * saturation, _LEVELS * exposure])
-        colours = cv2.LUT(colours, _like(picture, table))
+        colours = cv2.LUT(colours, _like(image, table))
     else:
         colours[..., 0] = (colours[..., 0] + 360 * turn) % 360
         colours[..., 1:] = np.minimum(colours[..., 1:] * (saturation, exposure), (1, 255))
     return cv2.cvtColor(colours, cv2.COLOR_HSV2BGR if bgr else cv2.COLOR_HSV2RGB)
 
 
-def blurred(random: Generator, kernel: int, picture: Array, boxes: Array | None) -> Array:
-    """Without boxes, a quarter of the pictures. With them, a third around the boxes and a third
+def blurred(random: Generator, kernel: int, image: Array, boxes: Array | None) -> Array:
+    """Without boxes, a quarter of the images. With them, a third around the boxes and a third
     all over, by no more than an eighth of the smallest box."""
-    draw, scale = random.random(), (picture.shape[1], picture.shape[0])
+    draw, scale = random.random(), (image.shape[1], image.shape[0])
     if boxes is None:
         kernel = _USUAL_BLUR if kernel == 1 else kernel
-        return _gaussian(picture, kernel) if draw < 1 / 4 else picture
+        return _gaussian(image, kernel) if draw < 1 / 4 else image
     if draw < 1 / 3:
-        return picture
+        return image
     if draw < 2 / 3 and kernel > 1:
-        return _gaussian(picture, int(np.min(boxes[:, 2:4] * scale / 8, initial=kernel)))
-    soft = _gaussian(picture, _BACKGROUND_BLUR)
+        return _gaussian(image, int(np.min(boxes[:, 2:4] * scale / 8, initial=kernel)))
+    soft = _gaussian(image, _BACKGROUND_BLUR)
     corners = np.hstack([boxes[:, :2] - boxes[:, 2:4] / 2, boxes[:, :2] + boxes[:, 2:4] / 2])
     for left, top, right, bottom in np.round(corners * (scale * 2)).astype(int).tolist():
-        soft[top:bottom, left:right] = picture[top:bottom, left:right]
+        soft[top:bottom, left:right] = image[top:bottom, left:right]
     return soft
 
 
-def noisy(random: Generator, deviation: int, picture: Array) -> Array:
+def noisy(random: Generator, deviation: int, image: Array) -> Array:
     if random.random() < 0.5:
-        return picture
-    return _like(picture, picture + deviation * random.standard_normal(picture.shape, np.float32))
+        return image
+    return _like(image, image + deviation * random.standard_normal(image.shape, np.float32))
 
 
-def _gaussian(picture: Array, kernel: int) -> Array:
-    odd = min(kernel, max(picture.shape)) | 1
-    return np.atleast_3d(cv2.GaussianBlur(picture, (odd, odd), 0))
+def _gaussian(image: Array, kernel: int) -> Array:
+    odd = min(kernel, max(image.shape)) | 1
+    return np.atleast_3d(cv2.GaussianBlur(image, (odd, odd), 0))
 
 
-def _like(picture: Array, values: Array) -> Array:
-    fitting = values.round().clip(0, 255) if picture.dtype == np.uint8 else values
-    return fitting.astype(picture.dtype)
+def _like(image: Array, values: Array) -> Array:
+    fitting = values.round().clip(0, 255) if image.dtype == np.uint8 else values
+    return fitting.astype(image.dtype)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netwright.spec.feed import Decoding, ValueRange
+from netwright.spec.data_source import Decoding, ValueRange
 from netwright.spec.types import Array
 
 _BLACK, _GREY, _WHITE = 0, 128, 255

@@ -9,38 +9,38 @@ from typing import Literal
 import numpy as np
 
 from netwright.data.containers import npy
-from netwright.data.datasets.base import Store
-from netwright.data.datasets.sources import open_store
-from netwright.findings import Place, refusal
+from netwright.data.datasets.base import Dataset
+from netwright.data.datasets.sources import open_dataset
+from netwright.findings import Location, input_error
 from netwright.formats.caffe import blobs
 from netwright.formats.singa import kvfile
 from netwright.io.files import read_bytes, replacing, require
-from netwright.spec.feed import Feed, Preprocess
+from netwright.spec.data_source import DataSource, Preprocess
 from netwright.spec.types import Array, shape_text
 
 
-def read_statistic(feed: Preprocess, name: Literal["mean", "std"]) -> Array:
+def read_statistic(data_source: Preprocess, name: Literal["mean", "std"]) -> Array:
     """A feed's mean or deviation, in a shape that broadcasts over its records."""
-    given, shape = getattr(feed, name), feed.record_shape
+    given, shape = getattr(data_source, name), data_source.sample_shape
     per_channel = (-1,) + (1,) * (len(shape) - 1)
     if not isinstance(given, str):
         return np.array(given, np.float32).reshape(per_channel)
 
-    path = require(Path(given), feed.at(name))
+    path = require(Path(given), data_source.at(name))
     values = read_values(path)
     if values.size == math.prod(shape[:1]):
         shape = (values.size, *per_channel[1:])
     if values.size != math.prod(shape):
-        of_store = f" of {feed.source}" if isinstance(feed, Feed) else ""
+        of_dataset = f" of {data_source.source}" if isinstance(data_source, DataSource) else ""
         message = (
             f"the {name} in {path} is {shape_text(values.shape)}, "
-            f"but the records{of_store} are {shape_text(shape)}"
+            f"but the records{of_dataset} are {shape_text(shape)}"
         )
-        raise refusal("shape-mismatch", message, feed.at(name))
+        raise input_error("shape-mismatch", message, data_source.at(name))
     if not np.isfinite(values).all() or (name == "std" and not values.all()):
         kinds = "0, infinite or NaN" if name == "std" else "infinite or NaN"
-        raise refusal(
-            "bad-value", f"the {name} in {path} has values that are {kinds}", feed.at(name)
+        raise input_error(
+            "bad-value", f"the {name} in {path} has values that are {kinds}", data_source.at(name)
         )
     return values.reshape(shape)
 
@@ -53,21 +53,21 @@ def read_values(path: Path) -> Array:
     elif blobs.recognises(start) and not kvfile.recognises(start):
         values = blobs.read_file(path)
     else:
-        values = open_store(Feed(source=str(path), labelled=False)).record(0)[0]
+        values = open_dataset(DataSource(source=str(path), labelled=False)).record(0)[0]
     if not values.size or values.dtype.kind not in "biuf":
-        raise refusal("bad-record", "it should hold numbers", Place(path))
+        raise input_error("bad-record", "it should hold numbers", Location(path))
     return np.array(values[0] if values.ndim == 4 else values, np.float32)
 
 
-def measure(store: Store, indices: Iterable[int]) -> tuple[Array, Array, Array]:
+def measure(dataset: Dataset, indices: Iterable[int]) -> tuple[Array, Array, Array]:
     """The mean record, and each channel's mean and deviation."""
-    total, squares, count = np.zeros(store.shape), np.zeros(store.shape), 0
+    total, squares, count = np.zeros(dataset.shape), np.zeros(dataset.shape), 0
     for index in indices:
-        values = store.reshaped(index, store.record(index)[0]).astype(np.float64)
+        values = dataset.reshaped(index, dataset.record(index)[0]).astype(np.float64)
         total += values
         squares += values * values
         count += 1
-    channels = store.shape[0] if len(store.shape) == 3 else 1
+    channels = dataset.shape[0] if len(dataset.shape) == 3 else 1
     mean, mean_square = (sums.reshape(channels, -1).mean(1) / count for sums in (total, squares))
     return (total / count).astype(np.float32), mean, np.sqrt(np.maximum(mean_square - mean**2, 0))
 

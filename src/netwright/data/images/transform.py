@@ -6,26 +6,29 @@ import cv2
 import numpy as np
 
 from netwright.data.images.statistics import read_statistic
-from netwright.spec.feed import Augment, Feed, Preprocess
+from netwright.spec.data_source import Augment, DataSource, Preprocess
 from netwright.spec.types import Array
 
 DRAWS = 12
-"""Uniform numbers that each picture may use. A change keeps its place whichever others are on."""
+"""Uniform numbers that each image may use. A change keeps its place whichever others are on."""
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 class Transform:
-    def __init__(self, feed: Preprocess, *, training: bool) -> None:
-        self._feed, self._training = feed, training
-        self._mean, self._std = read_statistic(feed, "mean"), read_statistic(feed, "std")
+    def __init__(self, data_source: Preprocess, *, training: bool) -> None:
+        self._data_source, self._training = data_source, training
+        self._mean, self._std = (
+            read_statistic(data_source, "mean"),
+            read_statistic(data_source, "std"),
+        )
 
     def __call__(self, records: Array, draws: Array) -> Array:
         """`draws` has a row of DRAWS uniform numbers for each record."""
-        augment = self._feed.augment if isinstance(self._feed, Feed) else None
+        augment = self._data_source.augment if isinstance(self._data_source, DataSource) else None
         values = records.astype(np.float32)
         if augment:
-            luma = _LUMA[::-1] if self._feed.channel_order == "bgr" else _LUMA
+            luma = _LUMA[::-1] if self._data_source.channel_order == "bgr" else _LUMA
             values = _recoloured(values, augment, 2 * draws[:, :4] - 1, luma)
             if records.dtype == np.uint8:
                 values.clip(0, 255, out=values)
@@ -37,7 +40,7 @@ class Transform:
             margin, size = (augment.shift, augment.shift), values.shape[2:]
             padded = np.pad(values, [(0, 0), (0, 0), margin, margin], mode="edge")
             values = _cropped(padded, size, draws[:, 7:9])
-        if crop := self._feed.crop:
+        if crop := self._data_source.crop:
             values = _cropped(values, crop, draws[:, 9:11] if self._training else None)
         if augment and augment.flip:
             mirrored = draws[:, 11] < 0.5
@@ -65,15 +68,15 @@ def _recoloured(values: Array, augment: Augment, signed: Array, luma: Array) -> 
 
 def _zoom(values: Array, most: float, draws: Array) -> None:
     height, width = values.shape[2:]
-    for picture, (amount, down, across) in zip(values, draws.tolist(), strict=True):
+    for image, (amount, down, across) in zip(values, draws.tolist(), strict=True):
         rows, columns = (max(round(side / most**amount), 1) for side in (height, width))
         top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
-        for plane in picture:
+        for plane in image:
             plane[:] = cv2.resize(plane[top : top + rows, left : left + columns], (width, height))
 
 
 def _cropped(values: Array, size: tuple[int, ...], draws: Array | None) -> Array:
-    """Each picture at its own place, or all at the centre."""
+    """Each image at its own place, or all at the centre."""
     room = np.subtract(values.shape[2:], size)
     places = np.tile(room // 2, (len(values), 1)) if draws is None else draws * (room + 1)
     top, left = places.astype(np.intp).T

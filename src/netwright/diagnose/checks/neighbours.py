@@ -51,7 +51,7 @@ class _Output:
 
     def _mixed(self) -> Finding | None:
         layer, count = self._node.layer, len(self._all)
-        place, name = layer.at(), layer.name
+        location, name = layer.at(), layer.name
         if not (leak := self._leak(self._training)):
             return None
         y = self._of(self._all)
@@ -61,16 +61,16 @@ class _Output:
                 f"its {count} input samples differ, but {alike} of its {count} outputs {what}, "
                 f"and {leak}"
             )
-            return finding("samples-lost", message, place, layer=name, fix=_FIX)
+            return finding("samples-lost", message, location, layer=name, fix=_FIX)
         if self._minds_order():
             if self._training and self._normalises(True) and not self._leak(False):
                 return None  # ghost batch norm, which has statistics for each part of the batch
             message = f"its samples depend on their neighbours: {leak}"
-            return finding("samples-mixed", message, place, layer=name, fix=_FIX)
+            return finding("samples-mixed", message, location, layer=name, fix=_FIX)
         if self._leak(False) and not self._normalises(False):
             message = f"at test too, a sample's result depends on the rest of its batch: {leak}"
             return finding(
-                "samples-mixed", message, place, layer=name, fix=_FIX, severity="warning"
+                "samples-mixed", message, location, layer=name, fix=_FIX, severity="warning"
             )
         return None
 
@@ -80,7 +80,7 @@ class _Output:
         count = max(samples, self._trace.batch if isinstance(layer, Plugin) else 0)
 
         def empty(step: int) -> list[bool]:
-            order = [(place + step) % samples for place in range(count)]
+            order = [(location + step) % samples for location in range(count)]
             return [not row.any() for row in self._of(order, training, step=step)]
 
         first = empty(0)
@@ -138,12 +138,12 @@ class _Output:
         self, order: list[int], training: bool | None = None, factor: float = 1, step: int = 0
     ) -> Tensor:
         trace = self._trace
-        during = Pass(self._training if training is None else training, step=step)
+        context = Pass(self._training if training is None else training, step=step)
         inputs = [
             factor * trace.values[value][order] if trace.is_batch(value) else trace.values[value]
             for value in self._node.inputs
         ]
-        return trace.apply(self._node, inputs, during=during)[self._index].float()
+        return trace.apply(self._node, inputs, context=context)[self._index].float()
 
 
 def _most_alike(y: Tensor) -> int:

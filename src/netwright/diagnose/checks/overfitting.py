@@ -32,7 +32,7 @@ def check_overfitting(trace: Trace, engine: Engine) -> Iterator[Finding]:
         if (losses := _losses_in_vain(graph, engine, fed, optimizer)) is None:
             return
         tries.append(losses)
-    layer = graph.makers[list(graph.losses)[-1]].layer
+    layer = graph.producers[list(graph.losses)[-1]].layer
     message = (
         f"the net cannot learn {trace.samples} samples by heart: {_STEPS} steps of Adam, at each "
         f"of {len(_RATES)} rates, take the loss from {tries[0][0]:.3g} to "

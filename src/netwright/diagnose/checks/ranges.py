@@ -23,11 +23,11 @@ def check_finite(trace: Trace) -> Iterator[Finding]:
             message = f"its {own.role} holds {_spoilt(tensor)}"
             yield finding("non-finite", message, own.layer.at(), layer=own.layer.name, fix=fix)
             return
-    for value, feed in trace.graph.sources.items():
-        if feed and not is_finite(x := trace.values[value]):
+    for value, data_source in trace.graph.sources.items():
+        if data_source and not is_finite(x := trace.values[value]):
             message = f"the first {len(x)} samples of '{value.name}' hold {_spoilt(x)}"
             fix = "look at the records, the mean and the std"
-            yield finding("non-finite", message, feed.at("source"), fix=fix)
+            yield finding("non-finite", message, data_source.at("source"), fix=fix)
             return
     spoilt = trace.spoilt()
     for node in trace.nodes:

@@ -17,7 +17,7 @@ def check_losses(trace: Trace) -> Iterator[Finding]:
         # Otherwise a part is frozen on purpose, or the layer that cuts it off is named instead.
         if learnable and trace.learned:
             continue
-        layer = trace.graph.makers[value].layer
+        layer = trace.graph.producers[value].layer
         message, fix = (
             ("every layer before it is frozen, so training changes nothing", "let some layer learn")
             if learnable

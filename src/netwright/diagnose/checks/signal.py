@@ -34,7 +34,7 @@ def check_signal(trace: Trace) -> Iterator[Finding]:
         varied.update(node.outputs if varied.intersection(node.inputs) else ())
     lost = {value for value in varied if spreads.get(value, math.inf) < floor}
 
-    results = [trace.graph.makers[loss].inputs[:1] for loss in trace.graph.losses]
+    results = [trace.graph.producers[loss].inputs[:1] for loss in trace.graph.losses]
     ends = [v for inputs in results for v in inputs] if trace.training else _outputs(trace)
     if not trace.training and not lost.issuperset(ends):  # one head may rightly have nothing to say
         return
@@ -46,17 +46,19 @@ def check_signal(trace: Trace) -> Iterator[Finding]:
 
 def _outputs(trace: Trace) -> list[Value]:
     """Before any softmax, which can round different scores to the same probabilities."""
-    makers = trace.graph.makers
+    producers = trace.graph.producers
     return [
-        makers[end].inputs[0] if end in makers and isinstance(makers[end].layer, Softmax) else end
+        producers[end].inputs[0]
+        if end in producers and isinstance(producers[end].layer, Softmax)
+        else end
         for end in trace.graph.ends(scores=False)
     ]
 
 
 def _first_to_lose(trace: Trace, value: Value, lost: Collection[Value]) -> Node | None:
     node = None
-    while value in trace.graph.makers:
-        node = trace.graph.makers[value]
+    while value in trace.graph.producers:
+        node = trace.graph.producers[value]
         if not (earlier := [each for each in node.inputs if each in lost]):
             break
         value = earlier[0]
@@ -105,14 +107,21 @@ def check_inputs(trace: Trace) -> Iterator[Finding]:
     """Labels and other targets may well be equal."""
     graph = trace.graph
     scored = [v for node in trace.nodes if node.is_score for v in node.inputs[:1]]
-    results = [value for value in scored if value in graph.makers] or graph.ends(scores=False)
+    results = [value for value in scored if value in graph.producers] or graph.ends(scores=False)
     data = set(graph.between((), results)[1]).difference(index_limits(graph.nodes))
-    for value, feed in graph.sources.items():
-        is_data = feed and value.name == feed.name and value in data and trace.is_batch(value)
-        if feed and is_data and trace.samples > 3 and not spread(trace.values[value]):
+    for value, data_source in graph.sources.items():
+        is_data = (
+            data_source
+            and value.name == data_source.name
+            and value in data
+            and trace.is_batch(value)
+        )
+        if data_source and is_data and trace.samples > 3 and not spread(trace.values[value]):
             message = f"the first {trace.samples} samples of '{value.name}' are all the same"
             fix = "look at them with `netwright data show`"
-            yield finding("samples-lost", message, feed.at("source"), fix=fix, severity="warning")
+            yield finding(
+                "samples-lost", message, data_source.at("source"), fix=fix, severity="warning"
+            )
 
 
 def check_units(trace: Trace) -> Iterator[Finding]:
@@ -149,7 +158,7 @@ def check_first_loss(trace: Trace, loaded: Collection[str]) -> Iterator[Finding]
             continue
         mean = Node(layer.but(divisor="counted", ceiling=None), node.inputs, node.outputs, {}, {})
         with torch.no_grad():
-            loss = float(trace.apply(mean, trace.inputs(node), during=Pass())[0])
+            loss = float(trace.apply(mean, trace.inputs(node), context=Pass())[0])
         classes = layer.class_count(node.inputs[0].shape)
         if loss > math.log(classes) + _EXCESS_LOSS:
             source = next(iter(trace.graph.sources), node.inputs[0])

@@ -61,13 +61,13 @@ class Trace:
         node: Node,
         inputs: Sequence[Tensor],
         stored: Mapping[str, Tensor] | None = None,
-        during: Pass | None = None,
+        context: Pass | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> tuple[Tensor, ...]:
         """A node's outputs by its formula; by default with the tensors and mode of the trace."""
-        during = during or self._pass(node)
+        context = context or self._pass(node)
         stored = self.stored(node) if stored is None else stored
-        outputs = formula_of(node)(node.layer, Call(node, during, CPU, dtype), *inputs, **stored)
+        outputs = formula_of(node)(node.layer, Call(node, context, CPU, dtype), *inputs, **stored)
         return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
 
     def is_batch(self, value: Value) -> bool:
@@ -93,7 +93,8 @@ class Trace:
 
     def is_random(self, node: Node, training: bool) -> bool:
         first, second = (
-            self.apply(node, self.inputs(node), during=Pass(training, step=step)) for step in (0, 1)
+            self.apply(node, self.inputs(node), context=Pass(training, step=step))
+            for step in (0, 1)
         )
         return not all(map(torch.equal, first, second))
 
@@ -107,9 +108,9 @@ class Trace:
         for name in self.learned:
             self.tensors[name].requires_grad_(self.has_gradients)
         for node in self.nodes:
-            outputs = self.apply(node, self.inputs(node), during=(during := self._pass(node)))
+            outputs = self.apply(node, self.inputs(node), context=(context := self._pass(node)))
             self.values.update(zip(node.outputs, outputs, strict=True))
-            if not all(map(is_finite, during.statistics.values())):
+            if not all(map(is_finite, context.statistics.values())):
                 self._spoil_statistics.add(node)
         self.tracked = {value for value, x in self.values.items() if x.requires_grad}
         if self.tracked.intersection(self.graph.losses):

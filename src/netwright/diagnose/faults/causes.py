@@ -10,18 +10,18 @@ from torch import Tensor
 
 from netwright.diagnose.faults.nan_replay import Batches, Break, Replay, breaks_alone
 from netwright.diagnose.faults.vitals import BURST, GROWN, STIRRED, Growth, Memory, Vitals
-from netwright.diagnose.tensors import is_spoilt, largest
+from netwright.diagnose.tensors import has_non_finite, largest
 from netwright.engine import flags
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.engine.gradients import Outcome, compute_gradients, read_out, samples_in
-from netwright.findings import NOWHERE, Finding, Place, finding, listing
+from netwright.findings import NOWHERE, Finding, Location, finding, listing
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers import Layer
 from netwright.spec.layers.plugin import Plugin
 
 Cause = Literal["data", "weights", "rate", "formula", "precision", "fast path", "unknown"]
-Locate = Callable[[Value, int, int], tuple[Place, str]]
+Locate = Callable[[Value, int, int], tuple[Location, str]]
 """Names the record behind a sample, given the input, the step's batch and the place in that."""
 Holders = Callable[[Sequence[int]], str]
 """Names the workers that had these samples of the step, as the end of a phrase. Empty for one."""
@@ -41,7 +41,7 @@ class _Blame(NamedTuple):
     evidence: str
     fix: str
     layer: Layer | None = None
-    at: Place | None = None
+    at: Location | None = None
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Case:
     engine: Engine
     graph: Graph
     batches: Batches
-    during: Pass
+    context: Pass
     rate: float
     vitals: Vitals
     memory: Memory
@@ -83,13 +83,13 @@ class Case:
 
     def in_fp32(self, engine: Engine | None = None) -> tuple[float, float]:
         """The loss and the gradient's norm, without mixed precision."""
-        engine, during = engine or self.engine, replace(self.during, statistics={}, mixed=None)
-        return read_out(engine, compute_gradients(engine, self.graph, self.batches, during))
+        engine, context = engine or self.engine, replace(self.context, statistics={}, mixed=None)
+        return read_out(engine, compute_gradients(engine, self.graph, self.batches, context))
 
     def pins(self) -> list[tuple[str, Finding]]:
         """The layers to keep in fp32, for a step that fails in half alone."""
-        mixed, pins = self.during.mixed, []
-        while mixed and (found := self._replay(self.engine, replace(self.during, mixed=mixed))):
+        mixed, pins = self.context.mixed, []
+        while mixed and (found := self._replay(self.engine, replace(self.context, mixed=mixed))):
             # A layer in fp32 still hands its gradient to one in half.
             upstream, _ = self.graph.between(self.batches[0], found.site.operation.outputs)
             candidates = [found.site.node, *reversed(upstream)]
@@ -103,7 +103,7 @@ class Case:
         layer, half = node.layer, self.graph.job.solver.precision
         where = "" if node is found.site.node else f" at layer {found.site.node.layer.name},"
         message = (
-            f"at step {self.during.step}{where} {self._sign(found)}. The cause is precision: the "
+            f"at step {self.context.step}{where} {self._sign(found)}. The cause is precision: the "
             f"step fails in {half} and is sound in fp32, so this layer stays in fp32 from now on"
         )
         fix = "give the layer `precision: fp32` to start so"
@@ -119,7 +119,7 @@ class Case:
     def _details(self, blame: _Blame) -> dict[str, Any]:
         layer = blame.layer
         return {
-            "message": f"at step {self.during.step} {blame.evidence}",
+            "message": f"at step {self.context.step} {blame.evidence}",
             "at": blame.at or (layer.at() if layer else NOWHERE),
             "layer": layer and layer.shown_name,
             "fix": blame.fix,
@@ -140,7 +140,7 @@ class Case:
         ]
         if not spoilt:
             return None
-        place, record = self.locate(*spoilt[0][:3])
+        location, record = self.locate(*spoilt[0][:3])
         value, row = spoilt[0][0], spoilt[0][3]
         others = [self.locate(*each[:3])[1] for each in spoilt[1:4]]
         evidence = f"{record} holds {_kind(row)} in the input '{value.name}'"
@@ -150,22 +150,22 @@ class Case:
         fix = "repair or remove the record; --on-fault skip leaves such batches out"
         if len(spoilt) >= self._sample_count() > 1:
             fix = "every sample is affected, so look at the data's mean and std first"
-        return _Blame("data", f"{evidence}. The cause is the data", fix, at=place)
+        return _Blame("data", f"{evidence}. The cause is the data", fix, at=location)
 
     def _outlier(self, sign: str) -> _Blame | None:
         for value, index, rows in self._samples():
             sizes = rows.abs().amax(1)
             most, usual = float(sizes.max()), float(sizes.median())
             if most > _HUGE or most > _OUTLIER * max(usual, 1):
-                place, record = self.locate(value, index, int(sizes.argmax()))
+                location, record = self.locate(value, index, int(sizes.argmax()))
                 evidence = f"{sign}. The cause is the data: {record} reaches {most:.3g} in the "
                 evidence += f"input '{value.name}', and the batch's median sample {usual:.3g}"
-                return _Blame("data", evidence, "repair, rescale or remove the record", at=place)
+                return _Blame("data", evidence, "repair, rescale or remove the record", at=location)
         return None
 
     def _spoilt_weights(self) -> _Blame | None:
         for name, parameter in self.graph.parameters.items():
-            if is_spoilt(x := self.engine.tensors[name]):
+            if has_non_finite(x := self.engine.tensors[name]):
                 sign = f"{name} holds {_kind(x)}"
                 if parameter.trainable and self._growth(math.inf):
                     return self._rate(f"{sign}, left by the update before")
@@ -175,21 +175,21 @@ class Case:
         return None
 
     def _replayed(self, outcome: Outcome) -> _Blame:
-        plain, reference = replace(self.during, mixed=None), self.engine.reference()
+        plain, reference = replace(self.context, mixed=None), self.engine.reference()
         with flags.cudnn(allowed=False):
             if found := self._replay(reference, plain):
                 return self._own(found)
             loss, gradient = self.in_fp32(reference)
-        found = self._replay(self.engine, plain) or self._replay(self.engine, self.during)
+        found = self._replay(self.engine, plain) or self._replay(self.engine, self.context)
         if not found:
             return self._unknown(outcome, "no layer goes wrong when the step is replayed")
-        if self.vitals.read(self.memory, self.during.step, loss, gradient, self.rate)[1]:
+        if self.vitals.read(self.memory, self.context.step, loss, gradient, self.rate)[1]:
             if blame := self._outlier(self._sign(found, named=True)):
                 return blame
             if self._growth(GROWN):
                 return self._rate(self._sign(found, named=True))
         layer = found.site.node.layer
-        if found.site.during.mixed:
+        if found.site.context.mixed:
             evidence = f"{self._sign(found)}. The cause is precision: the step is sound in fp32"
             return _Blame("precision", evidence, "train with --precision fp32", layer)
         return self._fast_path(self._sign(found), found)
@@ -198,7 +198,7 @@ class Case:
         """For finite numbers that the reference engine does not come near."""
         if not self.engine.tuned and self.engine.device.type != "cuda":
             return None
-        plain, reference = replace(self.during, mixed=None), self.engine.reference()
+        plain, reference = replace(self.context, mixed=None), self.engine.reference()
         usual: dict[object, float] = {}
         with flags.cudnn(allowed=False):
             true_loss, true_gradient = self.in_fp32(reference)
@@ -255,7 +255,7 @@ class Case:
         return _Blame("formula", evidence, fix, layer)
 
     def _steep(self, sign: str) -> _Blame | None:
-        plain = replace(self.during, mixed=None)
+        plain = replace(self.context, mixed=None)
         gain, found = Replay(self.engine.reference(), self.graph, self.batches, plain).steepest()
         if found is None or gain < _STEEP:
             return None
@@ -274,7 +274,7 @@ class Case:
         fix = f"lower solver.lr from {solver.lr:g}, to {solver.lr / 10:g} at first"
         fix += "" if solver.momentum < 1 else ", and solver.momentum to below 1"
         if growth is None:
-            layer = self.graph.makers[list(self.graph.losses)[-1]].layer
+            layer = self.graph.producers[list(self.graph.losses)[-1]].layer
             evidence = f"{sign}. It has stayed there, as the scores are far too large"
             fix = f"start from smaller weights, or {fix}"
         else:
@@ -294,8 +294,8 @@ class Case:
 
     def _unknown(self, outcome: Outcome, why: str) -> _Blame:
         tensors = outcome.gradients | outcome.statistics
-        spoilt = [name for name, x in tensors.items() if is_spoilt(x)]
-        if spoilt and not is_spoilt(outcome.loss):
+        spoilt = [name for name, x in tensors.items() if has_non_finite(x)]
+        if spoilt and not has_non_finite(outcome.loss):
             what = "gradient" if spoilt[-1] in outcome.gradients else "new value"
             sign = f"the {what} of {spoilt[-1]} holds {_kind(tensors[spoilt[-1]])}"
             layer = self.graph.parameters[spoilt[-1]].layer
@@ -304,11 +304,11 @@ class Case:
         fix = "run with --monitor 1; suspect a plugin that keeps state, or failing hardware"
         return _Blame("unknown", f"{sign}, and {why}", fix, layer)
 
-    def _replay(self, engine: Engine, during: Pass) -> Break | None:
-        return Replay(engine, self.graph, self.batches, during).first_break()
+    def _replay(self, engine: Engine, context: Pass) -> Break | None:
+        return Replay(engine, self.graph, self.batches, context).first_break()
 
     def _growth(self, least: float) -> Growth | None:
-        growth = self.vitals.growth(self.memory, self.during.step)
+        growth = self.vitals.growth(self.memory, self.context.step)
         return growth if growth and growth.factor >= least else None
 
     def _pixels(self) -> Value | None:
@@ -330,7 +330,7 @@ class Case:
         return f"layer {site.node.layer.name} fails: {sign}" if named else sign
 
     def _among(self, found: Break, samples: Sequence[int]) -> str:
-        count, first = self._sample_count(), found.site.during.first_sample
+        count, first = self._sample_count(), found.site.context.first_sample
         if len(samples) == count > 1:
             return f", for all {count} samples{self.holders(samples)}"
         if not samples:

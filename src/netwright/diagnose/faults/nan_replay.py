@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from netwright.diagnose.tensors import backward, is_spoilt, largest
+from netwright.diagnose.tensors import backward, has_non_finite, largest
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.engine.gradients import samples_in
@@ -23,7 +23,7 @@ class Site:
 
     operation: Operation
     inputs: Sequence[Tensor]
-    during: Pass
+    context: Pass
     batch: int
     incoming: Sequence[Tensor | None] = ()
     """The gradients of its outputs, in the backward pass."""
@@ -61,10 +61,10 @@ class _Back(NamedTuple):
 
 
 class Replay:
-    """Changes nothing. The batches are the step's, and `during` is as the step began."""
+    """Changes nothing. The batches are the step's, and `context` is as the step began."""
 
-    def __init__(self, engine: Engine, graph: Graph, batches: Batches, during: Pass) -> None:
-        self._engine, self._graph, self._batches, self._during = engine, graph, batches, during
+    def __init__(self, engine: Engine, graph: Graph, batches: Batches, context: Pass) -> None:
+        self._engine, self._graph, self._batches, self._context = engine, graph, batches, context
 
     def first_break(self) -> Break | None:
         """The origin of the first NaN or infinity that reaches the loss, a running statistic or
@@ -104,23 +104,23 @@ class Replay:
         return [(key, largest([found.tensor]), found) for key, found in made]
 
     def _traces(self) -> Iterator[list[_Ran]]:
-        during = replace(self._during, statistics={})
+        context = replace(self._context, statistics={})
         for fed in self._batches:
             values, trace = dict(fed), []
-            for operation in self._engine.plan(self._graph, fed, list(self._graph.losses), during):
+            for operation in self._engine.plan(self._graph, fed, list(self._graph.losses), context):
                 inputs = [_leaf(values[value]) for value in operation.inputs]
-                before = replace(during, statistics=dict(during.statistics))
-                outputs = self._engine.run(operation, inputs, during)
+                before = replace(context, statistics=dict(context.statistics))
+                outputs = self._engine.run(operation, inputs, context)
                 kept = {
-                    n: x for n, x in during.statistics.items() if x is not before.statistics.get(n)
+                    n: x for n, x in context.statistics.items() if x is not before.statistics.get(n)
                 }
                 trace.append(_Ran(Site(operation, inputs, before, samples_in(fed)), outputs, kept))
                 values |= dict(zip(operation.outputs, outputs, strict=True)) | dict(fed)
             yield trace
-            during.first_sample += samples_in(fed)
+            context.first_sample += samples_in(fed)
 
     def _backward(self, trace: Sequence[_Ran]) -> Iterator[_Back]:
-        graph, step = self._graph, self._during.step
+        graph, step = self._graph, self._context.step
         gradients = {
             value: torch.full_like(y, graph.losses[value])
             for site, outputs, _ in trace
@@ -149,9 +149,9 @@ class Replay:
         for site, outputs, statistics in trace:
             origin = _first(origins, site.operation.inputs)
             for value, y in zip(site.operation.outputs, outputs, strict=True):
-                if is_spoilt(y):
+                if has_non_finite(y):
                     origins[value] = origin or Break(site, "its output", y, True)
-            for name in (name for name, x in statistics.items() if is_spoilt(x)):
+            for name in (name for name, x in statistics.items() if has_non_finite(x)):
                 origin = origin or _first(origins, site.operation.outputs)
                 return origin or Break(site, f"the new value of {name}", statistics[name])
         if origin := _first(origins, self._graph.losses):
@@ -162,10 +162,10 @@ class Replay:
             operation = site.operation
             origin = _first(of_gradients, operation.outputs)
             origin = origin or _first(origins, (*operation.inputs, *operation.outputs))
-            for value in (value for value, dx in inputs.items() if is_spoilt(dx)):
+            for value in (value for value, dx in inputs.items() if has_non_finite(dx)):
                 own = Break(site, f"the gradient of its input {value.name}", inputs[value], True)
                 of_gradients.setdefault(value, origin or own)
-            for name in (name for name, dw in weights.items() if is_spoilt(dw)):
+            for name in (name for name, dw in weights.items() if has_non_finite(dw)):
                 return origin or Break(site, f"the gradient of {name}", weights[name])
         return None
 
@@ -182,15 +182,15 @@ def breaks_alone(engine: Engine, site: Site, sample: int | None = None) -> bool 
 
     inputs = [_leaf(taken(x)) for x in site.inputs]
     weights = [engine.tensors[name] for name in _tensor_names(site.operation)]
-    during = replace(site.during, statistics={}, mixed=None)
+    context = replace(site.context, statistics={}, mixed=None)
     try:
         with engine.running(), torch.enable_grad():
-            outputs = engine.run(site.operation, inputs, during)
+            outputs = engine.run(site.operation, inputs, context)
             incoming = [None if dy is None else taken(dy) for dy in site.incoming]
             parts = backward(outputs, incoming, [*inputs, *weights]) if incoming else []
     except Exception:  # a user's layer need not take float64, or any batch size
         return None
-    return any(is_spoilt(x) for x in (*outputs, *parts, *during.statistics.values()))
+    return any(has_non_finite(x) for x in (*outputs, *parts, *context.statistics.values()))
 
 
 def _leaf(x: Tensor) -> Tensor:

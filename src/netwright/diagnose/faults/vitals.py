@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from netwright.distributed.process_group import Team
+from netwright.distributed.process_group import ProcessGroup
 from netwright.engine.engine import Engine
 from netwright.engine.gradients import squared_norms
 from netwright.spec.graph import Graph, Node
@@ -66,14 +66,18 @@ class Memory:
 
 class Vitals:
     def __init__(
-        self, engine: Engine, graph: Graph, team: Team, before_measuring: Callable[[], None]
+        self,
+        engine: Engine,
+        graph: Graph,
+        process_group: ProcessGroup,
+        before_measuring: Callable[[], None],
     ) -> None:
-        self._team, self._before_measuring = team, before_measuring
+        self._process_group, self._before_measuring = process_group, before_measuring
         self._engine, solver = engine, graph.job.solver
         self._owners = {n: own.layer.name for n, own in graph.parameters.items() if own.trainable}
         self._clips = solver.clip_norm is not None or solver.clip_values is not None
         self._is_plain = solver.optimizer in ("sgd", "nag") and not self._clips
-        losses = [(graph.makers[value], weight) for value, weight in graph.losses.items()]
+        losses = [(graph.producers[value], weight) for value, weight in graph.losses.items()]
         self.ceiling = sum(weight * _ceiling(node) for node, weight in losses)
         """The most that the reported loss can be; without a limit NaN, which nothing reaches."""
         self._chance = sum(weight * _chance(node) for node, weight in losses)
@@ -122,7 +126,9 @@ class Vitals:
         sums: dict[str, float] = defaultdict(float)
         for layer, square in zip(self._owners.values(), squares, strict=True):
             sums[layer] += square
-        return self._team.chiefs({layer: math.sqrt(total) for layer, total in sums.items()})
+        return self._process_group.broadcast_object(
+            {layer: math.sqrt(total) for layer, total in sums.items()}
+        )
 
     def growth(self, memory: Memory, step: int) -> Growth | None:
         """Of the layer that has grown most."""

@@ -134,8 +134,8 @@ def _input_gradient(dy: Map, filters: Filters, window: Window, dx: Map) -> None:
     columns = _residues(window.width, window.across, window.left, dx.width)
     for row, column in itertools.product(rows, columns):
         start = dx.floats + 4 * (row.first * dx.row_step + column.first * dx.pixel_step)
-        steps = dx.picture_step, dx.row_step * window.down, dx.pixel_step * window.across
-        target = Map(start, dx.pictures, row.length, column.length, dx.channels, *steps)
+        steps = dx.image_step, dx.row_step * window.down, dx.pixel_step * window.across
+        target = Map(start, dx.images, row.length, column.length, dx.channels, *steps)
         last = row.last_tap * filters.row_step + column.last_tap * filters.column_step
         turned = Filters(
             *(filters.floats + 4 * last, filters.channels, row.taps, column.taps, filters.number),

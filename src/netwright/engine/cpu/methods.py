@@ -30,7 +30,7 @@ _JOBS_PER_THREAD = 4
 class Problem(NamedTuple):
     """The sizes of a convolution of one group, by its result."""
 
-    pictures: int
+    images: int
     height: int
     width: int
     channels: int
@@ -48,7 +48,7 @@ def choose(problem: Problem, threads: int, *, packed: bool = False) -> "Method":
 
 
 def method_for(x: Map, y: Map, window: Window, *, packed: bool = False) -> "Method":
-    problem = Problem(y.pictures, y.height, y.width, x.channels, y.channels, window)
+    problem = Problem(y.images, y.height, y.width, x.channels, y.channels, window)
     return choose(problem, pool.size(), packed=packed)
 
 
@@ -89,14 +89,14 @@ class Method:
     @functools.cached_property
     def _bands(self) -> tuple[int, int, int]:
         """The rows of one, how many there are, and the floats of one's input."""
-        (pictures, height, width, channels, _, window), threads = self._problem, self._threads
+        (images, height, width, channels, _, window), threads = self._problem, self._threads
         line = ((width - 1) * window.across + window.width) * channels
         most = max(_CACHE // 2 // max(line * window.down, width * self._plain.width), 1)
-        each = max(parts_of(height, most), parts_of(threads, pictures * self._plain.number))
+        each = max(parts_of(height, most), parts_of(threads, images * self._plain.number))
         band = parts_of(height, each)
         band = round_up(band, ROWS) if width == 1 else band
         room = ((band - 1) * window.down + window.height) * line + LANES
-        return band, pictures * parts_of(height, band), room
+        return band, images * parts_of(height, band), room
 
     def _groups(self, jobs: int) -> int:
         wanted = self._threads * _JOBS_PER_THREAD if self._threads > 1 else 1
@@ -119,7 +119,7 @@ class Tiled(Method):
         self._side, self._kernel = side, problem.window.height
         self._step = step = side + 1 - self._kernel
         self._grid = parts_of(problem.height, step), parts_of(problem.width, step)
-        self._tiles = problem.pictures * math.prod(self._grid)
+        self._tiles = problem.images * math.prod(self._grid)
         self.name, self.layout = f"Winograd {step}x{step}", self._plain._replace(taps=side**2)
 
     def cost(self, *, packed: bool) -> float:

@@ -50,16 +50,16 @@ def as_map(x: Tensor) -> Map:
 
 
 def map_at(floats: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Map:
-    (batch, channels, height, width), (picture, _, row, pixel) = shape, strides
+    (batch, channels, height, width), (image, _, row, pixel) = shape, strides
     pixel = pixel if width > 1 else channels  # the step of an axis of length 1 can be anything
     row = row if height > 1 else width * pixel
-    picture = picture if batch > 1 else height * row
-    return Map(floats, batch, height, width, channels, picture, row, pixel)
+    image = image if batch > 1 else height * row
+    return Map(floats, batch, height, width, channels, image, row, pixel)
 
 
 def is_even(x: Map) -> bool:
     """Whether one step leads from each pixel to the next, all through the batch."""
-    return x.row_step == x.width * x.pixel_step and x.picture_step == x.height * x.row_step
+    return x.row_step == x.width * x.pixel_step and x.image_step == x.height * x.row_step
 
 
 def as_filters(weight: Tensor) -> Filters:

@@ -64,7 +64,7 @@ def _rounded(x: Tensor) -> Tensor:
 
 def _report_nan(x: Tensor, call: Call) -> None:
     """In training, the step's own check stops the run."""
-    looks = not call.during.training and call.device.type != "meta"
+    looks = not call.context.training and call.device.type != "meta"
     if looks and x.sum().isnan() and x.isnan().any():
         layer, message = call.node.layer, "a NaN has reached its sign, and is passed on"
         warn("non-finite", message, layer.at(), layer=layer.name)

@@ -12,8 +12,8 @@ from netwright.tasks.suppression import suppress, survivors
 
 
 @op(PriorBoxes)
-def prior_boxes(layer: PriorBoxes, call: Call, cells: Tensor, picture: Tensor) -> Tensor:
-    (rows, columns), (height, width) = cells.shape[2:], layer.picture or picture.shape[2:]
+def prior_boxes(layer: PriorBoxes, call: Call, cells: Tensor, image: Tensor) -> Tensor:
+    (rows, columns), (height, width) = cells.shape[2:], layer.picture or image.shape[2:]
     down, across = layer.step or (height / rows, width / columns)
     grid = np.meshgrid(np.arange(columns), np.arange(rows))
     centres = (np.stack(grid, -1)[:, :, None] + layer.offset) * (across, down)
@@ -32,28 +32,28 @@ def detections(
     if call.device.type == "meta":
         return boxes.new_empty(1, 1, 1, ROW)
     by_class = scores.detach().reshape(len(scores), -1, layer.classes)
-    pictures = zip(boxes.cpu().numpy(), by_class.cpu().numpy(), strict=True)
-    return _listed([_rows(layer, *picture) for picture in pictures], call)
+    images = zip(boxes.cpu().numpy(), by_class.cpu().numpy(), strict=True)
+    return _listed([_rows(layer, *image) for image in images], call)
 
 
 @op(Suppress)
 def suppress_(layer: Suppress, call: Call, *heads: Tensor) -> Tensor:
     if call.device.type == "meta":
         return heads[0].new_empty(1, 1, 1, ROW)
-    pictures = torch.cat(heads, 1).numpy(force=True)
-    return _listed([survivors(layer, boxes) for boxes in pictures], call)
+    images = torch.cat(heads, 1).numpy(force=True)
+    return _listed([survivors(layer, boxes) for boxes in images], call)
 
 
-def _listed(pictures: list[Array], call: Call) -> Tensor:
-    rows = np.concatenate([np.insert(own, 0, n, axis=1) for n, own in enumerate(pictures)])
+def _listed(images: list[Array], call: Call) -> Tensor:
+    rows = np.concatenate([np.insert(own, 0, n, axis=1) for n, own in enumerate(images)])
     if not len(rows):
-        rows = np.full((len(pictures), ROW), -1.0)
-        rows[:, 0] = range(len(pictures))
+        rows = np.full((len(images), ROW), -1.0)
+        rows[:, 0] = range(len(images))
     return torch.from_numpy(rows[None, None]).to(call.device, call.dtype)
 
 
 def decoded(layer: Detections, offsets: Tensor, priors: Tensor) -> Tensor:
-    """Pictures x priors x sets of offsets x 4."""
+    """Images x priors x sets of offsets x 4."""
     corners, variances = priors.reshape(2, -1, 1, 4)
     moves = offsets.reshape(len(offsets), len(corners), -1, 4)
     moves = moves * variances if layer.use_variances else moves

@@ -29,8 +29,8 @@ def crop(layer: Crop, call: Call, x: Tensor) -> Tensor:
     columns = (across * (spare_columns + 1)).long() + torch.arange(width, device=call.device)
     if layer.flip:
         columns = torch.where(coin < 0.5, columns.flip(1), columns)
-    pictures = torch.arange(len(x), device=call.device)[:, None, None]
-    return x[pictures, :, rows[:, :, None], columns[:, None, :]].movedim(-1, 1)
+    images = torch.arange(len(x), device=call.device)[:, None, None]
+    return x[images, :, rows[:, :, None], columns[:, None, :]].movedim(-1, 1)
 
 
 @op(Noise)
@@ -40,5 +40,5 @@ def noise(layer: Noise, call: Call) -> Tensor:
 
 @op(Fill)
 def fill(layer: Fill, call: Call) -> Tensor:
-    random = np.random.default_rng([call.key(), call.during.first_sample])
+    random = np.random.default_rng([call.key(), call.context.first_sample])
     return torch.from_numpy(layer.init.draw(layer.shape, random)).to(call.device, call.dtype)

@@ -39,19 +39,19 @@ def grid(rows: int, columns: int, like: Tensor) -> Tensor:
     return torch.stack(torch.meshgrid(*steps, indexing="xy"), -1)[:, :, None]
 
 
-def anchor_shares(layer: Head, slots: Tensor, picture: Tensor) -> Tensor:
-    """All the anchors' sizes, as shares of the picture."""
-    height, width = slots.shape[1:3] if layer.coding == "region" else picture.shape[2:]
+def anchor_shares(layer: Head, slots: Tensor, image: Tensor) -> Tensor:
+    """All the anchors' sizes, as shares of the image."""
+    height, width = slots.shape[1:3] if layer.coding == "region" else image.shape[2:]
     return slots.new_tensor([(w / width, h / height) for w, h in layer.anchors])
 
 
-def decoded(layer: Head, y: Tensor, picture: Tensor) -> Tensor:
-    """The centre and size of each activated slot's box, as shares of the picture."""
+def decoded(layer: Head, y: Tensor, image: Tensor) -> Tensor:
+    """The centre and size of each activated slot's box, as shares of the image."""
     (rows, columns), (offsets, sizes) = y.shape[1:3], (y[..., at] for at in _box_entries(layer))
     offsets = offsets.sigmoid() if layer.coding == "region" else offsets
     sizes = 4 * sizes.square() if layer.coding == "square" else sizes.exp()
     centres = (grid(rows, columns, y) + offsets) / y.new_tensor([columns, rows])
-    return torch.cat([centres, sizes * anchor_shares(layer, y, picture)[list(layer.used)]], -1)
+    return torch.cat([centres, sizes * anchor_shares(layer, y, image)[list(layer.used)]], -1)
 
 
 def _with_corners(boxes: Tensor, scores: Tensor) -> Tensor:
@@ -65,12 +65,12 @@ def yolo_map(layer: YoloMap, call: Call, x: Tensor) -> Tensor:
 
 
 @op(YoloBoxes)
-def yolo_boxes(layer: YoloBoxes, call: Call, x: Tensor, picture: Tensor) -> Tensor:
+def yolo_boxes(layer: YoloBoxes, call: Call, x: Tensor, image: Tensor) -> Tensor:
     y, first_class = activated(layer, as_slots(layer, x)), layer.box_entries
     scores = y[..., first_class - 1 : first_class] * y[..., first_class:]
     if layer.coding == "gaussian":
         scores = scores * (1 - y[..., 1:8:2].mean(-1, keepdim=True))
-    return _with_corners(decoded(layer, y, picture), scores)
+    return _with_corners(decoded(layer, y, image), scores)
 
 
 @op(GridBoxes)

@@ -22,13 +22,13 @@ _SETTLING_WEIGHT = 0.01
 class _Scene:
     """A head's slots as N x slots x entries, with the true boxes that they should find."""
 
-    def __init__(self, layer: BoxLoss, x: Tensor, labels: Tensor, picture: Tensor) -> None:
+    def __init__(self, layer: BoxLoss, x: Tensor, labels: Tensor, image: Tensor) -> None:
         slots = as_slots(layer, x.detach().to(torch.promote_types(x.dtype, torch.float32)))
         y, labels = activated(layer, slots), labels.detach().to(slots.dtype)
         self.shape, self.count = y.shape, len(layer.used)
-        self.y, self.boxes = y.flatten(1, 3), decoded(layer, y, picture).flatten(1, 3)
+        self.y, self.boxes = y.flatten(1, 3), decoded(layer, y, image).flatten(1, 3)
         self.cells = y.new_tensor([y.shape[2], y.shape[1]])
-        self.anchors = anchor_shares(layer, y, picture)
+        self.anchors = anchor_shares(layer, y, image)
         self.own_anchors = self.anchors[list(layer.used)]
 
         self._spoilt = 0 * labels.sum()  # or a box with a NaN would pass for padding
@@ -90,8 +90,8 @@ def _one_hot(labels: Tensor, classes: int) -> Tensor:
 
 
 @op(YoloLoss)
-def yolo_loss(layer: YoloLoss, call: Call, x: Tensor, labels: Tensor, picture: Tensor) -> Tensor:
-    scene = _Scene(layer, x, labels, picture)
+def yolo_loss(layer: YoloLoss, call: Call, x: Tensor, labels: Tensor, image: Tensor) -> Tensor:
+    scene = _Scene(layer, x, labels, image)
     matches = _yolo_matches(layer, scene)
     factors = matches.y.new_tensor(layer.class_weights or [1] * layer.classes)[matches.labels, None]
     pairs = Pairs(matches.boxes, matches.truths)
@@ -174,15 +174,13 @@ def _class_deltas(layer: YoloLoss, matches: _Matches, factors: Tensor) -> Tensor
 
 
 @op(RegionLoss)
-def region_loss(
-    layer: RegionLoss, call: Call, x: Tensor, labels: Tensor, picture: Tensor
-) -> Tensor:
-    scene = _Scene(layer, x, labels, picture)
+def region_loss(layer: RegionLoss, call: Call, x: Tensor, labels: Tensor, image: Tensor) -> Tensor:
+    scene = _Scene(layer, x, labels, image)
     own = scene.y[..., 4:5]
     is_background = scene.best_overlap[..., None] <= layer.ignore_above
     objectness = -layer.background_weight * own * own * (1 - own) * is_background
     batch = call.share.total if call.share else len(x)
-    is_settling = call.during.seen + call.during.first_sample + batch < layer.settling
+    is_settling = call.context.seen + call.context.first_sample + batch < layer.settling
     boxes = _region_box(scene.y, 0.5, 0) * (_SETTLING_WEIGHT * is_settling)
     deltas = F.pad(torch.cat([boxes, objectness], -1), (0, layer.classes))
 

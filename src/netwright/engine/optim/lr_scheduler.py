@@ -4,11 +4,11 @@ import functools
 import math
 from collections.abc import Callable
 
-from netwright.findings import refusal
+from netwright.findings import input_error
 from netwright.spec.solver import Cadence, Solver
 
 
-class Course:
+class LRScheduler:
     """`batches` gives those of one epoch. It is called only if the job counts in epochs."""
 
     def __init__(self, solver: Solver, batches: Callable[[], float]) -> None:
@@ -34,7 +34,7 @@ class Course:
         if length is None:
             message = f"the {solver.schedule.kind} schedule needs to know the job's length"
             fix = "set solver.epochs or solver.steps"
-            raise refusal("missing-field", message, solver.at("schedule"), fix=fix)
+            raise input_error("missing-field", message, solver.at("schedule"), fix=fix)
         if solver.counts_updates:
             return solver.schedule.rate(solver.lr, step + 1, length)
         return solver.schedule.rate(solver.lr, step - warmup, length - warmup)

@@ -21,7 +21,7 @@ from netwright.spec.types import Arrays
 AVERAGE = "weights_average"
 
 
-class Updater:
+class Optimizer:
     def __init__(self, engine: Engine, graph: Graph, solver: Solver) -> None:
         self._engine, self._solver, self._rule = engine, solver, RULES[solver.optimizer]
         self.slots = self._rule.state
@@ -142,8 +142,8 @@ class EarlyUpdate:
     It keeps a copy of what it overwrites, in case it has to be taken back.
     """
 
-    def __init__(self, engine: Engine, updater: Updater) -> None:
-        self._engine, self._updater = engine, updater
+    def __init__(self, engine: Engine, optimizer: Optimizer) -> None:
+        self._engine, self._updater = engine, optimizer
         self._copies: Tensors = []
         self.stands = False
 

@@ -31,7 +31,7 @@ _WEIGHTED: Table = {
 _STATE: Table = {"phase": _PHASE, "level": 0, "stage": [""]}
 _RULE: Table = {"phase": _PHASE, "min_level": 0, "max_level": 0, "stage": [""], "not_stage": [""]}
 OLD_TRANSFORM: Table = {"scale": 1.0, "mean_file": "", "crop_size": 0, "mirror": False}
-_STORE: Table = {"source": "", "batch_size": 1, "rand_skip": 0, **OLD_TRANSFORM}
+_DATASET: Table = {"source": "", "batch_size": 1, "rand_skip": 0, **OLD_TRANSFORM}
 # NVIDIA's fork names the types to compute in, and cuDNN's algorithms.
 _PRECISIONS = ["forward_type", "backward_type", "forward_math", "backward_math"]
 
@@ -43,12 +43,12 @@ _DATA_BLOCKS: Table = {
         "force_gray": False,
     },
     "data_param": {
-        **_STORE,
+        **_DATASET,
         **{"backend": _enum("LEVELDB LMDB"), "force_encoded_color": False, "prefetch": 4},
         **dict.fromkeys(["threads", "parser_threads", "cache"], Ignored()),
     },
     "image_data_param": {
-        **_STORE,
+        **_DATASET,
         "root_folder": "",
         "new_height": 0,
         "new_width": 0,

@@ -1,6 +1,6 @@
 """The layer types of forks, and users' own."""
 
-from netwright.findings import refusal
+from netwright.findings import input_error
 from netwright.formats.caffe.translation import Given, renames, translates
 from netwright.formats.proto.schema import Message
 from netwright.spec.document import Section
@@ -15,7 +15,7 @@ _CODINGS = {"CORNER": "corner", "CENTER_SIZE": "centre_size", "CORNER_SIZE": "co
 @translates("ReLU6")
 def _relu6(given: Given) -> Section:
     if (options := given.block("relu_param"))["negative_slope"]:
-        raise given.fault("ReLU6 with a slope is not supported", options.place, "unsupported")
+        raise given.fault("ReLU6 with a slope is not supported", options.location, "unsupported")
     return given.make("clip")
 
 
@@ -42,9 +42,9 @@ def _pspnet_batch_norm(given: Given) -> Section:
 def _axpy(given: Given) -> list[Section]:
     """a * x + y, where `a` has one value per sample and channel."""
     if len(given.bottoms) != 3:
-        raise given.fault("it needs three bottoms: a, x and y", given.conf.place)
+        raise given.fault("it needs three bottoms: a, x and y", given.conf.location)
     (a, x, y), scaled = given.bottoms, f"{given.name}/scaled"
-    scale = Section(given.conf.place, type="scale", name=scaled, axis=0, bias=False)
+    scale = Section(given.conf.location, type="scale", name=scaled, axis=0, bias=False)
     add = given.make("add")
     scale["from"], add["from"] = [x, a], [scaled, y]
     scale["detach"] = [1 - i for i in add["detach"] if i < 2]
@@ -108,7 +108,7 @@ def _python(given: Given) -> Section:
     if (module := options["layer"]) not in PLUGINS:
         message = f"the Python layer '{module}' needs a plugin of that name"
         fix = f"write it as a torch.nn.Module with @netwright.layer('{module}'), and use --plugin"
-        raise refusal("unknown-plugin", message, options.at("layer"), layer=given.name, fix=fix)
+        raise input_error("unknown-plugin", message, options.at("layer"), layer=given.name, fix=fix)
     layer = translate_plugin(given)
     layer.update(module=module, loss_weight=layer["loss_weight"] or 0)
     layer["options"] |= {"param_str": options["param_str"]} if "param_str" in options else {}

@@ -47,7 +47,7 @@ def _window(given: Given, layer: Section, options: Message) -> Section:
         elif whole in options or key != "kernel":
             layer.put(key, options.get(whole, default), options.at(whole))
         else:
-            raise given.fault("it needs a kernel_size", options.place, "missing-field")
+            raise given.fault("it needs a kernel_size", options.location, "missing-field")
     return layer
 
 
@@ -79,7 +79,7 @@ def _convolution(given: Given) -> list[Section]:
         layer.update(depthwise=True, groups=1)
     if not 1 < len(given.bottoms) == len(given.tops):
         return [layer]
-    twins = [Section(layer.origin.place).take(layer, layer) for _ in given.bottoms]
+    twins = [Section(layer.origin.location).take(layer, layer) for _ in given.bottoms]
     params = layer["params"]
     owners = {role: own.get("share", f"{given.name}.{role}") for role, own in params.items()}
     for i, twin in enumerate(twins):
@@ -275,7 +275,7 @@ def _dummy_data(given: Given) -> list[Section]:
         len(each) for each in chain([shapes] if shapes else old, [fillers] if fillers else [])
     }
     if not counts <= {1, len(given.tops)}:
-        raise given.fault("it needs one shape and filler, or one for each top", options.place)
+        raise given.fault("it needs one shape and filler, or one for each top", options.location)
     for i, top in enumerate(given.tops):
         layer = given.make("fill")
         layer.update(name=f"{given.name}/{i}" if i else given.name, outputs=top)

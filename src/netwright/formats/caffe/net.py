@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from netwright.findings import Faults, Place, refusal, suggestion, warn
-from netwright.formats.caffe import feeds, fields, forks, layers, losses  # noqa: F401 (they register)
+from netwright.findings import Faults, Location, input_error, suggestion, warn
+from netwright.formats.caffe import data_sources, fields, forks, layers, losses  # noqa: F401 (they register)
 from netwright.formats.caffe.params import Sharing
 from netwright.formats.caffe.translation import TRANSLATORS, Given
 from netwright.formats.caffe.upgrade import layers_of
@@ -26,7 +26,7 @@ UNSUPPORTED = {
         ["AnnotatedData", "MultiBoxLoss", "DetectionEvaluate", "SmoothL1Loss"], _SSD_TRAINING
     ),
 }
-TYPES = [*feeds.INPUT_TYPES, *feeds.FEED_TYPES, *TRANSLATORS]
+TYPES = [*data_sources.INPUT_TYPES, *data_sources.DATA_SOURCE_TYPES, *TRANSLATORS]
 _PLACING = {name: fields.LAYER[name] for name in ("name", "type", "include", "exclude")}
 
 
@@ -51,12 +51,12 @@ class State:
 
 
 class NetFile:
-    def __init__(self, entries: list[Entry], place: Place) -> None:
+    def __init__(self, entries: list[Entry], location: Location) -> None:
         self._entries = entries
         self.conf = bind(
             [e for e in entries if e.name not in ("layer", "layers")],
             fields.NET,
-            place,
+            location,
             also=["layer"],
         )
 
@@ -68,7 +68,7 @@ class NetFile:
 def translate_nets(nets: Mapping[Phase, tuple[NetFile, State]], finder: Finder) -> Section:
     """The inputs, data and layers of a job whose phases are these nets."""
     first = next(iter(nets.values()))[0].conf
-    builder = _Builder(first.place, finder)
+    builder = _Builder(first.location, finder)
     for net in dict.fromkeys(net for net, _ in nets.values()):
         with builder.faults.gathering():
             builder.add_net(
@@ -80,13 +80,13 @@ def translate_nets(nets: Mapping[Phase, tuple[NetFile, State]], finder: Finder) 
 
 
 class _Builder:
-    def __init__(self, place: Place, finder: Finder) -> None:
+    def __init__(self, location: Location, finder: Finder) -> None:
         self.faults, self._sharing, self._finder = Faults(), Sharing(), finder
-        self.job = Section(place, inputs=Section(place), data=Section(place), layers=[])
-        self.job["preprocess"] = Section(place, channel_order="bgr")
+        self.job = Section(location, inputs=Section(location), data=Section(location), layers=[])
+        self.job["preprocess"] = Section(location, channel_order="bgr")
 
     def add_net(self, net: NetFile, states: Mapping[Phase, State]) -> None:
-        self._add_inputs(feeds.declared_inputs(net.conf), list(states))
+        self._add_inputs(data_sources.declared_inputs(net.conf), list(states))
         active = []
         for entry in net.layers:
             with self.faults.gathering():
@@ -94,21 +94,21 @@ class _Builder:
                     active.append(given := self._checked(entry))
                     self._add_layer(given, phases)
         for given, message in _faults_in_place(active):
-            warn("original-fault", message, given.conf.place, layer=given.name)
+            warn("original-fault", message, given.conf.location, layer=given.name)
 
     def _phases(self, entry: Entry, states: Mapping[Phase, State]) -> list[Phase]:
-        conf = bind([f for f in children(entry) if f.name in _PLACING], _PLACING, entry.place)
+        conf = bind([f for f in children(entry) if f.name in _PLACING], _PLACING, entry.location)
         if conf["include"] and conf["exclude"]:
             message = "it has both include and exclude rules"
-            raise refusal("bad-value", message, conf.at("exclude"), layer=conf["name"])
+            raise input_error("bad-value", message, conf.at("exclude"), layer=conf["name"])
         rules, wanted = conf["include"] or conf["exclude"], bool(conf["include"])
         return [phase for phase, state in states.items() if any(map(state.meets, rules)) == wanted]
 
     def _checked(self, entry: Entry) -> Given:
         """The type comes first, so that a layer we lack is not blamed for its fields."""
         type_, name = ("".join(map(text_of, children(entry, key))) for key in ("type", "name"))
-        place = next(iter(children(entry, "type")), entry).place
-        name = name or next(map(text_of, children(entry, "top")), f"{type_}@{entry.place.line}")
+        location = next(iter(children(entry, "type")), entry).location
+        name = name or next(map(text_of, children(entry, "top")), f"{type_}@{entry.location.line}")
         options: dict[str, Any] = {}
         own = children(entry)
         if type_ in PLUGINS:
@@ -116,13 +116,13 @@ class _Builder:
                 options |= value if isinstance(value, dict) else {key: value}
             own = [field for field in own if field.name in fields.LAYER]
         elif type_ in UNSUPPORTED:
-            raise refusal("unsupported", f"{type_} {UNSUPPORTED[type_]}", place, layer=name)
+            raise input_error("unsupported", f"{type_} {UNSUPPORTED[type_]}", location, layer=name)
         elif type_ not in TYPES:
             fix = suggestion(type_, TYPES) or "a --plugin can serve a fork's layer"
-            raise refusal(
-                "unknown-type", f"unknown layer type '{type_}'", place, layer=name, fix=fix
+            raise input_error(
+                "unknown-type", f"unknown layer type '{type_}'", location, layer=name, fix=fix
             )
-        conf = bind(own, fields.LAYER, entry.place, layer=name)
+        conf = bind(own, fields.LAYER, entry.location, layer=name)
         return Given(conf, name, self._sharing, self._finder, options)
 
     def _add_layer(self, given: Given, phases: list[Phase]) -> None:
@@ -134,13 +134,17 @@ class _Builder:
                 self.job["layers"].append(layer)
         elif any(given.conf["loss_weight"]):
             raise given.fault("data cannot be a loss", given.conf.at("loss_weight"), "unsupported")
-        elif type_ in feeds.INPUT_TYPES:
-            self._add_inputs(feeds.translate_input(given), phases)
+        elif type_ in data_sources.INPUT_TYPES:
+            self._add_inputs(data_sources.translate_input(given), phases)
             if "transform_param" in given.conf:
-                self.job["preprocess"] = feeds.translate_preprocess(given.conf["transform_param"])
+                self.job["preprocess"] = data_sources.translate_preprocess(
+                    given.conf["transform_param"]
+                )
         else:
             for phase in phases:
-                self.job["data"].setdefault(phase, []).extend(feeds.translate_feeds(given, phase))
+                self.job["data"].setdefault(phase, []).extend(
+                    data_sources.translate_data_sources(given, phase)
+                )
 
     def _add_inputs(self, inputs: Section, phases: list[Phase]) -> None:
         """All phases have the same inputs. Where their batch sizes differ, the test's is kept."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from netwright.findings import refusal, suggestion
+from netwright.findings import input_error, suggestion
 from netwright.formats.proto.schema import Message
 from netwright.spec.document import Section
 
@@ -13,7 +13,7 @@ _MULTIPLIERS = {"lr_mult": "lr_scale", "decay_mult": "decay_scale"}
 
 
 def translate_filler(filler: Message) -> Section:
-    init, fan = Section(filler.place), _FANS[filler["variance_norm"]]
+    init, fan = Section(filler.location), _FANS[filler["variance_norm"]]
     match filler["type"]:
         case "constant":
             filler.into(init, value="value")
@@ -32,7 +32,7 @@ def translate_filler(filler: Message) -> Section:
             init["type"] = "bilinear"
         case other:
             fix = suggestion(other, _FILLERS)
-            raise refusal("bad-value", f"'{other}' is no filler", filler.at("type"), fix=fix)
+            raise input_error("bad-value", f"'{other}' is no filler", filler.at("type"), fix=fix)
     return init
 
 
@@ -47,14 +47,14 @@ class Sharing:
         params, given = Section(conf.at("param")), conf["param"]
         for position, (role, filler) in enumerate(fillers.items()):
             param = given[position] if position < len(given) else None
-            params[role] = own = Section(param.place if param else conf.place, decay_scale=1)
+            params[role] = own = Section(param.location if param else conf.location, decay_scale=1)
             if filler:
                 own["init"] = translate_filler(filler)
             if param:
                 param.into(own, lr_scale="lr_mult", decay_scale="decay_mult")
             if param and param["name"] and (owner := self._owner(param, f"{name}.{role}", own)):
                 is_lax = param["share_mode"] == "PERMISSIVE"
-                params[role] = Section(param.place, share=owner, reshape=is_lax)
+                params[role] = Section(param.location, share=owner, reshape=is_lax)
         return params
 
     def _owner(self, param: Message, tensor: str, own: Section) -> str | None:
@@ -65,7 +65,7 @@ class Sharing:
                 message = (
                     f"'{param['name']}' is shared, and has the {field} {stated[field]} elsewhere"
                 )
-                raise refusal("bad-value", message, param.at(field))
+                raise input_error("bad-value", message, param.at(field))
             if field in stated:
                 settings[key] = own[key] = stated[field]
         return None if owner == tensor else owner

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from netwright.findings import Faults, Place, note, refusal, warn
+from netwright.findings import Faults, Location, input_error, note, warn
 from netwright.formats.caffe import fields
 from netwright.formats.caffe.net import NetFile, State, translate_nets
 from netwright.formats.caffe.solver import translate_solver, translate_test
@@ -45,7 +45,7 @@ def read(
     if _SOLVER_SIGNS.intersection(entry.name for entry in entries):
         return _solver_job(entries, path, finder, start, texts)
 
-    net = NetFile(entries, Place(path, 1))
+    net = NetFile(entries, Location(path, 1))
     if (state := net.conf["state"])["level"] != level and "level" in state:
         warn(
             "no-effect",
@@ -59,14 +59,14 @@ def read(
     job["name"] = net.conf["name"] or path.stem
     if net.conf["debug_info"]:  # without a solver, Caffe reports every pass
         _add_monitor(
-            job.setdefault("solver", Section(job.origin.place)), 1, net.conf.at("debug_info")
+            job.setdefault("solver", Section(job.origin.location)), 1, net.conf.at("debug_info")
         )
     return job
 
 
 def parse_solver(entries: list[Entry], path: Path) -> Message:
     own = [entry for entry in entries if entry.name not in _INLINE_NETS]
-    return bind(own, fields.SOLVER, Place(path, 1), also=_INLINE_NETS)
+    return bind(own, fields.SOLVER, Location(path, 1), also=_INLINE_NETS)
 
 
 def _solver_job(
@@ -100,11 +100,11 @@ def _solver_job(
     return job
 
 
-def _add_monitor(solver: Section, display: int, place: Place) -> None:
+def _add_monitor(solver: Section, display: int, location: Location) -> None:
     if display > 0:
-        solver.put("monitor", Section(place, every=display), place)
+        solver.put("monitor", Section(location, every=display), location)
     else:
-        note("no-effect", "debug_info has no effect without a display interval", place)
+        note("no-effect", "debug_info has no effect without a display interval", location)
 
 
 def _nets(
@@ -119,14 +119,14 @@ def _nets(
     )
     if len(general) + len(train) != 1:
         message = "a solver needs exactly one of net, net_param, train_net and train_net_param"
-        raise refusal("bad-value", message, conf.at("net"))
+        raise input_error("bad-value", message, conf.at("net"))
     count, states = len(conf["test_iter"]), conf["test_state"]
     tests += general * (count - len(tests))
     if len(tests) != count or len(states) not in (0, count):
         message = (
             f"it has {len(tests)} test net(s) and {len(states)} test_state for {count} test_iter"
         )
-        raise refusal("bad-value", message, conf.at("test_iter"))
+        raise input_error("bad-value", message, conf.at("test_iter"))
     if count > 2:
         message = f"of its {count} test nets only the last two are measured"
         warn("unsupported", message, conf.at("test_iter"))
@@ -152,12 +152,14 @@ def _named_nets(
 ) -> list[NetFile]:
     """Those written inline as `<key>_param`, and then those in the files that `key` names."""
     nets = [
-        NetFile(children(entry), entry.place) for entry in entries if entry.name == f"{key}_param"
+        NetFile(children(entry), entry.location)
+        for entry in entries
+        if entry.name == f"{key}_param"
     ]
     files = conf[key] if isinstance(conf[key], list) else [conf[key]] * (key in conf)
     for index, file in enumerate(files):
         path = require(finder.find(file), conf.at(key, index))
         shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
         text = texts.get(path.resolve()) or read_job_text(path)
-        nets.append(NetFile(text_format.parse(text, shown), Place(shown, 1)))
+        nets.append(NetFile(text_format.parse(text, shown), Location(shown, 1)))
     return nets

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from netwright.findings import Place, refusal
+from netwright.findings import Location, input_error
 from netwright.formats.caffe import caffemodel, reader, solverstate
 from netwright.formats.proto import text_format
 from netwright.formats.stored import Layout
@@ -26,7 +26,9 @@ class Snapshots:
         """Without a prefix, or with a folder as one, they are named after the solver file."""
         entries = text_format.parse(read_job_text(solver), solver)
         if any(entry.name in ("layer", "layers") for entry in entries):
-            raise refusal("unknown-format", "it is a net, where a solver is needed", Place(solver))
+            raise input_error(
+                "unknown-format", "it is a net, where a solver is needed", Location(solver)
+            )
         conf = reader.parse_solver(entries, solver)
         prefix = Finder(path_map).mapped(conf["snapshot_prefix"]) or str(solver.with_suffix(""))
         prefix = str(Path(prefix, solver.stem)) if Path(prefix).is_dir() else prefix

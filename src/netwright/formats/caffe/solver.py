@@ -1,6 +1,6 @@
 """A solver file's update rule and course."""
 
-from netwright.findings import refusal, suggestion
+from netwright.findings import input_error, suggestion
 from netwright.formats.caffe.fields import SOLVER_TYPES
 from netwright.formats.proto.schema import Message
 from netwright.spec.document import Section
@@ -26,7 +26,7 @@ _POLICIES = {
 
 
 def translate_solver(conf: Message) -> Section:
-    solver = Section(conf.place, rate_in_velocity=True, schedule=_schedule(conf))
+    solver = Section(conf.location, rate_in_velocity=True, schedule=_schedule(conf))
     conf.into(solver, lr="base_lr", weight_decay="weight_decay", accumulate="iter_size")
     _add_rule(solver, conf)
     if "max_iter" in conf:
@@ -49,18 +49,24 @@ def translate_test(conf: Message, index: int) -> Section:
 def _add_rule(solver: Section, conf: Message) -> None:
     if "type" in conf and conf["type"] not in SOLVER_TYPES.split():
         fix = suggestion(conf["type"], SOLVER_TYPES.split())
-        raise refusal("bad-value", f"'{conf['type']}' is no solver type", conf.at("type"), fix=fix)
+        raise input_error(
+            "bad-value", f"'{conf['type']}' is no solver type", conf.at("type"), fix=fix
+        )
     if "type" in conf and "solver_type" in conf:
-        raise refusal("bad-value", "it has both type and the older solver_type", conf.at("type"))
+        raise input_error(
+            "bad-value", "it has both type and the older solver_type", conf.at("type")
+        )
     kind = conf["type"].upper() if "type" in conf else conf["solver_type"]
     solver["optimizer"], sources = _RULES[kind]
     conf.into(solver, **sources)
     solver["correct_epsilon"] = kind == "ADAM"
     if conf["momentum"] and "momentum" not in sources.values():
-        raise refusal("bad-value", f"{solver['optimizer']} takes no momentum", conf.at("momentum"))
+        raise input_error(
+            "bad-value", f"{solver['optimizer']} takes no momentum", conf.at("momentum")
+        )
     if (norm := conf["regularization_type"]) not in ("L1", "L2"):
         message = f"regularization_type should be L1 or L2, but is '{norm}'"
-        raise refusal("bad-value", message, conf.at("regularization_type"))
+        raise input_error("bad-value", message, conf.at("regularization_type"))
     solver["decay_by_sign"] = norm == "L1"
 
 
@@ -68,7 +74,7 @@ def _schedule(conf: Message) -> Section:
     if (policy := conf["lr_policy"]) not in _POLICIES:
         message = f"'{policy}' is no lr_policy" if policy else "a solver needs an lr_policy"
         code, fix = "bad-value" if policy else "missing-field", suggestion(policy, _POLICIES)
-        raise refusal(code, message, conf.at("lr_policy"), fix=fix)
+        raise input_error(code, message, conf.at("lr_policy"), fix=fix)
     kind, sources = _POLICIES[policy]
     schedule = conf.into(Section(conf.at("lr_policy"), type=kind), **sources)
     if policy == "multistep":

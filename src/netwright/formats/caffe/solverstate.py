@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from netwright.findings import Place, note, refusal
+from netwright.findings import Location, input_error, note
 from netwright.formats.caffe import blobs, caffemodel
 from netwright.formats.caffe.wire import SolverState
 from netwright.formats.proto.wire import read_message
@@ -35,10 +35,10 @@ def read(path: Path, layout: Layout) -> Stored:
         raise damaged(path, _EXPECTED, "it names no caffemodel")
     beside = path.with_name(Path(written).name)
     weights = beside if exists(beside) else Finder({}, path.parent).find(written)
-    stored, names = caffemodel.read(require(weights, Place(path)), layout), layout.training
+    stored, names = caffemodel.read(require(weights, Location(path)), layout), layout.training
     if not names or len(history) % len(names):
         message = f"its history has {len(history)} blobs, and the net {len(names)}"
-        raise refusal("weights-mismatch", message, Place(path))
+        raise input_error("weights-mismatch", message, Location(path))
     for index, array in enumerate(history):
         kind, position = divmod(index, len(names))
         stored.state[f"{kind}/{names[position]}"] = array
@@ -46,7 +46,7 @@ def read(path: Path, layout: Layout) -> Stored:
     note(
         "data-restarts",
         "it holds no data position, so the data starts anew, as in Caffe",
-        Place(path),
+        Location(path),
     )
     return stored
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from netwright.findings import InputError, Place, note, refusal, warn
+from netwright.findings import InputError, Location, input_error, note, warn
 from netwright.formats.caffe.params import Sharing
 from netwright.formats.proto.schema import Message
 from netwright.io.paths import Finder
@@ -37,7 +37,7 @@ class Given:
     def make(self, kind: str, block: str | None = None, /, **sources: str) -> Section:
         """A layer with the file's wiring, and with fields of a block under new names."""
         conf = self.conf
-        layer = Section(conf.place, type=kind, name=self.name)
+        layer = Section(conf.location, type=kind, name=self.name)
         conf.into(layer, **{"from": "bottom", "outputs": "top", "loss_weight": "loss_weight"})
         for key in ("loss_weight", "propagate_down"):
             wanted = len(self.bottoms) if key == "propagate_down" else max(len(self.tops), 1)
@@ -66,17 +66,17 @@ class Given:
         options = self.block(block)
         if missing := [name for name in names if name not in options]:
             message = f"{block} needs '{missing[0]}'"
-            raise refusal("missing-field", message, options.place, layer=self.name)
+            raise input_error("missing-field", message, options.location, layer=self.name)
         return options
 
-    def fault(self, message: str, place: Place, code: str = "bad-value") -> InputError:
-        return refusal(code, message, place, layer=self.name)
+    def fault(self, message: str, location: Location, code: str = "bad-value") -> InputError:
+        return input_error(code, message, location, layer=self.name)
 
-    def remarks(self, message: str, place: Place) -> None:
-        note("as-original", message, place, layer=self.name)
+    def remarks(self, message: str, location: Location) -> None:
+        note("as-original", message, location, layer=self.name)
 
-    def ignores(self, message: str, place: Place) -> None:
-        warn("no-effect", f"{message}, here as in Caffe", place, layer=self.name)
+    def ignores(self, message: str, location: Location) -> None:
+        warn("no-effect", f"{message}, here as in Caffe", location, layer=self.name)
 
 
 TRANSLATORS: Registry[str, Callable[[Given], Section | list[Section]]] = Registry()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import zip_longest
 
-from netwright.findings import refusal, suggestion
+from netwright.findings import input_error, suggestion
 from netwright.formats.proto.text_format import Entry, Scalar, children, text_of
 
 # In the order of their numbers, from 1.
@@ -47,7 +47,9 @@ def layers_of(net: list[Entry]) -> list[Entry]:
     new, old = ([entry for entry in net if entry.name == name] for name in ("layer", "layers"))
     if new and old:
         later = max(new[0], old[0], key=net.index)
-        raise refusal("bad-value", "a net cannot mix 'layer' and the older 'layers'", later.place)
+        raise input_error(
+            "bad-value", "a net cannot mix 'layer' and the older 'layers'", later.location
+        )
     return new or [_from_v1(entry) for entry in _from_v0(old)]
 
 
@@ -58,12 +60,14 @@ def _from_v1(layer: Entry) -> Entry:
         if (name := _V1_NUMBERS.get(written, written)) not in _V1_TYPES:
             is_new = written in _V1_TYPES.values()
             fix = "write 'layer' in place of 'layers'" if is_new else suggestion(name, _V1_TYPES)
-            raise refusal("unknown-type", f"'layers' has no type {written}", field.place, fix=fix)
+            raise input_error(
+                "unknown-type", f"'layers' has no type {written}", field.location, fix=fix
+            )
         fields.append(replace(field, value=Scalar(_V1_TYPES[name], quoted=True)))
     for blob in zip_longest(*(children(layer, name) for name in _V1_PER_BLOB)):
         param = [replace(field, name=_V1_PER_BLOB[field.name]) for field in blob if field]
-        fields.append(Entry("param", param, param[0].place))
-    return Entry("layer", fields, layer.place)
+        fields.append(Entry("param", param, param[0].location))
+    return Entry("layer", fields, layer.location)
 
 
 def _from_v0(layers: list[Entry]) -> Iterator[Entry]:
@@ -84,9 +88,11 @@ def _from_v0(layers: list[Entry]) -> Iterator[Entry]:
             options = [field for field in options if field.name != "pad"] + pad
         kind = _V0_TYPES.get(written, written.upper())
         fields = [field for field in children(layer) if field.name not in ("layer", "bottom")]
-        fields += [*bottoms, Entry("type", Scalar(kind, quoted=False), own.place)]
+        fields += [*bottoms, Entry("type", Scalar(kind, quoted=False), own.location)]
         fields += [field for field in children(own) if field.name in _V0_OUTER]
         if options:
             renamed = [replace(f, name=_V0_FIELDS.get(f.name, f.name)) for f in options]
-            fields.append(Entry(_V0_BLOCKS.get(kind, f"{kind.lower()}_param"), renamed, own.place))
+            fields.append(
+                Entry(_V0_BLOCKS.get(kind, f"{kind.lower()}_param"), renamed, own.location)
+            )
         yield replace(layer, value=fields)

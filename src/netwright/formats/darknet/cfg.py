@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from netwright.findings import Faults, InputError, Place, note, refusal, suggestion, warn
+from netwright.findings import Faults, InputError, Location, input_error, note, suggestion, warn
 from netwright.formats.darknet.keys import KEYS
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -22,28 +22,30 @@ class Options:
     all faults.
     """
 
-    def __init__(self, kind: str, place: Place, faults: Faults, layer: str | None = None) -> None:
-        self.kind, self.place, self.layer, self.faults = kind, place, layer, faults
-        self._values: dict[str, tuple[str, Place]] = {}
+    def __init__(
+        self, kind: str, location: Location, faults: Faults, layer: str | None = None
+    ) -> None:
+        self.kind, self.location, self.layer, self.faults = kind, location, layer, faults
+        self._values: dict[str, tuple[str, Location]] = {}
         self._known: dict[str, None] = {}
         self._ignored: set[str] = set()
 
-    def add(self, key: str, value: str, place: Place) -> None:
+    def add(self, key: str, value: str, location: Location) -> None:
         if key not in self._values:
-            self._values[key] = value, place
+            self._values[key] = value, location
         elif (first := self._values[key])[0] != value:
             message = f"'{key}' is given on line {first[1].line} too, and Darknet takes the first"
-            note("as-original", message, place, layer=self.layer)
+            note("as-original", message, location, layer=self.layer)
 
     def __contains__(self, key: str) -> bool:
         self._known[key] = None
         return key in self._values
 
-    def at(self, key: str) -> Place:
-        return self._values[key][1] if key in self._values else self.place
+    def at(self, key: str) -> Location:
+        return self._values[key][1] if key in self._values else self.location
 
     def fault(self, code: str, message: str, key: str = "", fix: str | None = None) -> InputError:
-        return refusal(code, message, self.at(key), layer=self.layer, fix=fix)
+        return input_error(code, message, self.at(key), layer=self.layer, fix=fix)
 
     def text(self, key: str, default: str = "") -> str:
         return self._values[key][0] if key in self else default
@@ -131,23 +133,23 @@ def _is_typo(word: str, known: Iterable[str]) -> bool:
     return bool(difflib.get_close_matches(word.lower(), [each.lower() for each in known], 1, 0.75))
 
 
-def lines_of(text: str, path: Path) -> Iterable[tuple[str, Place]]:
+def lines_of(text: str, path: Path) -> Iterable[tuple[str, Location]]:
     for number, written in enumerate(text.split("\n"), start=1):
         if (line := written.strip()) and line[0] not in "#;":
-            yield line, Place(path, number)
+            yield line, Location(path, number)
 
 
 def parse(text: str, path: Path, faults: Faults) -> list[Options]:
     sections: list[Options] = []
-    for written, place in lines_of(text, path):
+    for written, location in lines_of(text, path):
         line = "".join(written.split())
         key, equals, value = line.partition("=")
         if header := re.fullmatch(r"\[([^]]*)]([#;].*)?", line):
             layer = f"layer{len(sections) - 1}" if sections else None
-            sections.append(Options(header[1], replace(place, layer=layer), faults, layer))
+            sections.append(Options(header[1], replace(location, layer=layer), faults, layer))
         elif not (sections and key and equals):
             message = f"expected [section] or key=value, but found {written!r:.60}"
-            faults.add(refusal("syntax", message, place))
+            faults.add(input_error("syntax", message, location))
         elif value:
-            sections[-1].add(key, value, replace(place, layer=sections[-1].layer))
+            sections[-1].add(key, value, replace(location, layer=sections[-1].layer))
     return sections

@@ -1,15 +1,15 @@
-"""A .data file: where a job's pictures and class names are."""
+"""A .data file: where a job's images and class names are."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from netwright.findings import Faults, Place, refusal, warn
+from netwright.findings import Faults, Location, input_error, warn
 from netwright.formats.darknet.cfg import Options, lines_of
 from netwright.io.files import exists, read_lines, read_text
 from netwright.io.paths import Finder
+from netwright.spec.data_source import DataSource
 from netwright.spec.document import Section, as_document, validate
-from netwright.spec.feed import Feed
 from netwright.spec.job import Job
 from netwright.spec.layers.scoring import Accuracy, CrossEntropy
 from netwright.spec.layers.yolo import GridBoxes, Head
@@ -26,7 +26,7 @@ class DataFile:
     classes: int | None
     names: tuple[str, ...]
     labels: tuple[str, ...]
-    """For a classifier, the word in a picture's path that tells each class."""
+    """For a classifier, the word in an image's path that tells each class."""
     train: str
     valid: str
     difficult: str
@@ -38,14 +38,14 @@ class DataFile:
 
 def read(path: Path, path_map: Mapping[str, str]) -> DataFile:
     faults, finder = Faults(), Finder(path_map, path.parent)
-    options = Options("data", Place(path, 1), faults)
-    for line, place in lines_of(read_text(path), path):
+    options = Options("data", Location(path, 1), faults)
+    for line, location in lines_of(read_text(path), path):
         key, equals, value = map(str.strip, line.partition("="))
         if not key or not equals:
             message = f"expected key=value, as in a .data file, but found {line!r:.60}"
-            raise refusal("syntax", message, place)
+            raise input_error("syntax", message, location)
         if value:
-            options.add(key, value.strip("\"'"), place)
+            options.add(key, value.strip("\"'"), location)
 
     def found(key: str) -> str:
         return str(finder.find(options.text(key))) if key in options else ""
@@ -78,24 +78,24 @@ def read(path: Path, path_map: Mapping[str, str]) -> DataFile:
 
 
 def with_data(job: Job, data: DataFile) -> Job:
-    """The job on the file's lists, with their pictures prepared as it prepared its own."""
+    """The job on the file's lists, with their images prepared as it prepared its own."""
     classes = _classes(job, data)
 
-    def feeds(own: tuple[Feed, ...], key: str, source: str) -> list[Section]:
-        feed = own[0].document() if own else Section(data.options.at(key))
-        feed.put("source", source, data.options.at(key))
-        feed.pop("format", None)
-        if not feed.get("boxes"):
-            feed["label_words"] = (data.labels or data.names)[:classes]
+    def data_sources(own: tuple[DataSource, ...], key: str, source: str) -> list[Section]:
+        data_source = own[0].document() if own else Section(data.options.at(key))
+        data_source.put("source", source, data.options.at(key))
+        data_source.pop("format", None)
+        if not data_source.get("boxes"):
+            data_source["label_words"] = (data.labels or data.names)[:classes]
         elif data.difficult and key == "valid":
-            feed.put("difficult", data.difficult, data.options.at("difficult"))
-        return [feed]
+            data_source.put("difficult", data.difficult, data.options.at("difficult"))
+        return [data_source]
 
     document, solver = job.document(), job.solver
     lists = Section(
-        data.options.place,
-        train=feeds(job.feeds("train"), "train", data.train),
-        test=feeds(job.feeds("test"), "valid", data.valid),
+        data.options.location,
+        train=data_sources(job.data_sources("train"), "train", data.train),
+        test=data_sources(job.data_sources("test"), "valid", data.valid),
     )
     document.update(data=lists, classes=data.names[:classes] or job.classes)
     loss = next((each for each in job.layers[::-1] if isinstance(each, CrossEntropy)), None)
@@ -111,10 +111,8 @@ def with_data(job: Job, data: DataFile) -> Job:
 def _classes(job: Job, data: DataFile) -> int | None:
     heads = [layer for layer in job.layers if isinstance(layer, Head | GridBoxes)]
     if heads and data.classes not in (None, heads[0].classes):
-        place = heads[0].at("classes")
-        message = (
-            f"it has classes={data.classes}, but {place.file}:{place.line} has {heads[0].classes}"
-        )
+        location = heads[0].at("classes")
+        message = f"it has classes={data.classes}, but {location.file}:{location.line} has {heads[0].classes}"
         raise data.options.fault("shape-mismatch", message, "classes")
     classes = heads[0].classes if heads else data.classes
     if classes and 0 < len(data.names) < classes:

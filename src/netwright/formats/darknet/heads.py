@@ -4,7 +4,7 @@ import math
 from typing import Any, get_args
 
 from netwright.formats.darknet.cfg import Options
-from netwright.formats.darknet.translation import LABELS, PICTURE, Part, translates
+from netwright.formats.darknet.translation import IMAGE, LABELS, Part, translates
 from netwright.spec.layers.yolo import Overlap
 
 _OVERLAPS = get_args(Overlap)
@@ -37,7 +37,7 @@ def _head(part: Part, options: Options, coding: str) -> dict[str, Any]:
         fields["scale_xy"] = options.number("scale_x_y", 1)
     _require_filters(part, len(mask) or count, fields["classes"], 9 if coding == "gaussian" else 5)
     part.blame(part.add("yolo_map", **fields), anchors="anchors", mask="mask", classes="classes")
-    part.branch("yolo_boxes", part.input, PICTURE, **fields)
+    part.branch("yolo_boxes", part.input, IMAGE, **fields)
     part.net.heads.append(part)
     options.expect(*_FOR_THE_LAST_HEAD)
     options.ignore(*_TRACKING, "show_details", "uc_normalizer")
@@ -51,13 +51,13 @@ def _require_filters(part: Part, anchors: int, classes: int, entries: int) -> No
     if part.index and "filters" in before and (filters := before.whole("filters")) != wanted:
         message = (
             f"filters={filters} should be {wanted} = {anchors} x ({classes} + {entries}), for the "
-            f"anchors and classes of the [{part.options.kind}] on line {part.options.place.line}"
+            f"anchors and classes of the [{part.options.kind}] on line {part.options.location.line}"
         )
         raise before.fault("shape-mismatch", message, "filters", f"write filters={wanted}")
 
 
 def _add_box_loss(part: Part, kind: str, **fields: Any) -> None:
-    part.net.losses.append(part.branch(kind, part.input, LABELS, PICTURE, phases="train", **fields))
+    part.net.losses.append(part.branch(kind, part.input, LABELS, IMAGE, phases="train", **fields))
 
 
 @translates("yolo")
@@ -117,7 +117,7 @@ def region(part: Part, options: Options) -> None:
 @translates("Gaussian_yolo")
 def gaussian_yolo(part: Part, options: Options) -> None:
     _head(part, options, "gaussian")
-    part.net.lacking.append(("the loss of [Gaussian_yolo]", options.place))
+    part.net.lacking.append(("the loss of [Gaussian_yolo]", options.location))
     if options.text("yolo_point", "center") != "center":
         options.refuse("yolo_point")
     options.ignore(
@@ -142,7 +142,7 @@ def detection(part: Part, options: Options) -> None:
     boxes, squared = options.count("num"), bool(options.whole("sqrt"))
     part.branch("grid_boxes", part.name, classes=classes, side=side, boxes=boxes, squared=squared)
     part.net.heads.append(part)
-    part.net.lacking.append(("the loss of YOLOv1's [detection]", options.place))
+    part.net.lacking.append(("the loss of YOLOv1's [detection]", options.location))
     options.expect(*_FOR_THE_LAST_HEAD)
     options.ignore("rescore", "forced", "reorg")
     options.ignore("coord_scale", "object_scale", "noobject_scale", "class_scale")

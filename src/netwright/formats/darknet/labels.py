@@ -1,4 +1,4 @@
-"""Darknet's labels: a file of boxes for each picture, or a class's word in the picture's path."""
+"""Darknet's labels: a file of boxes for each image, or a class's word in the image's path."""
 
 import bisect
 import enum
@@ -14,21 +14,21 @@ from netwright.spec.types import Array
 
 _RENAMED = re.compile(r"(?<![^/])(?:JPEGImages(?=/)|images(?=/(?:train|val)201[47]/))")
 _LARGEST_FRACTION = 2
-"""A box may overhang its picture. Beyond this, its numbers are taken for pixels."""
+"""A box may overhang its image. Beyond this, its numbers are taken for pixels."""
 
 
-def label_paths(picture: PurePath) -> list[Path]:
-    """Where a picture's label file may be: by Darknet's rule, beside it, or under `labels`."""
-    beside = (picture.parent / f"{picture.stem}.txt").as_posix()
+def label_paths(image: PurePath) -> list[Path]:
+    """Where an image's label file may be: by Darknet's rule, beside it, or under `labels`."""
+    beside = (image.parent / f"{image.stem}.txt").as_posix()
     sibling = re.sub(r"^(.*/|)images/", r"\1labels/", beside)
     return list(map(Path, dict.fromkeys([_RENAMED.sub("labels", beside), beside, sibling])))
 
 
 class Flaw(enum.Enum):
     COMMAS = "is written with commas"
-    PIXELS = "seems to be in pixels, not in fractions of the picture"
+    PIXELS = "seems to be in pixels, not in fractions of the image"
     NEGATIVE = "has a negative size"
-    OUTSIDE = "lies outside the picture"
+    OUTSIDE = "lies outside the image"
     EXTRA = "has more than five numbers"
     UNREADABLE = "is not `class x y width height`"
 
@@ -39,7 +39,7 @@ class BadLine(NamedTuple):
     flaw: Flaw
 
     def corrected(self, size: tuple[int, int] | None) -> str | None:
-        """What the line is likely to mean, in a picture of this height and width."""
+        """What the line is likely to mean, in an image of this height and width."""
         if self.flaw in (Flaw.OUTSIDE, Flaw.UNREADABLE):
             return None
         label, *box = _numbers(self.text) or _numbers_among_commas(self.text)
@@ -111,7 +111,7 @@ def _from_corners(left: float, top: float, right: float, bottom: float) -> list[
 
 
 def _from_pixels(box: list[float], height: int, width: int) -> list[float]:
-    """As centre and size, two corners, or corner and size: the first that fits the picture."""
+    """As centre and size, two corners, or corner and size: the first that fits the image."""
     a, b, c, d = box
     readings = np.array([box, _from_corners(*box), _from_corners(a, b, a + c, b + d)])
     readings /= (width, height) * 2
@@ -121,7 +121,7 @@ def _from_pixels(box: list[float], height: int, width: int) -> list[float]:
 
 
 class Words:
-    """Finds a picture's class in its path."""
+    """Finds an image's class in its path."""
 
     def __init__(self, words: Sequence[str]) -> None:
         longest_first = sorted(filter(None, words), key=len, reverse=True)

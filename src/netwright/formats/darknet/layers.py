@@ -1,4 +1,4 @@
-"""The translators of the sections between the picture and the heads."""
+"""The translators of the sections between the image and the heads."""
 
 import math
 from typing import Any
@@ -54,7 +54,7 @@ def _activate(part: Part, options: Options, default: str, *, skipped: bool = Fal
         part.add(activation[0], **activation[1])
     if name == "relu6":
         message = "relu6 clips to 0..6 here, as on Darknet's GPU; on its CPU it gives 0"
-        note("original-fault", message, part.net.options.place)
+        note("original-fault", message, part.net.options.location)
 
 
 def _weight(options: Options, fan_in: float | None = None) -> dict[str, Any]:
@@ -81,8 +81,8 @@ def roles_of(layer: Section) -> tuple[str, ...]:
 def set_params(part: Part, **settings: Any) -> None:
     for layer in part.layers:
         for role in roles_of(layer):
-            params = layer.setdefault("params", Section(layer.origin.place))
-            params.setdefault(role, Section(layer.origin.place)).update(settings)
+            params = layer.setdefault("params", Section(layer.origin.location))
+            params.setdefault(role, Section(layer.origin.location)).update(settings)
 
 
 def _strides(options: Options) -> list[int]:
@@ -140,8 +140,8 @@ def _share(part: Part, owner: Part) -> None:
             role: {"share": other["params"].get(role, {}).get("share", f"{other['name']}.{role}")}
             for role in roles_of(layer)
         }
-        place = part.options.at("share_index")
-        layer.put("params", as_document(params, place), place)
+        location = part.options.at("share_index")
+        layer.put("params", as_document(params, location), location)
 
 
 def _is_joined(part: Part) -> bool:

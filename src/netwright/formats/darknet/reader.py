@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
-from netwright.findings import Faults, InputError, Place, refusal, suggestion
+from netwright.findings import Faults, InputError, Location, input_error, suggestion
 from netwright.formats.darknet import cfg, heads  # noqa: F401 (it registers)
-from netwright.formats.darknet.feeds import feeds
+from netwright.formats.darknet.data_sources import data_sources
 from netwright.formats.darknet.layers import set_params
 from netwright.formats.darknet.solver import solver
-from netwright.formats.darknet.translation import LABELS, PICTURE, TRANSLATORS, Net, Part, Unsound
+from netwright.formats.darknet.translation import IMAGE, LABELS, TRANSLATORS, Net, Part, Unsound
 from netwright.spec.document import Section, as_document
 from netwright.spec.types import Shape
 
@@ -27,13 +27,13 @@ def read(text: str, path: Path) -> Section:
     faults = Faults()
     parsed = cfg.parse(text, path, faults)
     if len(parsed) < 2 or parsed[0].kind not in ("net", "network"):
-        place = parsed[0].place if parsed else Place(path, 1)
-        raise refusal("syntax", "a cfg should have [net] first, and then its layers", place)
+        location = parsed[0].location if parsed else Location(path, 1)
+        raise input_error("syntax", "a cfg should have [net] first, and then its layers", location)
     options, *sections = parsed
     _refuse_unsupported(sections)
     passes = options.count("subdivisions")
     batch = max(options.count("batch") // passes, 1)
-    net = Net(options, sections, {PICTURE: (batch, *_input_shape(options)), LABELS: (batch,)})
+    net = Net(options, sections, {IMAGE: (batch, *_input_shape(options)), LABELS: (batch,)})
     for section in sections:
         _translate(Part(net, section), faults)
     _freeze(net)
@@ -42,11 +42,11 @@ def read(text: str, path: Path) -> Section:
         loss["gradient_scale"] = loss.get("gradient_scale", 1) * len(net.losses)
 
     outputs = [part.name for part in net.heads] or net.values[-1:]
-    job: Section = as_document({"name": path.stem, "outputs": outputs}, Place(path, 1))
+    job: Section = as_document({"name": path.stem, "outputs": outputs}, Location(path, 1))
     job["layers"] = [layer for part in net.parts for layer in (*part.layers, *part.branches)]
     job["layers"] += [_suppression(net)] if net.heads else []
     with faults.gathering():
-        job.update(data=feeds(net, batch), solver=solver(net, batch * passes))
+        job.update(data=data_sources(net, batch), solver=solver(net, batch * passes))
         options.finish()
     faults.raise_any()
     return job
@@ -133,5 +133,5 @@ def _suppression(net: Net) -> Section:
         "from": [part.branches[0]["name"] for part in net.heads],
         "distance_power": powers.get(options.choice("nms_kind", "default", _NMS_KINDS, "default")),
     }
-    layer: Section = as_document(fields, options.place)
+    layer: Section = as_document(fields, options.location)
     return layer

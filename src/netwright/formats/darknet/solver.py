@@ -22,8 +22,8 @@ _KEYS = {
 _STEPS_AFTER_AVERAGING = 1000
 
 
-def solver(net: Net, pictures: int) -> Section:
-    """`pictures` are those of one update."""
+def solver(net: Net, images: int) -> Section:
+    """`images` are those of one update."""
     options, steps = net.options, net.options.whole("max_batches")
     fields: dict[str, Any] = {
         "lr": options.number("learning_rate", 0.001),
@@ -39,8 +39,8 @@ def solver(net: Net, pictures: int) -> Section:
         "log": 10,
     }
     options.ignore("B1", "B2", "eps")
-    if options.whole("adam"):  # Darknet's gradient is the sum over the pictures, and ours the mean
-        fields |= {"optimizer": "adam", "epsilon": options.number("eps", 1e-6) / pictures}
+    if options.whole("adam"):  # Darknet's gradient is the sum over the images, and ours the mean
+        fields |= {"optimizer": "adam", "epsilon": options.number("eps", 1e-6) / images}
         fields |= {"beta1": options.number("B1", 0.9), "beta2": options.number("B2", 0.999)}
         note(
             "original-fault",
@@ -64,7 +64,7 @@ def solver(net: Net, pictures: int) -> Section:
     options.ignore("augment_speed", "sequential_subdivisions", "seq_scales")
     options.ignore("contrastive_jit_flip", "contrastive_color", "label_smooth_eps")
 
-    section: Section = as_document(fields, options.place)
+    section: Section = as_document(fields, options.location)
     section.origin.fields.update({name: options.at(key) for name, key in _KEYS.items()})
     if net.lacking:
         section.put("unsupported", list(dict(net.lacking)), net.lacking[0][1])

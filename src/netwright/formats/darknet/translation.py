@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from netwright.findings import InputError, Place
+from netwright.findings import InputError, Location
 from netwright.formats.darknet.cfg import Options
 from netwright.spec.document import Section, as_document
 from netwright.spec.layers import KINDS
 from netwright.spec.registry import Registry
 from netwright.spec.types import Shape
 
-PICTURE, LABELS = "data", "label"
+IMAGE, LABELS = "data", "label"
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Net:
     """The value that each section stands for."""
     heads: list["Part"] = field(default_factory=list)
     losses: list[Section] = field(default_factory=list)
-    lacking: list[tuple[str, Place]] = field(default_factory=list)
+    lacking: list[tuple[str, Location]] = field(default_factory=list)
     """What its training needs, and netwright does not have."""
 
     def lacks(self, options: Options, *keys: str) -> None:
@@ -44,7 +44,7 @@ class Part:
     def __init__(self, net: Net, options: Options) -> None:
         self.net, self.options, self.index = net, options, len(net.parts)
         self.name = f"layer{self.index}"
-        self.input = self.value = net.values[-1] if net.values else PICTURE
+        self.input = self.value = net.values[-1] if net.values else IMAGE
         self.layers: list[Section] = []
         self.branches: list[Section] = []
         """Layers beside the way to its output: losses and boxes."""
@@ -100,7 +100,7 @@ class Part:
         taken = sum(layer["type"] == kind for layer in (*self.layers, *self.branches))
         name = f"{self.name}/{kind}{taken + 1 if taken else ''}"
         document = {"type": kind, "name": name, "from": list(inputs), **fields}
-        layer: Section = as_document(document, self.options.place)
+        layer: Section = as_document(document, self.options.location)
         try:
             shapes = KINDS[kind].model_validate(layer).shapes([self.net.shapes[x] for x in inputs])
             self.net.shapes[name] = shapes[0]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from netwright.findings import Place, refusal, warn
+from netwright.findings import Location, input_error, warn
 from netwright.formats.stored import Layout, Stored
 from netwright.io.files import damaged, replacing
 from netwright.io.memory_limit import MOST_STEPS, read_whole
@@ -43,8 +43,8 @@ def read(path: Path, layout: Layout) -> Stored:
     if len(data) < header or max(major, minor, revision) > 0xFFFF:
         raise damaged(path, "Darknet's weights", "it does not start with their header")
     if (seen := int.from_bytes(data[12:header], "little")) > MOST_STEPS:
-        message = f"it claims to have been trained on {seen:,} pictures, which is taken for 0"
-        warn("damaged-file", message, Place(path))
+        message = f"it claims to have been trained on {seen:,} images, which is taken for 0"
+        warn("damaged-file", message, Location(path))
     stored = Stored(seen=seen if seen <= MOST_STEPS else 0)
     floats = np.frombuffer(data, _FLOAT, (len(data) - header) // 4, header)
     blocks = [
@@ -71,7 +71,7 @@ def read(path: Path, layout: Layout) -> Stored:
         else:
             layer = _name(blocks[short])
             message = f"{found}: they run out within {layer}, so it is cut short or another net's"
-            raise refusal("weights-mismatch", message, Place(path), layer=layer)
+            raise input_error("weights-mismatch", message, Location(path), layer=layer)
 
     start = 0
     for parameter in (parameter for block in blocks for parameter in block):
@@ -141,7 +141,7 @@ def _name(block: Block) -> str:
 def _number(block: Block, path: Path) -> int:
     if not (match := re.fullmatch(r"layer(\d+)", _name(block))):
         message = "only a net that came from a cfg has numbered layers to cut at"
-        raise refusal("unknown-format", message, Place(path))
+        raise input_error("unknown-format", message, Location(path))
     return int(match[1])
 
 
@@ -162,12 +162,12 @@ def _other_classes(layout: Layout, surplus: float) -> tuple[int, dict[str, Shape
 def _class_layers(layout: Layout) -> tuple[int, list[tuple[Node, int]]]:
     """The net's number of classes; and the layers that it sizes, with their filters per class."""
     layers = layout.layers
-    makers = {name: layer for layer in layers for name in layer.output_names}
+    producers = {name: layer for layer in layers for name in layer.output_names}
     classes, ends = 0, {}
     for head in (layer for layer in layers if isinstance(layer, Head | CrossEntropy)):
-        layer = makers.get(head.inputs[0])
+        layer = producers.get(head.inputs[0])
         while layer and layer.name not in layout.nodes and len(layer.inputs) == 1:
-            layer = makers.get(layer.inputs[0]) if layer.inputs != layer.outputs else None
+            layer = producers.get(layer.inputs[0]) if layer.inputs != layer.outputs else None
         if isinstance(layer, Conv | Dense):
             node = layout.nodes[layer.name]
             classes = head.classes if isinstance(head, Head) else node.slots["weight"].shape[0]

@@ -41,12 +41,12 @@ def _q_layer(given: Given) -> None:
         message = (
             "gradient_update_mode bb overwrites the real weights at each step, so they hardly learn"
         )
-        warn("as-original", message, node.place, layer=node.name, fix="use bf")
+        warn("as-original", message, node.location, layer=node.name, fix="use bf")
     elif "gradient_update_mode" not in node.options and not is_packed:
         message = (
             "it names no gradient_update_mode and trains as bf; BMXNet's bb would hardly learn"
         )
-        note("original-fault", message, node.place, layer=node.name)
+        note("original-fault", message, node.location, layer=node.name)
 
     back = "scaled" if mode == "bf" and scaling != "none" else "quantized"
     options = _COUNTING | bits | {"count": is_binary, "overwrite": mode == "bb"}

@@ -76,7 +76,7 @@ def _batch_norm(given: Given) -> None:
     node, x = given.node, given.value(0)
     if len(node.inputs) == 3:  # up to 0.8 the statistics were not listed
         node.inputs += [
-            (Node("null", f"{node.name}_moving_{s}", {}, node.place), 0) for s in ("mean", "var")
+            (Node("null", f"{node.name}_moving_{s}", {}, node.location), 0) for s in ("mean", "var")
         ]
     if node.flag("output_mean_var"):
         raise node.fault("output_mean_var is not supported", "unsupported")
@@ -137,7 +137,9 @@ def _leaky_relu(given: Given) -> None:
         "act_type", kinds | {k: (k, {}) for k in ("prelu", "selu", "gelu")}, "leaky"
     )
     if node.get("act_type") == "rrelu":
-        note("no-effect", "its slope is the mean one in training too", node.place, layer=node.name)
+        note(
+            "no-effect", "its slope is the mean one in training too", node.location, layer=node.name
+        )
     x = given.value(0)
     if kind == "prelu":
         options = {
@@ -255,7 +257,7 @@ def _smoothing(node: Node) -> Any:
     alpha = node.get("smooth_alpha", 0)
     if alpha and node.flag("multi_output"):
         message = "with multi_output, smooth_alpha does nothing, as in MXNet"
-        note("no-effect", message, node.place, layer=node.name)
+        note("no-effect", message, node.location, layer=node.name)
         return 0
     return alpha
 

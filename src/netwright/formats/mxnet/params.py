@@ -136,13 +136,13 @@ def _packed(weight: Array, layer: Layer) -> Array:
 class _Cursor:
     def __init__(self, path: Path) -> None:
         self._path, self._data, self._position = path, memoryview(read_whole(path)), len(MAGIC)
-        self.place = "its header"
+        self.location = "its header"
 
     def take(self, size: int) -> memoryview:
         start, self._position = self._position, self._position + size
         if size < 0 or self._position > len(self._data):
             raise self.damaged(
-                f"it has {len(self._data):,} bytes, and {self.place} ends at {self._position:,}"
+                f"it has {len(self._data):,} bytes, and {self.location} ends at {self._position:,}"
             )
         return self._data[start : self._position]
 
@@ -151,7 +151,7 @@ class _Cursor:
 
     def count(self) -> int:
         if (count := int(*self.numbers("Q"))) > MOST_TENSORS:
-            raise self.damaged(f"{self.place} claims {count:,} arrays")
+            raise self.damaged(f"{self.location} claims {count:,} arrays")
         return count
 
     def damaged(self, cause: str) -> Exception:
@@ -168,9 +168,9 @@ def _read_arrays(path: Path, parameters: Mapping[str, Parameter] = {}) -> Arrays
     for name, parameter in parameters.items():
         by_shape[parameter.shape].append(name)
     for index in range(cursor.count()):
-        cursor.place = f"array {index}"
+        cursor.location = f"array {index}"
         arrays.append(_read_array(cursor, by_shape))
-    cursor.place = "its list of names"
+    cursor.location = "its list of names"
     names = [bytes(cursor.take(*cursor.numbers("Q"))) for _ in range(cursor.count())]
     cursor.require_end()
     if len(names) != len(arrays):
@@ -184,19 +184,19 @@ def _read_arrays(path: Path, parameters: Mapping[str, Parameter] = {}) -> Arrays
 def _read_array(cursor: _Cursor, by_shape: Mapping[Shape, list[str]]) -> Array:
     (magic,) = cursor.numbers("I")
     if magic in (_V2, _V3) and cursor.numbers("i") != (0,):
-        raise cursor.damaged(f"{cursor.place} is sparse, which is not supported")
+        raise cursor.damaged(f"{cursor.location} is sparse, which is not supported")
     is_legacy = magic not in (_V1, _V2, _V3)
     (rank,) = (magic,) if is_legacy else cursor.numbers("I")
     if rank > 32:
-        raise cursor.damaged(f"{cursor.place} claims {rank} axes")
+        raise cursor.damaged(f"{cursor.location} claims {rank} axes")
     shape = cursor.numbers(f"{rank}{'I' if is_legacy else 'q'}")
     if not rank and magic != _V3:
         return np.empty(0, np.float32)
     *_, code = cursor.numbers("iii")
     is_absurd = min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**56
     if not 0 <= code < len(_TYPES) or is_absurd:
-        raise cursor.damaged(f"{cursor.place} has the type {code} and the shape {shape}")
+        raise cursor.damaged(f"{cursor.location} has the type {code} and the shape {shape}")
     dtype = np.dtype(_TYPES[code])
     if alike := by_shape.get(shape):
-        cursor.place += f" (of the shape of {' or '.join(alike[:3])})"
+        cursor.location += f" (of the shape of {' or '.join(alike[:3])})"
     return np.frombuffer(cursor.take(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)

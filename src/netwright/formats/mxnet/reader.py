@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from netwright.findings import Faults, Place, note, suggestion
+from netwright.findings import Faults, Location, note, suggestion
 from netwright.formats.mxnet import binary, symbol, tensor_ops  # noqa: F401 (they register)
 from netwright.formats.mxnet.symbol import Node
 from netwright.formats.mxnet.translation import TRANSLATORS, Given, Net, value_name
@@ -47,7 +47,7 @@ def read(text: str, path: Path) -> Section:
         "outputs": [value_name(*head) for head in heads],
         "solver": {"rate_in_velocity": True, "correct_epsilon": True},
     }
-    job: Section = as_document(fields, Place(path, 1))
+    job: Section = as_document(fields, Location(path, 1))
     job["layers"] = net.layers
     return job
 
@@ -60,7 +60,7 @@ def _rename_repeats(nodes: list[Node]) -> None:
         if node.name in taken:
             numbered = (f"{node.name}_{number}" for number in numbers[node.name])
             name = next(each for each in numbered if each not in stated and each not in taken)
-            note("renamed", f"another node is called {node.name}, so this is {name}", node.place)
+            note("renamed", f"another node is called {node.name}, so this is {name}", node.location)
             node.name = name
         taken.add(node.name)
 

@@ -1,4 +1,4 @@
-"""RecordIO: records that each start with a magic word and a length, and the pictures in them."""
+"""RecordIO: records that each start with a magic word and a length, and the images in them."""
 
 import struct
 import threading
@@ -39,12 +39,12 @@ class RecordFile:
             self._file.seek(self._starts[index])
             return MAGIC.join(self._parts(index, read=True))
 
-    def picture(self, index: int) -> tuple[bytes, list[float]]:
-        """A record's picture file and its labels."""
+    def image(self, index: int) -> tuple[bytes, list[float]]:
+        """A record's image file and its labels."""
         data = self.read(index)
         count, label, *_ = _HEADER.unpack(data[: _HEADER.size].ljust(_HEADER.size, b"\0"))
         if (end := _HEADER.size + 4 * count) > len(data):
-            raise self.damaged(index, "is too short for a picture's header")
+            raise self.damaged(index, "is too short for an image's header")
         return data[end:], np.frombuffer(data[_HEADER.size : end], "<f4").tolist() or [label]
 
     def describe(self, index: int) -> str:
@@ -82,5 +82,5 @@ def append(file: BinaryIO, data: bytes) -> None:
         file.write(part + bytes(-len(part) % 4))
 
 
-def append_picture(file: BinaryIO, number: int, label: float, picture: bytes) -> None:
-    append(file, _HEADER.pack(0, label, number, 0) + picture)
+def append_image(file: BinaryIO, number: int, label: float, image: bytes) -> None:
+    append(file, _HEADER.pack(0, label, number, 0) + image)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from netwright.findings import InputError, Place, refusal, suggestion
+from netwright.findings import InputError, Location, input_error, suggestion
 from netwright.spec.document import refuse_field, too_deep
 
 _GAP = re.compile(r"[\s,]*")
@@ -25,7 +25,7 @@ class Node:
     op: str
     name: str
     options: dict[str, str]
-    place: Place
+    location: Location
     inputs: list[tuple["Node", int]] = field(default_factory=list)
     """Each with the index of its output."""
     read: set[str] = field(default_factory=set)
@@ -76,10 +76,10 @@ class Node:
             if not _HINTS.fullmatch(name) and self.get(name) is not None:
                 message = f"{self.op} has no option '{name}' that netwright knows"
                 fix = suggestion(name, self.read - {name})
-                refuse_field(message, self.place, layer=self.name, fix=fix)
+                refuse_field(message, self.location, layer=self.name, fix=fix)
 
     def fault(self, message: str, code: str = "bad-value", *, fix: str | None = None) -> InputError:
-        return refusal(code, message, self.place, layer=self.name, fix=fix)
+        return input_error(code, message, self.location, layer=self.name, fix=fix)
 
 
 def _parsed(text: str) -> Any:
@@ -107,40 +107,42 @@ def parse(text: str, path: Path) -> tuple[list[Node], list[tuple[Node, int]]]:
     try:
         document = json.loads(text, strict=False)
     except json.JSONDecodeError as error:
-        raise refusal("syntax", error.msg, Place(path, error.lineno)) from None
+        raise input_error("syntax", error.msg, Location(path, error.lineno)) from None
     except RecursionError:
-        raise too_deep(Place(path)) from None
+        raise too_deep(Location(path)) from None
     except ValueError:
-        raise refusal("too-large", "it has a number of thousands of digits", Place(path)) from None
+        raise input_error(
+            "too-large", "it has a number of thousands of digits", Location(path)
+        ) from None
     nodes: list[Node] = []
-    place = Place(path, 1)
+    location = Location(path, 1)
     try:
         for entry, line in zip(document["nodes"], _lines(text), strict=False):
-            place = Place(path, line)
+            location = Location(path, line)
             options = {
                 k: str(v)
                 for key in ("attr", "attrs", "param")
                 for k, v in entry.get(key, {}).items()
             }
-            _require_order(entry, document["nodes"], len(nodes), place)
+            _require_order(entry, document["nodes"], len(nodes), location)
             inputs = [_output(nodes, each) for each in entry["inputs"]]
-            nodes.append(Node(str(entry["op"]), str(entry["name"]), options, place, inputs))
-        place = Place(path, 1)
+            nodes.append(Node(str(entry["op"]), str(entry["name"]), options, location, inputs))
+        location = Location(path, 1)
         return nodes, [_output(nodes, each) for each in document["heads"]]
     except KeyError as error:
-        raise refusal("missing-field", f"{error} is missing", place) from None
+        raise input_error("missing-field", f"{error} is missing", location) from None
     except (AttributeError, IndexError, OverflowError, TypeError, ValueError):
         message = "an input or head should be [an earlier node's number, an output's number]"
-        raise refusal("bad-value", message, place) from None
+        raise input_error("bad-value", message, location) from None
 
 
-def _require_order(entry: Any, entries: list[Any], own: int, place: Place) -> None:
+def _require_order(entry: Any, entries: list[Any], own: int, location: Location) -> None:
     for number, *_ in entry["inputs"]:
         if own <= number < len(entries):
             message = (
                 f"its input '{entries[number]['name']}' is made later, so the nodes form a cycle"
             )
-            raise refusal("cycle", message, place, layer=str(entry["name"]))
+            raise input_error("cycle", message, location, layer=str(entry["name"]))
 
 
 def _output(nodes: list[Node], entry: list[int]) -> tuple[Node, int]:

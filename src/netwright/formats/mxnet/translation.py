@@ -75,7 +75,7 @@ class Given:
         """Add a layer, which by default has the node's name and reads its first input."""
         fields = {"type": kind, "name": name or self.node.name, **options}
         fields["from"] = [self.value(0)] if inputs is None else inputs
-        self.net.layers.append(layer := as_document(fields, self.node.place))
+        self.net.layers.append(layer := as_document(fields, self.node.location))
         assert isinstance(layer, Section)
         return layer
 
@@ -165,7 +165,7 @@ def _init(variable: Node, role: str, reader: Node) -> Any:
     note(
         "no-effect",
         f"the initialiser {text:.60} is not known, so the layer's own is used",
-        variable.place,
+        variable.location,
     )
     return None
 

@@ -4,7 +4,7 @@ from collections import ChainMap, Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from netwright.findings import MAX_FAULTS, Faults, InputError, Place, refusal, suggestion
+from netwright.findings import MAX_FAULTS, Faults, InputError, Location, input_error, suggestion
 from netwright.formats.native.yaml import MAX_VALUES, Items, count_values
 from netwright.spec.document import Section, refuse_field, too_deep
 from netwright.spec.layers import KINDS, Layer
@@ -35,10 +35,10 @@ class _Scope:
         names = self.names.new_child({BLOCK_INPUT: block_input})
         return _Scope(f"{self.prefix}{name}.", self.depth + 1, names)
 
-    def full_name(self, name: object, place: Place) -> str:
+    def full_name(self, name: object, location: Location) -> str:
         if len(full := f"{self.prefix}{name}") > LONGEST_NAME:
             message = f"the name '{full:.40}...' has more than {LONGEST_NAME:,} characters"
-            raise refusal("too-large", message, place)
+            raise input_error("too-large", message, location)
         return full
 
     def fresh_name(self, kind: str) -> str:
@@ -52,19 +52,19 @@ class _Budget:
     def __init__(self) -> None:
         self._layers = self._values = 0
 
-    def add_layers(self, count: int, place: Place) -> None:
+    def add_layers(self, count: int, location: Location) -> None:
         self._layers += count
         if self._layers > MAX_LAYERS:
-            raise refusal("too-large", f"the job has more than {MAX_LAYERS:,} layers", place)
+            raise input_error("too-large", f"the job has more than {MAX_LAYERS:,} layers", location)
 
-    def add_values(self, section: Section, place: Place, times: int = 1) -> None:
+    def add_values(self, section: Section, location: Location, times: int = 1) -> None:
         try:
             self._values += times * count_values(section)
         except RecursionError:
-            raise too_deep(place) from None
+            raise too_deep(location) from None
         if self._values > MAX_VALUES:
             message = f"with its blocks and repeats written out, it has over {MAX_VALUES:,} values"
-            raise refusal("too-large", message, place)
+            raise input_error("too-large", message, location)
 
 
 def expand_layers(document: Section, first_input: str, labels: str) -> list[Section]:
@@ -76,70 +76,72 @@ def expand_layers(document: Section, first_input: str, labels: str) -> list[Sect
 
 
 class _Expander:
-    def __init__(self, document: Section, picture: str, labels: str) -> None:
+    def __init__(self, document: Section, image: str, labels: str) -> None:
         self.layers: list[Section] = []
         self.faults = Faults(MAX_FAULTS)
-        self._picture, self._labels = picture, labels
+        self._image, self._labels = image, labels
         self._budget = _Budget()
         self._blocks = document.get("blocks") or Section()
         if not isinstance(self._blocks, Section):
             message = "'blocks' should map each block's name to its layers"
-            raise refusal("bad-value", message, document.origin.of("blocks"))
+            raise input_error("bad-value", message, document.origin.of("blocks"))
         for name in self._blocks.keys() & {*KINDS, RESIDUAL, YOLO}:
             message = f"the block '{name}' has the name of a layer type"
-            raise refusal("duplicate-name", message, self._blocks.origin.of(name))
+            raise input_error("duplicate-name", message, self._blocks.origin.of(name))
         self._known = dict.fromkeys([*KINDS, RESIDUAL, YOLO, *self._blocks, *PLUGINS])
 
     def sequence(self, owner: Section, key: str, scope: _Scope, previous: str) -> str:
         """Expand the list `owner[key]`, and return the name of its last output."""
         entries, start = owner.get(key), owner.origin.of(key)
         if not isinstance(entries, list):
-            raise refusal("bad-value", f"'{key}' should be a list of layers", start)
+            raise input_error("bad-value", f"'{key}' should be a list of layers", start)
         if scope.depth > MAX_BLOCK_DEPTH:
             message = f"blocks are nested more than {MAX_BLOCK_DEPTH} deep; does one use itself?"
-            raise refusal("too-large", message, start)
+            raise input_error("too-large", message, start)
         places = entries.places if isinstance(entries, Items) else [start] * len(entries)
-        for entry, place in zip(entries, places, strict=True):
+        for entry, location in zip(entries, places, strict=True):
             try:
-                previous = self._entry(*self._options(entry, place), scope, previous)
+                previous = self._entry(*self._options(entry, location), scope, previous)
             except InputError as error:
                 if error.findings[0].code == "too-large":
                     raise
                 self.faults.add(error)
         return previous
 
-    def _options(self, entry: Any, place: Place) -> tuple[str, Section]:
+    def _options(self, entry: Any, location: Location) -> tuple[str, Section]:
         """An entry as its type and a copy of its options."""
         if isinstance(entry, str):
             entry = {entry: None}
         if not isinstance(entry, dict) or len(entry) != 1:
             fix = "write `- relu` or `- conv: {filters: 32}`, with options indented below the type"
-            raise refusal(
-                "bad-value", "a layer should be one type with its options", place, fix=fix
+            raise input_error(
+                "bad-value", "a layer should be one type with its options", location, fix=fix
             )
         ((kind, given),) = entry.items()
         if kind not in self._known:
             own = "for a layer of your own, name its file with --plugin"
             fix = suggestion(kind, self._known) or own
-            raise refusal("unknown-type", f"unknown layer type '{kind}'", place, fix=fix)
+            raise input_error("unknown-type", f"unknown layer type '{kind}'", location, fix=fix)
 
-        options = Section(place)
+        options = Section(location)
         shorthand = KINDS[kind].shorthand if kind in KINDS else kind == RESIDUAL and "layers"
         if isinstance(given, Section):
             options.take(given, given)
         elif given is not None and shorthand:
             options[shorthand] = given
         elif given is not None:
-            raise refusal("bad-value", f"'{kind}' takes its options as 'field: value' pairs", place)
+            raise input_error(
+                "bad-value", f"'{kind}' takes its options as 'field: value' pairs", location
+            )
         return kind, options
 
     def _entry(self, kind: str, options: Section, scope: _Scope, previous: str) -> str:
-        place = options.origin.place
-        self._budget.add_values(options, place)
+        location = options.origin.location
+        self._budget.add_values(options, location)
         times, stated = options.pop("repeat", 1), options.pop("name", None)
         if type(times) is not int or times < 0:
             message = f"repeat should be a whole number, but is {times!r:.40}"
-            raise refusal("bad-value", message, options.origin.of("repeat"))
+            raise input_error("bad-value", message, options.origin.of("repeat"))
         written = options.pop("from", None)
         sources = [] if written is None else written if isinstance(written, list) else [written]
         inputs = [scope.names.get(str(source), str(source)) for source in sources]
@@ -147,16 +149,18 @@ class _Expander:
         if kind == Concat.kind and isinstance(written, str):  # as `add` reads a single name
             inputs.insert(0, previous)
 
-        self._budget.add_layers(times, place)
+        self._budget.add_layers(times, location)
         if times > 1:
-            self._budget.add_values(options, place, times - 1)
+            self._budget.add_values(options, location, times - 1)
         for turn in range(1, times + 1):
             name = scope.fresh_name(kind) if stated is None else str(stated)
             name += f"_{turn}" if stated is not None and times > 1 else ""
             if kind == RESIDUAL or kind in self._blocks:
                 if len(inputs) > 1:
-                    raise refusal("bad-value", "a block has one input", options.origin.of("from"))
-                scope.full_name(name, place)
+                    raise input_error(
+                        "bad-value", "a block has one input", options.origin.of("from")
+                    )
+                scope.full_name(name, location)
                 inner = scope.inner(name, inputs[0] if inputs else previous)
                 previous = scope.names[name] = self._group(kind, options, inner)
             elif kind == YOLO:
@@ -181,29 +185,27 @@ class _Expander:
             kind, options = "plugin", _plugin_options(kind, options)
         if "type" in options:
             refuse_field(f"'{kind}' has no field 'type'", options.origin.of("type"))
-        cls, place = KINDS[kind], options.origin.place
-        layer = Section(place, type=kind, name=scope.full_name(name, place))
+        cls, location = KINDS[kind], options.origin.location
+        layer = Section(location, type=kind, name=scope.full_name(name, location))
         layer.take(options, (key for key in options if key != "type"))
         layer.put("from", self._inputs(cls, inputs, previous), options.origin.of("from"))
         self.layers.append(layer)
 
         outputs = layer.get("outputs") or [name]
         outputs = [str(output) for output in (outputs if isinstance(outputs, list) else [outputs])]
-        scope.names |= {output: scope.full_name(output, place) for output in outputs}
+        scope.names |= {output: scope.full_name(output, location) for output in outputs}
         if "outputs" in layer:
             layer["outputs"] = [scope.names[output] for output in outputs]
         return previous if issubclass(cls, Score | Terminal) else scope.names[outputs[0]]
 
     def _yolo(self, options: Section, name: str, source: str, scope: _Scope) -> str:
         """A head: its loss in training, and its boxes."""
-        loss = Section(options.origin.place, phases="train").take(options, options)
+        loss = Section(options.origin.location, phases="train").take(options, options)
         kind = "region_loss" if options.get("coding") == "region" else "yolo_loss"
-        self._layer(
-            kind, loss, f"{name}_loss", [source, self._labels, self._picture], scope, source
-        )
+        self._layer(kind, loss, f"{name}_loss", [source, self._labels, self._image], scope, source)
         own = options.keys() & (Head.model_fields.keys() - Layer.model_fields.keys())
-        head = Section(options.origin.place).take(options, own)
-        return self._layer("yolo_boxes", head, name, [source, self._picture], scope, source)
+        head = Section(options.origin.location).take(options, own)
+        return self._layer("yolo_boxes", head, name, [source, self._image], scope, source)
 
     def _inputs(self, cls: type[Layer], given: list[str], previous: str) -> list[str]:
         """What a layer reads: the one before, too, wherever the job names too few."""
@@ -223,7 +225,9 @@ class _Expander:
         main = self.sequence(options, "layers", scope, start)
         if options.get("shortcut"):
             start = self.sequence(options, "shortcut", scope.inner("shortcut", start), start)
-        return self._layer("add", Section(options.origin.place), "sum", [main, start], scope, main)
+        return self._layer(
+            "add", Section(options.origin.location), "sum", [main, start], scope, main
+        )
 
     def _filled(self, name: str, arguments: Section) -> Section:
         """A block's definition, with each `$argument` replaced by its value."""
@@ -233,13 +237,13 @@ class _Expander:
         defaults = block.get("defaults") or {}
         if not isinstance(defaults, dict) or block.keys() - {"layers", "defaults"}:
             message = f"the block '{name}' should be a list, or have 'layers' and 'defaults'"
-            raise refusal("bad-value", message, block.origin.place)
-        self._budget.add_values(block, arguments.origin.place)
+            raise input_error("bad-value", message, block.origin.location)
+        self._budget.add_values(block, arguments.origin.location)
         values, used = {**defaults, **arguments}, set()
 
         def fill(value: Any) -> Any:
             if isinstance(value, Section):
-                filled = Section(value.origin.place).take(value, value)
+                filled = Section(value.origin.location).take(value, value)
                 filled.update({key: fill(item) for key, item in value.items()})
                 return filled
             if isinstance(value, Items):
@@ -253,13 +257,13 @@ class _Expander:
             used.add(value[1:])
             if value[1:] not in values:
                 message = f"the block '{name}' needs a value for '{value[1:]}'"
-                raise refusal("missing-field", message, arguments.origin.place)
+                raise input_error("missing-field", message, arguments.origin.location)
             return values[value[1:]]
 
         filled = Section(block.origin.of("layers"), layers=fill(block.get("layers")))
         for key in arguments.keys() - used:
-            message, place = f"the block '{name}' has no '${key}'", arguments.origin.of(key)
-            refuse_field(message, place, fix=suggestion(key, used))
+            message, location = f"the block '{name}' has no '${key}'", arguments.origin.of(key)
+            refuse_field(message, location, fix=suggestion(key, used))
         return filled
 
 
@@ -267,4 +271,4 @@ def _plugin_options(module: str, options: Section) -> Section:
     """Tell the options that every layer has from the plugin's own."""
     common = [key for key in options if key in Layer.model_fields]
     own = {key: value for key, value in options.items() if key not in common}
-    return Section(options.origin.place, module=module, options=own).take(options, common)
+    return Section(options.origin.location, module=module, options=own).take(options, common)

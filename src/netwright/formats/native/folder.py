@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from netwright.findings import InputError, Place, warn
+from netwright.findings import InputError, Location, warn
 from netwright.formats.native import tensors, yaml
 from netwright.io.files import (
     PARTIAL_SUFFIX,
@@ -113,7 +113,7 @@ class RunFolder:
                 cause = error.findings[0]
                 if file == files[-1] or cause.code != "damaged-file":
                     raise
-                warn(cause.code, f"{cause.message}; taking the one before", Place(file))
+                warn(cause.code, f"{cause.message}; taking the one before", Location(file))
         return None
 
     def newest_weights(self) -> Path | None:

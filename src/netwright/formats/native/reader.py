@@ -4,13 +4,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from netwright.findings import Place, refusal, suggestion
+from netwright.findings import Location, input_error, suggestion
 from netwright.formats.native import yaml
 from netwright.formats.native.blocks import expand_layers
 from netwright.io.files import exists
 from netwright.io.paths import forward_slashes
+from netwright.spec.data_source import DataSource, Preprocess
 from netwright.spec.document import Section, refuse_field
-from netwright.spec.feed import Feed, Preprocess
 from netwright.spec.job import FORMAT_VERSION
 from netwright.spec.types import PHASES
 
@@ -26,7 +26,7 @@ def read(text: str, path: Path) -> Section:
     document = yaml.parse(text, path)
     if not isinstance(document, Section):
         message = "a job should be a mapping with fields such as 'data', 'layers' and 'solver'"
-        raise refusal("bad-value", message, Place(path, 1))
+        raise input_error("bad-value", message, Location(path, 1))
     document.setdefault("name", path.stem)
     return spell_out(document, path.absolute().parent)
 
@@ -35,10 +35,10 @@ def spell_out(document: Section, folder: Path) -> Section:
     version = document.get("netwright", FORMAT_VERSION)
     if isinstance(version, int) and version > FORMAT_VERSION:
         message = f"it has format version {version}, and this netwright reads {FORMAT_VERSION}"
-        raise refusal("newer-format", message, document.origin.of("netwright"), fix="upgrade")
+        raise input_error("newer-format", message, document.origin.of("netwright"), fix="upgrade")
 
     if isinstance(document.get("data"), Section):
-        document["data"] = _feeds(document["data"], folder)
+        document["data"] = _data_sources(document["data"], folder)
     if isinstance(own := document.get("preprocess"), Section):
         own.update({key: _beside(own[key], folder) for key in Preprocess.path_fields if key in own})
     if "weights" in document:
@@ -49,27 +49,31 @@ def spell_out(document: Section, folder: Path) -> Section:
     return document
 
 
-def _feeds(data: Section, folder: Path) -> Section:
+def _data_sources(data: Section, folder: Path) -> Section:
     """Give each feed the fields that stand directly under `data`."""
     shared = [key for key in data if key not in PHASES]
     for key in shared:
-        if key not in Feed.model_fields:
-            fix = suggestion(key, [*PHASES, *Feed.model_fields])
+        if key not in DataSource.model_fields:
+            fix = suggestion(key, [*PHASES, *DataSource.model_fields])
             refuse_field(f"unknown field 'data.{key}'", data.origin.of(key), fix=fix)
 
-    spelled = Section(data.origin.place)
+    spelled = Section(data.origin.location)
     for phase in [phase for phase in PHASES if phase in data] or ["train"]:
-        place, feeds = data.origin.of(phase), []
-        for given in _as_list(data.get(phase, Section(place))):
-            own = given if isinstance(given, Section) else Section(place, source=given)
-            feed = Section(own.origin.place)
-            feed.take(data, (key for key in shared if key != "augment" or phase == "train"))
-            feed.take(own, own)
-            feed.update(
-                {key: _beside(feed[key], folder) for key in Feed.path_fields if key in feed}
+        location, data_sources = data.origin.of(phase), []
+        for given in _as_list(data.get(phase, Section(location))):
+            own = given if isinstance(given, Section) else Section(location, source=given)
+            data_source = Section(own.origin.location)
+            data_source.take(data, (key for key in shared if key != "augment" or phase == "train"))
+            data_source.take(own, own)
+            data_source.update(
+                {
+                    key: _beside(data_source[key], folder)
+                    for key in DataSource.path_fields
+                    if key in data_source
+                }
             )
-            feeds.append(feed)
-        spelled.put(phase, feeds, place)
+            data_sources.append(data_source)
+        spelled.put(phase, data_sources, location)
     return spelled
 
 
@@ -83,11 +87,13 @@ def _beside(path: Any, folder: Path) -> Any:
 def _first_names(document: Section) -> tuple[str, str]:
     """What the first layer reads, and what a loss takes for the labels."""
     data, inputs = document.get("data"), document.get("inputs")
-    feeds = (
-        [feed for of_phase in data.values() for feed in of_phase] if type(data) is Section else []
+    data_sources = (
+        [data_source for of_phase in data.values() for data_source in of_phase]
+        if type(data) is Section
+        else []
     )
-    if feeds:
-        return feeds[0].get("name", "data"), feeds[0].get("label_name", "label")
+    if data_sources:
+        return data_sources[0].get("name", "data"), data_sources[0].get("label_name", "label")
     return next(iter(inputs), "data") if isinstance(inputs, dict) else "data", "label"
 
 

@@ -74,7 +74,7 @@ def job_schema() -> Schema:
     job = definitions.pop("Job")
     _add_layers(definitions, job)
     _add_schedules(definitions)
-    _add_shared_feed_fields(definitions)
+    _add_shared_data_source_fields(definitions)
     for cls in dict.fromkeys(_descendants(Spec)):
         if cls.shorthand and (full := definitions.get(cls.__name__)):
             definitions[cls.__name__] = _any_of(full, full["properties"][cls.shorthand])
@@ -129,7 +129,7 @@ def _add_schedules(definitions: Schema) -> None:
     definitions["Schedule"] = _any_of({"enum": list(SCHEDULES)}, *forms)
 
 
-def _add_shared_feed_fields(definitions: Schema) -> None:
-    del definitions["Feed"]["required"]
+def _add_shared_data_source_fields(definitions: Schema) -> None:
+    del definitions["DataSource"]["required"]
     phases = {phase: definitions["Data"]["properties"][phase] for phase in get_args(Phase)}
-    definitions["Data"]["properties"] = phases | definitions["Feed"]["properties"]
+    definitions["Data"]["properties"] = phases | definitions["DataSource"]["properties"]

@@ -11,7 +11,7 @@ import safetensors
 import safetensors.numpy
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from netwright.findings import Place, refusal
+from netwright.findings import Location, input_error
 from netwright.formats.native import signs
 from netwright.formats.stored import Layout, Stored
 from netwright.io.files import damaged, read_bytes, reading, replacing
@@ -55,7 +55,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
             facts = dict(json.loads((file.metadata() or {}).get("netwright", "{}")))
             if int(facts.pop("version", 0)) > FORMAT_VERSION:
                 message = "it has a newer format version than this netwright reads"
-                raise refusal("newer-format", message, Place(path), fix="upgrade")
+                raise input_error("newer-format", message, Location(path), fix="upgrade")
             _Facts.model_validate(facts)
             yield file, facts
     except ValidationError as error:

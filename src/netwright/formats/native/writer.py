@@ -5,7 +5,7 @@ from typing import Any
 
 from netwright.formats.native import yaml
 from netwright.io.files import write_text
-from netwright.spec.feed import Feed, Preprocess
+from netwright.spec.data_source import DataSource, Preprocess
 from netwright.spec.job import FORMAT_VERSION, Job
 
 
@@ -14,10 +14,16 @@ def write(path: Path, job: Job) -> None:
     folder = path.absolute().parent
     document: dict[str, Any] = {"netwright": FORMAT_VERSION, "name": job.name} | job.document()
     document["layers"] = [{layer.pop("type"): layer} for layer in document["layers"]]
-    for phase, feeds in document.get("data", {}).items():
-        for feed in feeds:
-            feed.update({key: _near(feed[key], folder) for key in Feed.path_fields if key in feed})
-        document["data"][phase] = feeds[0] if len(feeds) == 1 else feeds
+    for phase, data_sources in document.get("data", {}).items():
+        for data_source in data_sources:
+            data_source.update(
+                {
+                    key: _near(data_source[key], folder)
+                    for key in DataSource.path_fields
+                    if key in data_source
+                }
+            )
+        document["data"][phase] = data_sources[0] if len(data_sources) == 1 else data_sources
     for key in {*Preprocess.path_fields}.intersection(document.get("preprocess", ())):
         document["preprocess"][key] = _near(document["preprocess"][key], folder)
     if job.weights:

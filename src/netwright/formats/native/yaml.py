@@ -14,7 +14,7 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 from ruamel.yaml.scanner import Scanner
 
-from netwright.findings import InputError, Place, refusal
+from netwright.findings import InputError, Location, input_error
 from netwright.spec.document import MAX_DEPTH, Section, too_deep
 
 MAX_VALUES = 2_000_000
@@ -33,7 +33,7 @@ _SPACE_INDENT = re.compile(r"^ ++[^\s#]", re.MULTILINE)
 class Items(list[Any]):
     """A list that knows the line of each item."""
 
-    places: list[Place]
+    places: list[Location]
 
 
 def parse(text: str, file: Path | str) -> Any:
@@ -83,13 +83,13 @@ def _compose(text: str, file: Path | str) -> Node | None:
         root: Node | None = yaml.compose(text)
         if count_values(root) > MAX_VALUES:
             message = f"with its aliases written out, it holds more than {MAX_VALUES:,} values"
-            raise refusal("too-large", message, Place(file))
+            raise input_error("too-large", message, Location(file))
     except YAMLError as error:
         raise _syntax_error(error, text, file) from error
     except RecursionError:
-        raise too_deep(Place(file)) from None
+        raise too_deep(Location(file)) from None
     except (AssertionError, OverflowError, ValueError) as error:  # in a directive or an escape
-        raise refusal("syntax", f"it is no valid YAML: {error}", Place(file)) from error
+        raise input_error("syntax", f"it is no valid YAML: {error}", Location(file)) from error
     return root
 
 
@@ -137,7 +137,7 @@ def _syntax_error(error: YAMLError, text: str, file: Path | str) -> InputError:
     elif (at := text.find("\N{NO-BREAK SPACE}")) >= 0:
         number = text.count("\n", 0, at) + 1
         fix = f"line {number} has a no-break space, as pasting leaves: make it a plain one"
-    return refusal("syntax", problem, Place(file, line + 1), fix=fix)
+    return input_error("syntax", problem, Location(file, line + 1), fix=fix)
 
 
 class _Builder:
@@ -146,47 +146,49 @@ class _Builder:
 
     def build(self, node: Node, depth: int) -> Any:
         if depth > MAX_DEPTH:
-            raise too_deep(self._place(node))
+            raise too_deep(self._location(node))
         if not str(node.tag).startswith("tag:yaml.org,2002:") or "python" in str(node.tag):
-            raise refusal("syntax", f"the tag {node.tag} is not allowed", self._place(node))
+            raise input_error("syntax", f"the tag {node.tag} is not allowed", self._location(node))
         if isinstance(node, MappingNode):
             return self._section(node, depth)
         if isinstance(node, SequenceNode):
             items = Items(self.build(item, depth + 1) for item in node.value)
-            items.places = [self._place(item) for item in node.value]
+            items.places = [self._location(item) for item in node.value]
             return items
         if str(node.tag) not in _PLAIN_TAGS:
             return node.value
         if len(node.value) > LONGEST_NUMBER:
             message = f"this number has more than {LONGEST_NUMBER} digits"
-            raise refusal("too-large", message, self._place(node))
+            raise input_error("too-large", message, self._location(node))
         try:
             return self._constructor.construct_object(node)
         except (ValueError, KeyError, IndexError):
-            raise refusal("syntax", f"cannot read {node.value!r:.40}", self._place(node)) from None
+            raise input_error(
+                "syntax", f"cannot read {node.value!r:.40}", self._location(node)
+            ) from None
 
     def _section(self, node: MappingNode, depth: int) -> Section:
-        section, merged = Section(self._place(node)), []
+        section, merged = Section(self._location(node)), []
         for key, item in node.value:
-            value, place = self.build(item, depth + 1), self._place(key)
+            value, location = self.build(item, depth + 1), self._location(key)
             if not isinstance(key.value, str):
-                raise refusal("syntax", "a field's name should be plain text", place)
+                raise input_error("syntax", "a field's name should be plain text", location)
             if key.value in section:
-                raise refusal("duplicate-field", f"'{key.value}' is given twice", place)
+                raise input_error("duplicate-field", f"'{key.value}' is given twice", location)
             if str(key.tag) == _MERGE_TAG:
                 merged += [
-                    (part, place) for part in (value if isinstance(value, list) else [value])
+                    (part, location) for part in (value if isinstance(value, list) else [value])
                 ]
             else:
-                section.put(key.value, value, place)
-        for part, place in merged:
+                section.put(key.value, value, location)
+        for part, location in merged:
             if not isinstance(part, Section):
-                raise refusal("syntax", "'<<' merges mappings only", place)
+                raise input_error("syntax", "'<<' merges mappings only", location)
             section.take(part, [key for key in part if key not in section])
         return section
 
-    def _place(self, node: Node) -> Place:
-        return Place(self._file, node.start_mark.line + 1)
+    def _location(self, node: Node) -> Location:
+        return Location(self._file, node.start_mark.line + 1)
 
 
 def dump(document: dict[str, Any], *, indented_levels: int) -> str:

@@ -25,7 +25,7 @@ END = 2**62
 
 
 class Builder:
-    """Exporters write what holds for any batch and picture size, or else set `fixes_size`."""
+    """Exporters write what holds for any batch and image size, or else set `fixes_size`."""
 
     node: Node
     """The one that is being exported."""

@@ -13,16 +13,16 @@ _GROWTH = {"batch": (1, 3), "height": (128, 384), "width": (256, 640)}
 
 
 def free_sizes(
-    graph: Graph, nodes: Sequence[Node], inputs: Sequence[Value], *, batch: bool, picture: bool
+    graph: Graph, nodes: Sequence[Node], inputs: Sequence[Value], *, batch: bool, image: bool
 ) -> Sizes:
     """A size is free if the layers and their weights accept others in its place."""
     declared = graph.check_shapes(nodes, {value: value.shape for value in inputs})
     sizes: Sizes = {value: list(shape) for value, shape in declared.items()}
     first = next((value.shape for value in inputs if value.shape), ())
-    image = next((value.shape for value in inputs if len(value.shape) == 4), ())
+    like = next((value.shape for value in inputs if len(value.shape) == 4), ())
     batches = [value for value in inputs if batch and first and value.shape[:1] == first[:1]]
-    pictures = [value for value in inputs if picture and image and value.shape[2:] == image[2:]]
-    for axes, members in (({"batch": 0}, batches), ({"height": 2, "width": 3}, pictures)):
+    images = [value for value in inputs if image and like and value.shape[2:] == like[2:]]
+    for axes, members in (({"batch": 0}, batches), ({"height": 2, "width": 3}, images)):
         if not members:
             continue
         trials = [{v: _grown(v.shape, axes, turn) for v in members} for turn in (0, 1)]
@@ -38,9 +38,9 @@ def free_sizes(
             for axis, size in enumerate(shape):
                 seen = [size, *(result.get(value, shape)[axis] for result in results)]
                 if len(set(seen)) > 1:
-                    like = next((name for name, own in courses.items() if own == seen), None)
+                    same = next((name for name, own in courses.items() if own == seen), None)
                     is_first = sizes[value][axis] == size  # or it follows the batch too
-                    sizes[value][axis] = like if like and is_first else f"{value.name}_axis{axis}"
+                    sizes[value][axis] = same if same and is_first else f"{value.name}_axis{axis}"
     return sizes
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from netwright.findings import Faults, InputError, refusal
+from netwright.findings import Faults, InputError, input_error
 from netwright.formats.onnx.builder import EXPORTERS, Builder
 from netwright.formats.onnx.ops import detection
 from netwright.formats.onnx.sizes import Sizes, free_sizes
@@ -42,7 +42,7 @@ class Options:
     suppress: bool = True
     """False ends a detection layer at its decoded boxes and scores."""
     fixed: bool = False
-    """Keep the declared batch and picture size."""
+    """Keep the declared batch and image size."""
 
 
 class Writer:
@@ -75,7 +75,7 @@ class Writer:
         faults.raise_any()
         free = not options.fixed
         self._sizes: Sizes = free_sizes(
-            graph, nodes, inputs, batch=free, picture=free and not b.fixes_size
+            graph, nodes, inputs, batch=free, image=free and not b.fixes_size
         )
 
     @property
@@ -89,7 +89,7 @@ class Writer:
     def model(self, outputs: Sequence[Value], metadata: Mapping[str, str]) -> onnx.ModelProto:
         b = self._builder
         if (size := sum(array.nbytes for array in b.constants.values())) > MAX_BYTES:
-            raise refusal(
+            raise input_error(
                 "too-large", f"its weights take {size:,} bytes, and an ONNX file holds 2 GB"
             )
         inputs = [_info(value.name, self._sizes[value]) for value in self._inputs]
@@ -117,16 +117,19 @@ class Writer:
         return names
 
     def _declared(self, value: Value) -> list[onnx.ValueInfoProto]:
-        names, maker = self._names[value], self._graph.makers.get(value)
-        if value in self._inputs or not maker or not isinstance(maker.layer, Suppression):
+        names, producer = self._names[value], self._graph.producers.get(value)
+        if value in self._inputs or not producer or not isinstance(producer.layer, Suppression):
             return [_info(names[0], self._sizes[value])]
         if len(names) == 1:
             return [_info(names[0], [1, 1, "boxes", value.shape[3]])]
-        batch, *sizes = self._sizes[maker.inputs[0]]
-        if isinstance(maker.layer, Detections):
-            count, classes = math.prod(maker.inputs[0].shape[1:]) // 4, maker.layer.classes
+        batch, *sizes = self._sizes[producer.inputs[0]]
+        if isinstance(producer.layer, Detections):
+            count, classes = math.prod(producer.inputs[0].shape[1:]) // 4, producer.layer.classes
         else:
-            count, classes = sum(x.shape[1] for x in maker.inputs), maker.inputs[0].shape[2] - 4
+            count, classes = (
+                sum(x.shape[1] for x in producer.inputs),
+                producer.inputs[0].shape[2] - 4,
+            )
         priors, widths = "priors" if str in map(type, sizes) else count, (4, classes)
         return [_info(name, [batch, priors, n]) for name, n in zip(names, widths, strict=True)]
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from netwright.findings import Faults, InputError, Place, note, refusal, suggestion
+from netwright.findings import Faults, InputError, Location, input_error, note, suggestion
 from netwright.formats.proto.text_format import Entry, Scalar
 from netwright.spec.document import Section, refuse_field
 
@@ -51,11 +51,11 @@ class Unsupported:
 class Message:
     """A checked block. An absent field reads as its default, an absent block as an empty one."""
 
-    def __init__(self, table: Table, place: Place) -> None:
-        self.place = place
+    def __init__(self, table: Table, location: Location) -> None:
+        self.location = location
         self.extensions: list[Entry] = []
         self._table = table
-        self._given: dict[str, list[tuple[Any, Place]]] = {}
+        self._given: dict[str, list[tuple[Any, Location]]] = {}
 
     def __getitem__(self, name: str) -> Any:
         field = self._table[name]
@@ -66,7 +66,7 @@ class Message:
             return values[0]
         field = _element(field)
         if isinstance(field, dict):
-            return Message(field, self.place)
+            return Message(field, self.location)
         return field.default if isinstance(field, Enum) else field
 
     def __contains__(self, name: str) -> bool:
@@ -76,8 +76,8 @@ class Message:
         """A field if the file states it, whatever its default."""
         return self[name] if name in self._given else absent
 
-    def at(self, name: str, index: int = 0) -> Place:
-        return self._given[name][index][1] if name in self._given else self.place
+    def at(self, name: str, index: int = 0) -> Location:
+        return self._given[name][index][1] if name in self._given else self.location
 
     def into(self, section: Section, **sources: str) -> Section:
         """Copy fields into a document, each under a new name: `into(layer, filters="count")`."""
@@ -85,14 +85,14 @@ class Message:
             section.put(key, self[name], self.at(name))
         return section
 
-    def add(self, name: str, value: Any, place: Place) -> None:
-        self._given.setdefault(name, []).append((value, place))
+    def add(self, name: str, value: Any, location: Location) -> None:
+        self._given.setdefault(name, []).append((value, location))
 
 
 def bind(
     entries: list[Entry],
     table: Table,
-    place: Place,
+    location: Location,
     *,
     layer: str | None = None,
     also: Iterable[str] = (),
@@ -103,14 +103,16 @@ def bind(
     """
     faults = Faults()
     owner = "a layer" if layer else "the file"
-    message = _bind(entries, table | dict.fromkeys(also, Ignored()), place, owner, faults)
+    message = _bind(entries, table | dict.fromkeys(also, Ignored()), location, owner, faults)
     faults.found = [replace(fault, layer=layer or fault.layer) for fault in faults.found]
     faults.raise_any()
     return message
 
 
-def _bind(entries: list[Entry], table: Table, place: Place, owner: str, faults: Faults) -> Message:
-    message, seen = Message(table, place), set()
+def _bind(
+    entries: list[Entry], table: Table, location: Location, owner: str, faults: Faults
+) -> Message:
+    message, seen = Message(table, location), set()
     for entry in entries:
         with faults.gathering():
             if entry.name.startswith("[") and EXTENSIONS in table:
@@ -118,23 +120,25 @@ def _bind(entries: list[Entry], table: Table, place: Place, owner: str, faults: 
                 continue
             if entry.name not in table:
                 text = f"{owner} has no field '{entry.name}'"
-                refuse_field(text, entry.place, fix=suggestion(entry.name, table))
+                refuse_field(text, entry.location, fix=suggestion(entry.name, table))
                 continue
             field = table[entry.name]
             if isinstance(field, Unsupported):
                 text = f"'{entry.name}' is not supported: {field.feature}"
-                raise refusal("unsupported", text, entry.place)
+                raise input_error("unsupported", text, entry.location)
             if isinstance(field, Ignored):
                 if not field.silently:
-                    note("no-effect", f"a fork's '{entry.name}' has no effect", entry.place)
+                    note("no-effect", f"a fork's '{entry.name}' has no effect", entry.location)
                 continue
             if entry.name in seen and not isinstance(field, list):
-                raise refusal("duplicate-field", f"'{entry.name}' is given twice", entry.place)
+                raise input_error(
+                    "duplicate-field", f"'{entry.name}' is given twice", entry.location
+                )
             seen.add(entry.name)
-            message.add(entry.name, _value(entry, _element(field), faults), entry.place)
+            message.add(entry.name, _value(entry, _element(field), faults), entry.location)
     for name, field in table.items():
         if isinstance(field, Required) and name not in seen:
-            faults.add(refusal("missing-field", f"{owner} needs the field '{name}'", place))
+            faults.add(input_error("missing-field", f"{owner} needs the field '{name}'", location))
     return message
 
 
@@ -149,7 +153,7 @@ def _value(entry: Entry, field: Any, faults: Faults) -> Any:
         if isinstance(entry.value, Scalar):
             raise _wrong(entry, "a { block }")
         known = len(faults.found)
-        block = _bind(entry.value, field, entry.place, f"'{entry.name}'", faults)
+        block = _bind(entry.value, field, entry.location, f"'{entry.name}'", faults)
         if entry.name == "layer" and "name" in block:
             faults.found[known:] = [replace(f, layer=block["name"]) for f in faults.found[known:]]
         return block
@@ -196,7 +200,7 @@ def _wrong(entry: Entry, wanted: str, fix: str | None = None) -> InputError:
     if isinstance(entry.value, Scalar):
         given = f'"{entry.value.text:.60}"' if entry.value.quoted else f"{entry.value.text:.60}"
     message = f"'{entry.name}' should be {wanted}, but is {given}"
-    return refusal("bad-value", message, entry.place, fix=fix)
+    return input_error("bad-value", message, entry.location, fix=fix)
 
 
 def untyped(value: Scalar | list[Entry]) -> Any:

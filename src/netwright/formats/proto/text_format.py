@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from netwright.findings import InputError, Place, refusal
+from netwright.findings import InputError, Location, input_error
 from netwright.spec.document import MAX_DEPTH, too_deep
 
 _TOKEN = re.compile(
@@ -33,7 +33,7 @@ class Entry:
 
     name: str
     value: "Scalar | list[Entry]"
-    place: Place
+    location: Location
 
 
 class _Token(NamedTuple):
@@ -54,15 +54,15 @@ class _Parser:
 
     def entries(self, opener: _Token | None, depth: int) -> list[Entry]:
         if opener and depth > MAX_DEPTH:
-            raise too_deep(Place(self._file, opener.line))
+            raise too_deep(Location(self._file, opener.line))
         entries: list[Entry] = []
         while not (opener and self._accept(_CLOSERS[opener.text])):
             if self._next.kind == "end":
                 if opener:
                     raise self._error(opener, f"this '{opener.text}' is never closed")
                 break
-            place, name = Place(self._file, self._next.line), self._name()
-            entries += [Entry(name, value, place) for value in self._values(name, depth)]
+            location, name = Location(self._file, self._next.line), self._name()
+            entries += [Entry(name, value, location) for value in self._values(name, depth)]
             self._accept(",", ";")
         return entries
 
@@ -118,7 +118,7 @@ class _Parser:
         return self._error(self._next, f"expected {wanted}, but found {found}")
 
     def _error(self, token: _Token, message: str, fix: str | None = None) -> InputError:
-        return refusal("syntax", message, Place(self._file, token.line), fix=fix)
+        return input_error("syntax", message, Location(self._file, token.line), fix=fix)
 
     def _scan(self, text: str) -> Iterator[_Token]:
         line = 1
@@ -150,11 +150,11 @@ def _unescape(text: str) -> str:
 def children(entry: Entry, name: str | None = None) -> list[Entry]:
     """The fields of a block, or those of one name."""
     if isinstance(entry.value, Scalar):
-        raise refusal("bad-value", f"'{entry.name}' should be a {{ block }}", entry.place)
+        raise input_error("bad-value", f"'{entry.name}' should be a {{ block }}", entry.location)
     return [field for field in entry.value if name in (None, field.name)]
 
 
 def text_of(entry: Entry) -> str:
     if not isinstance(entry.value, Scalar):
-        raise refusal("bad-value", f"'{entry.name}' should be a single value", entry.place)
+        raise input_error("bad-value", f"'{entry.name}' should be a single value", entry.location)
     return entry.value.text

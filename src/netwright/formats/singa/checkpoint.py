@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from netwright.findings import Place, warn
+from netwright.findings import Location, warn
 from netwright.formats.proto.wire import excess, pack_floats, read_message, spans, unpack_floats
 from netwright.formats.singa.wire import Checkpoint
 from netwright.formats.stored import Stored
@@ -122,7 +122,7 @@ def _from_singa(blob: Array, parameter: Parameter, path: Path) -> Array:
         return blob
     if unfilled := int(np.sum(blob <= 0)):
         message = f"{unfilled} of its inverse deviations were never filled, and start at 1"
-        warn("unfilled-statistics", message, Place(path), layer=parameter.layer.name)
+        warn("unfilled-statistics", message, Location(path), layer=parameter.layer.name)
     inverse = np.where(blob <= 0, 1, blob).astype(np.float64)
     return (inverse**-2 - parameter.layer.epsilon).astype(np.float32)
 

@@ -54,7 +54,7 @@ _PARAM: Table = {
     **{"id": 0, "owner": -1, "partition_dim": 0, "shape": [0]},
 }
 
-_OLD_STORE: Table = {"path": Required(""), "batchsize": Required(0), "random_skip": 0}
+_OLD_DATASET: Table = {"path": Required(""), "batchsize": Required(0), "random_skip": 0}
 _LAYER: Table = {
     **_user_typed(LAYER_TYPES, "kUserLayer", 600),
     "name": Required(""),
@@ -71,8 +71,8 @@ _LAYER: Table = {
         **{"mean_file": "", "std_file": "", "mean_value": 0.0, "std_value": 1.0},
         **{"encoded": False, "random_skip": 0, "has_label": True, "prefetching": False},
     },
-    "lmdbdata_conf": _OLD_STORE,
-    "sharddata_conf": _OLD_STORE,
+    "lmdbdata_conf": _OLD_DATASET,
+    "sharddata_conf": _OLD_DATASET,
     "mnist_conf": {
         **{"norm_a": Required(1.0), "norm_b": Required(0.0)},
         **{"kernel": 0, "resize": 0, "elastic_freq": 0},

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from netwright.findings import note, refusal
+from netwright.findings import input_error, note
 from netwright.formats.proto.schema import Message, untyped
+from netwright.formats.singa.datasets import DATASET_TYPES
 from netwright.formats.singa.params import Owners, translate_params
-from netwright.formats.singa.stores import STORE_TYPES
 from netwright.formats.singa.translation import TRANSLATORS, Given, Wiring, translates
 from netwright.spec.document import Section
 from netwright.spec.layers.plugin import PLUGINS
@@ -28,19 +28,21 @@ def refuse_unsupported(layer: Message) -> None:
             fix = (
                 f"write it as a torch.nn.Module with @netwright.layer('{user_type}'), and --plugin"
             )
-            raise refusal("unsupported", message, layer.at("user_type"), layer=name, fix=fix)
+            raise input_error("unsupported", message, layer.at("user_type"), layer=name, fix=fix)
     elif kind in _UNSUPPORTED:
         is_old = _UNSUPPORTED[kind] == _DEPRECATED
         instead = "use kRecordInput and kImagePreprocess" if is_old else None
         message = f"{kind} {_UNSUPPORTED[kind]}"
-        raise refusal("unsupported", message, layer.at("type"), layer=name, fix=instead)
-    elif kind not in TRANSLATORS and kind not in STORE_TYPES:
-        raise refusal("missing-field", "it needs a type", layer.place, layer=name)
+        raise input_error("unsupported", message, layer.at("type"), layer=name, fix=instead)
+    elif kind not in TRANSLATORS and kind not in DATASET_TYPES:
+        raise input_error("missing-field", "it needs a type", layer.location, layer=name)
     elif layer.extensions:
         message = f"{layer.extensions[0].name} belongs to a C++ user layer, which this is not"
-        raise refusal("unsupported", message, layer.extensions[0].place, layer=name)
+        raise input_error("unsupported", message, layer.extensions[0].location, layer=name)
     elif layer["unroll_len"] > 1:
-        raise refusal("unsupported", f"unroll_len {_RECURRENT}", layer.at("unroll_len"), layer=name)
+        raise input_error(
+            "unsupported", f"unroll_len {_RECURRENT}", layer.at("unroll_len"), layer=name
+        )
 
 
 def translate_layer(layer: Message, wiring: Wiring, owners: Owners) -> list[Section]:
@@ -52,8 +54,8 @@ def _with_window(layer: Section, options: Message) -> Section:
     """The plain field wins over its `_y` and `_x` forms."""
     for name in ("kernel", "stride", "pad"):
         height, width = (name, name) if name in options else (f"{name}_y", f"{name}_x")
-        place = options.at(height if height in options else width)
-        layer.put(name, [options[height], options[width]], place)
+        location = options.at(height if height in options else width)
+        layer.put(name, [options[height], options[width]], location)
     return layer
 
 
@@ -62,7 +64,7 @@ def _convolution(given: Given) -> list[Section]:
     options = given.conf["convolution_conf"]
     layer = given.make("conv", bias=len(given.conf["param"]) > 1)
     if not layer["bias"]:
-        given.differs("it has no bias param, on which SINGA crashed", given.conf.place)
+        given.differs("it has no bias param, on which SINGA crashed", given.conf.location)
     return given.with_params(
         _with_window(options.into(layer, filters="num_filters"), options), 1, 2
     )
@@ -112,7 +114,7 @@ def _lrn(given: Given) -> list[Section]:
 def _batch_norm(given: Given) -> list[Section]:
     original = "computed nothing" if given.conf["type"] == "kBM" else "kept the last batch's"
     message = f"batch norm keeps running statistics here; SINGA's {given.conf['type']} {original}"
-    given.differs(message, given.conf.place)
+    given.differs(message, given.conf.location)
     return given.with_params(given.make("batch_norm"), 4, 4)
 
 
@@ -169,7 +171,7 @@ def _softmax_loss(given: Given) -> list[Section]:
     if given.conf["type"] == "kCudnnSoftmaxLoss":
         if (options["scale"], options["topk"]) != (1, 1):
             message = "kCudnnSoftmaxLoss ignores scale and topk, here as in SINGA"
-            note("no-effect", message, options.place, layer=given.name)
+            note("no-effect", message, options.location, layer=given.name)
         return layers
     if options["scale"] != 1:
         options.into(loss, loss_weight="scale")
@@ -225,12 +227,12 @@ def _pass_on(given: Given) -> list[Section]:
 
 @translates("kCSVOutput", "kRecordOutput")
 def _output(given: Given) -> list[Section]:
-    store, as_text = given.conf["store_conf"], given.conf["type"] == "kCSVOutput"
-    if not store["path"] or not (as_text or store["backend"] in ("kvfile", "")):
-        raise given.fault('its store_conf needs a path, and for records "kvfile"', store.place)
+    dataset, as_text = given.conf["store_conf"], given.conf["type"] == "kCSVOutput"
+    if not dataset["path"] or not (as_text or dataset["backend"] in ("kvfile", "")):
+        raise given.fault('its store_conf needs a path, and for records "kvfile"', dataset.location)
     inputs = [name for source in given.wiring.sources for name in source if name]
     layer = given.make("write", inputs, format="csv" if as_text else "kvfile")
-    return [store.into(layer, path="path")]
+    return [dataset.into(layer, path="path")]
 
 
 def _plugin(given: Given) -> list[Section]:

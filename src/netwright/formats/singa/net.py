@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 from heapq import heappop, heappush
 
-from netwright.findings import MAX_FAULTS, Faults, refusal, suggestion
+from netwright.findings import MAX_FAULTS, Faults, input_error, suggestion
 from netwright.formats.proto.schema import Message
+from netwright.formats.singa.datasets import DATASET_TYPES, translate_dataset
 from netwright.formats.singa.layers import refuse_unsupported, translate_layer
 from netwright.formats.singa.params import Owners
-from netwright.formats.singa.stores import STORE_TYPES, translate_store
 from netwright.formats.singa.translation import Source, Wiring
 from netwright.spec.document import Section
 from netwright.spec.types import Phase
@@ -20,8 +20,8 @@ _PHASE_NAMES: dict[Phase, str] = {"train": "kTrain", "val": "kVal", "test": "kTe
 def translate_net(conf: Message) -> tuple[Section, list[Section]]:
     net: Message = conf["neuralnet"]
     if net["unroll_len"] > 1 or net["layer_group"]:
-        place = net.at("layer_group" if net["layer_group"] else "unroll_len")
-        raise refusal("unsupported", "unrolled nets (kBPTT) are not supported", place)
+        location = net.at("layer_group" if net["layer_group"] else "unroll_len")
+        raise input_error("unsupported", "unrolled nets (kBPTT) are not supported", location)
     written = list(_flattened(net["layer"]))
     _check(written)
     ordered = _in_running_order(written)
@@ -29,15 +29,15 @@ def translate_net(conf: Message) -> tuple[Section, list[Section]]:
     faults = Faults()
     owners = Owners(written, faults)
     labels = _label_names(written)
-    data, versions = Section(net.place), defaultdict(list)
+    data, versions = Section(net.location), defaultdict(list)
     for phase in _phases_in_use(conf, written):
         present = [layer for layer in written if phase in _phases(layer)]
         wire = _Wirer(present, labels)
         for layer in present:
             with faults.gathering():
-                if layer["type"] in STORE_TYPES:
-                    feed = translate_store(layer, labels[layer["name"]])
-                    data.setdefault(phase, []).append(feed)
+                if layer["type"] in DATASET_TYPES:
+                    data_source = translate_dataset(layer, labels[layer["name"]])
+                    data.setdefault(phase, []).append(data_source)
                 else:
                     versions[id(layer)].append((phase, wire(layer)))
 
@@ -48,7 +48,7 @@ def translate_net(conf: Message) -> tuple[Section, list[Section]]:
             phases = [phase for phase, other in versions[id(layer)] if other == wiring]
             with faults.gathering():
                 for part in translate_layer(layer, wiring, owners):
-                    _place(part, layer, phases, net)
+                    _location(part, layer, phases, net)
                     layers.append(part)
     faults.raise_any()
     return data, layers
@@ -77,12 +77,14 @@ def _check(layers: list[Message]) -> None:
         for index, source in enumerate(layer["srclayers"]):
             if source not in names:
                 message = f"its source '{source}' does not exist"
-                place = layer.at("srclayers", index)
+                location = layer.at("srclayers", index)
                 fix = suggestion(source, sorted(names))
-                faults.add(refusal("unknown-name", message, place, layer=layer["name"], fix=fix))
+                faults.add(
+                    input_error("unknown-name", message, location, layer=layer["name"], fix=fix)
+                )
         if includes and "exclude" in layer:
             message = "a job uses 'include' or 'exclude', not both"
-            faults.add(refusal("bad-value", message, layer.at("exclude"), layer=layer["name"]))
+            faults.add(input_error("bad-value", message, layer.at("exclude"), layer=layer["name"]))
     faults.raise_any()
 
 
@@ -95,8 +97,8 @@ def _phases(layer: Message) -> list[Phase]:
 
 def _phases_in_use(conf: Message, layers: list[Message]) -> list[Phase]:
     """Nearly every layer is part of kVal, but few jobs mean to have such a net."""
-    stores = (layer for layer in layers if layer["type"] in STORE_TYPES)
-    validates = conf["validate_steps"] > 0 or any("kVal" in layer["include"] for layer in stores)
+    datasets = (layer for layer in layers if layer["type"] in DATASET_TYPES)
+    validates = conf["validate_steps"] > 0 or any("kVal" in layer["include"] for layer in datasets)
     return [phase for phase in _PHASE_NAMES if phase != "val" or validates]
 
 
@@ -115,7 +117,9 @@ def _in_running_order(layers: list[Message]) -> list[Message]:
     except CycleError as error:
         cycle = [layers[index] for index in error.args[1]]
         message = "the layers form a cycle: " + " -> ".join(layer["name"] for layer in cycle)
-        raise refusal("cycle", message, cycle[0].at("srclayers"), layer=cycle[0]["name"]) from None
+        raise input_error(
+            "cycle", message, cycle[0].at("srclayers"), layer=cycle[0]["name"]
+        ) from None
 
     ready: list[int] = []
     ordered = []
@@ -129,10 +133,10 @@ def _in_running_order(layers: list[Message]) -> list[Message]:
 
 def _label_names(layers: list[Message]) -> dict[str, str]:
     """SINGA's labels have no name. The first store's become `label`, another's `<store>.label`."""
-    stores = dict.fromkeys(layer["name"] for layer in layers if layer["type"] in STORE_TYPES)
-    names = {store: f"{store}.label" for store in stores}
-    if stores and all(layer["name"] != "label" for layer in layers):
-        names[next(iter(stores))] = "label"
+    datasets = dict.fromkeys(layer["name"] for layer in layers if layer["type"] in DATASET_TYPES)
+    names = {dataset: f"{dataset}.label" for dataset in datasets}
+    if datasets and all(layer["name"] != "label" for layer in layers):
+        names[next(iter(datasets))] = "label"
     return names
 
 
@@ -160,14 +164,14 @@ class _Wirer:
             part = self._readers[name].index((id(reader), index))
             if part >= source["slice_conf"]["num_slices"]:
                 message = f"it is reader {part + 1} of '{name}', which has only {part} part(s)"
-                place = reader.at("srclayers", index)
-                raise refusal("bad-value", message, place, layer=reader["name"])
+                location = reader.at("srclayers", index)
+                raise input_error("bad-value", message, location, layer=reader["name"])
             return Source(f"{name}.{part}" if part else name)
-        labelled = source["type"] in STORE_TYPES and source["store_conf"]["has_label"]
+        labelled = source["type"] in DATASET_TYPES and source["store_conf"]["has_label"]
         return Source(name, self._labels[name] if labelled else None)
 
 
-def _place(part: Section, layer: Message, phases: list[Phase], net: Message) -> None:
+def _location(part: Section, layer: Message, phases: list[Phase], net: Message) -> None:
     """Say in which phases a layer runs, and how workers would divide it."""
     without_val = [phase for phase in _phases(layer) if phase != "val"]
     part["phases"] = _phases(layer) if phases == without_val else phases

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from netwright.findings import Faults, refusal, suggestion
+from netwright.findings import Faults, input_error, suggestion
 from netwright.formats.proto.schema import Message
 from netwright.formats.singa.checkpoint import plain_name
 from netwright.formats.singa.solver import builtin_type
@@ -34,19 +34,23 @@ class Owners:
                 is_another = (first["name"], at) != (layer["name"], position)
                 if name and is_another and _meet(first, layer):
                     message = f"the param name '{name}' is already used by layer {first['name']}"
-                    place = param.at("name")
-                    faults.add(refusal("duplicate-name", message, place, layer=layer["name"]))
+                    location = param.at("name")
+                    faults.add(
+                        input_error("duplicate-name", message, location, layer=layer["name"])
+                    )
 
     def shared_by(self, param: Message) -> str:
         """The tensor that a chain of `share_from` ends at."""
-        place, seen = param.at("share_from"), set()
+        location, seen = param.at("share_from"), set()
         while True:
             name = plain_name(param["share_from"])
             if name not in self._entries:
                 message = f"share_from names '{name}', which is no param"
-                raise refusal("unknown-name", message, place, fix=suggestion(name, self._entries))
+                raise input_error(
+                    "unknown-name", message, location, fix=suggestion(name, self._entries)
+                )
             if name in seen:
-                raise refusal("cycle", f"share_from leads back to '{name}'", place)
+                raise input_error("cycle", f"share_from leads back to '{name}'", location)
             seen.add(name)
             layer, position = self._entries[name]
             param = layer["param"][position]
@@ -64,8 +68,8 @@ def translate_params(layer: Message, roles: Sequence[str], owners: Owners) -> Se
     params = Section(layer.at("param"))
     for role, param in zip(roles, layer["param"], strict=False):
         if param["user_type"] or param["type"] == "kUser":
-            raise refusal("unsupported", "a user's C++ param cannot be run", param.place)
-        params[role] = settings = Section(param.place)
+            raise input_error("unsupported", "a user's C++ param cannot be run", param.location)
+        params[role] = settings = Section(param.location)
         if param["share_from"]:
             settings.put("share", owners.shared_by(param), param.at("share_from"))
             continue
@@ -84,6 +88,8 @@ def _init(init: Message, role: str) -> Section:
     kind = builtin_type(init, "init")
     draw, fan, factor = _INITS[kind]
     if fan != "none" and role == "bias":
-        raise refusal("bad-value", f"{kind} needs a matrix, and this is a bias", init.at("type"))
-    section = Section(init.place, type=draw, fan=fan, value=init["value"] * factor)
+        raise input_error(
+            "bad-value", f"{kind} needs a matrix, and this is a bias", init.at("type")
+        )
+    section = Section(init.location, type=draw, fan=fan, value=init["value"] * factor)
     return init.into(section, mean="mean", std="std", low="low", high="high")

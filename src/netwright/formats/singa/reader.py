@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from netwright.findings import Faults, Place, refusal
+from netwright.findings import Faults, Location, input_error
 from netwright.formats.proto import text_format
 from netwright.formats.proto.schema import Message, bind
 from netwright.formats.singa.fields import JOB
@@ -24,14 +24,14 @@ def parse(text: str, path: Path) -> Message:
     for entry in entries:
         if entry.name == "model":
             message = "a top-level 'model' block is from before SINGA 0.1, and is not supported"
-            raise refusal("unsupported", message, entry.place)
-    return bind(entries, JOB, Place(path, 1))
+            raise input_error("unsupported", message, entry.location)
+    return bind(entries, JOB, Location(path, 1))
 
 
 def read(text: str, path: Path) -> Section:
     conf = parse(text, path)
     _require_backpropagation(conf)
-    job = Section(conf.place, name=conf["name"] or path.stem, cluster=_cluster(conf))
+    job = Section(conf.location, name=conf["name"] or path.stem, cluster=_cluster(conf))
     conf.into(job, weights="checkpoint_path")
 
     faults = Faults()
@@ -42,7 +42,7 @@ def read(text: str, path: Path) -> Section:
         job.put("layers", layers, conf.at("neuralnet"))
     for extension in conf.extensions:
         message = f"{extension.name} belongs to user C++ code, which cannot be run"
-        faults.add(refusal("unsupported", message, extension.place))
+        faults.add(input_error("unsupported", message, extension.location))
     faults.raise_any()
 
     return job
@@ -50,16 +50,16 @@ def read(text: str, path: Path) -> Section:
 
 def _require_backpropagation(conf: Message) -> None:
     batch = conf["train_one_batch"]
-    algorithm, place = batch["alg"], batch.at("alg")
+    algorithm, location = batch["alg"], batch.at("alg")
     if algorithm in _ALGORITHMS:
         message = f"alg {algorithm} ({_ALGORITHMS[algorithm]}) is not supported, only kBP"
-        raise refusal("unsupported", message, place)
+        raise input_error("unsupported", message, location)
     if batch["user_alg"]:
         message = f"user_alg '{batch['user_alg']}' is user C++ code, which cannot be run"
-        raise refusal("unsupported", message, batch.at("user_alg"))
+        raise input_error("unsupported", message, batch.at("user_alg"))
     if algorithm != "kBP":
         fix = "add train_one_batch { alg: kBP }"
-        raise refusal("missing-field", "the job names no algorithm", place, fix=fix)
+        raise input_error("missing-field", "the job names no algorithm", location, fix=fix)
 
 
 def _cluster(conf: Message) -> Section:

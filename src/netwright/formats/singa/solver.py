@@ -1,6 +1,6 @@
 """The updater, the learning rate and the course of a SINGA job, as a solver."""
 
-from netwright.findings import note, refusal
+from netwright.findings import input_error, note
 from netwright.formats.proto.schema import Message
 from netwright.spec.document import Section
 
@@ -51,29 +51,29 @@ def builtin_type(block: Message, what: str) -> str:
     """The `type` of a block, which SINGA leaves to user code unless the file names one."""
     if block["user_type"]:
         message = f"the {what} '{block['user_type']}' is user C++ code, which cannot be run"
-        raise refusal("unsupported", message, block.at("user_type"))
+        raise input_error("unsupported", message, block.at("user_type"))
     if block["type"].startswith("kUser"):
-        raise refusal("missing-field", f"the {what} needs a type", block.at("type"))
+        raise input_error("missing-field", f"the {what} needs a type", block.at("type"))
     return str(block["type"])
 
 
-def _add_rule(solver: Section, updater: Message) -> None:
-    kind = builtin_type(updater, "updater")
+def _add_rule(solver: Section, optimizer: Message) -> None:
+    kind = builtin_type(optimizer, "updater")
     solver["optimizer"], block, options = _UPDATERS[kind]
-    updater.into(solver, weight_decay="weight_decay", epsilon="delta")
+    optimizer.into(solver, weight_decay="weight_decay", epsilon="delta")
     for option in options:
-        updater[block].into(solver, **{option: option})
+        optimizer[block].into(solver, **{option: option})
     if kind in ("kSGD", "kNesterov"):
-        updater.into(solver, momentum="momentum")
-    if kind == "kAdaGrad" and updater["delta"] != 1e-8:
+        optimizer.into(solver, momentum="momentum")
+    if kind == "kAdaGrad" and optimizer["delta"] != 1e-8:
         message = "delta is honoured here; SINGA's kAdaGrad always used 1e-8"
-        note("original-fault", message, updater.at("delta"))
-    if updater["clip_high"] > updater["clip_low"]:
-        limits = [updater["clip_low"], updater["clip_high"]]
-        solver.put("clip_values", limits, updater.at("clip_high"))
+        note("original-fault", message, optimizer.at("delta"))
+    if optimizer["clip_high"] > optimizer["clip_low"]:
+        limits = [optimizer["clip_low"], optimizer["clip_high"]]
+        solver.put("clip_values", limits, optimizer.at("clip_high"))
         if kind in ("kAdam", "kAdaDelta", "kAdamMax"):
             message = f"clipping is honoured here; SINGA's {kind} ignored it"
-            note("original-fault", message, updater.at("clip_high"))
+            note("original-fault", message, optimizer.at("clip_high"))
 
 
 def _add_rate(solver: Section, rate: Message) -> None:
@@ -97,7 +97,7 @@ def _add_rate(solver: Section, rate: Message) -> None:
         case "kInverseT":
             options = _options(rate, "inverset_conf")
             if options["final_lr"] <= 0:
-                raise refusal("bad-value", "final_lr should be above 0", options.at("final_lr"))
+                raise input_error("bad-value", "final_lr should be above 0", options.at("final_lr"))
             schedule.update(type="inverse", gamma=1 / options["final_lr"])
         case "kFixedStep":
             _add_fixed_steps(solver, _options(rate, "fixedstep_conf"))
@@ -105,7 +105,7 @@ def _add_rate(solver: Section, rate: Message) -> None:
 
 def _options(rate: Message, block: str) -> Message:
     if block not in rate:
-        raise refusal("missing-field", f"{rate['type']} needs a '{block}'", rate.at("type"))
+        raise input_error("missing-field", f"{rate['type']} needs a '{block}'", rate.at("type"))
     options: Message = rate[block]
     return options
 
@@ -115,7 +115,7 @@ def _add_fixed_steps(solver: Section, options: Message) -> None:
     steps, rates = options["step"], options["step_lr"]
     if not rates or len(steps) != len(rates):
         message = f"it has {len(steps)} 'step' and {len(rates)} 'step_lr', which come in pairs"
-        raise refusal("bad-value", message, options.place)
+        raise input_error("bad-value", message, options.location)
     solver.put("lr", largest := max(rates), options.at("step_lr"))
     factors = [float(f"{rate / (largest or 1):.12g}") for rate in rates]
     solver["schedule"].update(type="piecewise", steps=[0, *steps[1:]], factors=factors)

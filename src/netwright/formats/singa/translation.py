@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from netwright.findings import InputError, Place, note, refusal
+from netwright.findings import InputError, Location, input_error, note
 from netwright.formats.proto.schema import Message
 from netwright.formats.singa.params import ROLES, Owners, translate_params
 from netwright.spec.document import Section
@@ -41,7 +41,7 @@ class Given:
     def make(
         self, kind: str, inputs: list[str] | None = None, suffix: str = "", **options: Any
     ) -> Section:
-        layer = Section(self.conf.place, type=kind, name=self.name + suffix, **options)
+        layer = Section(self.conf.location, type=kind, name=self.name + suffix, **options)
         layer.put("from", self.values if inputs is None else inputs, self.conf.at("srclayers"))
         return layer
 
@@ -49,7 +49,9 @@ class Given:
         count = len(self.conf["param"])
         if not fewest <= count <= most:
             wanted = fewest if fewest == most else f"{fewest} or {most}"
-            raise self.fault(f"it needs {wanted} param entries, but has {count}", self.conf.place)
+            raise self.fault(
+                f"it needs {wanted} param entries, but has {count}", self.conf.location
+            )
         layer.put("params", translate_params(self.conf, ROLES, self.owners), self.conf.at("param"))
         return [layer]
 
@@ -60,11 +62,11 @@ class Given:
             raise self.fault(message, self.conf.at("srclayers"))
         return [sources[0].value, sources[1].labels]
 
-    def fault(self, message: str, place: Place) -> InputError:
-        return refusal("bad-value", message, place, layer=self.name)
+    def fault(self, message: str, location: Location) -> InputError:
+        return input_error("bad-value", message, location, layer=self.name)
 
-    def differs(self, message: str, place: Place) -> None:
-        note("original-fault", message, place, layer=self.name)
+    def differs(self, message: str, location: Location) -> None:
+        note("original-fault", message, location, layer=self.name)
 
 
 TRANSLATORS: Registry[str, Callable[[Given], list[Section]]] = Registry()

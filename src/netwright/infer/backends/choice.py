@@ -6,9 +6,9 @@ from netwright.engine.cpu.convolution import Geometry
 from netwright.engine.cpu.methods import Tiled
 from netwright.engine.devices import choose_device
 from netwright.engine.engine import Engine
-from netwright.findings import Place, refusal, suggestion
-from netwright.model.memory import require_room_for_weights
-from netwright.model.weights import Start
+from netwright.findings import Location, input_error, suggestion
+from netwright.model.memory import require_memory_for_weights
+from netwright.model.weights import InitialWeights
 from netwright.spec.graph import Graph
 from netwright.spec.layers.binary import Quantized
 from netwright.spec.layers.linear import Conv
@@ -24,20 +24,24 @@ _LEAST_TILED = 0.6
 
 
 def start_engine(
-    start: Start, kind: str, device: str | torch.device, phase: Phase = "train"
+    start: InitialWeights, kind: str, device: str | torch.device, phase: Phase = "train"
 ) -> Engine:
     """`phase` is that of the net which it will mostly run."""
-    model, place = start.model, Place("--engine")
+    model, location = start.model, Location("--engine")
     if kind not in ENGINES:
-        raise refusal("bad-value", f"'{kind}' is no engine", place, fix=suggestion(kind, ENGINES))
+        raise input_error(
+            "bad-value", f"'{kind}' is no engine", location, fix=suggestion(kind, ENGINES)
+        )
     if kind == "onnxruntime" and phase == "train":
-        raise refusal("bad-value", "ONNX Runtime does not train", place, fix="use auto or tuned")
+        raise input_error(
+            "bad-value", "ONNX Runtime does not train", location, fix="use auto or tuned"
+        )
     chosen = choose_device(
         "cpu" if (kind, device) == ("onnxruntime", "auto") else device, model.job.cluster
     )
     if kind == "onnxruntime" and chosen.type != "cpu":
-        raise refusal("bad-value", "ONNX Runtime is used on the CPU only", place)
-    require_room_for_weights(model.parameters.values(), chosen)
+        raise input_error("bad-value", "ONNX Runtime is used on the CPU only", location)
+    require_memory_for_weights(model.parameters.values(), chosen)
     is_free = kind == "auto" and phase != "train" and chosen.type == "cpu"
     if kind == "onnxruntime" or (is_free and suits_runtime(model.graph(phase))):
         from netwright.infer.backends.onnx_runtime import RuntimeEngine  # onnx is slow to import

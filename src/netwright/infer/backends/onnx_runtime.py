@@ -77,21 +77,21 @@ class RuntimeEngine(Engine):
         graph: Graph,
         fed: Mapping[Value, Tensor],
         asked: Sequence[Value],
-        during: Pass,
+        context: Pass,
         probe: Probe | None = None,
     ) -> list[Tensor]:
-        if not (probe or during.training or torch.is_grad_enabled()):
+        if not (probe or context.training or torch.is_grad_enabled()):
             fed = {**fed, **self._run_stretch(graph, fed, asked)}
-        return super().forward(graph, fed, asked, during, probe)
+        return super().forward(graph, fed, asked, context, probe)
 
     def results(
-        self, graph: Graph, fed: Mapping[Value, Tensor], asked: Sequence[Value], during: Pass
+        self, graph: Graph, fed: Mapping[Value, Tensor], asked: Sequence[Value], context: Pass
     ) -> list[Array]:
-        made = {} if during.training else self._run_stretch(graph, fed, asked)
+        made = {} if context.training else self._run_stretch(graph, fed, asked)
         if all(value in made for value in asked):
             return [made[value].float().numpy() for value in asked]  # new, so they need no copy
         with torch.no_grad(), self.running():
-            outputs = super().forward(graph, {**fed, **made}, asked, during)
+            outputs = super().forward(graph, {**fed, **made}, asked, context)
             return [as_array(x.float()) for x in outputs]
 
     def _run_stretch(

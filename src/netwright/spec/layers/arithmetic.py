@@ -67,7 +67,7 @@ class Overlay(Layer):
         return max(own[3] // other[3], 1), max(other[3] // own[3], 1)
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        own, *others = map(self.pictures, inputs)
+        own, *others = map(self.images, inputs)
         for other in others:
             ratios = [max(a, b) // min(a, b) for a, b in zip(own[2:], other[2:], strict=True)]
             crossed = (own[2] - other[2]) * (own[3] - other[3]) < 0

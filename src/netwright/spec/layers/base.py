@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from netwright.findings import InputError, refusal, suggestion
+from netwright.findings import InputError, input_error, suggestion
 from netwright.spec.document import Spec
 from netwright.spec.params import Param, Slot
 from netwright.spec.types import PHASES, Many, Natural, Phase, Shape, shape_text
@@ -108,7 +108,7 @@ class Layer(Spec):
     def fault(
         self, code: str, message: str, field: str | None = None, *, fix: str | None = None
     ) -> InputError:
-        return refusal(code, message, self.at(field), layer=self.name, fix=fix)
+        return input_error(code, message, self.at(field), layer=self.name, fix=fix)
 
     def misfit(self, message: str, field: str | None = None) -> InputError:
         return self.fault("shape-mismatch", message, field)
@@ -118,7 +118,7 @@ class Layer(Spec):
         named = zip(self.inputs, shapes, strict=False)
         return " and ".join(f"{name} ({shape_text(shape)})" for name, shape in named)
 
-    def pictures(self, shape: Shape) -> tuple[int, int, int, int]:
+    def images(self, shape: Shape) -> tuple[int, int, int, int]:
         """An input as batch, channels, height and width."""
         if len(shape) != 4:
             raise self.misfit(f"it needs an input of N x C x H x W, but gets {shape_text(shape)}")

@@ -10,13 +10,13 @@ from netwright.spec.layers.base import Layer
 from netwright.spec.types import Count, Many, NonNegative, Pair, Positive, Shape
 
 ROW = 7
-"""A detection is its picture, class, score, left, top, right and bottom."""
+"""A detection is its image, class, score, left, top, right and bottom."""
 
 
 class PriorBoxes(Layer):
-    """SSD's default boxes (Liu et al., 2016) for each cell. It reads a map and the picture.
+    """SSD's default boxes (Liu et al., 2016) for each cell. It reads a map and the image.
 
-    The output is 1 x 2 x 4·boxes: left, top, right and bottom as shares of the picture, and then
+    The output is 1 x 2 x 4·boxes: left, top, right and bottom as shares of the image, and then
     the variances. Only the sizes of its inputs matter.
     """
 
@@ -32,15 +32,15 @@ class PriorBoxes(Layer):
     flip: bool = True
     """Follow each ratio with its inverse."""
     clip: bool = False
-    """Keep the boxes within the picture."""
+    """Keep the boxes within the image."""
     variances: Many[Positive] = (0.1,)
     """The factors on the offsets that the net predicts: one, or four."""
     step: Pair[Positive] | None = None
-    """Pixels from cell to cell. By default, the picture's size over the map's."""
+    """Pixels from cell to cell. By default, the image's size over the map's."""
     offset: float = 0.5
     """Of a box's centre within its cell."""
     picture: Pair[Count] | None = None
-    """The picture's size, if not that of the second input."""
+    """The image's size, if not that of the second input."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -64,7 +64,7 @@ class PriorBoxes(Layer):
         return sizes
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        (*_, height, width), _ = map(self.pictures, inputs)
+        (*_, height, width), _ = map(self.images, inputs)
         return [(1, 2, 4 * height * width * len(self.sizes()))]
 
 
@@ -77,9 +77,9 @@ class Suppression(Layer):
 class Detections(Suppression):
     """Boxes from offsets, class scores and prior boxes, after non-maximum suppression.
 
-    The output is 1 x 1 x rows x 7: picture, class, score, left, top, right and bottom, ordered by
-    picture, class and falling score. How many rows there are depends on the pictures. If there are
-    none, each picture has a row of its number and six times -1. It has no gradient.
+    The output is 1 x 1 x rows x 7: image, class, score, left, top, right and bottom, ordered by
+    image, class and falling score. How many rows there are depends on the images. If there are
+    none, each image has a row of its number and six times -1. It has no gradient.
     """
 
     kind = "detections"
@@ -97,7 +97,7 @@ class Detections(Suppression):
     use_variances: bool = True
     """Multiply the offsets by the priors' variances."""
     clip: bool = False
-    """Keep the boxes within the picture."""
+    """Keep the boxes within the image."""
     threshold: float | None = None
     """Scores must be above it."""
     candidates: Count | None = None
@@ -107,7 +107,7 @@ class Detections(Suppression):
     tightening: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The factor on `overlap` after each box that is kept, while it is above 0.5."""
     keep: Count | None = None
-    """The most boxes per picture."""
+    """The most boxes per image."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         (batch, offsets), scores, priors = *map(self.samples, inputs[:2]), inputs[2]
@@ -135,7 +135,7 @@ class Suppress(Suppression):
     threshold: float = 0.25
     """Scores must be above it."""
     candidates: Count = 1024
-    """Only this many of a picture's best scores enter the suppression."""
+    """Only this many of an image's best scores enter the suppression."""
     overlap: NonNegative = 0.45
     """A box goes if its intersection over union with a better one is above this."""
     distance_power: Positive | None = None

@@ -169,13 +169,13 @@ class Deconv(Filtering):
 
 
 class Unfold(Sliding):
-    """Each window of a picture as channels, in channel, row, column order."""
+    """Each window of an image as channels, in channel, row, column order."""
 
     kind = "unfold"
     shorthand = "kernel"
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        batch, channels, *_ = self.pictures(inputs[0])
+        batch, channels, *_ = self.images(inputs[0])
         values = channels * math.prod(self.geometry(inputs[0]).kernel)
         return [(batch, values, *self.positions(inputs[0]))]
 
@@ -192,7 +192,7 @@ class Local(Sliding):
     filters: Count
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        return [(self.pictures(inputs[0])[0], self.filters, *self.positions(inputs[0]))]
+        return [(self.images(inputs[0])[0], self.filters, *self.positions(inputs[0]))]
 
     def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
         positions = math.prod(self.positions(inputs[0]))

@@ -108,7 +108,7 @@ class Lrn(Channelwise):
     """Sum over `size` x `size` pixels of the same channel, and divide `alpha` by their number."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        return [self.pictures(inputs[0])] if self.within_channel else super().shapes(inputs)
+        return [self.images(inputs[0])] if self.within_channel else super().shapes(inputs)
 
     @field_validator("size")
     @classmethod

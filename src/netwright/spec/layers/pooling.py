@@ -26,7 +26,7 @@ class Pool(Layer):
     extra: Pair[Natural] = (0, 0)
     """More padding, at the bottom and on the right."""
     rounding: Literal["floor", "ceil"] = "floor"
-    """`ceil` adds a last window that overhangs the edge, if it starts inside the picture."""
+    """`ceil` adds a last window that overhangs the edge, if it starts inside the image."""
     outside: Literal["drop", "refuse", "keep"] = "drop"
     """What to do where it would start outside. `keep` also allows any `pad`; a window without a
     pixel gives 0, or as a maximum the lowest float32."""
@@ -60,7 +60,7 @@ class Pool(Layer):
         return self.outside == "keep"
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        batch, channels, *size = self.pictures(inputs[0])
+        batch, channels, *size = self.images(inputs[0])
         kernel, windows = shape_text(self.kernel), []
         axes = zip(size, self.kernel, self.step, self.pad, self.end_pad, strict=True)
         for length, extent, step, pad, end in axes:
@@ -158,7 +158,7 @@ class GlobalPool(Layer):
     mode: Literal["avg", "max"] = "avg"
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        return [(*self.pictures(inputs[0])[:2], 1, 1)]
+        return [(*self.images(inputs[0])[:2], 1, 1)]
 
 
 class PyramidPool(Layer):
@@ -186,6 +186,6 @@ class PyramidPool(Layer):
         return pools
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        levels = [pool.shapes(inputs)[0] for pool in self.pools(self.pictures(inputs[0]))]
+        levels = [pool.shapes(inputs)[0] for pool in self.pools(self.images(inputs[0]))]
         values = sum(math.prod(level[1:]) for level in levels)
         return levels if self.levels == 1 else [(inputs[0][0], values)]

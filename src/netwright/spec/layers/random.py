@@ -22,20 +22,20 @@ class Dropout(Layer):
 
 
 class Crop(Layer):
-    """Cuts each picture to a size: in training at a place of its own, otherwise at `anchor`."""
+    """Cuts each image to a size: in training at a place of its own, otherwise at `anchor`."""
 
     kind = "crop"
     shorthand = "size"
     draws = True
 
     size: Pair[Count] | None = None
-    """By default, the whole picture."""
+    """By default, the whole image."""
     flip: bool = False
-    """In training, also mirror half of the pictures."""
+    """In training, also mirror half of the images."""
     anchor: Literal["centre", "top_left"] = "centre"
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        batch, channels, height, width = self.pictures(inputs[0])
+        batch, channels, height, width = self.images(inputs[0])
         size = self.size or (height, width)
         if size[0] > height or size[1] > width:
             message = f"it cannot cut {shape_text(size)} out of {shape_text(inputs[0])}"

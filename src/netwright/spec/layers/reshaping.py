@@ -152,7 +152,7 @@ class Shuffle(Layer):
     groups: Count
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        if (channels := self.pictures(inputs[0])[1]) % self.groups:
+        if (channels := self.images(inputs[0])[1]) % self.groups:
             raise self.misfit(f"{self.groups} groups do not divide {channels} channels", "groups")
         return [inputs[0]]
 
@@ -169,7 +169,7 @@ class SpaceToDepth(Layer):
     """As YOLOv2 does it: on the same memory read as C / block² maps, `block` times the size."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        (batch, channels, height, width), block = self.pictures(inputs[0]), self.block
+        (batch, channels, height, width), block = self.images(inputs[0]), self.block
         if height % block or width % block or (self.scrambled and channels % block**2):
             raise self.misfit(f"blocks of {block} do not divide {shape_text(inputs[0])}", "block")
         return [(batch, channels * block**2, height // block, width // block)]
@@ -265,9 +265,9 @@ class Upsample(Layer):
     factor: Count = 2
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        batch, channels, height, width = self.pictures(inputs[0])
+        batch, channels, height, width = self.images(inputs[0])
         own = height * self.factor, width * self.factor
-        size = self.pictures(inputs[1])[2:] if inputs[1:] else own
+        size = self.images(inputs[1])[2:] if inputs[1:] else own
         if size[0] % height or size[1] % width:
             raise self.misfit(f"it needs a whole factor, but gets {self.listing(inputs)}", "from")
         return [(batch, channels, *size)]
@@ -288,9 +288,9 @@ class Resize(Layer):
     """First cut this many pixels off the start and the end of both axes."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        batch, channels, *size = self.pictures(inputs[0])
+        batch, channels, *size = self.images(inputs[0])
         if min(size) <= sum(self.trim):
             raise self.misfit(f"its trim leaves nothing of {shape_text(inputs[0])}", "trim")
         own = [(length - sum(self.trim) - 1) // self.shrink * self.zoom + 1 for length in size]
-        new = self.pictures(inputs[1])[2:] if len(inputs) > 1 else self.size or own
+        new = self.images(inputs[1])[2:] if len(inputs) > 1 else self.size or own
         return [(batch, channels, *new)]

@@ -69,7 +69,7 @@ class Head(Layer):
 
     def cells(self, inputs: Sequence[Shape]) -> tuple[int, int, int]:
         """The batch, and the rows and columns of the map."""
-        batch, channels, rows, columns = self.pictures(inputs[0])
+        batch, channels, rows, columns = self.images(inputs[0])
         if channels != self.channels:
             message = f"its input has {channels} channels, and should have {self.channels_text}"
             raise self.misfit(message, "classes")
@@ -87,9 +87,9 @@ class YoloMap(Head):
 
 
 class YoloBoxes(Head):
-    """The boxes of a head's raw map (Redmon and Farhadi, 2018). The picture gives only its size.
+    """The boxes of a head's raw map (Redmon and Farhadi, 2018). The image gives only its size.
 
-    The output is N x boxes x (4 + classes): left, top, right and bottom as shares of the picture,
+    The output is N x boxes x (4 + classes): left, top, right and bottom as shares of the image,
     then each class's score. `- yolo: {...}` in a job stands for this layer and its `yolo_loss`.
     """
 
@@ -97,7 +97,7 @@ class YoloBoxes(Head):
     arity = (2, 2)
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        (batch, rows, columns), _ = self.cells(inputs), self.pictures(inputs[1])
+        (batch, rows, columns), _ = self.cells(inputs), self.images(inputs[1])
         return [(batch, rows * columns * len(self.used), 4 + self.classes)]
 
 
@@ -123,7 +123,7 @@ class GridBoxes(Layer):
 
 
 class BoxLoss(Head, Loss):
-    """A loss on a head's raw map, the true boxes and the picture."""
+    """A loss on a head's raw map, the true boxes and the image."""
 
     arity = (3, 3)
     states_gradient = True
@@ -132,10 +132,10 @@ class BoxLoss(Head, Loss):
         return scores[0], 1, TRUTH
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        (batch, *_), labels, _ = self.cells(inputs), inputs[1], self.pictures(inputs[2])
+        (batch, *_), labels, _ = self.cells(inputs), inputs[1], self.images(inputs[2])
         if len(labels) != 3 or labels[::2] != (batch, TRUTH):
             message = f"it needs labels of {batch} x boxes x {TRUTH}, but gets {shape_text(labels)}"
-            fix = "give the feed 'boxes', the most that a picture may have"
+            fix = "give the feed 'boxes', the most that an image may have"
             raise self.fault("shape-mismatch", message, "from", fix=fix)
         return [()]
 
@@ -144,7 +144,7 @@ class BoxLoss(Head, Loss):
 
 
 class YoloLoss(BoxLoss):
-    """The loss of YOLOv3 to v7, from a head's raw map, the true boxes and the picture.
+    """The loss of YOLOv3 to v7, from a head's raw map, the true boxes and the image.
 
     Each true box is matched, in its centre's cell, with the anchor of the most similar size. The
     gradient is Darknet's hand-written one, which is no derivative of the value.
@@ -200,4 +200,4 @@ class RegionLoss(BoxLoss):
     match_anchors: bool = False
     """Match a true box by the anchors' sizes, and not by those that the net gives."""
     settling: Natural = 12_800
-    """Until this many pictures have been seen, all boxes are drawn towards their anchors."""
+    """Until this many images have been seen, all boxes are drawn towards their anchors."""

@@ -11,10 +11,10 @@ _OUT = -1e30
 
 
 @exports(PriorBoxes)
-def prior_boxes(layer: PriorBoxes, b: Builder, cells: str, picture: str) -> str:
+def prior_boxes(layer: PriorBoxes, b: Builder, cells: str, image: str) -> str:
     """Worked out from the shapes, which runtimes fold into a constant once those are known."""
     counts = b.as_floats(b.sizes(cells, 2))
-    size = b.floats(layer.picture) if layer.picture else b.as_floats(b.sizes(picture, 2))
+    size = b.floats(layer.picture) if layer.picture else b.as_floats(b.sizes(image, 2))
     steps = b.floats(layer.step) if layer.step else b("Div", size, counts)
 
     def along(axis: int, pattern: list[int], shape: list[int]) -> str:

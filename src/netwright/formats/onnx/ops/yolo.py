@@ -43,7 +43,7 @@ def yolo_map(layer: YoloMap, b: Builder, x: str) -> str:
 
 
 @exports(YoloBoxes)
-def yolo_boxes(layer: YoloBoxes, b: Builder, x: str, picture: str) -> str:
+def yolo_boxes(layer: YoloBoxes, b: Builder, x: str, image: str) -> str:
     def width_and_height(value: str) -> str:
         return b.as_floats(b("Gather", b("Shape", value), b.ints([3, 2])))
 
@@ -59,7 +59,7 @@ def yolo_boxes(layer: YoloBoxes, b: Builder, x: str, picture: str) -> str:
 
     sizes = b("Concat", width, height, axis=4)
     sizes = b("Mul", b("Mul", sizes, sizes), 4) if layer.coding == "square" else b("Exp", sizes)
-    unit = cells if layer.coding == "region" else width_and_height(picture)
+    unit = cells if layer.coding == "region" else width_and_height(image)
     sizes = b("Mul", sizes, b("Div", b.floats(layer.own_anchors, "anchors"), unit))
 
     confidence = parts[-2]

@@ -22,13 +22,13 @@ Statistic = Annotated[
     float | tuple[float, ...] | str, either("a number, a number per channel, or a file")
 ]
 ValueRange = tuple[float, float]
-StoreFormat = Literal[
+DatasetFormat = Literal[
     "auto", "folder", "list", "idx", "csv", "numpy", "kvfile", "lmdb", "leveldb", "hdf5", "recordio"
 ]
 
 
 class Augment(Spec):
-    """Random changes, drawn for each picture. Edges that a shift uncovers are repeated."""
+    """Random changes, drawn for each image. Edges that a shift uncovers are repeated."""
 
     flip: bool = False
     """Mirror left to right half of the time."""
@@ -39,7 +39,7 @@ class Augment(Spec):
     brightness: Fraction = 0.0
     """Multiply all values by a factor within 1 ± this."""
     contrast: Fraction = 0.0
-    """Scale the distance from the picture's mean by a factor within 1 ± this."""
+    """Scale the distance from the image's mean by a factor within 1 ± this."""
     saturation: Fraction = 0.0
     """Scale the distance from grey by a factor within 1 ± this."""
     hue: Annotated[float, Field(ge=0, le=0.5)] = 0.0
@@ -48,29 +48,29 @@ class Augment(Spec):
     """Darknet's hue, saturation and exposure: the hue turns by up to the first share of a circle,
     and the other two change by up to their factor or its inverse."""
     jitter: Fraction = 0.0
-    """Move each edge of the picture in or out by up to this share of its size."""
+    """Move each edge of the image in or out by up to this share of its size."""
     rescale: Positive = 1.0
     """Zoom in or out by up to this factor. Darknet's `resize`."""
     short_side: tuple[Count, Count] | None = None
-    """Scale the picture's short side to a length in this range, and cut the input from a random
+    """Scale the image's short side to a length in this range, and cut the input from a random
     place. Darknet's `min_crop` and `max_crop`. Not for boxes."""
     aspect: Positive = 1.0
     """Change the aspect by up to this factor or its inverse. Not for boxes."""
     angle: Annotated[float, Field(ge=0)] = 0.0
     """Rotate by up to this many degrees either way. Not for boxes."""
     mosaic: bool = False
-    """Half of the samples are four pictures that meet at a random point."""
+    """Half of the samples are four images that meet at a random point."""
     mosaic_bound: bool = False
     """Cut a mosaic's boxes to their own quarter, and not only to the whole input."""
     mixup: bool = False
-    """Half of the samples are the average of two pictures."""
+    """Half of the samples are the average of two images."""
     cutmix: bool = False
-    """Half of the samples have a rectangle of another picture pasted in. Not for boxes."""
+    """Half of the samples have a rectangle of another image pasted in. Not for boxes."""
     blur: Natural = 0
-    """Blur some pictures with a kernel of this size, or only around their boxes. 1 is Darknet's
+    """Blur some images with a kernel of this size, or only around their boxes. 1 is Darknet's
     usual blur."""
     noise: Natural = 0
-    """Add Gaussian noise of this deviation, out of 255, to half of the pictures."""
+    """Add Gaussian noise of this deviation, out of 255, to half of the images."""
     sizes: Positive = 1.0
     """Every 10 updates, scale the net's input by up to this factor or its inverse. Darknet's
     `random`, where 1 stands for 1.4."""
@@ -103,18 +103,18 @@ class Preprocess(Spec):
     path_fields: ClassVar[tuple[str, ...]] = ("mean", "std")
 
     shape: Many[Count] | None = None
-    """Of one record, channels first. Pictures are resized to it. By default, the first record's."""
+    """Of one record, channels first. Images are resized to it. By default, the first record's."""
     resize: Literal["stretch", "fill", "letterbox", "none"] = "stretch"
-    """How a picture gets that shape: `fill` keeps its aspect and cuts off what overhangs, and
-    `letterbox` keeps it and pads with middle grey. With `none` a store's pictures keep their own
+    """How an image gets that shape: `fill` keeps its aspect and cuts off what overhangs, and
+    `letterbox` keeps it and pads with middle grey. With `none` a store's images keep their own
     sizes, which `crop` has to make equal."""
     interpolation: Literal["centres", "corners"] = "centres"
     """What bilinear resizing aligns. `centres` of pixels is OpenCV's rule. `corners` is Darknet's
     at inference, which does not round to bytes either."""
     channels: Literal[1, 3] | None = None
-    """Make pictures grey or coloured, where `shape` is left to the data."""
+    """Make images grey or coloured, where `shape` is left to the data."""
     channel_order: Literal["rgb", "bgr"] = "rgb"
-    """The order in which the net gets the channels of a picture file."""
+    """The order in which the net gets the channels of an image file."""
     decoding: Decoding | None = None
     """Without it, image files are decoded as Caffe, Darknet and MXNet decode them: transparency is
     dropped, 16 bits are cut to their upper 8, and floats are refused."""
@@ -133,7 +133,7 @@ class Preprocess(Spec):
             return self
         record = f"records of shape {shape_text(self.shape)}"
         if self.crop and len(self.shape) != 3:
-            raise ValueError(f"cannot crop {record}: pictures have three axes")
+            raise ValueError(f"cannot crop {record}: images have three axes")
         if self.crop and (self.crop[0] > self.shape[1] or self.crop[1] > self.shape[2]):
             raise ValueError(f"cannot crop {shape_text(self.crop)} out of {record}")
         for name, values in (("mean", self.mean), ("std", self.std)):
@@ -142,7 +142,7 @@ class Preprocess(Spec):
         return self
 
     @property
-    def record_shape(self) -> Shape:
+    def sample_shape(self) -> Shape:
         assert self.shape is not None, "the shape is filled in when a job is opened"
         return self.shape
 
@@ -150,7 +150,7 @@ class Preprocess(Spec):
 P = TypeVar("P", bound=Preprocess)
 
 
-class Feed(Preprocess):
+class DataSource(Preprocess):
     """A source of batches, with all the fields of `preprocess`."""
 
     shorthand: ClassVar[str] = "source"
@@ -166,21 +166,21 @@ class Feed(Preprocess):
     source: str
     """A file or folder, or a known data set such as `dataset:fashion-mnist/train`. Empty if no
     data is named yet."""
-    format: StoreFormat = "auto"
+    format: DatasetFormat = "auto"
     """What the source is. `auto` tells from its suffix and content."""
     labels: str | None = None
     """The file of labels, for IDX and `.npy` sources."""
     labelled: bool = True
     """False if the records have no labels."""
     boxes: Count | None = None
-    """The labels are up to this many boxes per picture, from Darknet's label files: rows of x, y,
+    """The labels are up to this many boxes per image, from Darknet's label files: rows of x, y,
     width, height (fractions of the input) and class, padded with rows of zeros."""
     difficult: str | None = None
     """A list like `source` whose label files hold boxes that count neither for nor against mAP."""
     label_words: tuple[str, ...] = ()
     """For a list of bare paths: the label is the position of the word that occurs in the path."""
     skip_bad: bool = False
-    """Leave out pictures that cannot be read, and say how many."""
+    """Leave out images that cannot be read, and say how many."""
     separators: str | None = None
     """For CSV: each of these characters ends a value. By default the file shows which it uses."""
     root: str | None = None
@@ -223,7 +223,7 @@ class Feed(Preprocess):
         return (self.name, self.label_name) if self.labelled else (self.name,)
 
     def output_shapes(self) -> dict[str, Shape]:
-        record = (self.record_shape[0], *self.crop) if self.crop else self.record_shape
+        record = (self.sample_shape[0], *self.crop) if self.crop else self.sample_shape
         label = (self.batch, self.boxes, 5) if self.boxes else (self.batch,)
         labels = {self.label_name: label} if self.labelled else {}
         return {self.name: (self.batch, *record), **labels}
@@ -232,20 +232,20 @@ class Feed(Preprocess):
 class Data(Spec):
     """The feeds of each phase. A feed's fields that stand directly under `data` apply to all."""
 
-    train: Many[Feed] = ()
+    train: Many[DataSource] = ()
     """What the net learns from: a path, a feed, or a list of feeds that run side by side."""
-    val: Many[Feed] = ()
+    val: Many[DataSource] = ()
     """What `solver.validation` measures."""
-    test: Many[Feed] = ()
+    test: Many[DataSource] = ()
     """What `solver.test` and `netwright test` measure."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for feeds in (self.train, self.val, self.test):
-            if len(feeds) > 1 and any(feed.skip_bad for feed in feeds):
+        for data_sources in (self.train, self.val, self.test):
+            if len(data_sources) > 1 and any(data_source.skip_bad for data_source in data_sources):
                 raise ValueError("cannot skip records of feeds that have to run side by side")
         return self
 
-    def of(self, phase: Phase) -> tuple[Feed, ...]:
-        feeds: tuple[Feed, ...] = getattr(self, phase)
-        return feeds
+    def of(self, phase: Phase) -> tuple[DataSource, ...]:
+        data_sources: tuple[DataSource, ...] = getattr(self, phase)
+        return data_sources

@@ -1,18 +1,18 @@
-"""How Darknet prepares a net's pictures. Their lists are named apart, by a .data file."""
+"""How Darknet prepares a net's images. Their lists are named apart, by a .data file."""
 
 from typing import Any
 
 from netwright.formats.darknet.cfg import Options
-from netwright.formats.darknet.translation import PICTURE, Net
+from netwright.formats.darknet.translation import IMAGE, Net
 from netwright.spec.document import Section, as_document
 
 _RANDOM_SIZES = 1.4
 _MIXUP, _CUTMIX, _MOSAIC, _CUTMIX_AND_MOSAIC = 1, 2, 3, 4
 
 
-def feeds(net: Net, batch: int) -> Section:
+def data_sources(net: Net, batch: int) -> Section:
     options = net.options
-    shared: dict[str, Any] = {"source": "", "shape": net.shapes[PICTURE][1:], "std": 255}
+    shared: dict[str, Any] = {"source": "", "shape": net.shapes[IMAGE][1:], "std": 255}
     augment = _any_augment(options)
     if net.heads:
         last = net.heads[-1].options
@@ -21,12 +21,12 @@ def feeds(net: Net, batch: int) -> Section:
         augment |= _detector_augment(options, last)
     else:
         shared["resize"] = "fill"
-        augment |= _classifier_augment(options, net.shapes[PICTURE][3])
+        augment |= _classifier_augment(options, net.shapes[IMAGE][3])
     options.ignore("letter_box", "mosaic_bound", "resize_step", "gaussian_noise")
     options.ignore("min_crop", "max_crop", "aspect", "angle")
     train = shared | {"batch": batch, "augment": augment}
     test = shared | {"batch": 1, "interpolation": "corners"}
-    section: Section = as_document({"train": [train], "test": [test]}, options.place)
+    section: Section = as_document({"train": [train], "test": [test]}, options.location)
     return section
 
 

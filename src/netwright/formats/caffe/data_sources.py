@@ -1,6 +1,6 @@
 """Caffe's data layers as feeds, and its declared inputs."""
 
-from netwright.findings import refusal
+from netwright.findings import input_error
 from netwright.formats.caffe.fields import OLD_TRANSFORM
 from netwright.formats.caffe.translation import Given
 from netwright.formats.proto.schema import Message
@@ -8,7 +8,7 @@ from netwright.spec.document import Section
 from netwright.spec.types import Phase
 
 INPUT_TYPES = ("Input", "MemoryData")
-FEED_TYPES = ("Data", "ImageData", "HDF5Data")
+DATA_SOURCE_TYPES = ("Data", "ImageData", "HDF5Data")
 
 
 def declared_inputs(net: Message) -> Section:
@@ -18,7 +18,7 @@ def declared_inputs(net: Message) -> Section:
     shapes = shapes or [dims[i : i + 4] for i in range(0, len(dims), 4)]
     if len(shapes) != len(names) or len(dims) % 4:
         message = "each input needs one input_shape or four input_dim"
-        raise refusal("bad-value", message, net.at("input" if names else "input_dim"))
+        raise input_error("bad-value", message, net.at("input" if names else "input_dim"))
     for index, (name, shape) in enumerate(zip(names, shapes, strict=True)):
         inputs.put(name, shape, net.at("input", index))
     return inputs
@@ -34,19 +34,23 @@ def translate_input(given: Given) -> Section:
         shapes = [shape["dim"] for shape in options["shape"]]
         shapes *= len(given.tops) if len(shapes) == 1 else 1
     if len(shapes) != len(given.tops):
-        raise given.fault(f"it has {len(shapes)} shapes for {len(given.tops)} tops", options.place)
-    return Section(options.place, **dict(zip(given.tops, shapes, strict=True)))
+        raise given.fault(
+            f"it has {len(shapes)} shapes for {len(given.tops)} tops", options.location
+        )
+    return Section(options.location, **dict(zip(given.tops, shapes, strict=True)))
 
 
 def translate_preprocess(transform: Message) -> Section:
-    """Caffe's is `(x - mean) * scale`, on pictures in BGR."""
-    section = Section(transform.place, channel_order="bgr")
+    """Caffe's is `(x - mean) * scale`, on images in BGR."""
+    section = Section(transform.location, channel_order="bgr")
     if transform["mean_file"] and transform["mean_value"]:
-        raise refusal(
+        raise input_error(
             "bad-value", "it has both mean_file and mean_value", transform.at("mean_file")
         )
     if transform["scale"] == 0:
-        raise refusal("bad-value", "a scale of 0 leaves nothing of the data", transform.at("scale"))
+        raise input_error(
+            "bad-value", "a scale of 0 leaves nothing of the data", transform.at("scale")
+        )
     section.put("std", 1 / transform["scale"], transform.at("scale"))
     for name in ("mean_file", "mean_value"):
         if transform[name]:
@@ -54,12 +58,12 @@ def translate_preprocess(transform: Message) -> Section:
     return section
 
 
-def translate_feeds(given: Given, phase: Phase) -> list[Section]:
+def translate_data_sources(given: Given, phase: Phase) -> list[Section]:
     conf, tops = given.conf, given.tops
     if conf["type"] == "HDF5Data":
-        return _hdf5_feeds(given)
+        return _hdf5_data_sources(given)
     if not 1 <= len(tops) <= 2:
-        raise given.fault(f"it gives data and labels, but has {len(tops)} tops", conf.place)
+        raise given.fault(f"it gives data and labels, but has {len(tops)} tops", conf.location)
     is_list = conf["type"] == "ImageData"
     options = given.require("image_data_param" if is_list else "data_param", "source")
     transform = conf["transform_param"]
@@ -67,39 +71,46 @@ def translate_feeds(given: Given, phase: Phase) -> list[Section]:
         if name in options and name not in transform:
             transform.add(name, options[name], options.at(name))
 
-    feed = Section(conf.place, name=tops[0], labelled=len(tops) == 2, shuffle=False, resize="none")
-    feed.take(preprocess := translate_preprocess(transform), preprocess)
-    options.into(feed, source="source", batch="batch_size")
-    feed["label_name"] = tops[1] if len(tops) == 2 else f"{tops[0]}.label"
+    data_source = Section(
+        conf.location, name=tops[0], labelled=len(tops) == 2, shuffle=False, resize="none"
+    )
+    data_source.take(preprocess := translate_preprocess(transform), preprocess)
+    options.into(data_source, source="source", batch="batch_size")
+    data_source["label_name"] = tops[1] if len(tops) == 2 else f"{tops[0]}.label"
     if transform["crop_size"]:
-        transform.into(feed, crop="crop_size")
+        transform.into(data_source, crop="crop_size")
     if transform["mirror"]:
-        feed["augment"] = {"flip": True}
+        data_source["augment"] = {"flip": True}
         if phase != "train":
-            given.remarks("it mirrors pictures in tests too, as Caffe does", transform.at("mirror"))
+            given.remarks("it mirrors images in tests too, as Caffe does", transform.at("mirror"))
     if is_list:
-        _add_list_options(feed, options)
+        _add_list_options(data_source, options)
     elif transform["force_color"] or options["force_encoded_color"] or transform["force_gray"]:
-        feed["channels"] = 1 if transform["force_gray"] else 3
-    return [feed]
+        data_source["channels"] = 1 if transform["force_gray"] else 3
+    return [data_source]
 
 
-def _add_list_options(feed: Section, options: Message) -> None:
-    options.into(feed, shuffle="shuffle", root="root_folder")
-    feed.update(format="list", root=feed["root"] or None, channels=3 if options["is_color"] else 1)
-    feed["random_skip"] = max(options["rand_skip"] - 1, 0)
+def _add_list_options(data_source: Section, options: Message) -> None:
+    options.into(data_source, shuffle="shuffle", root="root_folder")
+    data_source.update(
+        format="list", root=data_source["root"] or None, channels=3 if options["is_color"] else 1
+    )
+    data_source["random_skip"] = max(options["rand_skip"] - 1, 0)
     if options["new_height"] or options["new_width"]:
-        shape = [feed["channels"], options["new_height"], options["new_width"]]
-        feed.put("shape", shape, options.at("new_height"))
-        feed["resize"] = "stretch"
+        shape = [data_source["channels"], options["new_height"], options["new_width"]]
+        data_source.put("shape", shape, options.at("new_height"))
+        data_source["resize"] = "stretch"
 
 
-def _hdf5_feeds(given: Given) -> list[Section]:
+def _hdf5_data_sources(given: Given) -> list[Section]:
     """One for each top. They run side by side."""
     if "transform_param" in given.conf:
         raise given.fault("HDF5Data takes no transform_param", given.conf.at("transform_param"))
     options = given.require("hdf5_data_param", "source", "batch_size")
-    feeds = (
-        Section(given.conf.place, name=top, format="hdf5", labelled=False) for top in given.tops
+    data_sources = (
+        Section(given.conf.location, name=top, format="hdf5", labelled=False) for top in given.tops
     )
-    return [options.into(f, source="source", batch="batch_size", shuffle="shuffle") for f in feeds]
+    return [
+        options.into(f, source="source", batch="batch_size", shuffle="shuffle")
+        for f in data_sources
+    ]
