@@ -161,7 +161,7 @@ def test_a_split_into_lists_is_kept(cli):
     assert ran.json["classes"] == ["a", "b", "c"]
 
 
-def test_a_image_that_awaits_its_labels_is_left_out(cli):
+def test_an_image_that_awaits_its_labels_is_left_out(cli):
     things()
     Path("things/3.txt").unlink()
     write("things/4.txt", "")

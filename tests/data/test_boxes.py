@@ -177,10 +177,10 @@ def test_the_class_in_a_path(path, found):
     ("case", "resize"),
     [("yolo", "stretch"), ("yolo_new_coords", "letterbox"), ("header_32bit", "fill")],
 )
-def test_a_image_is_prepared_as_darknet_does(case, resize):
+def test_an_image_is_prepared_as_darknet_does(case, resize):
     (data,) = np.load(CASES / "darknet" / case / "inputs.npz")["data"]
     steps = Preprocess(shape=data.shape, resize=resize, interpolation="corners")
-    record = as_sample(decode(CASES / "darknet" / case / "image.png"), steps)
+    record = as_sample(decode(CASES / "darknet" / case / "picture.png"), steps)
     assert np.abs(record / 255 - data).max() < 1e-5
 
 

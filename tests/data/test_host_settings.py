@@ -15,11 +15,11 @@ cv2.setNumThreads(3)
 before = cv2.getNumThreads(), Image.MAX_IMAGE_PIXELS
 
 from netwright.data.loader import Loader
-from netwright.data.datasets.sources import open_store
-from netwright.spec.data_source import Feed
+from netwright.data.datasets.sources import open_dataset
+from netwright.spec.data_source import DataSource
 
-feed = Feed(source="photos", shape=(3, 8, 8), batch=2, augment={"mixup": True})
-assert Loader(open_store(feed), feed, 0, training=True).take(0).values.shape == (2, 3, 8, 8)
+feed = DataSource(source="photos", shape=(3, 8, 8), batch=2, augment={"mixup": True})
+assert Loader(open_dataset(feed), feed, 0, training=True).take(0).values.shape == (2, 3, 8, 8)
 assert (cv2.getNumThreads(), Image.MAX_IMAGE_PIXELS) == before
 """
 

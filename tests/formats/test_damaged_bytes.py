@@ -172,7 +172,7 @@ def test_a_checkpoints_counters_are_checked(facts, said):
         (".webp", [cv2.IMWRITE_WEBP_QUALITY, 80]),
     ],
 )
-def test_a_images_size_is_read_from_its_header(suffix, options):
+def test_an_images_size_is_read_from_its_header(suffix, options):
     data = cv2.imencode(suffix, np.zeros((259, 300, 3), np.uint8), options)[1].tobytes()
     assert Header(data).size == (300, 259)
 

@@ -188,7 +188,7 @@ def test_a_net_that_darknet_cannot_hold_is_not_written():
 
 
 @pytest.mark.parametrize("case", ["yolo", "yolo_new_coords", "region"])
-def test_a_image_gives_the_originals_boxes(case, cli):
+def test_an_image_gives_the_originals_boxes(case, cli):
     shutil.copytree(DARKNET / case, ".", dirs_exist_ok=True)
     record = json.loads(Path("detections.json").read_text())
     net = netwright.load("net.cfg", "net.weights")

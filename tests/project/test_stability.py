@@ -116,7 +116,7 @@ def test_a_stored_model_gives_its_answers(folder, engine, said):
     got = net.predict(dict(np.load(folder / "inputs.npz")), list(expected))
     assert all(error(got[name], expected[name]) < 1e-4 for name in expected)
     ((method, answers),) = json.loads((folder / "answers.json").read_text()).items()
-    (found,) = getattr(net, method)(folder / "image.png")
+    (found,) = getattr(net, method)(folder / "picture.png")
     for one, want in zip(found, answers, strict=True):
         assert (one["label"], one["name"]) == (want["label"], want["name"])
         assert one["score"] == pytest.approx(want["score"], abs=1e-4)
