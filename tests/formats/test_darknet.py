@@ -192,7 +192,7 @@ def test_an_image_gives_the_originals_boxes(case, cli):
     shutil.copytree(DARKNET / case, ".", dirs_exist_ok=True)
     record = json.loads(Path("detections.json").read_text())
     net = netwright.load("net.cfg", "net.weights")
-    (got,) = net.detect("image.png", record["threshold"])
+    (got,) = net.detect("picture.png", record["threshold"])
     assert [box["label"] for box in got] == [box["label"] for box in recorded_boxes(record)]
     for box, want in zip(got, recorded_boxes(record), strict=True):
         assert box["score"] == pytest.approx(want["score"], abs=1e-4)

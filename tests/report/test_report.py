@@ -43,7 +43,7 @@ class Page(HTMLParser):
 
     def __post_init__(self):
         super().__init__()
-        self.data_source(Path(self.path).read_text("utf-8"))
+        self.feed(Path(self.path).read_text("utf-8"))
         self.text = " ".join("".join(e.text for e in self.elements if e.tag != "style").split())
 
     def handle_starttag(self, tag, attributes):
