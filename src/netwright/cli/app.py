@@ -82,11 +82,13 @@ def netwright(
 
 
 @command()
-def demo(output: Output, run: Run, common: Common) -> None:
+def demo(output: Output, run: Run, common: Common) -> Any:
     """Train the packaged example on 5,000 images of clothes."""
     from netwright.cli.commands.train import train
 
-    train(output, Path(str(resources.files("netwright")), "demo", "fashion.yaml"), run, common)
+    return train(
+        output, Path(str(resources.files("netwright")), "demo", "fashion.yaml"), run, common
+    )
 
 
 @command(doing="looking at the images", hidden=_RUNNING)
@@ -108,7 +110,7 @@ def init(
     ] = None,
     weights: Weights = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace files that exist.")] = False,
-) -> None:
+) -> Any:
     """Write a job for your own images: a fresh net, or a model to fine-tune.
 
     \b
@@ -118,11 +120,11 @@ def init(
     """
     from netwright.cli.commands.init import init
 
-    init(output, folder, out, model, weights, overwrite, images, common)
+    return init(output, folder, out, model, weights, overwrite, images, common)
 
 
 @command()
-def train(output: Output, job: Job, run: Run, common: Common) -> None:
+def train(output: Output, job: Job, run: Run, common: Common) -> Any:
     """Train a job, and write a run folder.
 
     \b
@@ -131,7 +133,7 @@ def train(output: Output, job: Job, run: Run, common: Common) -> None:
     """
     from netwright.cli.commands.train import train
 
-    train(output, job, run, common)
+    return train(output, job, run, common)
 
 
 @command(doing="checking")
@@ -143,11 +145,11 @@ def check(
     deep: Annotated[
         bool, Option("--deep", help="Read all the data, and try to overfit one batch.")
     ] = False,
-) -> None:
+) -> Any:
     """List every fault in a job, its weights and its data, without training."""
     from netwright.cli.commands.check import check
 
-    check(output, job, weights, deep, common)
+    return check(output, job, weights, deep, common)
 
 
 @command(doing="reading the run", hidden=(*_RUNNING, *_JOBS, "changes", "maps"))
@@ -160,11 +162,11 @@ def report(
         bool, Option("--tensorboard", help="Also write TensorBoard's events.")
     ] = False,
     overwrite: Overwrite = False,
-) -> None:
+) -> Any:
     """Write one HTML page about a run: findings, curves, statistics and samples."""
     from netwright.cli.commands.report import report
 
-    report(output, run, out, tensorboard, overwrite=overwrite)
+    return report(output, run, out, tensorboard, overwrite=overwrite)
 
 
 @command(doing="loading the net")
@@ -175,13 +177,13 @@ def test(
     weights: Weights = None,
     coco: Annotated[bool, Option("--coco", help="For a detector, COCO's figures too.")] = False,
     overwrite: Overwrite = False,
-) -> None:
+) -> Any:
     """Measure loss and accuracy, or mAP, on the test data."""
     from netwright.cli.commands.test import test
 
     if coco:
         common = replace(common, changes=["solver.map.coco=true", *(common.changes or ())])
-    test(output, job, weights, common, overwrite=overwrite)
+    return test(output, job, weights, common, overwrite=overwrite)
 
 
 @command(doing="predicting")
@@ -195,7 +197,7 @@ def predict(
         list[Path], Argument(metavar="IMAGE", help="Image files, or folders of them.")
     ],
     weights: Weights = None,
-) -> None:
+) -> Any:
     """Give the classes or boxes of images, pre-processed as the model states.
 
     \b
@@ -204,15 +206,15 @@ def predict(
     """
     from netwright.cli.commands.predict import predict
 
-    predict(output, model, files, weights, answers, images, common)
+    return predict(output, model, files, weights, answers, images, common)
 
 
 @command(hidden=_RUNNING)
-def show(output: Output, model: Model, common: Common, phase: Phase = None) -> None:
+def show(output: Output, model: Model, common: Common, phase: Phase = None) -> Any:
     """List the layers, with shapes, parameters, multiply-adds and memory."""
     from netwright.cli.commands.show import show
 
-    show(output, model, phase, common)
+    return show(output, model, phase, common)
 
 
 @command(doing="converting", hidden=("engine", "device"))
@@ -230,7 +232,7 @@ def convert(
         ),
     ],
     weights: Weights = None,
-) -> None:
+) -> Any:
     """Export a model to ONNX or another format, and prove that it answers alike.
 
     \b
@@ -239,7 +241,7 @@ def convert(
     """
     from netwright.cli.commands.convert import convert
 
-    convert(output, model, out, weights, how, images, common)
+    return convert(output, model, out, weights, how, images, common)
 
 
 @command(doing="timing")
@@ -250,11 +252,11 @@ def bench(
     weights: Weights = None,
     phase: Phase = None,
     repeats: Annotated[int, Option(min=1, help="Each time is the median of this many.")] = 5,
-) -> None:
+) -> Any:
     """Time each layer on random inputs, and name the kernel that ran."""
     from netwright.cli.commands.bench import bench
 
-    bench(output, model, weights, phase, repeats, common)
+    return bench(output, model, weights, phase, repeats, common)
 
 
 @command(panel=_ORIGINALS)
@@ -267,11 +269,11 @@ def singa(
     ] = False,
     test: Annotated[bool, Option("-test", "--test", help="Test instead of training.")] = False,
     steps: Steps = None,
-) -> None:
+) -> Any:
     """SINGA's own command line. Checkpoints go to the job's workspace, under SINGA's names."""
     from netwright.cli.originals.singa import singa
 
-    singa(output, conf, resume, test, steps, common)
+    return singa(output, conf, resume, test, steps, common)
 
 
 @command(caffe_app, "train")
@@ -284,11 +286,11 @@ def caffe_train(
     steps: Steps = None,
     sigint_effect: Annotated[Effect, caffe_flag("sigint_effect", "What Ctrl-C does.")] = "stop",
     sighup_effect: Annotated[Effect, caffe_flag("sighup_effect", "What SIGHUP does.")] = "snapshot",
-) -> None:
+) -> Any:
     """Train, and leave snapshots under Caffe's names."""
     from netwright.cli.originals.caffe import train
 
-    train(output, solver, snapshot, steps, flags, common, sigint_effect, sighup_effect)
+    return train(output, solver, snapshot, steps, flags, common, sigint_effect, sighup_effect)
 
 
 @command(caffe_app, "test")
@@ -298,11 +300,11 @@ def caffe_test(
     common: Common,
     model: CaffeModel,
     iterations: Iterations = 50,
-) -> None:
+) -> Any:
     """Print the mean of each of the net's scores."""
     from netwright.cli.originals.caffe import test
 
-    test(output, model, iterations, flags, common)
+    return test(output, model, iterations, flags, common)
 
 
 @command(caffe_app, "time", doing="timing")
@@ -313,11 +315,11 @@ def caffe_time(
     model: CaffeModel,
     iterations: Iterations = 50,
     phase: Annotated[Literal["TRAIN", "TEST"], caffe_flag("phase", "Which net to time.")] = "TRAIN",
-) -> None:
+) -> Any:
     """Time each layer, forward and backward."""
     from netwright.cli.originals.caffe import time_layers
 
-    time_layers(output, model, iterations, phase, flags, common)
+    return time_layers(output, model, iterations, phase, flags, common)
 
 
 @command(data_app, hidden=(*_RUNNING, *_JOBS))
@@ -335,11 +337,11 @@ def pack(
         bool | None, Option(help="Mix the records. By default, only those of a folder.")
     ] = None,
     overwrite: Overwrite = False,
-) -> None:
+) -> Any:
     """Copy images into one store, which Caffe, MXNet or SINGA reads too."""
     from netwright.cli.commands.data import pack
 
-    pack(output, source, out, format_, records, shuffle, common, overwrite=overwrite)
+    return pack(output, source, out, format_, records, shuffle, common, overwrite=overwrite)
 
 
 @command(data_app, hidden=(*_RUNNING, *_JOBS))
@@ -353,11 +355,11 @@ def mean(
         Argument(metavar="OUT", help="A .npy, .csv or .binaryproto file, or else a kvfile."),
     ] = None,
     overwrite: Overwrite = False,
-) -> None:
+) -> Any:
     """Write the mean image, and print each channel's mean and deviation."""
     from netwright.cli.commands.data import mean
 
-    mean(output, source, out, records, common, overwrite=overwrite)
+    return mean(output, source, out, records, common, overwrite=overwrite)
 
 
 @command(data_app, "show", doing="drawing", hidden=_RUNNING)
@@ -369,11 +371,11 @@ def show_data(
     phase: Phase = None,
     count: Annotated[int, Option(min=1, help="The most images to draw.")] = 36,
     overwrite: Overwrite = False,
-) -> None:
+) -> Any:
     """Draw the first batch as the net sees it: normalised, cropped and augmented."""
     from netwright.cli.commands.sheet import show_data
 
-    show_data(output, job, out, phase, count, common, overwrite=overwrite)
+    return show_data(output, job, out, phase, count, common, overwrite=overwrite)
 
 
 @command(data_app, doing="downloading", hidden=(*_RUNNING, *_JOBS, "changes", "maps"))
@@ -381,8 +383,8 @@ def get(
     output: Output,
     common: Common,
     name: Annotated[str, Argument(metavar="NAME", help="The one that is known: fashion-mnist.")],
-) -> None:
+) -> Any:
     """Find a known data set on this machine, or download and check it."""
     from netwright.cli.commands.data import get
 
-    get(output, name)
+    return get(output, name)

@@ -63,7 +63,7 @@ def run(arguments: Sequence[str]) -> int:
         ):
             status = _status_of(arguments, output)
     if launch and launch.meeting:
-        worker.Ending(status, output.results, output.findings).write(launch)
+        worker.Ending(status, output.result_values(), output.findings).write(launch)
     elif launch and output.is_muted:
         for found in output.own_errors:
             output.complain(found, f"worker {launch.rank}: ")

@@ -14,6 +14,7 @@ from typer import Option
 
 from netwright.cli.bar import Status
 from netwright.cli.output import Output
+from netwright.cli.results import Result
 from netwright.findings import Location, input_error
 
 
@@ -21,7 +22,7 @@ def _count(least: int, help: str) -> Any:
     return Option(min=least, metavar="N", help=help)
 
 
-Command = Callable[..., None]
+Command = Callable[..., Result | None]
 Weights = Annotated[
     list[Path] | None,
     Option(
@@ -303,7 +304,7 @@ def with_groups(
         with output.bar.showing(Status(doing) if doing else None):
             values["common"].set_threads()
             values["common"].load_plugins()
-            command(output=output, **values)
+            output.result = command(output=output, **values) or output.result
 
     run.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in shown}

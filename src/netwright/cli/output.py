@@ -1,13 +1,11 @@
 """What a command prints: text and tables for people, and one object for `--json`."""
 
 import json
-import math
 import re
 import shlex
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from netwright.cli.bar import Bar
+from netwright.cli.results import Result, json_value
 from netwright.cli.streams import ESCAPES
 from netwright.findings import Finding
 
@@ -35,8 +34,10 @@ class Output:
         self._findings: dict[Finding, None] = {}
         self.own_errors: list[Finding] = []
         """Those that ended the command, unless the first worker has them too."""
+        self.result = Result()
+        """What the command returned, or the part that it had when it failed."""
         self.results: dict[str, Any] = {}
-        """The fields of the JSON object besides `findings`."""
+        """Further keys of the JSON object."""
         self.console = Console(markup=False, emoji=False, highlight=False)
         self._errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
         self.bar = Bar(self.console)
@@ -109,8 +110,13 @@ class Output:
         for line, (_, purpose) in zip(lines, steps, strict=True):
             self.say(f"  {line.ljust(max(map(len, lines)))}  # {purpose}")
 
+    def result_values(self) -> dict[str, Any]:
+        """Return the keys and values of the JSON object, but for `findings`."""
+        return dict(json_value(self.result) | json_value(self.results))
+
     def as_json(self) -> str:
-        return json.dumps(_finite(self.results) | {"findings": list(map(asdict, self.findings))})
+        """Return the object that `--json` prints: the result, and then the findings."""
+        return json.dumps(self.result_values() | {"findings": json_value(self.findings)})
 
 
 def plain(text: str) -> str:
@@ -125,14 +131,3 @@ def _program() -> str:
         if Path(started).name == "netwright" and not shutil.which("netwright")
         else "netwright"
     )
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_finite, value))
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return str(value) if isinstance(value, Path) else value
