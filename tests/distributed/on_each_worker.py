@@ -114,6 +114,11 @@ JOBS = {
     ),
     "detector": lambda: detector({"yolo": ANCHORS | {"box_loss": "ciou"}}, 14),
     "by feature": hybrid,
+    "per channel": lambda: with_layers(
+        {"conv": {"filters": 5, **BY_FEATURE}},
+        *({kind: BY_FEATURE} for kind in ("mish", "sum_pool", "elu", "global_pool")),
+        *HEAD,
+    ),
     "servers": lambda: hybrid(cluster={"servers": 2}, clip_norm=0.5, weight_decay=0.01),
     "ignored label": lambda: with_layers({"dense": 3}, {"cross_entropy": {"ignore_label": 1}}),
     "mixing plugin": lambda: with_layers({"conv": 2}, "Centre", "dropout", *HEAD, accumulate=3),

@@ -322,6 +322,17 @@ def test_a_kind_that_declares_half_works_in_it(kind):
     assert error(got.detach().float(), want.detach()) < 2 * torch.finfo(torch.bfloat16).eps
 
 
+@pytest.mark.parametrize("kind", [kind for kind, cls in KINDS.items() if cls.per_channel])
+def test_a_kind_that_declares_per_channel_runs_on_a_shard_of_them(kind):
+    def run(x):
+        net = netwright.load({"inputs": {"x": x.shape}, "layers": [kind]}, engine="reference")
+        (y,) = net.predict({"x": x}).values()
+        return y
+
+    x = np.abs(noise(2, 5, 4, 6)) if kind == "log" else noise(2, 5, 4, 6)
+    assert error(run(x[:, 1:3]), run(x)[:, 1:3]) < 1e-6
+
+
 def test_places_of_windows_that_may_be_empty():
     pool = {"kernel": 1, "pad": 1, "outside": "keep", "outputs": ["best", "places"]}
     net = netwright.load({"inputs": {"x": [1, 1, 1, 1]}, "layers": [{"max_pool": pool}]})

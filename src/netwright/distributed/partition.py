@@ -1,7 +1,7 @@
-"""One worker's part of a net: each layer on its samples, on its features, or whole.
+"""Partitioning a net among workers: by sample, by feature, or not at all, layer by layer.
 
-Where a layer needs a value in another form than it was made in, an exchange is put in between. The
-result is a graph like any other, which either engine runs.
+Where a layer needs a value in another placement than it was produced in, an exchange is inserted.
+The result is a graph like any other, which either engine runs.
 """
 
 from collections import Counter
@@ -22,21 +22,24 @@ from netwright.spec.layers.normalization import BatchNorm
 from netwright.spec.layers.routing import Identity
 from netwright.spec.types import Shape
 
-_FEATUREWISE = {"relu", "sigmoid", "tanh", "max_pool", "avg_pool"}
-"""Kinds that can stay on the features of the layer before."""
 
+class Placement(NamedTuple):
+    """How the workers hold a value.
 
-class Form(NamedTuple):
-    """How the workers hold a value. The true value of a `mean` is the weighted sum of theirs."""
+    Each has all of a `replicated` value, and a shard of a `sharded` one. The true value of a `mean`
+    is the average of the workers' values, weighted by the sizes of their shards.
+    """
 
-    kind: Literal["whole", "part", "mean"] = "whole"
+    kind: Literal["replicated", "sharded", "mean"] = "replicated"
     share: Shard | None = None
 
 
-WHOLE = Form()
+REPLICATED = Placement()
 
 
 class Exchange(Identity):
+    """A layer that changes a value's placement, by communicating with the other workers."""
+
     move: Callable[[Tensor], Tensor]
 
 
@@ -46,17 +49,18 @@ def exchange(layer: Exchange, call: Call, x: Tensor) -> Tensor:
 
 
 def feature_rows(graph: Graph, process_group: ProcessGroup) -> dict[str, Shard]:
-    """The tensors of the layers that are divided by feature, each with its rows' owners."""
+    """Return how the rows of each tensor are sharded, for the layers partitioned by feature."""
+    if process_group.size == 1:
+        return {}
     users = Counter(name for node in graph.nodes for name in node.params.values())
     rows: dict[str, Shard] = {}
-    for node in graph.nodes if process_group.size > 1 else ():
+    for node in graph.nodes:
         if node.layer.partition != "feature" or not node.params:
             continue
-        if _width_field(node, process_group) and all(
-            users[name] == 1 for name in node.params.values()
-        ):
-            share = Shard.of(process_group, node.outputs[0].shape[1])
-            rows |= dict.fromkeys(node.params.values(), share)
+        shares_weights = any(users[name] > 1 for name in node.params.values())
+        if _width_field(node, process_group) and not shares_weights:
+            shard = Shard.of(process_group, node.outputs[0].shape[1])
+            rows |= dict.fromkeys(node.params.values(), shard)
         else:
             message = "it cannot be divided by feature, so each worker has all of its weights"
             note("not-divided", message, node.layer.at("partition"), layer=node.layer.name)
@@ -64,106 +68,128 @@ def feature_rows(graph: Graph, process_group: ProcessGroup) -> dict[str, Shard]:
 
 
 def _width_field(node: Node, process_group: ProcessGroup) -> str | None:
-    """The field that counts a layer's features, if a worker can compute some of them alone."""
-    layer, shape = node.layer, node.outputs[0].shape
+    """Return the field that counts a layer's features, if a worker can compute a shard of them."""
+    layer = node.layer
+    shape = node.outputs[0].shape
     if len(node.inputs) != 1 or len(shape) < 2 or shape[1] < process_group.size:
         return None
     if type(layer) is Dense and not layer.transpose and len(shape) == 2:
         return "units"
-    is_plain = type(layer) is Conv and layer.groups_of(node.inputs[0].shape[1]) == 1
-    return "filters" if is_plain else None
+    if type(layer) is Conv and layer.groups_of(node.inputs[0].shape[1]) == 1:
+        return "filters"
+    return None
 
 
 class PartitionPlan:
-    """For the `nodes` that lead from the `fed` values on, where all values have these shapes."""
+    """One worker's version of the `nodes` that follow from the `inputs`.
+
+    `shapes` holds the shape of each value for the whole batch, and `rows` is from `feature_rows`.
+    """
 
     def __init__(
         self,
         graph: Graph,
         nodes: Sequence[Node],
-        fed: Sequence[Value],
+        inputs: Sequence[Value],
         shapes: Mapping[Value, Shape],
         process_group: ProcessGroup,
         rows: Mapping[str, Shard],
     ) -> None:
-        self._process_group, self._shapes, self._rows = process_group, shapes, rows
-        self.batch = next((shapes[value][0] for value in fed if shapes[value]), process_group.size)
+        self._process_group = process_group
+        self._shapes = shapes
+        self._rows = rows
+        lengths = [shapes[value][0] for value in inputs if shapes[value]]
+        self.batch = lengths[0] if lengths else process_group.size
         if self.batch < process_group.size:
             message = f"a batch of {self.batch} cannot be shared by {process_group.size} workers"
             fix = "use fewer workers, or raise data.batch and lower solver.accumulate"
             raise input_error("bad-value", message, graph.job.cluster.at("workers"), fix=fix)
-        self.stride = max((shapes[value][0] for value in fed if shapes[value]), default=1)
-        """How far one worker's random draws would move on after such a batch."""
+        self.stride = max(lengths, default=1)
+        """How far a single worker's random draws would advance over such a batch."""
         self.samples = Shard.of(process_group, self.batch)
-        self._by_sample = Form("part", self.samples)
-        self.forms = {v: self._by_sample if self._is_batch(v) else WHOLE for v in fed}
+        """This worker's shard of the batch."""
+        self._by_sample = Placement("sharded", self.samples)
+        self.forms = {v: self._by_sample if self._is_batch(v) else REPLICATED for v in inputs}
+        """The placement in which each value is produced."""
         self.shares: dict[Node, Shard] = {}
-        """The nodes that run on a part of the batch, and should act as on all of it."""
-        self._has_own_norms = graph.job.cluster.batch_norm == "worker"
+        """The nodes that run on a shard of the batch, and should act as if on all of it."""
+        self._has_local_batch_norm = graph.job.cluster.batch_norm == "worker"
         self._nodes: list[Node] = []
-        self._copies: dict[tuple[Value, Form], Value] = {}
+        self._copies: dict[tuple[Value, Placement], Value] = {}
         for node in nodes:
             self._add(node)
-        losses = {value: w * self._weight(value) for value, w in graph.losses.items()}
+        losses = {value: weight * self._loss_share(value) for value, weight in graph.losses.items()}
         self.graph = graph.with_nodes(self._nodes, losses)
 
     def whole(self, value: Value, x: Tensor) -> Tensor:
-        """A value as one worker would have it."""
-        kind, share = self.forms[value]
-        if kind == "whole" or not share:
+        """Return a value as a single worker would have computed it, from this worker's `x`."""
+        kind, shard = self.forms[value]
+        if kind == "replicated" or not shard:
             return x
-        return share.joined(x) if kind == "part" else share.mean(x)
+        return shard.joined(x) if kind == "sharded" else shard.mean(x)
 
     def whole_gradient(self, value: Value, dx: Tensor) -> Tensor:
-        return (
-            self.whole(value, dx)
-            if self.forms[value].kind == "part"
-            else self._process_group.sum(dx)
-        )
+        """Return a value's gradient as a single worker would have computed it."""
+        if self.forms[value].kind == "sharded":
+            return self.whole(value, dx)
+        return self._process_group.sum(dx)
 
-    def _weight(self, value: Value) -> float:
-        weights = {"whole": 1 / self._process_group.size, "part": 1, "mean": self.samples.fraction}
-        return weights[self.forms[value].kind]
+    def _loss_share(self, value: Value) -> float:
+        """Return the factor with which the workers' losses add up to the true one."""
+        match self.forms[value].kind:
+            case "replicated":
+                return 1 / self._process_group.size
+            case "mean":
+                return self.samples.fraction
+            case "sharded":
+                return 1
 
     def _add(self, node: Node) -> None:
-        layer, given = node.layer, [self.forms[value] for value in node.inputs]
-        taken = made = WHOLE
+        """Choose the placements that a node reads and writes, and append it after its exchanges."""
+        layer = node.layer
+        arriving = [self.forms[value] for value in node.inputs]
+        reads = writes = REPLICATED
         if rows := self._rows.get(node.params.get("weight", "")):
-            made, node = Form("part", replace(rows, axis=1)), self._narrowed(node, rows)
-        elif layer.partition == "feature" and given and self._by_sample not in given:
-            if layer.kind in _FEATUREWISE and len(node.outputs) == 1 and given[0].kind == "part":
-                taken = made = given[0]
+            writes = Placement("sharded", replace(rows, axis=1))
+            node = self._narrowed(node, rows)
+        elif layer.partition == "feature" and arriving and self._by_sample not in arriving:
+            if layer.per_channel and len(node.outputs) == 1 and arriving[0].kind == "sharded":
+                reads = writes = arriving[0]
         elif self._treats_samples_apart(node):
             is_mean = layer.averages_samples([self._shapes[value] for value in node.inputs])
-            taken, made = self._by_sample, Form("mean" if is_mean else "part", self.samples)
-        elif self._by_sample in given and not node.is_score:
+            reads = self._by_sample
+            writes = Placement("mean" if is_mean else "sharded", self.samples)
+        elif self._by_sample in arriving and not node.is_score:
             message = "it may mix the samples of a batch, so each worker runs it on all of them"
             note("not-divided", message, layer.at(), layer=layer.name)
 
-        node = replace(node, inputs=tuple(self._in_form(value, taken) for value in node.inputs))
+        node = replace(node, inputs=tuple(self._placed(value, reads) for value in node.inputs))
         self._nodes.append(node)
         for value in node.outputs:
-            self.forms.setdefault(value, made)
-        if taken == self._by_sample and not (isinstance(layer, BatchNorm) and self._has_own_norms):
+            self.forms.setdefault(value, writes)
+        is_local = isinstance(layer, BatchNorm) and self._has_local_batch_norm
+        if reads == self._by_sample and not is_local:
             self.shares[node] = self.samples
 
     def _narrowed(self, node: Node, rows: Shard) -> Node:
+        """Return a node that computes only this worker's features."""
         layer = node.layer.but(**{str(_width_field(node, self._process_group)): len(rows.own)})
         return replace(node, layer=layer, slots=layer.slots([node.inputs[0].shape]))
 
-    def _in_form(self, value: Value, wanted: Form) -> Value:
-        if self.forms[value] == wanted:
+    def _placed(self, value: Value, placement: Placement) -> Value:
+        """Return a value in this placement, adding an exchange the first time one is needed."""
+        if self.forms[value] == placement:
             return value
-        if (value, wanted) not in self._copies:
+        if (value, placement) not in self._copies:
 
             def move(x: Tensor) -> Tensor:
                 whole = self.whole(value, x)
-                return wanted.share.cut(whole) if wanted.share else whole
+                return placement.share.cut(whole) if placement.share else whole
 
-            copy = self._copies[value, wanted] = Value(value.name, value.shape)
+            copy = self._copies[value, placement] = Value(value.name, value.shape)
             layer = Exchange(name=f"{value.name}/exchange", move=move)
             self._nodes.append(Node(layer, (value,), (copy,), {}, {}))
-        return self._copies[value, wanted]
+        return self._copies[value, placement]
 
     def _is_batch(self, value: Value) -> bool:
         return self._shapes[value][:1] == (self.batch,)

@@ -6,33 +6,32 @@ from typing import NamedTuple, Self
 
 from netwright.spec.graph import Graph, Node, Parameter, Value
 from netwright.spec.layers.binary import Quantized
+from netwright.spec.solver import OPTIMIZER_STATE
 from netwright.spec.types import Shape
 
 BYTES_PER_VALUE = 4
-_VIEWS = {"crop_like", "flatten", "identity", "narrow", "pad", "permute", "reshape", "slice"}
-"""Kinds that some engine runs without a copy."""
-_KEEP_INPUT = {"batch_norm", "conv", "deconv", "gelu", "lrn", "mish", "prelu", "silu", "softplus"}
-_KEEP_MASK = {"dropout", "max_pool"}
-_TWO_STATES = {"adadelta", "adam", "adamax", "adamw"}
 
-_AMPLE_WEIGHTS, _AMPLE_INPUTS = 4, 8
-"""Copies that leave room for a checkpoint, and for the batches that are read ahead."""
-_AMPLE_TUNED, _AMPLE_PLAIN = 3, 7
-"""The same for values, of which each term of a plain formula keeps one more."""
+# The generous estimate allows this many copies of each kind of tensor.
+_WEIGHT_COPIES = 4  # leaves space for a checkpoint
+_INPUT_COPIES = 8  # for the batches that are read ahead
+_TUNED_ACTIVATION_COPIES = 3
+_REFERENCE_ACTIVATION_COPIES = 7  # each term of a plain formula keeps one more
 
 
-class _Moment(NamedTuple):
-    """What is held while one layer runs, in numbers of values."""
+class _Usage(NamedTuple):
+    """The numbers of values that are held while one layer runs."""
 
-    gradients: int
-    values: int
+    weight_gradients: int
+    activations: int
 
 
 class Footprint:
-    """`least` is what no engine can do without, so that nothing is refused which would fit.
+    """The memory that one of the `workers` needs for a pass over some nodes of a graph.
 
-    It takes every layer to work in place if it could, and to keep only what its gradient needs.
-    `samples_within` errs on the other side. Both are for one of the `workers`.
+    `least` is a lower bound, so that nothing is refused which would fit: it assumes that each layer
+    works in place where it could, and saves only what its gradient needs. `samples_within` errs on
+    the other side. `shapes` override the shapes that the graph declares, and `updates` adds the
+    optimizer's state.
     """
 
     def __init__(
@@ -45,111 +44,121 @@ class Footprint:
         updates: bool = False,
         workers: int = 1,
     ) -> None:
-        """`shapes` take the place of the declared ones."""
-        self.graph, self.backward, self.workers = graph, backward, workers
+        self.graph = graph
+        self.backward = backward
+        self.workers = workers
         self.nodes = graph.nodes if nodes is None else nodes
-        made = {value for node in self.nodes for value in node.outputs}
+        produced = {value for node in self.nodes for value in node.outputs}
         touched = (value for node in self.nodes for value in (*node.inputs, *node.outputs))
         self.shapes = {value: shapes.get(value, value.shape) for value in touched}
         self.batch = max(next((shape[0] for shape in self.shapes.values() if shape), 1), 1)
-        self._inputs = {v: self._size(v) for v in self.shapes if v not in made}
-        self._moments = [_Moment(0, 0), *self._walk()]
+        self._input_sizes = {v: self._size(v) for v in self.shapes if v not in produced}
+        self._usages = [_Usage(0, 0), *self._simulate()]
 
-        solver, parameters = graph.job.solver, graph.parameters.values()
+        solver = graph.job.solver
+        parameters = graph.parameters.values()
         by_feature = any(node.layer.partition == "feature" for node in self.nodes)
-        self._gradient_parts = workers if by_feature else 1
-        states = 1 + (solver.optimizer in _TWO_STATES) + bool(solver.averaging) if updates else 0
-        trained = count(own for own in parameters if own.trainable)
-        state_parts = workers if by_feature or graph.job.cluster.servers > 1 else 1
-        self._stored = count(parameters) + states * trained // state_parts
+        self._gradient_shards = workers if by_feature else 1
+        state_shards = workers if by_feature or graph.job.cluster.servers > 1 else 1
+        states = len(OPTIMIZER_STATE[solver.optimizer]) + bool(solver.averaging) if updates else 0
+        trainable = count(parameter for parameter in parameters if parameter.trainable)
+        self._stored = count(parameters) + states * trainable // state_shards
         self._bits = 16 if updates and solver.precision in ("fp16", "bf16") else 32
         if not backward and any(isinstance(node.layer, Quantized) for node in self.nodes):
             self._bits = 1  # the XNOR kernels pass bits on
 
     @classmethod
-    def of_training(cls, graph: Graph, workers: int, fed: Mapping[Value, Shape] = {}) -> Self:
-        nodes = graph.between(fed, graph.losses)[0]
-        shapes = graph.check_shapes(nodes, fed) if fed else {}
+    def of_training(
+        cls, graph: Graph, workers: int, input_shapes: Mapping[Value, Shape] = {}
+    ) -> Self:
+        """Return the footprint of a training step: both passes and the update."""
+        nodes, _ = graph.between(input_shapes, graph.losses)
+        shapes = graph.check_shapes(nodes, input_shapes) if input_shapes else {}
         return cls(graph, nodes, shapes, backward=True, updates=True, workers=workers)
 
     def least(self, samples: int) -> int:
-        """In bytes."""
+        """Return the bytes that no engine can do without, for a batch of this many samples."""
         return BYTES_PER_VALUE * self._stored + max(
-            BYTES_PER_VALUE * gradients // self._gradient_parts
-            + self._bits * values * samples // (8 * self.batch)
-            for gradients, values in self._moments
+            BYTES_PER_VALUE * gradients // self._gradient_shards
+            + self._bits * activations * samples // (8 * self.batch)
+            for gradients, activations in self._usages
         )
 
-    def samples_within(self, room: float, *, tuned: bool = True) -> int:
-        """As many as fit in these bytes, with some to spare."""
-        gradients, values = map(max, zip(*self._moments, strict=True))
-        left = int(room) // BYTES_PER_VALUE - _AMPLE_WEIGHTS * self._stored - gradients
-        copies = _AMPLE_TUNED if tuned else _AMPLE_PLAIN
-        whole = copies * values + _AMPLE_INPUTS * sum(self._inputs.values())
-        augments = (
-            data_source.augment for data_source in self.graph.job.data_sources(self.graph.phase)
-        )
-        side = max((max(each.sizes, 1 / each.sizes) for each in augments if each), default=1)
-        return max(int(left * self.batch // max(whole, 1) / side / side), 0)
+    def samples_within(self, limit: float, *, tuned: bool = True) -> int:
+        """Return how many samples fit in `limit` bytes, with some memory to spare."""
+        gradients, activations = map(max, zip(*self._usages, strict=True))
+        available = int(limit) // BYTES_PER_VALUE - _WEIGHT_COPIES * self._stored - gradients
+        copies = _TUNED_ACTIVATION_COPIES if tuned else _REFERENCE_ACTIVATION_COPIES
+        per_batch = copies * activations + _INPUT_COPIES * sum(self._input_sizes.values())
+        sources = self.graph.job.data_sources(self.graph.phase)
+        factors = [source.augment.sizes for source in sources if source.augment]
+        zoom = max((max(factor, 1 / factor) for factor in factors), default=1)
+        return max(int(available * self.batch // max(per_batch, 1) / zoom / zoom), 0)
 
     def _size(self, value: Value) -> int:
         return math.prod(self.shapes[value])
 
-    def _walk(self) -> Iterator[_Moment]:
-        """A value lives in a buffer, which is known by the first value that it held."""
-        last = {value: index for index, node in enumerate(self.nodes) for value in node.inputs}
-        homes = {value: value for value in self._inputs}
-        ends: dict[Value, int] = {}  # the buffers in use, each with its last reader
-        kept, held = dict(self._inputs), sum(self._inputs.values())
-        to_come = {n: math.prod(own.shape) for n, own in self._trained().items()}
-        gradients, needy = sum(to_come.values()), set[Value]()
+    def _simulate(self) -> Iterator[_Usage]:
+        """Yield what is held during each layer's forward pass, and during its backward pass.
+
+        Each value lives in a buffer, which is identified by the first value that it held.
+        """
+        last_reader = {value: i for i, node in enumerate(self.nodes) for value in node.inputs}
+        buffer_of = {value: value for value in self._input_sizes}
+        live: dict[Value, int] = {}  # the buffers in use, each with the index of its last reader
+        saved = dict(self._input_sizes)  # how much of each buffer stays until the backward pass
+        total_saved = sum(saved.values())
+        trainable = self._trainable_sizes()
+        remaining = dict(trainable)  # the weights whose first layer has not been reached yet
+        gradients = sum(remaining.values())
+        needs_gradient: set[Value] = set()
 
         for index, node in enumerate(self.nodes):
-            learns = any(name in to_come for name in node.params.values())
-            passes = not node.layer.detach and not needy.isdisjoint(node.inputs)
-            if (learns or passes) and self._keeps_input(node, learns=learns):
-                home, size = homes[node.inputs[0]], self._size(node.inputs[0])
-                held += (more := max(size - kept.get(home, 0), 0))
-                kept[home] = kept.get(home, 0) + more
+            layer = node.layer
+            is_product = layer.multiply_adds([self.shapes[value] for value in node.inputs]) > 0
+            learns = any(name in trainable for name in node.params.values())
+            propagates = not layer.detach and not needs_gradient.isdisjoint(node.inputs)
+            training = self.backward and layer.acts_as != "test"
+            is_identity = layer.is_identity(training=training)
 
-            multiplies = node.layer.multiply_adds([self.shapes[value] for value in node.inputs])
-            spare = [h for h in map(homes.__getitem__, node.inputs) if ends.get(h) == index]
-            spare = [] if multiplies else [home for home in spare if home not in kept]
+            saves_input = layer.saves_for_backward == "input" or (learns and is_product)
+            if training and (learns or propagates) and saves_input:
+                buffer = buffer_of[node.inputs[0]]
+                growth = max(self._size(node.inputs[0]) - saved.get(buffer, 0), 0)
+                saved[buffer] = saved.get(buffer, 0) + growth
+                total_saved += growth
+
+            # Any layer but a product may overwrite an input that nothing else needs.
+            read = [] if is_product else [buffer_of[value] for value in node.inputs]
+            free = [buffer for buffer in read if live.get(buffer) == index and buffer not in saved]
             for value in node.outputs:
-                alike = (home for home in spare if self._size(home) == self._size(value))
-                home = homes[node.inputs[0]] if self._is_view(node) else next(alike, value)
-                homes[value], ends[home] = home, max(ends.get(home, 0), last.get(value, index))
-            made = sum(map(self._size, node.outputs))
-            held += made if passes and self._keeps_mask(node) else 0
-            yield _Moment(0, held + sum(max(self._size(h) - kept.get(h, 0), 0) for h in ends))
+                if layer.is_view or is_identity:
+                    buffer = buffer_of[node.inputs[0]]
+                else:
+                    buffer = next((b for b in free if self._size(b) == self._size(value)), value)
+                buffer_of[value] = buffer
+                live[buffer] = max(live.get(buffer, 0), last_reader.get(value, index))
+            output_size = sum(map(self._size, node.outputs))
+            if training and propagates and layer.saves_for_backward == "mask" and not is_identity:
+                total_saved += output_size
+            unsaved = sum(max(self._size(buffer) - saved.get(buffer, 0), 0) for buffer in live)
+            yield _Usage(0, total_saved + unsaved)
 
-            if learns or passes:  # going back, with the gradients of this layer and all later ones
-                flowing = made + passes * self._size(node.inputs[0]) if multiplies else 0
-                yield _Moment(gradients, held + flowing)
-                gradients -= sum(to_come.get(name, 0) for name in node.params.values())
-                to_come.update((name, 0) for name in node.params.values() if name in to_come)
-                needy.update(node.outputs)
-            ends = {home: end for home, end in ends.items() if end > index}
+            if learns or propagates:  # the gradients of this layer and all later ones exist by then
+                flowing = output_size + propagates * self._size(node.inputs[0]) if is_product else 0
+                yield _Usage(gradients, total_saved + flowing)
+                gradients -= sum(remaining.pop(name, 0) for name in node.params.values())
+                needs_gradient.update(node.outputs)
+            live = {buffer: reader for buffer, reader in live.items() if reader > index}
 
-    def _trained(self) -> dict[str, Parameter]:
-        names = {name for node in self.nodes if self.backward for name in node.params.values()}
-        return {name: own for name in names if (own := self.graph.parameters[name]).trainable}
-
-    def _is_view(self, node: Node) -> bool:
-        is_idle = node.layer.kind == "dropout" and not self._keeps_mask(node)
-        return is_idle or node.layer.kind in _VIEWS
-
-    def _keeps_input(self, node: Node, *, learns: bool) -> bool:
-        layer = node.layer
-        multiplies = layer.multiply_adds([self.shapes[value] for value in node.inputs])
-        return layer.acts_as != "test" and (
-            layer.kind in _KEEP_INPUT or bool(learns and multiplies)
-        )
-
-    def _keeps_mask(self, node: Node) -> bool:
-        is_active = self.backward and node.layer.acts_as != "test"
-        return is_active and node.layer.kind in _KEEP_MASK and getattr(node.layer, "ratio", 1) > 0
+    def _trainable_sizes(self) -> dict[str, int]:
+        """Return the size of each weight that gets a gradient in this pass, by name."""
+        if not self.backward:
+            return {}
+        used = (self.graph.parameters[name] for node in self.nodes for name in node.params.values())
+        return {weight.name: math.prod(weight.shape) for weight in used if weight.trainable}
 
 
 def count(parameters: Iterable[Parameter]) -> int:
+    """Return the total number of values in these parameters."""
     return sum(math.prod(parameter.shape) for parameter in parameters)

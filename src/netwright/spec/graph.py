@@ -195,7 +195,9 @@ class Graph:
         """The values that nothing reads; without `scores`, as if losses and accuracies were cut."""
         if self.job.outputs and not scores:
             return list(map(self.asked, self.job.outputs))
-        nodes = [n for n in self.nodes if n.layer.kind != Write.kind and (scores or not n.is_score)]
+        nodes = [
+            n for n in self.nodes if not isinstance(n.layer, Write) and (scores or not n.is_score)
+        ]
         read = {value for node in nodes for value in node.inputs}
         return [value for node in nodes for value in node.outputs if value not in read]
 

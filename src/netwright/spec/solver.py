@@ -11,6 +11,18 @@ from netwright.spec.schedules import SCHEDULES, Constant, Schedule
 from netwright.spec.types import Count, Fraction, Many, Natural, NonNegative, Positive, either
 
 Optimizer = Literal["sgd", "nag", "adagrad", "rmsprop", "adadelta", "adam", "adamw", "adamax"]
+OPTIMIZER_STATE: dict[Optimizer, tuple[str, ...]] = {
+    "sgd": ("velocity",),
+    "nag": ("velocity",),
+    "adagrad": ("square",),
+    "rmsprop": ("square",),
+    "adadelta": ("square", "step_square"),
+    "adam": ("average", "square"),
+    "adamw": ("average", "square"),
+    "adamax": ("average", "peak"),
+}
+"""The tensors that each optimizer keeps for every weight, by their names in a checkpoint."""
+
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
 OnFault = Literal["stop", "skip", "rollback"]
 Span = Annotated[

@@ -10,12 +10,19 @@ from netwright.spec.params import Slot, constant
 from netwright.spec.types import Count, Positive, Shape
 
 
-class Relu(Layer):
+class Elementwise(Layer):
+    """A layer that applies one fixed function to each value."""
+
+    per_channel = True
+
+
+class Relu(Elementwise):
     """`x` above 0, otherwise `slope * x`."""
 
     kind = "relu"
     shorthand = "slope"
     half = "follows"
+    folds_into_product = True
 
     slope: float = 0.0
 
@@ -25,6 +32,7 @@ class Prelu(Layer):
 
     kind = "prelu"
     half = "follows"
+    saves_for_backward = "input"
 
     shared: bool = False
     """One weight for all channels."""
@@ -34,7 +42,7 @@ class Prelu(Layer):
         return {"weight": constant(() if self.shared else (channels,), 0.25)}
 
 
-class Elu(Layer):
+class Elu(Elementwise):
     """`x` above 0, otherwise `alpha * (exp(x) - 1)`."""
 
     kind = "elu"
@@ -44,21 +52,21 @@ class Elu(Layer):
     alpha: float = 1.0
 
 
-class Selu(Layer):
+class Selu(Elementwise):
     """1.0507 times `elu` with an alpha of 1.6733 (Klambauer et al., 2017)."""
 
     kind = "selu"
     half = "follows"
 
 
-class Softsign(Layer):
+class Softsign(Elementwise):
     """`x / (1 + abs(x))`."""
 
     kind = "softsign"
     half = "follows"
 
 
-class Clip(Layer):
+class Clip(Elementwise):
     """`x`, kept within a range. By default it is ReLU6."""
 
     kind = "clip"
@@ -67,20 +75,21 @@ class Clip(Layer):
     high: float = 6.0
 
 
-class Softplus(Layer):
+class Softplus(Elementwise):
     """`log(1 + exp(x))`."""
 
     kind = "softplus"
+    saves_for_backward = "input"
 
 
-class Abs(Layer):
+class Abs(Elementwise):
     """The absolute value."""
 
     kind = "abs"
     half = "follows"
 
 
-class Threshold(Layer):
+class Threshold(Elementwise):
     """1 where `x` is above `level`, otherwise 0. It has no gradient."""
 
     kind = "threshold"
@@ -90,14 +99,14 @@ class Threshold(Layer):
     level: float = 0.0
 
 
-class Sigmoid(Layer):
+class Sigmoid(Elementwise):
     """`1 / (1 + exp(-x))`."""
 
     kind = "sigmoid"
     half = "follows"
 
 
-class Tanh(Layer):
+class Tanh(Elementwise):
     """`gain * tanh(slope * x)`."""
 
     kind = "tanh"
@@ -107,36 +116,39 @@ class Tanh(Layer):
     slope: float = 1.0
 
 
-class Silu(Layer):
+class Silu(Elementwise):
     """`x * sigmoid(slope * x)`."""
 
     kind = "silu"
     half = "follows"
+    saves_for_backward = "input"
 
     slope: float = 1.0
 
 
-class Gelu(Layer):
+class Gelu(Elementwise):
     """`x * Φ(x)`, where Φ is the normal distribution function."""
 
     kind = "gelu"
     half = "follows"
+    saves_for_backward = "input"
 
     approximate: bool = False
     """Take Φ as `(1 + tanh(sqrt(2 / π) * (x + 0.044715 * x³))) / 2`."""
 
 
-class Mish(Layer):
+class Mish(Elementwise):
     """`x * tanh(softplus(x))` (Misra, 2019)."""
 
     kind = "mish"
     half = "follows"
+    saves_for_backward = "input"
 
     hard: bool = False
     """Instead `x * clip(x / 2 + 1, 0, 1)`."""
 
 
-class LeakyClip(Layer):
+class LeakyClip(Elementwise):
     """`slope * x + shift` from `low` to `high`, going on with `outer_slope` beyond them."""
 
     kind = "leaky_clip"
@@ -148,7 +160,7 @@ class LeakyClip(Layer):
     outer_slope: float = 0.01
 
 
-class Stair(Layer):
+class Stair(Elementwise):
     """Steps that are level from each even number, and rise by 1 from each odd one."""
 
     kind = "stair"
@@ -169,7 +181,7 @@ class Shares(Layer):
         return [inputs[0]]
 
 
-class Affine(Layer):
+class Affine(Elementwise):
     """A function of `scale * x + shift`."""
 
     scale: float = 1.0

@@ -142,6 +142,7 @@ class Scale(Broadcasting):
 
     kind = "scale"
     half = "follows"
+    folds_into_product = True
 
     bias: bool = True
 

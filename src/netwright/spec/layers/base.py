@@ -12,6 +12,7 @@ from netwright.spec.params import Param, Slot
 from netwright.spec.types import PHASES, Many, Natural, Phase, Shape, shape_text
 
 Half = Literal["always", "follows", "never"]
+Saved = Literal["input", "mask"] | None
 
 KINDS: dict[str, type["Layer"]] = {}
 """Every subclass of Layer that states a `kind`."""
@@ -34,6 +35,19 @@ class Layer(Spec):
     """Whether its gradient is a formula of its own, and no derivative of its value."""
     only_moves: ClassVar[bool] = False
     """Whether its outputs hold its inputs' values, so that labels stay labels through it."""
+    keeps_scale: ClassVar[bool] = False
+    """Whether it reorders, drops or averages values, so that logits stay logits through it and
+    probabilities stay probabilities. A kind that declares `only_moves` need not say so again."""
+    per_channel: ClassVar[bool] = False
+    """Whether it applies one fixed function to each channel separately, so that a worker can run it
+    on a shard of the channels."""
+    is_view: ClassVar[bool] = False
+    """Whether some engine runs it without copying its input."""
+    saves_for_backward: ClassVar[Saved] = None
+    """What every engine keeps for its gradient: its first input, or a mask the size of its output.
+    This goes into a lower bound on memory, so None is the safe answer when in doubt."""
+    folds_into_product: ClassVar[bool] = False
+    """Whether inference runtimes fold it into the convolution or dense layer before it."""
 
     name: str
     """By default its type with a number: `conv1`, `conv2`."""
@@ -72,6 +86,10 @@ class Layer(Spec):
     def multiply_adds(self, inputs: Sequence[Shape]) -> int:
         """Those of its matrix products, in one forward pass."""
         return 0
+
+    def is_identity(self, *, training: bool) -> bool:
+        """Return whether its options make it pass its input on unchanged in this mode."""
+        return False
 
     def mixes_samples(self, inputs: Sequence[Shape]) -> bool:
         """Whether a sample's result depends on others, though the shape rule does not show it."""

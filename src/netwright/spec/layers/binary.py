@@ -90,6 +90,7 @@ class BinaryConv(Quantized, Conv):
     shorthand = "filters"
     arity = (1, 1)
     half = "never"
+    saves_for_backward = None
 
     bias: bool = False
     pad_value: Literal[1, -1, 0] = 1

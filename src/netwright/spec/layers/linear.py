@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
-from netwright.spec.layers.base import Half, Layer
+from netwright.spec.layers.base import Half, Layer, Saved
 from netwright.spec.params import Slot, constant, matrix
 from netwright.spec.types import Count, Many, Natural, Shape, either, shape_text
 
@@ -98,6 +98,7 @@ class Conv(Filtering):
     kind = "conv"
     arity = (1, 2)
     half: ClassVar[Half] = "always"
+    saves_for_backward: ClassVar[Saved] = "input"
 
     depthwise: bool = False
     """As many groups as there are channels."""
@@ -130,6 +131,7 @@ class Deconv(Filtering):
 
     kind = "deconv"
     half: ClassVar[Half] = "always"
+    saves_for_backward = "input"
 
     extra: Many[Natural] = (0,)
     """Added to the size, at the end of each axis."""

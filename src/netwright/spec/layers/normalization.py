@@ -28,6 +28,8 @@ class BatchNorm(Channelwise):
 
     kind = "batch_norm"
     half = "follows"
+    saves_for_backward = "input"
+    folds_into_product = True
 
     epsilon: NonNegative = 1e-5
     momentum: Fraction = 0.1
@@ -99,6 +101,7 @@ class Lrn(Channelwise):
 
     kind = "lrn"
     shorthand = "size"
+    saves_for_backward = "input"
 
     size: Count = 5
     alpha: float = 1e-4

@@ -89,6 +89,8 @@ class MaxPool(Pool):
 
     kind = "max_pool"
     half = "follows"
+    per_channel = True
+    saves_for_backward = "mask"
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         return super().shapes(inputs) * min(len(self.output_names), 2)
@@ -110,6 +112,8 @@ class AvgPool(Pool):
 
     kind = "avg_pool"
     half = "follows"
+    per_channel = True
+    keeps_scale = True
 
     count_padding: bool = True
     """Count the padding's zeros, instead of dividing by the real pixels alone."""
@@ -123,6 +127,7 @@ class SumPool(Pool):
     """The sum of each window."""
 
     kind = "sum_pool"
+    per_channel = True
 
 
 class Blur(Layer):
@@ -154,6 +159,8 @@ class GlobalPool(Layer):
     kind = "global_pool"
     shorthand = "mode"
     half = "follows"
+    per_channel = True
+    keeps_scale = True
 
     mode: Literal["avg", "max"] = "avg"
 

@@ -17,8 +17,13 @@ class Dropout(Layer):
     shorthand = "ratio"
     half = "follows"
     draws = True
+    saves_for_backward = "mask"
+    keeps_scale = True
 
     ratio: Annotated[float, Field(ge=0, lt=1)] = 0.5
+
+    def is_identity(self, *, training: bool) -> bool:
+        return not training or self.ratio == 0
 
 
 class Crop(Layer):

@@ -16,6 +16,7 @@ class Flatten(Layer):
     kind = "flatten"
     half = "follows"
     only_moves = True
+    is_view = True
 
     axis: int = 1
     """The first of them."""
@@ -50,6 +51,7 @@ class Reshape(Layer):
     shorthand = "shape"
     half = "follows"
     only_moves = True
+    is_view = True
 
     shape: Many[Annotated[int, Field(ge=-4)]]
     """The new axes, each of which moves past an old one. 0 keeps that size, and one -1 takes what
@@ -111,6 +113,8 @@ class Permute(Layer):
     kind = "permute"
     shorthand = "order"
     half = "follows"
+    keeps_scale = True
+    is_view = True
 
     order: Many[Natural] | None = None
     """Those that it does not name follow in their own order. By default, all are reversed."""
@@ -182,6 +186,7 @@ class CropLike(Layer):
     shorthand = "from"
     arity = (2, 2)
     half = "follows"
+    is_view = True
 
     axis: int = 2
     offset: Many[Natural] = (0,)
@@ -215,6 +220,7 @@ class Narrow(Layer):
 
     kind = "narrow"
     half = "follows"
+    is_view = True
 
     axes: Many[int] = (1,)
     starts: Many[int | None]
@@ -239,6 +245,7 @@ class Pad(Layer):
     """Adds a margin to the axes after the channels."""
 
     kind = "pad"
+    is_view = True
 
     before: Many[Natural]
     after: Many[Natural]

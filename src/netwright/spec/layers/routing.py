@@ -15,6 +15,7 @@ class Identity(Layer):
     kind = "identity"
     half = "follows"
     only_moves = True
+    is_view = True
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         return [inputs[0]] * len(self.output_names)
@@ -63,6 +64,7 @@ class Slice(Layer):
     kind = "slice"
     half = "follows"
     only_moves = True
+    is_view = True
 
     axis: int = 1
     points: Many[Count] = ()
