@@ -302,3 +302,14 @@ def test_softmax_output_under_each_of_its_options(layout, normalization, use_ign
     trainer.step({"data": x, "label": labels})
     expected = softmax_output_gradient(rows @ weight.T, labels, len(x), options).T @ rows
     assert error(weight - trainer.net.weights()["fc.weight"], expected) < 1e-5
+
+
+@pytest.mark.parametrize("key", ["name", "op"])
+@pytest.mark.parametrize("value", [None, 3, ["data"]])
+def test_a_name_or_operator_that_is_no_string_is_refused(key, value):
+    variable = json.dumps({"op": "null", "name": "data", "inputs": []} | {key: value})
+    relu = json.dumps({"op": "relu", "name": "a", "inputs": [[0, 0]]})
+    path = write("net-symbol.json", f'{{"nodes": [\n{variable},\n{relu}], "heads": [[1, 0]]}}')
+    (fault,) = refused(read_job, path)
+    assert (fault.code, fault.line) == ("bad-value", 2)
+    assert fault.message == f"a node's '{key}' should be a string, but is {json.dumps(value)}"

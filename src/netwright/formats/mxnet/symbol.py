@@ -124,9 +124,10 @@ def parse(text: str, path: Path) -> tuple[list[Node], list[tuple[Node, int]]]:
                 for key in ("attr", "attrs", "param")
                 for k, v in entry.get(key, {}).items()
             }
+            _require_strings(entry, location)
             _require_order(entry, document["nodes"], len(nodes), location)
             inputs = [_output(nodes, each) for each in entry["inputs"]]
-            nodes.append(Node(str(entry["op"]), str(entry["name"]), options, location, inputs))
+            nodes.append(Node(entry["op"], entry["name"], options, location, inputs))
         location = Location(path, 1)
         return nodes, [_output(nodes, each) for each in document["heads"]]
     except KeyError as error:
@@ -134,6 +135,13 @@ def parse(text: str, path: Path) -> tuple[list[Node], list[tuple[Node, int]]]:
     except (AttributeError, IndexError, OverflowError, TypeError, ValueError):
         message = "an input or head should be [an earlier node's number, an output's number]"
         raise input_error("bad-value", message, location) from None
+
+
+def _require_strings(entry: Any, location: Location) -> None:
+    for key in ("name", "op"):
+        if not isinstance(entry[key], str):
+            message = f"a node's '{key}' should be a string, but is {json.dumps(entry[key]):.40}"
+            raise input_error("bad-value", message, location)
 
 
 def _require_order(entry: Any, entries: list[Any], own: int, location: Location) -> None:
