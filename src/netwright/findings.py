@@ -1,4 +1,4 @@
-"""What netwright has to say about a file or a run, and the errors that carry it."""
+"""Findings, which say what is wrong with a file or a run, and the errors that carry them."""
 
 import difflib
 import logging
@@ -9,22 +9,22 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 Severity = Literal["error", "warning", "note"]
 
 MAX_FAULTS = 100
-"""Where each costs a search for the nearest name, a pass ends at this many."""
+"""A pass ends at this many faults if each of them costs a search for the nearest name."""
 
 
 @dataclass(frozen=True)
 class Location:
-    """Where something was written. A setting from the command line has the option as its file."""
+    """The file and line where something was written. For a setting, `file` names the setting."""
 
     file: str | Path | None = None
     line: int | None = None
     layer: str | None = field(default=None, compare=False)
-    """The file's own name for what stands there, where that becomes several layers."""
+    """The file's name for the section at this location, if that becomes several layers."""
 
 
 NOWHERE = Location()
@@ -32,7 +32,7 @@ NOWHERE = Location()
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault or remark. Fields that are unknown are None."""
+    """One error, warning or note. Fields that are unknown are None."""
 
     severity: Severity
     code: str
@@ -49,6 +49,25 @@ class Finding:
         return f"{text}\n  fix: {self.fix}" if self.fix else text
 
 
+class DidYouMean(str):
+    """The fix for a typo: the text "did you mean ...?", which also holds the two words as data.
+
+    Since it is a string, a `Finding` that has it is compared and stored like any other.
+    """
+
+    unknown: str
+    meant: str
+
+    def __new__(cls, unknown: str, meant: str) -> Self:
+        fix = super().__new__(cls, f"did you mean '{meant}'?")
+        fix.unknown = unknown
+        fix.meant = meant
+        return fix
+
+    def __reduce__(self) -> tuple[type[Self], tuple[str, str]]:
+        return type(self), (self.unknown, self.meant)
+
+
 def finding(
     code: str,
     message: str,
@@ -58,6 +77,7 @@ def finding(
     fix: str | None = None,
     severity: Severity = "error",
 ) -> Finding:
+    """Return a finding at a location, which may have its own name for the layer."""
     file = None if at.file is None else str(at.file)
     return Finding(severity, code, layer and (at.layer or layer), file, at.line, message, fix)
 
@@ -66,7 +86,7 @@ class FindingsError(Exception):
     """An error that is explained by its `findings`."""
 
     _is_shared = False
-    """Whether all workers of the run are raising it."""
+    """Whether every worker of the run raises this error."""
 
     def __init__(self, *findings: Finding) -> None:
         super().__init__(*findings)
@@ -77,11 +97,13 @@ class FindingsError(Exception):
 
 
 def mark_shared(error: FindingsError) -> FindingsError:
+    """Mark an error as one that every worker of the run raises, and return it."""
     error._is_shared = True
     return error
 
 
 def is_shared(error: FindingsError) -> bool:
+    """Return whether every worker of the run raises this error."""
     return error._is_shared
 
 
@@ -101,64 +123,70 @@ def input_error(
     layer: str | None = None,
     fix: str | None = None,
 ) -> InputError:
+    """Return an InputError with a single finding."""
     return InputError(finding(code, message, at, layer=layer, fix=fix))
 
 
 class Faults:
-    """Gathers the errors of one pass over a file, so that the user sees them all at once."""
+    """The errors of one pass over a file, gathered so that the user sees them all at once."""
 
-    def __init__(self, most: float = math.inf) -> None:
+    def __init__(self, limit: float = math.inf) -> None:
         self.found: list[Finding] = []
-        self._most = most
+        self._limit = limit
 
     def add(self, error: InputError) -> None:
+        """Keep an error's findings. Once the limit is reached, raise all that were kept."""
         self.found += error.findings
-        if len(self.found) >= self._most:
+        if len(self.found) >= self._limit:
             message = f"the search ends at {len(self.found)} faults, so there may be more"
             note("too-large", message, Location(self.found[-1].file))
             self.raise_any()
 
     @contextmanager
     def gathering(self) -> Iterator[None]:
+        """Keep an InputError that the block raises, and go on after the block."""
         try:
             yield
         except InputError as error:
             self.add(error)
 
     def raise_any(self) -> None:
+        """Raise the errors that were kept, if any, once each and in the order of their lines."""
         if self.found:
             unique = dict.fromkeys(self.found)
             raise InputError(*sorted(unique, key=lambda fault: fault.line or 0))
 
 
 def listing(names: Iterable[str], most: int = 6) -> str:
+    """Join the first few distinct names with commas, and count the rest."""
     names = list(dict.fromkeys(names))
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
-    """The known word that this one is likely to be a typo of."""
+    """Return the known word of which `word` is probably a typo, or None."""
     folded = {choice.lower(): choice for choice in reversed(list(known))}
-    return next(map(folded.get, difflib.get_close_matches(word.lower(), folded, n=1)), None)
+    matches = difflib.get_close_matches(word.lower(), folded, n=1)
+    return folded[matches[0]] if matches else None
 
 
 def suggestion(word: str, known: Iterable[str]) -> str | None:
-    """A fix for a word that is not among the known ones: the nearest, or all if they are few."""
+    """Return a fix for an unknown word: the nearest known word, or all of them if they are few."""
     choices = list(dict.fromkeys(known))
     if (meant := nearest(word, choices)) is not None:
-        return f"did you mean '{meant}'?"
+        return DidYouMean(word, meant)
     return f"use one of: {', '.join(choices)}" if 0 < len(choices) <= 12 else None
 
 
-def _tell_python(found: Finding) -> None:
+def _log_or_warn(found: Finding) -> None:
     if found.severity == "note":
         logging.getLogger("netwright").warning("%s", found)
     else:
         warnings.warn(str(found), stacklevel=3)
 
 
-_listener: ContextVar[Callable[[Finding], None]] = ContextVar("listener", default=_tell_python)
+_listener: ContextVar[Callable[[Finding], None]] = ContextVar("listener", default=_log_or_warn)
 
 
 @contextmanager
@@ -172,13 +200,13 @@ def listening(listener: Callable[[Finding], None]) -> Iterator[None]:
 
 
 def emit(found: Finding) -> None:
-    """Say a note or a warning that is already made."""
+    """Send a note or a warning to the current listener."""
     _listener.get()(found)
 
 
 @contextmanager
 def overhearing(listener: Callable[[Finding], None]) -> Iterator[None]:
-    """Send notes and warnings to `listener` too."""
+    """Send notes and warnings to `listener` as well as to the current listener."""
     outer = _listener.get()
 
     def both(found: Finding) -> None:
@@ -190,6 +218,7 @@ def overhearing(listener: Callable[[Finding], None]) -> Iterator[None]:
 
 
 def note(code: str, message: str, at: Location = NOWHERE, *, layer: str | None = None) -> None:
+    """Emit a note, which informs and asks for no change."""
     _listener.get()(finding(code, message, at, layer=layer, severity="note"))
 
 
@@ -201,4 +230,5 @@ def warn(
     layer: str | None = None,
     fix: str | None = None,
 ) -> None:
+    """Emit a warning about something that is probably a mistake, but stops nothing."""
     _listener.get()(finding(code, message, at, layer=layer, fix=fix, severity="warning"))

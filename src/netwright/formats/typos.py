@@ -1,56 +1,59 @@
-"""Jobs as they were probably meant, in which to look for the faults that a typo hides."""
+"""Correcting the typos that findings name, so that a job can be read as it was probably meant."""
 
-import difflib
 import itertools
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from netwright.findings import MAX_FAULTS, Finding
+from netwright.findings import MAX_FAULTS, DidYouMean, Finding
 from netwright.io.files import exists, read_text
 
-_WORD = re.compile(r"[\w/-]+")
-_MEANT = re.compile(r"did you mean '(.+)'\?")
+
+def is_mendable(fault: Finding) -> bool:
+    """Return whether the job can be read with the suggested word, or without the unknown field."""
+    return fault.code == "unknown-field" or isinstance(fault.fix, DidYouMean)
 
 
-def is_mendable(found: Finding) -> bool:
-    """Whether the job can be read on, with the suggested word or without the field."""
-    return found.code == "unknown-field" or _MEANT.fullmatch(found.fix or "") is not None
-
-
-def corrected(findings: Iterable[Finding]) -> dict[Path, str]:
-    """The texts of the files that have typos, by their resolved paths, with the suggested words."""
+def corrected(faults: Iterable[Finding]) -> dict[Path, str]:
+    """Return the corrected text of each file that has typos, by its resolved path."""
     files: dict[Path, list[str]] = {}
-    for found in itertools.islice(findings, MAX_FAULTS):
-        meant = _MEANT.fullmatch(found.fix or "")
-        if not (meant and found.file and found.line and exists(Path(found.file))):
+    for fault in itertools.islice(faults, MAX_FAULTS):
+        if not (isinstance(fault.fix, DidYouMean) and fault.file and fault.line):
             continue
-        if (path := Path(found.file).resolve()) not in files:
+        if not exists(Path(fault.file)):
+            continue
+        path = Path(fault.file).resolve()
+        if path not in files:
             files[path] = read_text(path).split("\n")
         lines = files[path]
-        line = "".join(lines[found.line - 1 : found.line])
-        named = set(_WORD.findall(found.message)) - {meant[1]}
-        words = {word[0].lower(): word for word in _WORD.finditer(line) if word[0] in named}
-        for nearest in difflib.get_close_matches(meant[1].lower(), words, n=1):
-            start, end = words[nearest].span()
-            lines[found.line - 1] = line[:start] + meant[1] + line[end:]
+        if fault.line <= len(lines):
+            lines[fault.line - 1] = _corrected_line(lines[fault.line - 1], fault.fix)
     return {path: "\n".join(lines) for path, lines in files.items()}
 
 
-def corrected_types(job: Mapping[str, Any], findings: Iterable[Finding]) -> Any:
-    """A job from Python with the suggested layer types. It has no lines to find other typos by."""
+def _corrected_line(line: str, typo: DidYouMean) -> str:
+    """Replace the last whole-word occurrence of the unknown word."""
+    matches = list(re.finditer(rf"(?<![\w/-]){re.escape(typo.unknown)}(?![\w/-])", line))
+    if not matches:
+        return line
+    start, end = matches[-1].span()
+    return line[:start] + typo.meant + line[end:]
+
+
+def corrected_types(job: Mapping[str, Any], faults: Iterable[Finding]) -> Any:
+    """Return a job dict with the suggested layer types. It has no lines to find other typos by."""
     types = {
-        found.message.split("'")[1]: meant[1]
-        for found in findings
-        if found.code == "unknown-type" and (meant := _MEANT.fullmatch(found.fix or ""))
+        fault.fix.unknown: fault.fix.meant
+        for fault in faults
+        if fault.code == "unknown-type" and isinstance(fault.fix, DidYouMean)
     }
 
-    def mended(value: Any) -> Any:
+    def correct(value: Any) -> Any:
         if isinstance(value, Mapping):
-            return {mended(key): mended(item) for key, item in value.items()}
+            return {correct(key): correct(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return list(map(mended, value))
+            return list(map(correct, value))
         return types.get(value, value) if isinstance(value, str) else value
 
-    return mended(job)
+    return correct(job)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from netwright.findings import Location, input_error, suggestion
+from netwright.findings import DidYouMean, Location, input_error, suggestion
 from netwright.spec.data_source import DataSource, P
 from netwright.spec.document import Section, Spec, as_document, validate
 from netwright.spec.job import Cluster, Job
@@ -64,8 +64,8 @@ def _targets(
                 )
             yield from ((data_source, path) for data_source in data_sources)
         case [name] if name not in Job.model_fields and (meant := full_key(name)):
-            message, fix = f"unknown field '{name}'", f"did you mean '{meant}'?"
-            raise input_error("unknown-field", message, location, fix=fix)
+            message = f"unknown field '{name}'"
+            raise input_error("unknown-field", message, location, fix=DidYouMean(name, meant))
         case path:
             yield document, path
 
