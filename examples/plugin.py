@@ -7,7 +7,7 @@ import netwright
 
 @netwright.layer("SqueezeExcite")
 class SqueezeExcite(nn.Module):
-    """Scales each channel by a gate that sees the means of all."""
+    """Scale each channel by a gate that is computed from the means of all channels."""
 
     def __init__(self, channels: int, reduction: int = 4) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """Write labelled images for a detector: `python examples/scenes.py FOLDER`.
 
-Each is a few pieces of clothing on a blotchy ground. The pieces are from the packaged sample of
-Fashion-MNIST (Zalando SE, MIT licence).
+Each image shows a few pieces of clothing on a blotchy background. The pieces come from the packaged
+sample of Fashion-MNIST (Zalando SE, MIT licence).
 """
 
 import sys
@@ -16,29 +16,31 @@ SIDE = 256
 
 
 def scene(pieces, random):
-    """An image, and the lines of its label file."""
-    ground = random.uniform(0, 90, (4, 4, 3)).astype(np.float32)
-    image = cv2.resize(ground, (SIDE, SIDE), interpolation=cv2.INTER_CUBIC)
-    taken, lines = np.zeros((SIDE, SIDE), bool), []
+    """Return an image and the lines of its label file."""
+    background = random.uniform(0, 90, (4, 4, 3)).astype(np.float32)
+    image = cv2.resize(background, (SIDE, SIDE), interpolation=cv2.INTER_CUBIC)
+    taken = np.zeros((SIDE, SIDE), bool)
+    lines = []
     for label in random.integers(len(pieces), size=6):
         size = int(random.integers(50, 110))
         piece = cv2.resize(random.choice(pieces[label]), (size, size))
         x, y, w, h = cv2.boundingRect(np.uint8(piece > 25))
         left, top = random.integers(SIDE - w), random.integers(SIDE - h)
-        location = np.s_[top : top + h, left : left + w]
-        if not taken[location].any():
+        region = np.s_[top : top + h, left : left + w]
+        if not taken[region].any():
             cover = piece[y : y + h, x : x + w, None] / 255
-            image[location] += cover * (random.uniform(150, 255, 3) - image[location])
-            taken[location] = True
+            image[region] += cover * (random.uniform(150, 255, 3) - image[region])
+            taken[region] = True
             box = np.array([left + w / 2, top + h / 2, w, h]) / SIDE
-            lines.append(f"{label} {' '.join(f'{share:.4f}' for share in box)}\n")
+            lines.append(f"{label} {' '.join(f'{value:.4f}' for value in box)}\n")
     return image.clip(0, 255).astype(np.uint8), lines
 
 
 def main(folder, count=800):
     with np.load(resources.files("netwright") / "demo" / "fashion-sample-train.npz") as sample:
         images, labels = sample["pictures"], sample["labels"]
-    pieces, random = [images[labels == n] for n in CLASSES.values()], np.random.default_rng(0)
+    pieces = [images[labels == n] for n in CLASSES.values()]
+    random = np.random.default_rng(0)
     folder.mkdir(parents=True)
     (folder / "classes.txt").write_text("".join(f"{name}\n" for name in CLASSES))
     for number in range(count):

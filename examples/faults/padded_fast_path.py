@@ -12,7 +12,7 @@ import netwright
 
 
 def sign(x: Tensor) -> Tensor:
-    """With a straight-through gradient."""
+    """Return the sign of `x`, with a straight-through gradient."""
     clipped = x.clamp(-1, 1)
     return torch.where(x >= 0, 1.0, -1.0) + (clipped - clipped.detach())
 
