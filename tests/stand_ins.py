@@ -114,13 +114,6 @@ def darknet():
     Path("yolov4-tiny.conv.1").rename("yolov4-tiny.conv.29")
 
 
-def bccd():
-    """It needs `darknet`."""
-    shutil.copy("my.data", "bccd.data")
-    shutil.copy("yolov4-tiny.cfg", "bccd-fastest.cfg")
-    shutil.copy("yolov4-tiny.conv.29", "MobileNetV2-YOLO-Fastest.conv.57")
-
-
 def mxnet():
     """It needs `photos`."""
     pooling = {"pool_type": "avg", "global_pool": "True", "kernel": "(1, 1)"}

@@ -1,12 +1,19 @@
-"""The commands and the Python blocks of the docs.
+"""The commands and Python blocks of every page run, in order, on tiny stand-in files.
 
-Every page's are parsed. Those of the pages in STAND_INS are also run, in order, for two steps.
+Training stops after two steps. A command that needs the network, a GPU or a second machine is
+only parsed.
 """
 
 import ast
+import json
+import os
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 import textwrap
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +23,7 @@ import pytest
 import stand_ins as tiny
 import torch
 import typer
-from helpers import ROOT, noise, small_job
+from helpers import ROOT, noise, write
 
 import netwright
 from netwright.cli.app import app
@@ -31,50 +38,43 @@ STAND_INS = {
     "README.md": [tiny.photos, tiny.caffe, tiny.darknet, tiny.singa],
     "docs/binary.md": [partial(tiny.trained, "fashion-binary", {"binary_conv": 4})],
     "docs/caffe.md": [tiny.photos, tiny.caffe],
-    "docs/check.md": [],
+    "docs/commands.md": [tiny.photos, partial(tiny.trained, "photos")],
     "docs/darknet.md": [tiny.darknet],
     "docs/data.md": [tiny.photos, tiny.job],
-    "docs/detectors.md": [
-        tiny.boxed_photos,
-        partial(tiny.boxed_photos, "scenes"),
-        tiny.darknet,
-        tiny.bccd,
-    ],
+    "docs/detectors.md": [tiny.boxed_photos, partial(tiny.boxed_photos, "scenes"), tiny.darknet],
+    "docs/distributed.md": [partial(tiny.job, "photos")],
     "docs/guard.md": [tiny.stopped_run],
+    "docs/jobs.md": [tiny.photos, tiny.singa],
     "docs/mxnet.md": [tiny.photos, tiny.mxnet],
     "docs/onnx.md": [tiny.photos, tiny.caffe, partial(tiny.trained, "photos")],
+    "docs/performance.md": [tiny.job],
     "docs/precision.md": [tiny.job],
-    "docs/python.md": [tiny.photos, tiny.singa],
+    "docs/python.md": [tiny.photos, tiny.singa, tiny.job],
     "docs/report.md": [tiny.job, partial(tiny.trained, "fashion")],
     "docs/runs.md": [tiny.job, partial(tiny.trained, "photos"), partial(tiny.trained, "old")],
     "docs/singa.md": [tiny.photos, tiny.singa],
 }
-ONLY_PARSED = re.compile(
-    r"""
-      \s[A-Z]+\b | \s\[ | \$(?!HOME)      # a synopsis, or a value left to the reader
-    | \sdata\sget\s                       # the network
-    | cuda | \s--?gpus?\b                 # a GPU
-    | torchrun | --workers | cluster\.    # more processes
-    """,
-    re.VERBOSE,
-)
+ONLY_PARSED = re.compile(r"\sdata get\s|\btorchrun\s|\bcuda\b|\s--?gpus?\b")
 GRAMMAR = typer.main.get_command(app)
 
 
 @dataclass(frozen=True)
 class Line:
+    """One `netwright` command of a page."""
+
     text: str
     arguments: str
-    shown: str
-    """What a transcript has it print."""
+    output: str
+    """What the page shows the command printing, if the block is a transcript."""
+    status: int
+    """The exit status that the page shows or states."""
 
     def words(self):
         return shlex.split(self.arguments.replace("$HOME", str(Path.cwd())))
 
     def parsed(self):
-        """The command. It raises where `netwright` would refuse the options."""
-        filled = re.sub(r"(?<!\S)(N|\"?\$\w+\"?)(?!\S)", "1", self.arguments)
-        words = shlex.split(re.sub(r"\[(-[^]]*)\]", lambda m: m[1].replace(" | ", " "), filled))
+        """Return the command, or raise if `netwright` would refuse its options."""
+        words = self.words()
         command = GRAMMAR
         while words and words[0] in getattr(command, "commands", ()):
             command = command.commands[words.pop(0)]
@@ -85,7 +85,7 @@ class Line:
 
 
 def examples(page):
-    """A `Line` for each command, and the syntax tree of each Python block."""
+    """Yield a `Line` for each command of a page, and the syntax tree of each Python block."""
     text = (ROOT / page).read_text(encoding="utf-8")
     for language, block in re.findall(r"^ *```(\w*)\n(.*?)^ *```", text, re.DOTALL | re.MULTILINE):
         block = textwrap.dedent(block).replace("\\\n", " ")
@@ -95,15 +95,16 @@ def examples(page):
             for line in block.splitlines():
                 yield from commands_in(line)
         else:
-            for line, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE):
-                yield from commands_in(line, shown)
+            for line, output in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE):
+                yield from commands_in(line, output)
 
 
-def commands_in(line, shown=""):
+def commands_in(line, output=""):
+    status = int("error:" in output or line.endswith("# exits with 1"))
     for text in re.sub(r"(^|\s)#.*", "", line).split("&&"):
         start = r"(?:^\s*(?:\w+=\S+\s+)*|\s(?:-m|--no-python)\s+)(?:\S*/)?netwright\s"
-        if found := re.search(rf"{start}(.*?)(\s(\| (?!-)|\d?>|<|&).*)?$", text):
-            yield Line(text.strip(), found[1], shown)
+        if match := re.search(rf"{start}(.*?)(\s(\| (?!-)|\d?>|<|&).*)?$", text):
+            yield Line(text.strip(), match[1], output, status)
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -112,7 +113,7 @@ def test_a_pages_examples_parse(page):
         if isinstance(example, Line):
             example.parsed()
         else:
-            names = re.findall(r"\bnetwright\.(\w+)", ast.unparse(example))
+            names = re.findall(r"(?<!from )\bnetwright\.(\w+)", ast.unparse(example))
             assert set(names) <= set(netwright.__all__)
 
 
@@ -123,8 +124,8 @@ def test_a_pages_examples_parse(page):
         "netwright data packs a b",
         "netwright train",
         "netwright train job.yaml --precision fp8  # a comment",
-        "netwright caffe test --model M [--iteration 50]",
-        "cd here && torchrun --nnodes 2 -m netwright train job.yaml --worker N",
+        "netwright caffe test --model M --iteration 50",
+        "cd here && torchrun --nnodes 2 -m netwright train job.yaml --worker 2",
     ],
 )
 def test_a_wrong_command_would_be_seen(line):
@@ -135,7 +136,7 @@ def test_a_wrong_command_would_be_seen(line):
 
 @pytest.fixture
 def small_sample(monkeypatch):
-    """The demo's data set, cut down to one batch."""
+    """Cut the demo's dataset down to one batch."""
     whole = DATASETS["fashion-sample"]
     for file in whole.files:
         with np.load(whole.installed / file) as arrays:
@@ -143,45 +144,86 @@ def small_sample(monkeypatch):
     monkeypatch.setitem(DATASETS, "fashion-sample", replace(whole, installed=Path.cwd()))
 
 
-@pytest.mark.parametrize("page", STAND_INS)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page != "CONTRIBUTING.md" and any(examples(page))]
+)
 @pytest.mark.usefixtures("small_sample")
 def test_a_pages_examples_run(page, cli, capsys):
-    for make in (tiny.examples, tiny.loose_images, *STAND_INS[page]):
+    for make in (tiny.examples, tiny.loose_images, *STAND_INS.get(page, ())):
         make()
     capsys.readouterr()
-    scope = {"netwright": netwright, "numpy": np, "torch": torch}
-    scope |= {"job": small_job(), "batch": noise(2, 3, 8, 8)}
-    passed_over = []
+    scope = {"netwright": netwright, "numpy": np, "torch": torch, "batch": noise(2, 3, 8, 8)}
     for example in examples(page):
         if not isinstance(example, Line):
-            passed_over += [] if run_block(example, scope) else [ast.unparse(example)]
+            run_block(example, scope)
         elif not ONLY_PARSED.search(example.text):
-            passed_over += [] if run_line(example, cli) else [example.text]
-    if passed_over:
-        pytest.skip(f"the others ran, but these name files that have no stand-in: {passed_over}")
+            run_line(example, cli)
+
+
+def test_an_example_with_a_missing_file_fails(cli):
+    (line,) = commands_in("netwright show absent.yaml")
+    with pytest.raises(AssertionError, match=r"absent\.yaml"):
+        run_line(line, cli)
+    with pytest.raises(netwright.InputError, match=r"absent\.yaml"):
+        run_block(ast.parse("netwright.load('absent.yaml')"), {"netwright": netwright})
 
 
 def run_line(line, cli):
-    """False if it names a file that has no stand-in."""
-    words, takes = line.words(), {name for p in line.parsed().params for name in p.opts}
-    steps = ["--steps", "2"] * ("--steps" in takes)
-    ran = cli("", *words, *steps, *["--json"] * ("--json" in takes), status=None)
-    if ran.status == 2 and "missing-file" in ran.codes:
-        return False
-    errors = re.findall(r"^\S+:\d+: error: layer \w+", line.shown, re.MULTILINE)
-    assert ran.status == ("error:" in line.shown), f"{line.text}\n{ran.err}"
-    assert [start for start in errors if start not in ran.err] == []
-    return True
+    """Run a command, and compare its exit status and its errors' locations with the page."""
+    options = {name for parameter in line.parsed().params for name in parameter.opts}
+    steps = ["--steps", "2"] if "--steps" in options else []
+    ran = cli("", *line.words(), *steps, status=None)
+    assert ran.status == line.status, f"{line.text}\n{ran.err}"
+    errors = re.findall(r"^\S+:\d+: error: layer \w+", line.output, re.MULTILINE)
+    assert [start for start in errors if start not in ran.out + ran.err] == []
 
 
 def run_block(tree, scope):
-    try:
+    """Run a Python block. One that replays a fault's batch has to meet that fault again."""
+    replays_fault = "/fault" in ast.unparse(tree)
+    with pytest.raises(netwright.TrainingFault) if replays_fault else nullcontext():
         exec(compile(tree, "the page's block", "exec"), scope)
-    except netwright.InputError as error:
-        if any(found.code == "missing-file" for found in error.findings):
-            return False
-        raise
-    except netwright.TrainingFault:
-        if "/fault" not in ast.unparse(tree):  # to feed a fault's batch is to meet the fault again
-            raise
-    return True
+
+
+def test_the_guide_to_adding_a_layer_kind_works():
+    """Each block goes at the end of the source file named before it, in a copy of the package."""
+    shutil.copytree(ROOT / "src" / "netwright", "src/netwright")
+    text = (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")
+    edits = re.findall(r"`(src/\S+\.py)`[^\n]*(?:\n[^\n]+)*\n\n```python\n((?s:.*?))```", text)
+    assert len(edits) == text.count("```python")
+    for file, block in edits:
+        write(file, f"{Path(file).read_text(encoding='utf-8')}\n\n{block}")
+    nodes = [
+        {"op": "null", "name": "data", "inputs": []},
+        {"op": "hard_sigmoid", "name": "y", "inputs": [[0, 0, 0]], "attrs": {"alpha": "0.5"}},
+    ]
+    write("net-symbol.json", json.dumps({"nodes": nodes, "heads": [[1, 0, 0]]}))
+    script = """
+        import netwright, numpy
+        net = netwright.load("net-symbol.json", shapes={"data": (1, 3)}, engine="reference")
+        print(net.predict({"data": numpy.float32([[-2, 0.5, 2]])})["y"].tolist())
+        net.save("net.onnx")
+    """
+    ran = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(script)],
+        env=os.environ | {"PYTHONPATH": str(Path("src").resolve())},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (ran.returncode, ran.stdout) == (0, "[[0.0, 0.75, 1.0]]\n"), ran.stderr
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_to_headings_lead_somewhere(page):
+    page = ROOT / page
+    links = re.findall(r"\]\(([\w./]*)#([^)]+)\)", page.read_text(encoding="utf-8"))
+    targets = [(page.parent / (file or page.name), anchor) for file, anchor in links]
+    assert [
+        f"{file.name}#{anchor}" for file, anchor in targets if anchor not in anchors(file)
+    ] == []
