@@ -46,7 +46,7 @@ def test_an_ambiguous_crop_is_refused_with_the_setting_that_chooses():
     path = net_file(*down_and_up(pad=2), layer("again", "Crop", "conv data"))
     (fault,) = refused(netwright.load, path)
     assert (fault.code, fault.layer, fault.line) == ("ambiguous-crop", "crop", 5)
-    assert "layers.crop.align=true" in fault.fix
+    assert 'settings={"layers.crop.align": True}' in fault.fix
     fork = netwright.load(path, settings={"layers.crop.align": True})
     assert (shift(fork), shift(fork, "again")) == (0, 0)
     caffe = netwright.load(path, settings={"layers.crop.align": False})

@@ -17,15 +17,17 @@ from netwright.spec.layers.linear import Conv, Deconv, Sliding
 from netwright.spec.layers.pooling import Pool
 from netwright.spec.layers.reshaping import CropLike, Pad, Upsample
 from netwright.spec.types import PHASES, Phase, Shape
+from netwright.spelling import setting, spelled
 
 
 class _Axis(NamedTuple):
-    """An axis of a map, whose cell `i` is centred on `step * i + start` of an earlier map."""
+    """An axis of a feature map, whose cell `i` is centred on `step * i + start` of another."""
 
     step: Fraction = Fraction(1)
     start: Fraction = Fraction(0)
 
     def then(self, later: "_Axis") -> "_Axis":
+        """Return the mapping from the cells of a `later` map, through this one."""
         return _Axis(self.step * later.step, self.step * later.start + self.start)
 
     def inverse(self) -> "_Axis":
@@ -33,14 +35,14 @@ class _Axis(NamedTuple):
 
 
 class _Grid(NamedTuple):
-    """Where the cells of a map lie in the value that it was computed from."""
+    """Where the cells of a feature map lie in the `root` value that it was computed from."""
 
     root: Value
     axes: list[_Axis]
 
 
 def with_aligned_crops(job: Job, phase: Phase) -> Job:
-    """Return the job with a plain offset in each crop that is to align itself or leaves it open.
+    """Return the job with a plain offset in each crop whose `align` is true or undecided.
 
     One program ran the whole net, so a crop that says how it cuts speaks for those that do not.
     """
@@ -48,16 +50,16 @@ def with_aligned_crops(job: Job, phase: Phase) -> Job:
     if all(layer.align is False for layer in crops):
         return job
     graphs = list(_graphs(job, phase))
-    offsets = {name: own for graph in graphs for name, own in _aligning_offsets(graph)}
-    is_open = {layer.name for layer in crops if layer.align is None and not any(layer.offset)}
-    stated = {bool(layer.align) for layer in crops if layer.name not in is_open}
-    doubtful = [layer for layer in crops if layer.name in is_open and layer.name in offsets]
+    offsets = dict(pair for graph in graphs for pair in _aligning_offsets(graph))
+    undecided = {layer.name for layer in crops if layer.align is None and not any(layer.offset)}
+    stated = {bool(layer.align) for layer in crops if layer.name not in undecided}
+    doubtful = [layer for layer in crops if layer.name in undecided and layer.name in offsets]
     if doubtful and not stated:
         _require_sign_of_fork(graphs[0], doubtful[0], offsets[doubtful[0].name])
     aligns = any(stated) or not stated
 
     def settled(layer: CropLike) -> CropLike:
-        if layer.name in offsets and (layer.align or (aligns and layer.name in is_open)):
+        if layer.name in offsets and (layer.align or (aligns and layer.name in undecided)):
             return layer.but(align=False, centre=False, axis=2, offset=offsets[layer.name])
         return layer.but(align=False)
 
@@ -65,6 +67,7 @@ def with_aligned_crops(job: Job, phase: Phase) -> Job:
 
 
 def _graphs(job: Job, phase: Phase) -> Iterator[Graph]:
+    """Yield the graph of this phase, and then that of every phase which can be built."""
     yield Graph(job, phase)
     for other in PHASES:
         with contextlib.suppress(InputError):
@@ -91,22 +94,24 @@ def _require_sign_of_fork(graph: Graph, crop: CropLike, offset: Shape) -> None:
         f"it has no crop_param, so Caffe 1.0 cuts at 0, but the FCN, HED and U-Net forks cut at "
         f"{list(offset)}, where its inputs line up"
     )
+    align = setting(f"layers.{crop.name}.align", True)
     fix = (
-        f"choose for the whole net: --set layers.{crop.name}.align=true if it was trained in such "
-        f"a fork, or false for Caffe 1.0"
+        f"choose for the whole net: {align} if it was trained in such a fork, "
+        f"or {spelled(flag='false', python='False')} for Caffe 1.0"
     )
     raise crop.fault("ambiguous-crop", message, fix=fix)
 
 
 def _aligning_offsets(graph: Graph) -> Iterator[tuple[str, Shape]]:
-    """Yield the crops that could align themselves, and that would then not cut at the corner."""
+    """Yield the name and offset of each crop that could be aligned, away from the corner."""
     grids: dict[Value, _Grid] = {}
 
     def grid(value: Value) -> _Grid:
         return grids.get(value) or _Grid(value, [_Axis()] * len(value.shape[2:]))
 
     for node in filter(lambda node: node.inputs and node.outputs, graph.nodes):
-        layer, before = node.layer, grid(node.inputs[0])
+        layer = node.layer
+        before = grid(node.inputs[0])
         axes = _axes(node)
         if isinstance(layer, CropLike) and layer.align is not False and not any(layer.offset):
             offset = _offset(node, before, grid(node.inputs[1]))
@@ -118,11 +123,12 @@ def _aligning_offsets(graph: Graph) -> Iterator[tuple[str, Shape]]:
             grids |= dict.fromkeys(node.outputs, after)
 
 
-def _offset(node: Node, own: _Grid, like: _Grid) -> Shape | None:
+def _offset(node: Node, cropped: _Grid, like: _Grid) -> Shape | None:
     """Return where a crop lines up, if it fits there and that is a cell or more from the corner."""
-    if own.root is not like.root or [x.step for x in own.axes] != [x.step for x in like.axes]:
+    same_steps = [axis.step for axis in cropped.axes] == [axis.step for axis in like.axes]
+    if cropped.root is not like.root or not same_steps:
         return None
-    exact = [a.inverse().then(b).start for a, b in zip(own.axes, like.axes, strict=True)]
+    exact = [a.inverse().then(b).start for a, b in zip(cropped.axes, like.axes, strict=True)]
     offset = tuple(math.floor(each + Fraction(1, 2)) for each in exact)
     sizes = zip(offset, node.inputs[0].shape[2:], node.inputs[1].shape[2:], strict=True)
     fits = all(0 <= start <= size - kept for start, size, kept in sizes)
@@ -131,10 +137,12 @@ def _offset(node: Node, own: _Grid, like: _Grid) -> Shape | None:
 
 def _axes(node: Node) -> list[_Axis] | None:
     """Return where a layer's output lies in its first input, or None if that is not known."""
-    layer, shape, made = node.layer, node.inputs[0].shape, node.outputs[0].shape
+    layer = node.layer
+    shape, output = node.inputs[0].shape, node.outputs[0].shape
     match layer:
         case Deconv():
-            window, pads = layer.geometry(shape), [first for first, _ in layer.margins(shape)]
+            window = layer.geometry(shape)
+            pads = [first for first, _ in layer.margins(shape)]
             return [x.inverse() for x in map(_window, window.extent, window.stride, pads)]
         case Sliding():
             window = layer.geometry(shape)
@@ -142,14 +150,14 @@ def _axes(node: Node) -> list[_Axis] | None:
         case Pool():
             return list(map(_window, layer.kernel, layer.step, layer.pad))
         case Upsample():
-            factors = [new // old for new, old in zip(made[2:], shape[2:], strict=True)]
+            factors = [new // old for new, old in zip(output[2:], shape[2:], strict=True)]
             return [_window(factor, factor, 0).inverse() for factor in factors]
         case Pad():
             return [_window(1, 1, margin) for margin in layer.before]
         case CropLike():
             starts = (0,) * (layer.axis % len(shape)) + layer.offsets(shape, node.inputs[1].shape)
             return [_Axis(start=Fraction(start)) for start in starts[2:]]
-    return [_Axis()] * len(shape[2:]) if made[2:] == shape[2:] else None
+    return [_Axis()] * len(shape[2:]) if output[2:] == shape[2:] else None
 
 
 def _window(extent: int, stride: int, pad: int) -> _Axis:

@@ -13,6 +13,7 @@ from netwright.spec.types import (
     Pair,
     Phase,
     Positive,
+    Quirk,
     Shape,
     either,
     shape_text,
@@ -28,66 +29,70 @@ DatasetFormat = Literal[
 
 
 class Augment(Spec):
-    """Random changes, drawn for each image. Edges that a shift uncovers are repeated."""
+    """Augmentation makes random changes to each image. Edges that a shift uncovers are repeated."""
 
     flip: bool = False
-    """Mirror left to right half of the time."""
+    """Mirror half of the images from left to right."""
     shift: Natural = 0
-    """Move by up to this many pixels along each axis: padding, then a random crop."""
+    """Move the image by up to this many pixels along each axis, like padding and then a random
+    crop."""
     zoom: Annotated[float, Field(ge=1)] = 1.0
-    """Enlarge a random part by a factor between 1 and this."""
+    """Enlarge a random part of the image by a factor between 1 and this."""
     brightness: Fraction = 0.0
     """Multiply all values by a factor within 1 ± this."""
     contrast: Fraction = 0.0
-    """Scale the distance from the image's mean by a factor within 1 ± this."""
+    """Scale each value's distance from the image's mean by a factor within 1 ± this."""
     saturation: Fraction = 0.0
-    """Scale the distance from grey by a factor within 1 ± this."""
+    """Scale each colour's distance from grey by a factor within 1 ± this."""
     hue: Annotated[float, Field(ge=0, le=0.5)] = 0.0
-    """Turn the colours by up to this share of a full circle."""
+    """Rotate the hue by up to this fraction of a full circle."""
     hsv: tuple[Fraction, Positive, Positive] | None = None
-    """Darknet's hue, saturation and exposure: the hue turns by up to the first share of a circle,
-    and the other two change by up to their factor or its inverse."""
+    """Change the colours with Darknet's `[hue, saturation, exposure]`. The hue rotates by up to the
+    first number's fraction of a circle, and the other two change by up to their factor or its
+    inverse."""
     jitter: Fraction = 0.0
-    """Move each edge of the image in or out by up to this share of its size."""
+    """Move each edge of the image in or out by up to this fraction of its size."""
     rescale: Positive = 1.0
-    """Zoom in or out by up to this factor. Darknet's `resize`."""
+    """Zoom in or out by up to this factor. This is Darknet's `resize`."""
     short_side: tuple[Count, Count] | None = None
-    """Scale the image's short side to a length in this range, and cut the input from a random
-    place. Darknet's `min_crop` and `max_crop`. Not for boxes."""
+    """Scale the image's short side to a length in this range, and crop the input at a random
+    position. This is Darknet's `min_crop` and `max_crop`. It is not for data with boxes."""
     aspect: Positive = 1.0
-    """Change the aspect by up to this factor or its inverse. Not for boxes."""
+    """Change the aspect ratio by up to this factor or its inverse. It is not for data with
+    boxes."""
     angle: Annotated[float, Field(ge=0)] = 0.0
-    """Rotate by up to this many degrees either way. Not for boxes."""
+    """Rotate the image by up to this many degrees either way. It is not for data with boxes."""
     mosaic: bool = False
-    """Half of the samples are four images that meet at a random point."""
-    mosaic_bound: bool = False
-    """Cut a mosaic's boxes to their own quarter, and not only to the whole input."""
+    """Make half of the samples from four images that meet at a random point."""
+    mosaic_bound: Quirk[bool] = False
+    """Clip a mosaic's boxes to their own image's part, and not only to the whole input."""
     mixup: bool = False
-    """Half of the samples are the average of two images."""
+    """Make half of the samples the average of two images."""
     cutmix: bool = False
-    """Half of the samples have a rectangle of another image pasted in. Not for boxes."""
+    """Paste a rectangle of another image into half of the samples. It is not for data with
+    boxes."""
     blur: Natural = 0
-    """Blur some images with a kernel of this size, or only around their boxes. 1 is Darknet's
-    usual blur."""
+    """Blur some images with a kernel of this size, either whole or only around their boxes. 1
+    selects Darknet's usual blur."""
     noise: Natural = 0
-    """Add Gaussian noise of this deviation, out of 255, to half of the images."""
+    """Add Gaussian noise with this standard deviation, out of 255, to half of the images."""
     sizes: Positive = 1.0
-    """Every 10 updates, scale the net's input by up to this factor or its inverse. Darknet's
-    `random`, where 1 stands for 1.4."""
+    """Train at several scales: every 10 updates, resize the net's input by up to this factor or its
+    inverse. This is Darknet's `random`, whose value 1 corresponds to 1.4 here."""
     size_step: Count = 32
-    """Random sizes are multiples of this."""
+    """The random input sizes are multiples of this."""
 
 
 class Decoding(Spec):
-    """How transparency and values of more than 8 bits in image files become values up to 255."""
+    """Decoding turns transparency and values of more than 8 bits into pixel values up to 255."""
 
     background: Annotated[float, Field(ge=0, le=255)] = 255.0
     """The shade of grey that shows through transparent pixels."""
     integer_range: ValueRange | None = None
-    """The values that become 0 and 255 in images of 16- or 32-bit integers. By default, 0 and
-    65535. Nothing is rounded or clipped."""
+    """The values that become 0 and 255 in images of 16- or 32-bit integers. By default they are 0
+    and 65535. Nothing is rounded or clipped."""
     float_range: ValueRange | None = None
-    """The same for images of floats. By default, 0 and 1."""
+    """The values that become 0 and 255 in images of floats. By default they are 0 and 1."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -98,32 +103,37 @@ class Decoding(Spec):
 
 
 class Preprocess(Spec):
-    """What is done to a record. Each value reaches the net as `(x - mean) / std`."""
+    """Pre-processing prepares each sample. Its values reach the net as `(x - mean) / std`."""
 
     path_fields: ClassVar[tuple[str, ...]] = ("mean", "std")
+    """The fields that may hold the path of a file."""
 
     shape: Many[Count] | None = None
-    """Of one record, channels first. Images are resized to it. By default, the first record's."""
+    """The shape of one sample, channels first. Images are resized to it. By default it is the first
+    sample's shape."""
     resize: Literal["stretch", "fill", "letterbox", "none"] = "stretch"
-    """How an image gets that shape: `fill` keeps its aspect and cuts off what overhangs, and
-    `letterbox` keeps it and pads with middle grey. With `none` a store's images keep their own
-    sizes, which `crop` has to make equal."""
-    interpolation: Literal["centres", "corners"] = "centres"
-    """What bilinear resizing aligns. `centres` of pixels is OpenCV's rule. `corners` is Darknet's
-    at inference, which does not round to bytes either."""
+    """How an image gets that shape. `stretch` ignores its aspect ratio, `fill` keeps the ratio and
+    crops what overhangs, and `letterbox` keeps it and pads with middle grey. With `none` a
+    dataset's images keep their sizes, and `crop` has to make them equal."""
+    interpolation: Quirk[Literal["centres", "corners"]] = "centres"
+    """What bilinear resizing aligns. OpenCV aligns the `centres` of pixels. Darknet aligns the
+    `corners` at inference, and does not round the result to bytes either."""
     channels: Literal[1, 3] | None = None
-    """Make images grey or coloured, where `shape` is left to the data."""
+    """Convert images to grey (1) or colour (3), when `shape` is left to the data."""
     channel_order: Literal["rgb", "bgr"] = "rgb"
-    """The order in which the net gets the channels of an image file."""
+    """The order in which the net gets the colour channels of an image file."""
     decoding: Decoding | None = None
-    """Without it, image files are decoded as Caffe, Darknet and MXNet decode them: transparency is
-    dropped, 16 bits are cut to their upper 8, and floats are refused."""
+    """[How to decode](#decoding) transparent and high-depth images. By default they are decoded as
+    in Caffe, Darknet and MXNet: transparency is dropped, 16 bits are cut to their upper 8, and
+    floats are refused."""
     mean: Statistic = 0.0
-    """A number, one per channel, or a file from `netwright data mean`. Pixels run to 255."""
+    """The mean to subtract: a number, one number per channel, or a file from `netwright data mean`.
+    Pixel values run from 0 to 255."""
     std: Statistic = 1.0
-    """In the same forms as `mean`."""
+    """The standard deviation to divide by, in any of the forms that `mean` takes."""
     crop: Pair[Count] | None = None
-    """Cut to this size: at a random place in training, otherwise at the centre."""
+    """Crop each image to this size: at a random position in training, and at the centre
+    otherwise."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -131,18 +141,19 @@ class Preprocess(Spec):
             raise ValueError("has a std of 0, and values are divided by it")
         if self.shape is None:
             return self
-        record = f"records of shape {shape_text(self.shape)}"
+        samples = f"samples of shape {shape_text(self.shape)}"
         if self.crop and len(self.shape) != 3:
-            raise ValueError(f"cannot crop {record}: images have three axes")
+            raise ValueError(f"cannot crop {samples}: images have three axes")
         if self.crop and (self.crop[0] > self.shape[1] or self.crop[1] > self.shape[2]):
-            raise ValueError(f"cannot crop {shape_text(self.crop)} out of {record}")
+            raise ValueError(f"cannot crop {shape_text(self.crop)} out of {samples}")
         for name, values in (("mean", self.mean), ("std", self.std)):
             if isinstance(values, tuple) and len(values) not in (1, *self.shape[:1]):
-                raise ValueError(f"has a {name} of {len(values)} values for {record}")
+                raise ValueError(f"has a {name} of {len(values)} values for {samples}")
         return self
 
     @property
     def sample_shape(self) -> Shape:
+        """The shape of one sample before cropping, in a job that has been opened."""
         assert self.shape is not None, "the shape is filled in when a job is opened"
         return self.shape
 
@@ -151,7 +162,7 @@ P = TypeVar("P", bound=Preprocess)
 
 
 class DataSource(Preprocess):
-    """A source of batches, with all the fields of `preprocess`."""
+    """A data source reads a dataset in batches. It also takes every field of `preprocess`."""
 
     shorthand: ClassVar[str] = "source"
     path_fields: ClassVar[tuple[str, ...]] = (
@@ -164,46 +175,50 @@ class DataSource(Preprocess):
     )
 
     source: str
-    """A file or folder, or a known data set such as `dataset:fashion-mnist/train`. Empty if no
-    data is named yet."""
+    """The dataset: a file, a folder, or a known name such as `dataset:fashion-mnist/train`. It is
+    empty if no data has been named yet."""
     format: DatasetFormat = "auto"
-    """What the source is. `auto` tells from its suffix and content."""
+    """The [format](data.md) of the dataset. `auto` recognises it by its suffix and content."""
     labels: str | None = None
-    """The file of labels, for IDX and `.npy` sources."""
+    """The file that holds the labels, for IDX and `.npy` datasets."""
     labelled: bool = True
-    """False if the records have no labels."""
+    """Whether the samples have labels."""
     boxes: Count | None = None
-    """The labels are up to this many boxes per image, from Darknet's label files: rows of x, y,
-    width, height (fractions of the input) and class, padded with rows of zeros."""
+    """Read up to this many boxes per image from Darknet's label files, as the labels. Each is a row
+    of x, y, width, height (as fractions of the input) and class; the remaining rows are zeros."""
     difficult: str | None = None
-    """A list like `source` whose label files hold boxes that count neither for nor against mAP."""
-    label_words: tuple[str, ...] = ()
-    """For a list of bare paths: the label is the position of the word that occurs in the path."""
+    """A list like `source`, whose label files hold boxes that count neither for nor against mAP."""
+    label_words: Quirk[tuple[str, ...]] = ()
+    """For a list of paths without labels: each image's label is the position of the word that
+    occurs in its path."""
     skip_bad: bool = False
-    """Leave out images that cannot be read, and say how many."""
+    """Leave out images that cannot be read, and report how many there were."""
     separators: str | None = None
-    """For CSV: each of these characters ends a value. By default the file shows which it uses."""
+    """For a CSV file, the characters that separate values. By default they are detected from the
+    file."""
     root: str | None = None
-    """For a list: the folder that its paths start from."""
+    """For a list of images, the folder that its paths are relative to."""
     augment: Augment | None = None
-    """Written directly under `data`, it applies to training alone."""
+    """The [augmentation](#augment) of the images. Written directly under `data`, it applies to
+    training alone."""
     batch: Count = 64
-    """Records per forward pass."""
+    """The number of samples in each forward pass."""
     shuffle: bool | None = None
-    """A new order on each pass over the data. By default, only in training."""
-    with_replacement: bool = False
-    """Shuffle as Darknet does: draw each record at random, with no passes over the data."""
-    random_skip: Natural = 0
-    """Start up to this many records in."""
+    """Read the samples in a new random order in each epoch. By default only training data is
+    shuffled."""
+    with_replacement: Quirk[bool] = False
+    """Shuffle as Darknet does: draw each sample at random, with no passes over the data."""
+    random_skip: Quirk[Natural] = 0
+    """Skip a random number of samples at the start, up to this many."""
     name: str = "data"
-    """The name by which layers read the values."""
+    """The name under which layers read the samples."""
     label_name: str = "label"
-    """The name by which layers read the labels."""
+    """The name under which layers read the labels."""
 
     @model_validator(mode="after")
     def _check_augment(self) -> Self:
         if self.augment and self.shape is not None and len(self.shape) != 3:
-            raise ValueError(f"cannot augment records of shape {shape_text(self.shape)}")
+            raise ValueError(f"cannot augment samples of shape {shape_text(self.shape)}")
         augment = self.augment or Augment()
         moves = self.crop or augment.shift or augment.zoom > 1 or self.resize == "none"
         if self.boxes and moves:
@@ -220,32 +235,40 @@ class DataSource(Preprocess):
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The names of the values that this source supplies."""
         return (self.name, self.label_name) if self.labelled else (self.name,)
 
     def output_shapes(self) -> dict[str, Shape]:
-        record = (self.sample_shape[0], *self.crop) if self.crop else self.sample_shape
+        """Return the shape of each value that this source supplies, by name."""
+        sample = (self.sample_shape[0], *self.crop) if self.crop else self.sample_shape
         label = (self.batch, self.boxes, 5) if self.boxes else (self.batch,)
         labels = {self.label_name: label} if self.labelled else {}
-        return {self.name: (self.batch, *record), **labels}
+        return {self.name: (self.batch, *sample), **labels}
 
 
 class Data(Spec):
-    """The feeds of each phase. A feed's fields that stand directly under `data` apply to all."""
+    """Each phase has its own data sources.
+
+    Any field of a [data source](#a-data-source) that is written directly under `data` applies to
+    all of them.
+    """
 
     train: Many[DataSource] = ()
-    """What the net learns from: a path, a feed, or a list of feeds that run side by side."""
+    """The training data: a path, a data source, or a list of data sources that are read side by
+    side."""
     val: Many[DataSource] = ()
-    """What `solver.validation` measures."""
+    """The validation data, on which `solver.validation` evaluates the net."""
     test: Many[DataSource] = ()
-    """What `solver.test` and `netwright test` measure."""
+    """The test data, on which `solver.test` and `netwright test` evaluate the net."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for data_sources in (self.train, self.val, self.test):
-            if len(data_sources) > 1 and any(data_source.skip_bad for data_source in data_sources):
-                raise ValueError("cannot skip records of feeds that have to run side by side")
+        for sources in (self.train, self.val, self.test):
+            if len(sources) > 1 and any(source.skip_bad for source in sources):
+                raise ValueError("cannot skip samples of data sources that are read side by side")
         return self
 
     def of(self, phase: Phase) -> tuple[DataSource, ...]:
-        data_sources: tuple[DataSource, ...] = getattr(self, phase)
-        return data_sources
+        """Return the data sources that the job gives for this phase."""
+        sources: tuple[DataSource, ...] = getattr(self, phase)
+        return sources

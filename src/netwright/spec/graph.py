@@ -14,6 +14,7 @@ from netwright.spec.layers.scoring import ClassScore, Score
 from netwright.spec.layers.yolo import BoxLoss
 from netwright.spec.params import Param, Slot
 from netwright.spec.types import Phase, Shape, shape_text
+from netwright.spelling import spelled
 
 MAX_AXES = 64
 MAX_TENSOR_VALUES = 2**63 - 1
@@ -47,21 +48,24 @@ class Parameter:
 
     @property
     def trainable(self) -> bool:
+        """Whether the optimizer updates this tensor."""
         return self.slot.learned and self.settings.lr_scale > 0
 
     def gets_gradient(self, step: int) -> bool:
+        """Return whether the tensor is trained by its gradient at this step."""
         first = self.settings.gradient_from
         return self.trainable and first is not None and step >= first
 
     @property
     def decay_scale(self) -> float:
+        """The factor on the weight decay, with the default filled in."""
         stated = self.settings.decay_scale
         return float(self.slot.decays) if stated is None else stated
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """A layer in its place."""
+    """A layer in a graph, with the values that it reads and writes, and its stored tensors."""
 
     layer: Layer
     inputs: tuple[Value, ...]
@@ -72,33 +76,35 @@ class Node:
 
     @property
     def is_score(self) -> bool:
-        """Whether it judges the net, as a loss or an accuracy does, instead of being part of it."""
+        """Whether the node evaluates the net, as a loss or an accuracy does."""
         return isinstance(self.layer, Score) or self._is_loss
 
     @property
     def loss_weights(self) -> dict[Value, float]:
-        """Of the outputs that count in the loss."""
+        """The weight of each output that counts in the loss."""
         weights = zip(self.outputs, self.layer.loss_weight or [self._is_loss], strict=False)
         return {value: float(weight) for value, weight in weights if weight}
 
     def treats_samples_apart(self, shapes: Mapping[Value, Shape], sizes: Iterable[int]) -> bool:
-        """Whether it can run on parts of these sizes of a batch that has these `shapes`.
+        """Return whether the node can run on chunks of these `sizes`, in a batch of these `shapes`.
 
-        Most ways to mix samples show in the shape rule. It is tried on a larger batch too, since
-        an axis of length 1, or of the batch's own length, may fit by chance.
+        Most ways to mix samples show in the shape rule. The rule is tried on a larger batch too,
+        since an axis of length 1, or of the batch's length, may fit by chance.
         """
-        layer, whole = self.layer, [shapes[value] for value in self.inputs]
-        made = [] if layer.averages_samples(whole) else [shapes[value] for value in self.outputs]
-        batches = {shape[:1] for shape in (*whole, *made)}
+        layer = self.layer
+        whole = [shapes[value] for value in self.inputs]
+        results = [] if layer.averages_samples(whole) else [shapes[value] for value in self.outputs]
+        batches = {shape[:1] for shape in (*whole, *results)}
         if not whole or len(batches) > 1 or () in batches or layer.mixes_samples(whole):
             return False
         for size in {*sizes, whole[0][0] + 1}:
             inputs = [(size, *shape[1:]) for shape in whole]
             try:
-                outputs, slots = layer.shapes(inputs), layer.slots(inputs)
+                outputs = layer.shapes(inputs)
+                slots = layer.slots(inputs)
             except InputError:
                 return False
-            if made and outputs != [(size, *shape[1:]) for shape in made]:
+            if results and outputs != [(size, *shape[1:]) for shape in results]:
                 return False
             if any(slots[role].shape != slot.shape for role, slot in self.slots.items()):
                 return False
@@ -110,14 +116,15 @@ class Node:
 
 
 class Graph:
-    """Built from a job. Raises InputError with every layer that does not fit."""
+    """The net of one phase of a job. Building it raises InputError with every layer at fault."""
 
     def __init__(self, job: Job, phase: Phase) -> None:
-        self.job, self.phase = job, phase
+        self.job = job
+        self.phase = phase
         self.nodes: list[Node] = []
         self.parameters: dict[str, Parameter] = {}
         self.sources: dict[Value, DataSource | None] = {}
-        """The values that no layer makes, each with the feed that can supply it."""
+        """The values that no layer produces, each with the data source that supplies it, if any."""
         self._versions: dict[str, list[Value]] = {}
         self._walks: dict[object, tuple[list[Node], list[Value]]] = {}
 
@@ -125,13 +132,13 @@ class Graph:
         for name, shape in job.inputs.items():
             if shape is not None:
                 self.sources[self._define(name, shape)] = None
-        for data_source in job.data_sources(phase):
-            for name, shape in data_source.output_shapes().items():
+        for source in job.data_sources(phase):
+            for name, shape in source.output_shapes().items():
                 if name in self._versions:
-                    fix = "give each feed its own name and label_name"
+                    fix = "give each data source its own name and label_name"
                     message = f"two inputs of the {phase} net are named '{name}'"
-                    faults.add(input_error("duplicate-name", message, data_source.at(), fix=fix))
-                self.sources[self._define(name, shape)] = data_source
+                    faults.add(input_error("duplicate-name", message, source.at(), fix=fix))
+                self.sources[self._define(name, shape)] = source
         self._add_layers([layer for layer in job.layers if phase in layer.phases], faults)
         faults.raise_any()
         self._share_parameters(faults)
@@ -142,10 +149,13 @@ class Graph:
 
     @property
     def shapes(self) -> dict[str, Shape]:
+        """The shape of each value by name. A name that is written twice means its last value."""
         return {name: values[-1].shape for name, values in self._versions.items()}
 
     def require_trainable(self) -> None:
-        if lacking := (solver := self.job.solver).unsupported:
+        """Raise InputError if the net has no loss, or its training needs an unsupported feature."""
+        solver = self.job.solver
+        if lacking := solver.unsupported:
             message = f"the net runs, but cannot be trained: netwright lacks {listing(lacking)}"
             raise input_error("unsupported", message, solver.at("unsupported"))
         if not self.losses:
@@ -153,38 +163,41 @@ class Graph:
             raise input_error("no-loss", "the net has no loss", self.job.at("layers"), fix=fix)
 
     def with_nodes(self, nodes: list[Node], losses: dict[Value, float]) -> "Graph":
-        """Another way to the same values."""
+        """Return a graph that computes the same values with other nodes."""
         graph = copy.copy(self)
-        graph.nodes, graph.losses, graph._walks = nodes, losses, {}
+        graph.nodes = nodes
+        graph.losses = losses
+        graph._walks = {}
         graph.producers = {value: node for node in nodes for value in node.outputs}
         return graph
 
     def fed(self, name: str) -> Value:
-        """The value that a name means when it is fed: the first that carries it."""
+        """Return the value that a name means as an input: the first that carries the name."""
         return self._named(name)[0]
 
     def asked(self, name: str) -> Value:
-        """The value that a name means when it is asked for: the last that carries it."""
+        """Return the value that a name means as an output: the last that carries the name."""
         return self._named(name)[-1]
 
     def weighted_producer(self, value: Value) -> Node | None:
-        """The last layer with weights before a value, or else where the way back forks or ends."""
+        """Return the last node with weights before a value, or the fork that comes first."""
         node = self.producers.get(value)
         while node and not node.slots and len(node.inputs) == 1:
             node = self.producers.get(node.inputs[0])
         return node
 
     def between(
-        self, fed: Collection[Value], asked: Iterable[Value]
+        self, inputs: Collection[Value], outputs: Iterable[Value]
     ) -> tuple[list[Node], list[Value]]:
-        """The nodes that lead to the asked values, and the sources they need beyond those fed."""
-        key = frozenset(fed), frozenset(asked)
+        """Return the nodes that compute `outputs`, and the sources they need beyond `inputs`."""
+        key = frozenset(inputs), frozenset(outputs)
         if (walk := self._walks.get(key)) is None:
-            wanted, nodes = set(key[1]).difference(fed), []
+            wanted = set(key[1]).difference(inputs)
+            nodes = []
             for node in reversed(self.nodes):
                 if not wanted.isdisjoint(node.outputs):
                     nodes.append(node)
-                    wanted.update(value for value in node.inputs if value not in fed)
+                    wanted.update(value for value in node.inputs if value not in inputs)
             if len(self._walks) >= _MAX_CACHED_WALKS:
                 self._walks = {}
             walk = nodes[::-1], [value for value in self.sources if value in wanted]
@@ -192,18 +205,23 @@ class Graph:
         return walk
 
     def ends(self, *, scores: bool) -> list[Value]:
-        """The values that nothing reads; without `scores`, as if losses and accuracies were cut."""
+        """Return the graph's outputs: the values that no layer reads.
+
+        Without `scores`, they are the job's `outputs` if it lists any, and otherwise what would be
+        left unread if the losses and accuracies were removed.
+        """
         if self.job.outputs and not scores:
             return list(map(self.asked, self.job.outputs))
-        nodes = [
-            n for n in self.nodes if not isinstance(n.layer, Write) and (scores or not n.is_score)
-        ]
+        nodes = [node for node in self.nodes if scores or not node.is_score]
+        nodes = [node for node in nodes if not isinstance(node.layer, Write)]
         read = {value for node in nodes for value in node.inputs}
         return [value for node in nodes for value in node.outputs if value not in read]
 
-    def check_shapes(self, nodes: Iterable[Node], fed: Mapping[Value, Shape]) -> dict[Value, Shape]:
-        """The shapes that follow from those fed. Refuses any that the layers or weights forbid."""
-        shapes = dict(fed)
+    def check_shapes(
+        self, nodes: Iterable[Node], input_shapes: Mapping[Value, Shape]
+    ) -> dict[Value, Shape]:
+        """Return the shapes that follow from `input_shapes`, or refuse any that do not fit."""
+        shapes = dict(input_shapes)
         for node in nodes:
             inputs = [shapes.get(value, value.shape) for value in node.inputs]
             outputs, slots = _infer(node.layer, inputs)
@@ -230,7 +248,7 @@ class Graph:
 
     def _add_layers(self, layers: Sequence[Layer], faults: Faults) -> None:
         seen: dict[str, Layer] = {}
-        lost: set[str] = set()  # outputs of faulty layers: their readers are not blamed as well
+        lost: set[str] = set()  # the outputs of faulty layers, whose readers are not blamed too
         for layer in layers:
             try:
                 if layer.name in seen:
@@ -272,16 +290,20 @@ class Graph:
         self.nodes.append(Node(layer, inputs, outputs, slots, params))
 
     def _implied_shape(self, layer: Layer, name: str) -> Shape:
+        """Return the shape of an input that has none declared. Only labels have an implied one."""
         if isinstance(layer, ClassScore | BoxLoss) and name == layer.inputs[1] != layer.inputs[0]:
             return layer.label_shape(self.asked(layer.inputs[0]).shape)
-        message, fix = f"the shape of '{name}' is not known", f"give it as --shape {name}=NxCxHxW"
+        message = f"the shape of '{name}' is not known"
+        shape = spelled(flag=f"--shape {name}=NxCxHxW", python=f"shapes={{{name!r}: (N, C, H, W)}}")
+        fix = f"give it as {shape}"
         raise input_error("missing-shape", message, self.job.at("inputs"), fix=fix)
 
     def _unknown_input(self, layer: Layer, name: str) -> InputError:
         producers = [other for other in self.job.layers if name in other.output_names]
         fix = None
         if not producers:
-            message, fix = f"its input '{name}' does not exist", suggestion(name, self._versions)
+            message = f"its input '{name}' does not exist"
+            fix = suggestion(name, self._versions)
         elif any(self.phase in producer.phases for producer in producers):
             message = f"its input '{name}' is made later, so the layers form a cycle"
         else:
@@ -289,11 +311,13 @@ class Graph:
         return layer.fault("unknown-name", message, "from", fix=fix)
 
     def _share_parameters(self, faults: Faults) -> None:
+        """Check each shared tensor, and add those whose owner is not part of this phase."""
         layers = {layer.name: layer for layer in self.job.layers}
         for node in self.nodes:
             for role, name in node.params.items():
-                slot, own = node.slots[role], node.layer.settings_for(list(node.slots))[role]
-                form = math.prod if own.reshape else as_matrix
+                slot = node.slots[role]
+                may_reshape = node.layer.settings_for(list(node.slots))[role].reshape
+                form = math.prod if may_reshape else as_matrix
                 owner_name, _, owner_role = name.rpartition(".")
                 owner = layers.get(owner_name)
                 if name not in self.parameters and owner and self.phase not in owner.phases:
@@ -313,11 +337,12 @@ class Graph:
 
 
 def as_matrix(shape: Shape) -> tuple[int, int]:
-    """Rows and columns of a tensor whose axes after the first are folded into one."""
+    """Return the rows and columns of a tensor whose axes after the first are flattened."""
     return math.prod(shape[:1]), math.prod(shape[1:])
 
 
 def _infer(layer: Layer, inputs: Sequence[Shape]) -> tuple[list[Shape], dict[str, Slot]]:
+    """Return a layer's output shapes and slots, after checking its inputs and outputs."""
     fewest, most = layer.arity
     if not fewest <= len(inputs) <= most:
         wanted = f"{fewest}" if fewest == most else f"at least {fewest}"

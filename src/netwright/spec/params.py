@@ -1,4 +1,4 @@
-"""How a layer's stored tensors start, learn and are shared."""
+"""How a layer's stored tensors are initialised, trained and shared."""
 
 import math
 from dataclasses import dataclass
@@ -7,35 +7,38 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from netwright.spec.document import Spec
-from netwright.spec.types import Array, Natural, NonNegative, Positive, Shape
+from netwright.spec.types import Array, Natural, NonNegative, Positive, Quirk, Shape
 
 
 class Init(Spec):
-    """Starting values: `value * draw / sqrt(fan)`. A bare number is a constant."""
+    """An initialiser gives the values `value * draw / sqrt(fan)`. A bare number is a constant."""
 
     shorthand: ClassVar[str] = "value"
 
     type: Literal["constant", "normal", "uniform", "unit_rows", "bilinear"] = "constant"
-    """What is drawn: 1, a normal number or a uniform one; positive numbers whose rows sum to 1; or
-    in the last two axes the kernel with which a `deconv` interpolates."""
+    """The distribution of the draw. `constant` draws 1, `unit_rows` draws positive numbers whose
+    rows sum to 1, and `bilinear` puts the kernel with which a `deconv` interpolates into the last
+    two axes."""
     value: float = 1.0
     """The factor on the draw."""
     mean: float = 0.0
-    """Of a normal draw."""
+    """The mean of a `normal` draw."""
     std: NonNegative = 1.0
-    """Of a normal draw."""
+    """The standard deviation of a `normal` draw."""
     low: float = -1.0
-    """Of a uniform draw."""
+    """The lower bound of a `uniform` draw."""
     high: float = 1.0
-    """Of a uniform draw."""
+    """The upper bound of a `uniform` draw."""
     fan: Literal["none", "columns", "rows_and_columns", "out", "average"] = "none"
-    """1, or a count on the tensor seen as a matrix whose rows are its first axis. Unless a dense
-    layer is transposed, the columns are its fan-in. `out` is its size over that of its second axis,
-    and `average` the mean of that and the columns."""
-    sparse: Natural | None = None
-    """Keep this many values of each column, on average, and zero the rest."""
+    """The count to scale by, with the tensor seen as a matrix whose rows are its first axis. `none`
+    is 1. `columns` is the fan-in, unless a dense layer is transposed, and `rows_and_columns` adds
+    the rows. `out` is the tensor's size over the length of its second axis, and `average` is the
+    mean of `out` and `columns`."""
+    sparse: Quirk[Natural | None] = None
+    """Keep this many values of each column on average, and zero the rest."""
 
     def draw(self, shape: Shape, random: np.random.Generator) -> Array:
+        """Return initial values of this shape, as float32."""
         rows, columns = math.prod(shape[:1]), math.prod(shape[1:])
         out = rows * columns // math.prod(shape[1:2])
         fans = {"columns": columns, "rows_and_columns": rows + columns, "out": out}
@@ -62,45 +65,52 @@ class Init(Spec):
 
 
 class Param(Spec):
-    """Settings for one of a layer's tensors, under `params: {weight: ..., bias: ...}`."""
+    """Each stored tensor of a layer has these settings: `params: {weight: {...}, bias: {...}}`."""
 
     init: Init | None = None
-    """Its starting values, if not the layer's usual ones."""
+    """The tensor's [initialiser](#init), in place of the layer's usual one."""
     lr_scale: NonNegative = 1.0
     """The factor on the learning rate. 0 freezes the tensor."""
     decay_scale: NonNegative | None = None
-    """The factor on weight decay: by default 1 for filters and matrices, 0 for the rest."""
-    gradient_from: Natural | None = 0
-    """Before this step its gradient counts as 0, though it decays. `null` is never."""
+    """The factor on the weight decay. By default it is 1 for filters and matrices, and 0 for the
+    rest."""
+    gradient_from: Quirk[Natural | None] = 0
+    """The first step at which the tensor gets a gradient; `null` means never. Weight decay applies
+    before then too."""
     limit: Positive | None = None
-    """After each update, clamp its values to this size."""
+    """After each update, clamp the tensor's values to this magnitude."""
     share: str | None = None
-    """Use this tensor of another layer, such as `encode.weight`, with its settings."""
-    reshape: bool = False
-    """The shared tensor need only hold equally many values."""
-    stored_as: str | None = None
-    """Its name in another framework's weight files."""
-    unnamed: Literal["plain", "transposed", "absent"] = "plain"
-    """How a weights file without names holds it, when that is read."""
+    """The name of another layer's tensor to use here, with its settings, such as
+    `encode.weight`."""
+    reshape: Quirk[bool] = False
+    """Accept a shared tensor of any shape that holds equally many values."""
+    stored_as: Quirk[str | None] = None
+    """The tensor's name in another framework's weights files."""
+    unnamed: Quirk[Literal["plain", "transposed", "absent"]] = "plain"
+    """How the tensor is laid out when it is read from a weights file without names, such as
+    Darknet's."""
     pretrained: bool = False
-    """Refuse to train unless a weights file supplies it."""
+    """Refuse to train unless a weights file supplies the tensor."""
 
 
 @dataclass(frozen=True)
 class Slot:
-    """A tensor that a layer needs."""
+    """The description of a tensor that a layer stores."""
 
     shape: Shape
     init: Init | Array
-    """How it starts unless the job says otherwise."""
+    """Its initial values, unless the job gives an initialiser."""
     learned: bool = True
-    """False for running statistics, which the layer keeps up itself."""
+    """False for running statistics, which the layer updates itself."""
     decays: bool = False
+    """Whether weight decay applies to it by default."""
 
 
 def constant(shape: Shape, value: float, *, learned: bool = True) -> Slot:
+    """Return a slot that starts with this value everywhere, and has no weight decay."""
     return Slot(shape, Init(value=value), learned)
 
 
 def matrix(shape: Shape, std: float) -> Slot:
+    """Return a slot that starts with normal values, and has weight decay."""
     return Slot(shape, Init(type="normal", std=std), decays=True)

@@ -1,4 +1,4 @@
-"""A table of functions, each of which enters itself where it is defined."""
+"""A table of functions, each of which registers itself where it is defined."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,8 +9,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Registry(dict[K, V]):
+    """A dictionary that is filled by a decorator."""
+
     def register(self, *keys: K) -> Callable[[F], F]:
-        """A decorator that enters a function under these keys."""
+        """Return a decorator that registers a function under these keys."""
 
         def enter(function: F) -> F:
             entries: dict[K, Any] = dict.fromkeys(keys, function)

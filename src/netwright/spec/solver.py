@@ -1,4 +1,4 @@
-"""How a job trains: the update rule, its length, and what happens along the way."""
+"""How a job trains: the optimizer, the length of the run, and what happens along the way."""
 
 import re
 from functools import partial
@@ -8,7 +8,16 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from netwright.spec.document import Spec, choose
 from netwright.spec.schedules import SCHEDULES, Constant, Schedule
-from netwright.spec.types import Count, Fraction, Many, Natural, NonNegative, Positive, either
+from netwright.spec.types import (
+    Count,
+    Fraction,
+    Many,
+    Natural,
+    NonNegative,
+    Positive,
+    Quirk,
+    either,
+)
 
 Optimizer = Literal["sgd", "nag", "adagrad", "rmsprop", "adadelta", "adam", "adamw", "adamax"]
 OPTIMIZER_STATE: dict[Optimizer, tuple[str, ...]] = {
@@ -32,39 +41,48 @@ Span = Annotated[
 
 
 class Cadence(Spec):
-    """When something happens: at step `after`, and then `every` so often."""
+    """A periodic action happens first at step `after`, and then at intervals of `every`."""
 
     shorthand: ClassVar[str] = "every"
 
     every: Span = 0
-    """Steps, or epochs as in `1 epoch`. 0 is never."""
+    """The interval, in steps or in epochs as in `1 epoch`. 0 means never."""
     after: Natural | None = None
-    """The first step at which it happens; by default, `every`."""
+    """The first step at which it happens. By default that is after one interval."""
 
 
 class Evaluation(Cadence):
-    """When the net is measured, and on how much data. A test also follows the last step."""
+    """An evaluation measures the net at intervals. A test also follows the last step."""
 
     batches: Count | None = None
-    """Read this many batches, going on where the last time ended. By default, all records once."""
+    """Evaluate this many batches, continuing where the previous evaluation stopped. By default
+    every sample is read once."""
 
 
 class Checkpoints(Cadence):
-    """When checkpoints are saved. Those of the cadence and the last step stay; of others, two."""
+    """Checkpoints are saved at intervals of steps and of time.
+
+    Those saved at the interval `every` and at the last step are all kept. Of the others, two are
+    kept.
+    """
 
     minutes: Positive | None = 10.0
-    """Also save one whenever this much time has passed since the last."""
+    """Also save a checkpoint whenever this many minutes have passed since the last one."""
 
 
 class Monitoring(Spec):
-    """Statistics of each layer's outputs, gradients, weights and updates, in `monitor.jsonl`."""
+    """The monitor logs statistics of each layer's outputs, gradients, weights and updates.
+
+    They go to `monitor.jsonl` in the run folder.
+    """
 
     shorthand: ClassVar[str] = "every"
 
     every: Natural = 0
-    """Steps from one look to the next, starting with the first step. 0 is never."""
+    """The number of steps between readings, starting with the first step. 0 means never."""
     pattern: str = ""
-    """A regular expression, sought in the names of layers and of their tensors. By default, all."""
+    """A regular expression that selects layers and tensors, by a match anywhere in their names. By
+    default all are monitored."""
 
     @field_validator("pattern")
     @classmethod
@@ -72,126 +90,138 @@ class Monitoring(Spec):
         try:
             re.compile(pattern)
         except (re.error, OverflowError, RecursionError) as error:
-            raise ValueError(f"is no regular expression: {error}") from None
+            raise ValueError(f"is not a regular expression: {error}") from None
         return pattern
 
 
 class Averaging(Spec):
-    """A running average of the weights, which at one step takes their place."""
+    """An exponential moving average of the weights is kept, and replaces them at one step."""
 
     memory: Fraction
-    """The share of the average that each step keeps."""
+    """The fraction of the old average that each step keeps."""
     start: Natural
-    """The step at which it starts from the weights."""
+    """The step at which the average starts, as a copy of the weights."""
     end: Natural
-    """The step at which it replaces them. Training then goes on."""
+    """The step at which the average replaces the weights. Training then goes on."""
 
 
 class MeanPrecision(Spec):
-    """How a detector's mAP is measured."""
+    """A detector is measured by its mean average precision (mAP)."""
 
     overlap: Fraction = 0.5
-    """A box is right if its intersection over union with a true one is above this."""
+    """A detection is correct if its intersection over union (IoU) with a true box is above this."""
     points: Natural = 0
-    """Average the precision at this many recalls: 11 for VOC 2007. 0 takes the whole area."""
+    """Average the precision at this many levels of recall, such as 11 for VOC 2007. 0 takes the
+    whole area under the curve."""
     least_score: Fraction = 0.005
-    """Boxes that score no more are left out."""
+    """Only detections that score above this count for mAP."""
     threshold: Fraction = 0.25
-    """The score above which boxes count for precision and recall."""
+    """Only detections that score above this count for the reported precision and recall."""
     coco: bool = False
-    """Also give COCO's figures, over overlaps from 0.5 to 0.95."""
+    """Also report COCO's metrics, over IoU thresholds from 0.5 to 0.95."""
 
 
 class Solver(Spec):
-    """The update rule and the course of the run."""
+    """The solver sets the optimizer, the length of the run, and what happens along the way."""
 
     optimizer: Optimizer = "sgd"
-    """The update rule. `nag` is Nesterov's momentum."""
+    """The optimizer. `nag` is SGD with Nesterov momentum."""
     lr: NonNegative = 0.01
-    """The learning rate, before the schedule."""
+    """The base learning rate, to which the warm-up and the schedule apply."""
     schedule: Annotated[Schedule, BeforeValidator(partial(choose, SCHEDULES))] = Field(
         default_factory=Constant
     )
-    """How the rate changes: a name such as `cosine`, or `{type: step, every: 1000}`."""
+    """The [learning-rate schedule](#solverschedule): a name such as `cosine`, or a type with
+    options, such as `{type: step, every: 1000}`."""
     warmup: Span = 0
-    """Raise the rate in a straight line to `lr` over this long, before the schedule starts."""
+    """Raise the learning rate linearly to `lr` over this many steps or epochs, before the schedule
+    starts."""
     warmup_power: NonNegative = 1.0
-    """Raise the share of the warm-up that has passed to this power."""
-    counts_updates: bool = False
-    """The schedule's `t` is the number of the update, from 1, whatever the warm-up."""
+    """Curve the warm-up, by raising the fraction of it that has passed to this power."""
+    counts_updates: Quirk[bool] = False
+    """Count the schedule's `t` from 1 at the first update, whatever the warm-up, as Darknet
+    does."""
     epochs: Positive | None = None
-    """How many times to pass over the training data."""
+    """The number of passes over the training data."""
     steps: Natural | None = None
     """The step at which training ends, in place of `epochs`."""
     first_step: Natural | None = None
-    """The step to start at. By default 0, or the step of a checkpoint given as the weights."""
+    """The step to start at. By default it is 0, or the step of a checkpoint that is given as the
+    weights."""
     accumulate: Count = 1
-    """Batches per step; their gradients are averaged."""
+    """The number of batches in each step. Their gradients are averaged."""
     seed: Natural = 0
-    """Decides starting values, the order of the data, augmentation and dropout."""
+    """The random seed for the initial weights, the order of the data, augmentation and dropout."""
 
     weight_decay: NonNegative = 0.0
-    """Adds this times the weight to its gradient; `adamw` shrinks the weight directly."""
+    """Add this times each weight to its gradient, which is an L2 penalty. `adamw` shrinks the
+    weight directly instead."""
     decay_by_sign: bool = False
-    """Use the weight's sign in place of the weight: an L1 penalty."""
+    """Use the weight's sign for the decay, which makes it an L1 penalty."""
     momentum: NonNegative = 0.0
-    """For `sgd` and `nag`."""
-    rate_in_velocity: bool = False
-    """Multiply by the rate before the momentum, not after. It matters once the rate changes."""
+    """The momentum of `sgd` and `nag`."""
+    rate_in_velocity: Quirk[bool] = False
+    """Multiply the gradient by the learning rate before it enters the momentum, instead of after.
+    This matters only once the learning rate changes."""
     beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    """The memory of the gradient's average, for `adam`, `adamw` and `adamax`."""
+    """The decay rate of the gradient's moving average, for `adam`, `adamw` and `adamax`."""
     beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
-    """The memory of the gradient's size, for the same three."""
-    bias_correction: bool = True
-    """Make up for those two averages starting at 0."""
+    """The decay rate of the moving estimate of the gradient's size, for `adam`, `adamw` and
+    `adamax`."""
+    bias_correction: Quirk[bool] = True
+    """Correct Adam's two moving averages for having started at 0."""
     rho: Fraction = 0.9
-    """The memory of the squared gradient, for `rmsprop` and `adadelta`."""
+    """The decay rate of the squared gradient's moving average, for `rmsprop` and `adadelta`."""
     epsilon: NonNegative = 1e-8
-    """Keeps the divisors of the adaptive rules above 0."""
-    epsilon_under_root: bool = False
-    """Divide by `sqrt(v + epsilon)` instead of `sqrt(v) + epsilon`."""
-    correct_epsilon: bool = False
-    """The bias correction of `v` enlarges epsilon too."""
+    """A small number that keeps the divisors of the adaptive optimizers above 0."""
+    epsilon_under_root: Quirk[bool] = False
+    """Divide by `sqrt(v + epsilon)` instead of `sqrt(v) + epsilon`, where `v` is the optimizer's
+    running measure of the squared gradient."""
+    correct_epsilon: Quirk[bool] = False
+    """Let the bias correction of `v` enlarge epsilon too."""
     clip_values: tuple[float, float] | None = None
-    """Clamp each element of the gradient to this range."""
+    """Clamp each element of the gradient to this range, given as `[low, high]`."""
     clip_norm: NonNegative | None = None
-    """Scale all gradients down together where their joint L2 norm exceeds this."""
-    shared_gradients: Literal["sum", "mean"] = "sum"
-    """How a shared tensor's gradients from its layers are joined."""
+    """Scale all gradients down together whenever their joint L2 norm exceeds this."""
+    shared_gradients: Quirk[Literal["sum", "mean"]] = "sum"
+    """How the gradients that several layers give a shared tensor are combined."""
 
     averaging: Averaging | None = None
-    """Keep a running average of the weights."""
+    """Keep a [moving average](#solveraveraging) of the weights."""
     precision: Precision = "fp32"
-    """Of products and activations in training. Weights, sums, statistics and losses stay fp32.
-    `tf32` is fp32 in which a GPU may round the operands of products to 10 bits."""
+    """The precision of products and activations in training. Weights, sums, statistics and losses
+    stay in fp32. `tf32` is fp32 in which a GPU may round the operands of products to 10 bits."""
     loss_scale: Positive | None = None
-    """The first factor on the loss in fp16. By default 65,536."""
+    """The initial factor on the loss in fp16. By default it is 65,536."""
     on_fault: OnFault = "stop"
-    """What a run does about a step that the guard withholds: end, leave the batch out, or go
-    back to an earlier state with a lower rate."""
+    """What a run does when the [guard](guard.md) rejects a step: stop, skip the batch, or roll back
+    to an earlier state and lower the learning rate."""
     check: bool = True
-    """Probe the net on a few real samples before a run, and when its loss stays at chance."""
-    unsupported: Many[str] = ()
-    """What the original's training has and netwright's lacks. Training is refused until this is
-    emptied."""
+    """[Check](check.md) the net on a few real samples before a run, and again if its loss stays at
+    chance level."""
+    unsupported: Quirk[Many[str]] = ()
+    """The features of the original framework's training that the job asks for and netwright lacks.
+    Training is refused until this list is emptied."""
 
     log: Cadence = Field(default_factory=lambda: Cadence(every=50))
-    """When the mean loss since the last time is written to `metrics.jsonl`."""
+    """[When to write](#solverlog) the mean loss since the previous entry to `metrics.jsonl`."""
     monitor: Monitoring = Field(default_factory=Monitoring)
-    """When to take statistics of the layers, and of which."""
+    """[When to take statistics](#solvermonitor) of the layers, and of which ones."""
     tensorboard: bool = False
     """Also write the metrics and the monitor's values as TensorBoard events."""
     test: Evaluation = Field(default_factory=Evaluation)
-    """When to measure on `data.test`."""
+    """[When to evaluate](#solvertest-and-solvervalidation) the net on `data.test`."""
     validation: Evaluation = Field(default_factory=Evaluation)
-    """When to measure on `data.val`."""
+    """[When to evaluate](#solvertest-and-solvervalidation) the net on `data.val`."""
     map: MeanPrecision = Field(default_factory=MeanPrecision)
-    """How a detector is measured."""
+    """[How to measure](#solvermap) a detector's mAP."""
     checkpoint: Checkpoints = Field(default_factory=Checkpoints)
-    """When to save a checkpoint. The last step, and a signal that ends the run, always save one."""
+    """[When to save](#solvercheckpoint) a checkpoint. One is always saved at the last step, and
+    when a signal ends the run."""
     keep_best: bool = True
-    """Keep the weights with the best accuracy or mAP, or else loss, as `best.safetensors`: by
-    the validation where there is one, otherwise by the test."""
+    """Keep the weights with the best accuracy or mAP, or else the lowest loss, as
+    `best.safetensors`. They are judged by the validation if there is one, and otherwise by the
+    test."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,4 +1,4 @@
-"""The small types that specs share, with the short ways to write them."""
+"""The small types that specs share, and their short forms in a job file."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar, get_args
@@ -24,6 +24,7 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def _listed(times: int) -> Callable[[Any], Any]:
+    """Return a validator that turns a single value into a list of this many."""
     return lambda value: value if isinstance(value, list | tuple) else [value] * times
 
 
@@ -33,9 +34,14 @@ Many = Annotated[tuple[T, ...], BeforeValidator(_listed(1))]
 Pair = Annotated[tuple[T, T], BeforeValidator(_listed(2))]
 """Height and width; a single value stands for both."""
 
+QUIRK = object()
+Quirk = Annotated[T, QUIRK]
+"""A field that exists only to reproduce another framework's behaviour or files. The readers set it,
+and the reference pages fold it away."""
+
 
 def either(forms: str) -> WrapValidator:
-    """One plain message for a union, in place of pydantic's complaint about each member."""
+    """Return a validator that gives one plain message for a union, and not one for each member."""
 
     def check(value: Any, handler: Callable[[Any], Any]) -> Any:
         try:
@@ -47,4 +53,5 @@ def either(forms: str) -> WrapValidator:
 
 
 def shape_text(shape: Shape) -> str:
+    """Format a shape for a message, as in `1x3x224x224`."""
     return "x".join(map(str, shape)) or "scalar"

@@ -1,4 +1,4 @@
-"""The kinds of layer, a file per family: their options, shapes and stored tensors."""
+"""The kinds of layer, one module per family: their options, shapes and stored tensors."""
 
 from netwright.spec.layers import (
     activation,

@@ -7,7 +7,7 @@ from pydantic import field_validator
 
 from netwright.spec.layers.base import Layer
 from netwright.spec.params import Slot, constant
-from netwright.spec.types import Count, Positive, Shape
+from netwright.spec.types import Count, Positive, Quirk, Shape
 
 
 class Elementwise(Layer):
@@ -17,7 +17,7 @@ class Elementwise(Layer):
 
 
 class Relu(Elementwise):
-    """`x` above 0, otherwise `slope * x`."""
+    """The rectified linear unit: `x` where it is positive, and `slope * x` elsewhere."""
 
     kind = "relu"
     shorthand = "slope"
@@ -25,17 +25,21 @@ class Relu(Elementwise):
     folds_into_product = True
 
     slope: float = 0.0
+    """The factor on negative values. A small one, such as 0.1, makes a leaky ReLU."""
 
 
 class Prelu(Layer):
-    """`x` above 0, otherwise `weight * x`, with a `weight` per channel that starts at 0.25."""
+    """The parametric ReLU: `x` where it is positive, and `weight * x` elsewhere.
+
+    `weight` is learned for each channel, and starts at 0.25.
+    """
 
     kind = "prelu"
     half = "follows"
     saves_for_backward = "input"
 
     shared: bool = False
-    """One weight for all channels."""
+    """Learn one weight for all channels."""
 
     def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
         channels = inputs[0][self.axis_of(inputs[0], 1)]
@@ -43,138 +47,151 @@ class Prelu(Layer):
 
 
 class Elu(Elementwise):
-    """`x` above 0, otherwise `alpha * (exp(x) - 1)`."""
+    """The exponential linear unit: `x` where it is positive, else `alpha * (exp(x) - 1)`."""
 
     kind = "elu"
     shorthand = "alpha"
     half = "follows"
 
     alpha: float = 1.0
+    """The output approaches `-alpha` for very negative inputs."""
 
 
 class Selu(Elementwise):
-    """1.0507 times `elu` with an alpha of 1.6733 (Klambauer et al., 2017)."""
+    """The scaled ELU: 1.0507 times `elu` with an alpha of 1.6733 (Klambauer et al., 2017)."""
 
     kind = "selu"
     half = "follows"
 
 
 class Softsign(Elementwise):
-    """`x / (1 + abs(x))`."""
+    """Computes `x / (1 + abs(x))`."""
 
     kind = "softsign"
     half = "follows"
 
 
 class Clip(Elementwise):
-    """`x`, kept within a range. By default it is ReLU6."""
+    """Clamps each value to a range. With the defaults it is ReLU6."""
 
     kind = "clip"
 
     low: float = 0.0
+    """The smallest output."""
     high: float = 6.0
+    """The largest output."""
 
 
 class Softplus(Elementwise):
-    """`log(1 + exp(x))`."""
+    """Computes `log(1 + exp(x))`."""
 
     kind = "softplus"
     saves_for_backward = "input"
 
 
 class Abs(Elementwise):
-    """The absolute value."""
+    """Computes the absolute value."""
 
     kind = "abs"
     half = "follows"
 
 
 class Threshold(Elementwise):
-    """1 where `x` is above `level`, otherwise 0. It has no gradient."""
+    """Gives 1 where `x` is above `level`, and 0 elsewhere. It has no gradient."""
 
     kind = "threshold"
     shorthand = "level"
     jumps = True
 
     level: float = 0.0
+    """The value that an input must exceed."""
 
 
 class Sigmoid(Elementwise):
-    """`1 / (1 + exp(-x))`."""
+    """The logistic function, `1 / (1 + exp(-x))`."""
 
     kind = "sigmoid"
     half = "follows"
 
 
 class Tanh(Elementwise):
-    """`gain * tanh(slope * x)`."""
+    """The hyperbolic tangent, `gain * tanh(slope * x)`."""
 
     kind = "tanh"
     half = "follows"
 
     gain: float = 1.0
+    """The factor on the output."""
     slope: float = 1.0
+    """The factor on the input."""
 
 
 class Silu(Elementwise):
-    """`x * sigmoid(slope * x)`."""
+    """The sigmoid linear unit, also known as swish: `x * sigmoid(slope * x)`."""
 
     kind = "silu"
     half = "follows"
     saves_for_backward = "input"
 
     slope: float = 1.0
+    """The factor on the sigmoid's input."""
 
 
 class Gelu(Elementwise):
-    """`x * Φ(x)`, where Φ is the normal distribution function."""
+    """The Gaussian error linear unit: `x * Φ(x)`, where Φ is the normal distribution function."""
 
     kind = "gelu"
     half = "follows"
     saves_for_backward = "input"
 
     approximate: bool = False
-    """Take Φ as `(1 + tanh(sqrt(2 / π) * (x + 0.044715 * x³))) / 2`."""
+    """Approximate Φ by `(1 + tanh(sqrt(2 / π) * (x + 0.044715 * x³))) / 2`."""
 
 
 class Mish(Elementwise):
-    """`x * tanh(softplus(x))` (Misra, 2019)."""
+    """Computes `x * tanh(softplus(x))` (Misra, 2019)."""
 
     kind = "mish"
     half = "follows"
     saves_for_backward = "input"
 
     hard: bool = False
-    """Instead `x * clip(x / 2 + 1, 0, 1)`."""
+    """Compute hard mish instead, `x * clip(x / 2 + 1, 0, 1)`."""
 
 
 class LeakyClip(Elementwise):
-    """`slope * x + shift` from `low` to `high`, going on with `outer_slope` beyond them."""
+    """Computes `slope * x + shift` within a range, and continues with another slope outside."""
 
     kind = "leaky_clip"
 
     low: float = 0.0
+    """The input at which the range starts."""
     high: float | None = None
+    """The input at which the range ends. By default it has no end."""
     slope: float = 1.0
+    """The slope within the range."""
     shift: float = 0.0
+    """The constant that is added to the output."""
     outer_slope: float = 0.01
+    """The slope outside the range."""
 
 
 class Stair(Elementwise):
-    """Steps that are level from each even number, and rise by 1 from each odd one."""
+    """A staircase that is flat from each even number to the next odd one, and then rises by 1."""
 
     kind = "stair"
 
 
 class Shares(Layer):
-    """`f(x) / (Σ f(x) + epsilon)`, summed over the channels."""
+    """Gives each channel's share of the sum over all channels: `f(x) / (Σ f(x) + epsilon)`."""
 
     kind = "shares"
     shorthand = "of"
 
     of: Literal["relu", "exp", "exp_below_max"] = "relu"
-    """`f`. The last subtracts the largest channel first."""
+    """The function `f`. `exp_below_max` subtracts the largest channel before it takes `exp`."""
     epsilon: Positive = 1e-4
+    """A small number that keeps the divisor above 0."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         self.axis_of(inputs[0], 1)
@@ -182,37 +199,40 @@ class Shares(Layer):
 
 
 class Affine(Elementwise):
-    """A function of `scale * x + shift`."""
+    """A function that is applied to `scale * x + shift`."""
 
     scale: float = 1.0
+    """The factor on the input."""
     shift: float = 0.0
+    """The constant that is added to the scaled input."""
 
 
 class Power(Affine):
-    """`(scale * x + shift) ^ power`. By default it only scales and shifts."""
+    """Computes `(scale * x + shift) ^ power`. By default it only scales and shifts."""
 
     kind = "power"
     shorthand = "power"
 
     power: float = 1.0
+    """The exponent."""
 
 
 class Exp(Affine):
-    """`base ^ (scale * x + shift)`."""
+    """Computes `base ^ (scale * x + shift)`."""
 
     kind = "exp"
 
     base: Positive | None = None
-    """By default, e."""
+    """The base of the power. By default it is e."""
 
 
 class Log(Affine):
-    """The logarithm of `scale * x + shift`."""
+    """Computes the logarithm of `scale * x + shift`."""
 
     kind = "log"
 
     base: Positive | None = None
-    """By default, e."""
+    """The base of the logarithm. By default it is e."""
 
     @field_validator("base")
     @classmethod
@@ -223,16 +243,17 @@ class Log(Affine):
 
 
 class Softmax(Layer):
-    """`exp(x) / sum(exp(x))`."""
+    """Turns scores into probabilities: `exp(x) / sum(exp(x))`."""
 
     kind = "softmax"
 
     axis: int | None = 1
-    """The axis to sum over, or `null` for all values of a sample."""
+    """The axis to sum over, or `null` to sum over all values of a sample."""
     groups: Count = 1
-    """Cut the values to sum over into this many equal runs, each with a sum of its own."""
-    flatten: bool = False
-    """Give each sample as one row."""
+    """Split the values along that axis into this many equal groups, and normalise each
+    separately."""
+    flatten: Quirk[bool] = False
+    """Flatten each sample of the output into one row."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         rows = self.samples(inputs[0])

@@ -1,4 +1,4 @@
-"""Arithmetic on several inputs, and along axes."""
+"""Arithmetic on several inputs, and reductions."""
 
 import contextlib
 import math
@@ -14,13 +14,13 @@ from netwright.spec.types import Many, Shape, shape_text
 
 
 class Joining(Layer):
-    """A layer that joins inputs of one shape, value by value."""
+    """A layer that combines inputs of the same shape, element by element."""
 
     shorthand = "from"
     arity = (2, math.inf)
 
     broadcast: bool = False
-    """Repeat the inputs along their axes of length 1, as NumPy does."""
+    """Allow different shapes, and repeat the inputs along their axes of length 1, as NumPy does."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         if self.broadcast or len(set(inputs)) == 1:
@@ -30,13 +30,13 @@ class Joining(Layer):
 
 
 class Add(Joining):
-    """The sum of inputs of one shape."""
+    """Adds inputs of the same shape, element by element."""
 
     kind = "add"
     half = "follows"
 
     factors: Many[float] = ()
-    """One for each input."""
+    """A factor for each input. By default all are 1."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         if len(self.factors) not in (0, len(inputs)):
@@ -46,10 +46,11 @@ class Add(Joining):
 
 
 class Overlay(Layer):
-    """The first input with the others added onto it, whatever their channels and sizes.
+    """Adds the other inputs onto the first, even if their channels and sizes differ.
 
-    Channels are added to the first ones, and surplus ones are dropped. Of a map that is `r` times
-    as large, every `r`-th row and column is taken; a smaller one is added to every `r`-th.
+    Each input's channels are added to the first channels of the result, and any surplus is dropped.
+    Of a feature map that is `r` times as large, every `r`-th row and column is taken; a smaller one
+    is added to every `r`-th row and column.
     """
 
     kind = "overlay"
@@ -58,22 +59,24 @@ class Overlay(Layer):
     half = "follows"
 
     weights: Literal["none", "input", "channel"] = "none"
-    """Learn a `weight` for each input, or for each of its channels. They start at 1."""
+    """Learn a `weight` for each input, or for each channel of each input. The weights start at
+    1."""
     normalize: Literal["none", "relu", "softmax"] = "none"
-    """Use `u / (Σ u + 1e-4)`, where `u` is `max(weight, 0.001)` or `exp(weight - largest)`."""
+    """Normalise the weights as `u / (Σ u + 1e-4)`, where `u` is `max(weight, 0.001)` for `relu` and
+    `exp(weight - largest)` for `softmax`."""
 
-    def strides(self, own: Sequence[int], other: Sequence[int]) -> tuple[int, int]:
-        """From cell to cell that meet: in the first input, and in another."""
-        return max(own[3] // other[3], 1), max(other[3] // own[3], 1)
+    def strides(self, first: Sequence[int], other: Sequence[int]) -> tuple[int, int]:
+        """Return the strides between the cells that are added, in `first` and in `other`."""
+        return max(first[3] // other[3], 1), max(other[3] // first[3], 1)
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        own, *others = map(self.images, inputs)
+        first, *others = map(self.images, inputs)
         for other in others:
-            ratios = [max(a, b) // min(a, b) for a, b in zip(own[2:], other[2:], strict=True)]
-            crossed = (own[2] - other[2]) * (own[3] - other[3]) < 0
-            if own[0] != other[0] or ratios[0] != ratios[1] or crossed:
+            ratios = [max(a, b) // min(a, b) for a, b in zip(first[2:], other[2:], strict=True)]
+            crossed = (first[2] - other[2]) * (first[3] - other[3]) < 0
+            if first[0] != other[0] or ratios[0] != ratios[1] or crossed:
                 raise self.misfit(f"it cannot line up {self.listing(inputs)}", "from")
-        return [own]
+        return [first]
 
     def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
         if self.weights == "none":
@@ -83,21 +86,24 @@ class Overlay(Layer):
 
 
 class Product(Joining):
-    """The product of inputs of one shape."""
+    """Multiplies inputs of the same shape, element by element."""
 
     kind = "product"
     half = "follows"
 
 
 class Quotient(Joining):
-    """The first input over the second."""
+    """Divides the first input by the second, element by element."""
 
     kind = "quotient"
     arity = (2, 2)
 
 
 class Maximum(Joining):
-    """The largest of inputs of one shape. Of equals, the second wins, and then the earliest."""
+    """Takes the largest of inputs of the same shape, element by element.
+
+    In a tie the second input gets the gradient, or else the earliest.
+    """
 
     kind = "maximum"
     half = "follows"
@@ -109,11 +115,13 @@ class Broadcasting(Layer):
     arity = (1, 2)
 
     axis: int = 1
-    """Where the operand's axes start."""
+    """The input's axis with which the operand's first axis lines up."""
     axes: Annotated[int, Field(ge=-1)] = 1
-    """How many axes a learned operand has: 0 for a scalar, -1 for all the rest."""
+    """The number of axes that a learned operand has: 0 for a scalar, or -1 for all from `axis`
+    on."""
 
     def operand(self, inputs: Sequence[Shape]) -> Shape:
+        """Return the shape of the operand: the second input, or else the learned tensor."""
         if len(inputs) > 1:
             return inputs[1]
         rest = inputs[0][self.axis_of(inputs[0], self.axis) :] if self.axes else ()
@@ -122,22 +130,22 @@ class Broadcasting(Layer):
         return rest if self.axes < 0 else rest[: self.axes]
 
     def trailing(self, rank: int, operand_rank: int) -> int:
-        """The axes of length 1 that bring an operand into line with the input."""
+        """Count the axes of length 1 that an operand needs at its end to line up with the input."""
         return rank - self.axis % rank - operand_rank if operand_rank else 0
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         operand = self.operand(inputs)
         rest = inputs[0][self.axis_of(inputs[0], self.axis) :] if operand else ()
-        fitting = (size in (1, own) for size, own in zip(operand, rest, strict=False))
+        fitting = (size in (1, length) for size, length in zip(operand, rest, strict=False))
         if len(operand) > len(rest) or not all(fitting):
             raise self.misfit(f"{self.listing(inputs)} do not agree from axis {self.axis}", "from")
         return [inputs[0]]
 
 
 class Scale(Broadcasting):
-    """`x * weight + bias`, by default per channel. A second input takes the place of `weight`.
+    """Computes `x * weight + bias`, by default with a learned pair for each channel.
 
-    `weight` starts at 1 and `bias` at 0.
+    `weight` starts at 1 and `bias` at 0. A second input takes the place of `weight`.
     """
 
     kind = "scale"
@@ -145,6 +153,7 @@ class Scale(Broadcasting):
     folds_into_product = True
 
     bias: bool = True
+    """Add a learned bias."""
 
     def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
         shape = self.operand(inputs)
@@ -153,7 +162,10 @@ class Scale(Broadcasting):
 
 
 class Shift(Broadcasting):
-    """`x + bias`, by default per channel. A second input takes the place of `bias`."""
+    """Computes `x + bias`, by default with a learned bias for each channel.
+
+    A second input takes the place of `bias`.
+    """
 
     kind = "shift"
     half = "follows"
@@ -163,28 +175,35 @@ class Shift(Broadcasting):
 
 
 class Reduce(Layer):
-    """One number for all the axes from `axis` on, or for those in `axes`."""
+    """Reduces some axes to one number: all those from `axis` on, or those listed in `axes`."""
 
     kind = "reduce"
     shorthand = "mode"
 
     mode: Literal["sum", "mean", "max", "abs_sum", "square_sum"] = "sum"
+    """How the values are combined."""
     axis: int = 1
+    """The first axis to reduce. All later ones are reduced too."""
     axes: Many[int] = ()
+    """The axes to reduce, in place of `axis`."""
     exclude: bool = False
-    """Take the axes that are not named."""
+    """Reduce the axes that are not named instead."""
     keep: bool = False
-    """Leave those axes there, with length 1."""
+    """Keep the reduced axes, with length 1."""
     factor: float = 1.0
-    """On the result."""
+    """The factor on the result."""
 
     def folded(self, shape: Sequence[int]) -> list[int]:
-        named = [self.axis_of(tuple(shape), axis) for axis in self.axes or [self.axis]]
-        named = named if self.axes else list(range(named[0], len(shape)))
+        """Return the axes that are reduced, for an input of this shape."""
+        if self.axes:
+            named = [self.axis_of(tuple(shape), axis) for axis in self.axes]
+        else:
+            named = list(range(self.axis_of(tuple(shape), self.axis), len(shape)))
         if not (axes := [axis for axis in range(len(shape)) if (axis in named) != self.exclude]):
             raise self.misfit(f"it excludes every axis of {shape_text(tuple(shape))}", "axes")
         return axes
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        axes, sizes = self.folded(inputs[0]), enumerate(inputs[0])
+        axes = self.folded(inputs[0])
+        sizes = enumerate(inputs[0])
         return [tuple(1 if i in axes else n for i, n in sizes if self.keep or i not in axes)]

@@ -1,4 +1,4 @@
-"""What all layers have in common."""
+"""The base class of all layer kinds, and what a kind can declare about itself."""
 
 import math
 from collections.abc import Sequence
@@ -15,24 +15,25 @@ Half = Literal["always", "follows", "never"]
 Saved = Literal["input", "mask"] | None
 
 KINDS: dict[str, type["Layer"]] = {}
-"""Every subclass of Layer that states a `kind`."""
+"""Every subclass of `Layer` that declares a `kind`, by that name."""
 
 
 class Layer(Spec):
-    """The options of every layer."""
+    """Every layer takes these options, besides those of its type."""
 
     kind: ClassVar[str]
+    """The layer's type in a job file."""
     arity: ClassVar[tuple[int, float]] = (1, 1)
-    """The fewest and the most inputs."""
+    """The smallest and the largest number of inputs."""
     half: ClassVar[Half] = "never"
-    """When it works in half, under mixed precision. `always` is for products, which round their
-    operands and sum in fp32; `follows` is where all of its inputs are half."""
+    """When it runs in half precision, under mixed precision. `always` is for products, which round
+    their operands and sum in fp32; `follows` means whenever all of its inputs are half."""
     draws: ClassVar[bool] = False
     """Whether it draws random numbers, at least in training."""
     jumps: ClassVar[bool] = False
     """Whether its output can jump when rounding moves its input."""
     states_gradient: ClassVar[bool] = False
-    """Whether its gradient is a formula of its own, and no derivative of its value."""
+    """Whether its gradient is a separate formula, and not the derivative of its output."""
     only_moves: ClassVar[bool] = False
     """Whether its outputs hold its inputs' values, so that labels stay labels through it."""
     keeps_scale: ClassVar[bool] = False
@@ -50,25 +51,30 @@ class Layer(Spec):
     """Whether inference runtimes fold it into the convolution or dense layer before it."""
 
     name: str
-    """By default its type with a number: `conv1`, `conv2`."""
+    """The layer's name. By default it is the type with a number: `conv1`, `conv2`."""
     inputs: Many[str] = Field(default=(), alias="from")
-    """The values that it reads. By default, the output of the layer before."""
+    """The names of the values that the layer reads. By default it reads the previous layer's
+    output."""
     outputs: Many[str] = ()
-    """The names of its outputs. By default, its own name."""
+    """The names of the layer's outputs. By default its one output has the layer's name."""
     phases: Many[Phase] = PHASES
-    """The nets that it is part of."""
+    """The phases in which the layer is part of the net."""
     params: dict[str, Param] = Field(default_factory=dict)
-    """Settings for its tensors, by their role or their position."""
+    """[Settings](#params) for the layer's stored tensors, keyed by role (`weight`, `bias`) or by
+    position."""
     loss_weight: Many[float] = ()
-    """For each output: its sum, times this, is added to the loss. 1 for losses, otherwise 0."""
+    """A factor for each output, with which that output's sum is added to the loss. By default it is
+    1 for a loss layer and 0 for any other."""
     acts_as: Literal["train", "test"] | None = None
-    """Behave as in this phase, whichever runs: `test` freezes batch norm's statistics."""
+    """Make the layer behave as in this phase, whichever phase runs. For example, `test` freezes
+    batch norm's statistics."""
     detach: Many[Natural] = ()
-    """The positions of the inputs that get no gradient from it."""
+    """The positions of the inputs to which the layer passes no gradient."""
     precision: Literal["fp32"] | None = None
-    """Keeps it in fp32, whatever `solver.precision` is."""
+    """Set it to `fp32` to keep the layer in full precision, whatever `solver.precision` is."""
     partition: Literal["sample", "feature"] = "sample"
-    """How several workers divide it. It has no effect on the result."""
+    """How the layer is divided among several workers: by the samples of the batch, or by its output
+    features. This does not change the result."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -76,15 +82,15 @@ class Layer(Spec):
             KINDS[cls.kind] = cls
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        """The shape of each output. Raises InputError for inputs that do not fit."""
+        """Return the shape of each output. Raises InputError for inputs that do not fit."""
         return [inputs[0]]
 
     def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
-        """The tensors that it stores, by role."""
+        """Return the tensors that the layer stores, by role."""
         return {}
 
     def multiply_adds(self, inputs: Sequence[Shape]) -> int:
-        """Those of its matrix products, in one forward pass."""
+        """Count the multiply-adds of the layer's matrix products in one forward pass."""
         return 0
 
     def is_identity(self, *, training: bool) -> bool:
@@ -92,22 +98,24 @@ class Layer(Spec):
         return False
 
     def mixes_samples(self, inputs: Sequence[Shape]) -> bool:
-        """Whether a sample's result depends on others, though the shape rule does not show it."""
+        """Return whether a sample's result depends on others in a way that shapes do not show."""
         return False
 
     def averages_samples(self, inputs: Sequence[Shape]) -> bool:
-        """Whether it gives the mean of what each sample would give alone, gradient included."""
+        """Return whether its output and gradient are the means of those of single samples."""
         return False
 
     @property
     def output_names(self) -> tuple[str, ...]:
+        """The names of the outputs, with the default filled in."""
         return self.outputs or (self.name,)
 
     def is_loss(self, output: Shape) -> bool:
-        """Whether a first output of this shape counts in the loss when `loss_weight` is unset."""
+        """Return whether a first output of this shape counts in the loss, without `loss_weight`."""
         return False
 
     def settings_for(self, roles: Sequence[str]) -> dict[str, Param]:
+        """Return the settings of each of these tensors, whether given by role or by position."""
         settings = dict.fromkeys(roles, Param())
         by_position = {str(position): role for position, role in enumerate(roles)}
         for key, param in self.params.items():
@@ -120,35 +128,38 @@ class Layer(Spec):
 
     @property
     def shown_name(self) -> str:
-        """What findings call it."""
+        """The name by which findings refer to the layer."""
         return self.at().layer or self.name
 
     def fault(
         self, code: str, message: str, field: str | None = None, *, fix: str | None = None
     ) -> InputError:
+        """Return an input error that points at this layer, or at one of its fields."""
         return input_error(code, message, self.at(field), layer=self.name, fix=fix)
 
     def misfit(self, message: str, field: str | None = None) -> InputError:
+        """Return an input error for shapes that do not fit."""
         return self.fault("shape-mismatch", message, field)
 
     def listing(self, shapes: Sequence[Shape]) -> str:
-        """Its inputs with these shapes, for a message."""
+        """List the layer's inputs with these shapes, for a message."""
         named = zip(self.inputs, shapes, strict=False)
         return " and ".join(f"{name} ({shape_text(shape)})" for name, shape in named)
 
     def images(self, shape: Shape) -> tuple[int, int, int, int]:
-        """An input as batch, channels, height and width."""
+        """Return a shape as batch, channels, height and width, or refuse it."""
         if len(shape) != 4:
             raise self.misfit(f"it needs an input of N x C x H x W, but gets {shape_text(shape)}")
         return shape[0], shape[1], shape[2], shape[3]
 
     def samples(self, shape: Shape) -> tuple[int, int]:
-        """An input as its batch size and the number of values in each sample."""
+        """Return a shape as the batch size and the number of values in each sample."""
         if not shape:
             raise self.misfit("it needs a batch, but gets a scalar")
         return shape[0], math.prod(shape[1:])
 
     def axis_of(self, shape: Shape, axis: int) -> int:
+        """Return an axis as a non-negative index, or refuse it if the shape has no such axis."""
         if not -len(shape) <= axis < len(shape):
             raise self.misfit(f"its input of {shape_text(shape)} has no axis {axis}", "axis")
         return axis % len(shape)

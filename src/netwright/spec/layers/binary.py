@@ -6,16 +6,17 @@ from pydantic import Field
 
 from netwright.spec.layers.base import Layer
 from netwright.spec.layers.linear import Conv, Dense
-from netwright.spec.types import Positive
+from netwright.spec.types import Positive, Quirk
 
 FLOAT_BITS = 32
 Bits = Annotated[int, Field(ge=1, le=FLOAT_BITS)]
 
 
 class Quantize(Layer):
-    """At 1 bit the sign, with +1 for 0. At k bits, `x` clipped to 0..1 and rounded to 2^k levels.
+    """Takes the sign at 1 bit. At k bits it clips `x` to 0..1 and rounds it to 2^k levels.
 
-    Halves round up, and a NaN stays one. Its gradient is that of the identity, within `window`.
+    The sign of 0 is +1, halves round up, and a NaN stays a NaN. The gradient is straight-through:
+    that of the identity, within `window`.
     """
 
     kind = "quantize"
@@ -24,17 +25,18 @@ class Quantize(Layer):
     states_gradient = True
 
     bits: Bits = 1
+    """The number of bits in the output."""
     window: Positive | None = 1.0
-    """At 1 bit the gradient passes where `abs(x)` is at most this; at more, where `x` is from 0 to
-    this. `null` lets it pass everywhere."""
+    """At 1 bit the gradient passes where `abs(x)` is at most this. At more bits it passes where `x`
+    is between 0 and this. `null` lets it pass everywhere."""
     tent: bool = False
     """Multiply the gradient by `2 - 2 * abs(x)` (Liu et al., 2018)."""
-    gradient_only: bool = False
-    """Pass `x` on unchanged, and only treat the gradient so."""
+    gradient_only: Quirk[bool] = False
+    """Pass `x` on unchanged, and apply only the rule for the gradient."""
 
 
 class Round(Layer):
-    """The nearest whole number, with halves away from 0. Its gradient is that of the identity."""
+    """Rounds to the nearest integer, with halves away from 0. The gradient passes unchanged."""
 
     kind = "round"
     jumps = True
@@ -48,35 +50,40 @@ class Quantized(Layer):
     states_gradient = True
 
     input_bits: Bits = 1
-    """The input is treated as by `quantize`; 32 leaves it as it is."""
+    """The number of bits to which the input is reduced, as by `quantize`. 32 leaves it as it is."""
     weight_bits: Bits = 1
-    """1 takes the sign. More give `2 * quantize(tanh(w) / (2 * max(abs(tanh(w)))) + 1/2) - 1` (Zhou
-    et al., 2016), and 32 leaves the weights as they are."""
-    zero_sign: Literal[1, -1] = 1
-    """That of an input or a weight of 0, at 1 bit."""
+    """The number of bits to which the weights are reduced. 1 takes the sign, and 32 leaves them as
+    they are. Any other gives `2 * quantize(tanh(w) / (2 * max(abs(tanh(w)))) + 1/2) - 1` (Zhou et
+    al., 2016)."""
+    zero_sign: Quirk[Literal[1, -1]] = 1
+    """The sign of an input or a weight that is exactly 0, at 1 bit."""
     window: Positive | None = 1.0
-    """That of `quantize`, for the input's gradient."""
+    """The range within which the input's gradient passes, as for `quantize`."""
     weight_window: Positive | None = 1.0
-    """The same for 1-bit weights, so that they stop growing once their sign is settled."""
+    """The range within which the gradient of 1-bit weights passes, so that they stop growing once
+    their sign is settled."""
     scale: Literal["none", "filter", "tensor"] = "none"
-    """Multiply by the mean of `abs(w)`, taken as a constant: each filter's own, before the bias
-    (Rastegari et al., 2016); or that of all, after the bias."""
-    count: bool = False
-    """Give `(product + n) / 2` for `n` terms: at 1 bit, the number of signs that agree."""
-    plain_gradient: bool = False
-    """Give the gradients of the bare product, as if there were no `count`, `scale` or `tanh`."""
-    backward_weights: Literal["quantized", "real", "scaled", "filter_scaled"] = "quantized"
-    """Those that the input's gradient goes back through. `scaled` is `quantized` times the mean of
-    `abs(w)`, and `filter_scaled` times each filter's own."""
-    backward_input: Literal["quantized", "real"] = "quantized"
-    """That from which the weights' gradient is made. `real` is padded with zeros."""
-    overwrite: bool = False
-    """Each update starts from the quantized weights, and the real ones are lost."""
-    packed: bool = False
-    """MXNet's weights files hold its weights as bits."""
+    """Multiply the result by the mean of `abs(w)`, which is treated as a constant. `filter` uses
+    each filter's mean, before the bias (Rastegari et al., 2016); `tensor` uses the mean of all
+    weights, after the bias."""
+    count: Quirk[bool] = False
+    """Give `(product + n) / 2` for a product of `n` terms. At 1 bit that is the number of signs
+    that agree."""
+    plain_gradient: Quirk[bool] = False
+    """Use the gradients of the bare product, as if there were no `count`, `scale` or `tanh`."""
+    backward_weights: Quirk[Literal["quantized", "real", "scaled", "filter_scaled"]] = "quantized"
+    """The weights from which the input's gradient is computed. `scaled` is `quantized` times the
+    mean of `abs(w)`, and `filter_scaled` uses each filter's mean."""
+    backward_input: Quirk[Literal["quantized", "real"]] = "quantized"
+    """The input from which the weights' gradient is computed. `real` is padded with zeros."""
+    overwrite: Quirk[bool] = False
+    """Start each update from the quantized weights, so that the real ones are lost."""
+    packed: Quirk[bool] = False
+    """Whether MXNet weights files hold this layer's weights packed as bits."""
 
     @property
     def is_binary(self) -> bool:
+        """Whether both the input and the weights have 1 bit."""
         return self.input_bits == self.weight_bits == 1
 
 
@@ -93,14 +100,18 @@ class BinaryConv(Quantized, Conv):
     saves_for_backward = None
 
     bias: bool = False
+    """Add a learned bias for each filter."""
     pad_value: Literal[1, -1, 0] = 1
-    """What the quantized input is padded with."""
-    training_pad_value: Literal[1, -1, 0] | None = None
-    """The same in training, if that differs."""
+    """The value with which the quantized input is padded."""
+    training_pad_value: Quirk[Literal[1, -1, 0] | None] = None
+    """The padding value in training, if it differs from `pad_value`."""
 
 
 class BinaryDense(Quantized, Dense):
-    """A dense layer of quantized inputs and weights, with the options of `binary_conv`."""
+    """A dense layer of quantized inputs and weights, by default of their signs.
+
+    The stored weights stay real, and learn through a straight-through gradient.
+    """
 
     kind = "binary_dense"
     shorthand = "units"
@@ -108,4 +119,6 @@ class BinaryDense(Quantized, Dense):
     half = "never"
 
     bias: bool = False
+    """Add a learned bias for each unit."""
     transpose: Literal[False] = False
+    """This must be false, since a binary layer cannot store its weight transposed."""

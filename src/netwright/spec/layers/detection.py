@@ -10,37 +10,40 @@ from netwright.spec.layers.base import Layer
 from netwright.spec.types import Count, Many, NonNegative, Pair, Positive, Shape
 
 ROW = 7
-"""A detection is its image, class, score, left, top, right and bottom."""
+"""The length of a detection: its image, class, score, left, top, right and bottom."""
 
 
 class PriorBoxes(Layer):
-    """SSD's default boxes (Liu et al., 2016) for each cell. It reads a map and the image.
+    """Gives SSD's default boxes for each cell of a feature map (Liu et al., 2016).
 
-    The output is 1 x 2 x 4·boxes: left, top, right and bottom as shares of the image, and then
-    the variances. Only the sizes of its inputs matter.
+    It reads the feature map and the image, but uses only their sizes. The output is 1 x 2 x
+    4·boxes: first each box's left, top, right and bottom as fractions of the image, and then the
+    variances.
     """
 
     kind = "prior_boxes"
     arity = (2, 2)
 
     min_sizes: Annotated[Many[Positive], Field(min_length=1)]
-    """In pixels. Each gives a square, and a box of the same area for each ratio."""
+    """The box sizes in pixels. Each gives a square, and a box of the same area for each ratio."""
     max_sizes: Many[Positive] = ()
-    """One for each of those. Each gives a square of side `sqrt(min * max)`, after the first."""
+    """One size for each of `min_sizes`. Each adds a second square, of side `sqrt(min * max)`."""
     ratios: Many[Positive] = ()
-    """Of width to height."""
+    """The aspect ratios of the boxes, as width over height."""
     flip: bool = True
     """Follow each ratio with its inverse."""
     clip: bool = False
-    """Keep the boxes within the image."""
+    """Clip the boxes to the image."""
     variances: Many[Positive] = (0.1,)
-    """The factors on the offsets that the net predicts: one, or four."""
+    """The factors on the offsets that the net predicts: one for all, or one for each of the
+    four."""
     step: Pair[Positive] | None = None
-    """Pixels from cell to cell. By default, the image's size over the map's."""
+    """The distance between cells in pixels. By default it is the image's size over the feature
+    map's."""
     offset: float = 0.5
-    """Of a box's centre within its cell."""
+    """The position of a box's centre within its cell, as a fraction of the cell."""
     picture: Pair[Count] | None = None
-    """The image's size, if not that of the second input."""
+    """The size of the image, if it is not that of the second input."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -51,7 +54,7 @@ class PriorBoxes(Layer):
         return self
 
     def sizes(self) -> list[tuple[float, float]]:
-        """The width and height of each box of a cell."""
+        """Return the width and height of each box of a cell."""
         ratios = [1.0]
         for ratio in self.ratios:
             if all(abs(ratio - known) >= 1e-6 for known in ratios):
@@ -69,49 +72,52 @@ class PriorBoxes(Layer):
 
 
 class Suppression(Layer):
-    """A layer that gives a net's boxes, as 1 x 1 x rows x 7."""
+    """A layer that gives a detector's final boxes, as 1 x 1 x rows x 7."""
 
     jumps = True
 
 
 class Detections(Suppression):
-    """Boxes from offsets, class scores and prior boxes, after non-maximum suppression.
+    """Decodes SSD's boxes and applies non-maximum suppression.
 
-    The output is 1 x 1 x rows x 7: image, class, score, left, top, right and bottom, ordered by
-    image, class and falling score. How many rows there are depends on the images. If there are
-    none, each image has a row of its number and six times -1. It has no gradient.
+    It reads the offsets, the class scores and the prior boxes. The output is 1 x 1 x rows x 7:
+    image, class, score, left, top, right and bottom, ordered by image, class and falling score. The
+    number of rows depends on the images. If nothing is detected, each image has one row with its
+    number and six times -1. The layer has no gradient.
     """
 
     kind = "detections"
     arity = (3, 3)
 
     classes: Count
-    """The background included."""
+    """The number of classes, including the background."""
     background: int | None = 0
-    """The class that gives no boxes."""
+    """The class that gives no boxes, or `null` if there is none."""
     coding: Literal["centre_size", "corner", "corner_size"] = "centre_size"
-    """What the offsets move: the centre and the logarithm of the size, or the corners, the last
-    in units of the prior's size."""
+    """What the offsets move: the centre and the logarithm of the size (`centre_size`), the corners
+    (`corner`), or the corners in units of the prior's size (`corner_size`)."""
     shared_boxes: bool = True
-    """One set of offsets for all classes."""
+    """Whether all classes share one set of offsets."""
     use_variances: bool = True
     """Multiply the offsets by the priors' variances."""
     clip: bool = False
-    """Keep the boxes within the image."""
+    """Clip the boxes to the image."""
     threshold: float | None = None
-    """Scores must be above it."""
+    """Only boxes that score above this are kept."""
     candidates: Count | None = None
     """Only this many of each class's best boxes enter the suppression."""
     overlap: NonNegative = 0.3
-    """A box goes if its intersection over union with a better one is above this."""
+    """A box is suppressed if its intersection over union (IoU) with a better one is above this."""
     tightening: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The factor on `overlap` after each box that is kept, while it is above 0.5."""
+    """Multiply `overlap` by this after each box that is kept, as long as it is above 0.5."""
     keep: Count | None = None
-    """The most boxes per image."""
+    """The largest number of boxes to keep for each image."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        (batch, offsets), scores, priors = *map(self.samples, inputs[:2]), inputs[2]
-        boxes, sets = math.prod(priors) // 8, 1 if self.shared_boxes else self.classes
+        batch, offsets = self.samples(inputs[0])
+        scores = self.samples(inputs[1])
+        boxes = math.prod(inputs[2]) // 8  # each prior has four coordinates and four variances
+        sets = 1 if self.shared_boxes else self.classes
         if offsets != 4 * boxes * sets or scores != (batch, boxes * self.classes):
             raise self.misfit(
                 f"{boxes} priors and {self.classes} classes need {4 * boxes * sets} offsets and "
@@ -122,10 +128,11 @@ class Detections(Suppression):
 
 
 class Suppress(Suppression):
-    """The boxes of one or more heads, after non-maximum suppression within each class.
+    """Pools the boxes of one or more heads, and applies non-maximum suppression within each class.
 
-    Each input is N x boxes x (4 + classes), as `yolo_boxes` gives it. The output is as that of
-    `detections`. `detect` and `test` put their own threshold in the place of its two limits.
+    Each input is N x boxes x (4 + classes), as `yolo_boxes` gives it. The output has the same form
+    as that of `detections`. `detect` and `test` use their own threshold, and put no limit on the
+    candidates.
     """
 
     kind = "suppress"
@@ -133,18 +140,18 @@ class Suppress(Suppression):
     arity = (1, math.inf)
 
     threshold: float = 0.25
-    """Scores must be above it."""
+    """Only boxes that score above this are kept."""
     candidates: Count = 1024
     """Only this many of an image's best scores enter the suppression."""
     overlap: NonNegative = 0.45
-    """A box goes if its intersection over union with a better one is above this."""
+    """A box is suppressed if its intersection over union (IoU) with a better one is above this."""
     distance_power: Positive | None = None
-    """First subtract `(d² / c²)` to this power, for centres `d` apart within a box of diagonal
-    `c` (Zheng et al., 2020)."""
+    """Use distance-IoU: first subtract `d² / c²`, raised to this power, from the IoU. `d` is the
+    distance between the centres, and `c` the diagonal of the enclosing box (Zheng et al., 2020)."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         forms = {(len(shape), shape[:1], shape[2:]) for shape in inputs}
         if len(forms) > 1 or len(inputs[0]) != 3 or inputs[0][2] < 5:
-            given = self.listing(inputs)
-            raise self.misfit(f"it needs N x boxes x (4 + classes), but gets {given}", "from")
+            message = f"it needs N x boxes x (4 + classes), but gets {self.listing(inputs)}"
+            raise self.misfit(message, "from")
         return [(1, 1, 1, ROW)]

@@ -7,11 +7,11 @@ from pydantic import field_validator
 
 from netwright.spec.layers.base import Layer
 from netwright.spec.params import Slot, constant
-from netwright.spec.types import Count, Fraction, NonNegative, Shape, shape_text
+from netwright.spec.types import Count, Fraction, NonNegative, Quirk, Shape, shape_text
 
 
-class Channelwise(Layer):
-    """A layer that takes axis 1 for the channels."""
+class Normalization(Layer):
+    """A layer that needs a channel axis, and keeps its input's shape."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         if len(inputs[0]) < 2:
@@ -19,11 +19,12 @@ class Channelwise(Layer):
         return [inputs[0]]
 
 
-class BatchNorm(Channelwise):
-    """`weight * (x - mean) / sqrt(variance + epsilon) + bias` per channel (Ioffe and Szegedy).
+class BatchNorm(Normalization):
+    """Batch normalisation: `weight * (x - mean) / sqrt(variance + epsilon) + bias` per channel.
 
     Training uses the batch's mean and biased variance, and moves the stored `mean` and `variance`
-    towards its mean and unbiased variance. The other phases use the stored ones.
+    towards the batch's mean and unbiased variance. The other phases use the stored statistics
+    (Ioffe and Szegedy).
     """
 
     kind = "batch_norm"
@@ -32,19 +33,21 @@ class BatchNorm(Channelwise):
     folds_into_product = True
 
     epsilon: NonNegative = 1e-5
+    """A small number that is added to the variance."""
     momentum: Fraction = 0.1
-    """The share of each new batch in the stored statistics."""
+    """The weight of each new batch in the stored statistics."""
     affine: bool = True
-    """False leaves out `weight` and `bias`."""
-    fixed_weight: bool = False
-    """Take `weight` as 1, whatever is stored."""
-    unbiased: bool = True
-    """False moves the stored variance towards the batch's biased one."""
+    """Learn `weight` and `bias`. Without them the layer only normalises."""
+    fixed_weight: Quirk[bool] = False
+    """Use 1 for `weight`, whatever is stored."""
+    unbiased: Quirk[bool] = True
+    """Move the stored variance towards the batch's unbiased variance. False uses the biased one."""
     axis: int = 1
-    """That of the channels."""
-    summed: bool = False
-    """Store weighted sums, all starting at 0: each batch multiplies `mean`, `variance` and `count`
-    by 1 - momentum, and adds its own and 1. The statistics are the sums over `count`."""
+    """The axis of the channels."""
+    summed: Quirk[bool] = False
+    """Store weighted sums that start at 0, as Caffe does. Each batch multiplies `mean`, `variance`
+    and `count` by 1 - momentum, then adds its statistics and 1. The statistics in use are the sums
+    divided by `count`."""
 
     def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
         channels = (inputs[0][self.axis_of(inputs[0], self.axis)],)
@@ -57,32 +60,36 @@ class BatchNorm(Channelwise):
         return (slots if self.affine else {}) | statistics | count
 
 
-class Standardize(Channelwise):
-    """`(x - mean) / (deviation + epsilon)`, over each channel of each sample."""
+class Standardize(Normalization):
+    """Computes `(x - mean) / (deviation + epsilon)` over each channel of each sample."""
 
     kind = "standardize"
 
     across_channels: bool = False
-    """Over each sample as a whole."""
+    """Take the statistics over all channels of a sample together."""
     divide: bool = True
-    """False only subtracts the mean."""
+    """Divide by the standard deviation. False only subtracts the mean."""
     epsilon: NonNegative = 1e-9
+    """A small number that is added to the standard deviation."""
 
 
-class L2Norm(Channelwise):
-    """`weight * x / sqrt(Σ x² + epsilon)`. `weight` starts at 1."""
+class L2Norm(Normalization):
+    """Normalises to unit length: `weight * x / sqrt(Σ x² + epsilon)`. `weight` starts at 1."""
 
     kind = "l2_norm"
 
     over: Literal["channels", "sample", "space"] = "channels"
-    """What the sum runs over."""
+    """What the sum runs over: the channels of each pixel, the whole sample, or each channel's
+    pixels."""
     affine: bool = True
-    """False leaves out `weight`."""
+    """Learn a `weight` for each channel."""
     shared: bool = False
-    """One weight for all channels."""
+    """Learn one weight for all channels."""
     epsilon: NonNegative = 1e-10
+    """A small number that is added to the sum of squares."""
 
     def axes(self, rank: int) -> list[int]:
+        """Return the axes that the sum runs over, for an input of this rank."""
         return list(range(1 + (self.over == "space"), 2 if self.over == "channels" else rank))
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
@@ -93,10 +100,10 @@ class L2Norm(Channelwise):
         return {"weight": constant(() if self.shared else inputs[0][1:2], 1)} if self.affine else {}
 
 
-class Lrn(Channelwise):
+class Lrn(Normalization):
     """Local response normalisation: `x * (k + alpha / size * S) ^ -beta`.
 
-    `S` is the sum of squares over `size` channels centred on this one, cut off at the ends.
+    `S` is the sum of squares over the `size` channels centred on this one, cut off at the ends.
     """
 
     kind = "lrn"
@@ -104,11 +111,16 @@ class Lrn(Channelwise):
     saves_for_backward = "input"
 
     size: Count = 5
+    """The number of channels in the sum. It must be odd."""
     alpha: float = 1e-4
+    """The factor on the mean of the squares."""
     beta: float = 0.75
+    """The exponent of the divisor."""
     k: float = 1.0
+    """The constant term of the divisor."""
     within_channel: bool = False
-    """Sum over `size` x `size` pixels of the same channel, and divide `alpha` by their number."""
+    """Sum over `size` x `size` pixels of the same channel instead, and divide `alpha` by their
+    number."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         return [self.images(inputs[0])] if self.within_channel else super().shapes(inputs)

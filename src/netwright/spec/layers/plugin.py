@@ -1,4 +1,4 @@
-"""Layers written by the user."""
+"""Your own layers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,24 +10,26 @@ from netwright.findings import suggestion
 from netwright.spec.layers.base import Layer
 from netwright.spec.params import Slot
 from netwright.spec.types import Shape
+from netwright.spelling import spelled
 
 
 @dataclass(frozen=True)
 class DryRun:
-    """What running a plugin once has shown."""
+    """The output shapes and stored tensors that one trial run of a plugin revealed."""
 
     shapes: list[Shape]
     slots: dict[str, Slot]
 
 
 PLUGINS: dict[str, Callable[["Plugin", Sequence[Shape]], DryRun]] = {}
-"""Filled by `netwright.layer` alone: no file can add to it."""
+"""The dry run of each registered plugin. Only `netwright.layer` adds to it; no job file can."""
 
 
 class Plugin(Layer):
-    """A `torch.nn.Module` registered with `@netwright.layer`.
+    """Runs a `torch.nn.Module` that was registered with `@netwright.layer`.
 
-    Its name is a layer type too: `- MyLayer: {gain: 2}`. If it returns a scalar, it is a loss.
+    The registered name works as a layer type too: `- MyLayer: {gain: 2}`. A module that returns a
+    scalar is a loss.
     """
 
     kind = "plugin"
@@ -36,9 +38,9 @@ class Plugin(Layer):
     half = "follows"
 
     module: str
-    """The name that it was registered under."""
+    """The name under which the module was registered."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """The keywords that it is built with."""
+    """The keyword arguments for the module's constructor."""
 
     def is_loss(self, output: Shape) -> bool:
         return output == ()
@@ -54,7 +56,9 @@ class Plugin(Layer):
 
     def _dry_run(self, inputs: Sequence[Shape]) -> DryRun:
         if self.module not in PLUGINS:
-            fix = suggestion(self.module, PLUGINS) or "name its file with --plugin"
+            fix = suggestion(self.module, PLUGINS) or spelled(
+                flag="name its file with --plugin", python="import the module that registers it"
+            )
             message = f"no plugin named '{self.module}' is loaded"
             raise self.fault("unknown-plugin", message, "module", fix=fix)
         return PLUGINS[self.module](self, inputs)

@@ -10,7 +10,17 @@ from pydantic import Field
 
 from netwright.spec.document import Section
 from netwright.spec.layers.base import Layer
-from netwright.spec.types import Array, Count, Many, Natural, Pair, Positive, Shape, shape_text
+from netwright.spec.types import (
+    Array,
+    Count,
+    Many,
+    Natural,
+    Pair,
+    Positive,
+    Quirk,
+    Shape,
+    shape_text,
+)
 
 
 class Pool(Layer):
@@ -19,29 +29,33 @@ class Pool(Layer):
     shorthand = "kernel"
 
     kernel: Pair[Count] = (2, 2)
+    """The size of the window."""
     stride: Pair[Count] | None = None
-    """By default, the kernel."""
+    """The step from one window to the next. By default it equals the kernel."""
     pad: Pair[Natural] = (0, 0)
-    """On each side."""
+    """The padding on each side."""
     extra: Pair[Natural] = (0, 0)
-    """More padding, at the bottom and on the right."""
+    """Additional padding at the bottom and on the right."""
     rounding: Literal["floor", "ceil"] = "floor"
-    """`ceil` adds a last window that overhangs the edge, if it starts inside the image."""
-    outside: Literal["drop", "refuse", "keep"] = "drop"
-    """What to do where it would start outside. `keep` also allows any `pad`; a window without a
-    pixel gives 0, or as a maximum the lowest float32."""
+    """How the number of windows is rounded. `ceil` adds a last window that overhangs the edge, if
+    it starts inside the image."""
+    outside: Quirk[Literal["drop", "refuse", "keep"]] = "drop"
+    """What to do with a last window that would start outside the image. `keep` also allows any
+    `pad`; a window without a pixel then gives 0, or the lowest float32 in max pooling."""
 
     @property
     def step(self) -> tuple[int, int]:
+        """The stride, with the default filled in."""
         return self.stride or self.kernel
 
     @property
     def end_pad(self) -> tuple[int, int]:
+        """The total padding at the bottom and on the right."""
         return self.pad[0] + self.extra[0], self.pad[1] + self.extra[1]
 
     @property
     def overhang(self) -> tuple[int, ...]:
-        """The further padding after `end_pad` with which rounding down gives the same windows."""
+        """The padding to add after `end_pad`, so that rounding down gives the same windows."""
         if self.rounding == "floor":
             return 0, 0
         if self.outside == "keep":
@@ -51,24 +65,27 @@ class Pool(Layer):
 
     @property
     def may_be_empty(self) -> bool:
-        """Whether at some size a window that it keeps has no pixel."""
+        """Whether, at some input size, it keeps a window that has no pixel."""
         reach = map(operator.add, self.end_pad, self.overhang)
         return self.outside == "keep" and any(map(operator.ge, reach, self.kernel))
 
     @property
     def allows_empty_windows(self) -> bool:
+        """Whether it accepts padding so wide that a window holds nothing else."""
         return self.outside == "keep"
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         batch, channels, *size = self.images(inputs[0])
-        kernel, windows = shape_text(self.kernel), []
+        kernel = shape_text(self.kernel)
+        windows = []
         axes = zip(size, self.kernel, self.step, self.pad, self.end_pad, strict=True)
         for length, extent, step, pad, end in axes:
             if end >= extent and not self.allows_empty_windows:
                 message = f"with a pad of {end}, its {kernel} kernel has windows of padding alone"
                 raise self.misfit(message, "pad")
-            room = length + pad + end - extent
-            count, overhangs = room // step + 1, self.rounding == "ceil" and room % step > 0
+            steps, remainder = divmod(length + pad + end - extent, step)
+            count = steps + 1
+            overhangs = self.rounding == "ceil" and remainder > 0
             starts_inside = count * step < length + pad
             if overhangs and self.outside == "refuse" and not starts_inside:
                 message = f"in {shape_text(inputs[0])} its last window would lie wholly outside"
@@ -82,9 +99,9 @@ class Pool(Layer):
 
 
 class MaxPool(Pool):
-    """The largest value of each window. Padding never wins; of equal values the first does.
+    """Takes the largest value of each window. Padding never wins, and in a tie the first does.
 
-    A second output holds each winner's place, `row * width + column`.
+    An optional second output holds the position of each maximum, `row * width + column`.
     """
 
     kind = "max_pool"
@@ -97,9 +114,10 @@ class MaxPool(Pool):
 
 
 class StochasticPool(Pool):
-    """For values from 0 up: in training one of each window, drawn in proportion to its size.
+    """In training, draws one value of each window, with a probability proportional to its size.
 
-    In the other phases it is the mean under those weights, `Σ x² / Σ x`.
+    The values must not be negative. In the other phases it gives the mean under those
+    probabilities, `Σ x² / Σ x`.
     """
 
     kind = "stochastic_pool"
@@ -108,7 +126,7 @@ class StochasticPool(Pool):
 
 
 class AvgPool(Pool):
-    """The mean of each window. What overhangs the padding never counts."""
+    """Takes the mean of each window. Any part that overhangs the padding is not counted."""
 
     kind = "avg_pool"
     half = "follows"
@@ -116,7 +134,7 @@ class AvgPool(Pool):
     keeps_scale = True
 
     count_padding: bool = True
-    """Count the padding's zeros, instead of dividing by the real pixels alone."""
+    """Count the padding's zeros in the mean. False divides by the number of real pixels."""
 
     @property
     def allows_empty_windows(self) -> bool:
@@ -124,27 +142,30 @@ class AvgPool(Pool):
 
 
 class SumPool(Pool):
-    """The sum of each window."""
+    """Takes the sum of each window."""
 
     kind = "sum_pool"
     per_channel = True
 
 
 class Blur(Layer):
-    """Each channel smoothed by a fixed kernel, over zero padding (Zhang, 2019)."""
+    """Smooths and subsamples each channel with a fixed kernel, over zero padding (Zhang, 2019)."""
 
     kind = "blur"
     shorthand = "stride"
 
     stride: Pair[Count] = (2, 2)
+    """The step from one position of the kernel to the next."""
     taps: Annotated[Many[Positive], Field(min_length=1)] = (1, 2, 1)
-    """The kernel along each axis, which is scaled to a sum of 1."""
+    """The kernel along each axis. It is scaled to a sum of 1."""
 
     @property
     def margin(self) -> int:
+        """The padding on each side."""
         return (len(self.taps) - 1) // 2
 
     def filters(self, channels: int) -> Array:
+        """Return the weight of the equivalent depthwise convolution."""
         kernel: Array = np.outer(self.taps, self.taps) / sum(self.taps) ** 2
         return np.tile(kernel, (channels, 1, 1, 1))
 
@@ -154,7 +175,7 @@ class Blur(Layer):
 
 
 class GlobalPool(Layer):
-    """The mean or the largest value of each channel, as N x C x 1 x 1."""
+    """Takes the mean or the largest value of each channel, which gives N x C x 1 x 1."""
 
     kind = "global_pool"
     shorthand = "mode"
@@ -163,13 +184,14 @@ class GlobalPool(Layer):
     keeps_scale = True
 
     mode: Literal["avg", "max"] = "avg"
+    """Whether to take the mean or the maximum."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         return [(*self.images(inputs[0])[:2], 1, 1)]
 
 
 class PyramidPool(Layer):
-    """Pooling into 1, 2x2, 4x4, ... bins, joined as one row per sample (He et al., 2014).
+    """Spatial pyramid pooling into 1, 2x2, 4x4, ... bins, as one row per sample (He et al., 2014).
 
     With a single level, the result keeps its four axes.
     """
@@ -178,9 +200,12 @@ class PyramidPool(Layer):
     shorthand = "levels"
 
     levels: Annotated[int, Field(gt=0, le=16)]
+    """The number of levels in the pyramid."""
     mode: Literal["avg", "max"] = "max"
+    """Whether to take the mean or the maximum of each bin."""
 
     def pools(self, shape: Sequence[int]) -> list[Pool]:
+        """Return the pooling layer of each level, for an input of this shape."""
         cls = MaxPool if self.mode == "max" else AvgPool
         pools: list[Pool] = []
         for bins in (2**level for level in range(self.levels)):

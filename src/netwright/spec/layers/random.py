@@ -11,7 +11,7 @@ from netwright.spec.types import Count, Pair, Shape, shape_text
 
 
 class Dropout(Layer):
-    """In training, zeroes each value with probability `ratio` and divides the rest by 1 - ratio."""
+    """In training, zeroes values at random and divides the rest by `1 - ratio`."""
 
     kind = "dropout"
     shorthand = "ratio"
@@ -21,23 +21,25 @@ class Dropout(Layer):
     keeps_scale = True
 
     ratio: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    """The probability that a value is zeroed."""
 
     def is_identity(self, *, training: bool) -> bool:
         return not training or self.ratio == 0
 
 
 class Crop(Layer):
-    """Cuts each image to a size: in training at a place of its own, otherwise at `anchor`."""
+    """Crops each image: at its own random position in training, and at `anchor` otherwise."""
 
     kind = "crop"
     shorthand = "size"
     draws = True
 
     size: Pair[Count] | None = None
-    """By default, the whole image."""
+    """The size of the crop. By default it is the whole image."""
     flip: bool = False
     """In training, also mirror half of the images."""
     anchor: Literal["centre", "top_left"] = "centre"
+    """Where the crop is taken outside training."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         batch, channels, height, width = self.images(inputs[0])
@@ -49,7 +51,7 @@ class Crop(Layer):
 
 
 class Noise(Layer):
-    """Uniform numbers from 0 to 1. It has no input."""
+    """Gives uniform random numbers from 0 to 1. It has no input."""
 
     kind = "noise"
     shorthand = "shape"
@@ -57,22 +59,23 @@ class Noise(Layer):
     draws = True
 
     shape: Annotated[tuple[Count, ...], Field(min_length=1)]
-    """The batch size first."""
+    """The shape of the output, with the batch size first."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         return [self.shape]
 
 
 class Fill(Layer):
-    """Values from an initialiser, drawn anew on each pass. It has no input."""
+    """Gives values from an initialiser, drawn anew on each pass. It has no input."""
 
     kind = "fill"
     arity = (0, 0)
     draws = True
 
     shape: tuple[Count, ...]
+    """The shape of the output."""
     init: Init = Field(default_factory=lambda: Init(value=0))
-    """By default, zeros."""
+    """The [initialiser](#init) that supplies the values. By default they are zeros."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         return [self.shape]

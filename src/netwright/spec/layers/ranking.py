@@ -7,12 +7,13 @@ from netwright.spec.types import Count, Shape
 
 
 class Ranking(Layer):
-    """A layer that picks the best values; of equals, the one with the higher index first."""
+    """A layer that picks the largest values. In a tie, the higher index comes first."""
 
     shorthand = "top"
     jumps = True
 
     top: Count = 1
+    """The number of values to pick."""
 
     def _require(self, values: int) -> None:
         if self.top > values:
@@ -20,7 +21,10 @@ class Ranking(Layer):
 
 
 class TopClasses(Ranking):
-    """The indices of each sample's `top` best scores, best first; of equals, the higher first."""
+    """Gives the indices of each sample's `top` best scores, best first.
+
+    In a tie, the higher index comes first.
+    """
 
     kind = "top_classes"
 
@@ -31,17 +35,20 @@ class TopClasses(Ranking):
 
 
 class ArgMax(Ranking):
-    """The indices of the `top` largest values, best first; of equals, the higher first.
+    """Gives the indices of the `top` largest values, largest first.
 
-    Along an `axis`, that axis gets the length `top`. Without one, each sample is ranked as a whole,
-    which gives N x 1 x top, with axes of length 1 added up to the input's rank.
+    In a tie, the higher index comes first. With an `axis`, that axis gets the length `top`. Without
+    one, each sample is ranked as a whole, which gives N x 1 x top, with axes of length 1 added up
+    to the input's rank.
     """
 
     kind = "arg_max"
 
     axis: int | None = None
+    """The axis to rank along. By default all values of a sample are ranked together."""
     values: bool = False
-    """With an axis, give the values instead. Without, give them too: N x 2 x top."""
+    """With an `axis`, give the values instead of the indices. Without one, give both, as N x 2 x
+    top."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         shape = inputs[0]

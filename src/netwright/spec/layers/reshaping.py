@@ -7,11 +7,14 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import Field
 
 from netwright.spec.layers.base import Layer
-from netwright.spec.types import Count, Many, Natural, Pair, Shape, shape_text
+from netwright.spec.types import Count, Many, Natural, Pair, Quirk, Shape, shape_text
 
 
 class Flatten(Layer):
-    """Several axes as one; by default each sample as a row, in channel, row, column order."""
+    """Merges several axes into one.
+
+    By default each sample becomes a row, in channel, row, column order.
+    """
 
     kind = "flatten"
     half = "follows"
@@ -19,11 +22,12 @@ class Flatten(Layer):
     is_view = True
 
     axis: int = 1
-    """The first of them."""
+    """The first axis to merge."""
     end_axis: int = -1
-    """The last of them."""
+    """The last axis to merge."""
 
     def span(self, shape: Shape) -> tuple[int, int]:
+        """Return the start and the stop of the range of axes that are merged."""
         if self.axis == len(shape) == 1:  # one value per sample
             return 1, 1
         first, last = self.axis_of(shape, self.axis), self.axis_of(shape, self.end_axis)
@@ -32,12 +36,13 @@ class Flatten(Layer):
         return first, last + 1
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        shape, (start, stop) = inputs[0], self.span(inputs[0])
+        shape = inputs[0]
+        start, stop = self.span(shape)
         return [(*shape[:start], math.prod(shape[start:stop]), *shape[stop:])]
 
 
 class Size(NamedTuple):
-    """A size of the output: the product of some of the input's, times a number, over a number."""
+    """The length of an output axis: the product of some input `axes`, `times` / `over`."""
 
     axes: tuple[int, ...] = ()
     times: int = 1
@@ -45,7 +50,7 @@ class Size(NamedTuple):
 
 
 class Reshape(Layer):
-    """The same values, with some axes replaced by others."""
+    """Gives the same values in another shape."""
 
     kind = "reshape"
     shorthand = "shape"
@@ -54,20 +59,24 @@ class Reshape(Layer):
     is_view = True
 
     shape: Many[Annotated[int, Field(ge=-4)]]
-    """The new axes, each of which moves past an old one. 0 keeps that size, and one -1 takes what
-    is left. -2 keeps all the rest, -3 joins two, and -4 splits one into the next two entries."""
+    """The new lengths, each of which replaces one old axis. 0 keeps the old length, and one -1
+    takes whatever is left. -2 keeps all remaining axes, -3 merges two, and -4 splits one into the
+    next two entries."""
     axis: int = 0
-    """The first axis to replace. -1 is after the last."""
+    """The first axis to replace. -1 means after the last."""
     axes: Annotated[int, Field(ge=-1)] = -1
-    """How many to replace; -1 is all the rest."""
-    reverse: bool = False
-    """Read `shape` and the old axes from the right."""
+    """The number of axes to replace. -1 means all from `axis` on."""
+    reverse: Quirk[bool] = False
+    """Match `shape` with the old axes from the right."""
 
     def sizes(self, shape: Shape) -> list[Size]:
-        """The one that takes what is left has -1 `times`."""
+        """Return the size of each output axis. The one that takes what is left has `times` -1."""
         start = self.axis if self.axis >= 0 else len(shape) + self.axis + 1
-        stop, way = len(shape) if self.axes < 0 else start + self.axes, -1 if self.reverse else 1
-        old, codes, new = list(range(start, len(shape)))[::way], iter(self.shape[::way]), []
+        stop = len(shape) if self.axes < 0 else start + self.axes
+        direction = -1 if self.reverse else 1
+        old = list(range(start, len(shape)))[::direction]
+        codes = iter(self.shape[::direction])
+        new = []
         try:
             for code in codes:
                 new += _decoded(code, codes, old)
@@ -76,7 +85,7 @@ class Reshape(Layer):
         if not 0 <= start <= stop <= len(shape):
             raise self.misfit(f"its input of {shape_text(shape)} has too few axes", "shape")
         kept = [Size((axis,)) for axis in range(len(shape))]
-        return [*kept[:start], *new[::way], *kept[stop:]]
+        return [*kept[:start], *new[::direction], *kept[stop:]]
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         shape = inputs[0]
@@ -92,7 +101,7 @@ class Reshape(Layer):
 
 
 def _decoded(code: int, codes: Iterator[int], old: list[int]) -> list[Size]:
-    """Takes the old axes that an entry of a shape moves past."""
+    """Return the sizes that one entry of `shape` gives, and pop the `old` axes that it replaces."""
     match code:
         case 0:
             return [Size((old.pop(0),))]
@@ -101,14 +110,15 @@ def _decoded(code: int, codes: Iterator[int], old: list[int]) -> list[Size]:
         case -3:
             return [Size((old.pop(0), old.pop(0)))]
         case -4:
-            axis, pair = old.pop(0), (next(codes), next(codes))
+            axis = old.pop(0)
+            pair = next(codes), next(codes)
             return [Size((axis,), over=max(*pair, 1)) if n == -1 else Size(times=n) for n in pair]
     del old[:1]
     return [Size(times=code)]
 
 
 class Permute(Layer):
-    """The axes in another order."""
+    """Reorders the axes."""
 
     kind = "permute"
     shorthand = "order"
@@ -117,43 +127,50 @@ class Permute(Layer):
     is_view = True
 
     order: Many[Natural] | None = None
-    """Those that it does not name follow in their own order. By default, all are reversed."""
+    """The input's axes in their new order. Any that are not listed follow in their old order. By
+    default the axes are reversed."""
 
     def full_order(self, rank: int) -> list[int]:
+        """Return the new order of all axes, for an input of this rank."""
         named = range(rank)[::-1] if self.order is None else self.order
         return [*named, *(axis for axis in range(rank) if axis not in named)]
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        shape, order = inputs[0], self.full_order(len(inputs[0]))
+        shape = inputs[0]
+        order = self.full_order(len(shape))
         if sorted(order) != list(range(len(shape))):
-            message = f"{order} is no order of the axes of {shape_text(shape)}"
+            message = f"{order} is not a permutation of the axes of {shape_text(shape)}"
             raise self.misfit(message, "order")
         return [tuple(shape[axis] for axis in order)]
 
 
 class Tile(Layer):
-    """A whole axis repeated: abc becomes abcabc."""
+    """Repeats the input along one axis, so that abc becomes abcabc."""
 
     kind = "tile"
     shorthand = "times"
     half = "follows"
 
     times: Count
+    """The number of copies."""
     axis: int = 1
+    """The axis to repeat along."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        shape, axis = inputs[0], self.axis_of(inputs[0], self.axis)
+        shape = inputs[0]
+        axis = self.axis_of(shape, self.axis)
         return [(*shape[:axis], shape[axis] * self.times, *shape[axis + 1 :])]
 
 
 class Shuffle(Layer):
-    """The channels of the groups, interleaved: aabb becomes abab."""
+    """Interleaves the channels of several groups (a channel shuffle), so that aabb becomes abab."""
 
     kind = "shuffle"
     shorthand = "groups"
     half = "follows"
 
     groups: Count
+    """The number of groups."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         if (channels := self.images(inputs[0])[1]) % self.groups:
@@ -162,25 +179,28 @@ class Shuffle(Layer):
 
 
 class SpaceToDepth(Layer):
-    """Each block of pixels as channels, with the place in the block as their slow part."""
+    """Moves each block of pixels into the channels, ordered first by position within the block."""
 
     kind = "space_to_depth"
     shorthand = "block"
     half = "follows"
 
     block: Count = 2
-    scrambled: bool = False
-    """As YOLOv2 does it: on the same memory read as C / block² maps, `block` times the size."""
+    """The side length of a block."""
+    scrambled: Quirk[bool] = False
+    """Use the order of YOLOv2's `reorg`, which reads the same memory as C / block² feature maps of
+    `block` times the size."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        (batch, channels, height, width), block = self.images(inputs[0]), self.block
+        batch, channels, height, width = self.images(inputs[0])
+        block = self.block
         if height % block or width % block or (self.scrambled and channels % block**2):
             raise self.misfit(f"blocks of {block} do not divide {shape_text(inputs[0])}", "block")
         return [(batch, channels * block**2, height // block, width // block)]
 
 
 class CropLike(Layer):
-    """The first input, cut to the sizes of the second from `axis` on."""
+    """Crops the first input to the size of the second."""
 
     kind = "crop_like"
     shorthand = "from"
@@ -189,23 +209,26 @@ class CropLike(Layer):
     is_view = True
 
     axis: int = 2
+    """The first axis to crop. All later ones are cropped too."""
     offset: Many[Natural] = (0,)
-    """Where the cut starts: one number for all those axes, or one each."""
+    """Where the crop starts: one number for all cropped axes, or one for each."""
     centre: bool = False
-    """Cut from the middle instead."""
-    align: bool | None = False
-    """Cut where the inputs show the same part of the image, as the Crop of the FCN, HED and U-Net
-    forks of Caffe does. `null` [leaves it to the net](caffe.md#crop)."""
+    """Crop at the centre instead."""
+    align: Quirk[bool | None] = False
+    """Crop where both inputs show the same part of the image, as Crop does in the FCN, HED and
+    U-Net forks of Caffe. `null` [decides from the rest of the net](caffe.md#crop)."""
 
     def offsets(self, shape: Sequence[int], like: Sequence[int]) -> Shape:
+        """Return where the crop starts along each cropped axis."""
         rank = len(shape)
         if self.centre:
-            spare = (max(own - size, 0) for own, size in zip(shape, like, strict=False))
+            spare = (max(length - size, 0) for length, size in zip(shape, like, strict=False))
             return tuple(each // 2 for each in spare)[self.axis :]
         return self.offset * (rank - self.axis % rank) if len(self.offset) == 1 else self.offset
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        (shape, like), axis = inputs, self.axis_of(inputs[0], self.axis)
+        shape, like = inputs
+        axis = self.axis_of(shape, self.axis)
         offsets = self.offsets(shape, like)
         ends = [start + size for start, size in zip(offsets, like[axis:], strict=False)]
         fits = all(end <= size for end, size in zip(ends, shape[axis:], strict=False))
@@ -216,17 +239,21 @@ class CropLike(Layer):
 
 
 class Narrow(Layer):
-    """A part of its input, from `starts` up to `stops` along `axes`, as Python slices."""
+    """Takes the part of its input from `starts` up to `stops` along `axes`, as Python slices do."""
 
     kind = "narrow"
     half = "follows"
     is_view = True
 
     axes: Many[int] = (1,)
+    """The axes to slice."""
     starts: Many[int | None]
+    """The first index along each of those axes. `null` is the beginning."""
     stops: Many[int | None]
+    """The index before which each slice ends. `null` is the end."""
 
     def slices(self, shape: Sequence[int]) -> tuple[slice, ...]:
+        """Return a slice for every axis of an input of this shape."""
         if not len(self.axes) == len(self.starts) == len(self.stops):
             raise self.misfit("it needs a start and a stop for each axis", "axes")
         axes = (self.axis_of(tuple(shape), axis) for axis in self.axes)
@@ -242,15 +269,19 @@ class Narrow(Layer):
 
 
 class Pad(Layer):
-    """Adds a margin to the axes after the channels."""
+    """Pads the axes after the channels."""
 
     kind = "pad"
     is_view = True
 
     before: Many[Natural]
+    """The padding at the start of each axis."""
     after: Many[Natural]
+    """The padding at the end of each axis."""
     mode: Literal["constant", "edge", "reflect"] = "constant"
+    """What the padding holds: `value`, copies of the edge, or a reflection of the input."""
     value: float = 0.0
+    """The value of `constant` padding."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         shape = inputs[0]
@@ -262,7 +293,7 @@ class Pad(Layer):
 
 
 class Upsample(Layer):
-    """Each pixel repeated along both axes: `factor` times, or up to the size of a second input."""
+    """Enlarges an image by repeating each pixel (nearest-neighbour upsampling)."""
 
     kind = "upsample"
     shorthand = "factor"
@@ -270,34 +301,38 @@ class Upsample(Layer):
     half = "follows"
 
     factor: Count = 2
+    """How often each pixel is repeated along both axes. A second input gives the size instead."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         batch, channels, height, width = self.images(inputs[0])
-        own = height * self.factor, width * self.factor
-        size = self.images(inputs[1])[2:] if inputs[1:] else own
+        scaled = height * self.factor, width * self.factor
+        size = self.images(inputs[1])[2:] if inputs[1:] else scaled
         if size[0] % height or size[1] % width:
             raise self.misfit(f"it needs a whole factor, but gets {self.listing(inputs)}", "from")
         return [(batch, channels, *size)]
 
 
 class Resize(Layer):
-    """Bilinear interpolation with the corner pixels aligned. A second input gives the size."""
+    """Resizes an image by bilinear interpolation, with the corner pixels aligned."""
 
     kind = "resize"
     shorthand = "size"
     arity = (1, 2)
 
     size: Pair[Count] | None = None
+    """The size of the output. A second input gives the size instead."""
     shrink: Count = 1
-    """Without a size, `n` becomes `(n - 1) // shrink * zoom + 1`."""
+    """Without a size, shrink by this factor: a length `n` becomes
+    `(n - 1) // shrink * zoom + 1`."""
     zoom: Count = 1
-    trim: Pair[Natural] = (0, 0)
-    """First cut this many pixels off the start and the end of both axes."""
+    """Without a size, enlarge by this factor, according to the formula under `shrink`."""
+    trim: Quirk[Pair[Natural]] = (0, 0)
+    """The numbers of pixels to cut off the start and the end of both axes before resizing."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         batch, channels, *size = self.images(inputs[0])
         if min(size) <= sum(self.trim):
             raise self.misfit(f"its trim leaves nothing of {shape_text(inputs[0])}", "trim")
-        own = [(length - sum(self.trim) - 1) // self.shrink * self.zoom + 1 for length in size]
-        new = self.images(inputs[1])[2:] if len(inputs) > 1 else self.size or own
+        scaled = [(length - sum(self.trim) - 1) // self.shrink * self.zoom + 1 for length in size]
+        new = self.images(inputs[1])[2:] if len(inputs) > 1 else self.size or scaled
         return [(batch, channels, *new)]

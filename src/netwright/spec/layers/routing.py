@@ -10,7 +10,7 @@ from netwright.spec.types import Count, Many, Shape, shape_text
 
 
 class Identity(Layer):
-    """Its input, under another name, or under several."""
+    """Passes its input on unchanged, under one or several new names."""
 
     kind = "identity"
     half = "follows"
@@ -33,7 +33,7 @@ class Terminal(Layer):
 
 
 class Discard(Terminal):
-    """Reads its inputs, so that they are not among the net's outputs."""
+    """Reads its inputs and gives nothing, so that they are not among the net's outputs."""
 
     kind = "discard"
     shorthand = "from"
@@ -41,7 +41,7 @@ class Discard(Terminal):
 
 
 class Concat(Layer):
-    """Its inputs, joined along one axis."""
+    """Concatenates its inputs along one axis."""
 
     kind = "concat"
     shorthand = "from"
@@ -50,16 +50,18 @@ class Concat(Layer):
     only_moves = True
 
     axis: int = 1
+    """The axis to concatenate along. By default it is the channels."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        first, axis = inputs[0], self.axis_of(inputs[0], self.axis)
+        first = inputs[0]
+        axis = self.axis_of(first, self.axis)
         if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in inputs}) > 1:
             raise self.misfit(f"it cannot join {self.listing(inputs)} on axis {axis}", "from")
         return [(*first[:axis], sum(shape[axis] for shape in inputs), *first[axis + 1 :])]
 
 
 class Slice(Layer):
-    """Parts of its input along one axis, one for each name in `outputs`."""
+    """Splits its input along one axis, into one part for each name in `outputs`."""
 
     kind = "slice"
     half = "follows"
@@ -67,16 +69,18 @@ class Slice(Layer):
     is_view = True
 
     axis: int = 1
+    """The axis to split along. By default it is the channels."""
     points: Many[Count] = ()
-    """Where each part but the first starts. By default, the parts are equal."""
+    """The index at which each part after the first starts. By default the parts are equal."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        shape, parts = inputs[0], len(self.output_names)
+        shape = inputs[0]
+        parts = len(self.output_names)
         axis = self.axis_of(shape, self.axis)
-        ends = [0, *self.points, shape[axis]]
-        sizes = (
-            [b - a for a, b in pairwise(ends)] if self.points else [shape[axis] // parts] * parts
-        )
+        if self.points:
+            sizes = [stop - start for start, stop in pairwise([0, *self.points, shape[axis]])]
+        else:
+            sizes = [shape[axis] // parts] * parts
         if min(sizes) < 1 or sum(sizes) != shape[axis]:
             wanted = f"cuts at {list(self.points)}" if self.points else f"{parts} equal parts"
             raise self.misfit(f"axis {axis} of {shape_text(shape)} allows no {wanted}", "points")
@@ -84,7 +88,7 @@ class Slice(Layer):
 
 
 class Gather(Layer):
-    """The samples of the first input that the second names by their indices."""
+    """Picks samples from the first input, by the indices in the second."""
 
     kind = "gather"
     shorthand = "from"
@@ -102,10 +106,10 @@ class Gather(Layer):
 
 
 class Write(Terminal):
-    """Writes each sample of its input to a file, with its label if that is a second input.
+    """Writes each sample of its input to a file, with its label if there is a second input.
 
-    It runs in training and testing, not in `predict`. A run's first batch replaces an earlier
-    output, and a resumed run adds to it.
+    It runs in training and testing, but not in `predict`. A run's first batch replaces any earlier
+    file, and a resumed run appends to it.
     """
 
     kind = "write"
@@ -113,8 +117,9 @@ class Write(Terminal):
     arity = (1, 2)
 
     path: str
+    """The file to write."""
     format: Literal["csv", "kvfile", "hdf5"] = "csv"
-    """`hdf5` has the datasets `data` and `label`."""
+    """The format of the file. An `hdf5` file has the datasets `data` and `label`."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         if len({self.samples(shape)[0] for shape in inputs}) > 1:

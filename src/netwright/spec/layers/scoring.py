@@ -5,10 +5,19 @@ from collections.abc import Sequence
 from typing import Literal
 
 from netwright.spec.layers.base import Layer
-from netwright.spec.types import Count, Fraction, Many, NonNegative, Positive, Shape, shape_text
+from netwright.spec.types import (
+    Count,
+    Fraction,
+    Many,
+    NonNegative,
+    Positive,
+    Quirk,
+    Shape,
+    shape_text,
+)
 
 FLOAT32_CEILING = 87.336544
-"""-log of the smallest normal float32, at which Caffe and SINGA floor a probability."""
+"""The -log of the smallest normal float32, at which Caffe and SINGA floor a probability."""
 
 Divisor = Literal["counted", "all", "batch", "samples", "none"]
 
@@ -18,55 +27,60 @@ def _grows_with_batch(divisor: Divisor, ignored: int | None) -> bool:
 
 
 class Score(Layer):
-    """One number for a batch, from the net's output and what it should be."""
+    """A layer that compares the net's output with a target, and gives one number for the batch."""
 
     arity = (2, 2)
 
 
 class ClassScore(Score):
-    """A score of class scores against labels."""
+    """A score that compares class scores with labels."""
 
     axis: int | None = None
-    """That of the classes, for a label at each place along the others, as in segmentation. By
-    default all values of a sample are classes."""
+    """The axis of the classes, when there is a label for each position along the other axes, as in
+    segmentation. By default all values of a sample are class scores."""
     ignore_label: int | None = None
-    """Places with this label do not count."""
+    """Positions with this label are not counted."""
 
     def class_count(self, scores: Shape) -> int:
+        """Return the number of classes, for scores of this shape."""
         if self.axis is None:
             return self.samples(scores)[1]
         return scores[self.axis_of(scores, self.axis)]
 
     def label_shape(self, scores: Shape) -> Shape:
+        """Return the shape of the labels that go with scores of this shape."""
         axis = None if self.axis is None else self.axis_of(scores, self.axis)
         return scores[:1] if axis is None else (*scores[:axis], *scores[axis + 1 :])
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         scores, labels = inputs[:2]
         if math.prod(labels) != (wanted := math.prod(scores) // self.class_count(scores)):
-            given = f"scores of {shape_text(scores)} and labels of {shape_text(labels)}"
-            raise self.misfit(f"it needs {wanted} labels, but gets {given}", "from")
+            actual = f"scores of {shape_text(scores)} and labels of {shape_text(labels)}"
+            raise self.misfit(f"it needs {wanted} labels, but gets {actual}", "from")
         return [()]
 
 
 class Loss(Score):
-    """A score that training makes smaller."""
+    """A score that training minimises."""
 
-    gradient_scale: float = 1.0
-    """A factor on its gradient that the reported loss does not show."""
+    gradient_scale: Quirk[float] = 1.0
+    """A factor on the gradient that does not show in the reported loss."""
 
     def is_loss(self, output: Shape) -> bool:
         return True
 
 
 class ClassLoss(Loss, ClassScore):
+    """A loss on class scores and labels."""
+
     divisor: Divisor = "counted"
-    """What the sum is divided by: the labels that count, all labels, the places before the class
-    axis, the samples, or 1."""
-    gradient_divisors: Many[Divisor] = ()
-    """For the gradient, divide by each of these instead."""
-    uncounted_label: int | None = None
-    """For the gradient, `counted` leaves out places with this label, though they are trained on."""
+    """What the summed loss is divided by: the number of labels that are `counted`, of `all` labels,
+    of positions before the class axis (`batch`) or of `samples`. `none` leaves the sum."""
+    gradient_divisors: Quirk[Many[Divisor]] = ()
+    """For the gradient alone, divide by each of these in place of `divisor`."""
+    uncounted_label: Quirk[int | None] = None
+    """For the gradient alone, `counted` leaves out positions with this label, although they are
+    trained on."""
 
     def averages_samples(self, inputs: Sequence[Shape]) -> bool:
         if self.axis in (0, -len(inputs[0])) or len(self.gradient_divisors) > 1:
@@ -77,59 +91,63 @@ class ClassLoss(Loss, ClassScore):
 
 
 class CrossEntropy(ClassLoss):
-    """The mean of `-log softmax(scores)[label]`. It reads the layer before and `label`.
+    """The softmax cross-entropy: the mean of `-log softmax(scores)[label]`.
 
-    A third input gives the batch size, for a net that makes several rows of scores of each sample.
-    The gradient then adds a sample's rows up, instead of averaging them.
+    By default it reads the previous layer and `label`. An optional third input gives the batch
+    size, for a net that makes several rows of scores from each sample. The gradient then sums a
+    sample's rows instead of averaging them.
     """
 
     kind = "cross_entropy"
     arity = (2, 3)
 
     label_smoothing: Fraction = 0.0
-    """The share of the target that is spread evenly over all classes."""
-    gradient_smoothing: Fraction = 0.0
-    """The share of the target that goes to the other classes, for the gradient alone."""
-    ceiling: Positive | None = None
-    """The most that one label adds to the reported loss. Its gradient is not limited."""
-    assumed: bool = False
-    """The model's file has no loss, and this one lets it be trained. Until the job has training
-    data, it is no sign that the outputs are class scores."""
+    """The fraction of the target that is spread evenly over all classes."""
+    gradient_smoothing: Quirk[Fraction] = 0.0
+    """For the gradient alone, the fraction of the target that goes to the other classes."""
+    ceiling: Quirk[Positive | None] = None
+    """The most that one label can add to the reported loss. The gradient is not limited."""
+    assumed: Quirk[bool] = False
+    """Marks a loss that was added so that a model without one can be trained. Until the job has
+    training data, it is not taken as evidence that the outputs are class scores."""
 
 
 class LogLoss(ClassLoss):
-    """The mean of `-log max(p[label], 1e-20)`, for scores that are probabilities already."""
+    """The mean of `-log max(p[label], 1e-20)`, for scores `p` that are probabilities already."""
 
     kind = "log_loss"
 
 
 class Infogain(ClassLoss):
-    """The mean of `-Σ gains[label, c] * log softmax(scores)[c]`."""
+    """The information-gain loss: the mean of `-Σ gains[label, c] * log softmax(scores)[c]`."""
 
     kind = "infogain"
     arity = (2, 3)
 
     gains: tuple[float, ...] = ()
-    """Classes x classes, row by row; or a third input holds them."""
+    """The matrix of gains, classes x classes, row by row. A third input can supply it instead."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        given = math.prod(inputs[2]) if len(inputs) > 2 else len(self.gains)
-        if given != (classes := self.class_count(inputs[0])) ** 2:
-            raise self.misfit(f"it needs {classes}x{classes} gains, but has {given}", "gains")
+        count = math.prod(inputs[2]) if len(inputs) > 2 else len(self.gains)
+        if count != (classes := self.class_count(inputs[0])) ** 2:
+            raise self.misfit(f"it needs {classes}x{classes} gains, but has {count}", "gains")
         return super().shapes(inputs)
 
 
 class Hinge(ClassLoss):
-    """The mean of `Σ max(0, 1 - t * score)`, with `t` 1 for the label and -1 for other classes."""
+    """The one-versus-all hinge loss: the mean of `Σ max(0, 1 - t * score)`.
+
+    `t` is 1 for the labelled class and -1 for the others.
+    """
 
     kind = "hinge"
 
     squared: bool = False
-    """Square each term."""
+    """Square each term of the sum."""
 
 
 class Comparison(Loss):
-    """A loss on two inputs that need only hold equally many values."""
+    """A loss on two inputs, which may differ in shape but must hold equally many values."""
 
     shorthand = "from"
 
@@ -144,43 +162,47 @@ class Comparison(Loss):
 
 
 class SquaredError(Comparison):
-    """`factor * sum((x - target)²) / batch`."""
+    """The squared error between two inputs: `factor * sum((x - target)²) / batch`."""
 
     kind = "squared_error"
 
     factor: float = 1.0
-    target_gradient: bool = True
+    """The factor on the loss."""
+    target_gradient: Quirk[bool] = True
     """Whether the second input gets a gradient too."""
 
 
 class BinaryCrossEntropy(Comparison):
-    """The cross-entropy of `sigmoid(x)` against targets from 0 to 1."""
+    """The cross-entropy of `sigmoid(x)` against targets between 0 and 1."""
 
     kind = "binary_cross_entropy"
 
     ignore_label: int | None = None
-    """Targets of this value do not count."""
+    """Targets with this value are not counted."""
     divisor: Divisor = "counted"
-    """What the sum is divided by: the targets that count, all targets, the batch size, or 1."""
+    """What the summed loss is divided by: the number of targets that are `counted`, that of `all`
+    targets, or the `batch` size. `none` leaves the sum."""
 
     def averages_samples(self, inputs: Sequence[Shape]) -> bool:
         return _grows_with_batch(self.divisor, self.ignore_label)
 
 
 class Contrastive(Comparison):
-    """For two inputs at a distance `d`, the mean of `d² / 2` or of `max(margin - d, 0)² / 2`.
+    """The contrastive loss on pairs of embeddings at a distance `d` (Hadsell et al., 2006).
 
-    A third input says which: it is 0 for pairs that differ (Hadsell et al., 2006).
+    It is the mean of `d² / 2` for similar pairs and `max(margin - d, 0)² / 2` for dissimilar ones.
+    The third input labels each pair, with 0 for dissimilar.
     """
 
     kind = "contrastive"
     arity = (3, 3)
 
     margin: float = 1.0
-    squared_distance: bool = False
-    """Pairs that differ give `max(margin - d², 0) / 2`."""
-    epsilon: NonNegative = 1e-4
-    """The gradient of a pair that differs divides by `d + epsilon`."""
+    """The distance beyond which a dissimilar pair costs nothing."""
+    squared_distance: Quirk[bool] = False
+    """Use `max(margin - d², 0) / 2` for dissimilar pairs."""
+    epsilon: Quirk[NonNegative] = 1e-4
+    """The gradient of a dissimilar pair divides by `d + epsilon`."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         if math.prod(inputs[2]) != self.samples(inputs[0])[0]:
@@ -191,16 +213,17 @@ class Contrastive(Comparison):
 
 
 class Accuracy(ClassScore):
-    """The share of labels that are among the `top` best scores. A second output has it per class.
+    """The fraction of labels that are among the `top` best scores.
 
-    Of equal scores the higher class ranks first, and scores with a NaN are wrong. Tests report
-    top-1 accuracy without this layer.
+    An optional second output has the accuracy of each class. In a tie the higher class ranks first,
+    and scores with a NaN count as wrong. Tests report top-1 accuracy even without this layer.
     """
 
     kind = "accuracy"
     shorthand = "top"
 
     top: Count = 1
+    """The number of best scores among which the label must be."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         return [*super().shapes(inputs), (self.class_count(inputs[0]),)][: len(self.output_names)]

@@ -1,4 +1,4 @@
-"""YOLO's heads."""
+"""YOLO heads and losses."""
 
 from collections.abc import Sequence
 from typing import Annotated, Literal, Self
@@ -14,31 +14,35 @@ from netwright.spec.types import (
     Natural,
     NonNegative,
     Positive,
+    Quirk,
     Shape,
     shape_text,
 )
 
 TRUTH = 5
-"""A true box is its centre's x and y, its width and height, and its class."""
+"""The length of a ground-truth box: its centre's x and y, its width and height, and its class."""
 Overlap = Literal["iou", "giou", "diou", "ciou"]
 
 
 class Head(Layer):
-    """Reads a map that has, for each anchor in turn, x, y, w, h, objectness and the classes."""
+    """A layer on a feature map that has x, y, w, h, objectness and the classes for each anchor."""
 
     classes: Count
+    """The number of classes."""
     anchors: Annotated[tuple[tuple[Positive, Positive], ...], Field(min_length=1)]
-    """The width and height of each, in the input's pixels: those of all the net's heads."""
+    """The width and height of each anchor box, in pixels of the input. List the anchors of all the
+    net's heads."""
     mask: Many[Natural] = ()
-    """The positions of this head's anchors. By default, all."""
+    """The positions in `anchors` of those that this head uses. By default it uses all."""
     coding: Literal["exp", "square", "region", "gaussian"] = "exp"
-    """With `exp`, a box's size is `exp(w)` times its anchor, and all else goes through a sigmoid.
-    `square` has no sigmoid, and the size `4 * w²`. `region` is YOLOv2's: anchors count cells.
-    `gaussian` follows each of x, y, w and h with its uncertainty."""
+    """How the feature map encodes a box. With `exp` its size is `exp(w)` times the anchor, and
+    everything else goes through a sigmoid. `square` has no sigmoid, and the size `4 * w²`. `region`
+    is YOLOv2's coding, whose anchors are measured in cells. `gaussian` follows each of x, y, w and
+    h with its uncertainty."""
     scale_xy: Positive = 1.0
-    """Stretch the offsets within a cell by this, about its centre."""
+    """Stretch the offsets within a cell by this factor, about the cell's centre."""
     softmax: bool = True
-    """For `region`: a softmax over the classes, and not their raw values."""
+    """With the `region` coding, apply a softmax over the classes. False leaves their raw values."""
 
     @model_validator(mode="after")
     def _check_mask(self) -> Self:
@@ -48,27 +52,31 @@ class Head(Layer):
 
     @property
     def used(self) -> tuple[int, ...]:
+        """The positions of this head's anchors, with the default filled in."""
         return self.mask or tuple(range(len(self.anchors)))
 
     @property
     def own_anchors(self) -> list[tuple[float, float]]:
+        """The width and height of each of this head's anchors."""
         return [self.anchors[position] for position in self.used]
 
     @property
     def box_entries(self) -> int:
-        """Those before the classes."""
+        """The number of values that each anchor has before its classes."""
         return 9 if self.coding == "gaussian" else 5
 
     @property
     def channels(self) -> int:
+        """The number of channels that the feature map must have."""
         return len(self.used) * (self.box_entries + self.classes)
 
     @property
     def channels_text(self) -> str:
+        """That number of channels with its derivation, for a message."""
         return f"{self.channels} = {len(self.used)} x ({self.classes} + {self.box_entries})"
 
     def cells(self, inputs: Sequence[Shape]) -> tuple[int, int, int]:
-        """The batch, and the rows and columns of the map."""
+        """Return the feature map's batch size, rows and columns, after checking its channels."""
         batch, channels, rows, columns = self.images(inputs[0])
         if channels != self.channels:
             message = f"its input has {channels} channels, and should have {self.channels_text}"
@@ -77,7 +85,10 @@ class Head(Layer):
 
 
 class YoloMap(Head):
-    """A head's map after its activations. With `region`, x and y stay raw."""
+    """Applies a head's activations to its feature map.
+
+    With the `region` coding, x and y stay raw.
+    """
 
     kind = "yolo_map"
 
@@ -87,35 +98,39 @@ class YoloMap(Head):
 
 
 class YoloBoxes(Head):
-    """The boxes of a head's raw map (Redmon and Farhadi, 2018). The image gives only its size.
+    """Decodes the boxes in a head's raw feature map (Redmon and Farhadi, 2018).
 
-    The output is N x boxes x (4 + classes): left, top, right and bottom as shares of the image,
-    then each class's score. `- yolo: {...}` in a job stands for this layer and its `yolo_loss`.
+    The second input is the image, of which only the size is used. The output is N x boxes x (4 +
+    classes): left, top, right and bottom as fractions of the image, then each class's score. In a
+    job, `- yolo: {...}` stands for this layer together with its `yolo_loss`.
     """
 
     kind = "yolo_boxes"
     arity = (2, 2)
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        (batch, rows, columns), _ = self.cells(inputs), self.images(inputs[1])
+        batch, rows, columns = self.cells(inputs)
+        self.images(inputs[1])
         return [(batch, rows * columns * len(self.used), 4 + self.classes)]
 
 
 class GridBoxes(Layer):
-    """The boxes of YOLOv1's row of class values, confidences and boxes, as by `yolo_boxes`."""
+    """Decodes YOLOv1's row of class values, confidences and boxes, as `yolo_boxes` does a map."""
 
     kind = "grid_boxes"
 
     classes: Count
+    """The number of classes."""
     side: Count = 7
-    """Of the grid."""
+    """The number of cells along each side of the grid."""
     boxes: Count = 2
-    """For each cell."""
+    """The number of boxes that each cell predicts."""
     squared: bool = True
-    """Square the sizes."""
+    """Square the predicted width and height."""
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        (batch, values), cells = self.samples(inputs[0]), self.side**2
+        batch, values = self.samples(inputs[0])
+        cells = self.side**2
         if values != (wanted := cells * (self.classes + 5 * self.boxes)):
             sum_text = f"{wanted} = {cells} x ({self.classes} + 5 x {self.boxes})"
             raise self.misfit(f"its input has {values} values, and should have {sum_text}")
@@ -123,19 +138,22 @@ class GridBoxes(Layer):
 
 
 class BoxLoss(Head, Loss):
-    """A loss on a head's raw map, the true boxes and the image."""
+    """A loss that reads a head's raw feature map, the ground-truth boxes and the image."""
 
     arity = (3, 3)
     states_gradient = True
 
     def label_shape(self, scores: Shape) -> Shape:
+        """Return the shape of the labels, with one box per image, where none is declared."""
         return scores[0], 1, TRUTH
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        (batch, *_), labels, _ = self.cells(inputs), inputs[1], self.images(inputs[2])
+        batch, _, _ = self.cells(inputs)
+        labels = inputs[1]
+        self.images(inputs[2])
         if len(labels) != 3 or labels[::2] != (batch, TRUTH):
             message = f"it needs labels of {batch} x boxes x {TRUTH}, but gets {shape_text(labels)}"
-            fix = "give the feed 'boxes', the most that an image may have"
+            fix = "set the data source's 'boxes' to the most that an image may have"
             raise self.fault("shape-mismatch", message, "from", fix=fix)
         return [()]
 
@@ -144,37 +162,44 @@ class BoxLoss(Head, Loss):
 
 
 class YoloLoss(BoxLoss):
-    """The loss of YOLOv3 to v7, from a head's raw map, the true boxes and the image.
+    """The loss of YOLOv3 to v7. It reads a head's raw feature map, the true boxes and the image.
 
-    Each true box is matched, in its centre's cell, with the anchor of the most similar size. The
-    gradient is Darknet's hand-written one, which is no derivative of the value.
+    Each true box is matched with the anchor of the most similar size, in the cell of its centre.
+    The gradient is Darknet's hand-written one, which is not the derivative of the reported loss.
     """
 
     kind = "yolo_loss"
 
     coding: Literal["exp", "square"] = "exp"
+    """How the feature map encodes a box, as for `yolo_boxes`."""
     box_loss: Literal["mse", "iou", "giou", "diou", "ciou"] = "mse"
+    """The loss on a matched box: the squared error of its coded values, or a variant of IoU."""
     box_weight: NonNegative = 0.75
+    """The factor on the box term."""
     object_weight: NonNegative = 1.0
+    """The factor on the objectness term."""
     ignore_above: NonNegative = 0.5
-    """A box that overlaps a true one by more, and has a class above 0.25, is not pushed down."""
+    """A predicted box is not penalised as background if its IoU with a true box is above this and
+    one of its classes scores above 0.25."""
     match_above: NonNegative = 1.0
-    """A box that overlaps a true one by more is a match too."""
+    """A predicted box also counts as a match if its IoU with a true box is above this."""
     anchors_above: NonNegative = 1.0
-    """Match every anchor whose size overlaps that of a true box by more."""
+    """Also match every anchor whose size has an IoU above this with the true box's size."""
     anchor_overlap: Overlap = "iou"
-    """The measure for `anchors_above`."""
+    """The variant of IoU that `anchors_above` uses."""
     smooth_objectness: bool = False
-    """Objectness learns the overlap, and not 1."""
+    """Train the objectness towards the IoU, instead of towards 1."""
     label_smoothing: Fraction = 0.0
+    """Move each class target towards 1/2 by this fraction."""
     focal: bool = False
     """Weight the classes' gradient as the focal loss does (Lin et al., 2017)."""
     class_weights: Many[Positive] = ()
-    """A factor for the matches of each class."""
-    first_class_weight: NonNegative = 1.0
-    """With those, one more on the class of a box's first match."""
+    """A factor for each class, on the gradient of its matches."""
+    first_class_weight: Quirk[NonNegative] = 1.0
+    """With `class_weights`, a further factor on the class of a box's first match."""
     box_limit: Positive | None = None
-    """Clamp a match's box gradient to this size, except with `mse`."""
+    """Clamp each element of a match's box gradient to this magnitude. It has no effect with
+    `mse`."""
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:
@@ -189,15 +214,21 @@ class RegionLoss(BoxLoss):
     kind = "region_loss"
 
     coding: Literal["region"] = "region"
+    """How the feature map encodes a box. This loss has only YOLOv2's coding, whose anchors are
+    measured in cells."""
     box_weight: NonNegative = 1.0
+    """The factor on the box term."""
     object_weight: NonNegative = 1.0
+    """The factor on the objectness term of matched boxes."""
     background_weight: NonNegative = 1.0
+    """The factor on the objectness term of boxes without a match."""
     class_weight: NonNegative = 1.0
+    """The factor on the class term."""
     ignore_above: NonNegative = 0.5
-    """A box that overlaps a true one by more is not pushed down."""
+    """A predicted box is not penalised as background if its IoU with a true box is above this."""
     smooth_objectness: bool = False
-    """Objectness learns the overlap, and not 1."""
+    """Train the objectness towards the IoU, instead of towards 1."""
     match_anchors: bool = False
-    """Match a true box by the anchors' sizes, and not by those that the net gives."""
+    """Match a true box by the anchors' sizes, instead of by the sizes that the net predicts."""
     settling: Natural = 12_800
-    """Until this many images have been seen, all boxes are drawn towards their anchors."""
+    """Until this many images have been seen, pull all boxes towards their anchors."""
