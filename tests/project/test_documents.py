@@ -19,6 +19,14 @@ def test_the_generated_pages_are_current():
         assert (ROOT / "docs" / name).read_text() == text, "run `make docs`"
 
 
+def test_the_reference_folds_quirks_away_from_everyday_fields():
+    page = runpy.run_path(ROOT / "docs" / "generate.py")["pages"]()["layers.md"]
+    section = page.partition("### `batch_norm`")[2].partition("###")[0]
+    everyday, folded = (re.findall(r"^\| `(\w+)`", x, re.M) for x in section.split("<details>"))
+    assert everyday == ["epsilon", "momentum", "affine", "axis"]
+    assert folded == ["fixed_weight", "unbiased", "summed"]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_whole_jobs_load(page):
     text = page.read_text()
