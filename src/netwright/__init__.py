@@ -9,11 +9,22 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from netwright.diagnose.checker import check
     from netwright.engine.plugins import layer
+    from netwright.export.conversion import convert
     from netwright.findings import Finding, InputError, TrainingFault
     from netwright.net import Net, load
     from netwright.train.trainer import Trainer
 
-__all__ = ["Finding", "InputError", "Net", "Trainer", "TrainingFault", "check", "layer", "load"]
+__all__ = [
+    "Finding",
+    "InputError",
+    "Net",
+    "Trainer",
+    "TrainingFault",
+    "check",
+    "convert",
+    "layer",
+    "load",
+]
 
 # Imported on first use, so that the commands that need no PyTorch start at once.
 _HOMES = {
@@ -23,6 +34,7 @@ _HOMES = {
     "Trainer": "train.trainer",
     "TrainingFault": "findings",
     "check": "diagnose.checker",
+    "convert": "export.conversion",
     "layer": "engine.plugins",
     "load": "net",
 }

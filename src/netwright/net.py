@@ -1,39 +1,44 @@
 """`netwright.load` and the net that it returns."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 
-from netwright.engine.module import NetModule
+from netwright.export.conversion import write_onnx
 from netwright.findings import Finding, InputError, finding, input_error, listing, suggestion, warn
-from netwright.infer.backends.choice import start_engine
-from netwright.infer.preprocessing import Image, ImageBatch, OnError, Preprocessor, image_outputs
+from netwright.infer.backends.choice import start_backend
+from netwright.infer.inputs import as_floats
+from netwright.infer.preprocessing import Images, OnError
 from netwright.infer.runner import Runner
 from netwright.io.files import exists
-from netwright.model import saving
+from netwright.model import opening, saving
+from netwright.model.memory import Device
 from netwright.model.opening import (
     Model,
     PathLike,
     Shapes,
     Source,
     Weights,
-    open_model,
+    as_path_map,
     unshaped_weights,
 )
+from netwright.model.preprocessing_options import Names, Numbers, PreprocessingOptions, Size
 from netwright.model.subgraph import Subgraph, cut
 from netwright.model.weights import InitialWeights, fits
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, Arrays, Phase, Shape, shape_text
-from netwright.tasks.box_decoding import Detector
-from netwright.tasks.boxes import Box, found_boxes
-from netwright.tasks.class_scores import Answer, require_class_scores
+from netwright.tasks.boxes import Box
+from netwright.tasks.class_scores import Answer
+from netwright.tasks.classification import Classification
+from netwright.tasks.detection import Detection
+from netwright.tasks.regression import image_outputs, require_row_per_image
 
-Images = Image | Iterable[Image]
+if TYPE_CHECKING:
+    import torch
 
 
 def load(
@@ -44,9 +49,16 @@ def load(
     shapes: Shapes | None = None,
     phase: Phase = "test",
     engine: str = "auto",
-    device: str | torch.device = "auto",
+    device: str | Device = "auto",
+    strict: bool = False,
+    mean: Numbers | PathLike | None = None,
+    scale: Numbers | None = None,
+    bgr: bool | None = None,
+    size: Size | None = None,
+    like: PathLike | None = None,
+    names: Names | None = None,
 ) -> "Net":
-    """Open a net. No data store need exist.
+    """Open a net. None of its datasets need exist.
 
     If nothing gives the shape of an input, the first arrays that are fed to `predict` do.
 
@@ -56,41 +68,70 @@ def load(
             A layer that they leave out cannot run until `set_weights` supplies it. Without any
             file, the initialisers fill the net.
         settings: Changes to the job, by the keys of `--set`: `{"layers.crop.align": True}`.
-        shapes: Of inputs or a data layer's output, by name, in place of the file's.
+        shapes: The shapes of inputs or of a data layer's output by name, in place of the file's.
         phase: `test`, `val` or `train`: which layers the net has, and how dropout and batch norm
             behave.
         engine: `auto`, `tuned`, `reference` or `onnxruntime`.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        strict: Never run a layer on its initial values, even if no weights file is given.
+        mean: What to subtract from the pixels, in the net's channel order, or a mean image's file.
+        scale: What to multiply them by after that.
+        bgr: Whether the net takes BGR rather than RGB.
+        size: The side, or the height and width, of the images that the net gets.
+        like: A training job to take the mean, the scale and the channel order from.
+        names: The names of the classes, or a file that has one on each line.
     """
-    opener = functools.partial(_open, model, weights, settings, shapes, phase, engine, device)
+    options = PreprocessingOptions(mean, scale, bgr, size, like, names)
+    settings = dict(settings or {})
+    preprocess = options._changes(as_path_map(settings))
+    if (classes := options.class_names()) is not None:
+        settings["classes"] = classes
+    open_model = functools.partial(
+        opening.open_model,
+        model,
+        phase,
+        weights=weights,
+        settings=settings,
+        shapes=shapes,
+        preprocess=preprocess,
+    )
+    open_runner = functools.partial(_open_runner, open_model, phase, engine, device, strict)
     try:
-        return Net(opener({}))
+        return Net(open_runner({}))
     except InputError as error:
         if not lacks_shape(error):
             raise
-    return Net(opener, functools.partial(unshaped_weights, model, weights))
+    return Net(open_runner, functools.partial(unshaped_weights, model, weights))
 
 
 def lacks_shape(error: InputError) -> bool:
-    return all(found.code == "missing-shape" for found in error.findings)
+    """Whether a job was refused only because an input has no shape yet."""
+    return all(each.code == "missing-shape" for each in error.findings)
 
 
-def _open(
-    source: Source,
-    weights: Weights,
-    settings: Mapping[str, Any] | None,
-    shapes: Shapes | None,
+def runner_of(net: "Net") -> Runner:
+    """Return what runs a net, for the commands that show more than its methods give."""
+    return net._runner()
+
+
+def _open_runner(
+    open_model: Callable[..., Model],
     phase: Phase,
     engine: str,
-    device: str | torch.device,
+    device: str | Device,
+    strict: bool,
     fed: Shapes,
 ) -> Runner:
-    model = open_model(source, phase, weights=weights, settings=settings, shapes=shapes, fed=fed)
-    start, missing = _partial_start(model, phase)
-    return Runner(model, start_engine(start, engine, device, phase), phase, missing)
+    model = open_model(fed=fed)
+    if strict:
+        weights = InitialWeights.of(model)
+        missing = weights.missing(weights.fresh(model.graph(phase).nodes))
+    else:
+        weights, missing = _available_weights(model, phase)
+    return Runner(model, start_backend(weights, engine, device, phase), phase, missing)
 
 
-def _partial_start(model: Model, phase: Phase) -> tuple[InitialWeights, dict[str, Finding]]:
+def _available_weights(model: Model, phase: Phase) -> tuple[InitialWeights, dict[str, Finding]]:
     """Load the weights that there are, and return them with an error for each that is missing.
 
     Those are only warnings so far, since a caller may want the shapes, or the layers that loaded.
@@ -100,15 +141,15 @@ def _partial_start(model: Model, phase: Phase) -> tuple[InitialWeights, dict[str
     for file in absent:
         warn("missing-file", f"{file} does not exist, and is not loaded", job.at("weights"))
     model.job = job.but(weights=tuple(file for file in job.weights if file not in absent))
-    start = InitialWeights.of(model)
-    fresh = start.fresh(model.graph(phase).nodes) if job.weights else []
+    weights = InitialWeights.of(model)
+    fresh = weights.fresh(model.graph(phase).nodes) if job.weights else []
     if absent:
         error = finding("missing-file", f"the weights {absent[0]} do not exist", job.at("weights"))
-        return start, {parameter.name: error for parameter in fresh}
+        return weights, {parameter.name: error for parameter in fresh}
     if fresh:
         layers = listing(parameter.layer.name for parameter in fresh)
         warn("missing-weights", f"no file holds the weights of {layers}", job.at())
-    return start, start.missing(x for x in fresh if not start.is_defined_by_job(x))
+    return weights, weights.missing(x for x in fresh if not weights.is_defined_by_job(x))
 
 
 class Net:
@@ -132,9 +173,9 @@ class Net:
         return self._runner().graph.shapes
 
     def weights(self) -> Arrays:
-        """Copies of all stored tensors, running statistics too, as `{"conv1.weight": ...}`."""
+        """Return copies of all tensors, running statistics too, as `{"conv1.weight": ...}`."""
         try:
-            return self._runner().engine.arrays()
+            return self._runner().backend.arrays()
         except InputError as error:
             read = self._unshaped_weights
             if not lacks_shape(error) or not read or (arrays := read()) is None:
@@ -145,7 +186,7 @@ class Net:
         """Replace some or all of `weights()`. If one is refused, none is set."""
         runner = self._runner()
         parameters = runner.model.parameters
-        given = {name: np.asarray(array, np.float32) for name, array in arrays.items()}
+        given = {name: as_floats(name, array) for name, array in arrays.items()}
         for name, array in given.items():
             if name not in parameters:
                 message = f"the net has no tensor '{name}'"
@@ -153,19 +194,22 @@ class Net:
             if not fits(array.shape, shape := parameters[name].shape):
                 message = f"{name} is {shape_text(shape)}, not {shape_text(array.shape)}"
                 raise parameters[name].layer.fault("weights-mismatch", message)
-        runner.engine.assign(given)
+        runner.backend.assign(given)
         runner.missing = {name: x for name, x in runner.missing.items() if name not in given}
 
     def predict(
         self, inputs: Mapping[str, ArrayLike], outputs: Sequence[str] | None = None
     ) -> Arrays:
-        """Run what lies between the fed values and those asked for, by default the net's last.
+        """Run the layers between the inputs and the outputs, by default the net's own outputs.
 
-        The arrays are taken as pre-processed. A feed that is needed gives its next batch.
+        Any named value can be either. The arrays are taken as pre-processed. If the job's data is
+        needed too, it gives its next batch.
         """
         runner = self._runner(inputs)
         arrays = runner.checked(inputs)
-        values = runner.last_values(arrays) if outputs is None else _named(runner.graph, outputs)
+        values = (
+            runner.default_outputs(arrays) if outputs is None else _named(runner.graph, outputs)
+        )
         return dict(zip((value.name for value in values), runner.run(arrays, values), strict=True))
 
     def infer(
@@ -179,25 +223,22 @@ class Net:
 
         The images and `on_error` are as for `classify`.
         """
-        graph = self._runner().graph
+        runner = self._runner()
+        graph = runner.graph
         values = image_outputs(graph) if outputs is None else _named(graph, outputs)
-        parts: dict[Value, list[Array]] = {value: [] for value in values}
-        for batch, arrays in self._run_on_images(images, list(parts), on_error):
-            for value, array in zip(parts, arrays, strict=True):
-                if array.shape[:1] != batch.values.shape[:1]:
-                    message = f"'{value.name}' is {shape_text(array.shape)}, not a row per image"
-                    fix = "name other outputs, or use predict"
-                    raise input_error("shape-mismatch", message, graph.job.at(), fix=fix)
-                parts[value].append(array)
-        return {
-            value.name: np.concatenate(own or [np.empty((0, *value.shape[1:]), np.float32)])
-            for value, own in parts.items()
-        }
+        batches: list[list[Array]] = []
+        for arrays, views in runner.run_on_images(images, values, on_error):
+            require_row_per_image(graph, values, arrays, len(views))
+            batches.append(arrays)
+        if not batches:
+            return {value.name: np.empty((0, *value.shape[1:]), np.float32) for value in values}
+        joined = map(np.concatenate, zip(*batches, strict=True))
+        return dict(zip((value.name for value in values), joined, strict=True))
 
     def classify(
         self, pictures: Images, top: int = 5, *, on_error: OnError | None = None
     ) -> list[list[Answer]]:
-        """For each image its best classes, as `{label, name, score}`.
+        """Return each image's best classes, as `{label, name, score}`.
 
         An image is a file, or an array of H x W or H x W x 3 in RGB with values up to 255. It is
         resized and normalised as the job states. One that cannot be read raises InputError, unless
@@ -206,32 +247,18 @@ class Net:
 
         A score is a probability where the job shows how to get one, and otherwise the raw value.
         """
-        if top < 1:
-            raise input_error("bad-value", f"top should be at least 1, but is {top}")
-        graph = self._runner().graph
-        scores, answers = require_class_scores(graph), []
-        for _, (array,) in self._run_on_images(pictures, [scores.value], on_error):
-            answers += scores.best(array, graph.job.classes, top)
-        return answers
+        runner = self._runner()
+        return runner.predict(Classification(runner.graph, top), pictures, on_error)
 
     def detect(
         self, pictures: Images, threshold: float = 0.25, *, on_error: OnError | None = None
     ) -> list[list[Box]]:
-        """For each image the boxes that score at least `threshold`, best first.
+        """Return each image's boxes that score at least `threshold`, best first.
 
         They are as `classify`'s answers, with `box`: left, top, right and bottom in its pixels.
         """
-        graph = self._runner().graph
-        detector, boxes = Detector(graph), []
-        for batch, arrays in self._run_on_images(pictures, detector.asked, on_error):
-            spans = [
-                (frame[2] / width, frame[3] / height)
-                for frame, (height, width) in zip(batch.frames, batch.sizes, strict=True)
-            ]
-            found = detector.rows(arrays, threshold, spans)
-            for rows, frame in zip(found, batch.frames, strict=True):
-                boxes.append(found_boxes(rows, frame, graph.job.classes))
-        return boxes
+        runner = self._runner()
+        return runner.predict(Detection(runner.graph, threshold), pictures, on_error)
 
     def save(
         self,
@@ -254,17 +281,16 @@ class Net:
         Unless `verify` is false, an ONNX export is first run beside the reference engine. If the
         two differ, TrainingFault names the layer and nothing is written.
         """
-        runner, path = self._runner(), Path(file)
+        runner = self._runner()
+        path = Path(file)
         is_whole = not (inputs or outputs)
         saving.require_savable(runner.model.job, path, is_whole=is_whole, overwrite=overwrite)
         if saving.suffix_of(path) == saving.ONNX_SUFFIX:
             from netwright.export.onnx import Export  # onnx is slow to import
-            from netwright.export.onnx_verification import write_verified
 
             subgraph = Subgraph.exported(runner.graph, inputs, outputs)
             runner.require_weights(subgraph.nodes)
-            write = write_verified if verify else Export.write
-            write(Export(subgraph, self.weights()), path)
+            write_onnx(Export(subgraph, self.weights()), path, verify=verify)
         elif inputs or outputs:
             subgraph = Subgraph.of(runner.graph, inputs, outputs)
             runner.require_weights(subgraph.nodes)
@@ -275,26 +301,22 @@ class Net:
             arrays = {n: x for n, x in self.weights().items() if n not in runner.missing}
             saving.save(runner.model, arrays, path)
 
-    def module(self) -> torch.nn.Module:
-        """The net without its losses and accuracies, with a copy of these weights."""
+    def module(self) -> "torch.nn.Module":
+        """Return the net without its losses and accuracies, with a copy of these weights."""
+        from netwright.engine.module import NetModule  # it loads PyTorch
+
         runner = self._runner()
         outputs = runner.graph.ends(scores=False)
         runner.require_weights(runner.graph.between((), outputs)[0])
-        return NetModule(runner.graph, self.weights(), outputs).to(runner.engine.device)
+        module = NetModule(runner.graph, self.weights(), outputs)
+        return module.to(str(runner.backend.device or "cpu"))
 
     def _runner(self, inputs: Mapping[str, ArrayLike] = {}) -> Runner:
+        """Return the runner, after building it from these inputs' shapes if there is none yet."""
         if isinstance(source := self._source, Runner):
             return source
         self._source = runner = source({name: np.shape(x) for name, x in inputs.items()})
         return runner
-
-    def _run_on_images(
-        self, images: Images, outputs: Sequence[Value], on_error: OnError | None
-    ) -> Iterator[tuple[ImageBatch, list[Array]]]:
-        runner = self._runner()
-        preprocessor = Preprocessor(runner.graph, *outputs)
-        for batch in preprocessor.batches(images, runner.images_per_batch, on_error):
-            yield batch, runner.run({preprocessor.input: batch.values}, outputs)
 
 
 def _named(graph: Graph, names: Sequence[str]) -> list[Value]:

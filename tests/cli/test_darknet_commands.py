@@ -12,7 +12,7 @@ from helpers import CORPUS, image_folder, metrics, needs_corpus, save_image, wri
 
 from netwright.formats.darknet import data_file
 from netwright.formats.darknet.backup import Backup
-from netwright.infer import box_scoring
+from netwright.tasks import detection
 
 NET = """
     [net]
@@ -250,8 +250,8 @@ def test_top_1_and_top_k_differ(cli, classifier):
 
 @needs_corpus
 def test_the_images_of_bccd_give_darknets_map(cli, monkeypatch):
-    judge, calls = box_scoring.judge, []
-    monkeypatch.setattr(box_scoring, "judge", lambda *given: calls.append(given) or judge(*given))
+    judge, calls = detection.judge, []
+    monkeypatch.setattr(detection, "judge", lambda *given: calls.append(given) or judge(*given))
     folder = CORPUS / "bccd" / "map"
     files = folder / "bccd-fastest.cfg", "--weights", folder / "bccd-fastest.weights"
     measured = cli("test --json --data", folder.parent / "bccd.data", *files).json["map"]

@@ -74,7 +74,7 @@ def net_pair(layers, shape, seed=0):
 
 def kernels_of(net, x):
     runner, seen = net._runner(), []
-    engine, graph = runner.engine, runner.graph
+    engine, graph = runner.backend, runner.graph
     with torch.no_grad():
         fed = {graph.fed("x"): engine.tensor(x)}
         engine.forward(

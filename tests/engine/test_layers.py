@@ -18,7 +18,7 @@ from netwright.engine.plan.operations import plain
 from netwright.engine.precision import Mixed
 from netwright.export.onnx import Export
 from netwright.export.onnx_verification import OnnxVerifier
-from netwright.export.verification import reference
+from netwright.export.verification import Reference
 from netwright.model.subgraph import Subgraph
 from netwright.spec.layers import KINDS
 
@@ -298,8 +298,10 @@ def test_export(layers):
         * (given.name != "label")
         for seed, given in enumerate(session.get_inputs())
     }
-    want = reference(graph, arrays)({graph.fed(name): x for name, x in fed.items()}, subgraph.asked)
-    for got, value in zip(session.run(None, fed), subgraph.asked, strict=True):
+    want = Reference(graph, arrays)(
+        {graph.fed(name): x for name, x in fed.items()}, subgraph.outputs
+    )
+    for got, value in zip(session.run(None, fed), subgraph.outputs, strict=True):
         assert error(got, want[value]) < 1e-5
 
 

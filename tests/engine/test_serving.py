@@ -18,7 +18,6 @@ from helpers import error, noise
 import netwright
 from netwright.engine import flags
 from netwright.engine.cache import Cache
-from netwright.engine.call import Pass
 from netwright.engine.cpu.convolution import Geometry
 from netwright.engine.engine import Engine
 from netwright.model.opening import open_model
@@ -56,9 +55,8 @@ class Served:
         )
 
     def __call__(self, x, asked=None):
-        fed = {self.graph.fed("x"): self.engine.tensor(x)}
         asked = asked or self.graph.ends(scores=False)
-        return self.engine.results(self.graph, fed, asked, Pass())[0]
+        return self.engine.infer(self.graph, {self.graph.fed("x"): x}, asked)[0]
 
 
 def tensor_bytes():

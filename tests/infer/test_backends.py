@@ -31,9 +31,9 @@ class Twice(torch.nn.Module):
 
 
 def test_auto_takes_it_for_many_small_layers_at_inference():
-    assert netwright.load(DEEP, device="cpu")._runner().engine.name == "onnxruntime"
-    assert netwright.load(DEEP, phase="train")._runner().engine.name == "tuned"
-    assert netwright.load(small_job())._runner().engine.name == "tuned"
+    assert netwright.load(DEEP, device="cpu")._runner().backend.name == "onnxruntime"
+    assert netwright.load(DEEP, phase="train")._runner().backend.name == "tuned"
+    assert netwright.load(small_job())._runner().backend.name == "tuned"
     assert (
         "does not train" in refused(netwright.Trainer, small_job(), engine="onnxruntime")[0].message
     )
@@ -43,7 +43,7 @@ def test_auto_takes_it_for_many_small_layers_at_inference():
 def test_auto_keeps_large_layers_that_winograd_helps(kernel, engine):
     layers = [{"conv": {"filters": 64, "kernel": kernel}}] * 12
     job = {"inputs": {"x": [1, 64, 160, 160]}, "layers": layers}
-    assert netwright.load(job, device="cpu")._runner().engine.name == engine
+    assert netwright.load(job, device="cpu")._runner().backend.name == engine
 
 
 @pytest.mark.parametrize("last", ["Twice", {"crop": 4}], ids=str)
@@ -169,3 +169,14 @@ def test_a_maximum_does_not_hide_non_finite_values(cause, last):
     (got,), (want,) = (net.predict({"x": x}).values() for net in nets)
     assert not np.isfinite(want).all()
     np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6)
+
+
+def test_onnx_runtime_classifies_without_pytorch():
+    netwright.load(small_job()).save("net.yaml")
+    program = """
+import sys, numpy, netwright
+(answers,) = netwright.load("net.yaml", engine="onnxruntime").classify(numpy.zeros((8, 8)))
+assert len(answers) == 3
+assert not {"torch", "numba"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

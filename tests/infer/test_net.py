@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import error, noise, refused, same_arrays, save_image, small_job, stripes
+from PIL import Image
 
 import netwright
 
@@ -229,3 +230,44 @@ def test_a_large_batch_is_cut_into_portions_only_where_that_changes_nothing(last
         netwright.load(job, engine=engine).predict(inputs) for engine in ("tuned", "reference")
     )
     assert error(*got.values(), *want.values()) < 1e-6
+
+
+def test_load_takes_the_preprocessing_and_the_classes():
+    job = {"inputs": {"data": [1, 3, 2, 2]}, "layers": ["global_pool", "flatten"]}
+    net = netwright.load(job, mean=[1, 2, 3], scale=0.5, bgr=True, names=["b", "g", "r"])
+    image = np.full((5, 7, 3), [30, 20, 10], np.uint8)
+    assert net.infer(image)["flatten1"].tolist() == [[4.5, 9, 13.5]]
+    assert net.classify(image)[0][0] == {"label": 2, "name": "r", "score": 13.5}
+
+
+def test_a_strict_net_does_not_run_on_initial_weights():
+    (fault,) = refused(netwright.load(small_job(), strict=True).classify, np.zeros((8, 8)))
+    assert fault.code == "missing-weights" and "weights=" in fault.fix
+
+
+def test_an_image_may_be_pillows_or_have_its_channels_first():
+    net = netwright.load({"inputs": {"data": [4, 3, 6, 6]}, "layers": [{"conv": 2}]})
+    palette = Image.fromarray((noise(9, 11, 3) * 40 + 120).astype(np.uint8)).quantize(8)
+    pixels = np.asarray(palette.convert("RGB"))
+    for image in (palette, [palette], pixels.transpose(2, 0, 1), torch.tensor(pixels)):
+        assert same_arrays(net.infer(image), net.infer(pixels))
+
+
+def test_a_net_reads_its_mean_file_once():
+    np.save("mean.npy", noise(1, 8, 8))
+    net = netwright.load({"inputs": {"data": [1, 1, 8, 8]}, "layers": ["abs"]}, mean="mean.npy")
+    want = net.infer(np.zeros((8, 8)))
+    Path("mean.npy").unlink()
+    for each in (net, pickle.loads(pickle.dumps(net))):
+        assert same_arrays(each.infer(np.zeros((8, 8))), want)
+
+
+def test_the_callers_pytorch_modes_change_nothing(net):
+    inputs = {"data": noise(2, 1, 8, 8)}
+    with torch.inference_mode():
+        twin = netwright.load(small_job())
+        twin.predict(inputs)
+    twin.set_weights({k: torch.nn.Parameter(torch.tensor(x)) for k, x in net.weights().items()})
+    with torch.autocast("cpu"):
+        got = twin.predict(inputs)
+    assert same_arrays(got, net.predict(inputs))

@@ -52,7 +52,7 @@ def test_training_keeps_what_inference_frees(machine):
     job = wide_job(512)
     (found,) = refused(netwright.Trainer(job, out="run").run)
     assert (found.code, Path("run").exists()) == ("too-large", False)
-    assert f"accumulate={512 // advised(found)}" in found.fix
+    assert f'"solver.accumulate": {512 // advised(found)}' in found.fix
     assert 0.1 * GB < training_footprint(job).least(advised(found)) < GB
     require_memory(Footprint(open_model(job, "test").graph("test")))
 

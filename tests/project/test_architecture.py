@@ -17,7 +17,7 @@ LAYERS = [
     *("scaffold", "cli"),
 ]
 """Each may import only those before it."""
-WITHOUT_PYTORCH = ["findings", "spec", "io", "formats", "data", "tasks"]
+WITHOUT_PYTORCH = ["findings", "spec", "io", "formats", "data", "tasks", "model", "infer", "export"]
 SOURCE = ROOT / "src" / "netwright"
 UNPICKLING = re.compile(
     r"(pickle|dill|joblib|shelve|marshal)(\..+)?|torch(\.\w+)*\.load|allow_pickle=(?!False).+"

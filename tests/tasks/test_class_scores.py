@@ -1,9 +1,11 @@
 """A score is a probability only where the job shows how to get one."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import CASES, error, image_folder, refused, save_image, write
 
 import netwright
@@ -93,10 +95,10 @@ def test_a_bad_image_costs_the_others_nothing(cli):
     net_ending_in("softmax").save("net.yaml")
     image_folder(count=3)
     write("images/middle/broken.png", "no image")
-    ran = cli("predict net.yaml images --json", status=2).json
+    ran = cli("predict net.yaml images gone.png --json", status=2).json
     assert len(ran["pictures"]) == len(ran["results"]) == 3
-    (fault,) = (found for found in ran["findings"] if found["severity"] == "error")
-    assert fault["file"].endswith("broken.png") and fault["file"] not in ran["pictures"]
+    blamed = {Path(x["file"]).name for x in ran["findings"] if x["severity"] == "error"}
+    assert blamed == {"broken.png", "gone.png"}
 
 
 def test_a_new_head_goes_before_a_sigmoid(cli):
@@ -121,3 +123,26 @@ def test_the_loss_that_a_gluon_export_is_given_shows_no_classes():
 
     assert error(*scores()) == 0
     assert sum(scores(classes=list("abcde"))[0]) == pytest.approx(1)
+
+
+@netwright.layer("AbsoluteError")
+class AbsoluteError(torch.nn.Module):
+    def forward(self, x, target):
+        return (x - target).abs().mean()
+
+
+@pytest.mark.parametrize("phases", ["train", ["train", "test"]])
+def test_a_plugins_loss_shows_no_logits(phases):
+    net = net_ending_in(loss("AbsoluteError", phases=phases), target=[2, 3], classes=NAMES)
+    assert [answer["score"] for answer in net.classify(IMAGE)[0]] == VALUES.tolist()
+
+
+@pytest.mark.parametrize(
+    ("kind", "want"),
+    [("cross_entropy", SOFTMAX), ("hinge", VALUES), ("binary_cross_entropy", VALUES)],
+)
+def test_cutting_the_loss_off_makes_no_logits_of_other_scores(kind, want):
+    target = [2, 3] if kind.startswith("binary") else [2]
+    net_ending_in(loss(kind), target=target, classes=NAMES).save("cut.yaml", outputs=["fc"])
+    (answers,) = netwright.load("cut.yaml").classify(IMAGE)
+    assert error([answer["score"] for answer in answers], want) < 1e-6

@@ -1,7 +1,7 @@
 """The engine: a net's stored tensors on a device, and passes over its graphs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,31 +16,37 @@ from netwright.engine.call import Call, Pass
 from netwright.engine.plan.fusion import tuned_operations
 from netwright.engine.plan.operations import Operation, plain, schedule
 from netwright.engine.precision import widened
+from netwright.io.memory_limit import MemoryLimit
+from netwright.model.memory import DEVICE_MEMORY
 from netwright.spec.graph import Graph, Node, Parameter, Value
 from netwright.spec.types import Array, Arrays
 
 Probe = Callable[[Operation, Sequence[Tensor]], None]
-"""Sees each operation with its inputs, before it runs."""
+"""A function that sees each operation with its inputs, before it runs."""
 _PLANS_KEPT = 16
 
 
 class Engine:
-    """`reference` runs each layer's formula in turn; `tuned` runs a plan with the same answers.
+    """A net's weights as tensors on a device, and forward passes with them.
 
-    Any number of threads may run inference on one engine at once.
+    The `reference` kind runs each layer's formula in turn, and any other a tuned plan that gives
+    the same answers. Any number of threads may run inference on one engine at once.
     """
 
+    @torch.inference_mode(False)  # tensors made in that mode could never be assigned to
     def __init__(
         self,
         parameters: Mapping[str, Parameter],
         arrays: Arrays,
         kind: str,
-        device: torch.device,
+        device: str | torch.device,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        self.tuned, self.device, self.dtype = kind != "reference", device, dtype
-        self.own_kernels = self.tuned and device.type == "cpu"
-        self.channels_last, self.parameters = self.tuned, parameters
+        self.parameters = parameters
+        self.device = torch.device(device)
+        self.dtype = dtype
+        self.tuned = self.channels_last = kind != "reference"
+        self.own_kernels = self.tuned and self.device.type == "cpu"
         self.tensors = {
             name: self.tensor(np.array(arrays[name])).requires_grad_(parameter.trainable)
             for name, parameter in parameters.items()
@@ -76,8 +82,12 @@ class Engine:
     def name(self) -> str:
         return "tuned" if self.tuned else "reference"
 
+    @property
+    def prefers_chunks(self) -> bool:
+        return self.own_kernels
+
     def stage(self, array: ArrayLike) -> Tensor:
-        """The part of `tensor` that a loader's thread can do: type, layout and pinning."""
+        """Do the part of `tensor` that a loader's thread can do: type, layout and pinning."""
         dtype = np.float64 if self.dtype == torch.float64 else np.float32
         values = np.require(array, dtype, ["C", "W", "A", "E"])
         if self.channels_last and values.ndim == 4:
@@ -88,20 +98,23 @@ class Engine:
         return tensor.pin_memory() if self.device.type == "cuda" else tensor
 
     def tensor(self, values: ArrayLike | Tensor) -> Tensor:
+        """Return an array or a staged tensor on the device, in the engine's type and layout."""
         staged = values if isinstance(values, Tensor) else self.stage(values)
         return staged.to(self.device, non_blocking=True)
 
     def arrays(self) -> Arrays:
+        """Return copies of the weights by name."""
         return {name: as_array(tensor) for name, tensor in self.tensors.items()}
 
     @torch.no_grad()
     def assign(self, values: Mapping[str, Array | Tensor]) -> None:
+        """Overwrite some of the weights."""
         for name, value in values.items():
             self.tensors[name].copy_(self.tensor(value).reshape(self.tensors[name].shape))
         self.forget_prepared()
 
     def reference(self, dtype: torch.dtype | None = None) -> "Engine":
-        """The reference engine on these very tensors, or on copies of them in another type."""
+        """Return the reference engine on these very tensors, or on copies in another type."""
         twin = Engine({}, {}, "reference", self.device, dtype or self.dtype)
         twin.parameters = self.parameters
         twin.tensors = {
@@ -111,60 +124,73 @@ class Engine:
         return twin
 
     def seeing(self, tensors: Mapping[str, Tensor]) -> "Engine":
-        """This engine, with views in the place of some of its tensors."""
+        """Return this engine with views in the place of some of its tensors."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), tensors={**self.tensors, **tensors})
         twin.forget_prepared()
         return twin
 
     def running(self, *, tf32: bool = False) -> AbstractContextManager[None]:
-        """The context for a forward pass and the backward pass that belongs to it."""
+        """Return the context for a forward pass and the backward pass that belongs to it."""
         return devices.running_on(self.device, autotune=self.tuned, tf32=tf32)
 
     def forward(
         self,
         graph: Graph,
-        fed: Mapping[Value, Tensor],
-        asked: Sequence[Value],
+        inputs: Mapping[Value, Tensor],
+        outputs: Sequence[Value],
         context: Pass,
         probe: Probe | None = None,
     ) -> list[Tensor]:
-        values = dict(fed)
-        for operation in self.plan(graph, fed, asked, context):
-            inputs = [values[value] for value in operation.inputs]
+        """Run the operations between the inputs and the outputs, freeing values on the way."""
+        values = dict(inputs)
+        for operation in self.plan(graph, inputs, outputs, context):
+            operands = [values[value] for value in operation.inputs]
             if probe:
-                probe(operation, inputs)
-            for value, y in zip(
-                operation.outputs, self.run(operation, inputs, context), strict=True
-            ):
-                values.setdefault(value, y)  # what is fed stands
+                probe(operation, operands)
+            results = self.run(operation, operands, context)
+            for value, y in zip(operation.outputs, results, strict=True):
+                values.setdefault(value, y)  # a value that the caller gave stands
             for value in operation.frees:
                 del values[value]
-        return [values[value] for value in asked]
+        return [values[value] for value in outputs]
 
-    def results(
-        self, graph: Graph, fed: Mapping[Value, Tensor], asked: Sequence[Value], context: Pass
+    def infer(
+        self,
+        graph: Graph,
+        inputs: Mapping[Value, Array],
+        outputs: Sequence[Value],
+        *,
+        training: bool = False,
+        step: int = 0,
+        first_sample: int = 0,
     ) -> list[Array]:
-        """A forward pass without gradients, as float32 arrays that the caller may change."""
-        with torch.no_grad(), self.running():
-            outputs = self.forward(graph, fed, asked, context)
-        return [as_array(x.float()) for x in outputs]
+        """Run a forward pass without gradients, from arrays to new float32 arrays."""
+        context = Pass(training, graph.job.solver.seed, step, first_sample)
+        with torch.no_grad(), self.running(), _without_autocast(self.device):
+            tensors = {value: self.tensor(array) for value, array in inputs.items()}
+            results = self.forward(graph, tensors, outputs, context)
+        return [as_array(x.float()) for x in results]
 
     def run(
         self, operation: Operation, inputs: Sequence[Tensor], context: Pass
     ) -> Sequence[Tensor]:
+        """Run one operation, in half precision if the context and its layers say so."""
         if operation.prepare:
             prepared = self._prepared
             if (function := prepared.get(operation)) is None:
                 function = prepared[operation] = operation.prepare(self)
             return (function(*inputs),)
         assert operation.run
-        nodes, mixed, half = operation.nodes, context.mixed, None
+        nodes = operation.nodes
+        mixed = context.mixed
+        half = None
         stored: Mapping[str, Tensor] = {
             role: x for node in nodes for role, x in self.stored(node, context).items()
         }
         if mixed and mixed.halves(nodes, inputs):
-            (inputs, stored), half = mixed.operands(nodes, inputs, stored), mixed.half
+            inputs, stored = mixed.operands(nodes, inputs, stored)
+            half = mixed.half
         elif mixed:
             inputs = list(map(widened, inputs))
         call = Call(nodes[0], context, self.device, self.dtype)
@@ -173,35 +199,52 @@ class Engine:
         return [y.to(half) if y.is_floating_point() else y for y in outputs] if half else outputs
 
     def stored(self, node: Node, context: Pass | None = None) -> dict[str, Tensor]:
-        """A node's tensors by role, with the statistics that an earlier batch of the step left."""
+        """Return a node's tensors by role, with statistics as the step's last batch left them."""
         stored = {}
         for role, name in node.params.items():
-            tensor, shape = self.tensors[name], node.slots[role].shape
+            tensor = self.tensors[name]
+            shape = node.slots[role].shape
             if context and not tensor.requires_grad:
                 tensor = context.statistics.get(name, tensor)
             stored[role] = tensor if tensor.shape == shape else tensor.reshape(shape)
         return stored
 
     def formula(self, node: Node, *inputs: Tensor) -> Tensor:
+        """Run one layer by its plain formula, as in the test phase."""
         return self.run(plain(node), inputs, Pass())[0]
 
     def plan(
-        self, graph: Graph, fed: Mapping[Value, Tensor], asked: Sequence[Value], context: Pass
+        self, graph: Graph, inputs: Mapping[Value, Tensor], outputs: Sequence[Value], context: Pass
     ) -> list[Operation]:
+        """Return the operations between the inputs and the outputs, in the order to run them."""
         infers = (
             not context.training and not torch.is_grad_enabled() and self.dtype == torch.float32
         )
-        key = graph, frozenset(fed), frozenset(asked), infers
+        key = graph, frozenset(inputs), frozenset(outputs), infers
         return self._plans.get(key, self._new_plan, *key)
 
     def _new_plan(
-        self, graph: Graph, fed: frozenset[Value], asked: frozenset[Value], infers: bool
+        self, graph: Graph, inputs: frozenset[Value], outputs: frozenset[Value], infers: bool
     ) -> list[Operation]:
-        nodes, _ = graph.between(fed, asked)
+        nodes, _ = graph.between(inputs, outputs)
         if not self.tuned:
-            return schedule(list(map(plain, nodes)), asked)
-        fused = tuned_operations(nodes, fed | asked, own_kernels=self.own_kernels, infers=infers)
-        return schedule(fused, asked)
+            return schedule(list(map(plain, nodes)), outputs)
+        fused = tuned_operations(
+            nodes, inputs | outputs, own_kernels=self.own_kernels, infers=infers
+        )
+        return schedule(fused, outputs)
+
+
+def _without_autocast(device: torch.device) -> AbstractContextManager[None]:
+    """Keep the caller's autocast from rounding our operands. Most calls need no context for it."""
+    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
+
+
+@DEVICE_MEMORY.register("cuda")
+def _cuda_memory(device: torch.device) -> MemoryLimit:
+    free, total = torch.cuda.mem_get_info(device)
+    return MemoryLimit(total, total - free, f"{device} has")
 
 
 def _as_tensor(values: Array) -> Tensor:
@@ -216,7 +259,7 @@ def _channels_last(values: Array) -> Array:
 
 
 def as_array(tensor: Tensor) -> Array:
-    """A copy on the host, in row-major order."""
+    """Return a copy on the host, in row-major order."""
     values = widened(tensor.detach())
     if values.is_cpu and values.is_contiguous():  # without waking PyTorch's threads
         return values.numpy().copy()

@@ -7,10 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import onnx
-import torch
 
 from netwright.data.completion import has_dataset
-from netwright.engine.engine import Engine
 from netwright.export.onnx import Export
 from netwright.findings import input_error
 from netwright.infer.backends.onnx_runtime import needed_beyond
@@ -29,74 +27,78 @@ SAMPLES = 256
 _AT_ONCE = 8
 _OPERATORS = ["Conv", "Gemm", "MatMul", "Add", "Concat", "MaxPool", "AveragePool", "Resize"]
 _OPERATORS += ["GlobalAveragePool", "Relu", "LeakyRelu", "Clip"]
-_TRAILING = ("batch_norm", "scale", "relu")
-"""Kinds that a runtime folds into the product before them."""
 
 
 class Int8:
-    """Layers after the last convolution or dense layer stay in float, as do pinned ones."""
+    """An export with its weights and activations quantised, calibrated on the job's own data.
+
+    Layers after the last convolution or dense layer stay in float, as do those pinned to fp32.
+    """
 
     def __init__(self, export: Export) -> None:
-        self.export, part = export, export.subgraph
-        self._graph, self.body = part.graph, _body(part.nodes)
-        self.ends = needed_beyond(self.body, part.nodes, part.asked)
-        self.batches = list(self._calibration())
+        self.export = export
+        subgraph = export.subgraph
+        self._graph = subgraph.graph
+        self.body = _body(subgraph.nodes)
+        """The layers that are quantised."""
+        self.boundary = needed_beyond(self.body, subgraph.nodes, subgraph.outputs)
+        """The last values that are computed in integers."""
+        self.batches = list(self._calibration_batches())
         self.samples = sum(len(next(iter(batch.values()))) for batch in self.batches)
         self.float_model = export.model()
-        self.with_ends = self._quantized(export.model(self.ends))
-        """With the last values in integers as further outputs."""
+        self.with_boundary = self._quantize(export.model(self.boundary))
+        """The quantised model, with those values as further outputs."""
 
     def write(self, path: Path) -> None:
         with replacing(path) as partial:
             partial.write_bytes(self.model().SerializeToString())
 
-    def _calibration(self) -> Iterator[dict[Value, Array]]:
-        """Spread over the training data if that is here, and prepared as for a test."""
-        job, inputs = self._graph.job, self.export.subgraph.inputs
-        data_sources = job.data_sources("test")
-        if len(job.data.train) == len(data_sources) and all(map(has_dataset, job.data.train)):
-            where = {"source", "labels", "root", "format"}
-            data_sources = tuple(
-                own.but(**other.model_dump(include=where))
-                for own, other in zip(data_sources, job.data.train, strict=True)
-            )
-        data_sources = tuple(
-            data_source.but(shuffle=True, difficult=None) for data_source in data_sources
-        )
-        graph = Graph(job.but(data=job.data.but(test=data_sources)), "test")
-        provider = BatchProvider(graph, Engine({}, {}, "reference", torch.device("cpu")))
-        count, own = min(provider.records(), SAMPLES), [graph.fed(value.name) for value in inputs]
+    def _calibration_batches(self) -> Iterator[dict[Value, Array]]:
+        graph = self._calibration_graph()
+        provider = BatchProvider(graph)
+        twins = {value: graph.fed(value.name) for value in self.export.subgraph.inputs}
+        count = min(provider.records(), SAMPLES)
+        size = _AT_ONCE if self.export.writer.frees_batch else provider.batch
         for position in range(0, count, provider.batch):
-            fed = provider.take(own, position, max(count, provider.batch))
-            step = _AT_ONCE if self.export.writer.frees_batch else provider.batch
-            for first in range(0, len(fed[own[0]]), step):
-                yield {
-                    v: fed[twin].numpy()[first : first + step]
-                    for v, twin in zip(inputs, own, strict=True)
-                }
+            batch = provider.take(twins.values(), position, max(count, provider.batch))
+            for first in range(0, len(next(iter(batch.values()))), size):
+                yield {value: batch[twin][first : first + size] for value, twin in twins.items()}
 
-    def given(self, batch: Mapping[Value, Array]) -> dict[str, Array]:
+    def _calibration_graph(self) -> Graph:
+        """Return the test net on shuffled data: the training data if that is here, unaugmented."""
+        job = self._graph.job
+        sources = job.data_sources("test")
+        if len(job.data.train) == len(sources) and all(map(has_dataset, job.data.train)):
+            where = {"source", "labels", "root", "format"}
+            pairs = zip(sources, job.data.train, strict=True)
+            sources = tuple(test.but(**train.model_dump(include=where)) for test, train in pairs)
+        sources = tuple(source.but(shuffle=True, difficult=None) for source in sources)
+        return Graph(job.but(data=job.data.but(test=sources)), "test")
+
+    def onnx_inputs(self, batch: Mapping[Value, Array]) -> dict[str, Array]:
+        """Return a calibration batch as the exported model takes it."""
         return {value.name: self.export.as_input(value.name, x) for value, x in batch.items()}
 
-    def _quantized(self, model: onnx.ModelProto) -> onnx.ModelProto:
+    def _quantize(self, model: onnx.ModelProto) -> onnx.ModelProto:
         with tempfile.TemporaryDirectory() as folder, _quietly():
             folded, result = Path(folder, "folded.onnx"), Path(folder, "int8.onnx")
             fold_constants(model.SerializeToString(), folded)
             quantization.quantize_static(
                 folded,
                 result,
-                _Reader(map(self.given, self.batches)),
+                _Reader(map(self.onnx_inputs, self.batches)),
                 op_types_to_quantize=_OPERATORS,
-                nodes_to_quantize=self._chosen(onnx.load(folded)),
+                nodes_to_quantize=self._operators_to_quantize(onnx.load(folded)),
                 per_channel=True,
                 reduce_range=True,  # or sums overflow on x86 CPUs without VNNI
                 activation_type=quantization.QuantType.QUInt8,
             )
             return onnx.load(result)
 
-    def _chosen(self, model: onnx.ModelProto) -> list[str]:
-        """The operators that lead to the body's ends, but for those of the pinned layers."""
-        wanted, chosen = {self.export.writer.names(value)[0] for value in self.ends}, []
+    def _operators_to_quantize(self, model: onnx.ModelProto) -> list[str]:
+        """Return the operators that lead to the boundary, but for those of the pinned layers."""
+        wanted = {self.export.writer.names(value)[0] for value in self.boundary}
+        chosen = []
         pinned = tuple(f"{node.layer.name}/" for node in self.body if node.layer.precision)
         for node in reversed(model.graph.node):
             if wanted.intersection(node.output):
@@ -110,8 +112,9 @@ class Int8:
         return chosen
 
     def model(self) -> onnx.ModelProto:
+        """Return the quantised model as it is written."""
         model = onnx.ModelProto()
-        model.CopyFrom(self.with_ends)
+        model.CopyFrom(self.with_boundary)
         # The quantiser signs the file itself, and only ours may be replaced by a later export.
         model.producer_name = self.float_model.producer_name
         model.producer_version = self.float_model.producer_version
@@ -123,7 +126,7 @@ class Int8:
 
 
 def _body(nodes: Sequence[Node]) -> list[Node]:
-    """The convolutions and dense layers, what leads to them, and what is folded into them."""
+    """Return the convolutions and dense layers, what leads to them, and what folds into them."""
     if binary := next((node for node in nodes if isinstance(node.layer, Quantized)), None):
         raise binary.layer.fault("not-exportable", "a binary net has fewer bits than int8 already")
     body: set[Node] = set()
@@ -136,7 +139,7 @@ def _body(nodes: Sequence[Node]) -> list[Node]:
         raise input_error("not-exportable", "the net has no convolution or dense layer to quantise")
     made = {value for node in body for value in node.outputs}
     for node in nodes:
-        if node.layer.kind in _TRAILING and made.issuperset(node.inputs):
+        if node.layer.folds_into_product and made.issuperset(node.inputs):
             body.add(node)
             made.update(node.outputs)
     return [node for node in nodes if node in body]
@@ -144,7 +147,7 @@ def _body(nodes: Sequence[Node]) -> list[Node]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The quantiser logs advice for those who call it by hand."""
+    """Silence the advice that the quantiser logs for those who call it by hand."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

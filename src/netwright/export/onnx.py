@@ -21,7 +21,11 @@ from netwright.spec.types import Array, Arrays
 
 
 class Export:
-    """`preprocess` puts the pre-processing in the graph; the other options are the Writer's."""
+    """A subgraph with its weights as an ONNX model.
+
+    `preprocess` puts the normalisation into the model, `suppress` a detector's non-maximum
+    suppression, and `fixed` leaves no size free.
+    """
 
     def __init__(
         self,
@@ -32,15 +36,17 @@ class Export:
         suppress: bool = True,
         fixed: bool = False,
     ) -> None:
-        self.subgraph, self.arrays, graph = subgraph, arrays, subgraph.graph
-        own = (value for value in subgraph.inputs if value in graph.sources)
-        self._image = next((value for value in own if image_shape(value.shape[1:])), None)
+        self.subgraph = subgraph
+        self.arrays = arrays
+        graph = subgraph.graph
+        sources = (value for value in subgraph.inputs if value in graph.sources)
+        self._image = next((value for value in sources if image_shape(value.shape[1:])), None)
         if preprocess and not self._image:
             raise input_error("bad-option", "the net has no input for images to pre-process")
         self.prelude = _prelude(graph, self._image) if preprocess and self._image else None
         options = Options(self.prelude, suppress, fixed)
         self.writer = Writer(
-            graph, subgraph.nodes, subgraph.inputs, arrays, options, subgraph.asked
+            graph, subgraph.nodes, subgraph.inputs, arrays, options, subgraph.outputs
         )
 
     def write(self, path: Path) -> None:
@@ -49,12 +55,12 @@ class Export:
             partial.write_bytes(data)
 
     def model(self, more_outputs: Sequence[Value] = ()) -> onnx.ModelProto:
-        return self.writer.model(
-            [*dict.fromkeys([*self.subgraph.asked, *more_outputs])], self._metadata()
-        )
+        """Build the model, with further outputs after its own if any are given."""
+        outputs = list(dict.fromkeys([*self.subgraph.outputs, *more_outputs]))
+        return self.writer.model(outputs, self._metadata())
 
     def as_input(self, name: str, prepared: Array) -> Array:
-        """What the file has to be given, for the net within it to get these values."""
+        """Return what the file has to be given, for the net within it to get these values."""
         if not self.prelude or self.prelude.value.name != name:
             return prepared
         raw = (prepared * self.prelude.std + self.prelude.mean).astype(np.float32)
@@ -78,7 +84,7 @@ class Export:
 
 
 def _stated(steps: Preprocess, name: Literal["mean", "std"]) -> object:
-    """A number, one per channel, or a whole image; or the name of a file that is not here."""
+    """Return a mean or std for the metadata: its numbers, or the name of a file that is absent."""
     given = getattr(steps, name)
     if not isinstance(given, str):
         return given
@@ -87,12 +93,14 @@ def _stated(steps: Preprocess, name: Literal["mean", "std"]) -> object:
 
 
 def _prelude(graph: Graph, value: Value) -> Prelude:
+    """Return the normalisation that goes before the net's first layer."""
     steps = steps_for(graph, value)
 
     def cropped(values: Array) -> Array:
         if not steps.crop or values.shape != steps.sample_shape:
             return values
-        (top, left), (rows, columns) = np.subtract(values.shape[1:], steps.crop) // 2, steps.crop
+        rows, columns = steps.crop
+        top, left = np.subtract(values.shape[1:], steps.crop) // 2
         return values[:, top : top + rows, left : left + columns]
 
     reverses = steps.channel_order == "bgr" and len(value.shape) == 4 and value.shape[1] == 3

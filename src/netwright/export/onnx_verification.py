@@ -1,22 +1,21 @@
-"""Proving an ONNX file, by running it in ONNX Runtime beside the reference engine."""
+"""Verifying an ONNX export, by running it in ONNX Runtime beside the reference engine."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from netwright.engine.ops.detection import decoded
 from netwright.export.onnx import Export
 from netwright.export.verification import (
     TOLERANCE,
+    Reference,
     Values,
     mismatch,
-    reference,
     relative_error,
     trial_inputs,
 )
 from netwright.findings import Location, TrainingFault, finding, note
+from netwright.infer.backends.pytorch import decode_boxes
 from netwright.infer.backends.sessions import open_session
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_memory
@@ -27,7 +26,10 @@ from netwright.spec.layers.detection import Detections, Suppression
 from netwright.spec.types import Array
 
 _SIGMOID_FLOOR = 0.01
-"""Below this, a sigmoid's error is taken as absolute."""
+"""Below this, a sigmoid's error is taken as absolute. Runtimes approximate it within 1e-7."""
+
+Exported = dict[Value, list[Array]]
+"""The export's arrays for each value. Without suppression, boxes and their scores are two."""
 
 
 def write_verified(export: Export, path: Path) -> float:
@@ -46,101 +48,109 @@ class OnnxVerifier:
     """Compares an export with its net. `path` is its destination, which messages name."""
 
     def __init__(self, export: Export, path: Path) -> None:
-        self._export, self._path, self._graph = export, path, export.subgraph.graph
-        self._outcome = f"{path} is not written"
-        self._original = reference(self._graph, export.arrays)
+        self._export = export
+        self._path = path
+        self._graph = export.subgraph.graph
+        self._reference = Reference(self._graph, export.arrays)
         self._inputs = self._trial_inputs()
-        self._given = {value.name: x.astype(np.float32) for value, x in self._inputs.items()}
+        self._onnx_inputs = {value.name: x.astype(np.float32) for value, x in self._inputs.items()}
         if prelude := export.prelude:
             shape = self._inputs[prelude.value].shape
-            raw = np.random.default_rng(0).integers(256, size=shape).astype(np.float32)
-            self._given[prelude.value.name] = raw
-            ordered = raw[:, ::-1] if prelude.reverses else raw
+            pixels = np.random.default_rng(0).integers(256, size=shape).astype(np.float32)
+            self._onnx_inputs[prelude.value.name] = pixels
+            ordered = pixels[:, ::-1] if prelude.reverses else pixels
             self._inputs[prelude.value] = (ordered - prelude.mean) / prelude.std
+
+    def largest_error(self) -> float:
+        """Return the largest relative error of an output.
+
+        Raises TrainingFault with the first layer that differs, if that is above the tolerance.
+        """
+        outputs = [value for value in self._export.subgraph.outputs if value not in self._inputs]
+        exported = self._run(self._export.model().SerializeToString(), outputs)
+        errors = self._errors(exported, self._inputs)
+        largest = max(errors.values())
+        return largest if largest <= TOLERANCE else self._verify_by_layer(errors)
 
     def _trial_inputs(self) -> Values:
         """Draw inputs, without their signs if the net is not finite on those, as a log is not."""
-        part = self._export.subgraph
+        subgraph = self._export.subgraph
         if self._export.writer.frees_batch:
-            inputs = trial_inputs(part)
+            inputs = trial_inputs(subgraph)
         else:
-            inputs = random_inputs(part.graph, part.inputs)
-        made = [value for node in part.nodes for value in node.outputs if value in part.asked]
-        if all(np.isfinite(x).all() for x in self._original(inputs, made).values()):
+            inputs = random_inputs(subgraph.graph, subgraph.inputs)
+        outputs = [x for node in subgraph.nodes for x in node.outputs if x in subgraph.outputs]
+        if all(np.isfinite(array).all() for array in self._reference(inputs, outputs).values()):
             return inputs
-        return {value: abs(x) for value, x in inputs.items()}
+        return {value: abs(array) for value, array in inputs.items()}
 
-    def largest_error(self) -> float:
-        """Raises TrainingFault with the first layer that differs, if an output does."""
-        asked = [value for value in self._export.subgraph.asked if value not in self._inputs]
-        got = self._run(self._export.model().SerializeToString(), asked)
-        errors = self._errors(got, self._inputs)
-        largest = max(errors.values())
-        return largest if largest <= TOLERANCE else self._explained(errors)
+    def _verify_by_layer(self, output_errors: dict[Value, float]) -> float:
+        """Hold each layer to the reference on the inputs that ONNX Runtime itself gave it.
 
-    def _explained(self, errors: dict[Value, float]) -> float:
-        """Hold each layer to the reference on the inputs that ONNX Runtime itself gave it."""
+        An output may then still differ, if it comes after a layer at which rounding can tip over.
+        """
         nodes = self._export.subgraph.nodes
+        outcome = f"{self._path} is not written"
         values = [value for node in nodes for value in node.outputs]
-        got = self._run(self._export.writer.model(values, {}).SerializeToString(), values)
-        theirs = {value: arrays[0] for value, arrays in got.items()} | self._inputs
-        alone: dict[Value, float] = {}
-        chosen: set[Value] = set()
+        exported = self._run(self._export.writer.model(values, {}).SerializeToString(), values)
+        seen = {value: arrays[0] for value, arrays in exported.items()} | self._inputs
+        layer_errors: dict[Value, float] = {}
+        sensitive: set[Value] = set()
         for node in nodes:
-            fed = {value: theirs[value] for value in node.inputs}
-            alone |= self._errors({value: got[value] for value in node.outputs}, fed)
-            if (error := max(alone[value] for value in node.outputs)) > TOLERANCE:
-                raise mismatch(node, error, self._outcome)
-            if (
-                node.layer.jumps
-                or isinstance(node.layer, Sigmoid)
-                or chosen.intersection(node.inputs)
-            ):
-                chosen.update(node.outputs)
+            inputs = {value: seen[value] for value in node.inputs}
+            layer_errors |= self._errors({value: exported[value] for value in node.outputs}, inputs)
+            if (error := max(layer_errors[value] for value in node.outputs)) > TOLERANCE:
+                raise mismatch(node, error, outcome)
+            can_tip = node.layer.jumps or isinstance(node.layer, Sigmoid)
+            if can_tip or sensitive.intersection(node.inputs):
+                sensitive.update(node.outputs)
 
-        overall = self._errors(got, self._inputs) | errors
-        drifted = [value for value in values if overall[value] > TOLERANCE]
-        if not chosen.issuperset(value for value in errors if errors[value] > TOLERANCE):
-            raise mismatch(self._graph.producers[drifted[0]], overall[drifted[0]], self._outcome)
-        layer = self._graph.producers[drifted[0]].layer
-        if not isinstance(layer, Sigmoid):
+        total_errors = self._errors(exported, self._inputs) | output_errors
+        first = next(value for value in values if total_errors[value] > TOLERANCE)
+        node = self._graph.producers[first]
+        if not sensitive.issuperset(x for x, error in output_errors.items() if error > TOLERANCE):
+            raise mismatch(node, total_errors[first], outcome)
+        if not isinstance(node.layer, Sigmoid):
             message = (
-                "rounding tips its choice among near-equal values, so it is proved on equal inputs"
+                "rounding tips its choice among near-equal values, "
+                "so it is verified on equal inputs"
             )
-            note("near-ties", message, layer.at(), layer=layer.name)
-        return max(alone[value] if value in chosen else errors[value] for value in errors)
+            note("near-ties", message, node.layer.at(), layer=node.layer.name)
+        return max(
+            layer_errors[x] if x in sensitive else error for x, error in output_errors.items()
+        )
 
-    def _errors(self, got: dict[Value, list[Array]], fed: Values) -> dict[Value, float]:
-        producers = {value: self._graph.producers[value] for value in got}
-        needed = [
-            v
-            for value, own in got.items()
-            for v in (producers[value].inputs if len(own) > 1 else [value])
-        ]
-        want, errors = self._original(fed, list(dict.fromkeys(needed))), {}
-        for value, own in got.items():
-            layer, wanted = producers[value].layer, [want.get(value, np.empty(0))]
-            if isinstance(layer, Detections) and len(own) > 1:
-                offsets, scores, priors = (want[each] for each in producers[value].inputs)
-                boxes = decoded(layer, torch.from_numpy(offsets), torch.from_numpy(priors))
-                wanted = [boxes[:, :, 0].numpy(), scores.reshape(len(scores), -1, layer.classes)]
-            elif len(own) > 1:
-                wanted = np.split(np.hstack([want[x] for x in producers[value].inputs]), [4], 2)
-            elif isinstance(layer, Suppression):
-                wanted = [wanted[0][:, :, wanted[0][0, 0, :, 1] >= 0]]
-            elif isinstance(layer, Sigmoid):  # runtimes approximate it within 1e-7, even near 0
-                own, wanted = [own[0] + _SIGMOID_FLOOR], [wanted[0] + _SIGMOID_FLOOR]
-            errors[value] = max(map(relative_error, own, wanted))
-        return errors
+    def _errors(self, exported: Exported, inputs: Values) -> dict[Value, float]:
+        """Return the error of each value, against what the reference makes of these inputs."""
+        producers = self._graph.producers
+        needed = (producers[x].inputs if len(arrays) > 1 else [x] for x, arrays in exported.items())
+        want = self._reference(inputs, list({value: None for each in needed for value in each}))
+        return {value: self._error(value, arrays, want) for value, arrays in exported.items()}
 
-    def _run(self, model: bytes, values: Sequence[Value]) -> dict[Value, list[Array]]:
+    def _error(self, value: Value, arrays: list[Array], want: Values) -> float:
+        node = self._graph.producers[value]
+        layer = node.layer
+        if len(arrays) > 1 and isinstance(layer, Detections):
+            offsets, scores, priors = (want[each] for each in node.inputs)
+            boxes = decode_boxes(layer, offsets, priors)[:, :, 0]
+            wanted = [boxes, scores.reshape(len(scores), -1, layer.classes)]
+        elif len(arrays) > 1:
+            wanted = np.split(np.hstack([want[each] for each in node.inputs]), [4], 2)
+        elif isinstance(layer, Suppression):  # the export has no row that stands for "no box"
+            wanted = [want[value][:, :, want[value][0, 0, :, 1] >= 0]]
+        elif isinstance(layer, Sigmoid):
+            return relative_error(arrays[0] + _SIGMOID_FLOOR, want[value] + _SIGMOID_FLOOR)
+        else:
+            wanted = [want[value]]
+        return max(map(relative_error, arrays, wanted))
+
+    def _run(self, model: bytes, values: Sequence[Value]) -> Exported:
         writer = self._export.writer
         names = [name for value in values for name in writer.names(value)]
         try:
-            arrays = iter(open_session(model).run(names, self._given))
-        except Exception as error:  # its exceptions have no base of their own
+            arrays = iter(open_session(model).run(names, self._onnx_inputs))
+        except Exception as error:  # ONNX Runtime's exceptions have no base class of their own
             message = f"it is not written: ONNX Runtime cannot run it: {error}"
-            raise TrainingFault(
-                finding("conversion-differs", message, Location(self._path))
-            ) from error
+            fault = finding("conversion-differs", message, Location(self._path))
+            raise TrainingFault(fault) from error
         return {value: [next(arrays) for _ in writer.names(value)] for value in values}

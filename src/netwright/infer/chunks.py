@@ -1,4 +1,4 @@
-"""Cutting a large batch into portions whose values stay in the CPU's cache."""
+"""Cutting a large batch into chunks whose values stay in the CPU's cache."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ VALUES_AT_ONCE = 2_000_000
 
 
 def chunk_size(nodes: Sequence[Node], shapes: Mapping[Value, Shape]) -> int | None:
-    """How many samples to run at a time, or None if the batch is to stay whole."""
+    """Return how many samples to run at a time, or None if the batch is to stay whole."""
     batches = {shape[:1] for shape in shapes.values()}
     if len(batches) != 1 or () in batches:
         return None
@@ -19,7 +19,7 @@ def chunk_size(nodes: Sequence[Node], shapes: Mapping[Value, Shape]) -> int | No
     if size >= batch:
         return None
     sizes = size, batch % size or size
-    is_free = all(
-        n.layer.acts_as != "train" and n.treats_samples_apart(shapes, sizes) for n in nodes
+    samples_are_independent = all(
+        node.layer.acts_as != "train" and node.treats_samples_apart(shapes, sizes) for node in nodes
     )
-    return size if is_free else None
+    return size if samples_are_independent else None

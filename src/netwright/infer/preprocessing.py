@@ -4,11 +4,12 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import PIL.Image
 
-from netwright.data.images.decoding import Frame, as_sample, decode, frame, image_shape
+from netwright.data.images.decoding import as_sample, decode, frame, image_shape
 from netwright.data.images.pixels import from_array
 from netwright.data.images.statistics import read_values
 from netwright.data.images.transform import DRAWS, Transform
@@ -20,44 +21,36 @@ from netwright.spec.data_source import Preprocess
 from netwright.spec.document import Section, validate
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array, Shape, shape_text
+from netwright.spelling import option
+from netwright.tasks.base import ImageView
 
-Image = PathLike | Array
+Image = PathLike | Array | PIL.Image.Image
+Images = Image | Iterable[Image]
 OnError = Callable[[Image, InputError], object]
+
 _CHANNELS = (1, 3, 4)
-_VERBS = {"stretch": "stretched to", "fill": "scaled and cut to", "letterbox": "letterboxed in"}
-
-
-class ImageBatch(NamedTuple):
-    """Images as the net takes them."""
-
-    values: Array
-    sizes: Sequence[Shape]
-    """The height and width that each image had."""
-    frames: Sequence[Frame]
-    """What the net's input covers of each image."""
+_PLAIN_MODES = ("L", "RGB", "RGBA", "I", "I;16", "F")
+"""Pillow's modes whose arrays hold grey or RGB values, and not those of a palette or of CMYK."""
+_RESIZING = {"stretch": "stretched to", "fill": "scaled and cut to", "letterbox": "letterboxed in"}
 
 
 class Preprocessor:
-    """The pre-processing of the one input that leads to some values."""
+    """Decodes, resizes and normalises images for one input of a net."""
 
-    def __init__(self, graph: Graph, *outputs: Value) -> None:
-        _, sources = graph.between((), outputs)
-        if len(sources) != 1:
-            names = listing(value.name for value in sources) or "none"
-            wanted = listing(f"'{value.name}'" for value in outputs)
-            message = f"images can stand for one input, but {wanted} needs: {names}"
-            raise input_error("unsupported", message, graph.job.at())
-        self._graph, self.input = graph, sources[0]
-        self.steps = steps_for(graph, self.input)
+    def __init__(self, graph: Graph, input_: Value) -> None:
+        self.input = input_
+        self.steps = steps_for(graph, input_)
+        self._graph = graph
         self._transform = Transform(self.steps, training=False)
 
     def describe(self) -> str:
+        """Return the steps in words."""
         steps = self.steps
         channels, *size = image_shape(steps.sample_shape) or (0, *steps.sample_shape)
         corners = " with the corners aligned" if steps.interpolation == "corners" else ""
         parts = [
             "grey" if channels == 1 else steps.channel_order.upper(),
-            f"{_VERBS[steps.resize]} {shape_text(tuple(size))}{corners}",
+            f"{_RESIZING[steps.resize]} {shape_text(tuple(size))}{corners}",
             "values from 0 to 255",
             f"minus {_text(steps.mean)}" if steps.mean else "no mean",
             f"divided by {_text(steps.std)}" if steps.std != 1 else "no scale",
@@ -66,50 +59,50 @@ class Preprocessor:
         return ", ".join(filter(None, parts))
 
     def note_if_unstated(self) -> None:
-        """A deploy file or a symbol says nothing of what its net was trained on."""
+        """Point out a deploy file or a symbol, which does not say what its net was trained on."""
         if not self._graph.sources[self.input] and not self.steps.mean and self.steps.std == 1:
-            message = (
-                "it states no mean or scale; if the net needs them, give --mean and --scale, "
-                "or --like"
-            )
+            options = f"{option('mean')} and {option('scale')}, or {option('like')}"
+            message = f"it states no mean or scale; if the net needs them, give {options}"
             note("no-preprocessing", message, self._graph.job.at())
 
     def batches(
-        self, images: Image | Iterable[Image], most: int, on_error: OnError | None = None
-    ) -> Iterator[ImageBatch]:
+        self, images: Images, most: int, on_error: OnError | None = None
+    ) -> Iterator[tuple[Array, Sequence[ImageView]]]:
         """Yield batches of at most this size. Only one image at a time is held at full size."""
-        samples = self._samples(images, on_error)
-        while batch := list(islice(samples, min(self.input.shape[0], most))):
-            records, sizes = zip(*batch, strict=True)
-            values = self._transform(np.stack(records), np.zeros((len(records), DRAWS)))
-            yield ImageBatch(values, sizes, [frame(self.steps, *size) for size in sizes])
+        prepared = self._resized(images, on_error)
+        while batch := list(islice(prepared, min(self.input.shape[0], most))):
+            samples, views = zip(*batch, strict=True)
+            yield self._transform(np.stack(samples), np.zeros((len(samples), DRAWS))), views
 
-    def _samples(
-        self, images: Image | Iterable[Image], on_error: OnError | None
-    ) -> Iterator[tuple[Array, Shape]]:
+    def _resized(
+        self, images: Images, on_error: OnError | None
+    ) -> Iterator[tuple[Array, ImageView]]:
         for image in self._each(images):
             try:
-                yield self._sample(image)
+                yield self._resize(self._decode(image))
             except InputError as error:
                 if on_error is None:
                     raise
                 on_error(image, error)
 
-    def _sample(self, image: Image) -> tuple[Array, Shape]:
-        pixels = self._pixels(image)
-        return as_sample(pixels, self.steps), pixels.shape[:2]
+    def _resize(self, pixels: Array) -> tuple[Array, ImageView]:
+        size = pixels.shape[:2]
+        return as_sample(pixels, self.steps), ImageView(size, frame(self.steps, *size))
 
     def _each(self, images: Any) -> Iterable[Image]:
-        if hasattr(images, "__array__") and not isinstance(images, np.ndarray):
-            images = np.asarray(images)
-        is_image = isinstance(images, np.ndarray) and self._channels_last(images) is not None
-        if is_image or isinstance(images, str | os.PathLike):
+        """Return one image or several as an iterable of them."""
+        if isinstance(images, str | os.PathLike | PIL.Image.Image):
             return [images]
+        if hasattr(images, "__array__"):
+            images = np.asarray(images)
+            return list(images) if self._channels_last(images) is None else [images]
         return tracked(images, "predicting") if isinstance(images, Sequence) else iter(images)
 
-    def _pixels(self, image: Image) -> Array:
+    def _decode(self, image: Image) -> Array:
         if isinstance(image, str | os.PathLike):
             return decode(Path(image), self.steps.decoding)
+        if isinstance(image, PIL.Image.Image) and image.mode not in _PLAIN_MODES:
+            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
         array = np.asarray(image)
         pixels = self._channels_last(array) if array.dtype.kind in "uif" and array.size else None
         if pixels is None:
@@ -118,33 +111,40 @@ class Preprocessor:
         return from_array(pixels, self.steps.decoding)
 
     def _channels_last(self, array: Array) -> Array | None:
+        """Return an array as one image, if it is one. It may have the net's channels first."""
         if array.ndim == 2 or (array.ndim == 3 and array.shape[2] in _CHANNELS):
             return array
-        is_record = array.shape == image_shape(self.steps.sample_shape)
-        return array.transpose(1, 2, 0) if is_record else None
+        wanted = image_shape(self.steps.sample_shape)
+        has_channels_first = wanted and array.ndim == 3 and len(array) == wanted[0]
+        return array.transpose(1, 2, 0) if has_channels_first else None
 
 
-def image_outputs(graph: Graph) -> list[Value]:
-    """Return the net's outputs, less those that only pass on its labels or other side inputs."""
-    ends, image = graph.ends(scores=False), next(iter(graph.sources), None)
-    return [value for value in ends if graph.between((), [value])[1] == [image]] or ends
+def image_input(graph: Graph, outputs: Sequence[Value]) -> Value:
+    """Return the one input that these outputs need, for which images can then stand."""
+    _, inputs = graph.between((), outputs)
+    if len(inputs) != 1:
+        names = listing(value.name for value in inputs) or "none"
+        wanted = listing(f"'{value.name}'" for value in outputs)
+        message = f"images can stand for one input, but {wanted} needs: {names}"
+        raise input_error("unsupported", message, graph.job.at())
+    return inputs[0]
 
 
 def steps_for(graph: Graph, value: Value) -> Preprocess:
-    """What is done to an image that stands for one of a net's inputs."""
-    own = graph.sources[value] or _for_input(graph.job.preprocess, value.shape[1:])
-    fields = {name: getattr(own, name) for name in Preprocess.model_fields}
-    fields["resize"] = "stretch" if own.resize == "none" else own.resize
-    return validate(Preprocess, Section(own.at("mean"), **fields))
+    """Return what is done to an image that stands for one of a net's inputs."""
+    stated = graph.sources[value] or _for_input(graph.job.preprocess, value.shape[1:])
+    fields = {name: getattr(stated, name) for name in Preprocess.model_fields}
+    fields["resize"] = "stretch" if stated.resize == "none" else stated.resize
+    return validate(Preprocess, Section(stated.at("mean"), **fields))
 
 
-def _for_input(steps: Preprocess, record: Shape) -> Preprocess:
-    """A mean image larger than the input shows that the net saw crops of such images."""
+def _for_input(steps: Preprocess, shape: Shape) -> Preprocess:
+    """Give the steps an input's shape. A larger mean image shows that the net saw crops."""
     if steps.shape is None and isinstance(steps.mean, str):
         mean = read_values(require(Path(steps.mean), steps.at("mean"))).shape
-        if len(mean) == len(record) == 3 and mean != record and all(np.greater_equal(mean, record)):
-            return steps.but(shape=mean, crop=record[1:])
-    return steps if steps.shape else steps.but(shape=record)
+        if len(mean) == len(shape) == 3 and mean != shape and all(np.greater_equal(mean, shape)):
+            return steps.but(shape=mean, crop=shape[1:])
+    return steps if steps.shape else steps.but(shape=shape)
 
 
 def _text(statistic: float | tuple[float, ...] | str) -> str:

@@ -1,51 +1,64 @@
-"""Forward passes of one net on the caller's arrays, from any number of threads."""
+"""Forward passes of one net on the caller's arrays or images, from any number of threads."""
 
 import functools
 import itertools
 import os
 import threading
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from netwright.engine.call import Pass
-from netwright.engine.engine import Engine
 from netwright.findings import Finding
-from netwright.infer.batch_provider import BatchProvider, Fed, require_indices
+from netwright.infer.backends.base import Backend
+from netwright.infer.batch_provider import BatchProvider
 from netwright.infer.chunks import chunk_size
+from netwright.infer.inputs import require_indices
+from netwright.infer.preprocessing import Images, OnError, Preprocessor, image_input
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_memory, samples_that_fit
 from netwright.model.opening import Model
 from netwright.model.weights import refuse_missing
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.types import Array, Phase
+from netwright.tasks.base import ImageView, Prediction, Task
 from netwright.tasks.classes import IndexLimit, index_limits
 
 _MAX_IMAGES_PER_BATCH = 64
 
 
+class _CheckedCall(NamedTuple):
+    """What follows from the shapes of a call's inputs and from its outputs."""
+
+    key: object
+    index_limits: dict[Value, IndexLimit]
+    chunk_size: int | None
+
+
 class Runner:
-    """A model with the engine that runs one of its nets.
+    """A model with the backend that runs the net of one of its phases.
 
     `missing` holds, by name, the error for each parameter that ought to have been loaded.
     """
 
     def __init__(
-        self, model: Model, engine: Engine, phase: Phase, missing: Mapping[str, Finding] = {}
+        self, model: Model, backend: Backend, phase: Phase, missing: Mapping[str, Finding] = {}
     ) -> None:
-        self.model, self.engine, self.graph = model, engine, model.graph(phase)
+        self.model = model
+        self.backend = backend
+        self.graph = model.graph(phase)
         self.missing = dict(missing)
-        self._stream = _Stream(self.graph, engine)
-        self._passes = itertools.count()
+        self._stream = _Stream(self.graph)
+        self._preprocessors: dict[Value, Preprocessor] = {}
+        self._calls = itertools.count()
         self._last_call: _CheckedCall | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_passes": next(self._passes), "_last_call": None}
+        return vars(self) | {"_calls": next(self._calls), "_last_call": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _passes=itertools.count(state["_passes"]))
+        vars(self).update(state, _calls=itertools.count(state["_calls"]))
 
     def require_weights(self, nodes: Iterable[Node]) -> None:
         """Refuse these layers if a weights file was to supply one of them, and did not."""
@@ -57,88 +70,103 @@ class Runner:
         """Return the caller's arrays as float32, by the values that they stand for."""
         return self._stream.provider.given(inputs)
 
-    def last_values(self, inputs: Collection[Value]) -> list[Value]:
-        """Return the net's results and its scores, less those that these inputs do not settle."""
-        ends = self._ends
-        return [value for value in ends if not self.graph.between(inputs, [value])[1]] or ends
+    def default_outputs(self, inputs: Collection[Value]) -> list[Value]:
+        """Return the net's outputs and its scores, less those that need further inputs."""
+        outputs = self._outputs_and_scores
+        return [value for value in outputs if not self.graph.between(inputs, [value])[1]] or outputs
+
+    def preprocessor(self, outputs: Sequence[Value]) -> Preprocessor:
+        """Return the pre-processing that leads to these outputs. Its files are read only once."""
+        value = image_input(self.graph, outputs)
+        if value not in self._preprocessors:
+            self._preprocessors[value] = Preprocessor(self.graph, value)
+        return self._preprocessors[value]
+
+    def predict(
+        self, task: Task[Prediction], images: Images, on_error: OnError | None = None
+    ) -> list[Prediction]:
+        """Return the task's prediction for each image that can be read."""
+        batches = self.run_on_images(images, task.outputs, on_error)
+        return [each for arrays, views in batches for each in task.decode(arrays, views)]
+
+    def run_on_images(
+        self, images: Images, outputs: Sequence[Value], on_error: OnError | None = None
+    ) -> Iterator[tuple[list[Array], Sequence[ImageView]]]:
+        """Yield the outputs batch by batch, each with how the net saw its images."""
+        preprocessor = self.preprocessor(outputs)
+        for batch, views in preprocessor.batches(images, self._images_per_batch, on_error):
+            yield self.run({preprocessor.input: batch}, outputs), views
+
+    def run(self, inputs: Mapping[Value, Array], outputs: Sequence[Value]) -> list[Array]:
+        """Compute the outputs. Any other input that they need comes from the job's data."""
+        graph = self.graph
+        nodes, lacking = graph.between(inputs, outputs)
+        self.require_weights(nodes)
+        call = self._check(inputs, outputs)
+        require_indices(inputs, call.index_limits)
+        if lacking:
+            inputs = {**inputs, **self._stream.next_batch(lacking)}
+        training = graph.phase == "train"
+        step = next(self._calls)
+
+        def infer(chunk: Mapping[Value, Array]) -> list[Array]:
+            return self.backend.infer(graph, chunk, outputs, training=training, step=step)
+
+        if (size := call.chunk_size) is None:
+            return infer(inputs)
+        starts = range(0, max(len(x) for x in inputs.values()), size)
+        chunks = ({value: x[i : i + size] for value, x in inputs.items()} for i in starts)
+        return list(map(np.concatenate, zip(*map(infer, chunks), strict=True)))
 
     @functools.cached_property
-    def _ends(self) -> list[Value]:
+    def _outputs_and_scores(self) -> list[Value]:
         graph = self.graph
         scores = (value for value in graph.ends(scores=True) if graph.producers[value].is_score)
         return list(dict.fromkeys([*graph.ends(scores=False), *scores]))
 
     @functools.cached_property
-    def images_per_batch(self) -> int:
-        """How many images to run at a time, within the memory limit."""
-        graph = self.graph
-        footprint = Footprint(graph, graph.between((), graph.ends(scores=False))[0])
-        require_memory(footprint, self.engine.device, 1)
-        return max(min(samples_that_fit(footprint, self.engine.device), _MAX_IMAGES_PER_BATCH), 1)
+    def _images_per_batch(self) -> int:
+        nodes, _ = self.graph.between((), self.graph.ends(scores=False))
+        footprint = Footprint(self.graph, nodes)
+        require_memory(footprint, self.backend.device, 1)
+        return max(min(samples_that_fit(footprint, self.backend.device), _MAX_IMAGES_PER_BATCH), 1)
 
-    def run(self, inputs: Mapping[Value, Array], outputs: Sequence[Value]) -> list[Array]:
-        """Compute the outputs. Any other input that they need comes from the job's data."""
-        graph = self.graph
-        nodes, sources = graph.between(inputs, outputs)
-        self.require_weights(nodes)
-        call = self._check(inputs, outputs)
-        require_indices(inputs, call.limits)
-        from_data = self._stream.next_batch(sources) if sources else {}
-        context = Pass(graph.phase == "train", graph.job.solver.seed, next(self._passes))
-
-        def run(chunk: Mapping[Value, Array]) -> list[Array]:
-            tensors = {value: self.engine.tensor(array) for value, array in chunk.items()}
-            return self.engine.results(graph, tensors | from_data, outputs, context)
-
-        size, batch = call.chunk_size, max((len(x) for x in inputs.values() if x.ndim), default=0)
-        if size is None or size >= batch:
-            return run(inputs)
-        chunks = ({v: x[i : i + size] for v, x in inputs.items()} for i in range(0, batch, size))
-        return list(map(np.concatenate, zip(*map(run, chunks), strict=True)))
-
-    def _check(self, inputs: Mapping[Value, Array], outputs: Sequence[Value]) -> "_CheckedCall":
+    def _check(self, inputs: Mapping[Value, Array], outputs: Sequence[Value]) -> _CheckedCall:
         """Check the shapes and the memory, unless the last call had the same."""
-        shapes = {value: array.shape for value, array in inputs.items()}
-        key, last = (*shapes.items(), *outputs), self._last_call
-        if last and last.key == key:
+        input_shapes = {value: array.shape for value, array in inputs.items()}
+        key = (*input_shapes.items(), *outputs)
+        if (last := self._last_call) and last.key == key:
             return last
-        nodes, sources = self.graph.between(inputs, outputs)
-        found = self.graph.check_shapes(nodes, shapes)
-        may_chunk = self.engine.own_kernels and self.graph.phase != "train" and not sources
-        size = chunk_size(nodes, found) if may_chunk else None
-        footprint = Footprint(self.graph, nodes, found)
-        require_memory(footprint, self.engine.device, size and min(size, footprint.batch))
-        self._last_call = call = _CheckedCall(key, index_limits(nodes, shapes), size)
+        nodes, lacking = self.graph.between(inputs, outputs)
+        shapes = self.graph.check_shapes(nodes, input_shapes)
+        may_chunk = self.backend.prefers_chunks and self.graph.phase != "train" and not lacking
+        size = chunk_size(nodes, shapes) if may_chunk else None
+        footprint = Footprint(self.graph, nodes, shapes)
+        require_memory(footprint, self.backend.device, size and min(size, footprint.batch))
+        self._last_call = call = _CheckedCall(key, index_limits(nodes, input_shapes), size)
         return call
-
-
-class _CheckedCall(NamedTuple):
-    """What follows from the shapes of a call's inputs and from its outputs."""
-
-    key: object
-    limits: dict[Value, IndexLimit]
-    chunk_size: int | None
 
 
 class _Stream:
     """The job's own data, batch after batch. A copy or a forked child opens it again."""
 
-    def __init__(self, graph: Graph, engine: Engine, position: int = 0) -> None:
-        self._graph, self._engine, self._position = graph, engine, position
+    def __init__(self, graph: Graph, position: int = 0) -> None:
+        self._graph = graph
+        self._position = position
         self._open()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _Stream, (self._graph, self._engine, self._position)
+        return _Stream, (self._graph, self._position)
 
-    def next_batch(self, sources: Sequence[Value]) -> Fed:
+    def next_batch(self, inputs: Sequence[Value]) -> dict[Value, Array]:
         if self._process != os.getpid():  # the loader's threads stayed in the parent
             self._open()
         with self._lock:
-            batch = self.provider.take(sources, self._position)
+            batch = self.provider.take(inputs, self._position)
             self._position += self.provider.batch
         return batch
 
     def _open(self) -> None:
-        self.provider = BatchProvider(self._graph, self._engine)
+        self.provider = BatchProvider(self._graph)
         self._lock = threading.Lock()
         self._process = os.getpid()

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-
-from torch import Tensor
+from typing import Any
 
 from netwright.data.datasets.writers import Sink
-from netwright.engine.engine import as_array
+from netwright.infer.inputs import as_floats
 from netwright.model.destinations import destination
 from netwright.model.overwriting import real_path
 from netwright.spec.graph import Graph, Node, Value
@@ -16,9 +15,9 @@ from netwright.spec.types import PHASES
 
 
 class Sinks:
-    """Layers that name one file share it, whichever phases they are part of.
+    """The open files of a job's `write` layers. Layers of any phases that name one file share it.
 
-    All workers need the values, but only one `writes`. `moved` is the caller's own `--map`, and
+    All workers need the values, but only one `writes`. `moved` is the caller's own path map, and
     `overwrite` lets a layer replace a file that is no earlier output.
     """
 
@@ -47,12 +46,13 @@ class Sinks:
                 self._sink(layer, job)
 
     def values(self, graph: Graph) -> list[Value]:
-        """Those that `add` needs."""
+        """Return the values that `add` needs."""
         return [value for node in self._sinks(graph) for value in node.inputs]
 
-    def add(self, graph: Graph, values: Mapping[Value, Tensor]) -> None:
+    def add(self, graph: Graph, values: Mapping[Value, Any]) -> None:
+        """Write a batch, of arrays or of tensors."""
         for node, sink in self._sinks(graph).items() if self._writes else ():
-            sink.add(*(as_array(values[value]) for value in node.inputs))
+            sink.add(*(as_floats(value.name, values[value]) for value in node.inputs))
 
     def counts(self) -> dict[str, int]:
         """Return how many samples the run has written to each path."""

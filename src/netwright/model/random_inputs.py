@@ -15,9 +15,10 @@ _RANDOM_BOXES = 3
 def random_inputs(
     graph: Graph, values: Iterable[Value], most: int | None = None
 ) -> dict[Value, Array]:
-    """With the declared shapes, but no more than `most` samples."""
+    """Draw these inputs in their declared shapes, but with no more than `most` samples."""
     shapes = {v: (*(min(n, most or n) for n in v.shape[:1]), *v.shape[1:]) for v in values}
-    random, limits = np.random.default_rng(0), index_limits(graph.nodes, shapes)
+    random = np.random.default_rng(0)
+    limits = index_limits(graph.nodes, shapes)
     boxed = box_limits(graph)
 
     def drawn(value: Value, shape: Shape) -> Array:
@@ -31,7 +32,8 @@ def random_inputs(
 
 
 def _random_boxes(random: np.random.Generator, shape: Shape, classes: int) -> Array:
-    """A few in each image, and then padding."""
+    """Draw a few box labels for each image, followed by padding."""
     boxes = random.uniform((0.3, 0.3, 0.1, 0.1, 0), (0.7, 0.7, 0.6, 0.6, classes), shape)
-    boxes[..., 4], boxes[:, _RANDOM_BOXES:] = np.floor(boxes[..., 4]), 0
+    boxes[..., 4] = np.floor(boxes[..., 4])
+    boxes[:, _RANDOM_BOXES:] = 0
     return boxes.astype(np.float32)

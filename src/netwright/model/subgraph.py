@@ -11,37 +11,40 @@ from netwright.spec.layers import Layer
 from netwright.spec.params import Param
 from netwright.spec.types import PHASES, Arrays
 from netwright.tasks.boxes import boxes_value
+from netwright.tasks.class_scores import class_scores
 
 
 class Subgraph(NamedTuple):
     """The layers of a net that lie between some values."""
 
     graph: Graph
-    fed: list[Value]
+    named_inputs: list[Value]
+    """The values that the caller has chosen to start from."""
     sources: list[Value]
-    """The net's own inputs that it needs, if nothing is fed."""
+    """The net's own inputs that it needs, if the caller has chosen none."""
     nodes: list[Node]
-    asked: list[Value]
+    outputs: list[Value]
 
     @classmethod
     def of(
         cls, graph: Graph, inputs: Sequence[str] | None, outputs: Sequence[str] | None
     ) -> "Subgraph":
-        fed = list(map(graph.fed, _distinct(inputs)))
-        asked = list(map(graph.asked, _distinct(outputs))) or graph.ends(scores=False)
-        nodes, sources = graph.between(fed, asked)
+        """Return the layers between named values, by default the net's inputs and outputs."""
+        named_inputs = list(map(graph.fed, _distinct(inputs)))
+        results = list(map(graph.asked, _distinct(outputs))) or graph.ends(scores=False)
+        nodes, sources = graph.between(named_inputs, results)
         if not nodes:
             raise input_error("bad-value", "no layer lies between these inputs and outputs")
-        if fed and sources:
+        if named_inputs and sources:
             message = f"the outputs also need {listing(value.name for value in sources)}"
             raise input_error("missing-data", message, fix="add that to the inputs")
-        return cls(graph, fed, sources, nodes, asked)
+        return cls(graph, named_inputs, sources, nodes, results)
 
     @classmethod
     def exported(
         cls, graph: Graph, inputs: Sequence[str] | None, outputs: Sequence[str] | None
     ) -> "Subgraph":
-        """The part that an ONNX file holds.
+        """Return the part that an ONNX file holds.
 
         A detector that names its raw maps as its outputs is exported with its boxes. Where nothing
         names the outputs the last comes first, since OpenCV's `forward()` gives a file's first.
@@ -50,12 +53,13 @@ class Subgraph(NamedTuple):
         subgraph = cls.of(graph, inputs, outputs or ([boxes.name] if boxes else None))
         if outputs or graph.job.outputs:
             return subgraph
-        return subgraph._replace(asked=[subgraph.asked[-1], *subgraph.asked[:-1]])
+        return subgraph._replace(outputs=[subgraph.outputs[-1], *subgraph.outputs[:-1]])
 
     @property
     def inputs(self) -> list[Value]:
-        read = {value for node in self.nodes for value in node.inputs}.union(self.asked)
-        return [value for value in (*self.fed, *self.sources) if value in read]
+        """The values that it has to be given."""
+        read = {value for node in self.nodes for value in node.inputs}.union(self.outputs)
+        return [value for value in (*self.named_inputs, *self.sources) if value in read]
 
 
 def _distinct(names: Sequence[str] | None) -> list[str]:
@@ -63,23 +67,34 @@ def _distinct(names: Sequence[str] | None) -> list[str]:
 
 
 def cut(subgraph: Subgraph, arrays: Arrays | None) -> tuple[Model, Arrays | None]:
-    """A part as a model of its own, with the arrays under its names."""
-    graph, fed, sources, nodes, _ = subgraph
+    """Return a subgraph as a model of its own, with the arrays under its names."""
+    graph, named_inputs, sources, nodes, _ = subgraph
     kept = {node.layer.name for node in nodes}
     owners = {name: name for name, p in graph.parameters.items() if p.layer.name in kept}
     layers = tuple(_standing_alone(node, graph, owners) for node in nodes)
     data_sources = tuple(dict.fromkeys(filter(None, (graph.sources[value] for value in sources))))
-    given = [*fed, *(value for value in sources if not graph.sources[value])]
+    given = [*named_inputs, *(value for value in sources if not graph.sources[value])]
     shapes = {value.name: value.shape for value in given}
     data = Data().but(**{graph.phase: data_sources})
     model = Model(graph.job.but(layers=layers, inputs=shapes, outputs=(), data=data), graph.phase)
+    if _changes_meaning(graph, model.graph(graph.phase)):
+        model = Model(model.job.but(classes=()), graph.phase)
     return model, arrays and {
         new: arrays[old].reshape(model.parameters[new].shape) for old, new in owners.items()
     }
 
 
+def _changes_meaning(whole: Graph, part: Graph) -> bool:
+    """Whether class names alone would pass the part's output off as logits that it is not."""
+    before, after = class_scores(whole), class_scores(part)
+    if after is None or after.kind not in ("logits", "binary_logits"):
+        return False
+    activated = {"logits": "softmax", "binary_logits": "sigmoid"}[after.kind]
+    return before is None or before.kind not in (after.kind, activated)
+
+
 def _standing_alone(node: Node, graph: Graph, owners: dict[str, str]) -> Layer:
-    """A tensor whose owner is cut away passes to the first layer that shares it."""
+    """Return a layer for the cut net. A tensor whose owner is cut away passes to its first user."""
     params = node.layer.settings_for(list(node.slots))
     for role, name in node.params.items():
         if name not in owners:

@@ -28,29 +28,36 @@ from netwright.spec.layers.linear import Dense, Filtering
 from netwright.spec.layers.plugin import Plugin
 from netwright.spec.params import Init
 from netwright.spec.types import Array, Arrays, Shape, shape_text
+from netwright.spelling import option, setting, spelled
 
 
 @dataclass
 class InitialWeights:
+    """The weights that a model starts with, and what their files have said besides."""
+
     model: Model
     loaded: Arrays = field(default_factory=dict)
+    """The parameters that a file supplied, by name. Their initialisers fill the others."""
     unused: dict[str, Shape] = field(default_factory=dict)
+    """The files' tensors for which the net has no place."""
     step: int | None = None
+    """The step that training goes on from, if a file counts steps or samples."""
     shortfalls: dict[Path, str] = field(default_factory=dict)
     """The files that hold only the net's first layers, each with where it ends."""
 
     @classmethod
     def of(cls, model: Model) -> "InitialWeights":
-        """From the job's files, of which later ones win."""
-        start = cls(model)
+        """Read the job's weights files, of which later ones win."""
+        weights = cls(model)
         for file in model.job.weights:
             path = require(Path(file), model.job.at("weights"))
-            start.add(dialects.read_weights(path, model.layout), path, model.job.fine_tune)
-        return start
+            weights.add(dialects.read_weights(path, model.layout), path, model.job.fine_tune)
+        return weights
 
     def tell_untrained(self) -> None:
         """Name the layers that training starts afresh, and those that it never reaches."""
-        model, trained = self.model, {*self.model.layout.training, *self.loaded}
+        model = self.model
+        trained = {*model.layout.training, *self.loaded}
         for parameter in model.parameters.values():
             if parameter.name not in trained and parameter.role == "weight":
                 message = "it is no part of the training net, so its weights stay as they start"
@@ -60,6 +67,7 @@ class InitialWeights:
             note("fresh-weights", f"these layers start afresh: {layers}", model.job.at("weights"))
 
     def add(self, stored: Stored, path: Path, fine_tune: bool = False) -> None:
+        """Take in one file. With `fine_tune`, tensors that do not fit are left out, not refused."""
         if self.model.parameters and not stored.arrays:
             message = (
                 f"none of its tensors ({listing(stored.unused) or 'it has none'}) "
@@ -67,7 +75,7 @@ class InitialWeights:
             )
             raise input_error("weights-mismatch", message, Location(path))
         if stored.misfit and not fine_tune:
-            fix = "use the file's own net; or keep the layers that fit, with --fine-tune"
+            fix = f"use the file's own net; or keep the layers that fit, with {_fine_tune()}"
             raise input_error("weights-mismatch", stored.misfit, Location(path), fix=fix)
         if stored.misfit:
             note("weights-mismatch", stored.misfit, Location(path))
@@ -85,10 +93,10 @@ class InitialWeights:
                     f"its {parameter.role} is {shape_text(parameter.shape)}, "
                     f"but {path} holds one of {shape_text(array.shape)}"
                 )
-                fix = "check the input's size; if the change is meant, train with --fine-tune"
+                fix = f"check the input's size; if the change is meant, train with {_fine_tune()}"
                 faults.add(parameter.layer.fault("weights-mismatch", message, fix=fix))
         faults.raise_any()
-        self._warn_of_spoilt(stored, path)
+        self._warn_of_non_finite(stored, path)
         if stored.unused:
             message = f"the net has no place for its tensors {listing(stored.unused)}"
             note("unused-weights", message, Location(path))
@@ -100,7 +108,7 @@ class InitialWeights:
             self.step = self.model.layout.seen // per_step
 
     def fresh(self, nodes: Iterable[Node]) -> list[Parameter]:
-        """The parameters of these nodes that no file supplied."""
+        """Return the parameters of these nodes that no file supplied."""
         names = dict.fromkeys(name for node in nodes for name in node.params.values())
         return [self.model.parameters[name] for name in names if name not in self.loaded]
 
@@ -134,7 +142,7 @@ class InitialWeights:
     def _why_missing(self, parameter: Parameter) -> Finding:
         job, layer = self.model.job, parameter.layer
         if not (job.weights or self.loaded or parameter.settings.pretrained):
-            fix = "give them with --weights, or name a run folder"
+            fix = f"give them with {option('weights')}, or name a run folder"
             return finding("missing-weights", "the net has no weights", job.at(), fix=fix)
         for path, shortfall in self.shortfalls.items():
             fix = "such a backbone is for training to start from; give whole weights"
@@ -142,30 +150,30 @@ class InitialWeights:
                 "missing-weights", shortfall, Location(path), layer=layer.shown_name, fix=fix
             )
         message = f"no file holds its {parameter.role} ({shape_text(parameter.shape)})"
-        fix = self._stand_in(parameter) or "give a file that does with --weights"
+        fix = self._rename_hint(parameter) or f"give a file that does with {option('weights')}"
         return finding("missing-weights", message, layer.at(), layer=layer.name, fix=fix)
 
     def arrays(self) -> Arrays:
-        parameters, seed = self.model.parameters, self.model.job.solver.seed
+        """Return every parameter's values, as loaded or else as initialised."""
+        parameters = self.model.parameters
+        seed = self.model.job.solver.seed
         require_memory_for_weights(parameters.values())
         return {
             name: self.loaded[name] if name in self.loaded else _initial(parameter, seed)
             for name, parameter in parameters.items()
         }
 
-    def _warn_of_spoilt(self, stored: Stored, path: Path) -> None:
-        for name, own in self.model.parameters.items():
-            if (
-                name in stored.arrays
-                and name in self.loaded
-                and _has_non_finite(self.loaded[name], own)
-            ):
+    def _warn_of_non_finite(self, stored: Stored, path: Path) -> None:
+        for name, parameter in self.model.parameters.items():
+            is_from_file = name in stored.arrays and name in self.loaded
+            if is_from_file and _has_non_finite(self.loaded[name], parameter):
                 message = f"its tensor {name} holds values that are NaN or infinite"
-                layer, fix = own.layer.shown_name, "go back to earlier weights"
+                layer = parameter.layer.shown_name
+                fix = "go back to earlier weights"
                 warn("non-finite", message, Location(path), layer=layer, fix=fix)
                 return
 
-    def _stand_in(self, parameter: Parameter) -> str | None:
+    def _rename_hint(self, parameter: Parameter) -> str | None:
         size = np.prod(parameter.shape)
         alike = [name for name, shape in self.unused.items() if np.prod(shape) == size]
         return f"was it renamed? The unused {listing(alike)} would fit" if alike else None
@@ -180,6 +188,10 @@ def refuse_missing(errors: Iterable[Finding]) -> None:
         raise InputError(*firsts.values())
 
 
+def _fine_tune() -> str:
+    return spelled(flag="--fine-tune", python=setting("fine_tune", True))
+
+
 def _has_non_finite(array: Array, parameter: Parameter) -> bool:
     with np.errstate(all="ignore"):
         if np.isfinite(array.sum()):
@@ -189,12 +201,12 @@ def _has_non_finite(array: Array, parameter: Parameter) -> bool:
 
 
 def fits(given: Shape, wanted: Shape) -> bool:
-    """Axes of length 1 make no difference."""
+    """Whether two shapes are the same but for axes of length 1."""
     return [size for size in given if size != 1] == [size for size in wanted if size != 1]
 
 
 def _initial(parameter: Parameter, seed: int) -> Array:
-    """Keyed by the name, so that adding a layer leaves the others as they were."""
+    """Draw a parameter's values, keyed by its name so that a new layer changes no other."""
     init = parameter.settings.init or parameter.slot.init
     if not isinstance(init, Init):
         return init.copy()

@@ -1,1 +1,1 @@
-"""From a net's outputs to answers and scores."""
+"""What a net's outputs mean: a module for each task, behind the `Task` protocol of `base`."""

@@ -12,12 +12,11 @@ import numpy as np
 
 from netwright.findings import input_error
 from netwright.spec.graph import Graph, Node, Value
+from netwright.spec.layers import Layer
 from netwright.spec.layers.activation import Relu, Shares, Sigmoid, Softmax
 from netwright.spec.layers.linear import OneHot
-from netwright.spec.layers.pooling import AvgPool, GlobalPool
-from netwright.spec.layers.random import Dropout
+from netwright.spec.layers.plugin import Plugin
 from netwright.spec.layers.ranking import Ranking
-from netwright.spec.layers.reshaping import Permute
 from netwright.spec.layers.scoring import (
     BinaryCrossEntropy,
     ClassScore,
@@ -84,7 +83,7 @@ def require_class_scores(graph: Graph) -> ClassScores:
     if scores is None and not ends:
         raise input_error("no-classes", "the net has no output with class scores", graph.job.at())
     if scores is None and (loss := next(_losses(graph, ends[-1]), None)):
-        message = f"'{ends[-1].name}' is trained by {loss.kind} to give numbers, not class scores"
+        message = f"'{ends[-1].name}' is trained by a loss that shows no class scores"
         raise loss.fault("no-classes", message, fix=_USE_INFER)
     scores = scores or ClassScores(ends[-1], "raw")
     if not is_per_image(graph, value := scores.value):
@@ -109,7 +108,7 @@ def origin(graph: Graph, value: Value) -> Node | None:
 
 
 def _keeps_meaning(node: Node) -> bool:
-    return node.layer.only_moves or isinstance(node.layer, Permute | Dropout | AvgPool | GlobalPool)
+    return node.layer.only_moves or node.layer.keeps_scale
 
 
 def _as_class_scores(graph: Graph, value: Value) -> ClassScores | None:
@@ -155,16 +154,25 @@ def _has_class_names(graph: Graph, value: Value) -> bool:
     return count > 1 and (count == _size(value) or (count, _size(value)) == (2, 1))
 
 
-def _scoring(graph: Graph, value: Value) -> Iterator[Score]:
+def _scoring(graph: Graph, value: Value) -> Iterator[Layer]:
     """Yield the losses and accuracies that read a value, in any phase of the job."""
     for layer in graph.job.layers:
         is_guess = isinstance(layer, CrossEntropy) and layer.assumed and not graph.job.data.train
-        if isinstance(layer, Score) and value.name in layer.inputs and not is_guess:
+        is_score = isinstance(layer, Score) or _is_custom_loss(graph, layer)
+        if is_score and value.name in layer.inputs and not is_guess:
             yield layer
 
 
-def _losses(graph: Graph, value: Value) -> Iterator[Loss]:
-    return (layer for layer in _scoring(graph, value) if isinstance(layer, Loss))
+def _is_custom_loss(graph: Graph, layer: Layer) -> bool:
+    """Whether a layer is a plugin that gives a loss, or that this net leaves to training."""
+    if not isinstance(layer, Plugin):
+        return False
+    is_loss = any(node.layer is layer and node.is_score for node in graph.nodes)
+    return is_loss or graph.phase not in layer.phases
+
+
+def _losses(graph: Graph, value: Value) -> Iterator[Layer]:
+    return (layer for layer in _scoring(graph, value) if isinstance(layer, Loss | Plugin))
 
 
 def _targets(graph: Graph, value: Value) -> list[Value]:

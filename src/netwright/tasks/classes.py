@@ -13,50 +13,47 @@ from netwright.spec.types import Array, Shape
 
 
 def main_score(graph: Graph) -> Node | None:
-    """The loss or accuracy that speaks for the net: the last of the heaviest losses, if any."""
+    """Return the loss or accuracy that speaks for the net: the last of the heaviest, if any."""
     nodes = [node for node in reversed(graph.nodes) if isinstance(node.layer, ClassScore)]
     return max(nodes, key=lambda node: sum(node.loss_weights.values()), default=None)
 
 
 def name_of(label: int, names: Sequence[str]) -> str:
+    """Return a class's name, or its number if it has none."""
     return names[label] if label < len(names) else str(label)
 
 
 def scored_rows(layer: ClassScore, scores: Array, labels: Array) -> tuple[Array, Array]:
-    """A row of scores for each label that counts, and those labels."""
+    """Return a row of scores for each label that is not ignored, and those labels."""
     moved = scores if layer.axis is None else np.moveaxis(scores, layer.axis, -1)
     counted = np.trunc(labels.ravel()) != layer.ignore_label
     return moved.reshape(labels.size, -1)[counted], labels.ravel()[counted].astype(np.intp)
 
 
 def top_1_accuracy(rows: Array, labels: Array) -> float:
-    """Of equal scores the higher class wins, and a row with a NaN is wrong."""
+    """Return the fraction of rows that are right. Ties go to the higher class; a NaN is wrong."""
     best = rows.shape[1] - 1 - rows[:, ::-1].argmax(1)
     return float(np.sum((best == labels) & ~np.isnan(rows).any(1)) / max(len(rows), 1))
 
 
-def cross_entropy(rows: Array, labels: Array, *, are_probabilities: bool) -> float:
-    if are_probabilities:
-        logs = np.log(np.maximum(rows, np.finfo(np.float32).tiny))
-    else:
-        logs = rows - np.logaddexp.reduce(rows.astype(np.float64), axis=1, keepdims=True)
-    return float(-logs[np.arange(len(rows)), labels].sum() / max(len(rows), 1))
-
-
 class IndexLimit(NamedTuple):
+    """The number of entries that a layer has for the indices or labels that it reads."""
+
     reader: Node
     entries: int
     ignored: int | None = None
 
     def first_breach(self, indices: Array) -> int | None:
-        """The position of the first value that, cut to a whole number, is not below `entries`."""
+        """Return the position of the first value that, cut to a whole number, is out of range."""
         whole = np.trunc(indices)
         good = (whole >= 0) & (whole < self.entries) | (whole == self.ignored)
         return None if good.all() else int(np.argmin(good))
 
 
-def index_limits(nodes: Sequence[Node], fed: Mapping[Value, Shape] = {}) -> dict[Value, IndexLimit]:
-    """The values that are read as indices, each with the limit of its strictest reader."""
+def index_limits(
+    nodes: Sequence[Node], shapes: Mapping[Value, Shape] = {}
+) -> dict[Value, IndexLimit]:
+    """Return the values that are read as indices, each with the limit of its strictest reader."""
     limits: list[tuple[Value, IndexLimit]] = []
     for node in reversed(nodes):
         layer, inputs = node.layer, node.inputs
@@ -74,5 +71,5 @@ def index_limits(nodes: Sequence[Node], fed: Mapping[Value, Shape] = {}) -> dict
         elif isinstance(layer, Lookup):
             limits.append((inputs[0], IndexLimit(node, layer.entries)))
         elif isinstance(layer, Gather):
-            limits.append((inputs[1], IndexLimit(node, fed.get(inputs[0], inputs[0].shape)[0])))
+            limits.append((inputs[1], IndexLimit(node, shapes.get(inputs[0], inputs[0].shape)[0])))
     return dict(sorted(limits, key=lambda pair: -pair[1].entries))

@@ -13,17 +13,20 @@ from netwright.spec.data_source import DataSource
 from netwright.spec.graph import Graph, Value
 from netwright.spec.layers.yolo import BoxLoss
 from netwright.spec.types import Array
+from netwright.spelling import setting
 from netwright.tasks.classes import IndexLimit
 
 
 class Labels(NamedTuple):
+    """The labels of some samples of a dataset."""
+
     indices: Array
-    """Of their records, rising."""
+    """The samples' indices, in rising order."""
     values: Array
 
 
 def read_labels(dataset: Dataset, indices: Iterable[int], faults: Faults) -> Labels:
-    """Those of these records, or all if the store holds them in memory."""
+    """Read the labels of these samples, or take all if the dataset holds them in memory."""
     if dataset.labels is not None:
         return Labels(np.arange(len(dataset)), dataset.labels)
     labels = {}
@@ -34,7 +37,7 @@ def read_labels(dataset: Dataset, indices: Iterable[int], faults: Faults) -> Lab
 
 
 def bad_labels(dataset: Dataset, labels: Labels, limit: IndexLimit | None) -> list[Finding]:
-    """Without a limit, any finite number will do."""
+    """Return a finding for each label out of range. Without a limit, any finite one will do."""
     whole = np.trunc(labels.values.astype(np.float64))
     if limit:
         counted = whole != limit.ignored
@@ -42,17 +45,20 @@ def bad_labels(dataset: Dataset, labels: Labels, limit: IndexLimit | None) -> li
         takes = f"the layer takes 0 to {limit.entries - 1}"
         advice = _advice(whole[counted], limit.entries)
     else:
-        bad, takes, advice = np.flatnonzero(~np.isfinite(whole)), "it has to be finite", ("", None)
-    found, layer = [], limit.reader.layer.shown_name if limit else None
+        bad = np.flatnonzero(~np.isfinite(whole))
+        takes = "it has to be finite"
+        advice = "", None
+    found = []
+    layer = limit.reader.layer.shown_name if limit else None
     for at in bad[:SHOWN]:
-        location, record = dataset.locate(int(labels.indices[at]))
-        message = f"{record} has the label {labels.values[at]:g}, but {takes}{advice[0]}"
+        location, sample = dataset.locate(int(labels.indices[at]))
+        message = f"{sample} has the label {labels.values[at]:g}, but {takes}{advice[0]}"
         found.append(finding("bad-label", message, location, layer=layer, fix=advice[1]))
     return collapsed(found, len(bad))
 
 
 def _advice(labels: Array, classes: int) -> tuple[str, str | None]:
-    """What all labels together show, and the fix."""
+    """Return what all labels together show, as the end of a message, and the fix."""
     if not len(labels) or not np.isfinite(labels).all():
         return "", None
     low, high = labels.min(), labels.max()
@@ -65,7 +71,7 @@ def _advice(labels: Array, classes: int) -> tuple[str, str | None]:
 
 
 def box_limits(graph: Graph) -> dict[Value, IndexLimit]:
-    """The values that are read as true boxes, each with the classes of its strictest reader."""
+    """Return the values that are read as box labels, each with its strictest reader's classes."""
     limits = [
         IndexLimit(node, node.layer.classes)
         for node in graph.nodes
@@ -75,14 +81,12 @@ def box_limits(graph: Graph) -> dict[Value, IndexLimit]:
 
 
 def bad_box_classes(graph: Graph, data_source: DataSource, dataset: BoxDataset) -> list[Finding]:
-    """By the net's losses or, where it has none, by the job's class names."""
+    """Return a finding for each box whose class the losses, or else the class names, lack."""
     limit = (
         box_limits(graph).get(graph.fed(data_source.label_name)) if data_source.labelled else None
     )
-    classes, files = (
-        limit.entries if limit else len(graph.job.classes),
-        dataset.label_files.values(),
-    )
+    classes = limit.entries if limit else len(graph.job.classes)
+    files = dataset.label_files.values()
     bad = [
         (Location(file.path, line), label)
         for file in files
@@ -106,7 +110,7 @@ def bad_box_classes(graph: Graph, data_source: DataSource, dataset: BoxDataset) 
 def sorted_by_class(
     dataset: Dataset, data_source: DataSource, labels: Labels, per_update: int
 ) -> list[Finding]:
-    """For a feed that is read in order: the class changes far more rarely than by chance."""
+    """Warn of unshuffled data in which the class changes far more rarely than by chance."""
     _, counts = np.unique(labels.values, return_counts=True)
     if len(counts) < 2 or len(dataset) <= per_update:
         return []
@@ -118,7 +122,7 @@ def sorted_by_class(
     holds = "one class" if run >= per_update else f"only about {per_update / run + 1:.0f} classes"
     message = (
         f"{dataset.path} is sorted by class and is not shuffled: a class lasts for {run:,.0f} "
-        f"records on average, so nearly every batch of {per_update} holds {holds}"
+        f"samples on average, so nearly every batch of {per_update} holds {holds}"
     )
-    fix = "set the feed's shuffle to true, as --set data.train.shuffle=true does"
+    fix = f"shuffle the data source, as {setting('data.train.shuffle', True)} does"
     return [finding("sorted-data", message, data_source.at("shuffle"), fix=fix, severity="warning")]

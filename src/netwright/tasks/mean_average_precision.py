@@ -1,4 +1,4 @@
-"""How well found boxes agree with the true ones: average precision, and counts at a threshold."""
+"""Mean average precision (mAP), and the counts of right and wrong boxes at a threshold."""
 
 import io
 from collections.abc import Sequence
@@ -22,45 +22,50 @@ class Scene(NamedTuple):
     """One image's boxes. Each row ends with left, top, right and bottom, in pixels."""
 
     found: Array
-    """Rows that start with the class and the score."""
+    """The detections, in rows that start with the class and the score."""
     truths: Array
-    """Rows that start with the class."""
+    """The ground truth, in rows that start with the class."""
     difficult: Array
-    """As `truths`: objects that it is neither right nor wrong to find."""
+    """The objects that it is neither right nor wrong to find, in rows like those of `truths`."""
 
 
 class Counts(NamedTuple):
-    """Of the boxes that score above the threshold."""
+    """The true positives, false positives and false negatives above the score threshold."""
 
     tp: int
     fp: int
     fn: int
-    overlap: float
-    """The sum of the true positives' intersections over union."""
+    iou_sum: float
+    """The sum of the true positives' IoUs."""
 
     def figures(self) -> dict[str, float]:
-        tp, fp, fn, overlap = self
+        """Return the counts with precision, recall, F1 and the mean IoU."""
+        tp, fp, fn, iou_sum = self
         return {
             **{"tp": tp, "fp": fp, "fn": fn},
             "precision": tp / max(tp + fp, 1),
             "recall": tp / max(tp + fn, 1),
             "f1": 2 * tp / max(2 * tp + fp + fn, 1),
-            "average_iou": overlap / max(tp + fp, 1),
+            "average_iou": iou_sum / max(tp + fp, 1),
         }
 
 
 class ClassPrecision(NamedTuple):
+    """The average precision and the counts of one class."""
+
     label: int
     ap: float
     counts: Counts
 
 
 class Precision(NamedTuple):
+    """A detector's results on a dataset."""
+
     classes: list[ClassPrecision]
     boxes: int
-    """All that were judged, below the threshold too."""
+    """The number of detections that were judged, those below the threshold included."""
     coco: dict[str, float | None]
-    """Empty unless asked for. A size of which there is no true box has None."""
+    """COCO's figures, if they were asked for. A size of which there is no true box has None."""
 
     @property
     def map(self) -> float:
@@ -71,31 +76,34 @@ class Precision(NamedTuple):
         return Counts(*map(sum, zip(*(each.counts for each in self.classes), strict=True)))
 
     def scores(self) -> dict[str, float]:
-        """The few figures by which a run is followed."""
+        """Return the few figures by which a run is followed."""
         coco = {f"coco_{name}": self.coco.get(name) for name in _COCO_FIGURES[:3]}
         return {"map": self.map} | {name: x for name, x in coco.items() if x is not None}
 
 
 def judge(scenes: Sequence[Scene], labels: Sequence[int], rules: MeanPrecision) -> Precision:
-    """Each of `labels` has a part in the mean, and one without a true box counts as 0."""
-    classes, scores, overlaps = np.concatenate([_matches(s, rules.overlap) for s in scenes]).T
+    """Compute the mAP over these classes. A class without a true box counts as 0."""
+    classes, scores, ious = np.concatenate([_matches(s, rules.overlap) for s in scenes]).T
     true_classes = np.concatenate([scene.truths[:, 0] for scene in scenes])
     # Of equal scores the false come first, so that the order of the images has no say.
-    order, results = np.lexsort((overlaps, -scores)), []
+    order = np.lexsort((ious, -scores))
+    results = []
     for label in labels:
-        own, truths = order[classes[order] == label], int(np.sum(true_classes == label))
-        sure = overlaps[own[scores[own] > rules.threshold]]
+        ranked = order[classes[order] == label]
+        truths = int(np.sum(true_classes == label))
+        sure = ious[ranked[scores[ranked] > rules.threshold]]
         tp = int(np.count_nonzero(sure))
         counts = Counts(tp, len(sure) - tp, truths - tp, float(sure.sum()))
-        ap = average_precision(overlaps[own] > 0, truths, rules.points)
+        ap = average_precision(ious[ranked] > 0, truths, rules.points)
         results.append(ClassPrecision(label, ap, counts))
     return Precision(results, len(scores), _coco(scenes, labels) if rules.coco else {})
 
 
 def average_precision(hits: Array, truths: int, points: int) -> float:
-    """The mean over recalls of the best precision at or beyond each. `hits` go by falling score.
+    """Return the mean over recalls of the best precision at or beyond each.
 
-    The recalls are `points` evenly spaced ones from 0 to 1, or else all that are reached.
+    `hits` go by falling score. The recalls are `points` evenly spaced ones from 0 to 1, or else all
+    that are reached.
     """
     if not truths:
         return 0.0
@@ -109,31 +117,32 @@ def average_precision(hits: Array, truths: int, points: int) -> float:
 
 
 def _matches(scene: Scene, least: float) -> Array:
-    """Rows of class, score and the overlap with the truth that the box wins, or else 0.
+    """Return rows of class, score and the IoU with the truth that the box wins, or else 0.
 
-    A box is tied to the truth that it overlaps most, and never falls back on another.
+    A box is matched to the truth with which its IoU is highest, and never falls back on another.
     """
     found = scene.found[np.argsort(-scene.found[:, 1], kind="stable")]
-    truth, overlap = _nearest(found, scene.truths)
-    is_tied = overlap > least
-    tied, won = np.flatnonzero(is_tied), np.zeros(len(found))
-    winners = tied[np.unique(truth[tied], return_index=True)[1]]
-    won[winners] = overlap[winners]
-    counted = is_tied | (_nearest(found, scene.difficult)[1] <= least)
+    truth, iou = _nearest(found, scene.truths)
+    is_matched = iou > least
+    matched = np.flatnonzero(is_matched)
+    won = np.zeros(len(found))
+    winners = matched[np.unique(truth[matched], return_index=True)[1]]
+    won[winners] = iou[winners]
+    counted = is_matched | (_nearest(found, scene.difficult)[1] <= least)
     return np.asarray(np.column_stack([found[:, :2], won])[counted])
 
 
 def _nearest(found: Array, truths: Array) -> tuple[Array, Array]:
-    """For each box the truth of its class with the highest intersection over union, and that."""
+    """Return for each box the truth of its class with the highest IoU, and that IoU."""
     if not len(truths):
         return np.zeros(len(found), int), np.zeros(len(found))
     a, b = found[:, None, 2:], truths[None, :, 1:]
     with np.errstate(all="ignore"):  # a net may give boxes without a size, or without an end
         sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
         shared = sides.clip(0).prod(-1)
-        overlaps = np.nan_to_num(shared / (_area(a) + _area(b) - shared))
-    overlaps *= found[:, :1] == truths[:, 0]
-    return overlaps.argmax(1), overlaps.max(1)
+        ious = np.nan_to_num(shared / (_area(a) + _area(b) - shared))
+    ious *= found[:, :1] == truths[:, 0]
+    return ious.argmax(1), ious.max(1)
 
 
 def _area(corners: Array) -> Array:
@@ -141,13 +150,15 @@ def _area(corners: Array) -> Array:
 
 
 def require_coco(rules: MeanPrecision) -> None:
+    """Refuse to start an evaluation whose COCO figures could not be computed."""
     if rules.coco and not find_spec("pycocotools"):
-        message, fix = "COCO's figures need pycocotools", "pip install 'netwright[coco]'"
+        message = "COCO's figures need pycocotools"
+        fix = "pip install 'netwright[coco]'"
         raise input_error("missing-extra", message, rules.at("coco"), fix=fix)
 
 
 def _coco(scenes: Sequence[Scene], labels: Sequence[int]) -> dict[str, float | None]:
-    """By COCO's own code, for which difficult objects are crowds."""
+    """Compute COCO's figures by its own code, with difficult objects as crowds."""
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 

@@ -1,4 +1,4 @@
-"""Greedy non-maximum suppression."""
+"""Greedy non-maximum suppression (NMS)."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from netwright.spec.types import Array
 
 
 def survivors(layer: Suppress, boxes: Array, units: tuple[float, float] = (1, 1)) -> Array:
-    """One image's rows of class, score and corners, by class and falling score.
+    """Return one image's kept rows of class, score and corners, by class and falling score.
 
     Distances are measured with widths and heights times their `units`.
     """
@@ -16,23 +16,25 @@ def survivors(layer: Suppress, boxes: Array, units: tuple[float, float] = (1, 1)
     rows = rows[np.argsort(-rows[:, 1], kind="stable")[: layer.candidates]]
     kept = [rows[:0]]
     with np.errstate(invalid="ignore", over="ignore"):  # an untrained net's sizes may be infinite
-        for own in (rows[rows[:, 0] == label] for label in np.unique(rows[:, 0])):
-            corners = own[:, 2:] * np.tile(units, 2)
-            kept.append(own[suppress(corners, layer.overlap, 1, layer.distance_power)])
+        for of_class in (rows[rows[:, 0] == label] for label in np.unique(rows[:, 0])):
+            corners = of_class[:, 2:] * np.tile(units, 2)
+            kept.append(of_class[suppress(corners, layer.overlap, 1, layer.distance_power)])
     return np.concatenate(kept)
 
 
 def suppress(
     boxes: Array, limit: float, tightening: float = 1.0, distance_power: float | None = None
 ) -> Array:
-    """The indices of the boxes that overlap no earlier kept one by more than the limit.
+    """Return the indices of the boxes whose IoU with each earlier kept one is within the limit.
 
     `boxes` are rows of left, top, right and bottom, best first. While the limit is above 0.5, each
-    box that is kept multiplies it by `tightening`. With a `distance_power`, boxes overlap less the
-    further their centres are apart.
+    box that is kept multiplies it by `tightening`. With a `distance_power`, the IoU is less the
+    further the centres are apart, as in DIoU.
     """
     areas = np.maximum(boxes[:, 2:] - boxes[:, :2], 0).prod(1)
-    kept, rest, worst = [], np.arange(len(boxes)), np.zeros(len(boxes))
+    kept = []
+    rest = np.arange(len(boxes))
+    worst = np.zeros(len(boxes))
     while len(rest):
         best, rest = rest[0], rest[1:]
         kept.append(best)
@@ -40,17 +42,17 @@ def suppress(
         starts = np.maximum(boxes[rest, :2], boxes[best, :2])
         shared = np.maximum(np.minimum(boxes[rest, 2:], boxes[best, 2:]) - starts, 0).prod(1)
         unions = np.maximum(areas[rest] + areas[best] - shared, np.finfo(np.float32).tiny)
-        overlaps = shared / unions
+        ious = shared / unions
         if distance_power:
-            overlaps -= _apart(boxes[rest], boxes[best]) ** distance_power
-        worst[rest] = np.fmax(worst[rest], overlaps)
+            ious -= _centre_distances(boxes[rest], boxes[best]) ** distance_power
+        worst[rest] = np.fmax(worst[rest], ious)
         rest = rest[worst[rest] <= limit]
     return np.array(kept, np.intp)
 
 
-def _apart(boxes: Array, box: Array) -> Array:
-    """The squared distance of the centres, over the squared diagonal of what encloses both."""
+def _centre_distances(boxes: Array, box: Array) -> Array:
+    """Return the centres' squared distance, over the squared diagonal of what encloses both."""
     distances = np.square((boxes[:, :2] + boxes[:, 2:] - box[:2] - box[2:]) / 2).sum(1)
     sides = np.maximum(boxes[:, 2:], box[2:]) - np.minimum(boxes[:, :2], box[:2])
-    shares: Array = distances / np.maximum(np.square(sides).sum(1), np.finfo(np.float32).tiny)
-    return shares
+    ratios: Array = distances / np.maximum(np.square(sides).sum(1), np.finfo(np.float32).tiny)
+    return ratios

@@ -1,13 +1,16 @@
-"""`test`."""
+"""The `test` command, which evaluates a net on its test data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from netwright.cli.opening import model_of
 from netwright.cli.options import Common
 from netwright.cli.output import Output
 from netwright.cli.progress import Display, scores_text
-from netwright.infer.backends.choice import start_engine
+from netwright.cli.results import Result, inline, optional
+from netwright.infer.backends.choice import start_backend
 from netwright.infer.evaluation import Evaluator, Measurement, test_phase
 from netwright.infer.sinks import Sinks
 from netwright.model.opening import Model, Source
@@ -17,6 +20,16 @@ from netwright.tasks.classes import name_of
 from netwright.tasks.mean_average_precision import Counts, Precision
 
 
+@dataclass
+class EvaluationResult(Result):
+    """A net's scores, and for a detector its counts, its classes' figures and COCO's."""
+
+    scores: Mapping[str, float] | None = inline()
+    counts: Mapping[str, float] | None = inline()
+    classes: list[dict[str, Any]] | None = optional()
+    coco: Mapping[str, float | None] | None = optional()
+
+
 def test(
     output: Output,
     job: Source,
@@ -24,14 +37,27 @@ def test(
     common: Common,
     *,
     overwrite: bool = False,
-) -> None:
+) -> EvaluationResult:
+    """Evaluate a net, and print its scores."""
     model = model_of(job, common, weights)
-    result = measurement_of(output, model, common, overwrite=overwrite)
-    record(output, result, model.job)
-    if result.precision:
-        _print_precision(output, result.precision, model.job)
+    measurement = measurement_of(output, model, common, overwrite=overwrite)
+    if measurement.precision:
+        _print_precision(output, measurement.precision, model.job)
     else:
-        output.say(scores_text(result.scores) or "Done; the net has nothing to score")
+        output.say(scores_text(measurement.scores) or "Done; the net has nothing to score")
+    return result_of(measurement, model.job)
+
+
+def result_of(measurement: Measurement, job: Job) -> EvaluationResult:
+    """Return a measurement in the form of the command's JSON."""
+    if not (precision := measurement.precision):
+        return EvaluationResult(measurement.scores)
+    classes = [
+        {"label": label, "name": name_of(label, job.classes), "ap": ap} | counts.figures()
+        for label, ap, counts in precision.classes
+    ]
+    counts = precision.counts.figures()
+    return EvaluationResult(measurement.scores, counts, classes, precision.coco or None)
 
 
 def measured(
@@ -45,7 +71,7 @@ def measurement_of(
 ) -> Measurement:
     graph, start = model.graph(test_phase(model.job)), InitialWeights.of(model)
     start.require(start.fresh(graph.nodes))
-    engine = start_engine(start, common.engine, common.device, graph.phase)
+    engine = start_backend(start, common.engine, common.device, graph.phase)
     with Display(output) as display:
         sinks = Sinks(enabled=True, moved=common.path_map, overwrite=overwrite)
         return Evaluator(graph, engine, sinks).measure(display.measuring)

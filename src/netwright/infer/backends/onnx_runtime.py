@@ -1,26 +1,25 @@
-"""ONNX Runtime as an engine: it runs what can be exported, and the tuned engine runs the rest."""
+"""ONNX Runtime as a backend. It runs what can be exported, and the tuned engine runs the rest."""
 
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from netwright.engine.call import Pass
-from netwright.engine.engine import Engine, Probe, as_array
-from netwright.engine.plan.chains import flushed
 from netwright.findings import InputError, note
 from netwright.formats.onnx.builder import EXPORTERS
 from netwright.formats.onnx.writer import Options, Writer
+from netwright.infer.backends.base import Backend
 from netwright.infer.backends.sessions import SessionCache, open_session
 from netwright.spec.graph import Graph, Node, Parameter, Value
 from netwright.spec.layers.detection import Suppression
 from netwright.spec.layers.random import Fill
 from netwright.spec.types import Array, Arrays
 
+_NEGLIGIBLE = 1e-18
+"""A weight below this fraction of its tensor's largest gives denormal products, which are slow."""
 
-class Stretch:
-    """A session that makes some of a net's values from others, each under its name there.
+
+class Partition:
+    """A session that computes some values of a net. Each value maps to its name in the session.
 
     `sentinels` are further outputs, which are non-finite when the others cannot be trusted.
     """
@@ -32,109 +31,142 @@ class Stretch:
         outputs: Mapping[Value, str],
         sentinels: Sequence[str] = (),
     ) -> None:
-        self.session, self.inputs, self.outputs = open_session(model), inputs, outputs
+        self._session = open_session(model)
+        self._inputs, self._outputs = inputs, outputs
         self._sentinels = sentinels
-        self._sizes = {given.name: given.shape for given in self.session.get_inputs()}
+        self._declared = {each.name: each.shape for each in self._session.get_inputs()}
 
-    def takes(self, fed: Mapping[Value, Tensor]) -> bool:
-        """Some exports hold only for the sizes that the file declares."""
+    def accepts(self, inputs: Mapping[Value, Array]) -> bool:
+        """Whether it holds for these shapes. Some exports are for the declared sizes alone."""
         return all(
-            len(self._sizes[name]) == fed[value].ndim
-            and all(
-                own == size or isinstance(own, str)
-                for own, size in zip(self._sizes[name], fed[value].shape, strict=True)
-            )
-            for value, name in self.inputs.items()
+            _fits(inputs[value].shape, self._declared[name]) for value, name in self._inputs.items()
         )
 
-    def array(self, value: Value, x: Tensor) -> Array:
-        return x.numpy()
-
-    def __call__(self, fed: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
+    def run(self, inputs: Mapping[Value, Array]) -> dict[Value, Array]:
         """Return the outputs, or none of them if an operator may have hidden a non-finite value."""
-        given = {name: self.array(value, fed[value]) for value, name in self.inputs.items()}
-        made = iter(self.session.run([*self.outputs.values(), *self._sentinels], given))
-        outputs = {value: torch.from_numpy(np.asarray(next(made))) for value in self.outputs}
-        return outputs if all(np.isfinite(sentinel).all() for sentinel in made) else {}
+        named = {name: np.require(inputs[x], "f4", ["C", "A"]) for x, name in self._inputs.items()}
+        results = iter(self._session.run([*self._outputs.values(), *self._sentinels], named))
+        outputs = {value: np.asarray(next(results), np.float32) for value in self._outputs}
+        return outputs if all(np.isfinite(sentinel).all() for sentinel in results) else {}
 
 
-class RuntimeEngine(Engine):
+class OnnxRuntimeBackend:
+    """Exports the layers that a call needs, and keeps the sessions of the latest kinds of call."""
+
+    name = "onnxruntime"
+    device = None
+    prefers_chunks = True
+
     def __init__(self, parameters: Mapping[str, Parameter], arrays: Arrays) -> None:
-        super().__init__(parameters, arrays, "tuned", torch.device("cpu"))
-        self.channels_last = False
-        self._stretches: SessionCache[Stretch | None] = SessionCache()
+        self._parameters = parameters
+        self._weights = {name: np.array(arrays[name], np.float32) for name in parameters}
+        self._partitions: SessionCache[Partition | None] = SessionCache()
+        self._fallback: SessionCache[Backend] = SessionCache()
 
-    @property
-    def name(self) -> str:
-        return "onnxruntime"
+    def arrays(self) -> Arrays:
+        return {name: array.copy() for name, array in self._weights.items()}
 
-    def assign(self, values: Mapping[str, Array | Tensor]) -> None:
-        super().assign(values)
-        self._stretches.clear()
+    def assign(self, values: Mapping[str, Array]) -> None:
+        shapes = {name: self._weights[name].shape for name in values}
+        new = {name: np.array(x, np.float32).reshape(shapes[name]) for name, x in values.items()}
+        self._weights = self._weights | new
+        self._partitions.clear()
+        self._fallback.clear()
 
-    def forward(
+    def infer(
         self,
         graph: Graph,
-        fed: Mapping[Value, Tensor],
-        asked: Sequence[Value],
-        context: Pass,
-        probe: Probe | None = None,
-    ) -> list[Tensor]:
-        if not (probe or context.training or torch.is_grad_enabled()):
-            fed = {**fed, **self._run_stretch(graph, fed, asked)}
-        return super().forward(graph, fed, asked, context, probe)
-
-    def results(
-        self, graph: Graph, fed: Mapping[Value, Tensor], asked: Sequence[Value], context: Pass
+        inputs: Mapping[Value, Array],
+        outputs: Sequence[Value],
+        *,
+        training: bool = False,
+        step: int = 0,
+        first_sample: int = 0,
     ) -> list[Array]:
-        made = {} if context.training else self._run_stretch(graph, fed, asked)
-        if all(value in made for value in asked):
-            return [made[value].float().numpy() for value in asked]  # new, so they need no copy
-        with torch.no_grad(), self.running():
-            outputs = super().forward(graph, {**fed, **made}, asked, context)
-            return [as_array(x.float()) for x in outputs]
+        computed = {} if training else self.run_exportable(graph, inputs, outputs)
+        if all(value in computed for value in outputs):
+            return [computed[value] for value in outputs]
+        engine = self._fallback.get("tuned", self._start_tuned_engine)
+        known = {**inputs, **computed}
+        return engine.infer(
+            graph, known, outputs, training=training, step=step, first_sample=first_sample
+        )
 
-    def _run_stretch(
-        self, graph: Graph, fed: Mapping[Value, Tensor], asked: Sequence[Value]
-    ) -> dict[Value, Tensor]:
-        """Return the values that ONNX Runtime makes. The tuned engine has to make the rest."""
-        key = graph, frozenset(fed), frozenset(asked)
-        stretch = self._stretches.get(key, lambda: self.stretch(graph, list(fed), asked))
-        return stretch(fed) if stretch and stretch.takes(fed) else {}
+    def run_exportable(
+        self, graph: Graph, inputs: Mapping[Value, Array], outputs: Sequence[Value]
+    ) -> dict[Value, Array]:
+        """Return the values that ONNX Runtime can compute on the way to the outputs."""
+        key = graph, frozenset(inputs), frozenset(outputs)
+        partition = self._partitions.get(key, lambda: self._export(graph, list(inputs), outputs))
+        return partition.run(inputs) if partition and partition.accepts(inputs) else {}
 
-    def stretch(self, graph: Graph, fed: Sequence[Value], asked: Sequence[Value]) -> Stretch | None:
-        nodes, known, own = graph.between(fed, asked)[0], set(fed), []
-        for node in nodes:
-            if _exports(node) and known.issuperset(node.inputs) and known.isdisjoint(node.outputs):
-                own.append(node)
-                known.update(node.outputs)
-        if not (outputs := needed_beyond(own, nodes, asked)):
+    def _start_tuned_engine(self) -> Backend:
+        from netwright.infer.backends import pytorch
+
+        return pytorch.on_cpu(self._parameters, self._weights, "tuned")
+
+    def _export(
+        self, graph: Graph, inputs: Sequence[Value], outputs: Sequence[Value]
+    ) -> Partition | None:
+        nodes, _ = graph.between(inputs, outputs)
+        exported = _exportable_prefix(nodes, inputs)
+        if not (results := needed_beyond(exported, nodes, outputs)):
             return None
-        inputs = [value for value in fed if any(value in node.inputs for node in own)]
-        arrays = {name: flushed(x.detach()).numpy() for name, x in self.tensors.items()}
+        used = [value for value in inputs if any(value in node.inputs for node in exported)]
+        weights = {name: _without_denormals(array) for name, array in self._weights.items()}
         try:
-            writer = Writer(graph, own, inputs, arrays, Options(), [])
-            model = writer.model(outputs, {})
+            writer = Writer(graph, exported, used, weights, Options(), [])
+            model = writer.model(results, {})
             sentinels = writer.add_sentinels(model)
-            input_names = {value: writer.names(value)[0] for value in inputs}
-            output_names = {value: writer.names(value)[0] for value in outputs}
-            return Stretch(model.SerializeToString(), input_names, output_names, sentinels)
-        except Exception as error:  # its exceptions have no base of their own
+            input_names = {value: writer.names(value)[0] for value in used}
+            output_names = {value: writer.names(value)[0] for value in results}
+            return Partition(model.SerializeToString(), input_names, output_names, sentinels)
+        except Exception as error:  # ONNX Runtime's exceptions have no base class of their own
             cause = error.findings[0].message if isinstance(error, InputError) else str(error)
             note("engine-changed", f"the tuned engine runs in place of ONNX Runtime: {cause:.200}")
             return None
 
 
 def needed_beyond(
-    own: Collection[Node], nodes: Sequence[Node], asked: Collection[Value]
+    part: Collection[Node], nodes: Sequence[Node], outputs: Collection[Value]
 ) -> list[Value]:
-    """The values that some of the nodes make for the others, or for the caller."""
-    inside = set(own)
-    wanted = {value for node in nodes if node not in inside for value in node.inputs}.union(asked)
-    return [value for node in own for value in node.outputs if value in wanted]
+    """Return the values that a part of the nodes computes for the others, or as outputs."""
+    inside = set(part)
+    wanted = {value for node in nodes if node not in inside for value in node.inputs}.union(outputs)
+    return [value for node in part for value in node.outputs if value in wanted]
 
 
-def _exports(node: Node) -> bool:
+def _exportable_prefix(nodes: Sequence[Node], inputs: Sequence[Value]) -> list[Node]:
+    """Return the nodes that can be exported, and that come after none that cannot."""
+    known = set(inputs)
+    prefix = []
+    for node in nodes:
+        if (
+            _is_exportable(node)
+            and known.issuperset(node.inputs)
+            and known.isdisjoint(node.outputs)
+        ):
+            prefix.append(node)
+            known.update(node.outputs)
+    return prefix
+
+
+def _is_exportable(node: Node) -> bool:
     layer = node.layer
-    is_special = isinstance(layer, Fill | Suppression) or layer.acts_as == "train"
-    return type(layer) in EXPORTERS and not is_special
+    differs_in_export = isinstance(layer, Fill | Suppression) or layer.acts_as == "train"
+    return type(layer) in EXPORTERS and not differs_in_export
+
+
+def _fits(shape: Sequence[int], declared: Sequence[int | str]) -> bool:
+    """Whether a shape is a declared one, in which a free size has a name."""
+    return len(shape) == len(declared) and all(
+        size == wanted or isinstance(wanted, str)
+        for size, wanted in zip(shape, declared, strict=True)
+    )
+
+
+def _without_denormals(weights: Array) -> Array:
+    sizes = np.abs(weights)
+    largest = np.nan_to_num(sizes.max(), nan=0, posinf=0)
+    is_tiny = (sizes > 0) & (sizes < _NEGLIGIBLE * largest)
+    return np.where(is_tiny, np.float32(0), weights) if is_tiny.any() else weights

@@ -2,14 +2,13 @@
 
 import ctypes
 import os
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
-
-import torch
 
 # Importing ONNX Runtime starts a thread that uploads usage data, and for which a forked child waits
 # for ever when it exits. Other modules import ONNX Runtime only after this one.
@@ -20,19 +19,27 @@ import onnxruntime
 T = TypeVar("T")
 
 MAX_SESSIONS = 8
-"""The most that one cache keeps. Each has a thread pool and a copy of its layers' weights."""
+"""The most sessions that one cache keeps. Each has a thread pool and a copy of its weights."""
 
 _sessions: WeakSet[onnxruntime.InferenceSession] = WeakSet()
 
 
 def open_session(model: bytes) -> onnxruntime.InferenceSession:
-    """Open a serialized model on the CPU, with as many threads as PyTorch has."""
+    """Open a serialized model on the CPU."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # its errors come as exceptions too
-    options.intra_op_num_threads = torch.get_num_threads()
+    options.intra_op_num_threads = _thread_count()
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     _sessions.add(session)
     return session
+
+
+def _thread_count() -> int:
+    """Return PyTorch's thread count, or what it would be, without loading it. 0 is all cores."""
+    if torch := sys.modules.get("torch"):
+        return int(torch.get_num_threads())
+    stated = os.environ.get("OMP_NUM_THREADS", "")
+    return int(stated) if stated.isdecimal() else 0
 
 
 def fold_constants(model: bytes, path: Path) -> None:

@@ -1,0 +1,95 @@
+"""The protocols that each task and its metric follow."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from netwright.data.datasets.base import Dataset
+from netwright.data.images.decoding import Frame
+from netwright.spec.graph import Value
+from netwright.spec.types import Array, Shape
+from netwright.tasks.mean_average_precision import Precision
+
+Prediction = TypeVar("Prediction")
+Scores = dict[str, float]
+Mark = tuple[int, str, Sequence[float]]
+"""A box to draw: the class that colours it, its caption, and its corners in pixels."""
+
+
+class ImageView(NamedTuple):
+    """How the net's input relates to the image that it was made from."""
+
+    size: Shape
+    """The image's height and width."""
+    frame: Frame
+    """The part of the image that the input covers."""
+
+
+class Measurement(NamedTuple):
+    """The result of evaluating a net."""
+
+    scores: Scores
+    """`loss`, `accuracy`, `map` and the like."""
+    outputs: Scores
+    """The net's own single-number outputs, by their names."""
+    records: int = 0
+    """The number of samples that were read."""
+    precision: Precision | None = None
+    """A detector's figures in full."""
+
+
+class Samples(Protocol):
+    """The stream of samples that a net is evaluated on."""
+
+    def dataset(self) -> Dataset:
+        """Return the dataset that they come from."""
+
+    def indices(self, position: int, end: int) -> Array:
+        """Return the dataset's indices for the batch that lies between two positions."""
+
+
+class Metric(Protocol):
+    """A measure of a net, which workers take batch by batch and then combine."""
+
+    @property
+    def outputs(self) -> Sequence[Value]:
+        """The values that it reads."""
+
+    def check_labels(self) -> None:
+        """Refuse labels that it cannot score, before any batch is run."""
+
+    def of_batch(self, values: Mapping[Value, Array], positions: range) -> Any:
+        """Return what the samples at these positions contribute. It has to be picklable."""
+
+    def combine(self, batches: Sequence[tuple[Any, int]]) -> Measurement:
+        """Combine the batches' contributions, each with the number of samples it stands for."""
+
+
+class Task(Protocol[Prediction]):
+    """A kind of problem that a net solves: how to read its outputs, show them and measure them."""
+
+    @property
+    def outputs(self) -> Sequence[Value]:
+        """The values that `decode` reads. Raises InputError if the net cannot predict so."""
+
+    @property
+    def columns(self) -> Sequence[str]:
+        """The heads of the table of predictions. A column of numbers starts with `>`."""
+
+    @property
+    def drawing_suffix(self) -> str | None:
+        """How the name of a prediction's drawing ends, or None if there is nothing to draw."""
+
+    def decode(self, arrays: Sequence[Array], views: Sequence[ImageView]) -> list[Prediction]:
+        """Turn a batch's `outputs` into a prediction for each image."""
+
+    def rows(self, prediction: Prediction) -> list[list[str]]:
+        """Return a prediction as rows of that table."""
+
+    def footnote(self, predictions: Sequence[Prediction]) -> str:
+        """Return what to say below the table, if anything."""
+
+    def marks(self, prediction: Prediction) -> list[Mark]:
+        """Return what to draw on the image."""
+
+    def metric(self, samples: Samples) -> Metric:
+        """Return the metric that the net is evaluated by on these samples."""

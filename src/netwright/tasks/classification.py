@@ -1,0 +1,48 @@
+"""Classification: the best classes of each image."""
+
+import functools
+from collections.abc import Sequence
+
+from netwright.findings import input_error
+from netwright.spec.graph import Graph, Value
+from netwright.spec.types import Array
+from netwright.tasks.base import ImageView, Mark, Metric, Samples
+from netwright.tasks.class_scores import Answer, ClassScores, require_class_scores
+from netwright.tasks.loss_metric import LossMetric
+
+
+class Classification:
+    """The task of a net that gives a score for each class."""
+
+    columns = (">score", ">label", "class")
+    drawing_suffix = None
+
+    def __init__(self, graph: Graph, top: int) -> None:
+        if top < 1:
+            raise input_error("bad-value", f"top should be at least 1, but is {top}")
+        self._graph = graph
+        self._top = top
+
+    @functools.cached_property
+    def _scores(self) -> ClassScores:
+        return require_class_scores(self._graph)
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [self._scores.value]
+
+    def decode(self, arrays: Sequence[Array], views: Sequence[ImageView]) -> list[list[Answer]]:
+        return self._scores.best(arrays[0], self._graph.job.classes, self._top)
+
+    def rows(self, prediction: list[Answer]) -> list[list[str]]:
+        form = ".4g" if self._scores.kind == "raw" else ".2%"
+        return [[f"{x['score']:{form}}", str(x["label"]), x["name"]] for x in prediction]
+
+    def footnote(self, predictions: Sequence[list[Answer]]) -> str:
+        return ""
+
+    def marks(self, prediction: list[Answer]) -> list[Mark]:
+        return []
+
+    def metric(self, samples: Samples) -> Metric:
+        return LossMetric(self._graph)

@@ -1,0 +1,153 @@
+"""Detection: the boxes in each image, and their mean average precision."""
+
+import sys
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from netwright.data.datasets.boxes import BoxDataset
+from netwright.data.images.decoding import frame
+from netwright.findings import Location, input_error
+from netwright.spec.graph import Graph, Node, Value
+from netwright.spec.layers.detection import ROW, Detections, Suppress
+from netwright.spec.types import Array
+from netwright.spelling import option
+from netwright.tasks.base import ImageView, Mark, Measurement, Metric, Samples
+from netwright.tasks.boxes import Box, boxes_value
+from netwright.tasks.classes import name_of
+from netwright.tasks.loss_metric import LossMetric
+from netwright.tasks.mean_average_precision import Scene, judge, require_coco
+from netwright.tasks.suppression import survivors
+
+
+class Detection:
+    """The task of a net that gives boxes. Those that score below `threshold` are dropped."""
+
+    columns = (">score", ">label", "class", ">left", ">top", ">right", ">bottom")
+    drawing_suffix = ".boxes.jpg"
+
+    def __init__(self, graph: Graph, threshold: float) -> None:
+        if (boxes := boxes_value(graph)) is None:
+            raise input_error("no-boxes", "the net has no layer that gives boxes", graph.job.at())
+        self._graph = graph
+        self._threshold = threshold
+        self.node = graph.producers[boxes]
+        """The layer that suppresses overlapping boxes."""
+        # YOLO's suppression is redone at this threshold. SSD's first input tells the batch size.
+        is_redone = isinstance(self.node.layer, Suppress)
+        self.outputs = list(self.node.inputs) if is_redone else [boxes, self.node.inputs[0]]
+
+    def decode(self, arrays: Sequence[Array], views: Sequence[ImageView]) -> list[list[Box]]:
+        return [self._as_boxes(rows) for rows in self.detections(arrays, views)]
+
+    def detections(self, arrays: Sequence[Array], views: Sequence[ImageView]) -> list[Array]:
+        """Return each image's rows of class, score, left, top, right and bottom, in its pixels."""
+        found = []
+        for index, view in enumerate(views):
+            left, top, width, height = view.frame
+            rows = self._rows_of_input(arrays, index, view)
+            found.append(rows * (1, 1, width, height, width, height) + (0, 0, left, top, left, top))
+        return found
+
+    def rows(self, prediction: list[Box]) -> list[list[str]]:
+        return [
+            [
+                f"{box['score']:.2%}",
+                str(box["label"]),
+                box["name"],
+                *map("{:.0f}".format, box["box"]),
+            ]
+            for box in prediction
+        ]
+
+    def footnote(self, predictions: Sequence[list[Box]]) -> str:
+        if count := sum(map(len, predictions)):
+            return f"{count} box(es) scored at least {self._threshold:g}"
+        return f"No box scored {self._threshold:g}; a lower {option('threshold')} shows more"
+
+    def marks(self, prediction: list[Box]) -> list[Mark]:
+        return [(x["label"], f"{x['name']} {x['score']:.0%}", x["box"]) for x in prediction]
+
+    def metric(self, samples: Samples) -> Metric:
+        data_sources = self._graph.job.data_sources(self._graph.phase)
+        if data_sources and data_sources[0].boxes:
+            return MeanAveragePrecision(self._graph, samples)
+        return LossMetric(self._graph)
+
+    def _rows_of_input(self, arrays: Sequence[Array], index: int, view: ImageView) -> Array:
+        """Return one image's rows, with corners as fractions of the net's input."""
+        if not isinstance(layer := self.node.layer, Suppress):
+            rows = arrays[0].reshape(-1, ROW)
+            is_kept = (rows[:, 0] == index) & (rows[:, 1] >= 0) & (rows[:, 2] >= self._threshold)
+            return np.asarray(rows[is_kept, 1:])
+        # Suppression by distance measures in fractions of the image, which a letterbox overhangs.
+        units = view.frame[2] / view.size[1], view.frame[3] / view.size[0]
+        candidates = np.concatenate([head[index] for head in arrays])
+        unlimited = layer.but(threshold=self._threshold, candidates=sys.maxsize)
+        return survivors(unlimited, candidates, units)
+
+    def _as_boxes(self, rows: Array) -> list[Box]:
+        names = self._graph.job.classes
+        boxes = [
+            Box(label=int(label), name=name_of(int(label), names), score=score, box=corners)
+            for label, score, *corners in rows.tolist()
+        ]
+        return sorted(boxes, key=lambda box: -box["score"])
+
+
+class MeanAveragePrecision:
+    """A detector's mAP against the label files' own boxes, of which none is clipped or dropped."""
+
+    def __init__(self, graph: Graph, samples: Samples) -> None:
+        self._samples = samples
+        self._rules = graph.job.solver.map
+        self._data_source = graph.job.data_sources(graph.phase)[0]
+        self._task = Detection(graph, self._rules.least_score)
+        self._labels = _labels_of(self._task.node)
+        self.outputs = self._task.outputs
+        require_coco(self._rules)
+
+    def check_labels(self) -> None:
+        for file in self._dataset().label_files.values():
+            for row in np.flatnonzero(~np.isin(file.boxes[:, 4], self._labels)):
+                known = f"{self._labels[0]} to {self._labels[-1]}"
+                message = f"the box has the class {file.boxes[row, 4]:g}, but the net has {known}"
+                location = Location(file.path, file.lines[row])
+                layer = self._task.node.layer.shown_name
+                raise input_error("bad-label", message, location, layer=layer)
+
+    def of_batch(self, values: Mapping[Value, Array], positions: range) -> list[Scene]:
+        dataset = self._dataset()
+        indices = self._samples.indices(positions.start, positions.stop).tolist()
+        sizes = map(dataset.size, indices)
+        views = [ImageView(size, frame(self._data_source, *size)) for size in sizes]
+        detections = self._task.detections([values[value] for value in self.outputs], views)
+        return [
+            Scene(found, _corners(dataset.truths(i), view), _corners(dataset.difficult(i), view))
+            for i, view, found in zip(indices, views, detections, strict=True)
+        ]
+
+    def combine(self, batches: Sequence[tuple[list[Scene], int]]) -> Measurement:
+        scenes = [scene for batch, _ in batches for scene in batch]
+        precision = judge(scenes, self._labels, self._rules)
+        return Measurement(precision.scores(), {}, precision=precision)
+
+    def _dataset(self) -> BoxDataset:
+        dataset = self._samples.dataset()
+        assert isinstance(dataset, BoxDataset), "a data source with boxes opens as one"
+        return dataset
+
+
+def _labels_of(suppression: Node) -> list[int]:
+    """Return the classes that a detector can find."""
+    if isinstance(layer := suppression.layer, Detections):
+        return [label for label in range(layer.classes) if label != layer.background]
+    return list(range(suppression.inputs[0].shape[2] - 4))
+
+
+def _corners(labels: Array, view: ImageView) -> Array:
+    """Turn rows of relative x, y, width, height and class into class and corners in pixels."""
+    height, width = view.size
+    centres = labels[:, :2] * (width, height)
+    halves = labels[:, 2:4] * (width, height) / 2
+    return np.hstack([labels[:, 4:], centres - halves, centres + halves])
