@@ -11,7 +11,7 @@ from netwright.engine.cpu import dense, methods
 from netwright.engine.cpu.methods import Method, Problem, Tiled
 from netwright.engine.cpu.tensors import new_map
 from netwright.engine.plan.chains import flushed
-from netwright.kernels.maps import Window
+from netwright.kernels.feature_maps import Window
 
 pytestmark = pytest.mark.usefixtures("any_size")
 TAILS = [
@@ -38,7 +38,7 @@ def divided(monkeypatch):
 
     def use(random, side=0):
         threads = sizes(random, 1, 6)
-        monkeypatch.setattr(methods, "_CACHE", sizes(random, 200, 20_000))
+        monkeypatch.setattr(methods, "_CACHE_BUDGET", sizes(random, 200, 20_000))
         monkeypatch.setattr(
             methods,
             "choose",
@@ -67,7 +67,7 @@ def test_direct_convolution(seed, divided):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(
-    ("kernel", "side"), [(k, s) for k, sides in methods._TILES.items() for s in sides]
+    ("kernel", "side"), [(k, s) for k, sides in methods._TILE_SIDES.items() for s in sides]
 )
 def test_winograd(kernel, side, seed, divided):
     divided(random := np.random.default_rng([kernel, side, seed]), side)
@@ -159,17 +159,17 @@ def test_steps_repeat_exactly_on_several_threads():
 
 @pytest.mark.parametrize("bias", [True, False])
 def test_large_dense_layer(bias, monkeypatch):
-    monkeypatch.setattr(dense, "LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(dense, "MIN_WEIGHTS", 0)
     check_both([{"dense": {"units": 7, "bias": bias}}, {"relu": 0.1}, {"dense": 3}], [4, 3, 5, 5])
 
 
-def test_a_gradients_room_is_reused_only_when_nothing_holds_it():
-    spare, weight = dense.Spare(), torch.empty(3, 4)
-    row = spare.like(weight)[0]
+def test_a_gradients_buffer_is_reused_only_when_nothing_holds_it():
+    buffer, weight = dense.GradientBuffer(), torch.empty(3, 4)
+    row = buffer.like(weight)[0]
     start = row.data_ptr()
-    assert spare.like(weight).data_ptr() != start
+    assert buffer.like(weight).data_ptr() != start
     del row
-    assert spare.like(weight).data_ptr() == start
+    assert buffer.like(weight).data_ptr() == start
 
 
 def test_large_maps_are_laid_out_as_small_ones():

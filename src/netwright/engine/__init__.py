@@ -1,1 +1,1 @@
-"""Layer maths on PyTorch: each layer's formula, the tuned plan over them, and the update rules."""
+"""Layer maths on PyTorch: each layer's formula, the tuned execution plan, and the optimizers."""

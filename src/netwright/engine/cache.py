@@ -7,7 +7,7 @@ V = TypeVar("V")
 
 
 class Cache(Generic[V]):
-    """Holds the `size` values that were made last. A pickled or copied cache is empty.
+    """A cache of the `size` newest values. A pickled or copied cache is empty.
 
     Its table is replaced and never changed, so a reader needs no lock and a fork inherits none.
     Threads that miss at the same time each make a value, and each gets its own. An entry may go at
@@ -18,13 +18,13 @@ class Cache(Generic[V]):
         self._size = size
         self._entries: dict[Hashable, V] = {}
 
-    def get(self, key: Hashable, make: Callable[..., V], *arguments: Any) -> V:
-        """Return the value under `key`, which is `make(*arguments)` if there is none yet."""
+    def get(self, key: Hashable, create: Callable[..., V], *arguments: Any) -> V:
+        """Return the value under `key`, which is `create(*arguments)` if there is none yet."""
         try:
             return self._entries[key]
         except KeyError:
             pass
-        value = make(*arguments)
+        value = create(*arguments)
         self._entries = dict([*self._entries.items(), (key, value)][-self._size :])
         return value
 

@@ -1,4 +1,4 @@
-"""What a layer knows about the pass that it is part of, its random numbers included."""
+"""The context that a layer runs in: the pass, the device, and its random numbers."""
 
 import hashlib
 import math
@@ -22,7 +22,7 @@ class BatchShard(Protocol):
 
     @property
     def own(self) -> range:
-        """The positions of this worker's samples in it."""
+        """The positions of this worker's samples in the whole batch."""
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Return the sum of a tensor over the workers."""
@@ -33,28 +33,28 @@ class BatchShard(Protocol):
 
 @dataclass
 class Pass:
-    """One batch going through the net."""
+    """The state of one batch's pass through the net."""
 
     training: bool = False
     seed: int = 0
     step: int = 0
     first_sample: int = 0
-    """The place of the batch's first sample among all those of the step."""
+    """The index of the batch's first sample among all those of the step."""
     seen: int = 0
-    """The samples of the steps before this one."""
+    """The number of samples in all earlier steps."""
     statistics: dict[str, Tensor] = field(default_factory=dict)
-    """New running statistics. They reach the weights only once the step is known to be sound."""
+    """New running statistics. They are stored only once the step is known to be finite."""
     mixed: Mixed | None = None
-    """Without it, everything runs in the engine's own type."""
+    """The mixed-precision policy. Without one, everything runs in the engine's dtype."""
     shares: Mapping[Node, BatchShard] = field(default_factory=dict)
-    """The nodes that get only this worker's part of the batch."""
+    """The nodes that get only this worker's shard of the batch."""
     stride: int | None = None
-    """From one batch's first sample to the next one's, where that is not the size that is fed."""
+    """The distance between consecutive batches' first samples, if it is not the input's size."""
 
 
 @dataclass(frozen=True)
 class Call:
-    """One layer's part in a pass."""
+    """The context of one layer in one pass."""
 
     node: Node
     context: Pass
@@ -63,41 +63,46 @@ class Call:
 
     @property
     def training(self) -> bool:
+        """Whether the layer acts as in training. A layer can override the mode of the pass."""
         acts_as = self.node.layer.acts_as
         return self.context.training if acts_as is None else acts_as == "train"
 
     @property
     def share(self) -> BatchShard | None:
+        """This worker's shard of the batch, or None if the layer sees the whole batch."""
         return self.context.shares.get(self.node)
 
     def keep(self, role: str, statistic: Tensor) -> None:
+        """Record a new value for one of the layer's tensors, to be stored after the step."""
         self.context.statistics[self.node.params[role]] = statistic.detach().to(self.dtype)
 
     def key(self) -> int:
-        """64 bits that stand for the seed, the step and the layer."""
+        """Return a 64-bit hash of the seed, the step and the layer's name."""
         text = f"{self.context.seed} {self.context.step} {self.node.layer.name}"
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
     def uniform(self, *shape: int) -> Tensor:
-        """Numbers in [0, 1), batch first: a hash of the key, the sample's place and the element's.
+        """Return uniform random numbers in [0, 1). The first axis is the batch.
 
-        So they are the same on every engine and device, and however a step is cut into batches.
+        Each is a hash of the key, the sample's index and the element's. So they are the same on
+        every engine and device, and however a step is split into batches.
         """
         first = self.context.first_sample + (self.share.own.start if self.share else 0)
         key = self.key()
         samples = torch.arange(first, first + shape[0], dtype=torch.int32, device=self.device)
         elements = torch.arange(math.prod(shape[1:]), dtype=torch.int32, device=self.device)
-        rows, columns = _mixed(samples ^ _int32(key)), _mixed(elements ^ _int32(key >> 32))
-        bits = _mixed(rows[:, None] + columns)
+        rows, columns = _avalanche(samples ^ _int32(key)), _avalanche(elements ^ _int32(key >> 32))
+        bits = _avalanche(rows[:, None] + columns)
         return ((bits & 0xFFFFFF).to(self.dtype) / 2**24).reshape(shape)
 
 
 def _int32(bits: int) -> int:
+    """Return the lowest 32 bits as a signed integer."""
     return (bits + 2**31) % 2**32 - 2**31
 
 
-def _mixed(x: Tensor) -> Tensor:
-    """MurmurHash3's 32-bit finaliser, in place. The masks make the shifts logical ones."""
+def _avalanche(x: Tensor) -> Tensor:
+    """Apply MurmurHash3's 32-bit finaliser in place. The masks make the shifts logical."""
     x ^= (x >> 16) & 0xFFFF
     x *= _int32(0x85EBCA6B)
     x ^= (x >> 13) & 0x7FFFF

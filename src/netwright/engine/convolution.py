@@ -1,4 +1,4 @@
-"""A convolution whose two passes can be told apart: other operands going back, and cuDNN off."""
+"""A convolution whose backward pass can use other operands, and which can run without cuDNN."""
 
 from typing import Any, NamedTuple
 
@@ -13,12 +13,14 @@ from netwright.spec.types import Shape
 
 
 class Operands(NamedTuple):
+    """A convolution's input and weight, and the value that pads the input."""
+
     x: Tensor
     weight: Tensor
     pad_value: int = 0
 
     def padded(self, window: Window) -> tuple[Tensor, tuple[int, ...]]:
-        """The input, and the zeros that are left for the convolution to add."""
+        """Return the input with any non-zero padding, and the zero padding still to be added."""
         if not self.pad_value or not any(window.pad):
             return self.x, window.pad
         margins = [pad for pad in reversed(window.pad) for _ in range(2)]
@@ -46,7 +48,10 @@ def convolve(
     cudnn: bool,
     known: Tensor | None = None,
 ) -> Tensor:
-    """The gradients go to `forward`, and are made from `backward`. The result may be `known`."""
+    """Convolve the `forward` operands, with gradients computed from the `backward` ones.
+
+    If the result is `known` already, the forward pass just returns it.
+    """
     arguments = *forward, backward, window, groups, cudnn or forward.x.is_cpu, known
     y: Tensor = _Convolution.apply(*arguments)  # type: ignore[no-untyped-call]
     return y
@@ -65,10 +70,11 @@ class _Convolution(torch.autograd.Function):
         cudnn: bool,
         known: Tensor | None,
     ) -> Tensor:
-        ctx.terms = backward, window, groups, cudnn
+        ctx.options = backward, window, groups, cudnn
         if known is not None:
             return known.detach()
-        (x, pad), zeros = Operands(x, weight, pad_value).padded(window), [0] * len(window.pad)
+        x, pad = Operands(x, weight, pad_value).padded(window)
+        zeros = [0] * len(window.pad)
         with flags.cudnn(allowed=cudnn):
             return torch.convolution(
                 x, weight, None, window.stride, pad, window.dilation, False, zeros, groups
@@ -77,15 +83,15 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        operands, window, groups, cudnn = ctx.terms
+        operands, window, groups, cudnn = ctx.options
         gradients = [None] * 8
         weight = operands.weight
 
         def gradient(index: int, x: Tensor, stride: Shape, pad: Shape) -> Any:
-            how = None, stride, pad, window.dilation, False, [0] * len(pad), groups
-            wanted = [index == 0, index == 1, False]
+            options = None, stride, pad, window.dilation, False, [0] * len(pad), groups
+            mask = [index == 0, index == 1, False]
             with flags.cudnn(allowed=cudnn):
-                return torch.ops.aten.convolution_backward(dy, x, weight, *how, wanted)[index]
+                return torch.ops.aten.convolution_backward(dy, x, weight, *options, mask)[index]
 
         if ctx.needs_input_grad[0]:
             gradients[0] = gradient(0, operands.x, window.stride, window.pad)

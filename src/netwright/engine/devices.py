@@ -14,25 +14,30 @@ import torch.nn.functional as F
 from netwright.engine import flags
 from netwright.findings import Location, input_error, note
 from netwright.spec.job import Cluster
+from netwright.spelling import option
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def choose_device(wanted: str | torch.device, cluster: Cluster) -> torch.device:
-    """`auto` is the job's first usable GPU, else any, else the CPU. Any other device must work."""
+    """Return the device to run on. A device that is named must work, or it is an input error.
+
+    `auto` is the first usable GPU among the job's, else any usable GPU, else the CPU.
+    """
     present = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if wanted == "auto":
-        own = [gpu for gpu in cluster.gpus if gpu < present]
-        device = first_usable(dict.fromkeys([*own, *range(present)]))
-        if cluster.gpus and not own:
-            asked = ", ".join(map(str, cluster.gpus))
+        job_gpus = [gpu for gpu in cluster.gpus if gpu < present]
+        device = first_usable(dict.fromkeys([*job_gpus, *range(present)]))
+        if cluster.gpus and not job_gpus:
+            requested = ", ".join(map(str, cluster.gpus))
             message = (
-                f"the job asks for GPU {asked}, and this machine has {present}: using {device}"
+                f"the job asks for GPU {requested}, and this machine has {present}: using {device}"
             )
             note("device-changed", message, cluster.at("gpus"))
         return device
 
-    location, fix = Location("--device"), "use auto, cpu, cuda or cuda:N"
+    location = Location(option("device"))
+    fix = "use auto, cpu, cuda or cuda:N"
     try:
         device = torch.device(wanted)
     except (RuntimeError, TypeError):
@@ -43,8 +48,8 @@ def choose_device(wanted: str | torch.device, cluster: Cluster) -> torch.device:
                 "bad-value", f"{device} is not among this machine's {present} GPU(s)", location
             )
         device = torch.device("cuda", device.index or 0)
-        if fault := _fault_of(device):
-            raise input_error("bad-value", fault, location, fix="use auto, cpu or another GPU")
+        if problem := _probe(device):
+            raise input_error("bad-value", problem, location, fix="use auto, cpu or another GPU")
         return device
     if device.type not in ("cpu", "meta"):
         raise input_error("unsupported", f"{device} is not supported", location, fix=fix)
@@ -54,14 +59,14 @@ def choose_device(wanted: str | torch.device, cluster: Cluster) -> torch.device:
 def first_usable(gpus: Iterable[int]) -> torch.device:
     """Return the first of these GPUs that can compute, or else the CPU. The others get a note."""
     for device in (torch.device("cuda", gpu) for gpu in gpus):
-        if not (fault := _fault_of(device)):
+        if not (problem := _probe(device)):
             return device
-        note("device-changed", f"{fault}; it is left out", Location("--device"))
+        note("device-changed", f"{problem}; it is left out", Location(option("device")))
     return torch.device("cpu")
 
 
-def _fault_of(gpu: torch.device) -> str | None:
-    """Try a small convolution, and say why it fails.
+def _probe(gpu: torch.device) -> str | None:
+    """Try a small convolution on a GPU, and return why it fails, or None if it works.
 
     CUDA also counts a GPU that is full, is reserved, or is too old or too new for PyTorch's build.
     """
@@ -76,7 +81,7 @@ def _fault_of(gpu: torch.device) -> str | None:
 
 @contextmanager
 def running_on(device: torch.device, *, autotune: bool, tf32: bool) -> Iterator[None]:
-    """Hold the settings of a pass. On a CPU they are the calling thread's alone."""
+    """Apply the library settings of a pass. On a CPU they affect only the calling thread."""
     libraries = nullcontext() if device.type == "cpu" else flags.cuda(autotune=autotune, tf32=tf32)
     with libraries, np.errstate(all="ignore"):  # what is not finite is reported after the step
         yield

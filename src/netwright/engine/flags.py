@@ -1,4 +1,4 @@
-"""PyTorch's global flags, set for a while. Its own `flags` functions would reset the others."""
+"""Context managers for PyTorch's global flags. Its own `flags` functions reset all the others."""
 
 import threading
 from collections.abc import Iterator
@@ -6,20 +6,23 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
-_cuda_turn = threading.RLock()
+_cuda_lock = threading.RLock()
 
 
 @contextmanager
 def setting(backend: object, **flags: object) -> Iterator[None]:
-    """Set those flags that differ. A thread that finds another's value so never restores it."""
-    found = {name: getattr(backend, name) for name in flags}
-    before = {name: value for name, value in found.items() if value != flags[name]}
+    """Set a backend's flags within a block.
+
+    Only flags that differ are touched, so a thread never restores a value that another one has set.
+    """
+    current = {name: getattr(backend, name) for name in flags}
+    changed = {name: value for name, value in current.items() if value != flags[name]}
     try:
-        for name in before:
+        for name in changed:
             setattr(backend, name, flags[name])
         yield
     finally:
-        for name, value in before.items():
+        for name, value in changed.items():
             setattr(backend, name, value)
 
 
@@ -30,9 +33,10 @@ def cuda(*, autotune: bool, tf32: bool) -> Iterator[None]:
     By default cuDNN rounds float32 operands to TF32, and cuBLAS may sum half products in half.
     PyTorch has these flags only for the whole process, so threads take turns to queue their passes.
     """
-    backends, precision = torch.backends, "tf32" if tf32 else "ieee"
+    backends = torch.backends
+    precision = "tf32" if tf32 else "ieee"
     with (
-        _cuda_turn,
+        _cuda_lock,
         setting(backends.cudnn, benchmark=autotune or backends.cudnn.benchmark),
         setting(backends.cudnn.conv, fp32_precision=precision),  # type: ignore[attr-defined]
         setting(backends.cudnn.rnn, fp32_precision=precision),
@@ -47,8 +51,10 @@ def cuda(*, autotune: bool, tf32: bool) -> Iterator[None]:
 
 
 def cudnn(*, allowed: bool) -> AbstractContextManager[None]:
+    """Turn cuDNN off within a block, unless it is allowed."""
     return nullcontext() if allowed else setting(torch.backends.cudnn, enabled=False)
 
 
 def onednn(*, allowed: bool) -> AbstractContextManager[None]:
+    """Turn oneDNN off within a block, unless it is allowed."""
     return nullcontext() if allowed else setting(torch.backends.mkldnn, enabled=False)

@@ -1,4 +1,7 @@
-"""The first half of a step: from batches to the loss and its gradients. It changes nothing."""
+"""The forward and backward passes of a step: from batches to the loss and its gradients.
+
+Nothing here changes the weights or the running statistics.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,31 +18,36 @@ from netwright.spec.graph import Graph, Value
 
 
 class Reading(NamedTuple):
-    """What the workers have agreed on, since none of them may have all gradients."""
+    """The loss and the gradient norm that the workers agreed on. None need hold all gradients."""
 
     loss: float
     norm: float
     spoilt: str
-    """Names the workers whose own numbers were not finite, if only some."""
+    """Names the workers whose own numbers were not finite, unless all or none of them were."""
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of a step's forward and backward passes."""
+
     loss: Tensor
-    """As reported: the mean over the step's batches."""
+    """The loss as it is reported: the mean over the step's batches."""
     gradients: dict[str, Tensor]
-    """Of every trainable tensor of the graph, in that tensor's layout."""
+    """The gradient of every trainable tensor of the graph, in that tensor's memory layout."""
     statistics: dict[str, Tensor]
+    """The new running statistics, which are not stored yet."""
     reading: Reading | None = None
 
 
 def total_loss(graph: Graph, values: Mapping[Value, Tensor]) -> Tensor:
+    """Return the weighted sum of the graph's losses, in float64."""
     terms = [weight * values[value].double().sum() for value, weight in graph.losses.items()]
     return torch.stack(terms).sum()
 
 
-def samples_in(fed: Mapping[Value, Tensor]) -> int:
-    return max((len(x) for x in fed.values() if x.ndim), default=1)
+def samples_in(inputs: Mapping[Value, Tensor]) -> int:
+    """Return the batch size of some inputs, which is the longest of their first axes."""
+    return max((len(x) for x in inputs.values() if x.ndim), default=1)
 
 
 def compute_gradients(
@@ -52,31 +60,34 @@ def compute_gradients(
     watched: Sequence[Value] = (),
     watch: Callable[[dict[Value, Tensor]], None] | None = None,
 ) -> Outcome:
-    """Average over the batches. `watch` gets the `watched` values of each, before going back.
+    """Return the loss and its gradients, averaged over the batches.
 
-    The gradients are `scale` times too large on their way through the net, and not in the result.
+    `watch` gets each batch's `watched` values before its backward pass. `scale` is the loss scale:
+    it applies during the backward pass, and is divided out of the result.
     """
-    asked = [*graph.losses, *watched]
-    names = [name for name, own in graph.parameters.items() if own.gets_gradient(context.step)]
+    outputs = [*graph.losses, *watched]
+    names = [name for name, p in graph.parameters.items() if p.gets_gradient(context.step)]
     weights = [engine.tensors[name] for name in names]
     sums: dict[str, Tensor] = {}
     reported = []
     with engine.running(tf32=graph.job.solver.precision == "tf32"), torch.enable_grad():
-        for fed in batches:
-            values = dict(zip(asked, engine.forward(graph, fed, asked, context), strict=True))
+        for inputs in batches:
+            results = engine.forward(graph, inputs, outputs, context)
+            values = dict(zip(outputs, results, strict=True))
             loss = total_loss(graph, values)
             if watch:
                 watch(values)
             if loss.requires_grad and weights:
                 scaled = loss if scale == 1 else loss * scale
-                parts = torch.autograd.grad(scaled, weights, allow_unused=True)
-                for name, part in zip(names, parts, strict=True):
-                    if part is not None:
-                        sums[name] = sums[name] + part if name in sums else part
+                gradients_of_batch = torch.autograd.grad(scaled, weights, allow_unused=True)
+                for name, batch_gradient in zip(names, gradients_of_batch, strict=True):
+                    if batch_gradient is not None:
+                        sums[name] = sums[name] + batch_gradient if name in sums else batch_gradient
             reported.append(loss.detach())
-            context.first_sample += context.stride or samples_in(fed)
+            context.first_sample += context.stride or samples_in(inputs)
 
-    divisor, gradients = len(reported) * scale, {}
+    divisor = len(reported) * scale
+    gradients = {}
     for name in (name for name, parameter in graph.parameters.items() if parameter.trainable):
         gradient = _laid_out_as(engine.tensors[name], sums.pop(name, None))
         gradients[name] = gradient if divisor == 1 else gradient / divisor
@@ -85,18 +96,19 @@ def compute_gradients(
 
 
 def _laid_out_as(weight: Tensor, gradient: Tensor | None) -> Tensor:
+    """Return the gradient in the weight's memory layout, or zeros if there is none."""
     if gradient is None:
         return torch.zeros_like(weight)
     if gradient.stride() == weight.stride():
         return gradient
     strides = zip(weight.shape, weight.stride(), gradient.stride(), strict=True)
-    if all(size == 1 or own == other for size, own, other in strides):
+    if all(size == 1 or a == b for size, a, b in strides):
         return gradient
     return torch.empty_like(weight).copy_(gradient)
 
 
 def read_out(engine: Engine, outcome: Outcome) -> tuple[float, float]:
-    """The loss and the gradient's norm, in one read from the device.
+    """Return the loss and the gradient norm, in one read from the device.
 
     The norm is NaN if a gradient or a new statistic holds a value that is not finite.
     """
@@ -111,13 +123,13 @@ def read_out(engine: Engine, outcome: Outcome) -> tuple[float, float]:
 def squared_norms(
     engine: Engine, tensors: Sequence[Tensor], also: Tensor | None = None
 ) -> tuple[float, list[float]]:
-    """The number in `also`, and the sum of squares of each of these dense tensors."""
+    """Return the scalar `also`, or 0, and each dense tensor's sum of squares, in one read."""
     if engine.own_kernels and engine.dtype == torch.float32:
-        squares = norms.squares([(x.data_ptr(), x.numel()) for x in tensors]).tolist()
+        squares = norms.squared_norms([(x.data_ptr(), x.numel()) for x in tensors]).tolist()
         if math.isfinite(sum(squares)):  # else the squares may have overflowed
             return 0.0 if also is None else also.item(), squares
     first = torch.zeros((), dtype=torch.float64, device=engine.device) if also is None else also
     with torch.no_grad():
-        sizes = torch._foreach_norm(list(tensors), 2, torch.float64) if tensors else ()
-    number, *read = torch.stack([first, *sizes]).tolist()
-    return number, [size * size for size in read]
+        lengths = torch._foreach_norm(list(tensors), 2, torch.float64) if tensors else ()
+    number, *read = torch.stack([first, *lengths]).tolist()
+    return number, [length * length for length in read]

@@ -10,34 +10,35 @@ from netwright.spec.types import Arrays
 
 
 class NetModule(nn.Module):
-    """Takes the net's inputs, in order or by name, and returns its output, or a tuple of several.
+    """A module that takes a net's inputs, in order or by name, and returns its outputs.
 
-    Losses and accuracies are left out. Parameters and buffers have the names of `Net.weights()`,
-    and `train()` and `eval()` govern dropout and batch norm as usual.
+    Several outputs come as a tuple, without the losses and accuracies. Parameters and buffers have
+    the names of `Net.weights()`, and `train()` and `eval()` govern dropout and batch norm as usual.
     """
 
     def __init__(self, graph: Graph, arrays: Arrays, outputs: list[Value]) -> None:
         super().__init__()
         self._outputs = outputs
         self._nodes, self._inputs = graph.between((), outputs)
-        self._places: dict[str, tuple[str, str]] = {}
+        self._paths: dict[str, tuple[str, str]] = {}
         for name in dict.fromkeys(name for node in self._nodes for name in node.params.values()):
-            owner, tensor = graph.parameters[name], torch.from_numpy(arrays[name])
+            parameter = graph.parameters[name]
+            tensor = torch.from_numpy(arrays[name])
             holder, path, role = self._holder(name)
-            if owner.slot.learned:
-                holder.register_parameter(role, nn.Parameter(tensor, owner.trainable))
+            if parameter.slot.learned:
+                holder.register_parameter(role, nn.Parameter(tensor, parameter.trainable))
             else:
                 holder.register_buffer(role, tensor)
-            self._places[name] = path, role
+            self._paths[name] = path, role
         self.train(graph.phase == "train")
 
     def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor | tuple[Tensor, ...]:
         names = [value.name for value in self._inputs]
-        given = dict(zip(names, inputs, strict=False)) | named
-        if sorted(given) != sorted(names) or len(inputs) > len(names):
+        by_name = dict(zip(names, inputs, strict=False)) | named
+        if sorted(by_name) != sorted(names) or len(inputs) > len(names):
             raise TypeError(f"the net takes the inputs {', '.join(names)}")
-        values = {value: given[value.name] for value in self._inputs}
-        like = next(self.parameters(), next(iter(given.values()), torch.zeros(())))
+        values = {value: by_name[value.name] for value in self._inputs}
+        reference = next(self.parameters(), next(iter(by_name.values()), torch.zeros(())))
         context = Pass(self.training, seed=int(torch.randint(2**31, ())) if self.training else 0)
 
         for node in self._nodes:
@@ -45,24 +46,27 @@ class NetModule(nn.Module):
                 role: self._tensor(name).reshape(node.slots[role].shape)
                 for role, name in node.params.items()
             }
-            call = Call(node, context, like.device, like.dtype)
-            made = formula_of(node)(node.layer, call, *(values[v] for v in node.inputs), **stored)
-            results = (made,) if isinstance(made, Tensor) else made
+            call = Call(node, context, reference.device, reference.dtype)
+            result = formula_of(node)(node.layer, call, *(values[v] for v in node.inputs), **stored)
+            results = (result,) if isinstance(result, Tensor) else result
             values.update(zip(node.outputs, results, strict=True))
         for name, statistic in context.statistics.items():
-            path, role = self._places[name]
+            path, role = self._paths[name]
             if not isinstance(self._tensor(name), nn.Parameter):  # those are the user's to update
                 setattr(self.get_submodule(path), role, statistic)
         outputs = tuple(values[value] for value in self._outputs)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _tensor(self, name: str) -> Tensor:
-        path, role = self._places[name]
+        path, role = self._paths[name]
         tensor: Tensor = getattr(self.get_submodule(path), role)
         return tensor
 
     def _holder(self, name: str) -> tuple[nn.Module, str, str]:
-        """The submodule for a dotted name. A part that Module has a use for gets a `_` added."""
+        """Return the submodule, its path and the attribute that hold a tensor with a dotted name.
+
+        A part of the name that `nn.Module` uses itself gets a `_` appended.
+        """
         holder: nn.Module = self
         *parts, role = (f"{p}_" if not p or hasattr(nn.Module(), p) else p for p in name.split("."))
         for part in parts:

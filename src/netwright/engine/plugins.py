@@ -27,16 +27,16 @@ from netwright.spec.types import Shape
 M = TypeVar("M", bound=type[nn.Module])
 
 _IMPORTED: list[Path] = []
-_turn = threading.RLock()
-"""Threads take turns at plugins, since a call changes its module and the global generators."""
+_lock = threading.RLock()
+"""Plugins run one at a time, since a call changes its module and the global generators."""
 
 
 def layer(name: str) -> Callable[[M], M]:
     """Make a `torch.nn.Module` class a layer type that any job can name.
 
     It is built with the layer's options as keywords, takes the layer's inputs as positional
-    arguments, and returns a tensor or a tuple. Its parameters are trained and stored as any
-    layer's, and so are its buffers stored. If it returns a scalar, it is a loss.
+    arguments, and returns a tensor or a tuple. Its parameters are trained like any layer's,
+    and are saved with its buffers. If it returns a scalar, it is a loss.
     """
 
     def register(cls: M) -> M:
@@ -68,16 +68,19 @@ def import_plugin(path: Path) -> None:
 
 
 def plugin_files(layers: Iterable[Layer]) -> list[Path]:
-    """What another process needs as `--plugin` to have these layers. A main script is left out,
-    since loading it would run it."""
+    """Return the files that another process must load as plugins to have these layers.
+
+    A main script is left out, since loading it would run it.
+    """
     modules = (PLUGINS.get(layer.module) for layer in layers if isinstance(layer, Plugin))
-    own = (module.file for module in modules if isinstance(module, _Registered))
+    sources = (module.file for module in modules if isinstance(module, _Registered))
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    files = [*_IMPORTED, *(Path(file).absolute() for file in own if file and file != script)]
+    files = [*_IMPORTED, *(Path(file).absolute() for file in sources if file and file != script)]
     return [file for file in dict.fromkeys(files) if file.is_file()]
 
 
 def _line_in(path: Path, error: Exception) -> int | None:
+    """Return the innermost line of a traceback that is in this file."""
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if Path(frame.filename).resolve() == path.resolve()]
     return lines[-1] if lines else None
@@ -95,18 +98,20 @@ class _Registered:
         return getattr(sys.modules.get(self._cls.__module__), "__file__", None)
 
     def instance(self, spec: Plugin) -> nn.Module:
+        """Return a layer's module, which is built on first use with a seed from its name."""
         key = spec.name, json.dumps(spec.options, default=str)
         if key not in self._instances:
             seed = zlib.crc32(spec.name.encode())
-            with _turn, torch.random.fork_rng(devices=[]), _seeded(seed):
+            with _lock, torch.random.fork_rng(devices=[]), _seeded(seed):
                 torch.default_generator.manual_seed(seed)
                 self._instances[key] = self._cls(**spec.options)
         return self._instances[key]
 
     def __call__(self, spec: Plugin, shapes: Sequence[Shape]) -> DryRun:
+        """Run the module on zeros, to find its output shapes and its tensors."""
         with (
-            _turn,
-            self.blamed(spec),
+            _lock,
+            self.reporting_errors(spec),
             torch.no_grad(),
             torch.random.fork_rng(devices=[]),
             _seeded(0),
@@ -123,7 +128,7 @@ class _Registered:
             return DryRun([tuple(output.shape) for output in outputs], slots)
 
     @contextmanager
-    def blamed(self, spec: Plugin, fix: str | None = None) -> Iterator[None]:
+    def reporting_errors(self, spec: Plugin, fix: str | None = None) -> Iterator[None]:
         """Turn an error in the user's code into a finding that names its line."""
         try:
             yield
@@ -139,14 +144,15 @@ class _Registered:
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """Seed the global generators of Python and NumPy, and then put them back as they were."""
-    of_python, of_numpy = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
     try:
         yield
     finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -158,23 +164,24 @@ def _row_major_copy(x: Tensor) -> Tensor:
 
 
 def _as_tuple(outputs: object) -> tuple[Tensor, ...]:
-    several = tuple(outputs) if isinstance(outputs, tuple | list) else (outputs,)
-    if not all(isinstance(output, Tensor) for output in several):
+    tensors = tuple(outputs) if isinstance(outputs, tuple | list) else (outputs,)
+    if not all(isinstance(output, Tensor) for output in tensors):
         raise TypeError(
             f"forward returned {type(outputs).__name__}, not a tensor or a tuple of them"
         )
-    return several
+    return tensors
 
 
 @op(Plugin)
 def plugin(spec: Plugin, call: Call, /, *inputs: Tensor, **stored: Tensor) -> tuple[Tensor, ...]:
-    with _turn:
-        return _called(spec, call, inputs, stored)
+    with _lock:
+        return _forward(spec, call, inputs, stored)
 
 
-def _called(
+def _forward(
     spec: Plugin, call: Call, inputs: tuple[Tensor, ...], stored: dict[str, Tensor]
 ) -> tuple[Tensor, ...]:
+    """Run a plugin on the engine's tensors, and record the buffers that it updates."""
     registered = PLUGINS[spec.module]
     assert isinstance(registered, _Registered)
     module = registered.instance(spec).train(call.training)
@@ -184,22 +191,26 @@ def _called(
     stored = {
         role: _row_major_copy(x) if x.ndim == 4 else x.contiguous() for role, x in stored.items()
     }
-    buffers = {
-        role: stored[role].to(
-            stored[role].dtype if own.is_floating_point() else own.dtype, copy=True
-        )
-        for role, own in module.named_buffers()
-    }
+    buffers = {}
+    for role, buffer in module.named_buffers():
+        dtype = stored[role].dtype if buffer.is_floating_point() else buffer.dtype
+        buffers[role] = stored[role].to(dtype, copy=True)
     devices = [call.device] if call.device.type == "cuda" else []
     # Half inputs meet fp32 parameters, which is what modules are written for under autocast.
     mixed = call.context.mixed
     half = mixed.half if mixed and any(x.dtype == mixed.half for x in inputs) else None
     if half and call.device.type == "meta":  # which has no autocast
-        inputs, half = tuple(x.float() for x in inputs), None
+        inputs = tuple(x.float() for x in inputs)
+        half = None
     autocast = torch.autocast(call.device.type, half) if half else nullcontext()
     fix = "if it cannot work in half, give the layer `precision: fp32`" if half else None
     seed = (call.key() + call.context.first_sample) % 2**63
-    with registered.blamed(spec, fix), torch.random.fork_rng(devices), _seeded(seed), autocast:
+    with (
+        registered.reporting_errors(spec, fix),
+        torch.random.fork_rng(devices),
+        _seeded(seed),
+        autocast,
+    ):
         torch.default_generator.manual_seed(seed)
         for device in devices:
             torch.cuda.default_generators[device.index].manual_seed(seed)

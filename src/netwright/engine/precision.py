@@ -1,7 +1,7 @@
-"""Mixed precision: which layers work in half, and the scale that keeps their gradients in range.
+"""Mixed precision: which layers run in half, and the loss scale that keeps gradients in range.
 
-Values travel between layers as real half tensors on every device, so they and their gradients
-round and overflow alike everywhere. A CPU widens them again for the arithmetic of each operation.
+Values travel between layers as real half tensors on every device, so they and their gradients round
+and overflow alike everywhere. A CPU widens them again for the arithmetic of each operation.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,36 +22,42 @@ FIRST_SCALE, LARGEST_SCALE, STEPS_TO_DOUBLE = 2.0**16, 2.0**24, 1000
 
 @dataclass(frozen=True)
 class Mixed:
+    """A mixed-precision policy."""
+
     half: torch.dtype
     pinned: frozenset[str] = frozenset()
     """The layers that stay in fp32, besides those that say so themselves."""
     emulated: bool = True
-    """Compute in fp32 on the rounded values."""
+    """Whether to compute in fp32 on the rounded values."""
 
     @classmethod
     def of(cls, solver: Solver, device: torch.device, pinned: Sequence[str] = ()) -> "Mixed | None":
+        """Return the solver's policy on a device, or None if it does not use half precision."""
         half = HALVES.get(solver.precision)
         return None if half is None else cls(half, frozenset(pinned), device.type == "cpu")
 
     def allows(self, node: Node) -> bool:
-        """Whether the node can work in half."""
+        """Return whether the node can run in half."""
         layer = node.layer
         if layer.precision or layer.name in self.pinned or node.is_score:
             return False
-        if isinstance(layer, MaxPool):  # half holds neither places nor an empty window's value
+        if isinstance(layer, MaxPool):  # half cannot hold indices or an empty window's value
             return len(node.outputs) == 1 and not layer.may_be_empty
         return layer.half != "never"
 
     def halves(self, nodes: Sequence[Node], inputs: Sequence[Tensor]) -> bool:
-        """Whether these nodes, run as one operation on these inputs, work in half."""
+        """Return whether these nodes, fused into one operation, run in half on these inputs."""
         follows = bool(inputs) and all(x.dtype == self.half for x in inputs)
         return (follows or nodes[0].layer.half == "always") and all(map(self.allows, nodes))
 
     def operands(
         self, nodes: Sequence[Node], inputs: Sequence[Tensor], stored: Mapping[str, Tensor]
     ) -> tuple[Sequence[Tensor], Mapping[str, Tensor]]:
-        """Those of an operation that works in half. Batch norm and plugins keep fp32 tensors."""
-        if isinstance(nodes[0].layer, Plugin):  # its inner values can only be rounded for real
+        """Cast an operation's inputs and weights to half. Batch norm keeps fp32 weights.
+
+        A plugin's operands are left as they are.
+        """
+        if isinstance(nodes[0].layer, Plugin):  # it runs under autocast, which cannot be emulated
             return inputs, stored
         if not any(isinstance(node.layer, BatchNorm) for node in nodes):
             stored = {role: self._operand(x) for role, x in stored.items()}
@@ -62,22 +68,24 @@ class Mixed:
 
 
 def widened(x: Tensor) -> Tensor:
+    """Return a half tensor as float32, and any other as it is."""
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
 @dataclass(frozen=True)
 class LossScale:
-    """The factor on the loss in fp16: as large as it can be without a gradient overflowing."""
+    """The dynamic loss scale of fp16: as large as it can be without a gradient overflowing."""
 
     factor: float
     sound_steps: int = 0
-    """Since the factor last changed."""
+    """The number of finite steps since the factor last changed."""
 
     def lowered(self) -> "LossScale | None":
-        """None, once an overflow can no longer be the scale's doing."""
+        """Return half the scale, or None if it is 1 and so cannot be the cause of an overflow."""
         return LossScale(max(self.factor / 2, 1.0)) if self.factor > 1 else None
 
     def after_step(self) -> "LossScale":
+        """Return the scale after a finite step. It doubles every `STEPS_TO_DOUBLE` such steps."""
         if self.sound_steps + 1 < STEPS_TO_DOUBLE or self.factor >= LARGEST_SCALE:
             return replace(self, sound_steps=self.sound_steps + 1)
         return LossScale(self.factor * 2)

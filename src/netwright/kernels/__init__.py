@@ -1,5 +1,8 @@
-"""Tuned CPU loops over plain arrays, compiled by Numba on first use and cached on disk.
+"""Tuned CPU kernels over raw memory, compiled by Numba on first use and cached on disk.
 
-Images are channels-last, so a kernel sees a matrix with a row for each pixel. No result depends
-on which thread runs a job; the rounding of a weight's gradient does on how many there are.
+Feature maps are float32 and channels-last (NHWC), so a kernel sees a matrix with a row for each
+pixel. Strides and offsets count floats and addresses count bytes, hence `address + 4 * offset`.
+
+A kernel's work is split into numbered jobs. No result depends on which thread runs a job, but the
+rounding of a weight gradient depends on the number of threads.
 """

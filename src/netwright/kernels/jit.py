@@ -1,4 +1,4 @@
-"""How the kernels are compiled."""
+"""Numba's compiler options, as the decorators that the kernels use."""
 
 import functools
 from collections.abc import Callable
@@ -13,21 +13,21 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Fused multiply-adds only: the other fast-math liberties would hide a NaN.
 _OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy", "nogil": True}
-_PART = {**_OPTIONS, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_HELPER_OPTIONS = {**_OPTIONS, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 def outlined(function: F) -> F:
-    """As `inner`, for a part that is too large to be copied into each caller."""
-    return cast(F, numba.njit(_nrt=False, **_PART)(function))
+    """Compile a helper as `inlined` does, for one that is too large to copy into each caller."""
+    return cast(F, numba.njit(_nrt=False, **_HELPER_OPTIONS)(function))
 
 
-def inner(function: F) -> F:
-    """A part of a hot loop. It is inlined, allocates nothing, and so counts no references."""
-    return cast(F, numba.njit(_nrt=False, forceinline=True, **_PART)(function))
+def inlined(function: F) -> F:
+    """Compile a helper of a hot loop, which is always inlined and cannot allocate or refcount."""
+    return cast(F, numba.njit(_nrt=False, forceinline=True, **_HELPER_OPTIONS)(function))
 
 
 def c_function(function: Callable[..., None], signature: Any) -> Any:
-    """Compiled at once. It has an `address`."""
+    """Compile a C-callable function now, or load it from the cache. The result has an `address`."""
     options = {"fastmath": _OPTIONS["fastmath"], "error_model": "numpy"}
     try:
         return numba.cfunc(signature, cache=True, **options)(function)
@@ -36,21 +36,21 @@ def c_function(function: Callable[..., None], signature: Any) -> Any:
 
 
 def instruction(typer: Callable[..., Any]) -> Any:
-    """`typer` gets the arguments' types, and returns the signature and the code's emitter."""
+    """Define a Numba intrinsic. `typer` maps argument types to a signature and an emitter."""
     return intrinsic(prefer_literal=True)(typer)
 
 
 @functools.cache
 def cpu_features() -> set[str]:
-    """Those that Numba compiles for."""
-    stated = numba.config.CPU_FEATURES
-    features = numba.core.codegen.get_host_cpu_features() if stated is None else stated
+    """Return the names of the CPU features that Numba compiles for, such as "avx2"."""
+    configured = numba.config.CPU_FEATURES
+    features = numba.core.codegen.get_host_cpu_features() if configured is None else configured
     return {name[1:] for name in features.split(",") if name.startswith("+")}
 
 
 @register_jitable(forceinline=True, _nrt=False)  # type: ignore[untyped-decorator]
 def parts_of(count: int, size: int) -> int:
-    """How many runs of this size it takes to cover `count`."""
+    """Return `ceil(count / size)`, in Python or in compiled code."""
     return (count + size - 1) // size
 
 

@@ -1,86 +1,96 @@
 """Local response normalisation across channels: y = x * s^-0.75, s = k + scale * Σ x².
 
-That power is nearly every net's choice, and two roots give it. Nothing is stored between the
-passes: working out `s` again is cheaper than reading it.
+Nearly every net uses that exponent, and two square roots give it. Nothing is saved for the backward
+pass, since recomputing `s` is cheaper than reading it.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from netwright.kernels.jit import inner
-from netwright.kernels.maps import clear
-from netwright.kernels.threads import Kernel
-from netwright.kernels.vectors import (
+from netwright.kernels.feature_maps import fill_zeros
+from netwright.kernels.jit import inlined
+from netwright.kernels.simd import (
     LANES,
-    Floats,
+    FloatPtr,
     load,
-    load_first,
+    load_masked,
     multiply_add,
     splat,
     square_root,
     store,
-    store_first,
+    store_masked,
 )
+from netwright.kernels.threads import Kernel
 
 BETA = 0.75
-RUN = 8
-"""Pixels go through each stage together, so that a sum does not wait for the stores before it."""
-JOB = 32 * RUN
+BLOCK = 8
+"""This many pixels go through each stage together, so that loads do not stall on recent stores."""
+PIXELS_PER_JOB = 32 * BLOCK
 
 
-class Lrn(NamedTuple):
+class Args(NamedTuple):
+    """The arguments of `normalise`. Feature maps are contiguous, as pixels x channels."""
+
     pixels: int
     channels: int
     pitch: int
-    """Of a pixel in a thread's room, with zeros for half a window at both ends."""
+    """The pixel stride in the scratch buffer, which has half a window of zeros at both ends."""
     size: int
     scale: float
     k: float
-    x: Floats
-    result: Floats
-    dy: Floats = 0
+    x: FloatPtr
+    result: FloatPtr
+    dy: FloatPtr = 0
 
 
-@inner
-def _window_sum(task: Lrn, rows: Floats, at: int) -> Any:
+@inlined
+def _window_sum(args: Args, rows: FloatPtr, at: int) -> Any:
     total = load(rows, at, LANES)
-    for offset in range(1, task.size):
+    for offset in range(1, args.size):
         total += load(rows, at + offset, LANES)
     return total
 
 
 @Kernel
-def normalise(task: Lrn, job: int, room: Floats) -> None:
-    """With a `dy`, the result is `dy * s^-beta - 2 * scale * beta * x * Σ dy * y / s`."""
-    channels, margin, plane = task.channels, task.size // 2, RUN * task.pitch
-    squares, terms, direct = room, room + 4 * plane, room + 8 * plane
-    scale, k = splat(np.float32(task.scale), LANES), splat(np.float32(task.k), LANES)
-    factor = splat(np.float32(-2 * BETA * task.scale), LANES)
-    clear(room, 2 * plane)
-    for first in range(job * JOB, min(job * JOB + JOB, task.pixels), RUN):
-        for stage in range(3 if task.dy else 2):
-            for pixel in range(min(RUN, task.pixels - first)):
+def normalise(args: Args, job: int, scratch: FloatPtr) -> None:
+    """Write `y` to `result`, or `dx` if there is a `dy`. A job is `PIXELS_PER_JOB` pixels.
+
+    `dx = dy * s^-beta - 2 * scale * beta * x * Σ dy * y / s`. `scratch` holds three planes of
+    `BLOCK` x `pitch` floats: the squares, the terms of that sum, and `dy * s^-beta`.
+    """
+    channels = args.channels
+    margin = args.size // 2
+    plane = BLOCK * args.pitch
+    squares = scratch
+    terms = scratch + 4 * plane
+    direct = scratch + 8 * plane
+    scale = splat(np.float32(args.scale), LANES)
+    k = splat(np.float32(args.k), LANES)
+    factor = splat(np.float32(-2 * BETA * args.scale), LANES)
+    fill_zeros(scratch, 2 * plane)
+    start = job * PIXELS_PER_JOB
+    for first in range(start, min(start + PIXELS_PER_JOB, args.pixels), BLOCK):
+        for stage in range(3 if args.dy else 2):
+            for pixel in range(min(BLOCK, args.pixels - first)):
                 for i in range(0, channels, LANES):
-                    at, own, lanes = (
-                        (first + pixel) * channels + i,
-                        pixel * task.pitch + i,
-                        channels - i,
-                    )
-                    x = load_first(task.x, at, LANES, lanes)
+                    at = (first + pixel) * channels + i
+                    slot = pixel * args.pitch + i
+                    lanes = channels - i
+                    x = load_masked(args.x, at, LANES, lanes)
                     if stage == 0:
-                        store(squares, own + margin, x * x)
+                        store(squares, slot + margin, x * x)
                     elif stage == 1:
-                        s = multiply_add(scale, _window_sum(task, squares, own), k)
+                        s = multiply_add(scale, _window_sum(args, squares, slot), k)
                         inverse = splat(np.float32(1), LANES) / square_root(s)
                         power = inverse * square_root(inverse)
-                        if task.dy:
-                            store(direct, own, load_first(task.dy, at, LANES, lanes) * power)
-                            term = load(direct, own, LANES) * x * inverse * inverse
-                            store_first(terms, own + margin, term, lanes)
+                        if args.dy:
+                            store(direct, slot, load_masked(args.dy, at, LANES, lanes) * power)
+                            term = load(direct, slot, LANES) * x * inverse * inverse
+                            store_masked(terms, slot + margin, term, lanes)
                         else:
-                            store_first(task.result, at, x * power, lanes)
+                            store_masked(args.result, at, x * power, lanes)
                     else:
-                        others = _window_sum(task, terms, own) * x
-                        dx = multiply_add(factor, others, load(direct, own, LANES))
-                        store_first(task.result, at, dx, lanes)
+                        others = _window_sum(args, terms, slot) * x
+                        dx = multiply_add(factor, others, load(direct, slot, LANES))
+                        store_masked(args.result, at, dx, lanes)

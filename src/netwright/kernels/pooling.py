@@ -1,103 +1,125 @@
-"""Max and average pooling, and their gradients."""
+"""Max and average pooling on NHWC feature maps, and their gradients."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from netwright.kernels.jit import inner
-from netwright.kernels.maps import Finish, Map, Window, clear, leaky, location
+from netwright.kernels.feature_maps import (
+    Epilogue,
+    FeatureMap,
+    Window,
+    fill_zeros,
+    leaky_relu,
+    offset_of,
+)
+from netwright.kernels.jit import inlined
+from netwright.kernels.simd import (
+    LANES,
+    FloatPtr,
+    load_masked,
+    load_scalar,
+    splat,
+    store_masked,
+    where,
+)
 from netwright.kernels.threads import Kernel
-from netwright.kernels.vectors import LANES, Floats, element, load_first, splat, store_first, where
 
 
-class Pooling(NamedTuple):
-    x: Map
-    y: Map
+class Args(NamedTuple):
+    """The arguments of both kernels, which average if `scales` is given and else take maxima."""
+
+    x: FeatureMap
+    y: FeatureMap
     window: Window
-    shares: Floats
-    """For an average: the factor on the sum of each window of an image."""
-    winners: Floats
-    """For a maximum, if wanted: the tap that each value came from, laid out as a dense `y`."""
-    finish: Finish
+    scales: FloatPtr
+    """For an average: the reciprocal of each window's size, as output rows x columns."""
+    argmax: FloatPtr
+    """For a maximum, if not 0: the tap that each output came from, as a float, in the layout of a
+    contiguous `y`."""
+    epilogue: Epilogue
 
 
-@inner
+@inlined
 def _span(index: int, stride: int, pad: int, size: int, length: int) -> tuple[int, int, int]:
-    """Where a window starts along one axis, and its first tap and the end of its taps inside."""
+    """Return where a window starts along one axis, and the range of its taps that are inside."""
     start = index * stride - pad
     return start, max(-start, 0), min(size, length - start)
 
 
 @Kernel
-def pool(task: Pooling, line: int, room: Floats) -> None:
-    """A job is one row of the result."""
-    x, y, window, finish = task.x, task.y, task.window, task.finish
+def forward(args: Args, line: int, scratch: FloatPtr) -> None:
+    """Pool `x` into a contiguous `y`, then apply the bias and the ReLU. A job is one output row."""
+    x, y, window, epilogue = args.x, args.y, args.window, args.epilogue
     image, row = line // y.height, line % y.height
-    top, first_row, end_row = _span(row, window.down, window.top, window.height, x.height)
-    zeros, slope = splat(np.float32(0), LANES), splat(np.float32(finish.slope), LANES)
+    top, first_row, end_row = _span(row, window.stride_y, window.pad_top, window.height, x.height)
+    zeros = splat(np.float32(0), LANES)
+    slope = splat(np.float32(epilogue.slope), LANES)
     for column in range(y.width):
-        left, first, end = _span(column, window.across, window.left, window.width, x.width)
+        left, first, end = _span(column, window.stride_x, window.pad_left, window.width, x.width)
         for i in range(0, y.channels, LANES):
-            lanes, corner = y.channels - i, location(x, image, top, left) + i
-            result = zeros if task.shares else splat(np.float32(-np.inf), LANES)
-            winner = splat(np.float32(first_row * window.width + first), LANES)
-            for down in range(first_row, end_row):
-                for across in range(first, end):
-                    at = corner + down * x.row_step + across * x.pixel_step
-                    value = load_first(x.floats, at, LANES, lanes)
-                    if task.shares:
+            lanes = y.channels - i
+            corner = offset_of(x, image, top, left) + i
+            result = zeros if args.scales else splat(np.float32(-np.inf), LANES)
+            best_tap = splat(np.float32(first_row * window.width + first), LANES)
+            for tap_row in range(first_row, end_row):
+                for tap_column in range(first, end):
+                    at = corner + tap_row * x.row_stride + tap_column * x.pixel_stride
+                    value = load_masked(x.data, at, LANES, lanes)
+                    if args.scales:
                         result += value
                     else:
-                        tap = splat(np.float32(down * window.width + across), LANES)
-                        winner = where(value, ">", result, tap, winner)
-                        result = where(
-                            value, "!=", value, value, where(value, ">", result, value, result)
-                        )
-            if task.shares:
-                result = result * splat(element(task.shares, row * y.width + column), LANES)
-            if finish.bias:
-                result += load_first(finish.bias, i, LANES, lanes)
-            if finish.slope != 1:
-                result = leaky(result, slope, zeros)
+                        tap = splat(np.float32(tap_row * window.width + tap_column), LANES)
+                        best_tap = where(value, ">", result, tap, best_tap)
+                        larger = where(value, ">", result, value, result)
+                        result = where(value, "!=", value, value, larger)  # a NaN is passed on
+            if args.scales:
+                result = result * splat(load_scalar(args.scales, row * y.width + column), LANES)
+            if epilogue.bias:
+                result += load_masked(epilogue.bias, i, LANES, lanes)
+            if epilogue.slope != 1:
+                result = leaky_relu(result, slope, zeros)
             at = (line * y.width + column) * y.channels + i
-            store_first(y.floats, at, result, lanes)
-            if task.winners:
-                store_first(task.winners, at, winner, lanes)
+            store_masked(y.data, at, result, lanes)
+            if args.argmax:
+                store_masked(args.argmax, at, best_tap, lanes)
 
 
 @Kernel
-def unpool(task: Pooling, line: int, room: Floats) -> None:
-    """`y` is the gradient of the result, and `x` gets that of the input. A job is one row of it."""
-    dx, dy, window = task.x, task.y, task.window
-    image, own_row, zeros = line // dx.height, line % dx.height, splat(np.float32(0), LANES)
-    start, reach = location(dx, image, own_row, 0), own_row + window.top
-    first_row = max((reach - window.height) // window.down + 1, 0)
-    end_row = min(reach // window.down + 1, dy.height)
-    is_tiled = window.across == window.width and dy.width * window.width >= dx.width + window.left
-    if first_row >= end_row or not is_tiled:
-        clear(dx.floats + 4 * start, dx.width * dx.channels)
+def backward(args: Args, line: int, scratch: FloatPtr) -> None:
+    """Write the input's gradient to `x`, given the output's in `y`. A job is one input row."""
+    dx, dy, window = args.x, args.y, args.window
+    image = line // dx.height
+    input_row = line % dx.height
+    zeros = splat(np.float32(0), LANES)
+    start = offset_of(dx, image, input_row, 0)
+    reach = input_row + window.pad_top
+    first_row = max((reach - window.height) // window.stride_y + 1, 0)
+    end_row = min(reach // window.stride_y + 1, dy.height)
+    is_covered = (
+        window.stride_x == window.width and dy.width * window.width >= dx.width + window.pad_left
+    )
+    if first_row >= end_row or not is_covered:
+        fill_zeros(dx.data + 4 * start, dx.width * dx.channels)
     for row in range(first_row, end_row):
-        down = reach - row * window.down
+        tap_row = reach - row * window.stride_y
         for column in range(dy.width):
-            left, first, end = _span(column, window.across, window.left, window.width, dx.width)
+            left, first, end = _span(
+                column, window.stride_x, window.pad_left, window.width, dx.width
+            )
             pixel = (image * dy.height + row) * dy.width + column
             for i in range(0, dy.channels, LANES):
-                lanes, winner = dy.channels - i, zeros
-                g = load_first(dy.floats, location(dy, image, row, column) + i, LANES, lanes)
-                if task.shares:
-                    g = g * splat(element(task.shares, row * dy.width + column), LANES)
+                lanes = dy.channels - i
+                best_tap = zeros
+                g = load_masked(dy.data, offset_of(dy, image, row, column) + i, LANES, lanes)
+                if args.scales:
+                    g = g * splat(load_scalar(args.scales, row * dy.width + column), LANES)
                 else:
-                    winner = load_first(task.winners, pixel * dy.channels + i, LANES, lanes)
-                for across in range(first, end):
-                    tap = (
-                        zeros
-                        if task.shares
-                        else splat(np.float32(down * window.width + across), LANES)
-                    )
-                    at, value = (
-                        start + (left + across) * dx.pixel_step + i,
-                        where(winner, "==", tap, g, zeros),
-                    )
-                    if first_row < row or window.across < window.width:
-                        value += load_first(dx.floats, at, LANES, lanes)
-                    store_first(dx.floats, at, value, lanes)
+                    best_tap = load_masked(args.argmax, pixel * dy.channels + i, LANES, lanes)
+                for tap_column in range(first, end):
+                    index = 0 if args.scales else tap_row * window.width + tap_column
+                    tap = splat(np.float32(index), LANES)
+                    at = start + (left + tap_column) * dx.pixel_stride + i
+                    value = where(best_tap, "==", tap, g, zeros)
+                    if first_row < row or window.stride_x < window.width:
+                        value += load_masked(dx.data, at, LANES, lanes)
+                    store_masked(dx.data, at, value, lanes)

@@ -1,8 +1,8 @@
-"""Kernels whose jobs are shared among the threads.
+"""Launching a kernel's jobs on the thread pool, with dynamic scheduling.
 
-A kernel is a plain C function of its arguments, a job's number and a thread's. One loop serves
-them all, which each of the pool's threads runs. It claims the next jobs when it is free, and no
-job's result depends on who ran it. A call shares nothing with the calls of other threads.
+A kernel compiles to a C function of its arguments, a job number and a scratch buffer. Each thread
+runs the same worker loop, which claims the next jobs from an atomic counter. No job's result
+depends on which thread ran it, and launches from different threads share nothing.
 """
 
 import functools
@@ -20,20 +20,20 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from netwright.kernels import jit, pool
-from netwright.kernels.jit import Array, inner, instruction
+from netwright.kernels import jit, thread_pool
+from netwright.kernels.jit import Array, inlined, instruction
 
 A = TypeVar("A", bound=tuple[Any, ...])
-LATER = -(2**63)
-"""Stands for an address that is given at each call."""
+UNBOUND = -(2**63)
+"""A placeholder for an address that is supplied at each call. See `Kernel.bound`."""
 _WORD = ir.IntType(64)
 _THREE_WORDS = types.void(types.int64, types.int64, types.int64)
-_CLAIMS = 24
-"""For each thread. With more, small jobs would fight over the same lines of the cache."""
-_LINE = 64
-"""Bytes in a line of the cache."""
-_COUNTER = bytes(_LINE)
-"""The count of claims that starts a call's context, a line away from what is only read."""
+_CLAIMS_PER_THREAD = 24
+"""With more claims, small jobs would contend for the same cache lines."""
+_CACHE_LINE = 64
+"""The size of a cache line in bytes."""
+_COUNTER = bytes(_CACHE_LINE)
+"""The claim counter at the start of a launch's context, padded to a cache line of its own."""
 
 
 @instruction
@@ -41,15 +41,17 @@ def call(typing: Any, address: Any, words: Any) -> Any:
     """Call the C function at an address with a tuple of 64-bit numbers."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        given = cgutils.unpack_tuple(builder, arguments[1])
-        function_type = ir.FunctionType(ir.VoidType(), [_WORD] * len(given))
-        builder.call(builder.inttoptr(arguments[0], function_type.as_pointer()), given)
+        operands = cgutils.unpack_tuple(builder, arguments[1])
+        function_type = ir.FunctionType(ir.VoidType(), [_WORD] * len(operands))
+        builder.call(builder.inttoptr(arguments[0], function_type.as_pointer()), operands)
 
     return types.none(address, words), emit
 
 
 @instruction
 def _claim(typing: Any, address: Any) -> Any:
+    """Increment the counter at an address atomically, and return its old value."""
+
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         counter = builder.inttoptr(arguments[0], _WORD.as_pointer())
         return builder.atomic_rmw("add", counter, _WORD(1), "monotonic")
@@ -58,30 +60,30 @@ def _claim(typing: Any, address: Any) -> Any:
 
 
 class _Launch(NamedTuple):
-    """What follows the counter in a call's context. The kernel's arguments follow this."""
+    """The header of a launch's context, between the counter and the kernel's arguments."""
 
     function: int
     jobs: int
-    run: int
-    """The jobs of one claim."""
-    room: int
-    room_step: int
-    """The bytes from one thread's room to the next."""
+    grain: int
+    """The number of jobs in one claim."""
+    scratch: int
+    scratch_stride: int
+    """The distance in bytes from one thread's scratch buffer to the next."""
 
 
 _LAUNCH = struct.Struct("q" * len(_Launch._fields))
-_ARGUMENTS_AT = _LINE + _LAUNCH.size
+_ARGUMENTS_AT = _CACHE_LINE + _LAUNCH.size
 
 
 def _take_jobs(thread: int, stop: int, context: int) -> None:
-    """Run jobs until none is left. The pool's part, from `thread` to `stop`, names a room."""
-    launch = _read_launch(context + _LINE)
-    room = launch.room + thread * launch.room_step
-    first = _claim(context) * launch.run
+    """Run jobs until none is left, on the scratch buffer that has the number `thread`."""
+    launch = _read_launch(context + _CACHE_LINE)
+    scratch = launch.scratch + thread * launch.scratch_stride
+    first = _claim(context) * launch.grain
     while first < launch.jobs:
-        for job in range(first, min(first + launch.run, launch.jobs)):
-            call(launch.function, (context + _ARGUMENTS_AT, job, room))
-        first = _claim(context) * launch.run
+        for job in range(first, min(first + launch.grain, launch.jobs)):
+            call(launch.function, (context + _ARGUMENTS_AT, job, scratch))
+        first = _claim(context) * launch.grain
 
 
 @functools.cache
@@ -89,102 +91,117 @@ def _worker() -> Any:
     return jit.c_function(_take_jobs, _THREE_WORDS)
 
 
-class _Rooms(threading.local):
-    """Memory that a thread reuses from call to call: for each purpose, the most it has needed."""
+class _ScratchBuffers(threading.local):
+    """Thread-local scratch buffers, one for each purpose, which only ever grow."""
 
     def __init__(self) -> None:
         self._arrays: dict[str, tuple[Array, int]] = {}
 
     def take(self, purpose: str, floats: int) -> int:
-        """The address of this many, which are the caller's until that purpose is named again."""
-        if purpose not in self._arrays or len(self._arrays[purpose][0]) < floats + _LINE:
+        """Return the address of an aligned buffer, valid until `purpose` is taken again."""
+        if purpose not in self._arrays or len(self._arrays[purpose][0]) < floats + _CACHE_LINE:
             self._arrays.pop(purpose, None)
-            array = np.empty(floats + _LINE, np.float32)
-            self._arrays[purpose] = array, jit.round_up(array.ctypes.data, _LINE)
+            array = np.empty(floats + _CACHE_LINE, np.float32)
+            self._arrays[purpose] = array, jit.round_up(array.ctypes.data, _CACHE_LINE)
         return self._arrays[purpose][1]
 
 
-rooms = _Rooms()
+scratch_buffers = _ScratchBuffers()
 
 
 class Kernel(Generic[A]):
-    """Decorates `work(arguments, job, room)`, where the first is a named tuple of ints and floats,
-    or of such tuples, and the last is the address of floats that are the thread's own."""
+    """A decorator that makes a parallel kernel of `work(args, job, scratch)`.
+
+    `args` is a named tuple of ints and floats, or of flat named tuples of those. `scratch` is the
+    address of the running thread's scratch buffer. The kernel is compiled at its first launch.
+    """
 
     def __init__(self, work: Callable[[A, int, int], None]) -> None:
         self._work = work
-        self._form = next(iter(get_type_hints(work).values()))
+        self._args_type = next(iter(get_type_hints(work).values()))
 
-    def __call__(self, arguments: A, jobs: int, room: int = 0) -> None:
-        """`room` is the number of floats that a job needs."""
-        self._run(_leaves(arguments), jobs, jit.round_up(room, _LINE))
+    def __call__(self, arguments: A, jobs: int, scratch: int = 0) -> None:
+        """Run all jobs and wait for them. `scratch` is the number of floats that a job needs."""
+        self._run(_leaves(arguments), jobs, jit.round_up(scratch, _CACHE_LINE))
 
-    def bound(self, arguments: A, jobs: int, room: int = 0) -> Callable[..., None]:
-        """For a call that repeats: a function of just the arguments that are `LATER`, in order.
+    def bound(self, arguments: A, jobs: int, scratch: int = 0) -> Callable[..., None]:
+        """Return a launcher that takes only the arguments that are `UNBOUND`, in order.
 
-        After a kernel has swept the caches, Python needs longer to build the arguments anew than
-        a small layer needs to run.
+        This is for launches that repeat. After a kernel has swept the caches, Python needs longer
+        to rebuild the arguments than a small layer needs to run.
         """
-        leaves, room = _leaves(arguments), jit.round_up(room, _LINE)
-        places = [location for location, leaf in enumerate(leaves) if leaf == LATER]
+        leaves = _leaves(arguments)
+        scratch = jit.round_up(scratch, _CACHE_LINE)
+        unbound = [i for i, leaf in enumerate(leaves) if leaf == UNBOUND]
 
         def run(*values: int) -> None:
-            own = leaves.copy()
-            for location, value in zip(places, values, strict=True):
-                own[location] = value
-            self._run(own, jobs, room)
+            filled = leaves.copy()
+            for i, value in zip(unbound, values, strict=True):
+                filled[i] = value
+            self._run(filled, jobs, scratch)
 
         return run
 
-    def _run(self, leaves: list[Any], jobs: int, room: int) -> None:
-        threads = max(min(pool.size(), jobs), 1)
-        start = rooms.take("threads", threads * room) if room else 0
-        compiled, worker = self._compiled, _worker()
-        run = max(jobs // (_CLAIMS * threads), 1)
-        launch = _LAUNCH.pack(compiled.address, jobs, run, start, 4 * room)
-        pool.run(worker.address, threads, _COUNTER + launch + self._pack(*leaves))
+    def _run(self, leaves: list[Any], jobs: int, scratch: int) -> None:
+        threads = max(min(thread_pool.num_threads(), jobs), 1)
+        start = scratch_buffers.take("threads", threads * scratch) if scratch else 0
+        compiled = self._compiled
+        worker = _worker()
+        grain = max(jobs // (_CLAIMS_PER_THREAD * threads), 1)
+        launch = _LAUNCH.pack(compiled.address, jobs, grain, start, 4 * scratch)
+        thread_pool.parallel_for(worker.address, threads, _COUNTER + launch + self._pack(*leaves))
 
     @functools.cached_property
     def _pack(self) -> Callable[..., bytes]:
-        codes = ("d" if isinstance(x, float) else "q" for x in _leaves(_example(self._form)))
+        codes = ("d" if isinstance(x, float) else "q" for x in _leaves(_example(self._args_type)))
         return struct.Struct("".join(codes)).pack
 
     @functools.cached_property
     def _compiled(self) -> Any:
-        names = {"_work": inner(self._work), "_read": _reader(self._form), "__name__": __name__}
+        names = {
+            "_work": inlined(self._work),
+            "_read": _reader(self._args_type),
+            "__name__": __name__,
+        }
         entry = python_types.FunctionType(_entry.__code__, names)
         # Numba's cache goes by this name and this file, and would not see a change in the others.
         entry.__qualname__ = f"{self._work.__module__}.{self._work.__name__}.{_digest()}"
         return jit.c_function(entry, _THREE_WORDS)
 
 
-def _entry(address: int, job: int, room: int) -> None:
-    _work(_read(address), job, room)  # type: ignore[name-defined]  # noqa: F821 (each kernel's own)
+def _entry(address: int, job: int, scratch: int) -> None:
+    """The template of a kernel's C entry point. Each kernel copies it with globals of its own."""
+    _work(_read(address), job, scratch)  # type: ignore[name-defined]  # noqa: F821 (set per kernel)
 
 
-def _reader(form: Any) -> Any:
-    own = numba.typeof(_example(form))
+def _reader(args_type: Any) -> Any:
+    """Return an intrinsic that loads a named tuple of this type from an address."""
+    numba_type = numba.typeof(_example(args_type))
 
     def read(typing: Any, address: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            pointer = builder.inttoptr(arguments[0], context.get_value_type(own).as_pointer())
+            pointer = builder.inttoptr(
+                arguments[0], context.get_value_type(numba_type).as_pointer()
+            )
             return builder.load(pointer, align=1)
 
-        return own(address), emit
+        return numba_type(address), emit
 
     return instruction(read)
 
 
-def _example(form: Any) -> Any:
-    return (
-        form(*map(_example, get_type_hints(form).values())) if issubclass(form, tuple) else form()
-    )
+def _example(args_type: Any) -> Any:
+    """Return an instance of an argument type, filled with zeros."""
+    if not issubclass(args_type, tuple):
+        return args_type()
+    return args_type(*map(_example, get_type_hints(args_type).values()))
 
 
 _read_launch = _reader(_Launch)
 
 
 def _leaves(values: tuple[Any, ...]) -> list[Any]:
+    """Flatten one level of nested tuples."""
     leaves: list[Any] = []
     for value in values:
         leaves += value if isinstance(value, tuple) else (value,)
@@ -193,5 +210,6 @@ def _leaves(values: tuple[Any, ...]) -> list[Any]:
 
 @functools.cache
 def _digest() -> str:
+    """Return a hash of all the kernels' sources, so that any edit invalidates the disk cache."""
     sources = (file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
     return hashlib.blake2b(b"".join(sources), digest_size=6).hexdigest()

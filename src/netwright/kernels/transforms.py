@@ -1,7 +1,7 @@
-"""Winograd's transforms, each compiled to a function that has its matrix in its code.
+"""Winograd's transforms, each JIT-compiled with its matrix as constants in the code.
 
-A tile of a convolution's result is `Aᵀ[(G w Gᵀ) ⊙ (Bᵀ x B)]A` (Lavin and Gray, 2016). The three
-are Toom-Cook's matrices: they evaluate polynomials at some points, and interpolate.
+A tile of a convolution's output is `Aᵀ[(G w Gᵀ) ⊙ (Bᵀ x B)]A` (Lavin and Gray, 2016). These are the
+Toom-Cook matrices, which evaluate polynomials at fixed points and interpolate.
 """
 
 import functools
@@ -13,33 +13,35 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from netwright.kernels.jit import Array, cpu_features
-from netwright.kernels.vectors import LANES
+from netwright.kernels.simd import LANES
 
 LARGEST_TILE = 8
-Which = Literal["inputs", "filters", "outputs"]
+Operand = Literal["inputs", "filters", "outputs"]
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # and infinity
 _WORD, _VECTOR = ir.IntType(64), ir.VectorType(ir.FloatType(), LANES)
 _engines: list[Any] = []
+"""Keeps the compiled code alive."""
 
 
-def _matrix(which: Which, tile: int, kernel: int) -> Array:
+def _matrix(operand: Operand, tile: int, kernel: int) -> Array:
+    """Return `Bᵀ`, `G` or `Aᵀ`, for input tiles and kernels with these sides."""
+
     def evaluation(terms: int) -> Array:
         powers = np.vander(_POINTS[: tile - 1], terms, increasing=True)
         return np.vstack([powers, np.eye(terms)[-1]])
 
-    if which == "inputs":
+    if operand == "inputs":
         return np.linalg.inv(evaluation(tile)).T.round(14)
-    return evaluation(kernel) if which == "filters" else evaluation(tile + 1 - kernel).T
+    return evaluation(kernel) if operand == "filters" else evaluation(tile + 1 - kernel).T
 
 
 @functools.cache
-def transform(which: Which, tile: int, kernel: int, *, transposed: bool = False) -> int:
-    """The address of a function that stores `M X Mᵀ`, for a square `X` of vectors.
+def transform(operand: Operand, tile: int, kernel: int, *, transposed: bool = False) -> int:
+    """Return the address of a C function that computes `M X Mᵀ`, for a square `X` of vectors.
 
-    It takes the address of `X` and the floats from row to row and from column to column in it, and
-    then the same three for the result.
+    It takes the address, the row stride and the column stride of `X`, and then those of the result.
     """
-    matrix = _matrix(which, tile, kernel)
+    matrix = _matrix(operand, tile, kernel)
     module = _module(matrix.T if transposed else matrix)
     features = ",".join(f"+{name}" for name in cpu_features())
     machine = llvm.Target.from_default_triple().create_target_machine(features=features, jit=True)
@@ -49,24 +51,29 @@ def transform(which: Which, tile: int, kernel: int, *, transposed: bool = False)
 
 
 def _module(matrix: Array) -> Any:
-    module, (after, before) = ir.Module(), matrix.shape
+    """Build the LLVM module of `transform`, which multiplies the columns and then the rows."""
+    module = ir.Module()
+    rows, columns = matrix.shape
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_WORD] * 6), "transform")
     builder = ir.IRBuilder(function.append_basic_block())
-    source, row_step, column_step, target, target_row_step, target_column_step = function.args
-    half = builder.alloca(_VECTOR, after * before)
-    half.align = 64
-    middle, line, one = builder.ptrtoint(half, _WORD), _WORD(before * LANES), _WORD(LANES)
+    source, row_stride, column_stride, *target = function.args
+    intermediate = builder.alloca(_VECTOR, rows * columns)
+    intermediate.align = 64
+    middle = builder.ptrtoint(intermediate, _WORD)
+    line = _WORD(columns * LANES)
+    one = _WORD(LANES)
 
-    _mix(builder, matrix, before, (source, column_step, row_step), (middle, one, line))
-    _mix(builder, matrix, after, (middle, line, one), (target, target_row_step, target_column_step))
+    source_columns = source, column_stride, row_stride
+    _emit_products(builder, matrix, columns, source_columns, (middle, one, line))
+    _emit_products(builder, matrix, rows, (middle, line, one), target)
     builder.ret_void()
     return module
 
 
-def _mix(builder: Any, matrix: Array, lines: int, source: Any, target: Any) -> None:
-    """Multiply each of some lines of vectors by the matrix.
+def _emit_products(builder: Any, matrix: Array, lines: int, source: Any, target: Any) -> None:
+    """Emit a loop that multiplies each of `lines` lines of vectors by the matrix.
 
-    Both sides are an address, the floats from line to line, and those from vector to vector.
+    `source` and `target` are each an address, a stride between lines and a stride between vectors.
     """
     fused_type = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
     fused = cgutils.get_or_insert_function(builder.module, fused_type, f"llvm.fmuladd.v{LANES}f32")

@@ -1,7 +1,7 @@
-"""Convolution of signs, as counts of the bits in which inputs and weights differ.
+"""Binary (XNOR) convolution, which counts the bits in which inputs and weights differ.
 
 A pixel's signs are packed along its channels into 32-bit words, with 1 for +1 and 0 in the unused
-bits. `xnor_counts` has the inner loops.
+bits, so a packed feature map is N x H x W x words. `xnor_counts` has the micro-kernels.
 """
 
 from typing import Any, NamedTuple
@@ -9,268 +9,312 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from netwright.kernels import xnor_counts
-from netwright.kernels.jit import Array, inner, outlined, parts_of
-from netwright.kernels.maps import Map, Window, location
-from netwright.kernels.threads import Kernel
-from netwright.kernels.vectors import (
-    Floats,
+from netwright.kernels.feature_maps import FeatureMap, Window, offset_of
+from netwright.kernels.jit import Array, inlined, outlined, parts_of
+from netwright.kernels.simd import (
+    FloatPtr,
     as_floats,
-    at_least,
-    element,
+    as_pointer,
+    greater_equal_bits,
     load,
-    load_first,
+    load_masked,
+    load_scalar,
     splat,
     store,
-    store_first,
-    typed,
+    store_masked,
 )
+from netwright.kernels.threads import Kernel
 from netwright.kernels.xnor_counts import BLOCK, PIXELS, Runs
 
 WORD = 32
 SLACK = 64
-"""Bytes after each part of a thread's room, into which whole vectors may reach."""
+"""The bytes after each section of the scratch buffer, into which whole vectors may reach."""
 TERMS = LIMIT, BASE, SLOPE, SCALE, BIAS, GAIN = range(6)
+"""The rows of the table of per-filter coefficients. See `Layer`."""
 
 
-def packed(signs: Array) -> Array:
-    """Booleans as words along their last axis."""
+def pack_bits(signs: Array) -> Array:
+    """Pack booleans into 32-bit words along their last axis, with the first in the lowest bit."""
     padding = [(0, 0)] * (signs.ndim - 1) + [(0, -signs.shape[-1] % WORD)]
     bits = np.packbits(np.pad(signs, padding), axis=-1, bitorder="little")
     return np.ascontiguousarray(bits).view(np.uint32)
 
 
 class Signs(NamedTuple):
-    """A float becomes the bit `(x >= limit) != flip`. Without limits, the map holds words."""
+    """How floats are binarised: to the bit `(x >= limit) != flip`, for each channel.
 
-    limits: Floats
-    """Infinite up to a whole word."""
+    If `limits` is 0, the feature map is packed already.
+    """
+
+    limits: FloatPtr
+    """The thresholds, padded with infinity to a whole word."""
     flips: int
-    spoilt: Floats
-    """A float that is set to 1 if a sum of inputs is not finite."""
+    """The address of the packed flips."""
+    non_finite: FloatPtr
+    """The address of a flag, which is set to 1 if a sum of inputs is not finite."""
 
 
 class Packing(NamedTuple):
-    x: Map
+    """The arguments of `pack`."""
+
+    x: FeatureMap
     signs: Signs
     words: int
 
 
 class Layer(NamedTuple):
-    """y = ((base + slope * count + offset) * scale + bias) * gain + shortcut, or else its bits."""
+    """A binary layer's packed weights and its epilogue.
+
+    `y = ((base + slope * count + offset) * scale + bias) * gain + shortcut`, where `count` is the
+    number of differing bits. `y` is stored as floats, or binarised and packed.
+    """
 
     weights: int
     block_size: int
-    """In bytes."""
+    """The size in bytes of the weights of one block of filters."""
     filters: int
-    terms: Floats
-    """A row for each of TERMS, in whole blocks."""
+    terms: FloatPtr
+    """A row for each of `TERMS`, padded to whole blocks of filters."""
     is_scaled: int
     flips: int
-    """Where bits are wanted."""
+    """The address of the output's packed flips, or 0 for an output of floats."""
     border: int
-    """The words of the padding."""
+    """The address of the packed pixel that pads the input."""
     tables: int
+    """The address of `xnor_counts.TABLES`."""
 
 
 class Bands(NamedTuple):
-    """A job works on a copy of the bits that some rows of the result need, padding included."""
+    """How the output is cut into bands of rows, each with a packed, padded copy of its input."""
 
     height: int
     width: int
-    """Of the result."""
+    """The height and the width are the output's."""
     band: int
+    """The number of output rows in a band."""
     groups: int
-    """Into which the blocks are divided, where there are too few bands for the threads."""
+    """The number of groups of blocks, which is above 1 if the threads have too few bands."""
     columns: int
-    """Of the copy."""
+    """The width of the copy."""
     depth: int
-    """The bytes of a pixel in it."""
+    """The size in bytes of a pixel in the copy."""
     extent: int
-    """The rows that a window spans."""
-    row_gap: int
-    column_gap: int
-    """From tap to tap."""
-    offsets: Floats
-    """For each pixel of an image's result, if any, a row as those of the terms."""
+    """The number of input rows that a window spans."""
+    row_dilation: int
+    column_dilation: int
+    offsets: FloatPtr
+    """If not 0, the corrections for zero padding, as output pixels x filters (in whole blocks)."""
 
 
-class Xnor(NamedTuple):
-    x: Map
+class Args(NamedTuple):
+    """The arguments of the kernels in `CONVOLUTIONS`. `y` and `shortcut` are contiguous NHWC."""
+
+    x: FeatureMap
     signs: Signs
     window: Window
     layer: Layer
     bands: Bands
     runs: Runs
-    shortcut: Floats
+    shortcut: FloatPtr
     y: int
 
 
-@inner
-def _word(x: Map, signs: Signs, at: int, word: int, sums: Any) -> tuple[Any, Any]:
-    """One of the pixel at `at`; and the sums, which show what is not finite."""
+@inlined
+def _sign_word(x: FeatureMap, signs: Signs, at: int, word: int, sums: Any) -> tuple[Any, Any]:
+    """Return one word of the pixel at `at`, and `sums` plus its values, to catch NaN and inf."""
     if not signs.limits:
-        return element(typed(x.floats, np.uint32), at + word), sums
-    values = load_first(x.floats, at + word * WORD, 32, x.channels - word * WORD)
-    bits = at_least(values, load(signs.limits, word * WORD, 32))
-    return np.uint32(bits ^ element(typed(signs.flips, np.uint32), word)), sums + values
+        return load_scalar(as_pointer(x.data, np.uint32), at + word), sums
+    values = load_masked(x.data, at + word * WORD, 32, x.channels - word * WORD)
+    bits = greater_equal_bits(values, load(signs.limits, word * WORD, 32))
+    return np.uint32(bits ^ load_scalar(as_pointer(signs.flips, np.uint32), word)), sums + values
 
 
-@inner
-def _report(signs: Signs, sums: Any) -> None:
+@inlined
+def _flag_non_finite(signs: Signs, sums: Any) -> None:
     zeros = splat(np.float32(0), 32)
-    if at_least(sums * zeros, zeros) != 0xFFFFFFFF:
-        store(signs.spoilt, 0, splat(np.float32(1), 1))
+    if greater_equal_bits(sums * zeros, zeros) != 0xFFFFFFFF:
+        store(signs.non_finite, 0, splat(np.float32(1), 1))
 
 
 @Kernel
-def pack(task: Packing, line: int, room: Floats) -> None:
-    """A job is one row of an image."""
-    x, sums, depth = task.x, splat(np.float32(0), 32), parts_of(task.x.channels, WORD)
-    start = location(x, line // x.height, line % x.height, 0)
+def pack(args: Packing, line: int, scratch: FloatPtr) -> None:
+    """Binarise `x` into `words`, as N x H x W x words. A job is one row of an image."""
+    x = args.x
+    sums = splat(np.float32(0), 32)
+    depth = parts_of(args.x.channels, WORD)
+    start = offset_of(x, line // x.height, line % x.height, 0)
     for column in range(x.width):
         for word in range(depth):
-            bits, sums = _word(x, task.signs, start + column * x.pixel_step, word, sums)
-            store(
-                typed(task.words, np.uint32),
-                (line * x.width + column) * depth + word,
-                splat(bits, 1),
-            )
-    _report(task.signs, sums)
+            bits, sums = _sign_word(x, args.signs, start + column * x.pixel_stride, word, sums)
+            at = (line * x.width + column) * depth + word
+            store(as_pointer(args.words, np.uint32), at, splat(bits, 1))
+    _flag_non_finite(args.signs, sums)
 
 
-class _Room(NamedTuple):
-    """The addresses of the parts of a thread's room."""
+class _Scratch(NamedTuple):
+    """The addresses of the sections of a scratch buffer."""
 
     counts: int
     bits: int
-    picks: int
-    odds: int
-    """For each pixel, the number of its nibbles that are odd; later, that of its window's."""
+    table_offsets: int
+    parities: int
+    """The number of odd-parity nibbles in each pixel, and later in its window."""
 
 
-def room_size(bands: Bands, window: Window) -> int:
-    """In floats."""
-    pixels = ((bands.band - 1) * window.down + bands.extent) * bands.columns
+def scratch_size(bands: Bands, window: Window) -> int:
+    """Return the number of floats in the scratch buffer that a job needs."""
+    pixels = ((bands.band - 1) * window.stride_y + bands.extent) * bands.columns
     counts = 2 * BLOCK * (bands.band * (bands.width + 1) + PIXELS)
     return int(parts_of(counts + pixels * (5 * bands.depth + 4) + 5 * SLACK, 4))
 
 
-@inner
-def _divided(room: Floats, bands: Bands, staged: int) -> _Room:
-    size = staged * bands.columns * bands.depth
-    bits = room + 2 * BLOCK * (bands.band * (bands.width + 1) + PIXELS)
-    return _Room(room, bits, bits + size + SLACK, bits + 5 * size + 3 * SLACK)
+@inlined
+def _split_scratch(scratch: FloatPtr, bands: Bands, input_rows: int) -> _Scratch:
+    size = input_rows * bands.columns * bands.depth
+    bits = scratch + 2 * BLOCK * (bands.band * (bands.width + 1) + PIXELS)
+    return _Scratch(scratch, bits, bits + size + SLACK, bits + 5 * size + 3 * SLACK)
 
 
 @outlined
-def _stage(task: Xnor, image: int, top: int, rows: int, room: _Room) -> None:
-    x, bands, left, sums = task.x, task.bands, task.window.left, splat(np.float32(0), 32)
+def _pack_band(args: Args, image: int, top: int, rows: int, scratch: _Scratch) -> None:
+    """Copy a band's input rows to `scratch.bits`, packed and padded."""
+    x = args.x
+    bands = args.bands
+    left = args.window.pad_left
+    sums = splat(np.float32(0), 32)
     for row in range(rows):
-        start, end = location(x, image, top + row, -left), min(x.width + left, bands.columns)
+        start = offset_of(x, image, top + row, -left)
+        end = min(x.width + left, bands.columns)
         first = min(left, end) if 0 <= top + row < x.height else end
         # Backwards, since a pixel's last word may reach into the next pixel's first.
         for word in range(parts_of(x.channels, WORD) - 1, -1, -1):
-            line = room.bits + row * bands.columns * bands.depth + 4 * word
-            border = element(typed(task.layer.border, np.uint32), word)
+            line = scratch.bits + row * bands.columns * bands.depth + 4 * word
+            border = load_scalar(as_pointer(args.layer.border, np.uint32), word)
             for column in range(bands.columns):
-                own = border
+                bits = border
                 if first <= column < end:
-                    own, sums = _word(x, task.signs, start + column * x.pixel_step, word, sums)
-                store(typed(line + column * bands.depth, np.uint32), 0, splat(own, 1))
-    _report(task.signs, sums)
+                    at = start + column * x.pixel_stride
+                    bits, sums = _sign_word(x, args.signs, at, word, sums)
+                store(as_pointer(line + column * bands.depth, np.uint32), 0, splat(bits, 1))
+    _flag_non_finite(args.signs, sums)
 
 
 @outlined
-def _count_odd_nibbles(task: Xnor, pixels: int, room: _Room) -> None:
-    bands, odds = task.bands, typed(room.odds, np.uint32)
+def _count_odd_nibbles(args: Args, pixels: int, scratch: _Scratch) -> None:
+    """Write the number of odd-parity nibbles in each window to `scratch.parities`."""
+    bands = args.bands
+    parities = as_pointer(scratch.parities, np.uint32)
     for pixel in range(pixels):
-        total, start = splat(np.uint32(0), 1), room.bits + pixel * bands.depth
+        total = splat(np.uint32(0), 1)
+        start = scratch.bits + pixel * bands.depth
         for at in range(0, bands.depth, 8):
-            word = element(typed(start + at, np.uint64), 0)
+            word = load_scalar(as_pointer(start + at, np.uint64), 0)
             total += xnor_counts.odd_nibbles(word << np.uint64(8 * max(at + 8 - bands.depth, 0)))
-        store(odds, pixel, total)
-    reach = (task.window.height - 1) * bands.row_gap * bands.columns
-    for first in range(0, pixels - reach - (task.window.width - 1) * bands.column_gap, 16):
+        store(parities, pixel, total)
+    reach = (args.window.height - 1) * bands.row_dilation * bands.columns
+    for first in range(0, pixels - reach - (args.window.width - 1) * bands.column_dilation, 16):
         sums = splat(np.uint32(0), 16)
-        for row in range(0, reach + 1, bands.row_gap * bands.columns):
-            for column in range(task.window.width):
-                sums += load(odds, first + row + column * bands.column_gap, 16)
-        store(odds, first, sums)
+        for row in range(0, reach + 1, bands.row_dilation * bands.columns):
+            for column in range(args.window.width):
+                sums += load(parities, first + row + column * bands.column_dilation, 16)
+        store(parities, first, sums)
 
 
 @outlined
-def _finish(task: Xnor, image: int, top: int, rows: int, at: int, counts: Any) -> None:
-    """A band's results for the 32 filters from `at` on."""
-    layer, bands, pitch = task.layer, task.bands, parts_of(task.layer.filters, BLOCK) * BLOCK
-    terms, lanes, depth = layer.terms + 4 * at, layer.filters - at, parts_of(layer.filters, WORD)
-    base, slope = load(terms, BASE * pitch, 32), splat(element(terms, SLOPE * pitch), 32)
+def _epilogue(args: Args, image: int, top: int, rows: int, at: int, counts: Any) -> None:
+    """Turn a band's counts into outputs and store them, for the 32 filters from `at` on."""
+    layer = args.layer
+    bands = args.bands
+    pitch = parts_of(args.layer.filters, BLOCK) * BLOCK
+    terms = layer.terms + 4 * at
+    lanes = layer.filters - at
+    depth = parts_of(layer.filters, WORD)
+    base = load(terms, BASE * pitch, 32)
+    slope = splat(load_scalar(terms, SLOPE * pitch), 32)
     for row in range(rows):
-        within, own = (top + row) * bands.width, row * parts_of(bands.width, 2) * 2
-        first = image * bands.height * bands.width + within
+        in_image = (top + row) * bands.width
+        row_start = row * parts_of(bands.width, 2) * 2
+        first = image * bands.height * bands.width + in_image
         for x in range(bands.width):
-            value = base + slope * as_floats(load(counts, (own + x) * BLOCK + at % BLOCK, 32))
+            value = base + slope * as_floats(load(counts, (row_start + x) * BLOCK + at % BLOCK, 32))
             if bands.offsets:
-                value += load(bands.offsets, (within + x) * pitch + at, 32)
+                value += load(bands.offsets, (in_image + x) * pitch + at, 32)
             if layer.is_scaled:
                 value = value * load(terms, SCALE * pitch, 32) + load(terms, BIAS * pitch, 32)
                 value = value * load(terms, GAIN * pitch, 32)
-            if task.shortcut:
-                value += load_first(task.shortcut, (first + x) * layer.filters + at, 32, lanes)
+            if args.shortcut:
+                value += load_masked(args.shortcut, (first + x) * layer.filters + at, 32, lanes)
             if layer.flips:
-                bits = at_least(value, load(terms, LIMIT * pitch, 32))
-                bits = np.uint32(bits ^ element(typed(layer.flips, np.uint32), at // WORD))
-                store(typed(task.y, np.uint32), (first + x) * depth + at // WORD, splat(bits, 1))
+                bits = greater_equal_bits(value, load(terms, LIMIT * pitch, 32))
+                bits = np.uint32(bits ^ load_scalar(as_pointer(layer.flips, np.uint32), at // WORD))
+                word = (first + x) * depth + at // WORD
+                store(as_pointer(args.y, np.uint32), word, splat(bits, 1))
             else:
-                store_first(task.y, (first + x) * layer.filters + at, value, lanes)
+                store_masked(args.y, (first + x) * layer.filters + at, value, lanes)
 
 
-def _convolution(by_tables: bool) -> Kernel[Xnor]:
-    """Each method is compiled apart, so that a CPU only meets its own."""
+def _convolution(by_tables: bool) -> Kernel[Args]:
+    """Build the kernel of one counting method. Each compiles apart, so a CPU only meets its own."""
 
     @outlined
-    def count(task: Xnor, rows: int, weights: int, room: _Room) -> None:
-        """Pixels go in pairs that lie side by side."""
-        depth, across, width = task.bands.depth, task.window.across, task.bands.width
-        line, row, column, done = task.window.down * task.bands.columns, 0, 0, room.counts
+    def count(args: Args, rows: int, weights: int, scratch: _Scratch) -> None:
+        """Run the micro-kernel over a band for one block, on two pairs of pixels at a time."""
+        depth = args.bands.depth
+        stride = args.window.stride_x
+        width = args.bands.width
+        line = args.window.stride_y * args.bands.columns
+        row = 0
+        column = 0
+        target = scratch.counts
         while row < rows:
-            a = row * line + column * across
+            a = row * line + column * stride
             row, column = _next_pair(row, column, width)
-            b = row * line + column * across if row < rows else a
+            b = row * line + column * stride if row < rows else a
             row, column = _next_pair(row, column, width)
-            counts, done = typed(done, np.uint16), done + 2 * PIXELS * BLOCK
+            counts = as_pointer(target, np.uint16)
+            target += 2 * PIXELS * BLOCK
             if by_tables:
-                for pixel, corner in enumerate((a, a + across, b, b + across)):
-                    odd = np.uint16(element(typed(room.odds, np.uint32), corner))
+                for pixel, corner in enumerate((a, a + stride, b, b + stride)):
+                    odd = np.uint16(load_scalar(as_pointer(scratch.parities, np.uint32), corner))
                     store(counts, pixel * BLOCK, splat(odd, 64))
-                picks = room.picks + 4 * a * depth, room.picks + 4 * b * depth
-                xnor_counts.count_by_tables(*picks, task.runs, task.layer.tables, weights, counts)
+                a = scratch.table_offsets + 4 * a * depth
+                b = scratch.table_offsets + 4 * b * depth
+                xnor_counts.count_by_tables(a, b, args.runs, args.layer.tables, weights, counts)
             else:
-                a, b, apart = room.bits + a * depth, room.bits + b * depth, across * depth
-                xnor_counts.count_by_words((a, a + apart, b, b + apart), task.runs, weights, counts)
+                a = scratch.bits + a * depth
+                b = scratch.bits + b * depth
+                distance = stride * depth
+                starts = a, a + distance, b, b + distance
+                xnor_counts.count_by_words(starts, args.runs, weights, counts)
 
-    def convolve(task: Xnor, job: int, floats: Floats) -> None:
-        """A job is one group of blocks on one band."""
-        bands, window, layer = task.bands, task.window, task.layer
-        per_image, (band, group) = parts_of(bands.height, bands.band), divmod(job, bands.groups)
+    def convolve(args: Args, job: int, buffer: FloatPtr) -> None:
+        """Pack a band's input, count, and apply the epilogue. A job is one group of blocks."""
+        bands, window, layer = args.bands, args.window, args.layer
+        per_image = parts_of(bands.height, bands.band)
+        band, group = divmod(job, bands.groups)
         image, top = band // per_image, band % per_image * bands.band
-        rows, blocks = min(bands.band, bands.height - top), parts_of(layer.filters, BLOCK)
-        staged = (rows - 1) * window.down + bands.extent
-        room, pixels = _divided(floats, bands, staged), staged * bands.columns
-        _stage(task, image, top * window.down - window.top, staged, room)
+        rows = min(bands.band, bands.height - top)
+        blocks = parts_of(layer.filters, BLOCK)
+        input_rows = (rows - 1) * window.stride_y + bands.extent
+        scratch = _split_scratch(buffer, bands, input_rows)
+        pixels = input_rows * bands.columns
+        _pack_band(args, image, top * window.stride_y - window.pad_top, input_rows, scratch)
         if by_tables:
-            _count_odd_nibbles(task, pixels, room)
-            apart = window.across * bands.depth
-            xnor_counts.pick_tables(room.bits, pixels * bands.depth + 4, apart, room.picks)
+            _count_odd_nibbles(args, pixels, scratch)
+            distance = window.stride_x * bands.depth
+            xnor_counts.select_tables(
+                scratch.bits, pixels * bands.depth + 4, distance, scratch.table_offsets
+            )
         for block in range(group * blocks // bands.groups, (group + 1) * blocks // bands.groups):
-            count(task, rows, layer.weights + block * layer.block_size, room)
+            count(args, rows, layer.weights + block * layer.block_size, scratch)
             for at in range(block * BLOCK, min(block * BLOCK + BLOCK, layer.filters), WORD):
-                _finish(task, image, top, rows, at, typed(room.counts, np.uint16))
+                _epilogue(args, image, top, rows, at, as_pointer(scratch.counts, np.uint16))
 
-    convolve.__name__ += "_by_tables" * by_tables
+    convolve.__name__ += "_by_tables" * by_tables  # the name is the key in the disk cache
     return Kernel(convolve)
 
 
-@inner
+@inlined
 def _next_pair(row: int, column: int, width: int) -> tuple[int, int]:
     return (row, column + 2) if column + 2 < width else (row + 1, 0)
 

@@ -1,1 +1,1 @@
-"""The tuned engine's operations on a CPU, made of the kernels."""
+"""The tuned engine's CPU operations: tensors and autograd around the kernels."""

@@ -1,4 +1,4 @@
-"""Local response normalisation on our own kernel."""
+"""Local response normalisation on the CPU kernel."""
 
 from typing import Any
 
@@ -8,25 +8,29 @@ from torch import Tensor
 from netwright.engine.cpu.tensors import address, dense, new_map
 from netwright.kernels import lrn as kernels
 from netwright.kernels.jit import parts_of, round_up
-from netwright.kernels.vectors import LANES
+from netwright.kernels.simd import LANES
 from netwright.spec.layers.normalization import Lrn
 
 
-def takes(layer: Lrn) -> bool:
+def supports(layer: Lrn) -> bool:
+    """Return whether the kernel can compute this layer."""
     return layer.beta == kernels.BETA and not layer.within_channel
 
 
 def normalise(layer: Lrn, x: Tensor) -> Tensor:
+    """Return the layer's output, with autograd."""
     y: Tensor = _Lrn.apply(x, layer)  # type: ignore[no-untyped-call]
     return y
 
 
 def _run(layer: Lrn, x: Tensor, dy: Tensor | None) -> Tensor:
-    channels, result = x.shape[1], new_map(*x.shape)
-    pixels, pitch = x.numel() // channels, round_up(channels, LANES) + round_up(layer.size, LANES)
+    channels = x.shape[1]
+    result = new_map(*x.shape)
+    pixels = x.numel() // channels
+    pitch = round_up(channels, LANES) + round_up(layer.size, LANES)
     options = layer.size, layer.alpha / layer.size, layer.k
-    task = kernels.Lrn(pixels, channels, pitch, *options, *map(address, (x, result, dy)))
-    kernels.normalise(task, parts_of(pixels, kernels.JOB), 3 * kernels.RUN * pitch)
+    args = kernels.Args(pixels, channels, pitch, *options, *map(address, (x, result, dy)))
+    kernels.normalise(args, parts_of(pixels, kernels.PIXELS_PER_JOB), 3 * kernels.BLOCK * pitch)
     return result
 
 
@@ -34,7 +38,8 @@ class _Lrn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: Lrn) -> Tensor:
         ctx.layer = layer
-        ctx.save_for_backward(x := dense(x))
+        x = dense(x)
+        ctx.save_for_backward(x)
         return _run(layer, x, None)
 
     @staticmethod

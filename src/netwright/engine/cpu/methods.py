@@ -1,34 +1,34 @@
-"""The ways to convolve, and the choice among them.
+"""The convolution algorithms, direct and Winograd, with their blocking and the choice between them.
 
-It follows from a count of the work and not from timing, so that every run decides alike.
+The choice comes from a cost model and not from timing, so that every run decides alike.
 """
 
 import functools
 import math
 from typing import NamedTuple
 
-from netwright.kernels import direct, filters, pool, winograd
-from netwright.kernels.filters import Filters, Packing, Panels
+from netwright.kernels import direct, packing, thread_pool, winograd
+from netwright.kernels.feature_maps import Epilogue, FeatureMap, Window
+from netwright.kernels.gemm import TILE_ROWS, panel_width
 from netwright.kernels.jit import parts_of, round_up
-from netwright.kernels.maps import Finish, Map, Window
-from netwright.kernels.products import ROWS, panel_width
-from netwright.kernels.threads import rooms
+from netwright.kernels.packing import Filters, PackedWeights, Packing
+from netwright.kernels.simd import LANES
+from netwright.kernels.threads import scratch_buffers
 from netwright.kernels.transforms import transform
-from netwright.kernels.vectors import LANES
 
-_TILES = {3: (4, 6, 7, 8), 5: (6, 7, 8)}
-"""For each size of kernel."""
+_TILE_SIDES = {3: (4, 6, 7, 8), 5: (6, 7, 8)}
+"""The sides of the Winograd input tiles to consider, for each kernel size."""
 _TRANSFORM_COST = 22
+"""The cost of transforming one float of a tile, in multiply-adds."""
 _FILTER_COST, _PACKED_FILTER_COST = 80, 24
-"""In multiply-adds: of a float of a transformed tile, and of a transformed filter that has to be
-made, or only read."""
-_CACHE = 100_000
-"""The floats that a job should work on, to stay in a core's own cache."""
+"""The cost of one transformed weight in multiply-adds, if it has to be computed or only read."""
+_CACHE_BUDGET = 100_000
+"""The number of floats that a job should work on, to stay in a core's private cache."""
 _JOBS_PER_THREAD = 4
 
 
 class Problem(NamedTuple):
-    """The sizes of a convolution of one group, by its result."""
+    """The sizes of one group's convolution. The height and the width are the output's."""
 
     images: int
     height: int
@@ -40,142 +40,169 @@ class Problem(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def choose(problem: Problem, threads: int, *, packed: bool = False) -> "Method":
-    """`packed` says that the weights are arranged once, for many passes."""
-    window, methods = problem.window, [Method(problem, threads)]
-    if window.height == window.width and window.down == window.across == 1:
-        methods += [Tiled(problem, threads, side) for side in _TILES.get(window.height, ())]
+    """Return the cheapest method. With `packed`, the weights are packed once for many passes."""
+    window = problem.window
+    methods = [Method(problem, threads)]
+    if window.height == window.width and window.stride_y == window.stride_x == 1:
+        methods += [Tiled(problem, threads, side) for side in _TILE_SIDES.get(window.height, ())]
     return min(methods, key=lambda method: method.cost(packed=packed))
 
 
-def method_for(x: Map, y: Map, window: Window, *, packed: bool = False) -> "Method":
+def method_for(x: FeatureMap, y: FeatureMap, window: Window, *, packed: bool = False) -> "Method":
+    """Return the cheapest method from `x` to `y`, on the current number of threads."""
     problem = Problem(y.images, y.height, y.width, x.channels, y.channels, window)
-    return choose(problem, pool.size(), packed=packed)
+    return choose(problem, thread_pool.num_threads(), packed=packed)
 
 
 class Method:
-    """The direct one."""
+    """Direct convolution, blocked for one problem and one number of threads."""
 
     name = "direct"
 
     def __init__(self, problem: Problem, threads: int) -> None:
-        self._problem, self._threads, window = problem, threads, problem.window
+        self._problem = problem
+        self._threads = threads
+        window = problem.window
         width = panel_width(problem.filters)
-        count, taps = parts_of(problem.filters, width), window.height * window.width
-        self._plain = self.layout = Panels(0, count, taps, problem.channels, width)
-        """Of the arranged weights."""
+        count = parts_of(problem.filters, width)
+        taps = window.height * window.width
+        self._plain = self.layout = PackedWeights(0, count, taps, problem.channels, width)
+        """The layout of the packed weights."""
 
     def cost(self, *, packed: bool) -> float:
+        """Return the estimated cost of a forward pass, in multiply-adds."""
         return math.prod(self._problem[:3]) * floats_in(self._plain)
 
-    def arrange(self, weights: Filters, floats: int | None = None) -> Panels:
-        """Without room of their own, they last until the next are arranged."""
-        panels = self._plain._replace(floats=floats or rooms.take("plain", floats_in(self._plain)))
-        filters.pack(Packing(weights, panels), panels.number * panels.taps)
-        return panels
+    def pack(self, filters: Filters, data: int | None = None) -> PackedWeights:
+        """Pack the weights at `data`, or else in a scratch buffer that the next call reuses."""
+        data = data or scratch_buffers.take("plain", floats_in(self._plain))
+        weights = self._plain._replace(data=data)
+        packing.pack(Packing(filters, weights), weights.panels * weights.taps)
+        return weights
 
-    def convolve(self, x: Map, y: Map, panels: Panels, finish: Finish) -> None:
-        band, bands, room = self._bands
+    def convolve(
+        self, x: FeatureMap, y: FeatureMap, weights: PackedWeights, epilogue: Epilogue
+    ) -> None:
+        """Write the convolution of `x` to `y`."""
+        band, bands, scratch = self._bands
         groups = self._groups(bands)
-        task = direct.Direct(x, y, self._problem.window, panels, finish, band, groups)
-        direct.convolve(task, bands * groups, room)
+        args = direct.Args(x, y, self._problem.window, weights, epilogue, band, groups)
+        direct.convolve(args, bands * groups, scratch)
 
-    def weight_gradient(self, x: Map, dy: Map, gradient: Filters) -> None:
-        band, bands, room = self._bands
-        sums, groups, parts = self._sums(bands, "plain")
-        task = direct.Direct(x, dy, self._problem.window, sums, Finish(), band, groups, parts)
-        direct.weight_gradient(task, groups * parts, room + band * dy.width * sums.width)
-        filters.unpack(Packing(gradient, sums, parts), sums.number * sums.taps)
+    def weight_gradient(self, x: FeatureMap, dy: FeatureMap, gradient: Filters) -> None:
+        """Write the gradient of the weights to `gradient`."""
+        band, bands, scratch = self._bands
+        sums, groups, chunks = self._accumulators(bands, "plain")
+        args = direct.Args(x, dy, self._problem.window, sums, Epilogue(), band, groups, chunks)
+        direct.weight_gradient(args, groups * chunks, scratch + band * dy.width * sums.width)
+        packing.unpack(Packing(gradient, sums, chunks), sums.panels * sums.taps)
 
     @functools.cached_property
     def _bands(self) -> tuple[int, int, int]:
-        """The rows of one, how many there are, and the floats of one's input."""
-        (images, height, width, channels, _, window), threads = self._problem, self._threads
-        line = ((width - 1) * window.across + window.width) * channels
-        most = max(_CACHE // 2 // max(line * window.down, width * self._plain.width), 1)
-        each = max(parts_of(height, most), parts_of(threads, images * self._plain.number))
-        band = parts_of(height, each)
-        band = round_up(band, ROWS) if width == 1 else band
-        room = ((band - 1) * window.down + window.height) * line + LANES
-        return band, images * parts_of(height, band), room
+        """The rows in a band, the number of bands, and the floats in a band's input."""
+        images, height, width, channels, _, window = self._problem
+        threads = self._threads
+        line = ((width - 1) * window.stride_x + window.width) * channels
+        per_row = max(line * window.stride_y, width * self._plain.width)
+        max_rows = max(_CACHE_BUDGET // 2 // per_row, 1)
+        per_image = max(parts_of(height, max_rows), parts_of(threads, images * self._plain.panels))
+        band = parts_of(height, per_image)
+        band = round_up(band, TILE_ROWS) if width == 1 else band
+        scratch = ((band - 1) * window.stride_y + window.height) * line + LANES
+        return band, images * parts_of(height, band), scratch
 
     def _groups(self, jobs: int) -> int:
+        """Return how many groups of panels it takes to give each thread enough jobs."""
         wanted = self._threads * _JOBS_PER_THREAD if self._threads > 1 else 1
-        return min(parts_of(wanted, jobs), self.layout.number)
+        return min(parts_of(wanted, jobs), self.layout.panels)
 
-    def _sums(self, most_parts: int, purpose: str) -> tuple[Panels, int, int]:
-        """Threads divide large weights among them, and each has a copy of small ones."""
+    def _accumulators(self, max_chunks: int, purpose: str) -> tuple[PackedWeights, int, int]:
+        """Return the accumulators of the weight gradient, and the numbers of groups and chunks.
+
+        Threads split large weights among them, and each sums into its own copy of small ones.
+        """
         layout, threads = self.layout, self._threads
-        wanted = max(floats_in(layout) // (2 * _CACHE), parts_of(threads, most_parts))
-        groups = math.gcd(threads, min(wanted, threads, layout.number))
-        parts = min(threads // groups, most_parts)
-        return layout._replace(floats=rooms.take(purpose, parts * floats_in(layout))), groups, parts
+        wanted = max(floats_in(layout) // (2 * _CACHE_BUDGET), parts_of(threads, max_chunks))
+        groups = math.gcd(threads, min(wanted, threads, layout.panels))
+        chunks = min(threads // groups, max_chunks)
+        data = scratch_buffers.take(purpose, chunks * floats_in(layout))
+        return layout._replace(data=data), groups, chunks
 
 
 class Tiled(Method):
-    """Winograd's."""
+    """Winograd convolution on input tiles of `side` x `side`."""
 
     def __init__(self, problem: Problem, threads: int, side: int) -> None:
         super().__init__(problem, threads)
-        self._side, self._kernel = side, problem.window.height
+        self._side = side
+        self._kernel = problem.window.height
         self._step = step = side + 1 - self._kernel
         self._grid = parts_of(problem.height, step), parts_of(problem.width, step)
         self._tiles = problem.images * math.prod(self._grid)
-        self.name, self.layout = f"Winograd {step}x{step}", self._plain._replace(taps=side**2)
+        self.name = f"Winograd {step}x{step}"
+        self.layout = self._plain._replace(taps=side**2)
 
     def cost(self, *, packed: bool) -> float:
         layout = self.layout
-        transformed = round_up(layout.channels, LANES) + layout.number * layout.width
-        products = round_up(self._tiles, ROWS) + (_PACKED_FILTER_COST if packed else _FILTER_COST)
-        return (
-            products * floats_in(layout) + _TRANSFORM_COST * self._tiles * layout.taps * transformed
-        )
+        transformed = round_up(layout.channels, LANES) + layout.panels * layout.width
+        filter_cost = _PACKED_FILTER_COST if packed else _FILTER_COST
+        gemm_cost = (round_up(self._tiles, TILE_ROWS) + filter_cost) * floats_in(layout)
+        return gemm_cost + _TRANSFORM_COST * self._tiles * layout.taps * transformed
 
-    def arrange(self, weights: Filters, floats: int | None = None) -> Panels:
-        panels = self.layout._replace(floats=floats or rooms.take("tiled", floats_in(self.layout)))
-        how = self._kernel, self._side, transform("filters", self._side, self._kernel)
-        winograd.spread(winograd.Spreading(super().arrange(weights), panels, *how), panels.number)
-        return panels
+    def pack(self, filters: Filters, data: int | None = None) -> PackedWeights:
+        data = data or scratch_buffers.take("tiled", floats_in(self.layout))
+        weights = self.layout._replace(data=data)
+        plain = super().pack(filters)
+        forward = transform("filters", self._side, self._kernel)
+        args = winograd.WeightTransform(plain, weights, self._kernel, self._side, forward)
+        winograd.transform_weights(args, weights.panels)
+        return weights
 
-    def convolve(self, x: Map, y: Map, panels: Panels, finish: Finish) -> None:
+    def convolve(
+        self, x: FeatureMap, y: FeatureMap, weights: PackedWeights, epilogue: Epilogue
+    ) -> None:
         runs = parts_of(self._tiles, self._tiling.run)
-        groups = min(parts_of(self._threads, runs), panels.number)
-        how = self._tiling, *self._transforms(transposed=False), groups
-        task = winograd.Winograd(x, y, self._problem.window, panels, finish, *how)
-        winograd.convolve(task, runs * groups, self._room(groups))
+        groups = min(parts_of(self._threads, runs), weights.panels)
+        schedule = self._tiling, *self._transforms(transposed=False), groups
+        args = winograd.Args(x, y, self._problem.window, weights, epilogue, *schedule)
+        winograd.convolve(args, runs * groups, self._scratch_size(groups))
 
-    def weight_gradient(self, x: Map, dy: Map, gradient: Filters) -> None:
-        sums, groups, parts = self._sums(self._tiles, "tiled")
-        how = self._tiling, *self._transforms(transposed=True), groups, parts
-        task = winograd.Winograd(x, dy, self._problem.window, sums, Finish(), *how)
-        winograd.weight_gradient(task, groups * parts, self._room(groups))
-        plain = self._plain._replace(floats=rooms.take("plain", parts * floats_in(self._plain)))
+    def weight_gradient(self, x: FeatureMap, dy: FeatureMap, gradient: Filters) -> None:
+        sums, groups, chunks = self._accumulators(self._tiles, "tiled")
+        schedule = self._tiling, *self._transforms(transposed=True), groups, chunks
+        args = winograd.Args(x, dy, self._problem.window, sums, Epilogue(), *schedule)
+        winograd.weight_gradient(args, groups * chunks, self._scratch_size(groups))
+        data = scratch_buffers.take("plain", chunks * floats_in(self._plain))
+        plain = self._plain._replace(data=data)
         back = transform("filters", self._side, self._kernel, transposed=True)
-        winograd.spread(
-            winograd.Spreading(sums, plain, self._side, self._kernel, back), parts * sums.number
-        )
-        filters.unpack(Packing(gradient, plain, parts), plain.number * plain.taps)
+        inverse = winograd.WeightTransform(sums, plain, self._side, self._kernel, back)
+        winograd.transform_weights(inverse, chunks * sums.panels)
+        packing.unpack(Packing(gradient, plain, chunks), plain.panels * plain.taps)
 
     @functools.cached_property
     def _tiling(self) -> winograd.Tiling:
-        """A run fits the cache, or is long enough to pay for fetching weights that do not."""
-        layout, pitch = self.layout, round_up(self.layout.channels, LANES)
-        pitch += LANES * (pitch % (8 * LANES) == 0)  # or all tiles would meet in few cache sets
-        each = layout.taps * (pitch + layout.number * layout.width)
-        most = max(_CACHE // each, 4 * ROWS) if floats_in(layout) < 4 * _CACHE else 12 * ROWS
-        runs = parts_of(self._tiles, most)
+        """The tiling. A run fits the cache, or is long enough to amortise weights that do not."""
+        layout = self.layout
+        pitch = round_up(self.layout.channels, LANES)
+        pitch += LANES * (pitch % (8 * LANES) == 0)  # or the tiles would alias in the cache
+        per_tile = layout.taps * (pitch + layout.panels * layout.width)
+        weights_fit = floats_in(layout) < 4 * _CACHE_BUDGET
+        max_run = max(_CACHE_BUDGET // per_tile, 4 * TILE_ROWS) if weights_fit else 12 * TILE_ROWS
+        runs = parts_of(self._tiles, max_run)
         runs = round_up(runs, self._threads) if runs > 1 else 1
-        run = round_up(parts_of(self._tiles, runs), ROWS)
+        run = round_up(parts_of(self._tiles, runs), TILE_ROWS)
         return winograd.Tiling(self._side, self._step, *self._grid, run, pitch)
 
     def _transforms(self, *, transposed: bool) -> tuple[int, int]:
         sizes = self._side, self._kernel
         return transform("inputs", *sizes), transform("outputs", *sizes, transposed=transposed)
 
-    def _room(self, groups: int) -> int:
+    def _scratch_size(self, groups: int) -> int:
         layout, tiling = self.layout, self._tiling
-        each: int = tiling.pitch + parts_of(layout.number, groups) * layout.width
-        return winograd.PATCH + layout.taps * (tiling.run * each + 2 * LANES)
+        per_tile: int = tiling.pitch + parts_of(layout.panels, groups) * layout.width
+        return winograd.PATCH_FLOATS + layout.taps * (tiling.run * per_tile + 2 * LANES)
 
 
-def floats_in(panels: Panels) -> int:
-    return math.prod(panels[1:])
+def floats_in(weights: PackedWeights) -> int:
+    """Return the size of packed weights, in floats."""
+    return math.prod(weights[1:])

@@ -1,4 +1,7 @@
-"""The reference: each layer kind's formula in plain PyTorch, for any device and for float64."""
+"""Each layer kind's reference formula in plain PyTorch, for any device and for float64.
+
+A formula is documented with its layer kind, in `netwright.spec.layers`.
+"""
 
 from netwright.engine.ops import (  # noqa: F401 (each registers its family)
     activation,

@@ -1,4 +1,4 @@
-"""Activations."""
+"""Activation functions."""
 
 import math
 
@@ -106,8 +106,8 @@ def mish(layer: Mish, call: Call, x: Tensor) -> Tensor:
 
 @op(LeakyClip)
 def leaky_clip(layer: LeakyClip, call: Call, x: Tensor) -> Tensor:
-    within = x.clamp(layer.low, layer.high)
-    return layer.slope * within + layer.outer_slope * (x - within) + layer.shift
+    clipped = x.clamp(layer.low, layer.high)
+    return layer.slope * clipped + layer.outer_slope * (x - clipped) + layer.shift
 
 
 @op(Stair)
@@ -118,11 +118,11 @@ def stair(layer: Stair, call: Call, x: Tensor) -> Tensor:
 
 @op(Shares)
 def shares(layer: Shares, call: Call, x: Tensor) -> Tensor:
-    if layer.of == "exp":  # as a softmax with the epsilon for one more channel, lest it overflow
+    if layer.of == "exp":  # a softmax with the epsilon as one more channel, which cannot overflow
         rest = torch.full_like(x[:, :1], math.log(layer.epsilon))
         return torch.cat([x, rest], 1).softmax(1)[:, :-1]
-    sizes = x.relu() if layer.of == "relu" else (x - x.amax(1, keepdim=True)).exp()
-    return sizes / (sizes.sum(1, keepdim=True) + layer.epsilon)
+    weights = x.relu() if layer.of == "relu" else (x - x.amax(1, keepdim=True)).exp()
+    return weights / (weights.sum(1, keepdim=True) + layer.epsilon)
 
 
 @op(Power)

@@ -1,4 +1,4 @@
-"""Arithmetic on several inputs, and along axes."""
+"""Elementwise arithmetic on several inputs, and reductions along axes."""
 
 import functools
 
@@ -33,20 +33,17 @@ def overlay(layer: Overlay, call: Call, *terms: Tensor, weight: Tensor | None = 
     if weight is None:
         weight = first.new_ones(len(terms), 1)
     elif layer.normalize != "none":
-        sizes = (
-            weight.clamp(min=0.001)
-            if layer.normalize == "relu"
-            else (weight - weight.amax(0)).exp()
-        )
-        weight = sizes / (sizes.sum(0) + 1e-4)
+        if layer.normalize == "relu":
+            positive = weight.clamp(min=0.001)
+        else:
+            positive = (weight - weight.amax(0)).exp()
+        weight = positive / (positive.sum(0) + 1e-4)
     y = first * weight[0, :, None, None]
     for x, factor in zip(others, weight[1:, :, None, None], strict=True):
-        spread, skip = layer.strides(first.shape, x.shape)
+        up, down = layer.strides(first.shape, x.shape)  # the factors that `x` is resampled by
         channels, rows, columns = map(min, first.shape[1:], x.shape[1:])
-        part = x[:, :channels, : rows * skip : skip, : columns * skip : skip]
-        y[:, :channels, : rows * spread : spread, : columns * spread : spread] += (
-            part * factor[:channels]
-        )
+        term = x[:, :channels, : rows * down : down, : columns * down : down]
+        y[:, :channels, : rows * up : up, : columns * up : up] += term * factor[:channels]
     return y
 
 
@@ -72,27 +69,31 @@ def scale(
     layer: Scale,
     call: Call,
     x: Tensor,
-    *given: Tensor,
+    *operands: Tensor,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    factor = _aligned(layer, x, given[0] if weight is None else weight)
+    factor = _aligned(layer, x, operands[0] if weight is None else weight)
     return x * factor if bias is None else torch.addcmul(_aligned(layer, x, bias), x, factor)
 
 
 @op(Shift)
 def shift(
-    layer: Shift, call: Call, x: Tensor, *given: Tensor, bias: Tensor | None = None
+    layer: Shift, call: Call, x: Tensor, *operands: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    return x + _aligned(layer, x, given[0] if bias is None else bias)
+    return x + _aligned(layer, x, operands[0] if bias is None else bias)
 
 
 def _aligned(layer: Broadcasting, x: Tensor, operand: Tensor) -> Tensor:
+    """Return the operand with the trailing axes that make it broadcast against `x`."""
     return operand.reshape((*operand.shape, *[1] * layer.trailing(x.ndim, operand.ndim)))
 
 
 @op(Reduce)
 def reduce(layer: Reduce, call: Call, x: Tensor) -> Tensor:
-    terms = x.abs() if layer.mode == "abs_sum" else x.square() if layer.mode == "square_sum" else x
+    if layer.mode == "abs_sum":
+        x = x.abs()
+    elif layer.mode == "square_sum":
+        x = x.square()
     fold = torch.mean if layer.mode == "mean" else torch.amax if layer.mode == "max" else torch.sum
-    return layer.factor * fold(terms, layer.folded(x.shape), layer.keep)
+    return layer.factor * fold(x, layer.folded(x.shape), layer.keep)

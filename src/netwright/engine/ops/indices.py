@@ -1,4 +1,4 @@
-"""Floats that are read as indices."""
+"""Reading float tensors as indices."""
 
 from torch import Tensor
 
@@ -7,14 +7,15 @@ from netwright.findings import TrainingFault, finding
 
 
 def as_indices(values: Tensor, entries: int, call: Call, counted: Tensor | None = None) -> Tensor:
-    """Cut to whole numbers, with 0 for those that do not count.
+    """Truncate floats to indices below `entries`, with 0 where `counted` is false.
 
-    Those from a store or a caller were checked on their way in, where a record can be named. This
-    catches the ones that the net itself computes, on the CPU, where looking costs no wait.
+    Labels from a dataset or a caller were checked on their way in, where the sample can be named.
+    This catches those that the net itself computes, on the CPU only, where it needs no
+    synchronisation.
     """
     indices = values.long() if counted is None else values.long().where(counted, 0)
-    if call.device.type == "cpu" and (wrong := (indices < 0) | (indices >= entries)).any():
+    if call.device.type == "cpu" and (invalid := (indices < 0) | (indices >= entries)).any():
         layer = call.node.layer
-        message = f"it gets the label {values[wrong][0].item():g}, but takes 0 to {entries - 1}"
+        message = f"it gets the label {values[invalid][0].item():g}, but takes 0 to {entries - 1}"
         raise TrainingFault(finding("bad-label", message, layer.at(), layer=layer.name))
     return indices

@@ -23,14 +23,17 @@ from netwright.spec.layers.linear import (
 @op(Conv)
 def conv(layer: Conv, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if layer.cudnn:
-        return by_library(layer, x, weight, bias)
-    window, groups = layer.geometry(x.shape), layer.groups_of(x.shape[1])
-    both_ways = Operands(x, weight), Operands(x.detach(), weight.detach())
-    return _biased(convolve(*both_ways, window, groups, cudnn=False), bias)
+        return torch_conv(layer, x, weight, bias)
+    window = layer.geometry(x.shape)
+    groups = layer.groups_of(x.shape[1])
+    operands = Operands(x, weight), Operands(x.detach(), weight.detach())
+    return _biased(convolve(*operands, window, groups, cudnn=False), bias)
 
 
-def by_library(layer: Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    (_, stride, pad, dilation), groups = layer.geometry(x.shape), layer.groups_of(x.shape[1])
+def torch_conv(layer: Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Run a convolution layer on PyTorch's own convolution."""
+    _, stride, pad, dilation = layer.geometry(x.shape)
+    groups = layer.groups_of(x.shape[1])
     if weight.requires_grad:
         x, stride = subsampled(x, weight, stride, pad)
     return torch.convolution(x, weight, bias, stride, pad, dilation, False, [0] * len(pad), groups)
@@ -40,13 +43,16 @@ def by_library(layer: Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> T
 def deconv(
     layer: Deconv, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    (_, stride, _, dilation), margins = layer.geometry(x.shape), layer.margins(x.shape)
+    _, stride, _, dilation = layer.geometry(x.shape)
+    margins = layer.margins(x.shape)
     zeros = [0] * len(margins)
-    whole = torch.convolution(x, weight, None, stride, zeros, dilation, True, zeros, layer.groups)
-    cuts = [cut for both in reversed(margins) for cut in both]
-    # The zeros are added first, since the cut at the start may reach into them.
-    extended = F.pad(whole, [max(-cut, 0) for cut in cuts]) if min(cuts) < 0 else whole
-    return _biased(F.pad(extended, [min(-cut, 0) for cut in cuts]), bias)
+    uncropped = torch.convolution(
+        x, weight, None, stride, zeros, dilation, True, zeros, layer.groups
+    )
+    crops = [crop for ends in reversed(margins) for crop in ends]
+    # The zeros are added first, since the crop at the start may reach into them.
+    extended = F.pad(uncropped, [max(-crop, 0) for crop in crops]) if min(crops) < 0 else uncropped
+    return _biased(F.pad(extended, [min(-crop, 0) for crop in crops]), bias)
 
 
 def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
@@ -78,9 +84,8 @@ def dense(
 def embedding(
     layer: Embedding, call: Call, indices: Tensor, *, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    rows = F.embedding(
-        as_indices(indices.reshape(layer.kept(indices.shape)), layer.entries, call), weight
-    )
+    indices = as_indices(indices.reshape(layer.kept(indices.shape)), layer.entries, call)
+    rows = F.embedding(indices, weight)
     return rows if bias is None else rows + bias
 
 

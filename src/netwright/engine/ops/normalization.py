@@ -1,4 +1,4 @@
-"""Normalisation."""
+"""Normalisation layers."""
 
 import math
 from dataclasses import dataclass
@@ -23,42 +23,46 @@ class Norm:
     bias: Tensor | None = None
 
     def affine(self, layer: BatchNorm) -> tuple[Tensor, Tensor]:
+        """Return the weight and the bias, as ones and zeros where the layer has none."""
         stored = None if layer.fixed_weight else self.weight
         weight = torch.ones_like(self.mean) if stored is None else stored
         return weight, torch.zeros_like(self.mean) if self.bias is None else self.bias
 
     def statistics(self) -> tuple[Tensor, Tensor]:
+        """Return the running mean and variance, divided by the count if they are sums."""
         if self.count is None:
             return self.mean, self.variance
-        share = self.count.reciprocal().where(self.count != 0, 0)
-        return self.mean * share, self.variance * share
+        factor = self.count.reciprocal().where(self.count != 0, 0)
+        return self.mean * factor, self.variance * factor
 
     def keep(self, layer: BatchNorm, call: Call, mean: Tensor, variance: Tensor) -> None:
-        """Move the stored statistics towards those of a batch."""
-        share, largest = 1 if layer.summed else layer.momentum, torch.finfo(self.mean.dtype).max
+        """Record the running statistics, moved towards those of a batch."""
+        new_weight = 1 if layer.summed else layer.momentum
+        largest = torch.finfo(self.mean.dtype).max
         for role, old, new in (("mean", self.mean, mean), ("variance", self.variance, variance)):
-            moved = (1 - layer.momentum) * old.to(new.dtype) + share * new.detach()
+            moved = (1 - layer.momentum) * old.to(new.dtype) + new_weight * new.detach()
             call.keep(role, moved.clamp(-largest, largest).to(old.dtype))
         if self.count is not None:
             call.keep("count", (1 - layer.momentum) * self.count + 1)
 
 
 def channel_size(layer: BatchNorm, call: Call, x: Tensor) -> int:
-    """The values that a channel has in the whole batch, of which `x` may be a part."""
+    """Return the number of values per channel in the whole batch, of which `x` may be a shard."""
     count = x.numel() // x.shape[layer.axis]
     return count // len(x) * call.share.total if call.share else count
 
 
 def bessel(layer: BatchNorm, call: Call, x: Tensor) -> float:
-    """The factor from a channel's variance over the batch to the one that is stored."""
+    """Return Bessel's correction if the layer stores the unbiased variance, and else 1."""
     count = channel_size(layer, call, x)
     return count / max(count - 1, 1) if layer.unbiased else 1
 
 
 @op(BatchNorm)
 def batch_norm(layer: BatchNorm, call: Call, x: Tensor, **stored: Tensor) -> Tensor:
-    """In float64, where neither a square nor a difference of float32 values overflows."""
-    norm, wide = Norm(**stored), x.double().movedim(layer.axis, -1)
+    """Normalise in float64, where no square or difference of float32 values overflows."""
+    norm = Norm(**stored)
+    wide = x.double().movedim(layer.axis, -1)
     if call.training:
         variance, mean = torch.var_mean(wide.flatten(0, -2), 0, correction=0)
         mean, variance = call.share.moments(mean, variance) if call.share else (mean, variance)

@@ -26,15 +26,15 @@ from netwright.spec.types import FLOAT32_MAX
 @op(MaxPool)
 def max_pool(layer: MaxPool, call: Call, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
     if len(layer.output_names) > 1:
-        y, places = _windows(layer, x, -FLOAT32_MAX if layer.may_be_empty else -math.inf).max(-1)
-        numbers = torch.arange(x[0, 0].numel(), device=x.device).view(1, 1, *x.shape[2:])
-        numbers = _windows(layer, numbers, fill=-1).expand(*y.shape, -1)
-        return y, numbers.gather(-1, places[..., None])[..., 0].to(x.dtype)
+        y, taps = _windows(layer, x, -FLOAT32_MAX if layer.may_be_empty else -math.inf).max(-1)
+        indices = torch.arange(x[0, 0].numel(), device=x.device).view(1, 1, *x.shape[2:])
+        indices = _windows(layer, indices, fill=-1).expand(*y.shape, -1)
+        return y, indices.gather(-1, taps[..., None])[..., 0].to(x.dtype)
     if layer.may_be_empty:
         return _windows(layer, x, fill=-FLOAT32_MAX).max(-1)[0]
-    if _is_narrow(layer):
+    if _torch_can_pad(layer):
         return F.max_pool2d(x, layer.kernel, layer.step, layer.pad, ceil_mode=_ceils(layer))
-    return _over_padded(layer, x, F.max_pool2d, fill=-math.inf)
+    return _pool_padded(layer, x, F.max_pool2d, fill=-math.inf)
 
 
 @op(StochasticPool)
@@ -55,14 +55,14 @@ def avg_pool(layer: AvgPool, call: Call, x: Tensor) -> Tensor:
         )
         return _windows(layer, x, fill=0).sum(-1) / counts.sum(-1).clamp(min=1)
     # On CUDA, PyTorch's gradient is wrong if it pads a channels-last input (its issue 188344).
-    if _is_narrow(layer) and (x.is_cpu or not any(layer.pad)):
+    if _torch_can_pad(layer) and (x.is_cpu or not any(layer.pad)):
         return F.avg_pool2d(
             x, layer.kernel, layer.step, layer.pad, _ceils(layer), layer.count_padding
         )
-    means = _over_padded(layer, x, F.avg_pool2d, fill=0)
+    means = _pool_padded(layer, x, F.avg_pool2d, fill=0)
     if layer.count_padding:
         return means
-    return means / _over_padded(layer, torch.ones_like(x[:1, :1]), F.avg_pool2d, fill=0)
+    return means / _pool_padded(layer, torch.ones_like(x[:1, :1]), F.avg_pool2d, fill=0)
 
 
 @op(SumPool)
@@ -89,16 +89,23 @@ def pyramid_pool(layer: PyramidPool, call: Call, x: Tensor) -> Tensor:
 
 
 def _windows(layer: Pool, x: Tensor, fill: float, margin: float | None = None) -> Tensor:
-    """The values of each window, along a last axis. `margin` is the padding's, if not `fill`."""
+    """Return each window's values along a new last axis.
+
+    `margin` fills the layer's padding, if it is given, and `fill` everything else outside the
+    input.
+    """
     *_, height, width = layer.shapes([tuple(x.shape)])[0]
-    (rows, columns), (down, across) = layer.kernel, layer.step
+    rows, columns = layer.kernel
+    stride_y, stride_x = layer.step
     padded = _padded(layer, x, fill if margin is None else margin)
-    padded = F.pad(padded, (0, across, 0, down), value=fill)
-    return padded.unfold(2, rows, down).unfold(3, columns, across)[:, :, :height, :width].flatten(4)
+    padded = F.pad(padded, (0, stride_x, 0, stride_y), value=fill)
+    windows = padded.unfold(2, rows, stride_y).unfold(3, columns, stride_x)
+    return windows[:, :, :height, :width].flatten(4)
 
 
 def _padded(layer: Pool, x: Tensor, fill: float) -> Tensor:
-    (top, left), (bottom, right) = layer.pad, layer.end_pad
+    top, left = layer.pad
+    bottom, right = layer.end_pad
     return F.pad(x, (left, right, top, bottom), value=fill)
 
 
@@ -106,12 +113,14 @@ def _ceils(layer: Pool) -> bool:
     return layer.rounding == "ceil"
 
 
-def _is_narrow(layer: Pool) -> bool:
+def _torch_can_pad(layer: Pool) -> bool:
+    """Return whether PyTorch's pooling can add this layer's padding itself."""
     axes = zip(layer.pad, layer.kernel, strict=True)
     return not any(layer.extra) and all(2 * pad <= kernel for pad, kernel in axes)
 
 
-def _over_padded(layer: Pool, x: Tensor, pool: Callable[..., Tensor], fill: float) -> Tensor:
+def _pool_padded(layer: Pool, x: Tensor, pool: Callable[..., Tensor], fill: float) -> Tensor:
+    """Pad with `fill`, pool, and crop to the layer's output size."""
     *_, height, width = layer.shapes([tuple(x.shape)])[0]
     padded = _padded(layer, x, fill)
     return pool(padded, layer.kernel, layer.step, ceil_mode=_ceils(layer))[:, :, :height, :width]

@@ -19,14 +19,15 @@ def dropout(layer: Dropout, call: Call, x: Tensor) -> Tensor:
 @op(Crop)
 def crop(layer: Crop, call: Call, x: Tensor) -> Tensor:
     height, width = layer.size or x.shape[2:]
-    spare_rows, spare_columns = x.shape[2] - height, x.shape[3] - width
+    spare_rows = x.shape[2] - height
+    spare_columns = x.shape[3] - width
     if not call.training:
         top, left = (spare_rows // 2, spare_columns // 2) if layer.anchor == "centre" else (0, 0)
         return x[:, :, top : top + height, left : left + width]
 
-    down, across, coin = call.uniform(len(x), 3).double().T[:, :, None]
-    rows = (down * (spare_rows + 1)).long() + torch.arange(height, device=call.device)
-    columns = (across * (spare_columns + 1)).long() + torch.arange(width, device=call.device)
+    random_y, random_x, coin = call.uniform(len(x), 3).double().T[:, :, None]
+    rows = (random_y * (spare_rows + 1)).long() + torch.arange(height, device=call.device)
+    columns = (random_x * (spare_columns + 1)).long() + torch.arange(width, device=call.device)
     if layer.flip:
         columns = torch.where(coin < 0.5, columns.flip(1), columns)
     images = torch.arange(len(x), device=call.device)[:, None, None]

@@ -45,7 +45,8 @@ def shuffle(layer: Shuffle, call: Call, x: Tensor) -> Tensor:
 
 @op(SpaceToDepth)
 def space_to_depth(layer: SpaceToDepth, call: Call, x: Tensor) -> Tensor:
-    shape, block = layer.shapes([tuple(x.shape)])[0], layer.block
+    shape = layer.shapes([tuple(x.shape)])[0]
+    block = layer.block
     rows, columns = x.shape[2:] if layer.scrambled else shape[2:]
     blocks = x.reshape(len(x), -1, rows, block, columns, block)
     return blocks.permute(0, 3, 5, 1, 2, 4).reshape(shape)
@@ -60,10 +61,10 @@ def crop_like(layer: CropLike, call: Call, x: Tensor, like: Tensor) -> Tensor:
 
 @op(Narrow)
 def narrow(layer: Narrow, call: Call, x: Tensor) -> Tensor:
-    cuts = layer.slices(x.shape)
+    slices = layer.slices(x.shape)
     if x.ndim == 4 and x.stride(1) == 1:  # so that the gradient has its channels last too
-        return x.movedim(1, -1)[cuts[0], cuts[2], cuts[3], cuts[1]].movedim(-1, 1)
-    return x[cuts]
+        return x.movedim(1, -1)[slices[0], slices[2], slices[3], slices[1]].movedim(-1, 1)
+    return x[slices]
 
 
 @op(Pad)
@@ -83,7 +84,8 @@ def upsample(layer: Upsample, call: Call, x: Tensor, *like: Tensor) -> Tensor:
 
 @op(Resize)
 def resize(layer: Resize, call: Call, x: Tensor, *like: Tensor) -> Tensor:
-    size, (start, end) = layer.shapes([tuple(each.shape) for each in (x, *like)])[0][2:], layer.trim
+    size = layer.shapes([tuple(each.shape) for each in (x, *like)])[0][2:]
+    start, end = layer.trim
     kept = x[:, :, start : x.shape[2] - end, start : x.shape[3] - end]
     y: Tensor = F.interpolate(kept, size, mode="bilinear", align_corners=True)
     return y

@@ -1,4 +1,4 @@
-"""Joining, splitting and passing on."""
+"""Layers that concatenate, split, gather or pass on their inputs."""
 
 import torch
 from torch import Tensor

@@ -25,11 +25,11 @@ from netwright.spec.layers.scoring import (
     SquaredError,
 )
 
-_LEAST_PROBABILITY = 1e-20
+_MIN_PROBABILITY = 1e-20
 
 
-class _Places:
-    """Class scores as a row for each label."""
+class _LabelledScores:
+    """Class scores as a float64 matrix with one row for each label."""
 
     def __init__(self, layer: ClassScore, call: Call, scores: Tensor, labels: Tensor) -> None:
         axis = 1 if layer.axis is None else layer.axis % scores.ndim
@@ -39,11 +39,12 @@ class _Places:
         self.labels = as_indices(labels.reshape(-1), self.rows.shape[1], call, self.counted)
         self._sizes = {"batch": math.prod(scores.shape[:axis]), "samples": len(scores)}
 
-    def own(self, rows: Tensor) -> Tensor:
-        """Each row's value at its label."""
+    def at_labels(self, rows: Tensor) -> Tensor:
+        """Return each row's entry at its label."""
         return rows.gather(1, self.labels[:, None])[:, 0]
 
     def loss(self, layer: ClassLoss, losses: Tensor, shown: Tensor | None = None) -> Tensor:
+        """Reduce the per-row losses. If `shown` is given, it supplies the reported value."""
         shown = losses if shown is None else shown
         reported = _mean(shown, self.counted, [layer.divisor], self._sizes)
         sizes: dict[str, int | Tensor] = dict(self._sizes)
@@ -58,44 +59,47 @@ class _Places:
 def cross_entropy(
     layer: CrossEntropy, call: Call, scores: Tensor, labels: Tensor, *batch: Tensor
 ) -> Tensor:
-    places, smoothing = _Places(layer, call, scores, labels), layer.label_smoothing
+    labelled = _LabelledScores(layer, call, scores, labels)
+    smoothing = layer.label_smoothing
     losses = F.cross_entropy(
-        places.rows, places.labels, reduction="none", label_smoothing=smoothing
+        labelled.rows, labelled.labels, reduction="none", label_smoothing=smoothing
     )
     shown = losses.clamp(max=layer.ceiling) if layer.ceiling else losses
-    if share := layer.gradient_smoothing:
-        logs = places.rows.log_softmax(1)
-        others = (places.own(logs) - logs.sum(1)) / max(logs.shape[1] - 1, 1)
-        losses = (1 - share) * losses + share * others
+    if smoothing_share := layer.gradient_smoothing:
+        log_p = labelled.rows.log_softmax(1)
+        others = (labelled.at_labels(log_p) - log_p.sum(1)) / max(log_p.shape[1] - 1, 1)
+        losses = (1 - smoothing_share) * losses + smoothing_share * others
     if batch:
         losses = losses * (len(scores) / len(batch[0]))
-    return places.loss(layer, losses, shown)
+    return labelled.loss(layer, losses, shown)
 
 
 @op(LogLoss)
 def log_loss(layer: LogLoss, call: Call, probabilities: Tensor, labels: Tensor) -> Tensor:
-    places = _Places(layer, call, probabilities, labels)
-    own = places.own(places.rows)
-    floored = own.detach().clamp(min=_LEAST_PROBABILITY) + (own - own.detach())
-    return places.loss(layer, -floored.log())
+    labelled = _LabelledScores(layer, call, probabilities, labels)
+    p = labelled.at_labels(labelled.rows)
+    floored = p.detach().clamp(min=_MIN_PROBABILITY) + (p - p.detach())
+    return labelled.loss(layer, -floored.log())
 
 
 @op(Infogain)
-def infogain(layer: Infogain, call: Call, scores: Tensor, labels: Tensor, *given: Tensor) -> Tensor:
-    places = _Places(layer, call, scores, labels)
-    matrix = given[0].detach() if given else places.rows.new_tensor(layer.gains)
-    gains = matrix.reshape(-1, places.rows.shape[1])[places.labels]
-    logs = places.rows.log_softmax(1)
-    floored = logs.clamp(min=math.log(_LEAST_PROBABILITY))
-    return places.loss(layer, -(gains * logs).sum(1), -(gains * floored).sum(1))
+def infogain(
+    layer: Infogain, call: Call, scores: Tensor, labels: Tensor, *matrices: Tensor
+) -> Tensor:
+    labelled = _LabelledScores(layer, call, scores, labels)
+    matrix = matrices[0].detach() if matrices else labelled.rows.new_tensor(layer.gains)
+    gains = matrix.reshape(-1, labelled.rows.shape[1])[labelled.labels]
+    log_p = labelled.rows.log_softmax(1)
+    floored = log_p.clamp(min=math.log(_MIN_PROBABILITY))
+    return labelled.loss(layer, -(gains * log_p).sum(1), -(gains * floored).sum(1))
 
 
 @op(Hinge)
 def hinge(layer: Hinge, call: Call, scores: Tensor, labels: Tensor) -> Tensor:
-    places = _Places(layer, call, scores, labels)
-    is_label = torch.arange(places.rows.shape[1], device=call.device) == places.labels[:, None]
-    margins = (1 + torch.where(is_label, -places.rows, places.rows)).relu()
-    return places.loss(layer, (margins.square() if layer.squared else margins).sum(1))
+    labelled = _LabelledScores(layer, call, scores, labels)
+    is_label = torch.arange(labelled.rows.shape[1], device=call.device) == labelled.labels[:, None]
+    margins = (1 + torch.where(is_label, -labelled.rows, labelled.rows)).relu()
+    return labelled.loss(layer, (margins.square() if layer.squared else margins).sum(1))
 
 
 @op(SquaredError)
@@ -111,12 +115,8 @@ def binary_cross_entropy(
 ) -> Tensor:
     target = target.reshape(x.shape).double()
     losses = F.binary_cross_entropy_with_logits(x.double(), target, reduction="none")
-    loss = _mean(
-        losses,
-        _counted(target, layer.ignore_label),
-        [layer.divisor],
-        dict.fromkeys(["batch", "samples"], len(x)),
-    )
+    sizes = dict.fromkeys(["batch", "samples"], len(x))
+    loss = _mean(losses, _counted(target, layer.ignore_label), [layer.divisor], sizes)
     return _reported(layer, loss, loss)
 
 
@@ -128,26 +128,31 @@ def contrastive(layer: Contrastive, call: Call, a: Tensor, b: Tensor, same: Tens
     else:
         distances = squares.detach().sqrt()
         gaps = (layer.margin - distances).relu()
-        apart, shown = -gaps / (distances + layer.epsilon) * squares, gaps.square()
+        apart = -gaps / (distances + layer.epsilon) * squares
+        shown = gaps.square()
     is_same = same.reshape(-1).long() != 0
-    return _reported(layer, *(torch.where(is_same, squares, x).mean() / 2 for x in (apart, shown)))
+    loss = torch.where(is_same, squares, apart).mean() / 2
+    return _reported(layer, loss, torch.where(is_same, squares, shown).mean() / 2)
 
 
 @op(Accuracy)
 def accuracy(layer: Accuracy, call: Call, scores: Tensor, labels: Tensor) -> list[Tensor]:
-    places = _Places(layer, call, scores, labels)
-    rows, targets = places.rows, places.labels[:, None]
-    true, classes = places.own(rows)[:, None], torch.arange(rows.shape[1], device=call.device)
+    labelled = _LabelledScores(layer, call, scores, labels)
+    rows = labelled.rows
+    targets = labelled.labels[:, None]
+    true = labelled.at_labels(rows)[:, None]
+    classes = torch.arange(rows.shape[1], device=call.device)
     ahead = (rows > true) | ((rows == true) & (classes > targets))
-    right = ((ahead.sum(1) < layer.top) & ~rows.isnan().any(1)).double()
-    overall = _mean(right, places.counted, ["counted"], {})
+    correct = ((ahead.sum(1) < layer.top) & ~rows.isnan().any(1)).double()
+    overall = _mean(correct, labelled.counted, ["counted"], {})
     if len(layer.output_names) == 1:
         return [overall]
-    members = ((classes == targets) & places.counted[:, None]).double()
-    return [overall, right @ members / members.sum(0).clamp(min=1)]
+    members = ((classes == targets) & labelled.counted[:, None]).double()
+    return [overall, correct @ members / members.sum(0).clamp(min=1)]
 
 
 def _counted(labels: Tensor, ignored: int | None) -> Tensor:
+    """Return the mask of the labels that are not ignored."""
     if ignored is None:
         return torch.ones_like(labels, dtype=torch.bool)
     return labels.long() != ignored
@@ -156,12 +161,14 @@ def _counted(labels: Tensor, ignored: int | None) -> Tensor:
 def _mean(
     terms: Tensor, counted: Tensor, divisors: Sequence[Divisor], sizes: Mapping[str, int | Tensor]
 ) -> Tensor:
-    total, known = terms.where(counted, 0).sum(), {"all": terms.numel(), "none": 1, **sizes}
+    """Return the sum of the counted terms, divided by each of the divisors in turn."""
+    total = terms.where(counted, 0).sum()
+    known = {"all": terms.numel(), "none": 1, **sizes}
     for divisor in divisors:
         total = total / (known[divisor] if divisor in known else counted.sum().clamp(min=1))
     return total
 
 
 def _reported(layer: Loss, loss: Tensor, shown: Tensor) -> Tensor:
-    """The value of `shown` with the gradient of `loss`."""
+    """Return the value of `shown` with the gradient of `loss`, times the gradient scale."""
     return shown.detach() + layer.gradient_scale * (loss - loss.detach())

@@ -1,4 +1,8 @@
-"""YOLO's heads. Here a map is N x rows x columns x anchors x entries."""
+"""YOLO's detection heads.
+
+A slot is one anchor in one grid cell, and a head's slots are N x rows x columns x anchors x
+entries.
+"""
 
 import torch
 from torch import Tensor
@@ -9,14 +13,17 @@ from netwright.spec.layers.yolo import GridBoxes, Head, YoloBoxes, YoloMap
 
 
 def as_slots(layer: Head, x: Tensor) -> Tensor:
+    """Reshape a head's NCHW feature map as slots."""
     return x.movedim(1, -1).reshape(len(x), *x.shape[2:], len(layer.used), -1)
 
 
 def as_map(slots: Tensor) -> Tensor:
+    """Reshape slots as an NCHW feature map."""
     return slots.flatten(3).movedim(-1, 1)
 
 
 def activated(layer: Head, slots: Tensor) -> Tensor:
+    """Apply the head's activations to its raw slots."""
     if layer.coding == "region":
         classes = slots[..., 5:].softmax(-1) if layer.softmax else slots[..., 5:]
         return torch.cat([slots[..., :4], slots[..., 4:5].sigmoid(), classes], -1)
@@ -28,34 +35,38 @@ def activated(layer: Head, slots: Tensor) -> Tensor:
 
 
 def _box_entries(layer: Head) -> tuple[slice, slice]:
-    return (
-        (slice(0, 4, 2), slice(4, 8, 2)) if layer.coding == "gaussian" else (slice(2), slice(2, 4))
-    )
+    """Return the entries of a slot that hold its box's offsets, and those that hold its sizes."""
+    if layer.coding == "gaussian":
+        return slice(0, 4, 2), slice(4, 8, 2)
+    return slice(2), slice(2, 4)
 
 
 def grid(rows: int, columns: int, like: Tensor) -> Tensor:
-    """The column and the row of each cell, as rows x columns x 1 x 2."""
+    """Return the column and the row of each cell, as rows x columns x 1 x 2."""
     steps = (torch.arange(n, dtype=like.dtype, device=like.device) for n in (columns, rows))
     return torch.stack(torch.meshgrid(*steps, indexing="xy"), -1)[:, :, None]
 
 
-def anchor_shares(layer: Head, slots: Tensor, image: Tensor) -> Tensor:
-    """All the anchors' sizes, as shares of the image."""
+def relative_anchors(layer: Head, slots: Tensor, image: Tensor) -> Tensor:
+    """Return the width and height of every anchor, as fractions of the image."""
     height, width = slots.shape[1:3] if layer.coding == "region" else image.shape[2:]
     return slots.new_tensor([(w / width, h / height) for w, h in layer.anchors])
 
 
 def decoded(layer: Head, y: Tensor, image: Tensor) -> Tensor:
-    """The centre and size of each activated slot's box, as shares of the image."""
-    (rows, columns), (offsets, sizes) = y.shape[1:3], (y[..., at] for at in _box_entries(layer))
+    """Return the centre and size of each activated slot's box, as fractions of the image."""
+    rows, columns = y.shape[1:3]
+    offsets, sizes = (y[..., at] for at in _box_entries(layer))
     offsets = offsets.sigmoid() if layer.coding == "region" else offsets
     sizes = 4 * sizes.square() if layer.coding == "square" else sizes.exp()
     centres = (grid(rows, columns, y) + offsets) / y.new_tensor([columns, rows])
-    return torch.cat([centres, sizes * anchor_shares(layer, y, image)[list(layer.used)]], -1)
+    return torch.cat([centres, sizes * relative_anchors(layer, y, image)[list(layer.used)]], -1)
 
 
 def _with_corners(boxes: Tensor, scores: Tensor) -> Tensor:
-    centres, halves = boxes[..., :2], boxes[..., 2:] / 2
+    """Return N x boxes x (4 + classes): each box's corners, and then its scores."""
+    centres = boxes[..., :2]
+    halves = boxes[..., 2:] / 2
     return torch.cat([centres - halves, centres + halves, scores], -1).flatten(1, -2)
 
 
@@ -66,7 +77,8 @@ def yolo_map(layer: YoloMap, call: Call, x: Tensor) -> Tensor:
 
 @op(YoloBoxes)
 def yolo_boxes(layer: YoloBoxes, call: Call, x: Tensor, image: Tensor) -> Tensor:
-    y, first_class = activated(layer, as_slots(layer, x)), layer.box_entries
+    y = activated(layer, as_slots(layer, x))
+    first_class = layer.box_entries
     scores = y[..., first_class - 1 : first_class] * y[..., first_class:]
     if layer.coding == "gaussian":
         scores = scores * (1 - y[..., 1:8:2].mean(-1, keepdim=True))
@@ -81,6 +93,7 @@ def grid_boxes(layer: GridBoxes, call: Call, x: Tensor) -> Tensor:
         part.reshape(len(x), side, side, n, -1)
         for part, n in zip(parts, (1, count, count), strict=True)
     )
-    centres, sizes = (grid(side, side, x) + boxes[..., :2]) / side, boxes[..., 2:]
+    centres = (grid(side, side, x) + boxes[..., :2]) / side
+    sizes = boxes[..., 2:]
     sizes = sizes.square() if layer.squared else sizes
     return _with_corners(torch.cat([centres, sizes], -1), confidences * classes)

@@ -1,6 +1,6 @@
-"""Chains of layers that run as one operation: by the libraries, or on our own kernels.
+"""Chains of layers that are fused into one operation, on PyTorch or on the CPU kernels.
 
-A chain on our kernels still takes the libraries' way for an input that is small, or in float64.
+A chain on the CPU kernels falls back to PyTorch for an input that is small or in float64.
 """
 
 import functools
@@ -18,7 +18,7 @@ from netwright.engine.cpu.convolution import FrozenConv, Geometry, convolve
 from netwright.engine.cpu.pooling import Pooling
 from netwright.engine.cpu.tensors import is_for_kernels
 from netwright.engine.ops import OPS, normalization
-from netwright.engine.ops.linear import by_library
+from netwright.engine.ops.linear import torch_conv
 from netwright.engine.ops.normalization import Norm, bessel
 from netwright.engine.plan.operations import Stage
 from netwright.engine.precision import widened
@@ -30,18 +30,22 @@ from netwright.spec.layers.normalization import BatchNorm, Lrn
 from netwright.spec.layers.pooling import AvgPool, MaxPool
 
 _NEGLIGIBLE = 1e-18
-"""Beside a tensor's largest weight. Such weights give denormal products, which are very slow."""
+"""Weights below this fraction of the largest give denormal products, which are very slow."""
 _GEOMETRIES_KEPT = 4
-"""A layer's padding can depend on the size of its input."""
+"""A layer can have several geometries, since its padding can depend on its input's size."""
 
 
 @dataclass(frozen=True)
 class Chain:
-    """A layer and what is fused behind it, in this order. A ReLU commutes with the max pooling."""
+    """A layer and those that are fused behind it, in the order of the fields.
+
+    `slope` is that of a leaky ReLU, or 1 for none. A ReLU commutes with the max pooling. Each
+    public method is one way to run the chain, which `fusion` picks.
+    """
 
     first: Node
     norms: tuple[Node, ...] = ()
-    """A batch norm, a scale of each channel, or both; they may include `first`."""
+    """A batch norm, a per-channel scale, or both. They may include `first`."""
     add: Node | None = None
     pool: Node | None = None
     slope: float = 1.0
@@ -54,22 +58,27 @@ class Chain:
 
     @functools.cached_property
     def geometry(self) -> Callable[[tuple[int, ...]], Geometry | None]:
+        """A cached `Geometry.of` for the chain's convolution."""
         assert isinstance(self.first.layer, Conv)
         return functools.lru_cache(64)(functools.partial(Geometry.of, self.first.layer))
 
-    def _activated(self, y: Tensor) -> Tensor:
-        """In place, since no gradient here needs the result before it."""
-        return y if self.slope == 1 else F.leaky_relu_(y, self.slope) if self.slope else y.relu_()
+    def _relu_(self, y: Tensor) -> Tensor:
+        """Apply the ReLU in place, since no gradient here needs the value before it."""
+        if self.slope == 1:
+            return y
+        return F.leaky_relu_(y, self.slope) if self.slope else y.relu_()
 
     def plain(self, layer: Layer, call: Call, *inputs: Tensor, **stored: Tensor) -> Tensor:
+        """Run the layer's formula, the pooling and the ReLU on PyTorch."""
         y = OPS[type(layer)](layer, call, *inputs, **stored)
         y = OPS[MaxPool](self.pool.layer, call, y) if self.pool else y
         assert isinstance(y, Tensor)
-        return self._activated(y)
+        return self._relu_(y)
 
     def conv(
         self, layer: Conv, call: Call, x: Tensor, *, weight: Tensor, bias: Tensor | None = None
     ) -> Tensor:
+        """Run a convolution with its bias, ReLU and pooling on the CPU kernels."""
         if x.dtype != torch.float32 or not (geometry := self.geometry(x.shape)):
             stored = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
             return self.plain(layer, call, x, **stored)
@@ -78,42 +87,45 @@ class Chain:
         return convolve(geometry, x, weight, bias, self.slope)
 
     @functools.cached_property
-    def _spare(self) -> dense.Spare:
-        return dense.Spare()
+    def _gradient_buffer(self) -> dense.GradientBuffer:
+        return dense.GradientBuffer()
 
     def linear(self, layer: Dense, call: Call, x: Tensor, **stored: Tensor) -> Tensor:
+        """Run a large dense layer and its ReLU, reusing the memory of its weight gradient."""
         if x.dtype != torch.float32 or layer.transpose or len(layer.kept(x.shape)) != 1:
             return self.plain(layer, call, x, **stored)
         rows = x.reshape(len(x), -1)
-        return self._activated(
-            dense.linear(rows, stored["weight"], stored.get("bias"), self._spare)
-        )
+        y = dense.linear(rows, stored["weight"], stored.get("bias"), self._gradient_buffer)
+        return self._relu_(y)
 
     def pooling(self, layer: MaxPool | AvgPool, call: Call, x: Tensor) -> Tensor:
+        """Run a pooling and its ReLU on the CPU kernels."""
         if is_for_kernels(x):
             return self._pooling(x, None, self.slope)
         return self.plain(layer, call, x)
 
     def lrn(self, layer: Lrn, call: Call, x: Tensor) -> Tensor:
+        """Run local response normalisation on the CPU kernel."""
         return lrn.normalise(layer, x) if is_for_kernels(x) else self.plain(layer, call, x)
 
     def batch_norm(
         self, layer: BatchNorm, call: Call, x: Tensor, *shortcut: Tensor, **stored: Tensor
     ) -> Tensor:
+        """Run a batch norm with its shortcut and ReLU on the CPU kernels."""
         if is_for_kernels(x):
             added = shortcut[0] if shortcut else None
             y = batch_norm.batch_norm(layer, call, x, added, Norm(**stored), self.slope)
             if y is not None:
                 return y
-        return self._activated(sum(shortcut, normalization.batch_norm(layer, call, x, **stored)))
+        return self._relu_(sum(shortcut, normalization.batch_norm(layer, call, x, **stored)))
 
     def library_batch_norm(
         self, layer: BatchNorm, call: Call, x: Tensor, *shortcut: Tensor, **stored: Tensor
     ) -> Tensor:
-        """PyTorch's own, which on CUDA is cuDNN's."""
+        """Run a batch norm with its shortcut and ReLU on PyTorch, which on CUDA is cuDNN."""
         norm = Norm(**stored)
         if call.training and call.share:
-            y = _shared_batch_norm(layer, call, x, norm)
+            y = _sync_batch_norm(layer, call, x, norm)
         elif not layer.epsilon or (call.training and x.numel() == x.shape[1]):
             y = normalization.batch_norm(layer, call, x, **stored)
         elif call.training:
@@ -123,34 +135,39 @@ class Chain:
             norm.keep(layer, call, mean, variance * ((count - 1) / count * bessel(layer, call, x)))
         else:
             y = F.batch_norm(x, *norm.statistics(), *norm.affine(layer), False, 0, layer.epsilon)
-        return self._activated(y.add_(*shortcut) if shortcut else y)
+        return self._relu_(y.add_(*shortcut) if shortcut else y)
 
     def frozen_batch_norm(self, stage: Stage) -> Callable[..., Tensor]:
-        """For inference. If no gain is negative, the max pooling goes first and shrinks the map."""
-        layer, pool = self.first.layer, self.pool
+        """Prepare a batch norm for inference.
+
+        If all gains are positive, the max pooling goes first and shrinks the feature map.
+        """
+        layer = self.first.layer
+        pool = self.pool
         assert isinstance(layer, BatchNorm)
         stored = {role: x for node in self.norms for role, x in stage.stored(node).items()}
-        terms = batch_norm.stored_terms(layer, Norm(**stored), self.slope)
-        origin, gain, bias = torch.from_numpy(terms.rows[[ORIGIN, GAIN, BIAS], :, None, None])
+        coefficients = batch_norm.stored_coefficients(layer, Norm(**stored), self.slope)
+        rows = coefficients.rows[[ORIGIN, GAIN, BIAS], :, None, None]
+        origin, gain, bias = torch.from_numpy(rows)
 
-        def normalised(x: Tensor, *shortcut: Tensor) -> Tensor:
+        def normalise(x: Tensor, *shortcut: Tensor) -> Tensor:
             if is_for_kernels(x):
-                return terms.apply(x, *shortcut)
+                return coefficients.apply(x, *shortcut)
             if x.ndim == 4:
                 x = torch.addcmul(bias, x - origin, gain)
             else:
                 for node in self.norms:
                     x = stage.formula(node, x)
-            return self._activated(sum(shortcut, x))
+            return self._relu_(sum(shortcut, x))
 
         if pool is None:
-            return normalised
-        if (terms.rows[GAIN] > 0).all():
-            return lambda x: normalised(self._pooled(stage, x))
-        return lambda x: self._pooled(stage, normalised(x))
+            return normalise
+        if (coefficients.rows[GAIN] > 0).all():
+            return lambda x: normalise(self._pooled(stage, x))
+        return lambda x: self._pooled(stage, normalise(x))
 
     def frozen_conv(self, stage: Stage) -> Callable[..., Tensor]:
-        """For inference, with the norms folded into the weights."""
+        """Prepare a convolution for inference, with the norms folded into its weights."""
         layer = self.first.layer
         assert isinstance(layer, Conv)
         weight, bias = self._folded(stage)
@@ -158,8 +175,8 @@ class Chain:
 
         def run(x: Tensor, *shortcut: Tensor) -> Tensor:
             if (geometry := self.geometry(x.shape)) is None:
-                y = by_library(layer, x, weight, bias)
-                y = self._activated(y.add_(*shortcut) if shortcut else y)
+                y = torch_conv(layer, x, weight, bias)
+                y = self._relu_(y.add_(*shortcut) if shortcut else y)
             else:
                 conv = frozen.get(geometry, FrozenConv, geometry, weight, bias, self.slope)
                 y = conv(x, *shortcut)
@@ -172,22 +189,25 @@ class Chain:
         return self._pooling(x) if is_for_kernels(x) else stage.formula(self.pool, x)
 
     def _folded(self, stage: Stage) -> tuple[Tensor, Tensor | None]:
-        own = stage.stored(self.first)
-        weight, bias = own["weight"].detach(), own.get("bias")
+        """Return the convolution's weight and bias with the norms folded in."""
+        stored = stage.stored(self.first)
+        weight, bias = stored["weight"].detach(), stored.get("bias")
         if self.norms:
-            gain, shift = torch.ones(len(weight), dtype=torch.float64), 0 if bias is None else bias
+            gain = torch.ones(len(weight), dtype=torch.float64)
+            shift = 0 if bias is None else bias
             for node in self.norms:
                 factor, offset = _as_affine(node.layer, stage.stored(node))
-                gain, shift = gain * factor, shift * factor + offset
+                gain = gain * factor
+                shift = shift * factor + offset
             weight = weight * gain.float().view(-1, *[1] * (weight.ndim - 1))
             bias = torch.as_tensor(shift).float()
         return flushed(weight), bias
 
 
-def _shared_batch_norm(layer: BatchNorm, call: Call, x: Tensor, norm: Norm) -> Tensor:
+def _sync_batch_norm(layer: BatchNorm, call: Call, x: Tensor, norm: Norm) -> Tensor:
     """Normalise by the statistics of all workers' samples, in float32.
 
-    Only the numbers for each channel are float64, which is how every worker sends them.
+    Only the per-channel statistics are float64, which is how every worker sends them.
     """
     assert call.share
     wide = widened(x).movedim(1, -1)
@@ -201,15 +221,19 @@ def _shared_batch_norm(layer: BatchNorm, call: Call, x: Tensor, norm: Norm) -> T
 
 
 def _as_affine(layer: Layer, stored: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """Return the per-channel gain and offset of a frozen batch norm or a scale, in float64."""
     wide = {role: x.double() for role, x in stored.items()}
     if not isinstance(layer, BatchNorm):
         return wide["weight"], wide.get("bias", torch.zeros_like(wide["weight"]))
-    (mean, variance), (weight, bias) = Norm(**wide).statistics(), Norm(**wide).affine(layer)
+    norm = Norm(**wide)
+    mean, variance = norm.statistics()
+    weight, bias = norm.affine(layer)
     gain = weight * (variance + layer.epsilon).rsqrt()
     return gain, bias - mean * gain
 
 
 def flushed(weight: Tensor) -> Tensor:
-    sizes = weight.abs()
-    is_tiny = (sizes > 0) & (sizes < _NEGLIGIBLE * sizes.max().nan_to_num(0, 0))
+    """Return the weights with those flushed to zero that are negligible beside the largest."""
+    magnitudes = weight.abs()
+    is_tiny = (magnitudes > 0) & (magnitudes < _NEGLIGIBLE * magnitudes.max().nan_to_num(0, 0))
     return weight.masked_fill(is_tiny, 0) if is_tiny.any() else weight

@@ -1,4 +1,4 @@
-"""A plan: the operations that lead from some values of a graph to others."""
+"""The operations of an execution plan, which leads from some values of a graph to others."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -14,50 +14,58 @@ from netwright.spec.layers import Layer
 
 @dataclass(eq=False)
 class Operation:
-    """One or more nodes that run as a whole."""
+    """One or more nodes that run as a unit."""
 
     nodes: tuple[Node, ...]
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     run: Callable[..., Tensor | Sequence[Tensor]] | None
-    """Takes the first node's layer and call, the inputs, and the nodes' stored tensors."""
+    """Is called with the first node's layer and call, the inputs, and the nodes' tensors."""
     kernel: str = "torch"
+    """The name of the implementation, for reports."""
     prepare: Callable[["Stage"], Callable[..., Tensor]] | None = None
-    """In place of `run`, for inference: does the work that lasts until the weights change, and
-    gives a function of the inputs alone."""
+    """Replaces `run` at inference. It does the work that lasts until the weights change, and
+    returns a function of the inputs alone."""
     frees: list[Value] = field(default_factory=list)
-    """The values that nothing needs once it has run."""
+    """The values that can be freed once it has run."""
 
 
 class Stage(Protocol):
-    """What an operation can use while it prepares."""
+    """What an operation can use of the engine while it prepares."""
 
     def stored(self, node: Node) -> dict[str, Tensor]: ...
 
     def formula(self, node: Node, *inputs: Tensor) -> Tensor:
-        """A node's first output, by its plain formula at inference."""
+        """Return a node's first output, by its reference formula at inference."""
 
 
 def plain(node: Node) -> Operation:
+    """Return the operation that runs one node by its reference formula."""
     return Operation((node,), node.inputs, node.outputs, formula_of(node))
 
 
 def formula_of(node: Node) -> Op:
-    formula, detached = OPS[type(node.layer)], node.layer.detach
+    """Return a node's reference formula, which detaches the inputs that the layer says to."""
+    formula = OPS[type(node.layer)]
+    detached = node.layer.detach
 
     def run(
         layer: Layer, call: Call, /, *inputs: Tensor, **stored: Tensor
     ) -> Tensor | Sequence[Tensor]:
-        cut = (x.detach() if position in detached else x for position, x in enumerate(inputs))
-        return formula(layer, call, *cut, **stored)
+        operands = (x.detach() if position in detached else x for position, x in enumerate(inputs))
+        return formula(layer, call, *operands, **stored)
 
     return run if detached else formula
 
 
-def schedule(operations: list[Operation], asked: Collection[Value]) -> list[Operation]:
-    """Note on each operation the values that it is the last to touch."""
-    last = {value: each for each in operations for value in (*each.outputs, *each.inputs)}
-    for value, operation in last.items():
-        if value not in asked:
+def schedule(operations: list[Operation], outputs: Collection[Value]) -> list[Operation]:
+    """Record on each operation the values that it is the last to use, except the `outputs`."""
+    last_use = {
+        value: operation
+        for operation in operations
+        for value in (*operation.outputs, *operation.inputs)
+    }
+    for value, operation in last_use.items():
+        if value not in outputs:
             operation.frees.append(value)
     return operations

@@ -1,4 +1,4 @@
-"""What the tuned plans look for in a graph."""
+"""The patterns that the tuned plans match in a graph."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -10,51 +10,55 @@ from netwright.spec.layers.normalization import BatchNorm
 from netwright.spec.layers.pooling import MaxPool
 
 
-class Readers:
-    """Who reads each value, among the nodes that are to run."""
+class Consumers:
+    """The consumers of each value, among the nodes that are to run."""
 
     def __init__(self, nodes: Sequence[Node], kept: Collection[Value]) -> None:
         self._kept = kept
-        self._readers: dict[Value, list[Node]] = defaultdict(list)
+        self._consumers: dict[Value, list[Node]] = defaultdict(list)
         for node in nodes:
             for value in node.inputs:
-                self._readers[value].append(node)
+                self._consumers[value].append(node)
 
     def all(self, value: Value) -> list[Node]:
-        """None, if the caller has a use for the value."""
-        return [] if value in self._kept else self._readers[value]
+        """Return a value's consumers, or an empty list if the caller needs the value itself."""
+        return [] if value in self._kept else self._consumers[value]
 
     def only(self, node: Node) -> Node | None:
-        """The sole reader of a node's sole output, if the caller has no use for that output."""
-        readers = self.all(node.outputs[0]) if len(node.outputs) == 1 else []
-        return readers[0] if len(readers) == 1 else None
+        """Return the only consumer of a node's only output, unless the caller needs that output."""
+        consumers = self.all(node.outputs[0]) if len(node.outputs) == 1 else []
+        return consumers[0] if len(consumers) == 1 else None
 
 
 def is_batch_norm(node: Node) -> bool:
+    """Return whether the node is a batch norm over the channel axis."""
     return isinstance(node.layer, BatchNorm) and node.layer.axis == 1
 
 
 def is_frozen_norm(node: Node) -> bool:
-    """Whether it is a batch norm that uses its stored statistics at inference."""
+    """Return whether the node is a batch norm that uses its running statistics at inference."""
     return is_batch_norm(node) and node.layer.acts_as != "train"
 
 
 def is_relu(node: Node) -> bool:
+    """Return whether the node is a ReLU that is monotonic, leaky or not."""
     return isinstance(node.layer, Relu) and node.layer.slope >= 0
 
 
 def scales_channels(node: Node) -> bool:
+    """Return whether the node multiplies each channel by a stored factor."""
     layer = node.layer
     return isinstance(layer, Scale) and len(node.inputs) == layer.axis == layer.axes == 1
 
 
 def adds_two(node: Node) -> bool:
+    """Return whether the node is the plain sum of two inputs of one shape."""
     layer = node.layer
     is_plain = isinstance(layer, Add) and not (layer.factors or layer.broadcast)
     return is_plain and len(node.inputs) == 2
 
 
-def picks_pixels(node: Node) -> bool:
-    """Whether it is a max pooling that commutes with any rising function."""
+def is_plain_max_pool(node: Node) -> bool:
+    """Return whether the node is a max pooling that commutes with any increasing function."""
     layer = node.layer
     return isinstance(layer, MaxPool) and len(node.outputs) == 1 and not layer.may_be_empty

@@ -19,15 +19,15 @@ _parallel_for = _library.torch_parallel_for
 _parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
 
 
-def size() -> int:
+def num_threads() -> int:
     """Return the number of threads that PyTorch gives the calling thread."""
     return torch.get_num_threads()
 
 
-def run(function: int, count: int, context: bytes) -> None:
+def parallel_for(function: int, count: int, context: bytes) -> None:
     """Divide `range(count)` among the threads, and wait for them without holding the GIL.
 
-    `function` is the address of a C function that takes the start and the stop of a thread's part,
+    `function` is the address of a C function that takes the start and the stop of a thread's range,
     and the address of a writable copy of `context`, which all threads share.
     """
     if _parallel_for(0, count, 1, function, ctypes.create_string_buffer(context)):
