@@ -28,7 +28,7 @@ def test_a_kernel_that_is_wrong_only_with_padding(monkeypatch):
     job = job_of({"conv": 64}, binary[0], "batch_norm", binary[1], "batch_norm")
     (found,) = alarms(job)
     assert (found.code, found.layer) == ("fast-path-differs", "pad1")
-    assert "look at the padding" in found.message and "--engine reference" in found.fix
+    assert "look at the padding" in found.message and "engine='reference'" in found.fix
     assert alarms(job, engine="reference") == []
 
 
@@ -56,7 +56,7 @@ def test_ties_that_rounding_flips_are_no_fault_and_hide_none(fault, monkeypatch,
     model = open_model({"inputs": {"data": [8, 2, 8, 8], "label": [8]}, "layers": layers}, "train")
     graph = model.graph("train")
     engine = Engine(model.parameters, InitialWeights(model).arrays(), "tuned", torch.device("cpu"))
-    fed = {value: x.round() for value, x in probing.made_up_samples(graph, 8).items()}
+    fed = {value: x.round() for value, x in probing.synthetic_samples(graph, 8).items()}
     gaps = fast_paths.gaps(Trace(graph, engine.tensors, fed, real=False), engine)
     widest = max(gap.distance for _, gap in gaps)
     assert widest > 2 * fast_paths.TOLERANCE if fault else widest < fast_paths.TOLERANCE / 100

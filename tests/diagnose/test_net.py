@@ -13,7 +13,7 @@ from small_nets import TWINS
 from torch import nn
 
 import netwright
-from netwright.diagnose import checker
+from netwright.diagnose import run_checks
 from netwright.engine.ops import OPS
 from netwright.spec.layers.activation import Tanh
 from netwright.train.setup import Training
@@ -463,7 +463,7 @@ def test_a_deep_check_tries_to_overfit_a_batch():
 
 def quick(job):
     learner = Training(job).learner
-    found = checker.quick_check(learner.model, learner.engine, learner.provider, loaded=())
+    found = run_checks.quick_check(learner.model, learner.engine, learner.provider, loaded=())
     return learner, [(each.severity, each.code) for each in found]
 
 
@@ -479,7 +479,9 @@ def test_the_probes_leave_a_run_as_it_was():
     state = torch.get_rng_state()
     probed, found = quick(job)
     assert (
-        found == checker.probe_live(probed.model, probed.engine, probed.provider, position=0) == []
+        found
+        == run_checks.probe_live(probed.model, probed.engine, probed.provider, position=0)
+        == []
     )
     assert torch.equal(state, torch.get_rng_state())
     plain = Training(job).learner
@@ -491,5 +493,5 @@ def test_the_live_probe_finds_units_that_died_in_training():
     learner, _ = quick(job_of({"conv": 16}, "relu"))
     learner.step()
     learner.engine.assign({"conv1.bias": np.full(16, -100, np.float32)})
-    found = checker.probe_live(learner.model, learner.engine, learner.provider, position=8)
+    found = run_checks.probe_live(learner.model, learner.engine, learner.provider, position=8)
     assert {(each.severity, each.layer) for each in found} == {("warning", "relu1")}

@@ -11,7 +11,7 @@ from helpers import CORPUS, ROOT, needs_corpus, save_image, small_job, write
 import netwright
 from netwright.data.datasets.writers import pack_kvfile, pack_lmdb
 from netwright.data.images.statistics import write_mean
-from netwright.diagnose.checker import probe_live
+from netwright.diagnose.run_checks import probe_live
 from netwright.engine.plugins import import_plugin
 from netwright.train.setup import Training
 

@@ -1,3 +1,4 @@
+import json
 import struct
 from pathlib import Path
 
@@ -33,7 +34,8 @@ def job(data_source):
 
 
 def checked(data_source, most=None):
-    return check_samples(open_model(job(data_source), phase="train").graph("train"), most=most)
+    graph = open_model(job(data_source), phase="train").graph("train")
+    return check_samples(graph, most=most).findings
 
 
 def stopped(data_source):
@@ -299,3 +301,38 @@ def test_train_warns_of_sorted_data():
     for source in (sorted_list, hdf5_net(np.sort(LABELS))):
         with pytest.warns(UserWarning, match="sorted by class"):
             netwright.Trainer(source, engine="reference").run()
+
+
+def with_nan():
+    images = np.float32(IMAGES)
+    images[7, 0, 2, 3] = np.nan
+    return stored("numpy", images)
+
+
+def with_mean_of_words():
+    np.save("mean.npy", np.array(["a"]))
+    return stored("numpy") | {"mean": "mean.npy"}
+
+
+def with_short_difficult_list():
+    write("difficult.txt", "images/0.png\n")
+    return boxed("0 .5 .5 .2 .2", "1 .5 .5 .2 .2") | {"difficult": "difficult.txt"}
+
+
+def without_hdf5_labels():
+    hdf5.write(Path("x"), {"data": IMAGES, "labels": LABELS})
+    return {"source": "x", "shape": [1, 8, 8]}
+
+
+@pytest.mark.parametrize(
+    ("data_source", "status"),
+    [
+        (with_nan, 1),
+        (with_short_difficult_list, 1),
+        (with_mean_of_words, 2),
+        (without_hdf5_labels, 2),
+    ],
+)
+def test_a_bad_record_refuses_a_file_only_if_that_cannot_be_read(cli, data_source, status):
+    write("job.yaml", json.dumps(job(data_source())))
+    assert "bad-record" in cli("check job.yaml --json --engine reference", status=status).codes

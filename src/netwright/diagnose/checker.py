@@ -1,20 +1,22 @@
-"""`netwright.check`, and the parts of it that a run uses. PyTorch loads only for the probes."""
+"""`netwright.check`: the checks of a job's config, weights, data and net, in that order.
+
+PyTorch is loaded only for the last stage, which probes the net.
+"""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from netwright.diagnose.checks.normalization import check_batches, check_statistics
-from netwright.diagnose.checks.samples import check_order, check_samples
+from netwright.diagnose.checks.memory import require_device_memory
+from netwright.diagnose.checks.normalization import check_batches
+from netwright.diagnose.checks.samples import check_samples
 from netwright.findings import (
     Finding,
     FindingsError,
     InputError,
     Location,
-    emit,
     input_error,
     listening,
     note,
@@ -40,18 +42,16 @@ from netwright.spec.layers.plugin import Plugin
 from netwright.spec.layers.routing import Write
 from netwright.spec.layers.scoring import Loss
 from netwright.spec.types import PHASES, Phase
+from netwright.spelling import setting, spelled
 
 if TYPE_CHECKING:
     import torch
 
-    from netwright.engine.engine import Engine
-    from netwright.infer.batch_provider import BatchProvider
+    from netwright.diagnose.run_checks import probe_live as probe_live
+    from netwright.diagnose.run_checks import quick_check as quick_check
 
-RECORDS = 1000
-"""Read of each store, unless the check is deep."""
-_REFUSALS = {"damaged-file", "missing-file", "shape-mismatch", "unreadable-file", "unknown-format"}
-_UNCERTAIN = {"lost-signal", "samples-mixed", "wrong-gradient"}
-"""Errors that may be meant, or be outgrown: they do not stop a run."""
+SAMPLES_READ = 1000
+"""The samples that are read of each dataset, unless the check is deep."""
 _SEVERITIES = "error", "warning", "note"
 
 
@@ -65,40 +65,45 @@ def check(
     engine: str = "auto",
     device: "str | torch.device" = "auto",
 ) -> list[Finding]:
-    """Every fault that shows in a job's files, its data, and its net on a few samples.
+    """Return the faults that show in a job's files, its data, and its net on a few samples.
 
     Errors come first. A file that would be refused is a finding like any other, and raises nothing.
 
     Args:
         job: A net or job file of any dialect, a run folder, or a native job as a dict.
         weights: A file, or several of which later ones win.
-        settings: Changes to the job, by the keys of `--set`.
-        shapes: Of inputs or a data layer's output, by name, in place of the file's.
-        deep: Read all records, and try to learn one batch by heart.
-        engine: The one that is compared with the plain formulas: `auto`, `tuned` or `reference`.
-        device: The one that is compared with the CPU: `auto`, `cpu`, `cuda` or `cuda:N`.
+        settings: Changes to the job, by dotted key, such as `{"solver.lr": 0.1}`.
+        shapes: The shapes of inputs or of a data layer's outputs, by name, in place of the file's.
+        deep: Whether to read all samples, and to try to overfit one batch.
+        engine: The engine to compare with the plain formulas: `auto`, `tuned` or `reference`.
+        device: The device to compare with the CPU: `auto`, `cpu`, `cuda` or `cuda:N`.
     """
     return Examination(deep, engine, device).of(job, weights, settings, shapes).findings
 
 
 class Examination:
-    """Each stage goes as far as those before it allow."""
+    """One run of `check`. Each stage goes as far as the stages before it allow."""
 
     def __init__(self, deep: bool, engine: str, device: "str | torch.device") -> None:
-        self._deep, self._engine, self._device = deep, engine, device
-        self._found: list[Finding] = []
+        self._deep = deep
+        self._engine = engine
+        self._device = device
+        self._findings: list[Finding] = []
         self._phase: Phase = "test"
-        """That of the net which is probed."""
+        """The phase whose net is probed."""
         self.refused = False
-        """Whether a file or a setting was."""
+        """Whether a file or a setting was refused, which makes the exit status 2 and not 1."""
         self.looked_at: list[str] = []
+        """What the stages covered, in words."""
 
     @property
     def findings(self) -> list[Finding]:
-        found = list(dict.fromkeys(self._found))
-        if _has_error(each for each in found if each.code == "non-finite"):  # as loading warned
-            found = [f for f in found if (f.code, f.severity) != ("non-finite", "warning")]
-        return sorted(found, key=lambda f: _SEVERITIES.index(f.severity))
+        """The distinct findings, the most severe first."""
+        findings = list(dict.fromkeys(self._findings))
+        if _has_error(found for found in findings if found.code == "non-finite"):
+            # The warning from loading the weights would repeat the probe's error.
+            findings = [f for f in findings if (f.code, f.severity) != ("non-finite", "warning")]
+        return sorted(findings, key=lambda found: _SEVERITIES.index(found.severity))
 
     def of(
         self,
@@ -107,8 +112,9 @@ class Examination:
         settings: Mapping[str, Any] | None,
         shapes: Shapes | None,
     ) -> "Examination":
-        job, model, start = None, None, None
-        with listening(self._found.append):
+        """Run all stages on a job, and return this object with their results."""
+        job = model = initial = None
+        with listening(self._findings.append):
             self.looked_at.append("the config")
             with self._stage():
                 job = open_job(source, None, settings, shapes)
@@ -117,31 +123,32 @@ class Examination:
             if job:
                 with self._stage():
                     job = with_weights(job, weights)
-                    weights = None
-                model = self._model(job, has_weights=bool(weights or job.weights))
+                    weights = None  # they are now the job's
+                model = self._open_model(job, has_weights=bool(weights or job.weights))
             if model and not weights:
-                start = self._start(model)
+                initial = self._load_weights(model)
             else:
-                self._glance_at(weights or (job.weights if job else ()))
+                self._check_weight_files(weights or (job.weights if job else ()))
             if job:
-                self._read_data(job, model)
+                self._check_data(job, model)
                 for layer in (layer for layer in job.layers if isinstance(layer, Write)):
                     with self._stage():
                         destination(layer, job, as_path_map(settings or {}))
             if model:
-                self._probe(model, start)
+                self._probe(model, initial)
         return self
 
     @contextmanager
     def _stage(self) -> Iterator[None]:
+        """Collect the findings of an error that ends a stage, so that the next stage can run."""
         try:
             yield
         except FindingsError as error:
-            self._found += error.findings
+            self._findings += error.findings
             self.refused |= isinstance(error, InputError)
 
-    def _model(self, job: Job, *, has_weights: bool) -> Model | None:
-        """Opened for the phase that is probed, with each net that has data of its own."""
+    def _open_model(self, job: Job, *, has_weights: bool) -> Model | None:
+        """Choose the phase to probe and open the model for it. Also build each net with data."""
         phases = _phases_with_data(job)
         # A net without a loss, and without steps to take, is there to extract features.
         trains = "train" in phases and bool(job.solver.steps or job.solver.epochs or _has_loss(job))
@@ -166,30 +173,31 @@ class Examination:
                 model.graph("train").require_trainable()
         return model
 
-    def _start(self, model: Model) -> InitialWeights | None:
-        self.looked_at += ["the weights"] if model.job.weights else []
+    def _load_weights(self, model: Model) -> InitialWeights | None:
+        """Return the weights that the net starts from, or None if they are refused."""
+        if model.job.weights:
+            self.looked_at.append("the weights")
         with self._stage():
-            start = InitialWeights.of(model)
-            fresh = start.fresh(model.graph(self._phase).nodes)
+            initial = InitialWeights.of(model)
+            fresh = initial.fresh(model.graph(self._phase).nodes)
             if self._phase == "train":
-                start.require(parameter for parameter in fresh if parameter.settings.pretrained)
-                _note_start(start)
+                initial.require(parameter for parameter in fresh if parameter.settings.pretrained)
+                _note_initial_weights(initial)
             elif model.job.weights:
-                start.require(fresh)
-            return start
+                initial.require(fresh)
+            return initial
         return None
 
-    def _glance_at(self, weights: Weights) -> None:
-        """What can be told of weights without a net to fit them to."""
-        for file in map(
-            Path, [weights] if isinstance(weights, str | os.PathLike) else weights or ()
-        ):
+    def _check_weight_files(self, weights: Weights) -> None:
+        """Check what can be checked of weights files without a net to fit them to."""
+        files = [weights] if isinstance(weights, str | os.PathLike) else weights or ()
+        for file in map(Path, files):
             with self._stage():
                 if require(file).is_file() and (cause := impostor(file)):
                     message = f"cannot be read as weights: {cause}"
                     raise input_error("damaged-file", message, Location(file))
 
-    def _read_data(self, job: Job, model: Model | None) -> None:
+    def _check_data(self, job: Job, model: Model | None) -> None:
         phases = _phases_with_data(job)
         for phase in phases:
             with self._stage():
@@ -197,141 +205,66 @@ class Examination:
                     graph = model.graph(phase) if model else Graph(job, phase)
                 except InputError:  # without the net, labels have no limit
                     graph = Graph(job.but(layers=(), inputs={}), phase)
-                found = check_samples(graph, most=None if self._deep else RECORDS)
-                self._found += found
-                self.refused |= any(_refuses(each, job) for each in found)
+                data = check_samples(graph, most=None if self._deep else SAMPLES_READ)
+                self._findings += data.findings
+                self.refused |= data.refused
         if phases:
-            amount = "all records" if self._deep else f"up to {RECORDS:,} records"
+            amount = "all samples" if self._deep else f"up to {SAMPLES_READ:,} samples"
             self.looked_at.append(f"{amount} of the {' and '.join(phases)} data")
 
-    def _probe(self, model: Model, start: InitialWeights | None) -> None:
+    def _probe(self, model: Model, initial: InitialWeights | None) -> None:
         graph = model.graph(self._phase)
-        self._found += (faults := list(check_batches(graph)))
-        if start is None and not any(isinstance(layer, Plugin) for layer in model.job.layers):
+        faults = list(check_batches(graph))
+        self._findings += faults
+        if initial is None and not any(isinstance(layer, Plugin) for layer in model.job.layers):
             return
-        from netwright.diagnose.probing import Probing
+        from netwright.diagnose.probing import Probing  # it loads PyTorch
 
         for phase in dict.fromkeys([self._phase, *_phases_with_data(model.job)]):
             with self._stage():
-                _require_room(model.graph(phase), self._device)
+                require_device_memory(model.graph(phase), self._device)
         with self._stage():
-            probing = Probing(model, start, graph, self._engine, self._device)
-            is_known = _has_error(self._found)
-            self._found += probing.findings(explained=bool(faults), deep=self._deep)
+            probing = Probing(model, initial, graph, self._engine, self._device)
+            had_error = _has_error(self._findings)
+            self._findings += probing.findings(explained=bool(faults), deep=self._deep)
             self.looked_at.append(probing.description)
-            if probing.unread and not is_known:  # else the data's own check has said it better
-                raise probing.unread
+            if probing.data_error and not had_error:  # the data check's error is more exact
+                raise probing.data_error
 
 
 def _phases_with_data(job: Job) -> list[Phase]:
-    return [
-        phase for phase in PHASES if any(data_source.source for data_source in job.data.of(phase))
-    ]
-
-
-def _refuses(found: Finding, job: Job) -> bool:
-    """Whether a store or a mean file cannot be read, as against a label or a listed image."""
-    is_unread = found.code in _REFUSALS or (found.code == "bad-record" and not found.fix)
-    places = []
-    for data_source in (data_source for phase in PHASES for data_source in job.data.of(phase)):
-        for name in data_source.path_fields:
-            places += [
-                (str(data_source.at(name).file), data_source.at(name).line),
-                (getattr(data_source, name), None),
-            ]
-    return is_unread and (found.file, found.line) in places
+    return [phase for phase in PHASES if any(each.source for each in job.data.of(phase))]
 
 
 def _has_loss(job: Job) -> bool:
-    """If its training net is faulty, whether a layer is of a kind that could be one."""
+    """Return whether the training net has a loss or, if it is faulty, a layer that could be one."""
     try:
         return bool(Graph(job, "train").losses)
     except InputError:
         return any(isinstance(layer, Loss) for layer in job.layers)
 
 
-def _require_room(graph: Graph, wanted: "str | torch.device") -> None:
-    """The workers may be spread over machines, so each is given one like this."""
-    from netwright.data.datasets.sources import open_dataset
-    from netwright.engine.devices import choose_device
-
-    job, data_sources = graph.job, graph.job.data.of(graph.phase)
-    device = choose_device(wanted, job.cluster)
-    has_data = bool(data_sources and data_sources[0].source)
-    if graph.phase == "train":
-        try:
-            require_memory(Footprint.of_training(graph, job.cluster.workers), device)
-        except InputError as error:
-            if has_data:
-                raise
-            require_memory(Footprint(graph), device)
-            emit(replace(error.findings[0], severity="note"))  # it may be here only to be run
-        return
-    try:
-        require_memory(footprint := Footprint(graph), device)
-    except InputError:
-        if not has_data:
-            raise
-        records = len(
-            open_dataset(data_sources[0], job.classes, job.path_map)
-        )  # they may not fill a batch
-        require_memory(footprint, device, min(records, footprint.batch))
-
-
-def _note_start(start: InitialWeights) -> None:
-    """What `train` would say. Weights that are fully trained are no fault until it is asked to."""
-    job = start.model.job
-    start.tell_untrained()
+def _note_initial_weights(initial: InitialWeights) -> None:
+    """Note what `train` would say. Fully trained weights are a fault only once training starts."""
+    job = initial.model.job
+    initial.tell_untrained()
     last = job.solver.steps
-    if job.solver.first_step is None and start.step and last is not None and start.step >= last:
+    if job.solver.first_step is None and initial.step and last is not None and initial.step >= last:
+        fine_tune = spelled(flag="--fine-tune", python=setting("fine_tune", True))
         message = (
-            f"its counter stands at step {start.step} and the job ends at {last}, so training "
-            "from it takes --fine-tune"
+            f"its counter stands at step {initial.step} and the job ends at {last}, so training "
+            f"from it takes {fine_tune}"
         )
         note("nothing-to-train", message, Location(job.weights[-1]))
 
 
-def quick_check(
-    model: Model,
-    engine: "Engine",
-    provider: "BatchProvider",
-    *,
-    loaded: Collection[str],
-    position: int = 0,
-) -> list[Finding]:
-    """What a run looks at first. Only what is certainly wrong is an error.
-
-    Values that are not finite are left to the guard, and a record that cannot be read raises as
-    it would in the first step.
-    """
-    from netwright.diagnose import probing
-
-    if engine.device.type == "meta":
-        return []
-    graph = model.graph("train")
-    found = [*check_batches(graph), *check_statistics(graph, probing.reader(engine), loaded)]
-    if trace := probing.live_trace(graph, engine, provider, position):
-        found += probing.probe(trace, None, loaded=loaded, explained=_has_error(found))
-    for data_source in (data_source for data_source in provider.data_sources if data_source.source):
-        found += check_order(graph, data_source, provider.dataset(data_source))
-    return [
-        replace(each, severity="warning") if each.code in _UNCERTAIN else each for each in found
-    ]
-
-
-def probe_live(
-    model: Model, engine: "Engine", provider: "BatchProvider", *, position: int
-) -> list[Finding]:
-    """Why a net that is being trained might learn nothing: warnings, or nothing at all."""
-    from netwright.diagnose import probing
-
-    graph = model.graph("train")
-    found = list(check_batches(graph))
-    if trace := probing.live_trace(graph, engine, provider, position):
-        twin = probing.twin_of(engine)
-        found += probing.probe(trace, twin, loaded=model.parameters, explained=bool(found))
-    return [replace(each, severity="warning") for each in found if each.severity != "note"]
-
-
 def _has_error(findings: Iterable[Finding]) -> bool:
-    return any(each.severity == "error" for each in findings)
+    return any(found.severity == "error" for found in findings)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("probe_live", "quick_check"):
+        raise AttributeError(name)
+    from netwright.diagnose import run_checks
+
+    return getattr(run_checks, name)

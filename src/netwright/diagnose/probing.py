@@ -1,4 +1,4 @@
-"""The probes of a net: the samples that they get, and their order."""
+"""Probing a net: choosing the samples to trace, and running the checks on the trace in order."""
 
 import math
 from collections.abc import Callable, Collection, Iterator
@@ -26,92 +26,115 @@ from netwright.spec.types import PHASES, Array, Arrays
 from netwright.tasks.classes import index_limits
 
 SAMPLES = 8
-_MOST_VALUES = 100_000_000
+_MAX_VALUES = 100_000_000
+"""The number of activations beyond which a trace gets fewer samples."""
 _QUICK_MULTIPLY_ADDS = 2_000_000_000
+"""The work beyond which the check within a run gets fewer samples."""
 
 
 class Probing:
-    """All probes of one net. Without a `start`, its weights were refused."""
+    """All probes of one net. `initial` is None if its weights were refused."""
 
     def __init__(
         self,
         model: Model,
-        start: InitialWeights | None,
+        initial: InitialWeights | None,
         graph: Graph,
         engine: str,
         device: str | torch.device,
     ) -> None:
-        self._model, self._graph, self._loaded = model, graph, set(start.loaded if start else ())
-        self._own_weights = start is not None and (graph.phase == "train" or bool(start.loaded))
-        arrays = (start or InitialWeights(model)).arrays()
-        arrays = arrays if self._own_weights else _stand_ins(model, arrays)
+        self._model = model
+        self._graph = graph
+        self._loaded = set(initial.loaded if initial else ())
+        self._has_real_weights = initial is not None and (
+            graph.phase == "train" or bool(initial.loaded)
+        )
+        arrays = (initial or InitialWeights(model)).arrays()
+        if not self._has_real_weights:
+            arrays = _stand_in_weights(model, arrays)
         self._engine = Engine(
             model.parameters, arrays, engine, choose_device(device, model.job.cluster)
         )
-        self.unread: FindingsError | None = None
-        """Why the job's data gave no samples."""
+        self.data_error: FindingsError | None = None
+        """The error that kept the job's data from giving samples."""
         self.description = "the net"
+        """What was probed, in words."""
 
     def findings(self, *, explained: bool, deep: bool) -> Iterator[Finding]:
-        graph, engine, loaded = self._graph, self._engine, self._loaded
-        found = list(check_statistics(graph, reader(engine), loaded) if self._own_weights else ())
-        yield from found  # now, since a plugin may raise in the trace
+        """Run the probes. `explained` is as for `probe`, and `deep` adds the overfitting test."""
+        graph = self._graph
+        engine = self._engine
+        findings: list[Finding] = []
+        if self._has_real_weights:
+            findings += check_statistics(graph, array_reader(engine), self._loaded)
+        yield from findings  # now, since a plugin may raise in the trace
         trace = self._trace(graph)
         origin = "real" if trace.real else "made-up"
         self.description = f"the {graph.phase} net on {trace.samples} {origin} samples"
-        self.description += "" if self._own_weights or not graph.parameters else " and weights"
-        explained = explained or any(each.severity == "error" for each in found)
-        found += probe(
-            trace, engine, loaded=loaded, own_weights=self._own_weights, explained=explained
+        if graph.parameters and not self._has_real_weights:
+            self.description += " and weights"
+        explained = explained or any(each.severity == "error" for each in findings)
+        findings += probe(
+            trace,
+            engine,
+            loaded=self._loaded,
+            real_weights=self._has_real_weights,
+            explained=explained,
         )
-        yield from found
-        yield from self._of_other_plugins()
-        is_sound = all(each.severity != "error" for each in found) and not explained
-        if deep and is_sound and self._own_weights and trace.real and trace.gradients:
+        yield from findings
+        yield from self._probe_other_plugins()
+        is_healthy = all(each.severity != "error" for each in findings) and not explained
+        if deep and is_healthy and self._has_real_weights and trace.real and trace.gradients:
             self.description += ", which it was to learn by heart"
             yield from check_overfitting(trace, engine)
 
-    def _of_other_plugins(self) -> Iterator[Finding]:
-        """Those of another phase's net alone, as its own pre-processing is."""
+    def _probe_other_plugins(self) -> Iterator[Finding]:
+        """Probe the plugins that only another phase's net has, such as its pre-processing."""
         job = self._model.job
         seen = {layer.name for layer in job.layers if self._graph.phase in layer.phases}
         for phase in filter(job.data.of, PHASES):
             plugins = (each for each in job.layers if isinstance(each, Plugin))
             if names := {each.name for each in plugins if phase in each.phases} - seen:
-                trace, seen = self._trace(self._model.graph(phase)), seen | names
-                found = probe(trace, self._engine, loaded=(), own_weights=False)
-                yield from (each for each in found if each.layer in names)
+                seen |= names
+                trace = self._trace(self._model.graph(phase))
+                findings = probe(trace, self._engine, loaded=(), real_weights=False)
+                yield from (each for each in findings if each.layer in names)
 
     def _trace(self, graph: Graph) -> Trace:
-        count, fed = sample_count(graph), None
-        require_memory_for_all(graph.nodes, count / _batch(graph))
+        """Trace the job's first samples, or synthetic ones if it has none that can be read."""
+        count = sample_count(graph)
+        inputs = None
+        require_memory_for_all(graph.nodes, count / _batch_size(graph))
         if graph.sources and _has_data(graph):
             try:
-                fed = real_samples(graph, BatchProvider(graph, self._engine), count)
+                inputs = real_samples(graph, BatchProvider(graph, self._engine), count)
             except FindingsError as error:
-                self.unread = error
-        return Trace(graph, self._engine.tensors, fed or made_up_samples(graph, count), bool(fed))
+                self.data_error = error
+        return Trace(
+            graph, self._engine.tensors, inputs or synthetic_samples(graph, count), bool(inputs)
+        )
 
 
-def _stand_ins(model: Model, arrays: Arrays) -> Arrays:
-    """Weights under which every layer has something to do, for a file that states none."""
-    random, changed = np.random.default_rng(0), dict(arrays)
-    for name, own in model.parameters.items():
-        if own.role == "weight" and len(own.shape) > 1:
-            changed[name] = Init(type="normal", fan="columns").draw(own.shape, random)
-        elif isinstance(own.layer, BatchNorm) and own.role in ("variance", "count"):
-            changed[name] = np.ones(own.shape, np.float32)
+def _stand_in_weights(model: Model, arrays: Arrays) -> Arrays:
+    """Return weights under which every layer has an effect, for a net that comes without any."""
+    random = np.random.default_rng(0)
+    changed = dict(arrays)
+    for name, parameter in model.parameters.items():
+        if parameter.role == "weight" and len(parameter.shape) > 1:
+            changed[name] = Init(type="normal", fan="columns").draw(parameter.shape, random)
+        elif isinstance(parameter.layer, BatchNorm) and parameter.role in ("variance", "count"):
+            changed[name] = np.ones(parameter.shape, np.float32)
     return changed
 
 
 def live_trace(
     graph: Graph, engine: Engine, provider: BatchProvider, position: int
 ) -> Trace | None:
-    """On the samples that a run reads next. None if it has none, or a value is not finite."""
+    """Trace the samples that a run reads next. Return None without data, or for a harmful NaN."""
     if engine.device.type == "meta" or not _has_data(graph):
         return None
-    fed = real_samples(graph, provider, sample_count(graph, quick=True), position)
-    trace = Trace(graph, engine.tensors, fed, bool(fed))
+    inputs = real_samples(graph, provider, sample_count(graph, quick=True), position)
+    trace = Trace(graph, engine.tensors, inputs, bool(inputs))
     return trace if trace.is_finite() else None
 
 
@@ -119,34 +142,35 @@ def _has_data(graph: Graph) -> bool:
     return all(data_source and data_source.source for data_source in graph.sources.values())
 
 
-def twin_of(engine: Engine) -> Engine:
-    """A copy in float32, with plans of its own."""
+def float32_copy(engine: Engine) -> Engine:
+    """Return a copy of an engine that computes in float32 and has its own plans."""
     kind = "tuned" if engine.tuned else "reference"
     return Engine(engine.parameters, engine.arrays(), kind, engine.device)
 
 
-def reader(engine: Engine) -> Callable[[str], Array]:
+def array_reader(engine: Engine) -> Callable[[str], Array]:
+    """Return a function that reads one of the engine's tensors by name."""
     return lambda name: as_array(engine.tensors[name])
 
 
 def sample_count(graph: Graph, *, quick: bool = False) -> int:
-    """Fewer for a net whose values would take much memory, or in the quick part much time."""
-    batch = _batch(graph)
+    """Return how many samples to trace: fewer if they take much memory or, if `quick`, time."""
+    batch = _batch_size(graph)
     values = sum(math.prod(value.shape) for node in graph.nodes for value in node.outputs)
-    count = min(SAMPLES, _MOST_VALUES * batch // max(values, 1))
+    count = min(SAMPLES, _MAX_VALUES * batch // max(values, 1))
     if quick:
         work = sum(n.layer.multiply_adds([value.shape for value in n.inputs]) for n in graph.nodes)
         count = min(count, _QUICK_MULTIPLY_ADDS * batch // max(work, 1))
     count = max(count, 2)
-    return count if _takes(graph, count) else batch
+    return count if _accepts_batch(graph, count) else batch
 
 
-def _batch(graph: Graph) -> int:
+def _batch_size(graph: Graph) -> int:
     return next((value.shape[0] for value in graph.sources if value.shape), 1)
 
 
-def _takes(graph: Graph, count: int) -> bool:
-    """A net that slices or reshapes its batch may need it whole."""
+def _accepts_batch(graph: Graph, count: int) -> bool:
+    """Return whether the net runs on `count` samples. One that slices its batch may not."""
     if len({value.shape[:1] for value in graph.sources}) != 1:
         return False
     try:
@@ -157,24 +181,25 @@ def _takes(graph: Graph, count: int) -> bool:
 
 
 def real_samples(graph: Graph, provider: BatchProvider, count: int, position: int = 0) -> Fed:
-    """Those from a position on, out of several batches if the job's are smaller."""
+    """Return `count` samples from a position on, out of several batches if the job's are small."""
     end = position + count
-    parts = [provider.take(graph.sources, at, end) for at in range(position, end, provider.batch)]
-    if any(part[v].shape[1:] != x.shape[1:] for part in parts for v, x in parts[0].items()):
-        return parts[0]
-    return {value: torch.cat([part[value] for part in parts]) for value in graph.sources}
+    batches = [provider.take(graph.sources, at, end) for at in range(position, end, provider.batch)]
+    if any(batch[v].shape[1:] != x.shape[1:] for batch in batches for v, x in batches[0].items()):
+        return batches[0]
+    return {value: torch.cat([batch[value] for batch in batches]) for value in graph.sources}
 
 
-def made_up_samples(graph: Graph, count: int) -> Fed:
-    """Noise; for labels, classes or else zeros."""
-    takes = _takes(graph, count)
-    shapes = {v: (count, *v.shape[1:]) if takes else v.shape for v in graph.sources}
-    random, limits = np.random.default_rng(0), index_limits(graph.nodes, shapes)
-    read = {v for n in graph.nodes for v in (n.inputs[:1] if n.is_score else n.inputs)}
+def synthetic_samples(graph: Graph, count: int) -> Fed:
+    """Return noise for the data, random classes for class labels, and zeros for other targets."""
+    is_resizable = _accepts_batch(graph, count)
+    shapes = {v: (count, *v.shape[1:]) if is_resizable else v.shape for v in graph.sources}
+    random = np.random.default_rng(0)
+    limits = index_limits(graph.nodes, shapes)
+    data = {v for n in graph.nodes for v in (n.inputs[:1] if n.is_score else n.inputs)}
     arrays = {
         value: random.integers(limits[value].entries, size=shape)
         if value in limits
-        else random.standard_normal(shape) * (value in read)
+        else random.standard_normal(shape) * (value in data)
         for value, shape in shapes.items()
     }
     return {value: torch.tensor(array, dtype=torch.float32) for value, array in arrays.items()}
@@ -186,36 +211,40 @@ def probe(
     engine: Engine | None,
     *,
     loaded: Collection[str],
-    own_weights: bool = True,
+    real_weights: bool = True,
     explained: bool = False,
 ) -> list[Finding]:
-    """Without an engine, the quick probes alone.
+    """Run the checks on a trace. Without an engine, only the quick ones run.
 
-    `own_weights` is false where they stand in for absent ones, and `explained` says that a
-    fault is known which would also cut the signal off.
+    `loaded` names the tensors that came from a file. `real_weights` is false if the weights stand
+    in for absent ones. `explained` says that a fault is already known which would also cut the
+    signal off.
     """
-    found = [] if trace.is_finite() else list(ranges.check_finite(trace))
-    if trace.spoilt():
-        return found
-    found += neighbours.check_neighbours(trace)
-    if own_weights:
-        explained = explained or any(each.code == "samples-lost" for each in found)
-        found += _of_weights(trace, loaded, explained)
-    found += derivatives.check_derivatives(trace, built_in=engine is not None)
-    return found + list(check_fast_paths(trace, engine) if engine else ())
+    findings = [] if trace.is_finite() else list(ranges.check_finite(trace))
+    if trace.harmful_non_finite():
+        return findings
+    findings += neighbours.check_neighbours(trace)
+    if real_weights:
+        explained = explained or any(each.code == "samples-lost" for each in findings)
+        findings += _probe_weights(trace, loaded, explained)
+    findings += derivatives.check_derivatives(trace, built_in=engine is not None)
+    return findings + list(check_fast_paths(trace, engine) if engine else ())
 
 
-def _of_weights(trace: Trace, loaded: Collection[str], explained: bool) -> Iterator[Finding]:
-    """What follows from a lost signal is left unsaid."""
+def _probe_weights(trace: Trace, loaded: Collection[str], explained: bool) -> Iterator[Finding]:
+    """Run the checks that depend on the weights, leaving out what follows from a lost signal."""
     lost = [] if explained else list(signal.check_signal(trace))
     dead = list(signal.check_units(trace)) if trace.real and trace.training else []
     yield from lost
-    yield from (each for each in dead if each.layer in {own.layer for own in lost} or not lost)
+    blamed = {found.layer for found in lost}
+    yield from (found for found in dead if not lost or found.layer in blamed)
     is_cut = explained or bool(lost or dead)
     if trace.has_gradients:
         yield from reach.check_losses(trace)
         yield from reach.check_reach(trace, zeros=trace.real and not is_cut)
     if trace.real:
         yield from signal.check_inputs(trace)
-        yield from signal.check_first_loss(trace, loaded) if trace.training else ()
-        yield from ranges.check_half(trace) if not is_cut else ()
+        if trace.training:
+            yield from signal.check_first_loss(trace, loaded)
+        if not is_cut:
+            yield from ranges.check_half(trace)

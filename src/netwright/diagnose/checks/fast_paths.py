@@ -32,6 +32,7 @@ from netwright.spec.layers.binary import Quantized
 from netwright.spec.layers.normalization import BatchNorm
 from netwright.spec.layers.plugin import Plugin
 from netwright.spec.layers.pooling import MaxPool
+from netwright.spelling import option
 
 TOLERANCE = 2e-3
 _PLUGIN_TRIES = 4
@@ -264,15 +265,17 @@ def _gap(got: Tensor, wanted: Tensor, what: str, floor: float = 0) -> Gap:
 
 
 def _differs(operation: Operation, gap: Gap, engine: Engine) -> Finding:
-    layer, on_gpu = operation.nodes[0].layer, engine.device.type == "cuda"
+    layer = operation.nodes[0].layer
     if isinstance(layer, Plugin):
         fast, plain = f"in float32 on {engine.device}", "in float64, without cuDNN and oneDNN"
         fix = "correct its fast path, or have it take the plain one"
     else:
         fused = " + ".join(node.layer.name for node in operation.nodes)
         fast, plain = f"as {fused} ({operation.kernel}) on {engine.device}", "by its plain formula"
-        fix = "run with --engine reference" if engine.tuned else "run with --device cpu"
-        fix = f"set cudnn_off (natively `cudnn: false`) on it, or {fix}" if on_gpu else fix
+        slow_path = option("engine", "reference") if engine.tuned else option("device", "cpu")
+        fix = f"run with {slow_path}"
+        if engine.device.type == "cuda":
+            fix = f"set cudnn_off (natively `cudnn: false`) on it, or {fix}"
     amount = "is not finite, unlike" if gap.distance == math.inf else f"is {gap.distance:.1%} off"
     message = f"{fast}, the {gap.what} {amount} the one {plain}, on equal inputs"
     if gap.at_border:

@@ -29,7 +29,7 @@ def check_finite(trace: Trace) -> Iterator[Finding]:
             fix = "look at the records, the mean and the std"
             yield finding("non-finite", message, data_source.at("source"), fix=fix)
             return
-    spoilt = trace.spoilt()
+    spoilt = trace.harmful_non_finite()
     for node in trace.nodes:
         if bad := [trace.values[value] for value in node.outputs if value in spoilt]:
             yield _made(trace, node, f"its forward pass gives {_spoilt(bad[0])}")

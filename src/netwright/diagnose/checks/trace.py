@@ -78,9 +78,9 @@ class Trace:
     def is_finite(self) -> bool:
         """Whether no NaN or infinity does harm. A mask of -inf before a softmax does none."""
         learned = (self.gradients[name] for name in self.learned if name in self.gradients)
-        return not self.spoilt() and all(map(is_finite, learned))
+        return not self.harmful_non_finite() and all(map(is_finite, learned))
 
-    def spoilt(self) -> set[Value]:
+    def harmful_non_finite(self) -> set[Value]:
         """The values that are not finite, and are fed or reach a result, a statistic or a sign."""
         graph, bad = self.graph, {v for v, x in self.values.items() if not is_finite(x)}
         named = graph.ends(scores=False) if bad and graph.job.outputs else []
