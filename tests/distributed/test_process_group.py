@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from netwright.distributed.process_group import keeping_contact
+from netwright.distributed.process_group import detecting_lost_workers
 from netwright.io.environment import Launch
 
 CHECKS = Path(__file__).with_name("on_each_worker.py")
@@ -35,5 +35,5 @@ def test_on_each_worker(size, marks, tmp_path):
 
 
 def test_a_full_gpu_is_no_lost_worker():
-    with pytest.raises(torch.OutOfMemoryError), keeping_contact(1):
+    with pytest.raises(torch.OutOfMemoryError), detecting_lost_workers(1):
         raise torch.OutOfMemoryError("CUDA out of memory")

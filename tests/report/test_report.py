@@ -21,7 +21,7 @@ import netwright
 from netwright.formats.native.folder import RunFolder
 from netwright.model.opening import open_model
 from netwright.report import curves, heat
-from netwright.report.logs import Reading, Scores
+from netwright.report.logs import Metrics, MonitorEntry
 from netwright.report.run_report import describe, write_report
 
 HOSTILE = "</style></title><script>alert(1)</script>\"'><img src=x onerror=alert(1)>{{7*7}}&amp;"
@@ -82,12 +82,12 @@ def seen(step, layer, size, kind="output", **more):
 
 
 def maps_of(*entries, order=()):
-    readings = (Reading(x["step"], x["kind"], x["layer"], x["name"], x) for x in entries)
-    return heat.heat_maps(readings, {layer: index for index, layer in enumerate(order)})
+    parsed = (MonitorEntry(x["step"], x["kind"], x["layer"], x["name"], x) for x in entries)
+    return heat.heat_maps(parsed, {layer: index for index, layer in enumerate(order)})
 
 
 def loss_chart(losses):
-    series = curves.gather(Scores(step, "train", {"loss": x}) for step, x in enumerate(losses, 1))
+    series = curves.gather(Metrics(step, "train", {"loss": x}) for step, x in enumerate(losses, 1))
     return curves.charts(series, len(losses))[0]
 
 
@@ -213,10 +213,10 @@ def test_thinning_keeps_a_spike_a_dip_and_what_is_not_finite():
 )
 def test_any_losses_fit_their_chart(losses):
     chart = loss_chart(losses)
-    ticks = [tick.at for tick in (*chart.up.ticks, *chart.across.ticks)]
+    ticks = [tick.at for tick in (*chart.y_axis.ticks, *chart.x_axis.ticks)]
     assert all(0 <= x <= 100 for x in (*ticks, *points(chart.curves[0]).flat))
     assert len(points(chart.curves[0])) == np.isfinite(losses).sum()
-    assert len({tick.text for tick in chart.up.ticks}) == len(chart.up.ticks) >= 2
+    assert len({tick.text for tick in chart.y_axis.ticks}) == len(chart.y_axis.ticks) >= 2
 
 
 def test_a_heat_map_has_the_nets_order_and_a_log_scale():

@@ -1,7 +1,24 @@
-"""Starting the workers of one machine, and seeing them end.
+"""The supervisor: it starts the workers of one machine, restarts them, and merges their results.
 
-Each runs the command again. They meet through a file in a private folder, and listen on the
-loopback interface alone.
+Each worker runs the command again. They find each other through a file in a private folder, and
+listen on the loopback interface alone.
+
+PyTorch's launcher (`torch.distributed.launcher`, on `torch.distributed.elastic.multiprocessing`)
+can be kept to loopback too, with a file store and TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1. As of
+PyTorch 2.13 it cannot do the rest:
+
+- It starts each command in a session of its own, and nothing tells the workers of its death. They
+  outlive a SIGKILL of the launcher, and even of its whole process group. Only workers that are
+  Python functions get a parent-death signal, and only on Linux.
+- It shuts down on each signal that it handles, and by default kills the workers 30 seconds later.
+  So it cannot pass on "save and go on" (Caffe's SIGHUP), or wait for a checkpoint of any length.
+  Its handlers also replace an ignored SIGHUP (`nohup`), and are never removed.
+- It restarts after any status but 0. A refused file or a non-finite loss would only happen again,
+  so here a run is restarted only if a worker died or fell silent.
+- When one worker fails it terminates the others at once, before they have said why they end. That
+  is what tells the worker at fault from those that merely lost it.
+- It returns exit codes but no results of a command, so the files from which the one JSON result is
+  merged would be needed all the same.
 """
 
 import json
@@ -19,56 +36,58 @@ from pathlib import Path
 from filelock import FileLock
 
 from netwright.cli.output import Output
-from netwright.cli.worker import ALIVE, SAID, Ending
+from netwright.cli.worker import PRINTED_FINDINGS, SUPERVISOR_LOCK, Ending
 from netwright.findings import Finding, finding
 from netwright.io.environment import Launch
 from netwright.model.memory import require_memory_for_workers
 from netwright.spec.job import Cluster
 from netwright.train.signals import Stopped, handling, having
 
-GRACE = 10.0
+_GRACE_SECONDS = 10.0
 """Seconds that the others get to end by themselves, once one worker has."""
-_POLL = 0.02
+_POLL_SECONDS = 0.02
 
 
 def supervise(output: Output, cluster: Cluster) -> int:
-    """The command's exit status. Its results and findings are left in `output`."""
-    size, restarts = cluster.workers * cluster.groups, 0
+    """Run the command on the workers, and return its exit status. `output` gets its results."""
+    size = cluster.workers * cluster.groups
+    restarts = 0
     require_memory_for_workers(size, cluster.at("workers"))
-    printed: list[Finding] = []  # by the chief
+    printed: list[Finding] = []  # by rank 0
     while True:
         with tempfile.TemporaryDirectory(prefix="netwright-") as name:
             attempt = _Attempt(output, size, restarts, Path(name))
             attempt.run()
-            endings = attempt.endings
-        if chief := endings[0]:
-            output.results.update(chief.results)
-            printed += chief.findings
+            results = attempt.results
+        if rank_zero := results[0]:
+            output.results.update(rank_zero.results)
+            printed += rank_zero.findings
         output.results["workers"] = size
-        deaths = attempt.deaths(cluster)
-        if not deaths or attempt.signals or restarts == cluster.restarts:
+        lost = attempt.lost_workers(cluster)
+        if not lost or attempt.signals or restarts == cluster.restarts:
             break
         restarts += 1
-        for death in deaths:
-            message = f"{death.message}; restart {restarts} of {cluster.restarts}"
-            output.report(replace(death, severity="warning", message=message, fix=None))
+        for found in lost:
+            message = f"{found.message}; restart {restarts} of {cluster.restarts}"
+            output.report(replace(found, severity="warning", message=message, fix=None))
 
     output.keep(found for found in printed if _is_new(found, output))
-    status = _report(output, endings, deaths)
+    status = _report(output, results, lost)
     if attempt.signals and (not status or status > 128):
         raise Stopped(attempt.signals[0])
     return status
 
 
-def _report(output: Output, endings: Sequence[Ending | None], deaths: Sequence[Finding]) -> int:
-    failed = [(rank, each) for rank, each in enumerate(endings) if each and not each.is_cut_off]
-    for rank, ending in failed:
-        for found in ending.findings:
+def _report(output: Output, results: Sequence[Ending | None], lost: Sequence[Finding]) -> int:
+    """Report the errors that rank 0 has not printed, and return the exit status."""
+    ended = [(rank, each) for rank, each in enumerate(results) if each and not each.is_cut_off]
+    for rank, result in ended:
+        for found in result.findings:
             if found.severity == "error" and _is_new(found, output):
                 output.report(replace(found, message=f"{found.message} (on worker {rank})"))
-    for death in deaths:
-        output.report(death)
-    return 1 if deaths else next((ending.status for _, ending in failed if ending.status), 0)
+    for found in lost:
+        output.report(found)
+    return 1 if lost else next((result.status for _, result in ended if result.status), 0)
 
 
 def _is_new(found: Finding, output: Output) -> bool:
@@ -76,50 +95,58 @@ def _is_new(found: Finding, output: Output) -> bool:
 
 
 class _Attempt:
-    def __init__(self, output: Output, size: int, restarts: int, meeting: Path) -> None:
-        self._output, self._meeting = output, meeting
-        self._launches = [Launch(rank, size, rank, size, restarts, meeting) for rank in range(size)]
+    """One start of all workers, and how each of them ended."""
+
+    def __init__(self, output: Output, size: int, restarts: int, folder: Path) -> None:
+        self._output = output
+        self._folder = folder
+        self._launches = [Launch(rank, size, rank, size, restarts, folder) for rank in range(size)]
         self._workers: list[subprocess.Popen[bytes]] = []
         self._silent: list[int] = []
+        """The ranks that were still running at the end, and had to be killed."""
         self.signals: list[int] = []
-        self.endings: list[Ending | None] = []
+        """The stop signals that the supervisor has received."""
+        self.results: list[Ending | None] = []
 
     def run(self) -> None:
-        (self._meeting / SAID).write_text(json.dumps(list(map(asdict, self._output.findings))))
-        with FileLock(self._meeting / ALIVE):
+        """Start the workers, wait until none is left, and read their results."""
+        printed = [asdict(found) for found in self._output.findings]
+        (self._folder / PRINTED_FINDINGS).write_text(json.dumps(printed))
+        with FileLock(self._folder / SUPERVISOR_LOCK):
             try:
-                with handling(having("stop"), self._pass_on_stop):
+                with handling(having("stop"), self._forward_stop):
                     self._start()
                     # Only now, so that the workers inherit these as ignored until they are ready.
-                    with handling(having("snapshot"), self._pass_on_snapshot):
+                    with handling(having("snapshot"), self._forward_snapshot):
                         self._wait()
             finally:
                 self._kill()
-        self.endings = [Ending.read(launch) for launch in self._launches]
+        self.results = [Ending.read(launch) for launch in self._launches]
 
-    def deaths(self, cluster: Cluster) -> list[Finding]:
-        """Unless a worker has said why it ended: those that died, or else did not answer."""
-        endings, size = self.endings, len(self.endings)
-        if self._is_forced or any(ending and not ending.is_cut_off for ending in endings):
+    def lost_workers(self, cluster: Cluster) -> list[Finding]:
+        """Name the workers that died, or else the silent ones, unless one has said why it ended."""
+        results = self.results
+        if self._is_forced or any(result and not result.is_cut_off for result in results):
             return []
         causes = {
-            rank: _cause(worker.returncode)
+            rank: _exit_cause(worker.returncode)
             for rank, worker in enumerate(self._workers)
-            if not endings[rank] and rank not in self._silent
+            if not results[rank] and rank not in self._silent
         }
-        if self.signals and causes:  # it came before they could catch it
+        if self.signals and causes:  # the signal came before they had a handler for it
             return []
         silence = f"did not answer for {cluster.timeout:g} s"
         causes = causes or dict.fromkeys(self._silent, silence)
-        messages = [f"worker {rank} of {size} {cause}" for rank, cause in causes.items()]
+        messages = [f"worker {rank} of {len(results)} {cause}" for rank, cause in causes.items()]
         fix = "go on from the last checkpoint with --resume, or have that done with --restarts N"
-        fix += "" if any(map(silence.__ne__, causes.values())) else "; or raise cluster.timeout"
+        if all(cause == silence for cause in causes.values()):
+            fix += "; or raise cluster.timeout"
         messages = messages or [f"a worker {silence}"]
         return [finding("worker-lost", message, fix=fix) for message in messages]
 
     @property
     def _is_forced(self) -> bool:
-        """A second Ctrl-C ends the workers at once."""
+        """Whether a second Ctrl-C has asked to end the workers at once."""
         return self.signals.count(signal.SIGINT) > 1
 
     def _start(self) -> None:
@@ -131,7 +158,7 @@ class _Attempt:
             )
 
     def _kill(self) -> None:
-        self._silent = [rank for rank, own in enumerate(self._workers) if own.poll() is None]
+        self._silent = [rank for rank, worker in enumerate(self._workers) if worker.poll() is None]
         for worker in self._workers:
             worker.kill()
             worker.wait()
@@ -140,22 +167,22 @@ class _Attempt:
         deadline = float("inf")
         while None in (codes := [worker.poll() for worker in self._workers]):
             if any(code is not None for code in codes):
-                deadline = min(deadline, time.monotonic() + GRACE)
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
             if time.monotonic() > deadline or self._is_forced:
                 return
-            time.sleep(_POLL)
+            time.sleep(_POLL_SECONDS)
 
-    def _pass_on_stop(self, number: int, frame: object) -> None:
-        """As SIGTERM: a terminal sends its Ctrl-C to the workers too, and a second is harsher."""
+    def _forward_stop(self, number: int, frame: object) -> None:
+        """Send SIGTERM: the terminal's Ctrl-C reaches the workers too, and a second aborts them."""
         self.signals.append(number)
         _send(signal.SIGTERM, self._workers)
 
-    def _pass_on_snapshot(self, number: int, frame: object) -> None:
+    def _forward_snapshot(self, number: int, frame: object) -> None:
         _send(number, self._workers[:1])
 
 
 def _send(number: int, workers: Sequence[subprocess.Popen[bytes]]) -> None:
-    """Windows would kill them outright. Its one signal is Ctrl-C, which reaches them by itself."""
+    """Signal the workers. Windows would kill them outright, and its Ctrl-C reaches them anyway."""
     if sys.platform != "win32":
         for worker in workers:
             worker.send_signal(number)
@@ -164,11 +191,11 @@ def _send(number: int, workers: Sequence[subprocess.Popen[bytes]]) -> None:
 def _environment(launch: Launch) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     threads = {"OMP_NUM_THREADS": str(max(cores // launch.size, 1))}
-    return threads | dict(os.environ) | _on_loopback() | launch.environment()
+    return threads | dict(os.environ) | _loopback_variables() | launch.environment()
 
 
-def _on_loopback() -> dict[str, str]:
-    """The variables that keep Gloo and NCCL to the loopback interface."""
+def _loopback_variables() -> dict[str, str]:
+    """Return the environment variables that keep Gloo and NCCL to the loopback interface."""
     if sys.platform == "win32":  # Gloo knows it by the name that is shown to people
         loopback = "Loopback Pseudo-Interface 1"
     else:
@@ -176,7 +203,7 @@ def _on_loopback() -> dict[str, str]:
     return dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], loopback)
 
 
-def _cause(code: int) -> str:
+def _exit_cause(code: int) -> str:
     if code >= 0:
         return f"ended with the status {code}"
     is_kill = sys.platform != "win32" and -code == signal.SIGKILL

@@ -1,4 +1,4 @@
-"""A command as one of the workers that the supervisor has started."""
+"""A worker's side of the supervisor: what it prints, the result it leaves, and when it ends."""
 
 import json
 import os
@@ -15,17 +15,17 @@ from netwright.cli.output import Output
 from netwright.findings import Finding
 from netwright.io.environment import Launch
 
-SAID = "said.json"
-"""In the meeting's folder: the findings that the supervisor has printed."""
-ALIVE = "supervisor.lock"
-"""In the same folder: the lock that the supervisor holds for as long as it lives."""
-_LAST_SECONDS = 10
+PRINTED_FINDINGS = "printed.json"
+"""The file in the rendezvous folder with the findings that the supervisor has printed."""
+SUPERVISOR_LOCK = "supervisor.lock"
+"""The lock in the rendezvous folder that the supervisor holds for as long as it lives."""
+_CHECKPOINT_SECONDS = 10
 _POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
 class Ending:
-    """What a worker leaves for the supervisor, unless it is killed."""
+    """The result that a worker leaves for the supervisor, unless it is killed."""
 
     status: int
     results: dict[str, Any]
@@ -33,44 +33,46 @@ class Ending:
 
     @property
     def is_cut_off(self) -> bool:
-        """Whether it ended only because another did."""
+        """Whether the worker ended only because it lost another."""
         return any((f.code, f.severity) == ("worker-lost", "error") for f in self.findings)
 
     def write(self, launch: Launch) -> None:
-        if (path := _file(launch)).parent.is_dir():  # else the supervisor has gone
+        if (path := _result_file(launch)).parent.is_dir():  # else the supervisor has gone
             path.write_text(json.dumps(asdict(self), default=str))
 
     @classmethod
     def read(cls, launch: Launch) -> Self | None:
+        """Return a worker's result, or None if it left none."""
         try:
-            left = json.loads(_file(launch).read_text())
+            fields = json.loads(_result_file(launch).read_text())
         except (OSError, ValueError):
             return None
-        return cls(left["status"], left["results"], [Finding(**f) for f in left["findings"]])
+        return cls(fields["status"], fields["results"], [Finding(**f) for f in fields["findings"]])
 
 
-def _file(launch: Launch) -> Path:
+def _result_file(launch: Launch) -> Path:
     assert launch.meeting
     return launch.meeting / f"ending-{launch.rank}.json"
 
 
 def begin(output: Output, launch: Launch) -> None:
+    """Keep this worker from repeating what others print, and from outliving the supervisor."""
     assert launch.meeting
-    output.keep(Finding(**f) for f in json.loads((launch.meeting / SAID).read_text()))
+    output.keep(Finding(**f) for f in json.loads((launch.meeting / PRINTED_FINDINGS).read_text()))
     output.unprinted.add("worker-lost")  # the supervisor knows which worker, and why
     if launch.rank:
         output.mute()
-    lock = FileLock(launch.meeting / ALIVE)
+    lock = FileLock(launch.meeting / SUPERVISOR_LOCK)
     threading.Thread(target=_end_with_supervisor, args=[lock], daemon=True).start()
 
 
 def _end_with_supervisor(lock: BaseFileLock) -> None:
-    """Wait for its lock, and then leave time for a checkpoint.
+    """End this process once the supervisor's lock is free, leaving time for a checkpoint.
 
     A pipe would not do: on Windows, NumPy's import hangs while a thread reads standard input.
     """
     lock.acquire(poll_interval=_POLL_SECONDS)
     lock.release()
     signal.raise_signal(signal.SIGTERM)
-    time.sleep(_LAST_SECONDS)
+    time.sleep(_CHECKPOINT_SECONDS)
     os._exit(1)

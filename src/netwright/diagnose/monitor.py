@@ -17,16 +17,16 @@ from netwright.spec.graph import Graph, Node, Value
 Kind = Literal["output", "output_gradient", "weight", "gradient", "update"]
 KINDS: tuple[Kind, ...] = ("output", "output_gradient", "weight", "gradient", "update")
 Statistic = Callable[[Tensor], Any]
-"""The user's own: one number for a tensor."""
-Joining = Callable[[Value, Tensor], Tensor]
-"""From a worker's part of a tensor to the whole."""
+"""A user's function that reduces a tensor to one number."""
+Gather = Callable[[Value, Tensor], Tensor]
+"""A function that turns a worker's shard of a tensor into the whole tensor."""
 
 
 class Row(TypedDict):
-    """One tensor at one step. A number that is not finite is None."""
+    """The statistics of one tensor at one step. A number that is not finite is None."""
 
     step: int
-    """The updates made before."""
+    """The number of updates made before this one."""
     layer: str
     name: str
     kind: Kind
@@ -35,9 +35,9 @@ class Row(TypedDict):
     mean_abs: float | None
     max_abs: float | None
     zeros: float | None
-    """Their share."""
+    """The fraction of the values that are 0."""
     ratio: NotRequired[float | None]
-    """Of an update's norm to that of the weight before it."""
+    """The norm of an update, divided by that of the weight before it."""
     value: NotRequired[float | None]
     """The user's statistic; with several batches to a step, its mean."""
 
@@ -48,19 +48,22 @@ class _Key(NamedTuple):
     kind: Kind
 
 
-class _Part(NamedTuple):
-    """Of one batch."""
+class _BatchStatistics(NamedTuple):
+    """The statistics of one tensor in one batch."""
 
     size: int
     numbers: Tensor
-    """The mean, the deviation, the mean and the largest magnitude, and the share of zeros."""
+    """The mean, the deviation, the mean and the largest magnitude, and the fraction of zeros."""
     value: float
 
 
 class Monitor:
+    """Chooses the steps and the tensors to record, by the job's `solver.monitor`."""
+
     def __init__(self, graph: Graph, statistic: Statistic | None = None) -> None:
         settings = graph.job.solver.monitor
-        self._every, self._statistic = settings.every, statistic
+        self._every = settings.every
+        self._statistic = statistic
         self._matches = re.compile(settings.pattern).search
         if self._every and not self._keys(graph.nodes):
             message = f"the monitor's pattern '{settings.pattern}' matches no layer or tensor"
@@ -68,17 +71,17 @@ class Monitor:
             warn("no-effect", message, graph.job.solver.at("monitor"), fix=fix)
 
     def look(self, step: int, nodes: Sequence[Node]) -> "Look | None":
-        """For a step that is due, and runs these nodes."""
+        """Return a collector for a step that runs these nodes, or None if the step is not due."""
         is_due = self._every and step % self._every == 0
         return Look(step, self._keys(nodes), self._statistic) if is_due else None
 
     def _keys(self, nodes: Sequence[Node]) -> dict[Value | str, tuple[str, str]]:
-        """The outputs and stored tensors that match, each with its layer's name and its own."""
+        """Map each matching output and stored tensor to its layer's name and its own."""
         keys: dict[Value | str, tuple[str, str]] = {}
         for node in nodes:
             layer = node.layer.name
-            own: list[Value | str] = [*node.outputs, *node.params.values()]
-            for key in own:
+            tensors: list[Value | str] = [*node.outputs, *node.params.values()]
+            for key in tensors:
                 name = key if isinstance(key, str) else key.name
                 if self._matches(layer) or self._matches(name):
                     keys.setdefault(key, (layer, name))
@@ -91,22 +94,28 @@ class Look:
     def __init__(
         self, step: int, keys: Mapping[Value | str, tuple[str, str]], statistic: Statistic | None
     ) -> None:
-        self._step, self._keys, self._statistic = step, keys, statistic
+        self._step = step
+        self._keys = keys
+        self._statistic = statistic
         self.values = [key for key in keys if isinstance(key, Value)]
-        self._parts: dict[_Key, list[_Part]] = defaultdict(list)
+        self._batches: dict[_Key, list[_BatchStatistics]] = defaultdict(list)
         self._before: dict[str, Tensor] = {}
 
     def restart(self) -> None:
-        self._parts.clear()
+        """Forget the batches so far, for a step that is tried again."""
+        self._batches.clear()
 
     def add_batch(
         self,
         values: Mapping[Value, Tensor],
         divisor: float,
-        whole: Joining = lambda value, x: x,
-        whole_gradient: Joining = lambda value, x: x,
+        whole: Gather = lambda value, x: x,
+        whole_gradient: Gather = lambda value, x: x,
     ) -> None:
-        """Between the two passes. `divisor` takes gradients to those of the step's own loss."""
+        """Record a batch's outputs, and hook their gradients. Call it before the backward pass.
+
+        The gradients are divided by `divisor`, to give those of the step's own loss.
+        """
 
         def add_gradient(value: Value, dx: Tensor | None) -> None:
             if dx is not None:
@@ -118,6 +127,7 @@ class Look:
                 values[value].register_hook(partial(add_gradient, value))
 
     def add_weights(self, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> None:
+        """Record the weights and their gradients. Call it before the update."""
         for name in (key for key in self._keys if isinstance(key, str)):
             self._add(name, "weight", 1.0, weights[name])
             if name in gradients:
@@ -125,16 +135,21 @@ class Look:
                 self._before[name] = weights[name].detach().clone()
 
     def add_updates(self, weights: Mapping[str, Tensor]) -> None:
+        """Record how far the weights have moved since `add_weights`."""
         for name, before in self._before.items():
             self._add(name, "update", 1.0, weights[name].detach() - before)
 
     def rows(self) -> list[Row]:
+        """Return a row for each tensor and kind that was recorded."""
         keys = (_Key(*names, kind) for names in self._keys.values() for kind in KINDS)
-        parts = {key: self._parts[key] for key in keys if key in self._parts}
-        joined = [_joined(own) for own in parts.values()]
-        rows, sizes = [], {}
-        for key, numbers in zip(parts, torch.stack(joined).tolist() if joined else (), strict=True):
-            mean, std, mean_abs, max_abs, zeros = map(_finite, numbers)
+        batches = {key: self._batches[key] for key in keys if key in self._batches}
+        merged = [_merge(each) for each in batches.values()]
+        rows = []
+        norms = {}
+        for key, numbers in zip(
+            batches, torch.stack(merged).tolist() if merged else (), strict=True
+        ):
+            mean, std, mean_abs, max_abs, zeros = map(_finite_or_none, numbers)
             row = Row(
                 step=self._step,
                 layer=key.layer,
@@ -146,12 +161,15 @@ class Look:
                 max_abs=max_abs,
                 zeros=zeros,
             )
-            sizes[key.name, key.kind] = size = math.hypot(*numbers[:2])
+            norm = math.hypot(*numbers[:2])  # the RMS, from the mean and the deviation
+            norms[key.name, key.kind] = norm
             if key.kind == "update":
-                weight = sizes[key.name, "weight"]
-                row["ratio"] = _finite(size / weight) if weight else None
+                weight = norms[key.name, "weight"]
+                row["ratio"] = _finite_or_none(norm / weight) if weight else None
             if self._statistic:
-                row["value"] = _finite(sum(part.value for part in parts[key]) / len(parts[key]))
+                row["value"] = _finite_or_none(
+                    sum(batch.value for batch in batches[key]) / len(batches[key])
+                )
             rows.append(row)
         return rows
 
@@ -160,16 +178,18 @@ class Look:
         if not tensor.numel():
             return
         x = widened(tensor.detach()) / divisor  # a copy, which the user's function may change
-        sizes = x.abs()
-        most = sizes.max()
-        unit = most.where(most > 0, 1)  # so that no sum or square overflows
+        magnitudes = x.abs()
+        peak = magnitudes.max()
+        unit = peak.where(peak > 0, 1)  # so that no sum or square overflows
         variance, mean = torch.var_mean(x / unit, correction=0)
-        scaled = torch.stack([mean, variance.sqrt(), sizes.div_(unit).mean()]).double() * unit
+        scaled = torch.stack([mean, variance.sqrt(), magnitudes.div_(unit).mean()]).double() * unit
         zeros = 1 - x.count_nonzero().double() / x.numel()
-        numbers = torch.cat([scaled, torch.stack([most.double(), zeros])])
-        self._parts[_Key(*self._keys[key], kind)].append(_Part(x.numel(), numbers, self._own(x)))
+        numbers = torch.cat([scaled, torch.stack([peak.double(), zeros])])
+        self._batches[_Key(*self._keys[key], kind)].append(
+            _BatchStatistics(x.numel(), numbers, self._user_statistic(x))
+        )
 
-    def _own(self, x: Tensor) -> float:
+    def _user_statistic(self, x: Tensor) -> float:
         if self._statistic is None:
             return math.nan
         result = self._statistic(x.contiguous())
@@ -180,18 +200,18 @@ class Look:
             raise input_error("bad-value", message) from None
 
 
-def _joined(parts: Sequence[_Part]) -> Tensor:
-    """The numbers of several batches, as if they were one."""
-    if len(parts) == 1:
-        return parts[0].numbers
-    numbers = torch.stack([part.numbers for part in parts])
-    shares = numbers.new_tensor([part.size for part in parts])
-    shares /= shares.sum()
-    means, deviations, sizes, peaks, zeros = numbers.T
-    mean = shares @ means
-    std = (shares @ (deviations.square() + (means - mean).square())).sqrt()
-    return torch.stack([mean, std, shares @ sizes, peaks.max(), shares @ zeros])
+def _merge(batches: Sequence[_BatchStatistics]) -> Tensor:
+    """Return the statistics of several batches, as if they were one."""
+    if len(batches) == 1:
+        return batches[0].numbers
+    numbers = torch.stack([batch.numbers for batch in batches])
+    fractions = numbers.new_tensor([batch.size for batch in batches])
+    fractions /= fractions.sum()
+    means, deviations, magnitudes, peaks, zeros = numbers.T
+    mean = fractions @ means
+    std = (fractions @ (deviations.square() + (means - mean).square())).sqrt()
+    return torch.stack([mean, std, fractions @ magnitudes, peaks.max(), fractions @ zeros])
 
 
-def _finite(number: float) -> float | None:
+def _finite_or_none(number: float) -> float | None:
     return number if math.isfinite(number) else None

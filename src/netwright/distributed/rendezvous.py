@@ -1,4 +1,4 @@
-"""Joining the other workers of a run."""
+"""Setting up torch.distributed, and the process groups of a run."""
 
 import atexit
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from netwright.distributed.process_group import ProcessGroup, keeping_contact
+from netwright.distributed.process_group import ProcessGroup, detecting_lost_workers
 from netwright.engine.devices import first_usable
 from netwright.findings import input_error, note
 from netwright.io.environment import Launch
@@ -17,21 +17,22 @@ from netwright.spec.job import Cluster
 
 @dataclass(frozen=True)
 class Crew:
-    """By default, one worker."""
+    """The process groups that a worker belongs to, and its device. The default is one worker."""
 
     world: ProcessGroup = field(default_factory=ProcessGroup)
-    """All workers. They decide together, on the CPU."""
+    """All workers. They take their common decisions through it, on the CPU."""
     group: ProcessGroup = field(default_factory=ProcessGroup)
-    """Those that share this one's batch."""
+    """The workers that share this one's batch."""
     peers: ProcessGroup = field(default_factory=ProcessGroup)
-    """Those in the same place of each group."""
+    """The workers that have this one's rank in each group."""
     device: torch.device | None = None
     """This worker's GPU."""
 
 
 def join(cluster: Cluster, device: str | torch.device) -> Crew:
-    """Those that a launcher has started, however many the job asks for."""
-    launch, seconds = Launch.of_this_process(), cluster.timeout
+    """Connect to the workers that the launcher started, however many the job asks for."""
+    launch = Launch.of_this_process()
+    timeout = cluster.timeout
     size = launch.size if launch else 1
     if (wanted := cluster.workers * cluster.groups) not in (1, size):
         message = f"the job is written for {wanted} workers, and runs on {size}"
@@ -42,47 +43,48 @@ def join(cluster: Cluster, device: str | torch.device) -> Crew:
     if launch is None or size == 1:
         return Crew()
 
-    gpus = _gpus(cluster, str(device), launch.local_size)
-    own = torch.device("cuda", gpus[launch.local_rank % len(gpus)]) if gpus else None
-    if own and device == "auto":
-        own = first_usable([own.index])
-    if on_gpu := own is not None and own.type == "cuda":
-        torch.cuda.set_device(own)
+    gpus = _local_gpus(cluster, str(device), launch.local_size)
+    local_device = torch.device("cuda", gpus[launch.local_rank % len(gpus)]) if gpus else None
+    if local_device and device == "auto":
+        local_device = first_usable([local_device.index])
+    on_gpu = local_device is not None and local_device.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(local_device)
     if not dist.is_initialized():
         address = f"file://{launch.meeting}/store" if launch.meeting else "env://"
-        with keeping_contact(seconds):
-            dist.init_process_group("gloo", address, timedelta(seconds=seconds), size, launch.rank)
-        atexit.register(_leave)
-    world = ProcessGroup.of((range(size),), "gloo", seconds)
+        with detecting_lost_workers(timeout):
+            dist.init_process_group("gloo", address, timedelta(seconds=timeout), size, launch.rank)
+        atexit.register(_destroy_process_group)
+    world = ProcessGroup.of((range(size),), "gloo", timeout)
     # NCCL takes no two workers on one GPU.
-    lacks_gpu = world.most(not on_gpu or len(set(gpus[: launch.local_size])) < launch.local_size)
-    backend = "gloo" if lacks_gpu else "nccl"
-    each = size // cluster.groups if size % cluster.groups == 0 else size
-    groups = tuple(range(first, first + each) for first in range(0, size, each))
-    peers = tuple(range(location, size, each) for location in range(each))
+    shares_gpu = len(set(gpus[: launch.local_size])) < launch.local_size
+    backend = "gloo" if world.most(not on_gpu or shares_gpu) else "nccl"
+    group_size = size // cluster.groups if size % cluster.groups == 0 else size
+    groups = tuple(range(first, first + group_size) for first in range(0, size, group_size))
+    peers = tuple(range(position, size, group_size) for position in range(group_size))
     return Crew(
         world,
-        ProcessGroup.of(groups, backend, seconds),
-        ProcessGroup.of(peers, backend, seconds),
-        own,
+        ProcessGroup.of(groups, backend, timeout),
+        ProcessGroup.of(peers, backend, timeout),
+        local_device,
     )
 
 
-def require_alike(process_group: ProcessGroup, own: Mapping[str, object]) -> None:
-    """Refuse to go on, on all workers, unless each has the chief's value under each name."""
-    broadcast_object = process_group.broadcast_object(own)
+def require_alike(process_group: ProcessGroup, values: Mapping[str, object]) -> None:
+    """Raise an input error on all workers, unless each has rank 0's value under each name."""
+    expected = process_group.broadcast_object(values)
     with process_group.together():
-        for part in (part for part in own if own[part] != broadcast_object[part]):
+        for name in (name for name in values if values[name] != expected[name]):
             fix = "give each machine the same command and files, and the same run folder to resume"
-            raise input_error("workers-differ", f"the {part} is not that of worker 0", fix=fix)
+            raise input_error("workers-differ", f"the {name} is not that of worker 0", fix=fix)
 
 
-def _gpus(cluster: Cluster, device: str, workers: int) -> list[int]:
-    """Those that this machine's workers take in turn: the job's if they exist, or else all."""
+def _local_gpus(cluster: Cluster, device: str, workers: int) -> list[int]:
+    """Return the GPUs that this machine's workers take in turn: the job's that exist, or any."""
     present = list(range(torch.cuda.device_count())) if device in ("auto", "cuda") else []
     return [gpu for gpu in cluster.gpus if gpu in present] or present[:workers]
 
 
-def _leave() -> None:
+def _destroy_process_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""Updating tensors of which each worker is in charge of some rows."""
+"""An optimizer whose tensors and state are sharded by rows over the workers."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -16,19 +16,19 @@ from netwright.spec.types import Arrays
 
 
 def own_rows(engine: Engine, rows: Mapping[str, Shard]) -> Engine:
-    """An engine on the same memory, which sees only this worker's part of some tensors."""
-    parts = {name: share.cut(engine.tensors[name].detach()) for name, share in rows.items()}
+    """Return an engine on the same memory that sees only this worker's rows of some tensors."""
+    parts = {name: shard.cut(engine.tensors[name].detach()) for name, shard in rows.items()}
     return engine.seeing(
         {name: x.requires_grad_(engine.tensors[name].requires_grad) for name, x in parts.items()}
     )
 
 
 class ShardedOptimizer(Optimizer):
-    """It keeps the state of its own rows alone.
+    """An optimizer that updates, and keeps the state of, this worker's rows alone.
 
-    Of the layers that are divided by feature, a worker gets the gradients of its own rows and needs
-    no others, so those go stale until `gather`. With several servers the other tensors are divided
-    too, and are sent round after each update.
+    In a layer that is partitioned by feature, a worker gets the gradients of its own rows and needs
+    no others, so the other rows are stale until `gather`. With several parameter servers the
+    remaining tensors are sharded too, and are broadcast after each update.
     """
 
     def __init__(
@@ -38,73 +38,85 @@ class ShardedOptimizer(Optimizer):
         process_group: ProcessGroup,
         features: Mapping[str, Shard],
     ) -> None:
-        trained = {name: own.shape for name, own in graph.parameters.items() if own.trainable}
+        trained = {
+            name: parameter.shape
+            for name, parameter in graph.parameters.items()
+            if parameter.trainable
+        }
         servers = min(graph.job.cluster.servers, process_group.size)
-        self._whole, self._process_group = engine, process_group
-        self._features = {name: share for name, share in features.items() if name in trained}
-        self._served = {
+        self._whole_engine = engine
+        self._process_group = process_group
+        self._feature_shards = {name: shard for name, shard in features.items() if name in trained}
+        self._server_shards = {
             name: Shard.of(process_group, shape[0], among=servers)
             for name, shape in trained.items()
             if servers > 1 and shape and name not in features
         }
-        self._rows = self._features | self._served
+        self._shards = self._feature_shards | self._server_shards
         self._changing = set(trained)
         self._is_stale = False
         self._arrays: Arrays | None = None
-        super().__init__(own_rows(engine, self._rows), graph, graph.job.solver)
+        super().__init__(own_rows(engine, self._shards), graph, graph.job.solver)
 
     def apply(self, outcome: Outcome, rate: float, count: int, step: int = 0) -> None:
-        gradients, statistics = map(self._served_rows, (outcome.gradients, outcome.statistics))
-        own = replace(outcome, gradients=gradients, statistics=statistics)
-        super().apply(own, rate, count, step)
-        self._send_round(self._served)
+        gradients = self._local_rows(outcome.gradients)
+        statistics = self._local_rows(outcome.statistics)
+        local = replace(outcome, gradients=gradients, statistics=statistics)
+        super().apply(local, rate, count, step)
+        self._broadcast_rows(self._server_shards)
         self._changing.update(statistics)
-        self._is_stale, self._arrays = True, None
+        self._is_stale = True
+        self._arrays = None
 
     def gather(self) -> None:
-        """Make all weights current."""
+        """Fetch the other workers' rows, so that all weights are current."""
         if self._is_stale:
-            self._send_round(self._features)
+            self._broadcast_rows(self._feature_shards)
             self._is_stale = False
 
     def average(self, peers: ProcessGroup) -> None:
-        """With the workers that have the same rows of other replicas. Frozen tensors are left
-        out, since a mean of equal numbers may be rounded."""
-        tensors = [x for name, x in self._whole.tensors.items() if name in self._changing]
+        """Average the weights and the state with the same rows of the other replicas.
+
+        Frozen tensors are left out, since a mean of equal numbers may be rounded.
+        """
+        tensors = [x for name, x in self._whole_engine.tensors.items() if name in self._changing]
         tensors += self.state.values()
         with torch.no_grad():
             for x, total in zip(tensors, peers.sums(tensors), strict=True):
                 torch.div(total, peers.size, out=x)
-        self._whole.assign({})  # what was prepared from the old weights is void
+        self._whole_engine.assign({})  # what was prepared from the old weights is void
         self._arrays = None
 
     def arrays(self) -> Arrays:
-        """Of all rows. Only the first call after an update needs the others."""
+        """Return the state of all rows. Only the first call after an update is a collective."""
         if self._arrays is None:
             self._arrays = {}
             for key, x in self.state.items():
-                share = self._rows.get(key.partition("/")[2])
-                self._arrays[key] = as_array(share.joined(x) if share else x)
+                shard = self._shards.get(key.partition("/")[2])
+                self._arrays[key] = as_array(shard.joined(x) if shard else x)
         return self._arrays
 
     def restore(self, arrays: Arrays) -> None:
+        """Load this worker's rows of a whole state."""
         self._arrays = None
         for key, array in arrays.items():
-            share = self._rows.get(key.partition("/")[2])
-            super().restore({key: array[share.own.start : share.own.stop] if share else array})
+            shard = self._shards.get(key.partition("/")[2])
+            super().restore({key: array[shard.own.start : shard.own.stop] if shard else array})
 
     def _squared_norm(self, gradients: Mapping[str, Tensor]) -> Tensor:
-        """The chief counts the tensors that all have whole."""
-        counted: Collection[str] = gradients if self._process_group.is_rank_zero else self._rows
-        own = {name: x if name in counted else x.new_zeros(()) for name, x in gradients.items()}
-        return self._process_group.sum(super()._squared_norm(own))
+        """Sum over the workers. Rank 0 alone counts the tensors that are not sharded."""
+        counted: Collection[str] = gradients if self._process_group.is_rank_zero else self._shards
+        local = {name: x if name in counted else x.new_zeros(()) for name, x in gradients.items()}
+        return self._process_group.sum(super()._squared_norm(local))
 
-    def _served_rows(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        served = self._served
-        return {name: served[name].cut(x) if name in served else x for name, x in tensors.items()}
+    def _local_rows(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        shards = self._server_shards
+        return {name: shards[name].cut(x) if name in shards else x for name, x in tensors.items()}
 
-    def _send_round(self, rows: Mapping[str, Shard]) -> None:
-        for name, share in rows.items():
-            for rank, part in enumerate(self._whole.tensors[name].detach().split(share.sizes)):
+    def _broadcast_rows(self, rows: Mapping[str, Shard]) -> None:
+        for name, shard in rows.items():
+            for rank, part in enumerate(
+                self._whole_engine.tensors[name].detach().split(shard.sizes)
+            ):
                 if len(part):
                     self._process_group.spread(part, rank)

@@ -7,35 +7,39 @@ from pathlib import Path
 from typing import Self
 
 MEETING = "NETWRIGHT_MEETING"
-"""Set by our own launcher: a private folder in which its workers meet, and leave their results."""
+"""Set by our supervisor: a private folder for its workers' rendezvous and their results."""
 
 
 @dataclass(frozen=True)
 class Launch:
+    """A worker's position among the others, as torchrun or our supervisor states it."""
+
     rank: int
     size: int
     local_rank: int
     local_size: int
-    """The workers on this machine."""
+    """The number of workers on this machine."""
     restarts: int = 0
     meeting: Path | None = None
 
     @classmethod
     def of_this_process(cls) -> Self | None:
-        given = os.environ
-        has_address = MEETING in given or "MASTER_ADDR" in given
-        if not (has_address and "RANK" in given and "WORLD_SIZE" in given):
+        """Read the environment. Return None unless a launcher started this process."""
+        variables = os.environ
+        has_address = MEETING in variables or "MASTER_ADDR" in variables
+        if not (has_address and "RANK" in variables and "WORLD_SIZE" in variables):
             return None
         return cls(
-            int(given["RANK"]),
-            int(given["WORLD_SIZE"]),
-            int(given.get("LOCAL_RANK", 0)),
-            int(given.get("LOCAL_WORLD_SIZE", 1)),
-            int(given.get("TORCHELASTIC_RESTART_COUNT", 0)),
-            Path(given[MEETING]) if MEETING in given else None,
+            int(variables["RANK"]),
+            int(variables["WORLD_SIZE"]),
+            int(variables.get("LOCAL_RANK", 0)),
+            int(variables.get("LOCAL_WORLD_SIZE", 1)),
+            int(variables.get("TORCHELASTIC_RESTART_COUNT", 0)),
+            Path(variables[MEETING]) if MEETING in variables else None,
         )
 
     def environment(self) -> dict[str, str]:
+        """Return the environment variables that state this to a new process."""
         return {
             "RANK": str(self.rank),
             "WORLD_SIZE": str(self.size),
@@ -47,5 +51,5 @@ class Launch:
 
 
 def launcher() -> str:
-    """Names the process that started this one. A restart does not change it."""
+    """Return a name for the process that started this one. A restart does not change it."""
     return f"{socket.gethostname()} {os.getppid()} {os.environ.get('TORCHELASTIC_RUN_ID', '')}"

@@ -1,1 +1,1 @@
-"""Images for people to look at."""
+"""What people look at: the HTML report of a run, TensorBoard events, and images of samples."""

@@ -9,17 +9,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netwright.report.logs import Scores
+from netwright.report.logs import Metrics
 from netwright.spec.types import Array
 
 SPANS = 400
 """A thinned curve has the lowest and the highest point of each of this many spans."""
-_MOST_DOTS = 40
-_SHARES = {"accuracy": "accuracy", "top5": "top-5", "map": "mAP"}
+_MAX_DOTS = 40
+_PERCENTAGES = {"accuracy": "accuracy", "top5": "top-5", "map": "mAP"}
+"""The metrics that are shown as percentages, with their labels."""
 _TITLES = {"loss": "Loss", "lr": "Learning rate", "loss_scale": "Loss scale"}
 
 
 class Series(NamedTuple):
+    """The values of one metric of one phase, in the order of their steps."""
+
     phase: str
     name: str
     steps: Array
@@ -27,10 +30,12 @@ class Series(NamedTuple):
 
     @property
     def label(self) -> str:
-        return f"{self.phase} {_SHARES.get(self.name, self.name)}"
+        return f"{self.phase} {_PERCENTAGES.get(self.name, self.name)}"
 
     def text(self, value: float) -> str:
-        return f"{value:.1%}" if self.name in _SHARES and math.isfinite(value) else number(value)
+        return (
+            f"{value:.1%}" if self.name in _PERCENTAGES and math.isfinite(value) else number(value)
+        )
 
 
 class Point(NamedTuple):
@@ -46,48 +51,52 @@ class Tick(NamedTuple):
 
 @dataclass(frozen=True)
 class Curve:
+    """A series as it is drawn."""
+
     series: Series
     line: str
     """The `points` of a polyline."""
     dots: list[Point]
     breaks: list[Point]
-    """Where it is not finite."""
+    """The points at which the series is not finite."""
 
 
 @dataclass(frozen=True)
 class Axis:
-    """On a logarithmic one, `low` and `high` are powers of ten."""
+    """An axis of a chart. If it is logarithmic, `low` and `high` are exponents of ten."""
 
     low: float
     high: float
     marks: Mapping[float, str]
     is_log: bool = False
 
-    def location(self, values: Array | float) -> Array:
+    def position(self, values: Array | float) -> Array:
+        """Return how far along the axis these values lie, in percent."""
         along = np.log10(values) if self.is_log else np.asarray(values)
         return (100 * (along - self.low) / (self.high - self.low)).round(2)
 
     @property
     def ticks(self) -> list[Tick]:
-        return [Tick(float(self.location(value)), text) for value, text in self.marks.items()]
+        return [Tick(float(self.position(value)), text) for value, text in self.marks.items()]
 
 
 @dataclass(frozen=True)
 class Chart:
     title: str
-    across: Axis
-    up: Axis
+    x_axis: Axis
+    y_axis: Axis
     curves: list[Curve]
 
 
 def number(value: float, digits: int = 4) -> str:
+    """Format a number compactly, with this many significant digits."""
     if not math.isfinite(value):
         return "not finite"
     return f"{value:.{digits}g}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
 
 
-def gather(metrics: Iterable[Scores]) -> list[Series]:
-    """A series for each number of each phase, the training's first."""
+def gather(metrics: Iterable[Metrics]) -> list[Series]:
+    """Return a series for each metric of each phase, the training's first."""
     points: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
     for step, phase, numbers in metrics:
         for name, value in numbers.items():
@@ -101,17 +110,17 @@ def gather(metrics: Iterable[Scores]) -> list[Series]:
 
 
 def charts(series: list[Series], last_step: int) -> list[Chart]:
-    """The loss, the scores that are shares, the rate, and then a chart for each other number."""
+    """Return the charts of the loss, the percentages, the learning rate, and each other metric."""
     groups: dict[str, list[Series]] = {"loss": [], "accuracy": [], "lr": []}
     for each in series:
-        groups.setdefault("accuracy" if each.name in _SHARES else each.name, []).append(each)
+        groups.setdefault("accuracy" if each.name in _PERCENTAGES else each.name, []).append(each)
     first = min((each.steps[0] for each in series), default=0)
-    across = _step_axis(first if first > last_step / 2 else 0, last_step)
-    return [_chart(name, group, across) for name, group in groups.items() if group]
+    x_axis = _step_axis(first if first > last_step / 2 else 0, last_step)
+    return [_chart(name, group, x_axis) for name, group in groups.items() if group]
 
 
 def thinned(values: Array) -> Array:
-    """The indices of the points to draw: both ends, and every spike."""
+    """Return the indices of the points to draw: both ends, and every spike."""
     if len(values) <= 2 * SPANS:
         return np.arange(len(values))
     spans = np.array_split(np.arange(len(values)), SPANS)
@@ -119,36 +128,37 @@ def thinned(values: Array) -> Array:
     return np.unique([0, *extremes, len(values) - 1])
 
 
-def _chart(name: str, group: list[Series], across: Axis) -> Chart:
+def _chart(name: str, group: list[Series], x_axis: Axis) -> Chart:
     values = np.concatenate([each.values for each in group])
     values = values[np.isfinite(values)]
-    if name in _SHARES:
+    if name in _PERCENTAGES:
         title = "mAP" if all(each.name == "map" for each in group) else "Accuracy"
-        up = _linear_axis(values, "%")
+        y_axis = _linear_axis(values, "%")
     else:
         title = _TITLES.get(name, name)
         is_wide = len(values) and values.min() > 0 and values.max() > 50 * values.min()
         # A schedule that decays to nothing is known by its shape on a linear axis.
-        up = _log_axis(values) if is_wide and name != "lr" else _linear_axis(values)
-    return Chart(title, across, up, [_curve(each, across, up) for each in group])
+        y_axis = _log_axis(values) if is_wide and name != "lr" else _linear_axis(values)
+    return Chart(title, x_axis, y_axis, [_curve(each, x_axis, y_axis) for each in group])
 
 
-def _curve(series: Series, across: Axis, up: Axis) -> Curve:
+def _curve(series: Series, x_axis: Axis, y_axis: Axis) -> Curve:
     def points(indices: Array) -> list[Point]:
         steps, values = series.steps[indices], series.values[indices]
-        xs, ys = across.location(steps).tolist(), (100 - up.location(values)).round(2).tolist()
+        xs = x_axis.position(steps).tolist()
+        ys = (100 - y_axis.position(values)).round(2).tolist()
         return [
             Point(x, y, f"{series.label} at step {step:,.0f}: {series.text(value)}")
             for x, y, step, value in zip(xs, ys, steps, values, strict=True)
         ]
 
     is_finite = np.isfinite(series.values)
-    good, bad = np.flatnonzero(is_finite), np.flatnonzero(~is_finite)
-    drawn = points(good[thinned(series.values[good])])
-    _, apart = np.unique(across.location(series.steps[bad]) // 2, return_index=True)
-    is_sparse = len(drawn) <= (1 if series.phase == "train" else _MOST_DOTS)
+    finite, non_finite = np.flatnonzero(is_finite), np.flatnonzero(~is_finite)
+    drawn = points(finite[thinned(series.values[finite])])
+    _, apart = np.unique(x_axis.position(series.steps[non_finite]) // 2, return_index=True)
+    is_sparse = len(drawn) <= (1 if series.phase == "train" else _MAX_DOTS)
     line = " ".join(f"{point.x:g},{point.y:g}" for point in drawn)
-    return Curve(series, line, drawn if is_sparse else [], points(bad[apart]))
+    return Curve(series, line, drawn if is_sparse else [], points(non_finite[apart]))
 
 
 def _step_axis(first: float, last: float) -> Axis:
@@ -161,7 +171,7 @@ def _step_axis(first: float, last: float) -> Axis:
 
 
 def _linear_axis(values: Array, unit: str = "") -> Axis:
-    """It starts at zero, unless that would flatten a score's curve."""
+    """Return an axis that starts at zero, unless that would flatten a score's curve."""
     low, high = (float(values.min()), float(values.max())) if len(values) else (0, 1)
     if not unit or high - low < 0.01:
         low, high = min(low, 0), max(high, 0)
@@ -181,6 +191,6 @@ def _log_axis(values: Array) -> Axis:
 
 
 def _stride(span: float) -> float:
-    """1, 2 or 5 times a power of ten, which divides the span into five parts at most."""
+    """Return 1, 2 or 5 times a power of ten, to divide the span into five parts at most."""
     unit = 10.0 ** math.floor(math.log10(span / 5))
     return next(unit * n for n in (1, 2, 5, 10, 20) if span <= 5 * unit * n)

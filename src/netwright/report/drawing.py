@@ -1,4 +1,4 @@
-"""An image with its boxes drawn on it."""
+"""Drawing boxes on an image, and writing it to a file."""
 
 import colorsys
 from collections.abc import Iterable, Sequence
@@ -21,7 +21,7 @@ Mark = tuple[int, str, Sequence[float]]
 
 
 def write_boxes(path: Path, image: Array, boxes: Iterable[Mark]) -> None:
-    """`image` is grey or RGB."""
+    """Write a grey or RGB image with boxes drawn on it."""
     height, width = image.shape[:2]
     canvas = np.broadcast_to(np.atleast_3d(image), (height, width, 3))[..., ::-1]
     canvas = canvas.clip(0, 255).astype(np.uint8, order="C")
@@ -42,7 +42,7 @@ def write_image(path: Path, canvas: Array) -> None:
 
 
 def draw_boxes(canvas: Array, boxes: Iterable[Mark], smallest: float = 1) -> None:
-    """On a BGR image. Lines and letters grow with it, from `smallest` times their usual size."""
+    """Draw on a BGR image. Lines and letters grow with it, from `smallest` times the usual."""
     height, width = canvas.shape[:2]
     size = max(min(height, width) / 400, smallest)
     for label, caption, corners in boxes:
@@ -50,5 +50,6 @@ def draw_boxes(canvas: Array, boxes: Iterable[Mark], smallest: float = 1) -> Non
         left, top, right, bottom = inside.round().astype(int).tolist()
         colour = [255 * part for part in colorsys.hsv_to_rgb(label * _GOLDEN_RATIO % 1, 1, 1)]
         cv2.rectangle(canvas, (left, top), (right, bottom), colour, round(2 * size))
-        origin, font = (left, max(top - 4, round(14 * size))), cv2.FONT_HERSHEY_SIMPLEX
+        origin = left, max(top - 4, round(14 * size))
+        font = cv2.FONT_HERSHEY_SIMPLEX
         cv2.putText(canvas, caption, origin, font, size / 2, colour, round(size), cv2.LINE_AA)

@@ -1,4 +1,4 @@
-"""TensorBoard's event files."""
+"""Writing TensorBoard's event files."""
 
 import os
 import time
@@ -28,7 +28,8 @@ class Events:
             raise input_error("missing-extra", message, fix=fix) from None
         # TensorBoard reads a folder's files in the order of their names.
         name = name or f"{time.time():.6f}.{os.getpid()}"
-        self._file, self._event = path / f"events.out.tfevents.{name}", Event
+        self._file = path / f"events.out.tfevents.{name}"
+        self._event = Event
         with writing(self._file):
             # Absolute, or a folder such as `s3:` would be taken for a remote store.
             self._records = RecordWriter(str(self._file.absolute()))
@@ -36,7 +37,7 @@ class Events:
         self._write(file_version="brain.Event:2")
 
     def add(self, step: int, prefix: str, numbers: Mapping[str, float]) -> None:
-        """Each number goes to the curve `prefix/name`."""
+        """Add each number to the curve `prefix/name`."""
         values = [
             {"tag": f"{prefix}/{name}".encode(errors="replace"), "simple_value": number}
             for name, number in numbers.items()

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from netwright.report.curves import Tick, number
-from netwright.report.logs import Reading, tensor_label
+from netwright.report.logs import MonitorEntry, tensor_label
 
 ROWS, COLUMNS = 64, 40
-"""Beyond these, neighbours share a cell."""
+"""The largest size of a map. Beyond it, neighbours share a cell."""
 SHADES = 16
-"""As many as page.css has."""
+"""The number of shades that page.css defines."""
 _TITLES = {
     "output": "Outputs",
     "output_gradient": "Gradients of the outputs",
@@ -33,17 +33,21 @@ _MEASURES = {
 
 class Cell(NamedTuple):
     shade: str
-    """A class of page.css."""
+    """The name of a class in page.css."""
     text: str
 
 
 class Band(NamedTuple):
+    """One row of a heat map. A cell is None where nothing was recorded."""
+
     label: str
     cells: list[Cell | None]
 
 
 @dataclass(frozen=True)
 class HeatMap:
+    """One measure of one kind of tensor, over the layers and the steps."""
+
     title: str
     measure: str
     bands: list[Band]
@@ -54,49 +58,50 @@ class HeatMap:
 
 
 class _Values:
-    """Those of one map, held compactly: a log may have millions."""
+    """The values of one map, held compactly because a log may have millions."""
 
     def __init__(self) -> None:
         self.tensors: dict[tuple[str, str], int] = {}
         self.rows, self.steps, self.values = array("q"), array("q"), array("d")
 
-    def add(self, reading: Reading, value: float) -> None:
-        self.rows.append(self.tensors.setdefault((reading.layer, reading.name), len(self.tensors)))
-        self.steps.append(reading.step)
+    def add(self, entry: MonitorEntry, value: float) -> None:
+        self.rows.append(self.tensors.setdefault((entry.layer, entry.name), len(self.tensors)))
+        self.steps.append(entry.step)
         self.values.append(value)
 
 
-def heat_maps(readings: Iterable[Reading], order: Mapping[str, int]) -> list[HeatMap]:
-    """`order` has each layer's place in the net."""
+def heat_maps(entries: Iterable[MonitorEntry], order: Mapping[str, int]) -> list[HeatMap]:
+    """Return a map for each kind of tensor and each measure. `order` has each layer's index."""
     gathered: dict[tuple[str, str], _Values] = defaultdict(_Values)
-    for reading in readings:
-        for measure, value in _measures(reading).items():
+    for entry in entries:
+        for measure, value in _measures(entry).items():
             if value is not None:
-                gathered[reading.kind, measure].add(reading, value)
+                gathered[entry.kind, measure].add(entry, value)
     rank = {kind: index for index, kind in enumerate(_TITLES)}
     keys = sorted(gathered, key=lambda key: (key[1] == "value", rank.get(key[0], len(rank))))
     return [_heat_map(*key, gathered[key], order) for key in keys]
 
 
-def _measures(reading: Reading) -> dict[str, float | None]:
-    size, own = reading.number("mean_abs"), reading.number("value")
-    if reading.kind != "update":
-        return {"mean_abs": size, "value": own}
-    # A sound update has no ratio to weights that are all zero, as a new bias is.
-    has_none = reading.entry.get("ratio") is None and size is not None and math.isfinite(size)
-    return {"ratio": None if has_none else reading.number("ratio"), "value": own}
+def _measures(entry: MonitorEntry) -> dict[str, float | None]:
+    size = entry.number("mean_abs")
+    statistic = entry.number("value")
+    if entry.kind != "update":
+        return {"mean_abs": size, "value": statistic}
+    # A finite update has no ratio to weights that are all zero, as a new bias is.
+    has_none = entry.fields.get("ratio") is None and size is not None and math.isfinite(size)
+    return {"ratio": None if has_none else entry.number("ratio"), "value": statistic}
 
 
-def _heat_map(kind: str, measure: str, given: _Values, order: Mapping[str, int]) -> HeatMap:
-    tensors = sorted(given.tensors, key=lambda tensor: order.get(tensor[0], len(order)))
+def _heat_map(kind: str, measure: str, recorded: _Values, order: Mapping[str, int]) -> HeatMap:
+    tensors = sorted(recorded.tensors, key=lambda tensor: order.get(tensor[0], len(order)))
     labels = [tensor_label(*tensor) for tensor in tensors]
-    rows = np.argsort([given.tensors[tensor] for tensor in tensors])[np.asarray(given.rows)]
-    steps, columns = np.unique(given.steps, return_inverse=True)
+    rows = np.argsort([recorded.tensors[tensor] for tensor in tensors])[np.asarray(recorded.rows)]
+    steps, columns = np.unique(recorded.steps, return_inverse=True)
     height, width = min(len(tensors), ROWS), min(len(steps), COLUMNS)
     cells = rows * height // len(tensors) * width + columns * width // len(steps)
 
     # NaN sorts last, so each cell shows what is not finite, or else the largest.
-    sizes = np.abs(given.values)
+    sizes = np.abs(recorded.values)
     ranked = np.lexsort((sizes, cells))
     shown = ranked[np.diff(cells[ranked], append=-1) != 0]
     low, high = _decades(sizes[shown].tolist())
@@ -104,8 +109,9 @@ def _heat_map(kind: str, measure: str, given: _Values, order: Mapping[str, int])
     firsts = [math.ceil(band * len(tensors) / height) for band in range(height + 1)]
     bands = [Band(_label(labels[a:b]), [None] * width) for a, b in pairwise(firsts)]
     for index in shown.tolist():
-        (band, column), value = divmod(int(cells[index]), width), given.values[index]
-        text = f"{labels[rows[index]]}, step {given.steps[index]:,}: {number(value, 3)}"
+        band, column = divmod(int(cells[index]), width)
+        value = recorded.values[index]
+        text = f"{labels[rows[index]]}, step {recorded.steps[index]:,}: {number(value, 3)}"
         bands[band].cells[column] = Cell(_shade(abs(value), low, high), text)
     return HeatMap(
         _TITLES.get(kind, kind),
@@ -123,7 +129,7 @@ def _label(labels: list[str]) -> str:
 
 
 def _decades(sizes: list[float]) -> tuple[int, int]:
-    """The powers of ten between which they lie."""
+    """Return the exponents of the powers of ten between which these sizes lie."""
     powers = [math.log10(size) for size in sizes if size > 0] or [0]
     low = math.floor(min(powers))
     return low, max(math.ceil(max(powers)), low + 1)

@@ -17,10 +17,10 @@ T = TypeVar("T")
 SEVERITIES = ("error", "warning", "note")
 _LAST_STEP = 2**53
 _LARGEST = 1e300
-"""Anything larger counts as infinite, which leaves room to lay out an axis."""
+"""Anything larger counts as infinite, so that laying out an axis cannot overflow."""
 
 
-class Scores(NamedTuple):
+class Metrics(NamedTuple):
     """A line of metrics.jsonl. Here and below, NaN stands for all that is not finite."""
 
     step: int
@@ -28,51 +28,54 @@ class Scores(NamedTuple):
     numbers: dict[str, float]
 
 
-class Reading(NamedTuple):
+class MonitorEntry(NamedTuple):
     """A line of monitor.jsonl."""
 
     step: int
     kind: str
     layer: str
     name: str
-    entry: dict[str, Any]
+    fields: dict[str, Any]
 
     def numbers(self) -> dict[str, float]:
-        return _numbers(self.entry)
+        return _numbers(self.fields)
 
     def number(self, name: str) -> float | None:
-        return _number(self.entry[name]) if name in self.entry else None
+        return _number(self.fields[name]) if name in self.fields else None
 
 
-class Said(NamedTuple):
+class LoggedFinding(NamedTuple):
     """A line of findings.jsonl."""
 
     step: int | None
     finding: Finding
 
 
-def read_metrics(folder: RunFolder) -> Iterator[Scores]:
-    return _read(folder.metrics, lambda x: Scores(_step(x), str(x["phase"]), _numbers(x)))
+def read_metrics(folder: RunFolder) -> Iterator[Metrics]:
+    return _read(folder.metrics, lambda x: Metrics(_step(x), str(x["phase"]), _numbers(x)))
 
 
-def read_monitor(folder: RunFolder) -> Iterator[Reading]:
+def read_monitor(folder: RunFolder) -> Iterator[MonitorEntry]:
     return _read(
         folder.monitor,
-        lambda x: Reading(_step(x), str(x["kind"]), str(x["layer"]), str(x["name"]), x),
+        lambda x: MonitorEntry(_step(x), str(x["kind"]), str(x["layer"]), str(x["name"]), x),
     )
 
 
-def read_findings(folder: RunFolder) -> Iterator[Said]:
-    return _read(folder.findings, _said)
+def read_findings(folder: RunFolder) -> Iterator[LoggedFinding]:
+    return _read(folder.findings, _logged_finding)
 
 
 def tensor_label(layer: str, name: str) -> str:
-    """Layers that work in place give one name to several tensors."""
+    """Name a tensor, with its layer if needed: layers that work in place reuse one name."""
     return name if name == layer or name.startswith(f"{layer}.") else f"{layer}: {name}"
 
 
 def _read(path: Path, convert: Callable[[Any], T]) -> Iterator[T]:
-    """A last line without its end is being written, or was torn by a kill: that is no damage."""
+    """Yield a log's converted lines, and warn of those that cannot be read.
+
+    A last line without its end is being written, or was torn by a kill, and counts as no damage.
+    """
     if not exists(path):
         return
     damaged = []
@@ -90,7 +93,7 @@ def _read(path: Path, convert: Callable[[Any], T]) -> Iterator[T]:
 
 
 def parse_line(line: bytes) -> Any:
-    """pydantic's parser is the faster, but refuses the name of a file that is not UTF-8."""
+    """Parse JSON. pydantic's parser is faster, but refuses file names that are not UTF-8."""
     try:
         return from_json(line)
     except ValueError:
@@ -114,10 +117,10 @@ def _number(value: Any) -> float | None:
     return math.nan if value is None else None
 
 
-def _said(entry: Any) -> Said:
+def _logged_finding(entry: Any) -> LoggedFinding:
     if entry["severity"] not in SEVERITIES:
         raise ValueError(entry["severity"])
     found = Finding(**{field.name: entry.get(field.name) for field in fields(Finding)})
     if not all(isinstance(value, str | int | None) for value in vars(found).values()):
         raise TypeError(found)
-    return Said(None if entry.get("step") is None else _step(entry), found)
+    return LoggedFinding(None if entry.get("step") is None else _step(entry), found)

@@ -22,9 +22,11 @@ LayerFacts = TypedDict(
 
 
 class Outline(TypedDict):
+    """The inputs, layers and totals of one phase's net, as net.json stores them."""
+
     name: str
     file: str | None
-    """The one that the layers' lines are in."""
+    """The file that the layers' line numbers refer to."""
     phase: str
     inputs: dict[str, Shape]
     layers: list[LayerFacts]
@@ -38,7 +40,7 @@ class Row(NamedTuple):
     name: str
     kind: str
     sources: str = ""
-    """Empty where it reads just the row above."""
+    """The names of its inputs, or nothing if it reads just the row above."""
     shapes: str = ""
     parameters: int = 0
     multiply_adds: int = 0
@@ -46,6 +48,7 @@ class Row(NamedTuple):
 
 
 def outline(graph: Graph) -> Outline:
+    """Describe a graph as plain data."""
     layers = [_facts(node, graph) for node in graph.nodes]
     file = next((node.layer.at().file for node in graph.nodes), None)
     return Outline(
@@ -60,14 +63,15 @@ def outline(graph: Graph) -> Outline:
 
 
 def rows(net: Outline) -> list[Row]:
+    """Return a table with a row for each input and each layer."""
     table = [Row(name, "input", shapes=shape_text(shape)) for name, shape in net["inputs"].items()]
-    before = list(net["inputs"])[:1]
+    above = list(net["inputs"])[:1]
     for layer in net["layers"]:
-        sources = "" if layer["from"] == before else ", ".join(layer["from"])
+        sources = "" if layer["from"] == above else ", ".join(layer["from"])
         shapes = ", ".join(map(shape_text, layer["outputs"].values()))
         counts = int(layer["parameters"]), int(layer["multiply_adds"])
         table.append(Row(layer["name"], layer["type"], sources, shapes, *counts, layer["line"]))
-        before = list(layer["outputs"])
+        above = list(layer["outputs"])
     return table
 
 

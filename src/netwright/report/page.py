@@ -22,18 +22,27 @@ from netwright.formats.native.folder import RunFolder
 from netwright.io.files import damaged, exists, read_bytes, read_text
 from netwright.report.curves import charts, gather
 from netwright.report.heat import SHADES, heat_maps
-from netwright.report.logs import SEVERITIES, Said, read_findings, read_metrics, read_monitor
+from netwright.report.logs import (
+    SEVERITIES,
+    LoggedFinding,
+    read_findings,
+    read_metrics,
+    read_monitor,
+)
 from netwright.report.outline import Outline, Row, outline, rows
 from netwright.spec.graph import Graph
 
-ALIKE = 10
+MAX_PER_CODE = 10
 """The most findings of one code that are spelled out."""
-_IMAGE_BYTES, _IMAGE_SIDE = 300_000, 1200
+_IMAGE_BYTES = 300_000
+_IMAGE_SIDE = 1200
 # Control codes, the marks that reorder text, and the surrogates of file names that are not UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Net(NamedTuple):
+    """A net as the page's table shows it."""
+
     name: str
     file: str | None
     parameters: int
@@ -42,43 +51,49 @@ class Net(NamedTuple):
 
 
 class Image(NamedTuple):
-    address: str
+    """An image that is embedded in the page."""
+
+    data_url: str
     width: int
     height: int
 
 
 def render(folder: RunFolder) -> str:
-    """A file that cannot be read is left out, with a warning that is on the page as well."""
-    troubles: list[Finding] = []
-    with listening(troubles.append):
-        net, image = _net(folder), _image(folder.samples)
+    """Return a run's page. An unreadable file is left out, with a warning on the page too."""
+    problems: list[Finding] = []
+    with listening(problems.append):
+        net = _net(folder)
+        image = _image(folder.samples)
         order = {row.name: index for index, row in enumerate(net.rows)} if net else {}
-        series, maps = gather(read_metrics(folder)), heat_maps(read_monitor(folder), order)
-        said = list(dict.fromkeys(read_findings(folder)))
-    for trouble in troubles:
-        warn(
-            trouble.code, trouble.message, Location(trouble.file, trouble.line), layer=trouble.layer
-        )
-        said.append(Said(None, trouble))
+        series = gather(read_metrics(folder))
+        maps = heat_maps(read_monitor(folder), order)
+        findings = list(dict.fromkeys(read_findings(folder)))
+    for problem in problems:
+        location = Location(problem.file, problem.line)
+        warn(problem.code, problem.message, location, layer=problem.layer)
+        findings.append(LoggedFinding(None, problem))
 
     steps = [
         *(int(each.steps[-1]) for each in series),
         *(each.steps[1] for each in maps),
-        *(each.step or 0 for each in said),
+        *(each.step or 0 for each in findings),
     ]
-    groups, last_step = _grouped(said), max(steps, default=0)
+    last_step = max(steps, default=0)
+    groups = _grouped(findings)
+    # The most severe group comes last here, so that it sets its layer's tag.
+    faulty = {each.finding.layer: each.finding.severity for group in groups[::-1] for each in group}
     style = files(__package__).joinpath("page.css").read_text("utf-8")
     page = _template().render(
         run=folder.path.resolve().name,
         last_step=last_step,
-        said=said,
+        findings=findings,
         groups=groups,
         series=series,
         charts=charts(series, last_step),
         maps=maps,
         net=net,
         order=order,
-        faulty={each.finding.layer: each.finding.severity for g in groups[::-1] for each in g},
+        faulty=faulty,
         image=image,
         style=style,
         style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
@@ -96,20 +111,20 @@ def _template() -> Template:
         lstrip_blocks=True,
     )
     environment.filters["commas"] = "{:,}".format
-    environment.globals.update(ALIKE=ALIKE, SEVERITIES=SEVERITIES, SHADES=SHADES)
+    environment.globals.update(MAX_PER_CODE=MAX_PER_CODE, SEVERITIES=SEVERITIES, SHADES=SHADES)
     return environment.get_template("page.html")
 
 
-def _grouped(said: Iterable[Said]) -> list[list[Said]]:
-    """By severity and code, the errors first."""
+def _grouped(findings: Iterable[LoggedFinding]) -> list[list[LoggedFinding]]:
+    """Group findings by severity and code, the errors first."""
     groups = defaultdict(list)
-    for each in said:
+    for each in findings:
         groups[SEVERITIES.index(each.finding.severity), each.finding.code].append(each)
     return [groups[key] for key in sorted(groups, key=lambda key: key[0])]
 
 
 def _net(folder: RunFolder) -> Net | None:
-    """A folder without net.json has its net worked out from its job."""
+    """Read the net from net.json, or work it out from the job if the folder has none."""
     try:
         if exists(folder.net):
             return _stored_net(folder.net)
@@ -135,10 +150,11 @@ def _as_net(net: Outline) -> Net:
 
 
 def _image(path: Path) -> Image | None:
-    """A large one is scaled down and packed as JPEG."""
+    """Embed an image file. A large one is scaled down and encoded as JPEG."""
     if not exists(path):
         return None
-    data, kind = read_bytes(path), "png"
+    data = read_bytes(path)
+    kind = "png"
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR) if data else None
     if pixels is None:
         warn("damaged-file", "it cannot be read as an image, and is left out", Location(path))
@@ -149,5 +165,5 @@ def _image(path: Path) -> Image | None:
         pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
         data = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, 85])[1].tobytes()
         kind = "jpeg"
-    address = f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
-    return Image(address, pixels.shape[1], pixels.shape[0])
+    data_url = f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+    return Image(data_url, pixels.shape[1], pixels.shape[0])

@@ -1,4 +1,4 @@
-"""A net's first real inputs, as its first weights meet them."""
+"""Reading and drawing a net's first real inputs, as its first weights meet them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,25 +21,28 @@ from netwright.spec.types import Array
 def first_batch(
     graph: Graph, count: int = 1, datasets: Mapping[str, Dataset] = {}
 ) -> tuple[Array, Array | None]:
-    """The first feed's first batch, through any crop layer that reads it, and its labels.
+    """Return the first data source's first batch, after any crop layer, and its labels.
 
     Where an update has several batches, it takes as many of them as make up `count` samples.
-    `datasets` are those that are open already.
+    `datasets` holds the datasets that are open already.
     """
     engine = Engine({}, {}, "reference", torch.device("cpu"))
     provider = BatchProvider(graph, engine)
     provider.datasets.update(datasets)
     provider.records()
     sources = [graph.fed(name) for name in provider.data_sources[0].output_shapes()]
-    asked = list(sources)
+    outputs = list(sources)
     for node in graph.nodes:
-        if isinstance(node.layer, Crop) and node.inputs[0] is asked[0]:
-            asked[0] = node.outputs[0]
-    solver, batches = graph.job.solver, []
-    for at in range(0, min(max(count, 1), provider.batch * solver.accumulate), provider.batch):
-        context = Pass(training=graph.phase == "train", seed=solver.seed, first_sample=at)
-        fed = provider.take(sources, at, at + provider.batch)
-        batches.append(list(map(as_array, engine.forward(graph, fed, asked, context))))
+        if isinstance(node.layer, Crop) and node.inputs[0] is outputs[0]:
+            outputs[0] = node.outputs[0]
+    solver = graph.job.solver
+    batches = []
+    for position in range(
+        0, min(max(count, 1), provider.batch * solver.accumulate), provider.batch
+    ):
+        context = Pass(training=graph.phase == "train", seed=solver.seed, first_sample=position)
+        inputs = provider.take(sources, position, position + provider.batch)
+        batches.append(list(map(as_array, engine.forward(graph, inputs, outputs, context))))
     values, *labels = map(np.concatenate, zip(*batches, strict=True))
     return values, labels[0] if labels else None
 
@@ -47,14 +50,15 @@ def first_batch(
 def write_first_batch(
     graph: Graph, path: Path, count: int, batch: tuple[Array, Array | None] | None = None
 ) -> bool:
-    """Draw up to `count` samples with their labels or boxes. False if they are no images.
+    """Draw up to `count` samples with their labels or boxes. Return False if they are no images.
 
     `batch` is what `first_batch` gave, for a caller who has it already.
     """
     values, labels = batch or first_batch(graph, count)
     if (shape := image_shape(values.shape[1:])) is None:
         return False
-    data_source, names = graph.job.data_sources(graph.phase)[0], dict(enumerate(graph.job.classes))
+    data_source = graph.job.data_sources(graph.phase)[0]
+    names = dict(enumerate(graph.job.classes))
     images = values[:count].reshape(-1, *shape)
     shown = [] if labels is None else labels[:count].tolist()
     boxes = [_marks(rows, names) for rows in shown] if data_source.boxes else []
@@ -62,13 +66,14 @@ def write_first_batch(
         captions = [f"{len(marks)} box{'' if len(marks) == 1 else 'es'}" for marks in boxes]
     else:
         captions = [f"{label:g} {names.get(label, '')}" for label in shown]
-    write_sheet(
-        path, images[:, ::-1] if data_source.channel_order == "bgr" else images, captions, boxes
-    )
+    if data_source.channel_order == "bgr":
+        images = images[:, ::-1]
+    write_sheet(path, images, captions, boxes)
     return True
 
 
 def _marks(rows: list[list[float]], names: dict[int, str]) -> list[Mark]:
+    """Convert rows of (x, y, width, height, label) to marks. A row of width 0 is padding."""
     return [
         (
             int(label),

@@ -1,4 +1,4 @@
-"""Each fast path against the plain one, on equal inputs: values and gradients."""
+"""Comparing each fast path with the plain formula: values and gradients, on equal inputs."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,8 +16,8 @@ from netwright.diagnose.tensors import (
     jittered,
     noise,
     plain_copy,
+    rms,
     seeded,
-    size,
 )
 from netwright.engine import flags
 from netwright.engine.call import Pass
@@ -40,21 +40,25 @@ _PLUGIN_TRIES = 4
 
 
 class Gap(NamedTuple):
+    """How far one result of a fast path is off, and whether only at the border of the map."""
+
     distance: float
     what: str
     at_border: bool = False
 
 
 def check_fast_paths(trace: Trace, engine: Engine) -> Iterator[Finding]:
-    """`engine` is in float32, and has the trace's tensors."""
+    """Report each operation that is off. `engine` has the trace's tensors in float32."""
     for operation, gap in gaps(trace, engine):
         if gap.distance > TOLERANCE:
-            yield _differs(operation, gap, engine)
+            yield _finding(operation, gap, engine)
 
 
 def gaps(trace: Trace, engine: Engine) -> Iterator[tuple[Operation, Gap]]:
-    """The widest of each operation, in the plan for training and in that for inference."""
-    varying, failed, seen = varying_values(trace), set[Node](), set[tuple[Node, ...]]()
+    """Yield the widest gap of each operation, in the plans for training and for inference."""
+    varying = varying_values(trace)
+    failed: set[Node] = set()
+    seen: set[tuple[Node, ...]] = set()
     is_plain = not engine.tuned and engine.device.type == "cpu"
     for training in (True, False) if trace.training else (False,):
         for operation, inputs in _operations(trace, engine, training):
@@ -63,38 +67,42 @@ def gaps(trace: Trace, engine: Engine) -> Iterator[tuple[Operation, Gap]]:
             if not failed.isdisjoint(operation.nodes) or (acts_alike and operation.nodes in seen):
                 continue
             seen.add(operation.nodes)
-            trial = _Trial(trace, engine, operation, varying, training)
+            comparison = _Comparison(trace, engine, operation, varying, training)
             if isinstance(node.layer, Plugin):
-                gap = trial.of_plugin()
-            elif is_plain or node.is_score or _chooses(node):
+                gap = comparison.plugin_gap()
+            elif is_plain or node.is_score or _makes_choices(node):
                 continue
             else:
-                gap = trial.gap(inputs)
-            failed.update(operation.nodes if gap.distance > TOLERANCE else ())
+                gap = comparison.gap(inputs)
+            if gap.distance > TOLERANCE:
+                failed.update(operation.nodes)
             yield operation, gap
 
 
-def _chooses(node: Node) -> bool:
-    """Rounding could tip its choice. A layer of signs is exact on equal inputs, and is compared."""
+def _makes_choices(node: Node) -> bool:
+    """Return whether rounding could tip a node's choice. Signs are exact, and are compared."""
     return node.layer.jumps and not node.layer.states_gradient
 
 
 def _operations(
     trace: Trace, engine: Engine, training: bool
 ) -> list[tuple[Operation, list[Tensor]]]:
-    """With the inputs of the trace, or those of the plan where it packs them into bits."""
-    graph, found = trace.graph, []
+    """Return the plan's operations with the trace's inputs, or the plan's if those are packed."""
+    graph = trace.graph
+    operations = []
 
     def probe(operation: Operation, inputs: Sequence[Tensor]) -> None:
         pairs = zip(operation.inputs, inputs, strict=True)
-        found.append((operation, [x if _is_packed(v, x) else trace.values[v] for v, x in pairs]))
+        operations.append(
+            (operation, [x if _is_packed(v, x) else trace.values[v] for v, x in pairs])
+        )
 
-    fed = {value: engine.tensor(trace.values[value].numpy()) for value in graph.sources}
-    asked = [*graph.ends(scores=False), *(graph.losses if training else ())]
+    sources = {value: engine.tensor(trace.values[value].numpy()) for value in graph.sources}
+    outputs = [*graph.ends(scores=False), *(graph.losses if training else ())]
     # Statistics that training has yet to fill may overflow this pass, which is no fault.
     with torch.set_grad_enabled(training), engine.running(), listening(lambda _: None):
-        engine.forward(graph, fed, list(dict.fromkeys(asked)), Pass(training), probe)
-    return found
+        engine.forward(graph, sources, list(dict.fromkeys(outputs)), Pass(training), probe)
+    return operations
 
 
 def _is_packed(value: Value, x: Tensor) -> bool:
@@ -105,8 +113,8 @@ def _unpacked(value: Value, x: Tensor) -> Tensor:
     return xnor.unpacked(x.numpy(), value.shape[1]) if _is_packed(value, x) else x
 
 
-class _Trial:
-    """One operation, run both ways."""
+class _Comparison:
+    """One operation, run by its fast path and by its plain formulas."""
 
     def __init__(
         self,
@@ -116,16 +124,22 @@ class _Trial:
         varying: set[Value],
         training: bool,
     ) -> None:
-        self._trace, self._engine, self._operation = trace, engine, operation
-        self._varying, self._training, self._random = varying, training, seeded()
+        self._trace = trace
+        self._engine = engine
+        self._operation = operation
+        self._varying = varying
+        self._training = training
+        self._random = seeded()
         self._dtype = torch.float32
 
-    def of_plugin(self) -> Gap:
-        """Its plain path is the one that it takes in float64, without cuDNN and oneDNN."""
-        node, best = self._operation.nodes[0], Gap(math.inf, "")
+    def plugin_gap(self) -> Gap:
+        """Compare a plugin with itself in float64, without cuDNN and oneDNN."""
+        node = self._operation.nodes[0]
         if self._trace.is_random(node, self._training):
             return Gap(0, "")
-        self._dtype, inputs = torch.float64, self._trace.inputs(node)
+        self._dtype = torch.float64
+        inputs = self._trace.inputs(node)
+        best = Gap(math.inf, "")
         for _ in range(_PLUGIN_TRIES):
             moved = [
                 jittered(x, self._random) if value in self._varying and x.is_floating_point() else x
@@ -140,14 +154,19 @@ class _Trial:
         return best
 
     def gap(self, inputs: Sequence[Tensor]) -> Gap:
-        operation, engine = self._operation, self._engine
-        fast, plain = [], {}
+        """Return the widest gap among the operation's outputs and gradients on these inputs."""
+        operation = self._operation
+        engine = self._engine
+        fast = []
+        plain = {}
         for value, x in zip(operation.inputs, inputs, strict=True):
-            moves = self._training and value in self._varying and x.is_floating_point()
+            needs_gradient = self._training and value in self._varying and x.is_floating_point()
             if value not in plain:
-                plain[value] = self._leaf(_unpacked(value, x), moves)
-            own = engine.tensor(x.numpy()).clone() if x.is_floating_point() else x.to(engine.device)
-            fast.append(own.requires_grad_(moves))
+                plain[value] = self._leaf(_unpacked(value, x), needs_gradient)
+            copy = (
+                engine.tensor(x.numpy()).clone() if x.is_floating_point() else x.to(engine.device)
+            )
+            fast.append(copy.requires_grad_(needs_gradient))
         names = [name for node in operation.nodes for name in node.params.values()]
         tensors = {
             name: self._leaf(self._trace.tensors[name], engine.tensors[name].requires_grad)
@@ -158,48 +177,53 @@ class _Trial:
                 values = self._formulas(operation.nodes, plain, tensors)
             with engine.running():
                 outputs = engine.run(operation, fast, Pass(self._training))
-            found = [
+            measured = [
                 self._output_gap(value, y, values[value])
                 for value, y in zip(operation.outputs, outputs, strict=True)
             ]
             wanted = values[operation.outputs[0]]
-            if max(found).distance > TOLERANCE or not wanted.requires_grad or self._is_degenerate():
-                return max(found)
+            if (
+                max(measured).distance > TOLERANCE
+                or not wanted.requires_grad
+                or self._is_degenerate()
+            ):
+                return max(measured)
             dy = noise(wanted, self._random) * self._clear_of_ties(values, tensors)
             with _libraries(self._dtype == torch.float32):
                 expected = _gradients(wanted, [*plain.values(), *tensors.values()], dy)
             with engine.running():
-                got = _gradients(outputs[0], [*fast, *(engine.tensors[n] for n in tensors)], dy)
+                actual = _gradients(outputs[0], [*fast, *(engine.tensors[n] for n in tensors)], dy)
         # A value that is read twice has one gradient, the sum of both.
         keys: list[Value | str] = [*operation.inputs, *tensors]
         floor = _floor(expected)
-        for key, want in zip(dict.fromkeys(keys), expected, strict=True):
-            total = torch.stack([x for own, x in zip(keys, got, strict=True) if own is key]).sum(0)
+        for key, gradient in zip(dict.fromkeys(keys), expected, strict=True):
+            terms = [dx for each, dx in zip(keys, actual, strict=True) if each is key]
+            total = torch.stack(terms).sum(0)
             name = key if isinstance(key, str) else f"its input '{key.name}'"
-            found.append(_gap(total, want, f"gradient of {name}", floor))
-        return max(found)
+            measured.append(_gap(total, gradient, f"gradient of {name}", floor))
+        return max(measured)
 
-    def _output_gap(self, value: Value, got: Tensor, wanted: Tensor) -> Gap:
-        """Packed bits are held to the signs that the binary layers which get them would take."""
-        if _is_packed(value, got):
+    def _output_gap(self, value: Value, actual: Tensor, expected: Tensor) -> Gap:
+        """Compare an output. Packed bits are held to the signs that their readers would take."""
+        if _is_packed(value, actual):
             reached = {value}
             for node in self._trace.nodes:
                 if reached.isdisjoint(node.inputs):
                     continue
                 if isinstance(node.layer, Quantized):
-                    wanted = quantized(wanted, 1, node.layer.zero_sign)
+                    expected = quantized(expected, 1, node.layer.zero_sign)
                     break
                 reached.update(node.outputs)
-        return _gap(_unpacked(value, got), wanted, "output")
+        return _gap(_unpacked(value, actual), expected, "output")
 
-    def _leaf(self, x: Tensor, moves: bool) -> Tensor:
+    def _leaf(self, x: Tensor, needs_gradient: bool) -> Tensor:
         x = x.to(self._dtype) if x.is_floating_point() else x
-        return x.detach().requires_grad_(moves and self._training)
+        return x.detach().requires_grad_(needs_gradient and self._training)
 
     def _formulas(
-        self, nodes: Sequence[Node], given: Mapping[Value, Tensor], tensors: Mapping[str, Tensor]
+        self, nodes: Sequence[Node], known: Mapping[Value, Tensor], tensors: Mapping[str, Tensor]
     ) -> dict[Value, Tensor]:
-        values = dict(given)
+        values = dict(known)
         for node in nodes:
             inputs = [values[value] for value in node.inputs]
             stored = {
@@ -210,28 +234,31 @@ class _Trial:
         return values
 
     def _is_degenerate(self) -> bool:
-        """Over two values batch norm gives -1 and 1, and its input's gradient is all rounding."""
-        layer, inputs = self._operation.nodes[0].layer, self._trace.inputs(self._operation.nodes[0])
+        """Return whether it is a batch norm over two values, whose gradient is all rounding."""
+        node = self._operation.nodes[0]
+        layer = node.layer
+        inputs = self._trace.inputs(node)
         return isinstance(layer, BatchNorm) and inputs[0].numel() <= 2 * inputs[0].shape[layer.axis]
 
     @torch.no_grad()
     def _clear_of_ties(
         self, values: Mapping[Value, Tensor], tensors: Mapping[str, Tensor]
     ) -> Tensor:
-        """The outputs for which rounding cannot flip a ReLU or a maximum.
+        """Return a mask of the outputs for which rounding cannot flip a ReLU or a maximum.
 
         From the first of those on the operation is linear in pieces. So an output is clear if it
         stays on a line while that layer's input moves by far more than any rounding.
         """
-        nodes, output = self._operation.nodes, self._operation.outputs[0]
+        nodes = self._operation.nodes
+        output = self._operation.outputs[0]
         clear = torch.ones_like(values[output], dtype=torch.bool)
         for index, node in enumerate(nodes):
             if isinstance(node.layer, Relu | MaxPool):
                 z, y = values[node.inputs[0]], values[output]
-                scale = size(z) or 1
+                scale = rms(z) or 1
                 for _ in range(3):
-                    way = 0.01 * scale * noise(z, self._random)
-                    moved = ({**values, node.inputs[0]: x} for x in (z + way, z - way))
+                    direction = 0.01 * scale * noise(z, self._random)
+                    moved = ({**values, node.inputs[0]: x} for x in (z + direction, z - direction))
                     ahead, back = (self._formulas(nodes[index:], x, tensors)[output] for x in moved)
                     clear &= (ahead + back - 2 * y).abs() <= 2e-6 * (scale + y.abs())
                 break
@@ -239,39 +266,43 @@ class _Trial:
 
 
 def _gradients(y: Tensor, leaves: Sequence[Tensor], dy: Tensor) -> list[Tensor]:
-    """On the CPU, with zeros where there is none."""
-    found = zip(leaves, backward([y], [dy.to(y)], leaves), strict=True)
-    return [torch.zeros(x.shape) if dx is None else plain_copy(dx) for x, dx in found]
+    """Return the gradients of the leaves on the CPU, with zeros where there is none."""
+    pairs = zip(leaves, backward([y], [dy.to(y)], leaves), strict=True)
+    return [torch.zeros(x.shape) if dx is None else plain_copy(dx) for x, dx in pairs]
 
 
 def _floor(gradients: Sequence[Tensor]) -> float:
-    """A gradient that cancels, as that of a bias before a batch norm does, is all rounding."""
-    return 1e-5 * max(map(size, gradients))
+    """Return the size below which a gradient is rounding, as is a bias's before a batch norm."""
+    return 1e-5 * max(map(rms, gradients))
 
 
-def _gap(got: Tensor, wanted: Tensor, what: str, floor: float = 0) -> Gap:
-    got = plain_copy(got)
-    wanted = plain_copy(wanted if wanted.is_floating_point() else wanted.float())
-    far = distance(got, wanted)
-    if far <= TOLERANCE:
-        return Gap(far, what)
-    if max(size(got), size(wanted)) < floor:
+def _gap(actual: Tensor, expected: Tensor, what: str, floor: float = 0) -> Gap:
+    actual = plain_copy(actual)
+    expected = plain_copy(expected if expected.is_floating_point() else expected.float())
+    error = distance(actual, expected)
+    if error <= TOLERANCE:
+        return Gap(error, what)
+    if max(rms(actual), rms(expected)) < floor:
         return Gap(0, what)
-    if got.ndim != 4 or got.shape != wanted.shape:
-        return Gap(far, what)
-    margins = range(1, min((min(got.shape[2:]) + 1) // 2, 6))
+    if actual.ndim != 4 or actual.shape != expected.shape:
+        return Gap(error, what)
+    margins = range(1, min((min(actual.shape[2:]) + 1) // 2, 6))
     insides = ((..., slice(margin, -margin), slice(margin, -margin)) for margin in margins)
-    return Gap(far, what, any(distance(got[at], wanted[at]) < far / 1000 for at in insides))
+    return Gap(
+        error, what, any(distance(actual[at], expected[at]) < error / 1000 for at in insides)
+    )
 
 
-def _differs(operation: Operation, gap: Gap, engine: Engine) -> Finding:
+def _finding(operation: Operation, gap: Gap, engine: Engine) -> Finding:
     layer = operation.nodes[0].layer
     if isinstance(layer, Plugin):
-        fast, plain = f"in float32 on {engine.device}", "in float64, without cuDNN and oneDNN"
+        fast = f"in float32 on {engine.device}"
+        plain = "in float64, without cuDNN and oneDNN"
         fix = "correct its fast path, or have it take the plain one"
     else:
         fused = " + ".join(node.layer.name for node in operation.nodes)
-        fast, plain = f"as {fused} ({operation.kernel}) on {engine.device}", "by its plain formula"
+        fast = f"as {fused} ({operation.kernel}) on {engine.device}"
+        plain = "by its plain formula"
         slow_path = option("engine", "reference") if engine.tuned else option("device", "cpu")
         fix = f"run with {slow_path}"
         if engine.device.type == "cuda":
@@ -285,5 +316,6 @@ def _differs(operation: Operation, gap: Gap, engine: Engine) -> Finding:
 
 @contextmanager
 def _libraries(allowed: bool) -> Iterator[None]:
+    """Allow or forbid cuDNN and oneDNN for a while."""
     with flags.cudnn(allowed=allowed), flags.onednn(allowed=allowed):
         yield

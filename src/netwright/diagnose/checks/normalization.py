@@ -1,4 +1,4 @@
-"""Batch norm that has nothing to normalise by. No pass through the net is needed to see it."""
+"""The checks for batch norm that has nothing to normalise by. They do not run the net."""
 
 import math
 from collections.abc import Callable, Collection, Iterator
@@ -10,6 +10,7 @@ from netwright.spec.types import Array, shape_text
 
 
 def check_batches(graph: Graph) -> Iterator[Finding]:
+    """Report each batch norm whose batch has only one value per channel."""
     for node, layer in _batch_norms(graph, training=True):
         shape = node.inputs[0].shape
         if math.prod(shape) == shape[layer.axis]:
@@ -24,7 +25,7 @@ def check_batches(graph: Graph) -> Iterator[Finding]:
 def check_statistics(
     graph: Graph, array: Callable[[str], Array], loaded: Collection[str]
 ) -> Iterator[Finding]:
-    """Of the layers that use their stored statistics. `array` gives a tensor by its name."""
+    """Report batch norms that use stored statistics. `array` reads a tensor by its name."""
     updated = {node.params["mean"] for node, _ in _batch_norms(graph, training=True)}
     states = [
         (layer, _unfilled(node, array, loaded))
@@ -32,7 +33,8 @@ def check_statistics(
         if node.params["mean"] not in updated
     ]
     if unfilled := [(layer, state) for layer, state in states if state]:
-        (layer, state), others = unfilled[0], _others(len(unfilled) - 1)
+        layer, state = unfilled[0]
+        others = _others(len(unfilled) - 1)
         message = f"it uses its stored statistics, which were never filled{others}: {state}"
         fix = (
             "load trained weights, or let it use each batch's own: remove use_global_stats "
@@ -44,7 +46,8 @@ def check_statistics(
             "unfilled-statistics", message, layer.at("acts_as"), layer=layer.name, fix=fix
         )
     if graph.phase == "train" and (frozen := [layer for layer, state in states if not state]):
-        layer, message = frozen[0], f"it keeps its loaded statistics{_others(len(frozen) - 1)}"
+        layer = frozen[0]
+        message = f"it keeps its loaded statistics{_others(len(frozen) - 1)}"
         yield finding("frozen-statistics", message, layer.at(), layer=layer.name, severity="note")
 
 
@@ -53,6 +56,7 @@ def _others(count: int) -> str:
 
 
 def _batch_norms(graph: Graph, *, training: bool) -> Iterator[tuple[Node, BatchNorm]]:
+    """Yield the batch norms that use each batch's statistics if `training`, or else the others."""
     for node in graph.nodes:
         layer = node.layer
         if isinstance(layer, BatchNorm) and ((layer.acts_as or graph.phase) == "train") == training:
@@ -60,6 +64,7 @@ def _batch_norms(graph: Graph, *, training: bool) -> Iterator[tuple[Node, BatchN
 
 
 def _unfilled(node: Node, array: Callable[[str], Array], loaded: Collection[str]) -> str | None:
+    """Describe a batch norm's stored statistics if they were never filled."""
     mean, variance = (array(node.params[role]) for role in ("mean", "variance"))
     if "count" in node.params and not array(node.params["count"]).any():
         return "they count 0 batches, so it divides by the root of epsilon alone"

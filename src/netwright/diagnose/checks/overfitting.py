@@ -1,4 +1,4 @@
-"""Whether a net can learn a few samples by heart, as any that can learn at all does."""
+"""The overfitting test: a net that can learn at all can learn a few samples by heart."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -16,27 +16,37 @@ from netwright.spec.layers.random import Dropout
 from netwright.spec.layers.scoring import ClassScore
 from netwright.tasks import classes
 
-_RATES, _STEPS = (1e-3, 1e-4, 1e-2), 150
+_LEARNING_RATES = (1e-3, 1e-4, 1e-2)
+_STEPS = 150
 
 
 def check_overfitting(trace: Trace, engine: Engine) -> Iterator[Finding]:
-    """With Adam at several rates, so that the job's own solver has no say. It trains `engine`."""
+    """Train `engine` on the trace's samples, and warn if the net cannot learn them.
+
+    It tries Adam at several learning rates and without dropout, so that the job's own solver has no
+    say.
+    """
     job = trace.graph.job
-    calm = [each.but(ratio=0.0) if isinstance(each, Dropout) else each for each in job.layers]
-    graph = Graph(job.but(layers=tuple(calm)), "train")
-    fed = {graph.fed(v.name): engine.tensor(trace.values[v].numpy()) for v in trace.graph.sources}
-    first, tries = {name: x.clone() for name, x in trace.tensors.items()}, []
-    for rate in _RATES:
-        engine.assign(first)
-        optimizer = torch.optim.Adam([engine.tensors[name] for name in trace.learned], rate)
-        if (losses := _losses_in_vain(graph, engine, fed, optimizer)) is None:
+    layers = [each.but(ratio=0.0) if isinstance(each, Dropout) else each for each in job.layers]
+    graph = Graph(job.but(layers=tuple(layers)), "train")
+    inputs = {
+        graph.fed(v.name): engine.tensor(trace.values[v].numpy()) for v in trace.graph.sources
+    }
+    initial = {name: x.clone() for name, x in trace.tensors.items()}
+    tries = []
+    for learning_rate in _LEARNING_RATES:
+        engine.assign(initial)
+        optimizer = torch.optim.Adam(
+            [engine.tensors[name] for name in trace.learned], learning_rate
+        )
+        if (losses := _losses_if_stuck(graph, engine, inputs, optimizer)) is None:
             return
         tries.append(losses)
     layer = graph.producers[list(graph.losses)[-1]].layer
     message = (
         f"the net cannot learn {trace.samples} samples by heart: {_STEPS} steps of Adam, at each "
-        f"of {len(_RATES)} rates, take the loss from {tries[0][0]:.3g} to "
-        f"{min(map(min, tries)):.3g} at best"
+        f"of {len(_LEARNING_RATES)} learning rates, take the loss from {tries[0][0]:.3g} "
+        f"to {min(map(min, tries)):.3g} at best"
     )
     fix = "look for a layer that is too narrow or frozen, and for equal samples with other labels"
     yield finding(
@@ -44,17 +54,24 @@ def check_overfitting(trace: Trace, engine: Engine) -> Iterator[Finding]:
     )
 
 
-def _losses_in_vain(
-    graph: Graph, engine: Engine, fed: Mapping[Value, Tensor], optimizer: torch.optim.Optimizer
+def _losses_if_stuck(
+    graph: Graph, engine: Engine, inputs: Mapping[Value, Tensor], optimizer: torch.optim.Optimizer
 ) -> list[float] | None:
-    """None once a classifier has most labels right, or any other net a clearly lower loss."""
-    main, losses = classes.main_score(graph), list[float]()
-    asked = [*graph.losses, *(main.inputs[:2] if main else ())]
+    """Train, and return the losses; or None, once most labels are right or the loss has fallen.
+
+    A classifier is judged by its labels, and any other net by its loss.
+    """
+    main = classes.main_score(graph)
+    losses: list[float] = []
+    outputs = [*graph.losses, *(main.inputs[:2] if main else ())]
     for _ in range(_STEPS):
         optimizer.zero_grad()
         with engine.running(), torch.enable_grad():
-            values = dict(zip(asked, engine.forward(graph, fed, asked, Pass(True)), strict=True))
-            (loss := total_loss(graph, values)).backward()
+            values = dict(
+                zip(outputs, engine.forward(graph, inputs, outputs, Pass(True)), strict=True)
+            )
+            loss = total_loss(graph, values)
+            loss.backward()
         losses.append(float(loss.detach()))
         if not math.isfinite(losses[-1]):
             break

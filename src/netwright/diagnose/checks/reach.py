@@ -1,4 +1,4 @@
-"""Layers that no gradient reaches, and losses that reach no layer."""
+"""The checks for layers that no gradient reaches, and for losses that reach no layer."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from netwright.spec.layers.plugin import Plugin
 
 
 def check_losses(trace: Trace) -> Iterator[Finding]:
+    """Warn of each loss that training cannot change."""
     for value in (value for value in trace.graph.losses if value not in trace.tracked):
         nodes, _ = trace.graph.between((), [value])
         names = [name for node in nodes for name in node.params.values()]
@@ -18,40 +19,38 @@ def check_losses(trace: Trace) -> Iterator[Finding]:
         if learnable and trace.learned:
             continue
         layer = trace.graph.producers[value].layer
-        message, fix = (
-            ("every layer before it is frozen, so training changes nothing", "let some layer learn")
-            if learnable
-            else (
-                f"nothing that can learn feeds it: it reads {' and '.join(layer.inputs)}",
-                "have it read the net's output",
-            )
-        )
+        if learnable:
+            message = "every layer before it is frozen, so training changes nothing"
+            fix = "let some layer learn"
+        else:
+            message = f"nothing that can learn feeds it: it reads {' and '.join(layer.inputs)}"
+            fix = "have it read the net's output"
         yield finding(
             "untrainable-loss", message, layer.at(), layer=layer.name, fix=fix, severity="warning"
         )
 
 
 def check_reach(trace: Trace, *, zeros: bool) -> Iterator[Finding]:
-    """One warning for each cause. With `zeros`, a gradient that is all 0 counts as none."""
+    """Warn once for each cause of missing gradients. With `zeros`, all 0 counts as missing."""
     reached = {key for key, x in trace.gradients.items() if not zeros or x.any()}
     readers = defaultdict(list)
     for node in trace.nodes:
         for value in node.inputs:
             readers[value].append(node)
-    # For each node, those at which its gradient ends; none, if it leads to no loss.
+    # For each node, the readers at which its gradient ends; none if it leads to no loss.
     ends: dict[Node, list[tuple[Node, Value]]] = {}
     leading = set(trace.graph.between((), trace.graph.losses)[0])
     for node in reversed(trace.nodes):
-        found = []
+        dead_ends = []
         for value in node.outputs:
             for reader in readers[value]:
                 stops = value in trace.tracked and trace.tracked.isdisjoint(reader.outputs)
                 is_end = stops or not reached.isdisjoint(reader.outputs)
                 if _is_muted(reader) or (is_end and reader in leading):
-                    found.append((reader, value))
+                    dead_ends.append((reader, value))
                 else:
-                    found += ends[reader]
-        ends[node] = list(dict.fromkeys(found))
+                    dead_ends += ends[reader]
+        ends[node] = list(dict.fromkeys(dead_ends))
 
     starved: dict[Node | None, list[Node]] = defaultdict(list)
     learned = set(trace.learned)
@@ -59,18 +58,19 @@ def check_reach(trace: Trace, *, zeros: bool) -> Iterator[Finding]:
         names = [name for name in node.params.values() if name in learned]
         if not names or node.loss_weights or not reached.isdisjoint([*names, *node.outputs]):
             continue
-        if not any(_is_meant(trace, *end) for end in ends[node]):
+        if not any(_is_intended(trace, *end) for end in ends[node]):
             starved[ends[node][0][0] if ends[node] else None].append(node)
     for cause, nodes in starved.items():
         yield _no_gradient(cause, nodes)
 
 
 def _is_muted(node: Node) -> bool:
+    """Return whether a node is a loss whose weight is 0."""
     return node.is_score and bool(node.layer.loss_weight) and not node.loss_weights
 
 
-def _is_meant(trace: Trace, node: Node, value: Value) -> bool:
-    """Whether it cuts the gradient off on purpose, or only for now."""
+def _is_intended(trace: Trace, node: Node, value: Value) -> bool:
+    """Return whether a node cuts a value's gradient off on purpose, or only for now."""
     layer = node.layer
     if _is_muted(node) or any(node.inputs[index] is value for index in layer.detach):
         return True
@@ -84,12 +84,16 @@ def _is_meant(trace: Trace, node: Node, value: Value) -> bool:
 
 
 def _no_gradient(cause: Node | None, nodes: list[Node]) -> Finding:
-    layer, more = nodes[-1].layer, [node.layer.name for node in nodes[:-1]]
+    layer = nodes[-1].layer
+    more = [node.layer.name for node in nodes[:-1]]
     shown = ", ".join(more[-4:]) + (f" and {len(more) - 4} more" if more[4:] else "")
     message = "no gradient reaches it" + (f", nor {shown}" if more else "")
     if cause:
         message += f": {cause.layer.name} passes none back"
-        fix = f"give {cause.layer.name} a gradient, or freeze what comes before it with a rate of 0"
+        fix = (
+            f"give {cause.layer.name} a gradient, "
+            "or freeze what comes before it with a learning rate of 0"
+        )
     else:
         message += ": no loss depends on its output"
         fix = "look for a later layer that reads the wrong input, or remove it"

@@ -1,4 +1,4 @@
-"""Whether the input still shows in what a net puts out, and how wrong its first answers are."""
+"""The checks that a net's output depends on its input, and that its first loss is plausible."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 import torch
 
 from netwright.diagnose.checks.trace import Trace
-from netwright.diagnose.tensors import size, spread
+from netwright.diagnose.tensors import rms, spread
 from netwright.engine.call import Pass
 from netwright.findings import Finding, finding
 from netwright.spec.graph import Node, Value
@@ -17,7 +17,7 @@ from netwright.tasks.classes import index_limits
 
 _FAINTEST = 1e-9
 """Samples that differ by less count as equal."""
-_DEAD_SHARE = 0.95
+_DEAD_FRACTION = 0.95
 _EXCESS_LOSS = 20.0
 _INIT_FIX = (
     "start the weights from random values of about sqrt(2 / inputs): in Caffe "
@@ -26,12 +26,13 @@ _INIT_FIX = (
 
 
 def check_signal(trace: Trace) -> Iterator[Finding]:
-    """For each result that is the same for all samples, the layer at which that begins."""
+    """For each result that is the same for all samples, report the layer at which that begins."""
     floor = _FAINTEST if trace.real else _FAINTEST / 1000  # real inputs may be larger
     spreads = {value: spread(x) for value, x in trace.values.items() if trace.is_batch(value)}
     varied = {value for value in trace.graph.sources if spreads.get(value)}
     for node in trace.nodes:
-        varied.update(node.outputs if varied.intersection(node.inputs) else ())
+        if varied.intersection(node.inputs):
+            varied.update(node.outputs)
     lost = {value for value in varied if spreads.get(value, math.inf) < floor}
 
     results = [trace.graph.producers[loss].inputs[:1] for loss in trace.graph.losses]
@@ -45,7 +46,7 @@ def check_signal(trace: Trace) -> Iterator[Finding]:
 
 
 def _outputs(trace: Trace) -> list[Value]:
-    """Before any softmax, which can round different scores to the same probabilities."""
+    """Return the outputs before any softmax, which can round unequal scores to equal ones."""
     producers = trace.graph.producers
     return [
         producers[end].inputs[0]
@@ -66,7 +67,7 @@ def _first_to_lose(trace: Trace, value: Value, lost: Collection[Value]) -> Node 
 
 
 def _starts_from_zero(trace: Trace, node: Node) -> bool:
-    """Weights of 0 that get a gradient, as a last layer's do, are gone after one step."""
+    """Return whether a node has weights of 0 that get a gradient, and so change in one step."""
     return any(
         name in trace.gradients and trace.gradients[name].any() and not trace.tensors[name].any()
         for role, name in node.params.items()
@@ -75,7 +76,8 @@ def _starts_from_zero(trace: Trace, node: Node) -> bool:
 
 
 def _lost_signal(trace: Trace, node: Node) -> Finding:
-    layer, weight = node.layer, trace.stored(node).get("weight")
+    layer = node.layer
+    weight = trace.stored(node).get("weight")
     before = max((spread(trace.values[v]) for v in node.inputs if trace.is_batch(v)), default=0)
     after = min(spread(trace.values[v]) for v in node.outputs if trace.is_batch(v))
     source = next(value for value in trace.graph.sources if trace.is_batch(value))
@@ -91,32 +93,28 @@ def _lost_signal(trace: Trace, node: Node) -> Finding:
             f"the samples differ by {spread(trace.values[source]):.2g} in '{source.name}', "
             f"by {before:.2g} before this layer and by {after:.2g} after it"
         )
-        message += "" if weight is None else f"; its weights are about {size(weight):.2g}"
+        message += "" if weight is None else f"; its weights are about {rms(weight):.2g}"
     else:
         y = trace.values[node.outputs[0]]
         message += (
             f"{len(y)} samples that differ by {before:.2g} all give "
             f"{'the same output' if y.any() else '0'}"
         )
-        is_faint = before < 1e-5 * max(map(size, trace.inputs(node))) or weight is not None
+        is_faint = before < 1e-5 * max(map(rms, trace.inputs(node))) or weight is not None
         fix = _INIT_FIX if is_faint else "look at this layer, and at the bias and range before it"
     return finding("lost-signal", message, layer.at(), layer=layer.name, fix=fix)
 
 
 def check_inputs(trace: Trace) -> Iterator[Finding]:
-    """Labels and other targets may well be equal."""
+    """Warn of data whose first samples are all equal. Labels and other targets may well be."""
     graph = trace.graph
     scored = [v for node in trace.nodes if node.is_score for v in node.inputs[:1]]
     results = [value for value in scored if value in graph.producers] or graph.ends(scores=False)
     data = set(graph.between((), results)[1]).difference(index_limits(graph.nodes))
     for value, data_source in graph.sources.items():
-        is_data = (
-            data_source
-            and value.name == data_source.name
-            and value in data
-            and trace.is_batch(value)
-        )
-        if data_source and is_data and trace.samples > 3 and not spread(trace.values[value]):
+        if not data_source or value.name != data_source.name or value not in data:
+            continue
+        if trace.is_batch(value) and trace.samples > 3 and not spread(trace.values[value]):
             message = f"the first {trace.samples} samples of '{value.name}' are all the same"
             fix = "look at them with `netwright data show`"
             yield finding(
@@ -125,7 +123,7 @@ def check_inputs(trace: Trace) -> Iterator[Finding]:
 
 
 def check_units(trace: Trace) -> Iterator[Finding]:
-    """The first ReLU that nearly nothing passes. An input of zeros is not its fault."""
+    """Warn of the first ReLU that nearly nothing passes, unless its input is all zeros."""
     for node in trace.nodes:
         layer = node.layer
         if not isinstance(layer, Relu) or layer.slope or not trace.is_batch(node.inputs[0]):
@@ -133,14 +131,20 @@ def check_units(trace: Trace) -> Iterator[Finding]:
         x = trace.values[node.inputs[0]]
         if x.ndim < 2 or not x.any():
             continue
-        units, highest = x.shape[1], x.transpose(0, 1).flatten(1).amax(1)
-        share = _DEAD_SHARE if len(x) >= 4 else 1  # few samples leave many sound units quiet
-        if (dead := int((highest <= 0).sum())) >= max(share * units, 8):
+        units = x.shape[1]
+        highest = x.transpose(0, 1).flatten(1).amax(1)
+        fraction = (
+            _DEAD_FRACTION if len(x) >= 4 else 1
+        )  # few samples leave many healthy units quiet
+        if (dead := int((highest <= 0).sum())) >= max(fraction * units, 8):
             message = (
                 f"{dead} of its {units} units give 0 for all {len(x)} samples, so they pass no "
                 f"gradient: its input averages {float(x.mean()):.3g}"
             )
-            fix = "look at the bias before it; in a trained net, lower the rate or use a slope"
+            fix = (
+                "look at the bias before it; "
+                "in a trained net, lower the learning rate or use a slope"
+            )
             yield finding(
                 "dead-units", message, layer.at(), layer=layer.name, fix=fix, severity="warning"
             )
@@ -148,7 +152,7 @@ def check_units(trace: Trace) -> Iterator[Finding]:
 
 
 def check_first_loss(trace: Trace, loaded: Collection[str]) -> Iterator[Finding]:
-    """A classifier that has learnt nothing should not be sure of anything."""
+    """Warn of an untrained classifier whose loss is far above that of guessing."""
     for node in trace.nodes:
         layer = node.layer
         if not isinstance(layer, CrossEntropy) or not node.loss_weights:
@@ -165,8 +169,8 @@ def check_first_loss(trace: Trace, loaded: Collection[str]) -> Iterator[Finding]
             message = (
                 f"the first loss is {loss:.3g}, where guessing gives ln({classes}) = "
                 f"{math.log(classes):.3g}: the scores from {head[0].layer.name} are about "
-                f"{size(trace.inputs(node)[0]):.3g}, and '{source.name}' is about "
-                f"{size(trace.values[source]):.3g}"
+                f"{rms(trace.inputs(node)[0]):.3g}, and '{source.name}' is about "
+                f"{rms(trace.values[source]):.3g}"
             )
             fix = "scale the inputs to about 1, or start from smaller weights"
             yield finding(

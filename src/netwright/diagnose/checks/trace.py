@@ -1,4 +1,4 @@
-"""A few samples' way through a net, by the plain formulas on the CPU, with every value kept."""
+"""A few samples run through a net by the plain formulas on the CPU, with every value kept."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -15,35 +15,43 @@ from netwright.spec.layers.plugin import Plugin
 
 
 class Trace:
-    """What the probes look at. It changes none of the tensors that it is given.
+    """The values and gradients that the probes look at. It changes no tensor that it is given.
 
     The built-in layers that draw random numbers act as at test, so that samples differ only
     where their inputs do. `real` is false for inputs that are made up.
     """
 
     def __init__(
-        self, graph: Graph, tensors: Mapping[str, Tensor], fed: Mapping[Value, Tensor], real: bool
+        self,
+        graph: Graph,
+        tensors: Mapping[str, Tensor],
+        inputs: Mapping[Value, Tensor],
+        real: bool,
     ) -> None:
-        self.graph, self.real, self.training = graph, real, graph.phase == "train"
+        self.graph = graph
+        self.real = real
+        self.training = graph.phase == "train"
         self.nodes = [node for node in graph.nodes if node.outputs]
         self.tensors = {name: plain_copy(tensors[name]) for name in graph.parameters}
-        self.values = {value: plain_copy(x).float() for value, x in fed.items()}
+        self.values = {value: plain_copy(x).float() for value, x in inputs.items()}
         self.learned = [
             name
-            for name, own in graph.parameters.items()
-            if own.trainable and own.settings.gradient_from is not None
+            for name, parameter in graph.parameters.items()
+            if parameter.trainable and parameter.settings.gradient_from is not None
         ]
         self.gradients: dict[Value | str, Tensor] = {}
-        """Of the loss, for the values and the learned tensors that it reaches."""
+        """The gradient of the loss for each value and learned tensor that it reaches."""
         self.tracked: set[Value] = set()
         """The values that have a gradient with respect to a learned tensor."""
         self.failure: Exception | None = None
         """What the backward pass raised, in a net with plugins."""
-        self._spoil_statistics: set[Node] = set()
+        self._non_finite_statistics: set[Node] = set()
         self.has_gradients = self.training and bool(graph.losses)
-        first = next((value for value in fed if value.shape), None)
-        self.batch, self.samples = (first.shape[0], len(fed[first])) if first else (0, 0)
-        """The job's batch size, and this one."""
+        first = next((value for value in inputs if value.shape), None)
+        self.batch = first.shape[0] if first else 0
+        """The job's batch size."""
+        self.samples = len(inputs[first]) if first else 0
+        """The number of samples that are traced."""
         with torch.set_grad_enabled(self.has_gradients):
             self._run()
 
@@ -51,6 +59,7 @@ class Trace:
         return [self.values[value] for value in node.inputs]
 
     def stored(self, node: Node) -> dict[str, Tensor]:
+        """Return a node's stored tensors by role, in the shapes that its formula takes."""
         return {
             role: self.tensors[name].reshape(node.slots[role].shape)
             for role, name in node.params.items()
@@ -64,34 +73,42 @@ class Trace:
         context: Pass | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> tuple[Tensor, ...]:
-        """A node's outputs by its formula; by default with the tensors and mode of the trace."""
+        """Run a node's formula, by default with the stored tensors and the mode of the trace."""
         context = context or self._pass(node)
         stored = self.stored(node) if stored is None else stored
         outputs = formula_of(node)(node.layer, Call(node, context, CPU, dtype), *inputs, **stored)
         return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
 
     def is_batch(self, value: Value) -> bool:
-        """Whether it has a row for each sample, and there are several."""
+        """Return whether a value has a row for each sample, and there are several samples."""
         sizes = value.shape[:1], tuple(self.values[value].shape[:1])
         return self.samples > 1 and sizes == ((self.batch,), (self.samples,))
 
     def is_finite(self) -> bool:
-        """Whether no NaN or infinity does harm. A mask of -inf before a softmax does none."""
+        """Return whether no NaN or infinity does harm, as -inf before a softmax does not."""
         learned = (self.gradients[name] for name in self.learned if name in self.gradients)
         return not self.harmful_non_finite() and all(map(is_finite, learned))
 
     def harmful_non_finite(self) -> set[Value]:
-        """The values that are not finite, and are fed or reach a result, a statistic or a sign."""
-        graph, bad = self.graph, {v for v, x in self.values.items() if not is_finite(x)}
+        """Return the non-finite values that are inputs, or reach a result, statistic or sign."""
+        graph = self.graph
+        bad = {v for v, x in self.values.items() if not is_finite(x)}
         named = graph.ends(scores=False) if bad and graph.job.outputs else []
-        found = bad.intersection([*graph.sources, *graph.losses, *graph.ends(scores=True), *named])
+        harmful = bad.intersection(
+            [*graph.sources, *graph.losses, *graph.ends(scores=True), *named]
+        )
         for node in reversed(self.nodes):
             takes_signs = isinstance(node.layer, Quantize | Quantized)
-            if takes_signs or node in self._spoil_statistics or found.intersection(node.outputs):
-                found |= bad.intersection([*node.inputs, *node.outputs])
-        return found
+            if (
+                takes_signs
+                or node in self._non_finite_statistics
+                or harmful.intersection(node.outputs)
+            ):
+                harmful |= bad.intersection([*node.inputs, *node.outputs])
+        return harmful
 
     def is_random(self, node: Node, training: bool) -> bool:
+        """Return whether a node gives different outputs for the same inputs in two steps."""
         first, second = (
             self.apply(node, self.inputs(node), context=Pass(training, step=step))
             for step in (0, 1)
@@ -108,10 +125,11 @@ class Trace:
         for name in self.learned:
             self.tensors[name].requires_grad_(self.has_gradients)
         for node in self.nodes:
-            outputs = self.apply(node, self.inputs(node), context=(context := self._pass(node)))
+            context = self._pass(node)
+            outputs = self.apply(node, self.inputs(node), context=context)
             self.values.update(zip(node.outputs, outputs, strict=True))
             if not all(map(is_finite, context.statistics.values())):
-                self._spoil_statistics.add(node)
+                self._non_finite_statistics.add(node)
         self.tracked = {value for value, x in self.values.items() if x.requires_grad}
         if self.tracked.intersection(self.graph.losses):
             self._run_backward()
@@ -119,14 +137,17 @@ class Trace:
         self.tensors = {name: x.detach() for name, x in self.tensors.items()}
 
     def _run_backward(self) -> None:
-        every: list[tuple[Value | str, Tensor]] = [*self.values.items(), *self.tensors.items()]
-        wanted = {key: x for key, x in every if x.requires_grad}
+        tensors: list[tuple[Value | str, Tensor]] = [*self.values.items(), *self.tensors.items()]
+        wanted = {key: x for key, x in tensors if x.requires_grad}
         loss = total_loss(self.graph, self.values)
         try:
-            found = torch.autograd.grad(loss, list(wanted.values()), allow_unused=True)
+            gradients = torch.autograd.grad(loss, list(wanted.values()), allow_unused=True)
         except Exception as error:
             if not any(self.plugins()):
                 raise
-            self.has_gradients, self.failure = False, error  # the gradient check finds the layer
+            self.has_gradients = False
+            self.failure = error  # the gradient check finds the layer
         else:
-            self.gradients = {key: x for key, x in zip(wanted, found, strict=True) if x is not None}
+            self.gradients = {
+                key: x for key, x in zip(wanted, gradients, strict=True) if x is not None
+            }
