@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 PROBE_END, CHECKS_END, BENCHMARK_END = 90, 270, 470
-"""Seconds from the start at which each phase is stopped."""
+"""The deadline of each phase, in seconds from the start."""
 SHOWN_LINES = 40
 SHOWN_ERROR_LINES = 10
 """Standard error is mostly notes, but it ends with the cause of a crash."""
@@ -41,7 +41,7 @@ print(f"PyTorch {torch.__version__} on {name}")
 
 
 class Result(NamedTuple):
-    """How one part ended."""
+    """The outcome of one part of the check."""
 
     name: str
     verdict: str
@@ -58,7 +58,7 @@ class Result(NamedTuple):
 
 
 class Runner:
-    """Runs each part in a process of its own, against one clock, and keeps its output."""
+    """Runs each part in its own process, against one clock, and logs its output."""
 
     def __init__(self, device: str, logs: Path) -> None:
         self._logs = logs
@@ -73,9 +73,10 @@ class Runner:
         return time.monotonic() - self._start
 
     def run(self, name: str, arguments: list[str], end: float) -> Result:
+        """Run Python with these arguments, and stop it `end` seconds after the runner's start."""
         log = self._logs / f"{name.replace(' ', '-')}.log"
         error_log = log.with_suffix(".err")
-        began = self.elapsed
+        start = self.elapsed
         with log.open("wb") as output, error_log.open("wb") as errors:
             try:
                 status = subprocess.call(
@@ -84,7 +85,7 @@ class Runner:
                     env=self._environment,
                     stdout=output,
                     stderr=errors,
-                    timeout=end - began,
+                    timeout=end - start,
                 )
                 verdict = "FAILED" if status else "passed"
             except subprocess.TimeoutExpired:
@@ -92,7 +93,7 @@ class Runner:
         lines = _lines(log)
         if verdict != "passed":
             lines = [*_lines(error_log)[-SHOWN_ERROR_LINES:], *lines]
-        return Result(name, verdict, self.elapsed - began, lines)
+        return Result(name, verdict, self.elapsed - start, lines)
 
 
 def _lines(log: Path) -> list[str]:
@@ -144,16 +145,16 @@ def main() -> int:
     parser.add_argument(
         "--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses this script"
     )
-    given = parser.parse_args()
-    logs = given.logs or Path(tempfile.mkdtemp(prefix="netwright-gpu-check-"))
+    args = parser.parse_args()
+    logs = args.logs or Path(tempfile.mkdtemp(prefix="netwright-gpu-check-"))
     logs.mkdir(parents=True, exist_ok=True)
-    runner = Runner(given.device, logs)
+    runner = Runner(args.device, logs)
 
-    probe = runner.run("probe", ["-c", PROBE, given.device], PROBE_END)
+    probe = runner.run("probe", ["-c", PROBE, args.device], PROBE_END)
     if not probe.passed:
         print(*probe.lines, f"Summary: nothing was checked (probe: {probe.verdict}).", sep="\n")
         return 2
-    results = run_all(runner, given.device)
+    results = run_all(runner, args.device)
     report(results, probe.last_line)
     print(f"It took {runner.elapsed:.0f} s. The whole output is in {logs}.")
     return 0 if all(result.passed for result in results) else 1

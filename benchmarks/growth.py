@@ -1,4 +1,4 @@
-"""How time and memory grow with the size of a net, a list, a store and a run.
+"""How time and memory grow with the size of a net, a list, a dataset and a run.
 
     python benchmarks/growth.py [WORD...]
 
@@ -6,6 +6,7 @@ Each row runs a command at a usual size and at ten times that. With words, only 
 all of them run. It needs Linux, and 1 GB of temporary files. docs/growth.md has the method.
 """
 
+import argparse
 import gc
 import io
 import json
@@ -33,23 +34,26 @@ from netwright.data.datasets.arrays import ArrayDataset
 from netwright.formats.mxnet import recordio
 from netwright.io import hdf5
 
-ROOM = 256 << 20
-"""The bytes by which a process may grow while it reads a store."""
+MEMORY_LIMIT = 256 << 20
+"""The number of bytes by which a process may grow while it reads a dataset."""
 _CONTEXT = multiprocessing.get_context("fork")
-_LOOK_SECONDS = 0.01
-_RECORD = 3, 128, 128
+_POLL_SECONDS = 0.01
+_SAMPLE_SHAPE = 3, 128, 128
 _MONITORED_ROWS = 100
 
 
 class Inputs(NamedTuple):
+    """One kind of input whose size grows, and the commands to measure on it."""
+
     name: str
     write: Callable[[int], None]
-    """Makes those of one size in the working folder."""
-    least: int
+    """Writes the inputs of one size into the working folder."""
+    warm_up: int
     """The size to warm up on."""
     usual: int
     commands: dict[str, str]
     is_capped: bool = False
+    """Whether the commands run under `MEMORY_LIMIT`."""
 
 
 # Nets: residual units of five layers, with 4 channels of 8 x 8.
@@ -67,8 +71,8 @@ def caffe_net(layers: int) -> str:
         return f'layer {{ name: "{top}" type: "{kind}" {wires}top: "{top}" {more} }}\n'
 
     conv = "convolution_param { num_output: 4 kernel_size: 3 pad: 1 }"
-    data_source = 'top: "label" data_param { source: "train_lmdb" batch_size: 8 backend: LMDB }'
-    text = [layer("Data", "data", more=data_source), layer("Convolution", "x0", "data", more=conv)]
+    data_param = 'top: "label" data_param { source: "train_lmdb" batch_size: 8 backend: LMDB }'
+    text = [layer("Data", "data", more=data_param), layer("Convolution", "x0", "data", more=conv)]
     for n in range(1, last := layers // 5 + 1):
         text += [
             layer("Convolution", f"a{n}", f"x{n - 1}", more=conv),
@@ -111,9 +115,9 @@ def mxnet_net(layers: int) -> str:
 
 
 def singa_net(layers: int) -> str:
-    """SINGA has no sum, so this is a chain of convolutions and ReLUs."""
-    data_source = 'path: "train.bin" backend: "kvfile" batchsize: 8 shape: 3 shape: 8 shape: 8'
-    text = [f'layer {{ name: "x0" type: kRecordInput store_conf {{ {data_source} }} }}']
+    """Return a chain of convolutions and ReLUs, since SINGA has no layer that adds."""
+    store_conf = 'path: "train.bin" backend: "kvfile" batchsize: 8 shape: 3 shape: 8 shape: 8'
+    text = [f'layer {{ name: "x0" type: kRecordInput store_conf {{ {store_conf} }} }}']
 
     def layer(kind: str, more: str = "", roles: str = "") -> None:
         n = len(text)
@@ -125,8 +129,8 @@ def singa_net(layers: int) -> str:
         layer("kReLU")
     layer("kInnerProduct", "innerproduct_conf { num_output: 2 }", "wb")
     layer("kSoftmaxLoss", 'srclayers: "x0"')
-    rate = "learning_rate { type: kFixed base_lr: 0.01 }"
-    solver = f"train_one_batch {{ alg: kBP }} updater {{ type: kSGD {rate} }}"
+    learning_rate = "learning_rate { type: kFixed base_lr: 0.01 }"
+    solver = f"train_one_batch {{ alg: kBP }} updater {{ type: kSGD {learning_rate} }}"
     return "\n".join(['name: "net" train_steps: 5', solver, "neuralnet {", *text, "}"])
 
 
@@ -147,8 +151,9 @@ def write_datasets() -> None:
 
 
 def write_net(dialect: str, layers: int) -> None:
-    """With data, and with weights that keep the signal's size at any depth."""
-    (text, file, weights), random = NETS[dialect], np.random.default_rng(0)
+    """Write a net with its data, and weights that keep the signal's size at any depth."""
+    text, file, weights = NETS[dialect]
+    random = np.random.default_rng(0)
     write_datasets()
     Path(file).write_text(text(layers))
     net = netwright.load(file, engine="reference")
@@ -165,7 +170,7 @@ def write_net(dialect: str, layers: int) -> None:
 
 
 def nets() -> Iterator[Inputs]:
-    """Past its reader and its weights, a net is the same in every dialect."""
+    """Yield each dialect's net. Past its reader and its weights, a net is the same in all."""
     for dialect, (_, file, weights) in NETS.items():
         model = f"{file} --weights {weights}"
         job = f"{model} --set data.train.source=train.bin --set solver.lr=1e-9"
@@ -198,7 +203,7 @@ def _noise(count: int, shape: tuple[int, ...]) -> ArrayDataset:
 
 
 def write_list(lines: int) -> None:
-    """The lines share 100 images. A run that has made one step is there to predict with."""
+    """Write an image list whose lines share 100 images, and a one-step run to predict with."""
     dataset = _noise(100, (3, 8, 8))
     names = [f"images/n01440764_{number:05}.png" for number in range(len(dataset))]
     Path("images").mkdir()
@@ -211,11 +216,11 @@ def write_list(lines: int) -> None:
         file.writelines(f"{names[line % len(names)]} {line % 2}\n" for line in range(lines))
 
 
-def write_dataset(kind: str, records: int) -> None:
-    dataset = _noise(100, _RECORD)
-    indices = np.arange(records) % len(dataset)
+def write_dataset(kind: str, samples: int) -> None:
+    dataset = _noise(100, _SAMPLE_SHAPE)
+    indices = np.arange(samples) % len(dataset)
     path = Path(f"train.{kind}")
-    write_job(path.name, _RECORD, epochs=1)
+    write_job(path.name, _SAMPLE_SHAPE, epochs=1)
     if kind in ("lmdb", "kvfile"):
         writers.PACKERS[kind](dataset, indices.tolist(), path)
     elif kind == "recordio":  # as BMP files, which are quick to decode
@@ -231,7 +236,9 @@ def write_dataset(kind: str, records: int) -> None:
         with path.open("wb") as file:
             if kind == "idx":
                 file.write(b"\0\0\x08\x04" + np.array(values.shape, ">u4").tobytes())
-            values.tofile(file) if kind == "idx" else np.save(file, values)
+                values.tofile(file)
+            else:
+                np.save(file, values)
 
 
 def write_steps(steps: int) -> None:
@@ -241,7 +248,7 @@ def write_steps(steps: int) -> None:
 
 
 def write_logs(steps: int) -> None:
-    """A run that stands at this step. It has logged each, and 100 tensors at every 20th."""
+    """Write a run at this step, which has logged every step, and 100 tensors at every 20th."""
     write_steps(steps + 1)
     _run(f"train job.yaml --out run --set solver.first_step={steps - 1} --steps {steps}")
     losses = np.random.default_rng(0).random(steps).tolist()
@@ -276,17 +283,17 @@ def all_inputs() -> Iterator[Inputs]:
 
 
 def _run(line: str) -> None:
-    said = io.StringIO()
-    with Path("out.log").open("w") as log, redirect_stdout(log), redirect_stderr(said):
+    errors = io.StringIO()
+    with Path("out.log").open("w") as log, redirect_stdout(log), redirect_stderr(errors):
         status = run([*line.split(), "--threads", "1"])
     if status:
-        sys.exit(f"`netwright {line}` ended with {status}:\n{said.getvalue()}")
+        sys.exit(f"`netwright {line}` ended with {status}:\n{errors.getvalue()}")
 
 
-def _status(field: str, process: int | str = "self") -> int:
-    """In bytes."""
-    found = re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{process}/status").read_text())
-    return 1024 * int(found[1]) if found else 0
+def _memory_status(field: str, process: int | str = "self") -> int:
+    """Return a memory field of a process's status, in bytes."""
+    match = re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{process}/status").read_text())
+    return 1024 * int(match[1]) if match else 0
 
 
 def _serve(line: str, folders: list[Path], is_capped: bool, pipe: Connection) -> None:
@@ -298,28 +305,30 @@ def _serve(line: str, folders: list[Path], is_capped: bool, pipe: Connection) ->
             seconds = time.process_time() - start
         gc.collect()
         if is_capped and folder == folders[0]:
-            resource.setrlimit(resource.RLIMIT_DATA, [_status("VmData") + ROOM] * 2)
-        pipe.send((seconds, _status("RssAnon")))
+            resource.setrlimit(resource.RLIMIT_DATA, [_memory_status("VmData") + MEMORY_LIMIT] * 2)
+        pipe.send((seconds, _memory_status("RssAnon")))
 
 
 def measure(line: str, folders: list[Path], is_capped: bool) -> list[tuple[float, float]]:
-    """For each folder but the first: CPU seconds, and the peak MB above what the first left."""
+    """Return the CPU seconds and peak MB for each folder but the first, which is the baseline."""
     ours, theirs = _CONTEXT.Pipe()
-    (process := _CONTEXT.Process(target=_serve, args=(line, folders, is_capped, theirs))).start()
+    process = _CONTEXT.Process(target=_serve, args=(line, folders, is_capped, theirs))
+    process.start()
     theirs.close()
-    (_, base), figures = ours.recv(), []
+    _, base = ours.recv()
+    figures = []
     for _ in folders[1:]:
         peak = base
-        while not ours.poll(_LOOK_SECONDS):
-            peak = max(peak, _status("RssAnon", process.pid))
+        while not ours.poll(_POLL_SECONDS):
+            peak = max(peak, _memory_status("RssAnon", process.pid))
         figures.append((ours.recv()[0], (peak - base) / 1e6))
     process.join()
     return figures
 
 
-def written(inputs: Inputs, parent: Path) -> list[Path]:
-    """In a process of its own, whose freed memory no command can take over."""
-    sizes = inputs.least, inputs.usual, 10 * inputs.usual
+def write_inputs(inputs: Inputs, parent: Path) -> list[Path]:
+    """Write the three sizes in a subprocess, so that no command can reuse its freed memory."""
+    sizes = inputs.warm_up, inputs.usual, 10 * inputs.usual
     folders = [parent / str(size) for size in sizes]
 
     def write() -> None:
@@ -328,7 +337,8 @@ def written(inputs: Inputs, parent: Path) -> list[Path]:
             with chdir(folder):
                 inputs.write(size)
 
-    (process := _CONTEXT.Process(target=write)).start()
+    process = _CONTEXT.Process(target=write)
+    process.start()
     process.join()
     if process.exitcode:
         sys.exit(f"the inputs for '{inputs.name}' could not be written")
@@ -343,7 +353,7 @@ def main(words: list[str]) -> None:
         size = f"{inputs.usual:,} {inputs.name}"
         names = [n for n in inputs.commands if all(word in f"{size} {n}" for word in words)]
         with tempfile.TemporaryDirectory() as parent:
-            folders = written(inputs, Path(parent)) if names else []
+            folders = write_inputs(inputs, Path(parent)) if names else []
             for name in names:
                 figures = measure(inputs.commands[name], folders, inputs.is_capped)
                 (short, long), (small, large) = zip(*figures, strict=True)
@@ -353,4 +363,6 @@ def main(words: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("words", nargs="*", help="run only the rows that have all of these")
+    main(parser.parse_args().words)

@@ -1,4 +1,4 @@
-"""Inference at a batch of 1, through `net.predict`, beside the float runtimes."""
+"""Inference latency at batch size 1, through `net.predict`, against the float runtimes."""
 
 import math
 import tempfile
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import peers
 import torch
-from racing import Options, Row, race
+from harness import Options, Row, time_interleaved
 
 import netwright
 from netwright.engine.call import Pass
@@ -35,8 +35,8 @@ BINARY_NETS = {
     "tiny-yolo_xnor": ("darknet/alexeyab/cfg/tiny-yolo_xnor.cfg", 416, 3.0),
 }
 BINARY_LAYERS = [(64, 56), (128, 28), (256, 14), (512, 7)]
-"""Channels and sides, as in ResNet-18."""
-_TURN, _MORE_ROUNDS = 0.15, 4
+"""The channels and the side of each feature map, as in ResNet-18."""
+_TURN_SECONDS, _ROUNDS_FACTOR = 0.15, 4
 
 
 def _image(side: int) -> np.ndarray:
@@ -44,18 +44,16 @@ def _image(side: int) -> np.ndarray:
 
 
 def _random_net(model: Path | Job, x: np.ndarray) -> netwright.Net:
-    """With weights that keep the values in range, and none of them 0."""
-    net, random = (
-        netwright.load(model, shapes={"data": x.shape}, device="cpu"),
-        np.random.default_rng(0),
-    )
+    """Load a net with non-zero random weights that keep the activations in range."""
+    net = netwright.load(model, shapes={"data": x.shape}, device="cpu")
+    random = np.random.default_rng(0)
 
-    def drawn(name: str, shape: tuple[int, ...]) -> np.ndarray:
+    def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
         if len(shape) > 1:
             return random.standard_normal(shape, np.float32) * math.prod(shape[1:]) ** -0.5
         return random.normal(0 if name.endswith(("bias", "mean")) else 1, 0.1, shape)
 
-    net.set_weights({name: drawn(name, array.shape) for name, array in net.weights().items()})
+    net.set_weights({name: draw(name, array.shape) for name, array in net.weights().items()})
     return net
 
 
@@ -65,12 +63,15 @@ def _export(model: Path | Job, x: np.ndarray, file: Path) -> None:
 
 
 def ours(model: Path, x: np.ndarray) -> Callable[[], object]:
+    """Set up netwright's `predict`."""
     return partial(_random_net(model, x).predict, {"data": x})
 
 
 def float_nets(options: Options) -> Iterator[Row]:
+    """Compare each float net with the faster of ONNX Runtime and OpenCV."""
     for name in filter(options.wants, FLOAT_NETS):
-        model, x = options.corpus / FLOAT_NETS[name][0], _image(FLOAT_NETS[name][1])
+        model = options.corpus / FLOAT_NETS[name][0]
+        x = _image(FLOAT_NETS[name][1])
         with tempfile.TemporaryDirectory() as folder:
             weights = Path(folder, "net.weights" if model.suffix == ".cfg" else "net.caffemodel")
             _random_net(model, x).save(weights)
@@ -80,28 +81,30 @@ def float_nets(options: Options) -> Iterator[Row]:
                 "ONNX Runtime": partial(peers.onnx_runtime, exported, x),
                 "OpenCV 4": partial(peers.opencv_4, model, weights, x),
             }
-            times = race(contenders, _MORE_ROUNDS * options.rounds, _TURN)
-        own, best = times.pop("netwright"), min(times, key=times.__getitem__)
-        yield Row(f"inference, {name}", best, times[best], own, "ms", 1 / 1.05)
+            times = time_interleaved(contenders, _ROUNDS_FACTOR * options.rounds, _TURN_SECONDS)
+        our_time = times.pop("netwright")
+        best = min(times, key=times.__getitem__)
+        yield Row(f"inference, {name}", best, times[best], our_time, "ms", 1 / 1.05)
 
 
 def _float_twin(model: Path, x: np.ndarray) -> Job:
-    """With float convolutions, and ReLU in place of each sign."""
+    """Return a binary net's job with float convolutions, and a ReLU in place of each sign."""
 
-    def twin(own):
-        if isinstance(own, BinaryConv):
-            return Conv(**{name: getattr(own, name) for name in Conv.model_fields})
-        return Relu(name=own.name, inputs=own.inputs) if isinstance(own, Quantize) else own
+    def twin(spec):
+        if isinstance(spec, BinaryConv):
+            return Conv(**{name: getattr(spec, name) for name in Conv.model_fields})
+        return Relu(name=spec.name, inputs=spec.inputs) if isinstance(spec, Quantize) else spec
 
     job = open_model(model, "test", shapes={"data": x.shape}).job
     return job.but(layers=tuple(map(twin, job.layers)))
 
 
 def layer(channels: int, side: int, *, binary: bool) -> Callable[[], object]:
-    """From floats to floats, packing included, on channels-last tensors."""
+    """Set up a 3x3 convolution from channels-last floats to floats. Packing signs is included."""
     job = {"inputs": {"x": [1, channels, side, side]}, "layers": [{"binary_conv": channels}]}
     model = open_model(job, "test")
-    graph, engine = model.graph("test"), start_engine(InitialWeights(model), "tuned", "cpu")
+    graph = model.graph("test")
+    engine = start_engine(InitialWeights(model), "tuned", "cpu")
     x = engine.tensor(np.random.default_rng(0).standard_normal(job["inputs"]["x"]))
     torch.set_grad_enabled(False)
     if not binary:
@@ -113,25 +116,28 @@ def layer(channels: int, side: int, *, binary: bool) -> Callable[[], object]:
 
 
 def binary_layers(options: Options) -> Iterator[Row]:
+    """Compare single binary convolutions with PyTorch's float ones."""
     for channels, side in BINARY_LAYERS:
         contenders = {
             str(kind): partial(layer, channels, side, binary=kind) for kind in (False, True)
         }
-        times = race(contenders, _MORE_ROUNDS * options.rounds, _TURN).values()
-        yield Row(
-            f"binary 3x3 layer, {channels} x {side}x{side}", "PyTorch, float", *times, "ms", 7
-        )
+        times = time_interleaved(contenders, _ROUNDS_FACTOR * options.rounds, _TURN_SECONDS)
+        label = f"binary 3x3 layer, {channels} x {side}x{side}"
+        yield Row(label, "PyTorch, float", *times.values(), "ms", 7)
 
 
 def binary_nets(options: Options) -> Iterator[Row]:
+    """Compare each binary net with its float twin on ONNX Runtime."""
     for name in filter(options.wants, BINARY_NETS):
-        path, side, must = BINARY_NETS[name]
-        model, x = options.corpus / path, _image(side)
+        path, side, target = BINARY_NETS[name]
+        model = options.corpus / path
+        x = _image(side)
         with tempfile.TemporaryDirectory() as folder:
             _export(_float_twin(model, x), x, twin := Path(folder, "float.onnx"))
             contenders = {
                 "float": partial(peers.onnx_runtime, twin, x),
                 "ours": partial(ours, model, x),
             }
-            times = race(contenders, _MORE_ROUNDS * options.rounds, _TURN).values()
-        yield Row(f"binary inference, {name}", "ONNX Runtime, float twin", *times, "ms", must)
+            times = time_interleaved(contenders, _ROUNDS_FACTOR * options.rounds, _TURN_SECONDS)
+        label = f"binary inference, {name}"
+        yield Row(label, "ONNX Runtime, float twin", *times.values(), "ms", target)

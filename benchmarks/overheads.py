@@ -1,4 +1,4 @@
-"""What loading data, the guard and starting up cost."""
+"""The overheads of data loading, of the training guard and of starting up."""
 
 import os
 import statistics
@@ -14,7 +14,7 @@ from typing import Any
 import cv2
 import numpy as np
 import torch
-from racing import NETS, Options, Row, apart
+from harness import NETS, Options, Row, in_subprocess
 from training import random_batch
 from twins import TWINS
 
@@ -26,8 +26,9 @@ _IMAGES, _BOXES = 96, 8
 
 
 def _write_images(folder: Path, height: int, width: int) -> Path:
-    """JPEG files about as detailed as photographs, with a class and some boxes each."""
-    random, lines = np.random.default_rng(0), []
+    """Write JPEG files about as detailed as photographs, each with a class and some boxes."""
+    random = np.random.default_rng(0)
+    lines = []
     for index in range(_IMAGES):
         coarse = random.integers(256, size=(height // 6, width // 6, 3), dtype=np.uint8)
         cv2.imwrite(str(folder / f"{index}.jpg"), cv2.resize(coarse, (width, height)))
@@ -39,23 +40,28 @@ def _write_images(folder: Path, height: int, width: int) -> Path:
 
 
 def _loading(job: Path, settings: dict[str, Any], rounds: int) -> tuple[float, float]:
-    """Steps from memory and from files. A turn is several, since a step prepares the next."""
-    images.CACHE_BYTES = 0  # as for a data set that is too large to keep
+    """Return the milliseconds per step from memory and from files.
+
+    A turn is several steps, since each step prefetches the next one's batch.
+    """
+    images.CACHE_BYTES = 0  # as for a dataset that is too large to keep
     trainer = netwright.Trainer(job, settings=settings | {"solver.lr": 0}, device="cpu")
     learner = trainer._training().learner
     batch = learner.provider.take(learner.graph.sources, 0)
     batch = {value.name: np.ascontiguousarray(x.numpy()) for value, x in batch.items()}
     times: list[list[float]] = [[], []]
     for _ in range(rounds):
-        for own, given in zip(times, (batch, None), strict=True):
-            trainer.step(given)
+        for samples, inputs in zip(times, (batch, None), strict=True):
+            trainer.step(inputs)
             start = time.perf_counter()
-            trainer.step(given), trainer.step(given)
-            own.append(500 * (time.perf_counter() - start))
+            trainer.step(inputs)
+            trainer.step(inputs)
+            samples.append(1000 * (time.perf_counter() - start) / 2)
     return statistics.median(times[0]), statistics.median(times[1])
 
 
 def loading(options: Options) -> Iterator[Row]:
+    """Compare training from JPEG files with training from memory."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         data_source = {
@@ -64,36 +70,42 @@ def loading(options: Options) -> Iterator[Row]:
             "shape": [3, 256, 256],
         }
         data_source |= {"crop": 227, "mean": 127, "std": 64, "augment": {"flip": True}}
-        times = apart(_loading, NETS / "alexnet.yaml", {"data.train": data_source}, options.rounds)
+        times = in_subprocess(
+            _loading, NETS / "alexnet.yaml", {"data.train": data_source}, options.rounds
+        )
         yield Row("training from JPEG files, alexnet", "from memory", *times, "ms", 1 / 1.15)
 
         _write_images(folder, 480, 640)
         settings = {"data.train.source": folder, "data.train.batch": 4}
         job = options.corpus / "darknet/alexeyab/cfg/yolov4-tiny.cfg"
-        times = apart(_loading, job, settings, options.rounds)
+        times = in_subprocess(_loading, job, settings, options.rounds)
         yield Row("training from JPEG files, yolov4-tiny", "from memory", *times, "ms", 1 / 1.15)
 
 
 class _TimedGuard:
-    """Notes the time within a guard, without that of the passes which it asks for."""
+    """Measures the time in a guard, less that of the passes which it requests."""
 
     def __init__(self, guard: Guard, now: Callable[[], float]) -> None:
-        self._guard, self._now, self.spent = guard, now, 0.0
+        self._guard = guard
+        self._now = now
+        self.spent = 0.0
 
     def run(self, step: Step, state: GuardState) -> Passed:
         def compute(*arguments: Any) -> Any:
-            start, outcome = self._now(), step.compute(*arguments)
+            start = self._now()
+            outcome = step.compute(*arguments)
             self.spent -= self._now() - start
             return outcome
 
         timed = step._replace(compute=compute)
-        start, passed = self._now(), self._guard.run(timed, state)
+        start = self._now()
+        passed = self._guard.run(timed, state)
         self.spent += self._now() - start
         return passed
 
 
 def _guarded(name: str, device: str, seconds: float) -> tuple[float, float]:
-    """The mean step without the time in the guard, and with it. Its rare work counts too."""
+    """Return the mean step time without the guard's time and with it, rare work included."""
 
     def now() -> float:
         if device != "cpu":
@@ -101,10 +113,13 @@ def _guarded(name: str, device: str, seconds: float) -> tuple[float, float]:
         return 1000 * time.perf_counter()
 
     trainer = netwright.Trainer(NETS / f"{name}.yaml", settings={"solver.lr": 0}, device=device)
-    learner, step = trainer._training().learner, partial(trainer.step, random_batch(name))
-    step(), step()
+    learner = trainer._training().learner
+    step = partial(trainer.step, random_batch(name))
+    for _ in range(2):  # to warm up
+        step()
     learner.guard = guard = _TimedGuard(learner.guard, now)
-    start, count = now(), 0
+    start = now()
+    count = 0
     while (total := now() - start) < 1000 * seconds:
         step()
         count += 1
@@ -112,23 +127,25 @@ def _guarded(name: str, device: str, seconds: float) -> tuple[float, float]:
 
 
 def guard(options: Options) -> Iterator[Row]:
+    """Measure the guard's share of a training step."""
     for name in filter(options.wants, TWINS):
-        times = apart(_guarded, name, options.device, options.rounds)
+        times = in_subprocess(_guarded, name, options.device, options.rounds)
         yield Row(f"the guard, {name}", "without it", *times, "ms", 1 / 1.02)
 
 
 def starting(options: Options) -> Iterator[Row]:
-    """With the bytecode cached, as it is after an install."""
+    """Time commands from start to exit, with the bytecode cached as it is after an install."""
     model = options.corpus / "caffe/resnet/ResNet-152-deploy.prototxt"
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
-        for what, arguments, limit in (
+        for label, arguments, limit in (
             ("--help", ["--help"], 500),
             ("show, ResNet-152", ["show", model], 1500),
         ):
-            command, times = [sys.executable, "-m", "netwright", *arguments], []
+            command = [sys.executable, "-m", "netwright", *arguments]
+            times = []
             for _ in range(1 + options.rounds):
                 start = time.perf_counter()
                 subprocess.run(command, check=True, capture_output=True, env=environment)
                 times.append(1000 * (time.perf_counter() - start))
-            yield Row(what, "the limit", limit, statistics.median(times[1:]), "ms", 1)
+            yield Row(label, "the limit", limit, statistics.median(times[1:]), "ms", 1)

@@ -1,4 +1,4 @@
-"""The float runtimes. Importing this file loads none of them."""
+"""The float runtimes to compare with. Importing this file loads none of them."""
 
 import os
 import sys
@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 
 OPENCV_4 = Path(sys.prefix, "opencv4")
-"""Where `make benchmark` puts it, since netwright itself runs on the newest OpenCV."""
+"""Where `make benchmark` installs OpenCV 4, since netwright itself runs on the newest one."""
 
 
 def onnx_runtime(file: Path, x: np.ndarray) -> Callable[[], object]:
+    """Set up ONNX Runtime on an exported file, with a thread for each core."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -22,7 +23,7 @@ def onnx_runtime(file: Path, x: np.ndarray) -> Callable[[], object]:
 
 
 def opencv_4(net: Path, weights: Path, x: np.ndarray) -> Callable[[], object]:
-    """On the original files, through its own readers."""
+    """Set up OpenCV 4 on the original files, through its own readers."""
     sys.path.insert(0, str(OPENCV_4))
     import cv2
 

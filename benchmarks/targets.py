@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from chart import chart
-from racing import Options, Row
+from harness import Options, Row
 
 # Imported when they run, so that a contender's process loads only what it needs.
 PARTS = {
@@ -29,13 +29,16 @@ NEED_CORPUS = {"loading", "inference", "binary-nets", "starting"}
 ON_ANY_DEVICE = {"training", "guard"}
 
 
-def line(row: Row) -> str:
+def markdown_row(row: Row) -> str:
+    """Format a row of the table, with a mark if it misses its target."""
     figures = (
         f"{x:,.{2 if x < 10 else 1 if x < 100 else 0}f} {row.unit}" if row.unit else ""
         for x in (row.theirs, row.ours)
     )
-    verdict = "" if row.must is None else f"{row.must:.2f}" + " **missed**" * (row.ratio < row.must)
-    return f"| {' | '.join([row.what, row.peer, *figures, f'{row.ratio:.2f}', verdict])} |"
+    verdict = (
+        "" if row.target is None else f"{row.target:.2f}" + " **missed**" * (row.ratio < row.target)
+    )
+    return f"| {' | '.join([row.label, row.peer, *figures, f'{row.ratio:.2f}', verdict])} |"
 
 
 def main() -> None:
@@ -47,25 +50,23 @@ def main() -> None:
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     parser.add_argument("--corpus", type=Path, default=Path(__file__).parents[2] / "shared/corpus")
     parser.add_argument("--chart", type=Path)
-    given = parser.parse_args()
-    options, rows = (
-        Options(given.rounds, given.device, not given.no_compile, given.corpus, given.net),
-        [],
-    )
+    args = parser.parse_args()
+    options = Options(args.rounds, args.device, not args.no_compile, args.corpus, args.net)
+    rows = []
 
     print("| what | peer | peer's | ours | ratio | must be |\n|---|---|--:|--:|--:|--:|")
-    for part in given.parts:
-        if part in NEED_CORPUS and not given.corpus.is_dir():
-            print(f"{part} is left out: {given.corpus} is missing", file=sys.stderr)
-        elif given.device != "cpu" and part not in ON_ANY_DEVICE:
+    for part in args.parts:
+        if part in NEED_CORPUS and not args.corpus.is_dir():
+            print(f"{part} is left out: {args.corpus} is missing", file=sys.stderr)
+        elif args.device != "cpu" and part not in ON_ANY_DEVICE:
             print(f"{part} is left out: it is for the CPU", file=sys.stderr)
         else:
             module, function = PARTS[part].split(".")
             for row in getattr(importlib.import_module(module), function)(options):
                 rows.append(row)
-                print(line(row), flush=True)
-    if given.chart:
-        given.chart.write_text(chart([row for row in rows if not row.what.startswith("the guard")]))
+                print(markdown_row(row), flush=True)
+    if args.chart:
+        args.chart.write_text(chart([row for row in rows if not row.label.startswith("the guard")]))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A training step beside PyTorch's: both passes, and SGD with momentum and decay, in float32."""
+"""A training step against PyTorch's: both passes, and SGD with momentum and decay, in float32."""
 
 import re
 import statistics
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from racing import NETS, Options, Row, apart, race
+from harness import NETS, Options, Row, in_subprocess, time_interleaved
 from twins import TWINS
 
 import netwright
@@ -16,21 +16,25 @@ from netwright.model.opening import open_job
 
 Batch = dict[str, np.ndarray]
 UNTUNED = "vgg"
+"""The net that is reported without a target."""
 
 
 def random_batch(name: str) -> Batch:
-    shapes, random = open_job(NETS / f"{name}.yaml", "train").inputs, np.random.default_rng(0)
+    shapes = open_job(NETS / f"{name}.yaml", "train").inputs
+    random = np.random.default_rng(0)
     labels = {"label": random.integers(10, size=shapes["label"])} if "label" in shapes else {}
     return {"data": random.standard_normal(shapes["data"], np.float32), **labels}
 
 
 def ours(name: str, batch: Batch, device: str) -> Callable[[], float]:
+    """Set up netwright's training step."""
     return partial(netwright.Trainer(NETS / f"{name}.yaml", device=device).step, batch)
 
 
 def pytorch(
     name: str, batch: Batch, device: str, *, tuned: bool = False, compiled: bool = False
 ) -> Callable[[], float]:
+    """Set up PyTorch's step. `tuned` adds channels-last, cuDNN's autotuning and fused SGD."""
     layout = torch.channels_last if tuned else torch.contiguous_format
     torch.backends.cudnn.benchmark = tuned
     torch.backends.cudnn.allow_tf32 = False  # float32, as on our side
@@ -53,22 +57,28 @@ def pytorch(
 
 
 def steps(options: Options) -> Iterator[Row]:
+    """Compare each net's step with plain PyTorch, and with its fastest variant."""
     ratios = []
     for name in filter(options.wants, TWINS):
-        given = name, random_batch(name), options.device
+        arguments = name, random_batch(name), options.device
         contenders = {
-            "netwright": partial(ours, *given),
-            "plain PyTorch": partial(pytorch, *given),
-            "PyTorch, channels-last": partial(pytorch, *given, tuned=True),
+            "netwright": partial(ours, *arguments),
+            "plain PyTorch": partial(pytorch, *arguments),
+            "PyTorch, channels-last": partial(pytorch, *arguments, tuned=True),
         }
         if options.compiles:
-            contenders["PyTorch, compiled"] = partial(pytorch, *given, tuned=True, compiled=True)
-        times = race(contenders, options.rounds, 1.0)
-        own, plain, counts = times.pop("netwright"), times.pop("plain PyTorch"), name != UNTUNED
-        what, best = f"training step, {name}", min(times, key=times.__getitem__)
-        yield Row(what, "plain PyTorch", plain, own, "ms", 1.5 if counts else None)
-        yield Row(what, best, times[best], own, "ms", 1.15 if counts else None)
-        ratios += [plain / own] * counts
+            contenders["PyTorch, compiled"] = partial(
+                pytorch, *arguments, tuned=True, compiled=True
+            )
+        times = time_interleaved(contenders, options.rounds, 1.0)
+        our_time = times.pop("netwright")
+        plain = times.pop("plain PyTorch")
+        has_target = name != UNTUNED
+        label = f"training step, {name}"
+        best = min(times, key=times.__getitem__)
+        yield Row(label, "plain PyTorch", plain, our_time, "ms", 1.5 if has_target else None)
+        yield Row(label, best, times[best], our_time, "ms", 1.15 if has_target else None)
+        ratios += [plain / our_time] * has_target
     if len(ratios) > 1:
         mean = statistics.geometric_mean(ratios)
         yield Row("training step, geometric mean", "plain PyTorch", mean, 1, "", 1.8)
@@ -82,7 +92,10 @@ def _peak_megabytes(contender: Callable[[], Callable[[], float]]) -> float:
 
 
 def memory(options: Options) -> Iterator[Row]:
-    """The most that the whole process has had resident, after three steps."""
-    given = "alexnet", random_batch("alexnet"), "cpu"
-    peaks = (apart(_peak_megabytes, partial(each, *given)) for each in (pytorch, ours))
+    """Compare the peak resident memory of the whole process, after three steps."""
+    arguments = "alexnet", random_batch("alexnet"), "cpu"
+    peaks = (
+        in_subprocess(_peak_megabytes, partial(contender, *arguments))
+        for contender in (pytorch, ours)
+    )
     yield Row("peak memory, alexnet", "plain PyTorch", *peaks, "MB", 1.0)

@@ -30,19 +30,21 @@ def cifar10() -> nn.Module:
     )
 
 
-def _normed(channels: int, filters: int, kernel: int = 3, stride: int = 1) -> nn.Module:
+def _conv_bn(channels: int, filters: int, kernel: int = 3, stride: int = 1) -> nn.Module:
     conv = nn.Conv2d(channels, filters, kernel, stride, kernel // 2, bias=False)
     return nn.Sequential(conv, nn.BatchNorm2d(filters))
 
 
-class _Block(nn.Module):
+class _ResidualBlock(nn.Module):
     def __init__(self, channels: int, filters: int) -> None:
         super().__init__()
         stride = filters // channels
         self.main = nn.Sequential(
-            _normed(channels, filters, 3, stride), nn.ReLU(inplace=True), _normed(filters, filters)
+            _conv_bn(channels, filters, 3, stride),
+            nn.ReLU(inplace=True),
+            _conv_bn(filters, filters),
         )
-        self.shortcut = _normed(channels, filters, 1, stride) if stride > 1 else nn.Identity()
+        self.shortcut = _conv_bn(channels, filters, 1, stride) if stride > 1 else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
         return (self.main(x) + self.shortcut(x)).relu_()
@@ -51,8 +53,8 @@ class _Block(nn.Module):
 def resnet20() -> nn.Module:
     widths = [16] * 4 + [32] * 3 + [64] * 3
     return nn.Sequential(
-        *(_normed(3, 16), nn.ReLU(inplace=True)),
-        *map(_Block, widths, widths[1:]),
+        *(_conv_bn(3, 16), nn.ReLU(inplace=True)),
+        *map(_ResidualBlock, widths, widths[1:]),
         *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)),
     )
 
@@ -73,16 +75,16 @@ def alexnet() -> nn.Module:
     )
 
 
-def _unit(channels: int, filters: int, kernel: int = 3, stride: int = 1) -> nn.Module:
-    return nn.Sequential(_normed(channels, filters, kernel, stride), nn.LeakyReLU(0.1, True))
+def _conv_bn_leaky(channels: int, filters: int, kernel: int = 3, stride: int = 1) -> nn.Module:
+    return nn.Sequential(_conv_bn(channels, filters, kernel, stride), nn.LeakyReLU(0.1, True))
 
 
-class _Stage(nn.Module):
+class _CspStage(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.whole = _unit(width, width)
-        self.first, self.second = (_unit(width // 2, width // 2) for _ in range(2))
-        self.joined = _unit(width, width, 1)
+        self.whole = _conv_bn_leaky(width, width)
+        self.first, self.second = (_conv_bn_leaky(width // 2, width // 2) for _ in range(2))
+        self.joined = _conv_bn_leaky(width, width, 1)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         x = self.whole(x)
@@ -92,16 +94,16 @@ class _Stage(nn.Module):
 
 
 class YoloV4Tiny(nn.Module):
-    """It gives its loss."""
+    """YOLOv4-tiny, which returns the mean square of its heads as a stand-in loss."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.stem = nn.Sequential(_unit(3, 32, 3, 2), _unit(32, 64, 3, 2))
-        self.stages = nn.ModuleList(map(_Stage, (64, 128, 256)))
-        self.neck = nn.Sequential(_unit(512, 512), _unit(512, 256, 1))
-        self.coarse = nn.Sequential(_unit(256, 512), nn.Conv2d(512, 255, 1))
-        self.up = nn.Sequential(_unit(256, 128, 1), nn.Upsample(scale_factor=2))
-        self.fine = nn.Sequential(_unit(384, 256), nn.Conv2d(256, 255, 1))
+        self.stem = nn.Sequential(_conv_bn_leaky(3, 32, 3, 2), _conv_bn_leaky(32, 64, 3, 2))
+        self.stages = nn.ModuleList(map(_CspStage, (64, 128, 256)))
+        self.neck = nn.Sequential(_conv_bn_leaky(512, 512), _conv_bn_leaky(512, 256, 1))
+        self.coarse = nn.Sequential(_conv_bn_leaky(256, 512), nn.Conv2d(512, 255, 1))
+        self.up = nn.Sequential(_conv_bn_leaky(256, 128, 1), nn.Upsample(scale_factor=2))
+        self.fine = nn.Sequential(_conv_bn_leaky(384, 256), nn.Conv2d(256, 255, 1))
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.stem(x)
@@ -113,10 +115,11 @@ class YoloV4Tiny(nn.Module):
 
 
 def vgg() -> nn.Module:
-    layers, channels = [], 3
+    layers = []
+    channels = 3
     for widths in [32], [64], [128] * 2, [256] * 2, [256] * 2:
         for filters in widths:
-            layers += [_normed(channels, filters), nn.ReLU(inplace=True)]
+            layers += [_conv_bn(channels, filters), nn.ReLU(inplace=True)]
             channels = filters
         layers.append(nn.MaxPool2d(2))
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(256, 10))

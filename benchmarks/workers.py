@@ -16,7 +16,7 @@ import time
 from itertools import chain
 from pathlib import Path
 
-from racing import NETS
+from harness import NETS
 
 from netwright.io.environment import Launch
 from netwright.model.opening import open_model
@@ -39,7 +39,7 @@ MULTIPLY_ADDS_PER_SECOND, BYTES_PER_SECOND, SECONDS_PER_HOP = 10e12, 12.5e9, 5e-
 
 
 def serve(case: int) -> None:
-    """One worker. For each line that it reads, it steps for a while and prints the times."""
+    """Run one worker. For each line that it reads, it steps for a while and prints the times."""
     import torch
     from training import random_batch
 
@@ -48,7 +48,8 @@ def serve(case: int) -> None:
     torch.set_num_threads(1)
     name, settings = MEASURED[case]
     trainer = netwright.Trainer(NETS / f"{name}.yaml", settings=settings | {"solver.lr": 0})
-    learner, batch = trainer._training().learner, random_batch(name)
+    learner = trainer._training().learner
+    batch = random_batch(name)
     for _ in sys.stdin:
         times: list[float] = []
         while learner.process_group.most(sum(times) < SECONDS):
@@ -59,15 +60,18 @@ def serve(case: int) -> None:
 
 
 def measured() -> None:
+    """Print the step time of one worker and of two, on this machine."""
     print("| net | one worker | two workers | ratio |\n|---|--:|--:|--:|")
     for case, (name, settings) in enumerate(MEASURED):
         with tempfile.TemporaryDirectory() as meeting:
             pair = (Launch(rank, 2, rank, 2, meeting=Path(meeting)) for rank in range(2))
-            teams = [[_start(case, {})], [_start(case, own.environment()) for own in pair]]
-            turns = [[_turn(process_group) for process_group in teams] for _ in range(1 + ROUNDS)]
-            for worker in (*teams[0], *teams[1]):
+            groups = [[_start(case, {})], [_start(case, launch.environment()) for launch in pair]]
+            turns = [[_turn(workers) for workers in groups] for _ in range(1 + ROUNDS)]
+            for worker in (*groups[0], *groups[1]):
                 worker.communicate()
-        one, two = (1000 * statistics.median(chain(*own)) for own in zip(*turns[1:], strict=True))
+        one, two = (
+            1000 * statistics.median(chain(*times)) for times in zip(*turns[1:], strict=True)
+        )
         label = f"{name}, dense layers by feature" if settings else name
         print(f"| {label} | {one:,.0f} ms | {two:,.0f} ms | {one / two:.2f} |", flush=True)
 
@@ -82,14 +86,16 @@ def _start(case: int, environment: dict[str, str]) -> subprocess.Popen[str]:
     )
 
 
-def _turn(process_group: list[subprocess.Popen[str]]) -> list[float]:
-    for worker in process_group:
+def _turn(workers: list[subprocess.Popen[str]]) -> list[float]:
+    """Have the workers step for one turn, and return the step times of rank 0."""
+    for worker in workers:
         print(file=worker.stdin, flush=True)
-    lines = [worker.stdout.readline() for worker in process_group]
+    lines = [worker.stdout.readline() for worker in workers]
     return list(map(float, lines[0].split()))
 
 
 def estimated(corpus: Path) -> None:
+    """Print the speed-ups that a cost model of ring collectives gives for 8 and 64 devices."""
     nets = {
         "AlexNet": open_model(NETS / "alexnet.yaml", "train"),
         "AlexNet, dense layers by feature": open_model(
@@ -116,13 +122,13 @@ def estimated(corpus: Path) -> None:
 
 
 def _ring_passes(graph: Graph, batch: int) -> list[int]:
-    """The floats of each trip round the ring. A gather is one trip, and its way back two."""
-    divided = [node for node in graph.nodes if node.layer.partition == "feature" and node.params]
-    gathered = [node.inputs[0] for node in divided[:1]] + [node.outputs[0] for node in divided]
+    """Return the floats of each pass round the ring. A gather takes one, and its gradient two."""
+    partitioned = [n for n in graph.nodes if n.layer.partition == "feature" and n.params]
+    gathered = [n.inputs[0] for n in partitioned[:1]] + [n.outputs[0] for n in partitioned]
     sizes = [batch * math.prod(value.shape[1:]) for value in gathered]
     # Batch norm sends two float64 for each channel.
     sizes += [4 * n.inputs[0].shape[1] for n in graph.nodes if n.layer.kind == "batch_norm"]
-    slots = (slot for node in graph.nodes if node not in divided for slot in node.slots.values())
+    slots = (slot for n in graph.nodes if n not in partitioned for slot in n.slots.values())
     return sizes * 3 + [sum(math.prod(slot.shape) for slot in slots if slot.learned)] * 2
 
 
@@ -131,11 +137,11 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", default=["measured", "estimated"])
     parser.add_argument("--corpus", type=Path, default=Path(__file__).parents[2] / "shared/corpus")
     parser.add_argument("--serve", type=int, help=argparse.SUPPRESS)
-    given = parser.parse_args()
-    if given.serve is not None:
-        serve(given.serve)
+    args = parser.parse_args()
+    if args.serve is not None:
+        serve(args.serve)
     else:
-        if "measured" in given.parts:
+        if "measured" in args.parts:
             measured()
-        if "estimated" in given.parts:
-            estimated(given.corpus)
+        if "estimated" in args.parts:
+            estimated(args.corpus)

@@ -1,7 +1,7 @@
-"""Timing contenders side by side.
+"""The benchmark harness, which times contenders side by side.
 
-Each has a process of its own, so that no one's threads or allocator touch another. They take turns,
-and a time is the median over all turns.
+Each runs in its own process, so that no contender's threads or allocator affect another. They take
+turns, and a reported time is the median over all turns.
 """
 
 import multiprocessing
@@ -15,14 +15,16 @@ from typing import Any, NamedTuple
 
 NETS = Path(__file__).parent / "nets"
 Contender = Callable[[], Callable[[], object]]
-"""Sets up, and gives the function to time. It is pickled, as a partial of a function can be."""
+"""Sets up and returns the function to time. It has to be picklable, as a `partial` is."""
 _CONTEXT = multiprocessing.get_context("spawn")
-_PAUSE = 0.1
-"""Seconds for the last one's threads to stop spinning."""
+_PAUSE_SECONDS = 0.1
+"""The wait before a turn, for the previous contender's threads to stop spinning."""
 
 
 @dataclass(frozen=True)
 class Options:
+    """The command line's options, which each part of the benchmark receives."""
+
     rounds: int
     device: str
     compiles: bool
@@ -30,27 +32,32 @@ class Options:
     nets: list[str]
 
     def wants(self, name: str) -> bool:
+        """Return whether the net with this name is selected."""
         return not self.nets or name in self.nets
 
 
 class Row(NamedTuple):
-    """A line of the table. Its ratio is the peer's figure over ours, so more is better."""
+    """A row of the table. Its ratio is the peer's figure over ours, so higher is better."""
 
-    what: str
+    label: str
     peer: str
     theirs: float
     ours: float
     unit: str
-    must: float | None
+    target: float | None
+    """The ratio that must be reached, if there is one."""
 
     @property
     def ratio(self) -> float:
         return self.theirs / self.ours
 
 
-def race(contenders: dict[str, Contender], rounds: int, seconds: float) -> dict[str, float]:
-    """Milliseconds. A turn lasts at least `seconds`."""
-    pipes, times = {}, {name: [] for name in contenders}
+def time_interleaved(
+    contenders: dict[str, Contender], rounds: int, seconds: float
+) -> dict[str, float]:
+    """Return each contender's median milliseconds per call. A turn lasts at least `seconds`."""
+    pipes = {}
+    times = {name: [] for name in contenders}
     for name, contender in contenders.items():
         pipes[name], theirs = _CONTEXT.Pipe()
         _CONTEXT.Process(target=_serve, args=(contender, theirs)).start()
@@ -58,21 +65,22 @@ def race(contenders: dict[str, Contender], rounds: int, seconds: float) -> dict[
         pipes[name].recv()
     for _ in range(rounds):
         for name, pipe in pipes.items():
-            time.sleep(_PAUSE)
+            time.sleep(_PAUSE_SECONDS)
             pipe.send(seconds)
             times[name] += pipe.recv()
     for pipe in pipes.values():
         pipe.send(0)
-    return {name: statistics.median(own) for name, own in times.items()}
+    return {name: statistics.median(samples) for name, samples in times.items()}
 
 
-def apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Its result in a fresh process."""
+def in_subprocess(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function in a fresh process, and return its result."""
     with _CONTEXT.Pool(1) as pool:
         return pool.apply(function, arguments)
 
 
 def _serve(contender: Contender, pipe: Connection) -> None:
+    """Run one contender: time a turn for each duration that is received, until that is 0."""
     run = contender()
     for _ in range(2):  # to compile and warm up
         run()
