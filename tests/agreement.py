@@ -47,9 +47,11 @@ class Case:
         self.job, self.outputs = random_job(seed)
         self.random = np.random.default_rng(seed)
         self.graph = open_model(self.job, "test").graph("test")
-        self.weights = {name: self._weight(own) for name, own in self.graph.parameters.items()}
-        drawn = random_inputs(self.graph, self.graph.sources)
-        self.batch = {value.name: np.float32(x) for value, x in drawn.items()}
+        self.weights = {
+            name: self._weight(parameter) for name, parameter in self.graph.parameters.items()
+        }
+        inputs = random_inputs(self.graph, self.graph.sources)
+        self.batch = {value.name: np.float32(x) for value, x in inputs.items()}
         self.counts = Counter(nets=1)
 
     def _weight(self, parameter):
@@ -106,8 +108,8 @@ class Case:
         except netwright.InputError as error:
             assert {finding.code for finding in error.findings} == {"not-exportable"}
             return
-        given = {value.name: self.batch[value.name] for value in subgraph.inputs}
-        arrays = open_session(model.SerializeToString()).run(self.outputs, given)
+        inputs = {value.name: self.batch[value.name] for value in subgraph.inputs}
+        arrays = open_session(model.SerializeToString()).run(self.outputs, inputs)
         if all(map(_is_finite, reference().values())):  # ONNX leaves a maximum of NaN open
             self._compare("export", lambda: dict(zip(self.outputs, arrays, strict=True)), reference)
 
@@ -130,7 +132,8 @@ class Case:
 
     def _compare(self, label, run, reference, floor=0.0):
         """Hold `run` to `reference`, unless rounding alone moves the reference as far."""
-        got, want = run(), reference()
+        got = run()
+        want = reference()
         errors = _errors(got, want, floor)
         self.counts[label] += 1
         if max(errors.values()) <= TOLERANCE:
@@ -158,13 +161,13 @@ def _errors(got, want, floor):
     assert {name: x.shape for name, x in got.items()} == {name: x.shape for name, x in want.items()}
     norms = {name: np.linalg.norm(np.float64(x)) for name, x in want.items()}
     tensors = [norm for name, norm in norms.items() if np.isfinite(norm) and name != "loss"]
-    least = floor * max(tensors, default=0) + 1e-30
+    offset = floor * max(tensors, default=0) + 1e-30
     errors = {}
     for name, norm in norms.items():
         if not np.isfinite(norm):
             errors[name] = np.inf if _is_finite(got[name]) else 0.0
         else:
-            error = np.linalg.norm(np.float64(got[name]) - want[name]) / (norm + least)
+            error = np.linalg.norm(np.float64(got[name]) - want[name]) / (norm + offset)
             errors[name] = float(np.nan_to_num(error, nan=np.inf, posinf=np.inf))
     return errors
 
@@ -172,7 +175,8 @@ def _errors(got, want, floor):
 @contextmanager
 def _jittered(seed):
     """Add noise of the size of rounding errors to the output of each layer with weights."""
-    run, generator = Engine.run, torch.Generator().manual_seed(seed)
+    run = Engine.run
+    generator = torch.Generator().manual_seed(seed)
 
     def jitter(y, size):
         return y + size * torch.randn(y.shape, generator=generator)
@@ -217,8 +221,8 @@ def check_seeds(seeds, counts):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
             try:
                 for seed in seeds:
-                    own, failure = child.submit(_check_seed, seed).result()
-                    counts.update(own)
+                    net_counts, failure = child.submit(_check_seed, seed).result()
+                    counts.update(net_counts)
                     if failure:
                         yield _report(seed, failure)
                 return

@@ -31,7 +31,7 @@ TRAIN_TOLERANCE = 1e-3
 
 
 class Mismatch(Exception):
-    """The product's answer is not the original's."""
+    """netwright's answer differs from the original framework's."""
 
 
 def norm(array: np.ndarray) -> float:
@@ -42,7 +42,8 @@ def require_close(
     name: str, got: ArrayLike, want: ArrayLike, tolerance: float, floor: float = 1e-12
 ) -> None:
     """Compare by relative error. Axes of length 1 are ignored; NaN never passes."""
-    got, want = np.squeeze(np.asarray(got, np.float64)), np.squeeze(want)
+    got = np.squeeze(np.asarray(got, np.float64))
+    want = np.squeeze(want)
     if got.shape != want.shape:
         raise Mismatch(f"{name}: shape {got.shape}, expected {want.shape}")
     error = norm(got - want) / max(norm(want), floor)
@@ -59,13 +60,15 @@ def run_onnx(path: str, inputs: Arrays) -> Arrays:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    data_source = {i.name: inputs[i.name].astype(np.float32) for i in session.get_inputs()}
+    inputs_by_name = {i.name: inputs[i.name].astype(np.float32) for i in session.get_inputs()}
     names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, session.run(names, data_source), strict=True))
+    return dict(zip(names, session.run(names, inputs_by_name), strict=True))
 
 
 def check_forward(case: Case, via: str | None, engine: str) -> None:
-    inputs, expected = read_arrays("inputs.npz"), read_arrays("expected.npz")
+    """Compare a case's outputs with the original's."""
+    inputs = read_arrays("inputs.npz")
+    expected = read_arrays("expected.npz")
     # A converted file may fix its sizes, and the model's own are often others or missing.
     shapes = {name: array.shape for name, array in inputs.items()} if via else None
     net = netwright.load(case["model"], weights=case.get("weights"), shapes=shapes, engine=engine)
@@ -84,6 +87,7 @@ def check_forward(case: Case, via: str | None, engine: str) -> None:
 
 
 def check_train(case: Case, via: str | None, engine: str) -> None:
+    """Compare each step's loss, and the total update of each weight, with the original's."""
     tolerance = case.get("tolerance", TRAIN_TOLERANCE)
     first, last = (
         netwright.load(case["model"], weights=case[key], phase="train", engine=engine).weights()

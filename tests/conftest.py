@@ -32,8 +32,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True, scope="session")
 def kernels_compiled_once(tmp_path_factory):
     """A worker waits for a kernel that another is compiling, and then finds it in the cache."""
-    own, c_function = tmp_path_factory.getbasetemp(), jit.c_function
-    common = own.parent if UNDER_XDIST else own
+    base = tmp_path_factory.getbasetemp()
+    c_function = jit.c_function
+    common = base.parent if UNDER_XDIST else base
 
     def in_turn(function, signature):
         with FileLock(common / f"{function.__qualname__}.lock"):
@@ -51,7 +52,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def said():
-    """The notes and warnings of the test."""
+    """Collect the notes and warnings that are emitted during the test."""
     findings = []
     with listening(findings.append):
         yield findings
@@ -59,7 +60,7 @@ def said():
 
 @pytest.fixture
 def any_size(monkeypatch):
-    """Has the kernels take inputs that are too small to be worth them."""
+    """Make the kernels take inputs that are too small to be worth them."""
     monkeypatch.setattr(tensors, "LEAST_VALUES", 0)
     monkeypatch.setattr(convolution, "LEAST_MULTIPLY_ADDS", 0)
     monkeypatch.setattr(convolution, "LEAST_FILTERS", 0)
@@ -67,6 +68,8 @@ def any_size(monkeypatch):
 
 @dataclass
 class Ran:
+    """The exit status and the output of a command."""
+
     status: int
     out: str
     err: str
@@ -82,7 +85,7 @@ class Ran:
 
 @pytest.fixture
 def cli(capsys):
-    """Runs a command line, split at spaces, and holds it to an exit status unless that is None."""
+    """Run a command line, split at spaces, and assert its exit status unless that is None."""
 
     def call(line, *more, status=0):
         ran = Ran(run([*line.split(), *map(str, more)]), *capsys.readouterr())

@@ -1,4 +1,4 @@
-"""A sound file of each binary format with its reader, and seeded ways to damage it."""
+"""A valid file of each binary format with its reader, and seeded ways to damage it."""
 
 import gzip
 import io
@@ -38,13 +38,14 @@ _ODD_VALUES += [[], [[1]], [-1, 2**40], {}, {"": None}, json.loads("[" * 500 + "
 
 
 def in_bytes(data, random):
-    """One to three of: a cut, a gap, a repeat, zeros, a flipped bit, or an extreme number."""
+    """Apply one to three of: a cut, a gap, a repeat, zeros, a flipped bit, an extreme number."""
     data = bytearray(data)
     for _ in range(random.randint(1, 3)):
         reach = random.choice([32, 256, len(data)])  # lengths and shapes are near the ends
         at = random.randrange(min(reach, len(data)) or 1)
         at = max(len(data) - 1 - at, 0) if random.random() < 0.25 else at
-        length, number = random.choice([1, 2, 4, 8, 64, 4096]), random.choice(_EDGES)
+        length = random.choice([1, 2, 4, 8, 64, 4096])
+        number = random.choice(_EDGES)
         match random.randrange(9):
             case 0:
                 del data[at:]
@@ -71,13 +72,11 @@ def varint(number):
 
 
 def in_values(value, random):
-    """Parsed JSON with one of its parts dropped or replaced."""
+    """Return parsed JSON with one of its parts dropped or replaced."""
     if not (value and isinstance(value, dict | list)) or random.random() < 0.05:
         return random.choice(_ODD_VALUES)
-    key, value = (
-        random.choice([*value] if isinstance(value, dict) else range(len(value))),
-        value.copy(),
-    )
+    key = random.choice([*value] if isinstance(value, dict) else range(len(value)))
+    value = value.copy()
     value[key] = in_values(value[key], random)
     if random.random() < 0.1:
         del value[key]
@@ -85,46 +84,52 @@ def in_values(value, random):
 
 
 def in_json(data, random):
+    """Damage a JSON file's values, or now and then its syntax."""
     if random.random() < 0.2:
         return random.choice([in_bytes(data, random), b"[" * 100_000])
     return json.dumps(in_values(json.loads(data), random)).encode()
 
 
 def in_lines(data, random):
+    """Damage one line of a JSON Lines file."""
     lines = data.splitlines()
-    lines[at] = in_json(lines[at := random.randrange(len(lines))], random)
+    at = random.randrange(len(lines))
+    lines[at] = in_json(lines[at], random)
     return b"\n".join([*lines, b""])
 
 
 def in_header(data, random):
-    """Of a safetensors file: in its entries, or in the facts."""
+    """Damage a safetensors header: its entries, or netwright's metadata."""
     end = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:end])
     if random.random() < 0.2:
         header = in_values(header, random)
     else:
-        facts = in_json(header["__metadata__"]["netwright"].encode(), random)
-        header["__metadata__"]["netwright"] = facts.decode(errors="replace")
+        metadata = in_json(header["__metadata__"]["netwright"].encode(), random)
+        header["__metadata__"]["netwright"] = metadata.decode(errors="replace")
     text = json.dumps(header).encode()
     return struct.pack("<Q", len(text)) + text + data[end:]
 
 
 def in_gzip(data, random):
-    """Behind the checksum."""
+    """Damage the content of a gzip file, and keep its checksum valid."""
     return gzip.compress(in_bytes(gzip.decompress(data), random))
 
 
 def in_zip(data, random):
-    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(new := io.BytesIO(), "w") as out:
+    """Damage one member of a ZIP file, and keep its checksum valid."""
+    new = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(new, "w") as out:
         chosen = random.choice(old.namelist())
         for name in old.namelist():
-            out.writestr(
-                name, in_bytes(old.read(name), random) if name == chosen else old.read(name)
-            )
+            member = old.read(name)
+            out.writestr(name, in_bytes(member, random) if name == chosen else member)
     return new.getvalue()
 
 
 class Sample(NamedTuple):
+    """The valid files of a format, the function that reads them, and the ways to damage them."""
+
     files: list[Path]
     read: Callable[[], object]
     damages: tuple[Callable, ...] = (in_bytes,)
@@ -141,19 +146,23 @@ def _loading(model, path, read=dialects.read_weights):
 
 
 def _weights(suffix):
-    (model, arrays), path = _net(), Path(f"w{suffix}")
+    model, arrays = _net()
+    path = Path(f"w{suffix}")
     dialects.WEIGHT_WRITERS[suffix](path, arrays, model.layout)
     return Sample([path], _loading(model, path))
 
 
 def _one_bit():
-    (model, arrays), path = _net("binary_conv"), Path("w")
+    model, arrays = _net("binary_conv")
+    path = Path("w")
     tensors.write_weights(path, arrays, model.layout, one_bit=True)
     return Sample([path], _loading(model, path), (in_bytes, in_header))
 
 
 def _solverstate(suffix):
-    (model, arrays), weights, path = _net(), Path("w.caffemodel"), Path(f"state{suffix}")
+    model, arrays = _net()
+    weights = Path("w.caffemodel")
+    path = Path(f"state{suffix}")
     dialects.WEIGHT_WRITERS[weights.suffix](weights, arrays, model.layout)
     solverstate.write(path, weights, 5, [arrays], model.layout, 0)
     return Sample([path], _loading(model, path, dialects.read_checkpoint))
@@ -187,7 +196,7 @@ def _report(*names, damage):
     return Sample([run.path / name for name in names], lambda: render(run), (damage,))
 
 
-def _records(source, files=None, damages=(in_bytes,), **fields):
+def _dataset(source, files=None, damages=(in_bytes,), **fields):
     def read():
         dataset = open_dataset(DataSource(source=source, **fields))
         dataset.read(np.unique(np.linspace(0, min(len(dataset), 2**50) - 1, 12).astype(int)))
@@ -198,29 +207,29 @@ def _records(source, files=None, damages=(in_bytes,), **fields):
 def _numpy(save, *damages):
     values, labels = stripes(3)
     save("a.npz", data=values, label=labels)
-    return _records("a.npz", damages=(in_bytes, *damages))
+    return _dataset("a.npz", damages=(in_bytes, *damages))
 
 
 def _npy():
     np.save("a.npy", stripes(3)[0])
-    return _records("a.npy", labelled=False)
+    return _dataset("a.npy", labelled=False)
 
 
 def _idx(pack, *damages):
     Path("a").write_bytes(pack(struct.pack(">4I", 0x803, 3, 8, 8) + stripes(3)[0].tobytes()))
-    return _records("a", damages=(in_bytes, *damages), labelled=False)
+    return _dataset("a", damages=(in_bytes, *damages), labelled=False)
 
 
 def _packed(kind):
     _numpy(np.savez)
     writers.PACKERS[kind](open_dataset(DataSource(source="a.npz")), range(3), Path("store"))
-    return _records("store")
+    return _dataset("store")
 
 
 def _lmdb():
     datum = Datum(channels=1, height=8, width=8, data=bytes(64)).SerializeToString()
     lmdb.write(Path("db"), ((b"%04d" % number, datum) for number in range(120)))
-    return _records("db", [Path("db", lmdb.DATA_FILE)], (in_bytes, _in_a_page))
+    return _dataset("db", [Path("db", lmdb.DATA_FILE)], (in_bytes, _in_a_page))
 
 
 def _in_a_page(data, random):
@@ -233,40 +242,42 @@ def _datum():
     png = cv2.imencode(".png", stripes(1)[0][0, 0])[1].tobytes()
     kinds = {"data": bytes(4)}, {"float_data": [1] * 4}, {"data": png, "encoded": True}
     files = [Path(str(number)) for number in range(3)]
-    for file, own in zip(files, kinds, strict=True):
-        file.write_bytes(Datum(channels=1, height=2, width=2, **own).SerializeToString())
+    for file, fields in zip(files, kinds, strict=True):
+        file.write_bytes(Datum(channels=1, height=2, width=2, **fields).SerializeToString())
 
     def read():
         lmdb.write(Path("db"), ((file.name.encode(), file.read_bytes()) for file in files))
-        _records("db").read()
+        _dataset("db").read()
 
     return Sample(files, read)
 
 
 def _leveldb():
     folder = shutil.copytree(ROOT / "tests" / "data" / "leveldb", Path("db"))
-    return _records("db", sorted(folder.iterdir()))
+    return _dataset("db", sorted(folder.iterdir()))
 
 
 def _hdf5_data():
     values, labels = stripes(3)
     hdf5.append(Path("a.h5"), {"data": values, "label": labels}, anew=True)
-    return _records("a.h5")
+    return _dataset("a.h5")
 
 
 def _recordio():
-    return _records(shutil.copy(CASES / "mxnet" / "recordio" / "jpeg_two_labels.rec", "a.rec"))
+    return _dataset(shutil.copy(CASES / "mxnet" / "recordio" / "jpeg_two_labels.rec", "a.rec"))
 
 
 def _mean(name):
-    statistics.write_mean(path := Path(name), noise(1, 2, 2))
+    path = Path(name)
+    statistics.write_mean(path, noise(1, 2, 2))
     steps = Preprocess(mean=name, shape=(1, 2, 2))
     return Sample([path], lambda: statistics.read_statistic(steps, "mean"))
 
 
 def _image(suffix):
     pixels = stripes(3)[0][:, 0].transpose(1, 2, 0)
-    (path := Path(f"a{suffix}")).write_bytes(cv2.imencode(suffix, pixels)[1])
+    path = Path(f"a{suffix}")
+    path.write_bytes(cv2.imencode(suffix, pixels)[1])
     steps = Preprocess(shape=(3, 64, 64), resize="fill", interpolation="corners")
     return Sample([path], lambda: decoding.as_sample(decoding.decode(path), steps))
 

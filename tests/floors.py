@@ -1,4 +1,4 @@
-"""Prints pip constraints that pin each dependency to the floor that pyproject.toml declares.
+"""Print pip constraints that pin each dependency to the floor that pyproject.toml declares.
 
 An argument such as `torch==2.13.0` takes the place of that package's floor.
 """
@@ -16,7 +16,7 @@ def name_of(requirement):
 
 
 def constraints(project, overrides=()):
-    """Every package that users can get needs a floor. Those of the `dev` extra need none."""
+    """Return the pins. Every dependency needs a floor, except those of the `dev` extra."""
     extras = [each for name, each in project["optional-dependencies"].items() if name != "dev"]
     pins = {}
     for requirement in (line for group in (project["dependencies"], *extras) for line in group):

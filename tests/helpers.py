@@ -19,6 +19,7 @@ needs_corpus = pytest.mark.skipif(
 
 
 def write(name, text):
+    """Write dedented text to a file, making its folders, and return the path."""
     path = Path(name)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(textwrap.dedent(text).lstrip("\n"))
@@ -26,28 +27,32 @@ def write(name, text):
 
 
 def noise(*shape, seed=0):
+    """Return seeded standard normal values in float32."""
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 
 
 def error(got, want):
-    got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+    """Return the relative error in the L2 norm."""
+    got = np.asarray(got, np.float64)
+    want = np.asarray(want, np.float64)
     assert got.shape == want.shape
     return np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-30)
 
 
 def same_arrays(first, second):
+    """Return whether two mappings have the same keys and exactly equal arrays."""
     return first.keys() == second.keys() and all(np.array_equal(first[n], second[n]) for n in first)
 
 
 def refused(call, *arguments, **keywords):
-    """The findings with which a call is refused."""
+    """Return the findings of the `InputError` that a call must raise."""
     with pytest.raises(netwright.InputError) as caught:
         call(*arguments, **keywords)
     return caught.value.findings
 
 
 def stripes(count, seed=0):
-    """8x8 images of three classes, each with its own bright row, and their labels."""
+    """Return 8x8 images of three classes, each class with its own bright row, and the labels."""
     random = np.random.default_rng(seed)
     labels = np.arange(count) % 3
     images = random.integers(0, 120, (count, 1, 8, 8), dtype=np.uint8)
@@ -56,7 +61,7 @@ def stripes(count, seed=0):
 
 
 def small_job(**solver):
-    """A job with every source of state and chance, and its data in the working folder."""
+    """Return a job with every source of state and randomness, and write its data."""
     for name, count in (("train", 50), ("test", 21)):
         images, labels = stripes(count, seed=count)
         np.savez(f"{name}.npz", data=images, label=labels)
@@ -76,16 +81,19 @@ def small_job(**solver):
 
 
 def small_job_file(**solver):
+    """Write the small job as small.yaml, and return the path."""
     return write("small.yaml", json.dumps(small_job(**solver), indent=1))
 
 
 def metrics(run):
+    """Return the parsed lines of a run's metrics.jsonl."""
     return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
 
 
 def save_image(path, pixels):
-    """`pixels` are H x W, or H x W x 3 in RGB."""
-    path, pixels = Path(path), np.asarray(pixels, np.uint8)
+    """Write pixels that are H x W, or H x W x 3 in RGB, and return the path."""
+    path = Path(path)
+    pixels = np.asarray(pixels, np.uint8)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(
         cv2.imencode(path.suffix, pixels[..., ::-1] if pixels.ndim == 3 else pixels)[1]
@@ -94,6 +102,7 @@ def save_image(path, pixels):
 
 
 def image_folder(name="images", count=30, classes=("top", "middle", "bottom")):
+    """Write the stripes as PNG files, with a folder for each class."""
     for index, (image, label) in enumerate(zip(*stripes(count), strict=True)):
         save_image(f"{name}/{classes[label]}/{index}.png", image[0])
     return Path(name)
@@ -103,7 +112,7 @@ _BOX_KEYS = "class", "score", "left", "top", "width", "height"
 
 
 def recorded_boxes(record):
-    """Those of one of Darknet's detections.json, as `detect` gives them."""
+    """Return the boxes of one of Darknet's detections.json files, in the form of `detect`."""
     return [
         {"label": label, "score": score, "box": [left, top, left + width, top + height]}
         for each in record["detections"]

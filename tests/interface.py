@@ -26,7 +26,7 @@ from netwright.spec.schedules import SCHEDULES
 
 PINNED = ROOT / "tests" / "stored" / "interface.json"
 NEEDS = "needs "
-"""Starts the one kind of fact that may go, and may not come."""
+"""The prefix of a requirement, the only kind of fact that may be removed but not added."""
 TRIALS = [
     "init photos",
     "check job.yaml",
@@ -55,7 +55,7 @@ TRIALS = [
 
 
 def current():
-    """The facts of each thing. It writes in the working folder."""
+    """Return the facts about each part of the interface. It writes in the working folder."""
     facts = defaultdict(list)
     for source in (python(), commands(), results(), job_fields(), finding_codes()):
         for thing, fact in source:
@@ -64,42 +64,45 @@ def current():
 
 
 def breaks(old, new):
-    """What a program that was written against `old` could trip over."""
-    found = []
+    """Return the changes that could break a program that was written against `old`."""
+    problems = []
     for thing, before in old.items():
         now = new.get(thing, [])
         lost = [fact for fact in before if fact not in now and not fact.startswith(NEEDS)]
-        asked = [fact for fact in now if fact not in before and fact.startswith(NEEDS)]
-        found += [f"{thing}: no longer {fact}" for fact in lost]
-        found += [f"{thing}: now {fact}" for fact in asked]
-    return found
+        required = [fact for fact in now if fact not in before and fact.startswith(NEEDS)]
+        problems += [f"{thing}: no longer {fact}" for fact in lost]
+        problems += [f"{thing}: now {fact}" for fact in required]
+    return problems
 
 
 def python():
+    """Yield the facts about the Python API."""
     for name in netwright.__all__:
-        own, thing = getattr(netwright, name), f"netwright.{name}"
+        public = getattr(netwright, name)
+        thing = f"netwright.{name}"
         yield "netwright", f"has {name}"
-        if inspect.isfunction(own) or own is netwright.Trainer:
-            yield from arguments(thing, own)
-        if dataclasses.is_dataclass(own):
-            yield from ((thing, f"has {field.name}") for field in dataclasses.fields(own))
-        elif inspect.isclass(own) and issubclass(own, Exception):
-            yield from ((thing, f"has {member}") for member in vars(own()))
-        elif inspect.isclass(own):
-            for key, member in inspect.getmembers(own):
+        if inspect.isfunction(public) or public is netwright.Trainer:
+            yield from arguments(thing, public)
+        if dataclasses.is_dataclass(public):
+            yield from ((thing, f"has {field.name}") for field in dataclasses.fields(public))
+        elif inspect.isclass(public) and issubclass(public, Exception):
+            yield from ((thing, f"has {member}") for member in vars(public()))
+        elif inspect.isclass(public):
+            for key, member in inspect.getmembers(public):
                 if not key.startswith("_"):
                     yield thing, f"has {key}{'()' * callable(member)}"
                     yield from arguments(f"{thing}.{key}", member) if callable(member) else ()
 
 
 def arguments(thing, function):
-    own = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-    for location, parameter in enumerate(own, start=1):
+    """Yield the facts about a function's parameters."""
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    for position, parameter in enumerate(parameters, start=1):
         name = parameter.name
         if parameter.kind is not parameter.POSITIONAL_ONLY:
             yield thing, f"takes {name}"
         if parameter.kind is not parameter.KEYWORD_ONLY:
-            yield thing, f"takes {name} in place {location}"
+            yield thing, f"takes {name} in place {position}"
         yield thing, default_fact(name, parameter.default is parameter.empty, parameter.default)
 
 
@@ -110,11 +113,14 @@ def default_fact(name, is_required, value):
 
 
 def commands(command=None, thing="netwright"):
-    command, location = command or typer.main.get_command(app), 0
+    """Yield the facts about a command's arguments, options and subcommands."""
+    command = command or typer.main.get_command(app)
+    position = 0
     for parameter in command.params:
         if parameter.param_type_name == "argument":
-            location += 1
-            names, form = [f"argument {location}"], " again and again" * (parameter.nargs < 0)
+            position += 1
+            names = [f"argument {position}"]
+            form = " again and again" * (parameter.nargs < 0)
         else:
             names = [*parameter.opts, *parameter.secondary_opts]
             form = "" if parameter.is_flag else " X" + " again and again" * parameter.multiple
@@ -128,13 +134,14 @@ def commands(command=None, thing="netwright"):
 
 
 def results():
-    """Exit statuses, JSON keys and a run's files, as commands give them on tiny files."""
+    """Yield the exit statuses, JSON keys and run files that commands give on tiny inputs."""
     for make in (tiny.loose_images, tiny.photos, tiny.job, tiny.caffe, tiny.darknet, tiny.singa):
         make()
     for line in TRIALS:
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             status = run([*line.split(), "--json"])
-        thing, result = f"$ netwright {line} --json", json.loads(printed.getvalue())
+        thing = f"$ netwright {line} --json"
+        result = json.loads(printed.getvalue())
         result["findings"] = [each for each in result["findings"] if each["severity"] == "error"]
         yield thing, f"exits with {status}"
         yield from ((thing, f"gives {key}") for key in keys(result))
@@ -146,7 +153,7 @@ def results():
 
 
 def keys(value, path=""):
-    """As jq writes them."""
+    """Yield the path of every key in parsed JSON, as jq writes it."""
     if isinstance(value, dict):
         for key, item in value.items():
             yield f"{path}.{key}"
@@ -157,6 +164,7 @@ def keys(value, path=""):
 
 
 def job_fields():
+    """Yield the facts about the fields of a job, its layers and its schedules."""
     yield from fields("job", Job)
     for thing, kinds, base in (
         ("job.layers", KINDS, Layer),
@@ -172,7 +180,8 @@ def fields(thing, cls):
     if cls.shorthand:
         yield thing, f"takes a bare value as {cls.shorthand}"
     for name, field in cls.model_fields.items():
-        key, value = field.alias or name, field.get_default(call_default_factory=True)
+        key = field.alias or name
+        value = field.get_default(call_default_factory=True)
         value = value.document() if isinstance(value, BaseModel) else value
         yield from [(thing, f"takes {key}")] * field.is_required()
         yield thing, default_fact(key, field.is_required(), value)
@@ -184,13 +193,14 @@ def fields(thing, cls):
 
 
 def parts(annotation):
+    """Yield a type annotation and all that are nested in it."""
     yield annotation
     for part in get_args(annotation):
         yield from parts(part)
 
 
 def finding_codes():
-    """Another test holds that page to the source."""
+    """Yield the codes in docs/findings.md, which another test holds to the source."""
     page = (ROOT / "docs" / "findings.md").read_text(encoding="utf-8")
     for code in sorted(re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE)):
         yield "a finding", f"has the code {code}"
@@ -199,8 +209,8 @@ def finding_codes():
 def main():
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         facts = current()
-    if PINNED.exists() and (found := breaks(json.loads(PINNED.read_text()), facts)):
-        sys.exit("\n".join(["Nothing is pinned, since this would break programs:", *found]))
+    if PINNED.exists() and (problems := breaks(json.loads(PINNED.read_text()), facts)):
+        sys.exit("\n".join(["Nothing is pinned, since this would break programs:", *problems]))
     PINNED.write_text(json.dumps(facts, indent=1) + "\n")
 
 

@@ -46,8 +46,8 @@ def random_job(seed):
     net = _Net(seed)
     steps = [net.add_block, net.add_block, net.add_shortcut, net.add_any]
     chosen = net.random.choices(steps, k=net.random.randint(1, 5))
-    location = net.random.randint(0, min(2, len(chosen)))
-    chosen.insert(location, lambda: net.add_any(BODY_KINDS[seed % len(BODY_KINDS)]))
+    position = net.random.randint(0, min(2, len(chosen)))
+    chosen.insert(position, lambda: net.add_any(BODY_KINDS[seed % len(BODY_KINDS)]))
     for step in chosen:
         step()
     outputs = net.unread()
@@ -78,10 +78,8 @@ def random_value(schema, rng):
 
 def _bounded(schema, rng, candidates):
     low, high = schema.get("minimum", -math.inf), schema.get("maximum", math.inf)
-    above, below = (
-        schema.get("exclusiveMinimum", -math.inf),
-        schema.get("exclusiveMaximum", math.inf),
-    )
+    above = schema.get("exclusiveMinimum", -math.inf)
+    below = schema.get("exclusiveMaximum", math.inf)
     allowed = [x for x in [*candidates, high] if low <= x <= high and above < x < below]
     return rng.choice(allowed)
 
@@ -104,20 +102,24 @@ class _Net:
         return next(reversed(self.shapes))
 
     def unread(self):
-        read = {name for layer in self.layers for own in layer.values() for name in own["from"]}
+        """Return the names of the values that no layer reads."""
+        read = {
+            name for layer in self.layers for fields in layer.values() for name in fields["from"]
+        }
         return [name for name in self.shapes if name not in read and name != "x"]
 
     def add_block(self):
         first, *rest = self.random.choice(_BLOCKS)
-        rate = self.random.choice([0, 0.1, 0.3])
-        self._add(first, rate, self._start())
+        probability = self.random.choice([0, 0.1, 0.3])
+        self._add(first, probability, self._start())
         for kind in rest:
             if self.random.random() < 0.65:
-                self._add(kind, rate, self.last)
+                self._add(kind, probability, self.last)
 
     def add_shortcut(self):
         """Add a convolution of an earlier value, or of the image, to the last value."""
-        end, source = self.last, self.random.choice(["x", *self.shapes])
+        end = self.last
+        source = self.random.choice(["x", *self.shapes])
         if len(self.shapes[end]) != 4 or len(self.shapes[source]) != 4:
             return
         sizes = zip(self.shapes[source][2:], self.shapes[end][2:], strict=True)
@@ -156,11 +158,11 @@ class _Net:
         """Choose the last value, or now and then an earlier one to branch from."""
         return self.last if self.random.random() < 0.8 else self.random.choice([*self.shapes])
 
-    def _add(self, kind, rate, start):
+    def _add(self, kind, probability, start):
         cls = KINDS[kind]
         fewest, most = cls.arity
         for attempt in range(_ATTEMPTS):
-            options = self._options(kind, rate)
+            options = self._options(kind, probability)
             first = start if attempt < _ATTEMPTS // 2 else self.random.choice([*self.shapes])
             inputs = [first, *self.random.choices([*self.shapes], k=3)]
             inputs = inputs[: self.random.randint(fewest, min(most, fewest + 1))]
@@ -172,17 +174,18 @@ class _Net:
             if self._try(kind, options, inputs):
                 return
 
-    def _options(self, kind, rate):
-        """Draw the required options, and each of the others with a probability of `rate`."""
-        schema, options = _SCHEMAS[kind], {}
-        for name, own in schema["properties"].items():
-            chance = max(rate, 0.35) if name in _WINDOW_OPTIONS else rate
+    def _options(self, kind, probability):
+        """Draw the required options, and each of the others with this probability."""
+        schema = _SCHEMAS[kind]
+        options = {}
+        for name, field in schema["properties"].items():
+            chance = max(probability, 0.35) if name in _WINDOW_OPTIONS else probability
             is_drawn = name in schema["required"] or self.random.random() < chance
             if name in _WIDTH_OPTIONS:
                 options[name] = self.random.choice(_WIDTHS)
             elif is_drawn and name not in _COMMON_OPTIONS:
-                options[name] = random_value(own, self.random)
-        if self.random.random() < rate / 2:
+                options[name] = random_value(field, self.random)
+        if self.random.random() < probability / 2:
             options["outputs"] = [f"v{len(self.layers)}{part}" for part in "ab"]
         return options
 
@@ -193,7 +196,8 @@ class _Net:
             return False
         shapes = [self.shapes.get(name, tuple(self.inputs["label"])) for name in inputs]
         try:
-            outputs, slots = layer.shapes(shapes), layer.slots(shapes)
+            outputs = layer.shapes(shapes)
+            slots = layer.slots(shapes)
         except InputError:
             return False
         sizes = map(math.prod, [*outputs, *(slot.shape for slot in slots.values())])

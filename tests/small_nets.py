@@ -59,14 +59,16 @@ _MXNET = """\
 
 
 class Twin(NamedTuple):
+    """The net in one dialect."""
+
     file: str
     text: str
     suffix: str
-    """Of its weights files."""
+    """The suffix of the dialect's weights files."""
     settings: dict = {}  # noqa: RUF012
 
     def written(self, *changes):
-        """With its data. The changes are old text and new text, in turn."""
+        """Write the net and its data. `changes` alternates between old text and new text."""
         images, labels = stripes(12)
         np.savez("train.npz", data=images, label=labels)
         np.savetxt("rows.csv", np.column_stack([labels, images.reshape(12, -1)]), "%d", ",")
@@ -83,15 +85,15 @@ class Twin(NamedTuple):
         return [f"--set={key}={value}" for key, value in self.settings.items()]
 
     def line_of(self, words):
-        return next(
-            n for n, x in enumerate(Path(self.file).read_text().split("\n"), 1) if words in x
-        )
+        """Return the number of the first line of the written file that has these words."""
+        lines = Path(self.file).read_text().split("\n")
+        return next(number for number, line in enumerate(lines, 1) if words in line)
 
 
-_FED = {"data.train.source": "train.npz", "data.std": 255, "data.batch": 8}
+_DATA_SETTINGS = {"data.train.source": "train.npz", "data.std": 255, "data.batch": 8}
 TWINS = {
     "native": Twin("job.yaml", _NATIVE, ".safetensors"),
     "caffe": Twin("net.prototxt", _CAFFE, ".caffemodel"),
     "singa": Twin("job.conf", _SINGA, ".ckpt"),
-    "mxnet": Twin("net-symbol.json", _MXNET, ".params", _FED),
+    "mxnet": Twin("net-symbol.json", _MXNET, ".params", _DATA_SETTINGS),
 }

@@ -16,6 +16,7 @@ NAMES = "".join(f"{name}\n" for name in CLASSES)
 
 
 def command(line):
+    """Run a command line that must succeed."""
     assert run(line.split()) == 0, line
 
 
@@ -59,7 +60,7 @@ def job(name="job", *first_layers):
 
 
 def trained(name, *first_layers):
-    """NAME.yaml, and its first step in runs/NAME."""
+    """Write NAME.yaml, and train its first step into runs/NAME."""
     job(name, *first_layers)
     command(f"train {name}.yaml --steps 1 --set solver.check=false")
 
@@ -70,7 +71,7 @@ def stopped_run():
 
 
 def caffe():
-    """It needs `photos`."""
+    """Write a Caffe net with its solver, data and weights. Call `photos` first."""
     layers = """
         layer { name: "fc" type: "InnerProduct" bottom: "data" top: "fc" inner_product_param {
                 num_output: 3 weight_filler { type: "gaussian" std: 0.001 } } }
@@ -98,6 +99,7 @@ def caffe():
 
 
 def darknet():
+    """Write a Darknet detector with its data and weights."""
     net = "[net] batch=4 width=8 height=8 channels=3 max_batches=9 learning_rate=0.001"
     layers = [
         "[convolutional] filters=4 size=4 stride=4 activation=leaky",
@@ -115,7 +117,7 @@ def darknet():
 
 
 def mxnet():
-    """It needs `photos`."""
+    """Write an MXNet symbol with its data and weights. Call `photos` first."""
     pooling = {"pool_type": "avg", "global_pool": "True", "kernel": "(1, 1)"}
     nodes = [
         ("null", "data", [], {}),
@@ -136,7 +138,7 @@ def mxnet():
 
 
 def singa():
-    """It needs `photos`."""
+    """Write a SINGA job with its data and checkpoints. Call `photos` first."""
     conf = """
         name: "job" train_steps: 9 train_one_batch { alg: kBP } cluster { workspace: "." }
         updater { type: kSGD learning_rate { type: kFixed base_lr: 0.01 } }

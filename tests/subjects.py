@@ -1,4 +1,7 @@
-"""The check for every layer and kernel: tuned against reference, and that against calculus."""
+"""The check for every layer and kernel.
+
+The tuned engine is held to the reference, and the reference's gradients to finite differences.
+"""
 
 import numpy as np
 import pytest
@@ -13,7 +16,7 @@ from netwright.model.random_inputs import random_inputs
 
 INPUTS = {"x": [3, 6, 7, 9], "y": [3, 6, 7, 9], "label": [3]}
 TOLERANCE = 2e-5
-"""Of float32 against float64."""
+"""The relative error that float32 may have against float64."""
 
 
 class Subject:
@@ -21,43 +24,46 @@ class Subject:
 
     def __init__(self, layers, inputs=INPUTS):
         self.model = open_model({"inputs": inputs, "layers": layers}, "train")
-        self.graph, random = self.model.graph("train"), np.random.default_rng(1)
+        self.graph = self.model.graph("train")
+        random = np.random.default_rng(1)
         self.asked = self.graph.ends(scores=True)
-        fed = random_inputs(self.graph, self.graph.between((), self.asked)[1])
-        self.indices = {value: x for value, x in fed.items() if x.dtype.kind == "i"}
-        self.point = {value: x.astype(float) for value, x in fed.items() if x.dtype.kind == "f"}
+        drawn = random_inputs(self.graph, self.graph.between((), self.asked)[1])
+        self.indices = {value: x for value, x in drawn.items() if x.dtype.kind == "i"}
+        self.point = {value: x.astype(float) for value, x in drawn.items() if x.dtype.kind == "f"}
         for name, parameter in self.model.parameters.items():
             values = random.normal(0, 0.3, parameter.shape)
             self.point[name] = values if parameter.slot.learned else 0.5 + abs(values)
         self.weighting = [random.standard_normal(value.shape) for value in self.asked]
 
     def run(self, kind, training, point=None, device="cpu", dtype=torch.float64):
-        """The loss; its gradients; and the outputs with the new statistics."""
-        point, context = point or self.point, Pass(training, seed=3)
+        """Return the loss, its gradients, and the outputs together with the new statistics."""
+        point = point or self.point
+        context = Pass(training, seed=3)
         chosen = choose_device(device, self.model.job.cluster)
         engine = Engine(self.model.parameters, point, kind, chosen, dtype)
         inputs = {
             v: engine.tensor(x).requires_grad_() for v, x in point.items() if type(v) is not str
         }
-        fed = inputs | {value: engine.tensor(x) for value, x in self.indices.items()}
+        all_inputs = inputs | {value: engine.tensor(x) for value, x in self.indices.items()}
         leaves = {key: x for key, x in (inputs | engine.tensors).items() if x.requires_grad}
         with engine.running():
-            outputs = engine.forward(self.graph, fed, self.asked, context)
+            outputs = engine.forward(self.graph, all_inputs, self.asked, context)
             pairs = zip(outputs, self.weighting, strict=True)
             loss = sum((y * torch.as_tensor(w, device=y.device)).sum() for y, w in pairs)
-            found = (
+            computed = (
                 torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
                 if loss.requires_grad
                 else ()
             )
         values = dict(zip(self.asked, outputs, strict=True)) | context.statistics
-        gradients = dict(zip(leaves, found, strict=False))
+        gradients = dict(zip(leaves, computed, strict=False))
         return loss.item(), *(
             {k: x.detach().cpu().numpy() for k, x in d.items()} for d in (gradients, values)
         )
 
 
 def check(subject, training, device="cpu", *, has_derivative=True):
+    """Compare the engines' values and gradients, and then those with finite differences."""
     _, gradients, values = subject.run("reference", training)
     for value in subject.asked:
         assert values[value].shape == value.shape or value.name in ("detections1", "suppress1")

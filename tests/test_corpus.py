@@ -23,6 +23,7 @@ def configs(dialect):
 
 
 def is_refused_by_name(cli, path, text, pattern):
+    """If the config has an unsupported feature, assert that `show` names it and return True."""
     if cause := re.search(rf"^[^#\n]*?\b({pattern})\b", text, re.MULTILINE):
         findings = cli("show --json", path, status=2).json["findings"]
         assert any(cause[1] in each["message"] and each["line"] for each in findings)
@@ -48,18 +49,14 @@ def test_caffe_config(path, expected, cli):
     text = path.read_text()
     if named := re.search(r'^(?:train_)?net: *"(?:.*/)?(.*)"', text, re.MULTILINE):
         net = path.with_name(named[1])
-        text, expected = (
-            net.read_text(),
-            next(p.values[1] for p in configs("caffe") if p.values[0] == net),
-        )
-    elif expected.get("kind") == "solver":
-        expected = {
-            "parameters": 431080,
-            "data_tops": {"data": [100, 1, 28, 28]},
-        }  # an inline LeNet
+        text = net.read_text()
+        expected = next(p.values[1] for p in configs("caffe") if p.values[0] == net)
+    elif expected.get("kind") == "solver":  # with an inline LeNet
+        expected = {"parameters": 431080, "data_tops": {"data": [100, 1, 28, 28]}}
     if is_refused_by_name(cli, path, text, "WindowData|AnnotatedData|Python"):
         return
-    facts, tops = expected.get("opencv", expected), expected.get("data_tops", {})
+    facts = expected.get("opencv", expected)
+    tops = expected.get("data_tops", {})
     options = [f"--shape={name}={'x'.join(map(str, shape))}" for name, shape in tops.items()]
     shown = cli(f"show --json --phase {facts.get('phase', 'test').lower()}", path, *options).json
     if "pspnet" in path.name:  # no reader that can still be built takes it
@@ -73,7 +70,8 @@ def test_caffe_config(path, expected, cli):
     "file", sorted(CAFFE.rglob("case.json")), ids=lambda file: file.parent.name
 )
 def test_opencv_runs_the_export(file, cli):
-    case, folder = json.loads(file.read_text()), file.parent
+    case = json.loads(file.read_text())
+    folder = file.parent
     inputs, expected = (dict(np.load(folder / f"{name}.npz")) for name in ("inputs", "expected"))
     cli(
         f"convert --outputs {','.join(expected)}",
@@ -129,10 +127,8 @@ def test_mxnet_config(path, expected, said):
 
 
 def test_a_converted_bmxnet_2_model_runs_on_both_engines():
-    path, inputs = (
-        CORPUS / "mxnet/bmxnet-v2/binarized_resnet_e_18_symbol",
-        {"data": noise(1, 3, 224, 224)},
-    )
+    path = CORPUS / "mxnet/bmxnet-v2/binarized_resnet_e_18_symbol"
+    inputs = {"data": noise(1, 3, 224, 224)}
     got, want = (
         netwright.load(path, engine=engine).predict(inputs, ["resnete10_stage1_qconv0_fwd"])
         for engine in ("tuned", "reference")
@@ -169,7 +165,8 @@ def darknet_model(record):
     "file", sorted(DARKNET.rglob("detections*.json")), ids=lambda f: f"{f.parent.name}/{f.stem}"
 )
 def test_a_jpeg_gives_darknets_boxes(file, cli):
-    record, (model, weights) = json.loads(file.read_text()), darknet_model(file)
+    record = json.loads(file.read_text())
+    model, weights = darknet_model(file)
     image = file.parent / record["picture"]
     (got,) = cli("predict --json --no-draw", model, image, "--weights", weights).json["results"]
     assert len(got) == len(record["detections"])
@@ -198,7 +195,8 @@ def test_a_jpeg_gives_darknets_classes(file):
     "file", sorted(DARKNET.rglob("detections.json")), ids=lambda f: f.parent.name
 )
 def test_opencv_runs_a_yolo_export(file, cli):
-    (model, weights), inputs = darknet_model(file), dict(np.load(file.with_name("inputs.npz")))
+    model, weights = darknet_model(file)
+    inputs = dict(np.load(file.with_name("inputs.npz")))
     cli("convert --no-nms --no-verify", model, "net.onnx", "--weights", weights)
     ours = netwright.load(model, weights)
     heads = [name for name in ours.shapes if name.endswith("/yolo_boxes")]

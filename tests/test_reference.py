@@ -1,4 +1,4 @@
-"""The original frameworks' answers."""
+"""Every engine and conversion gives the answers recorded from the original frameworks."""
 
 import json
 
