@@ -1,4 +1,4 @@
-"""Context managers for PyTorch's global flags. Its own `flags` functions reset all the others."""
+"""Setting PyTorch's global flags within a block. Its `flags()` functions would reset the rest."""
 
 import threading
 from collections.abc import Iterator

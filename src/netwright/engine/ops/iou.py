@@ -114,6 +114,6 @@ def _area(sides: Tensor) -> Tensor:
 
 
 def _side_gradients(has_low: Tensor, has_high: Tensor) -> Tensor:
-    """Return the gradients of two sides by a box's centre and size, given which edges are its."""
+    """Return the gradients of two sides by a box's centre and size, given the edges it sets."""
     low, high = has_low.float(), has_high.float()
     return torch.cat([high - low, (high + low) / 2], -1)
