@@ -25,6 +25,8 @@ class Location:
     line: int | None = None
     layer: str | None = field(default=None, compare=False)
     """The file's name for the section at this location, if that becomes several layers."""
+    is_setting: bool = field(default=False, compare=False)
+    """Whether the caller gave the value as a setting, so that it comes from no file."""
 
 
 NOWHERE = Location()

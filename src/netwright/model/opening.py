@@ -1,33 +1,26 @@
-"""A job opened for use: read, changed by settings, its files found and its nets built."""
+"""Opening a job: reading it, and running the passes that make it ready to build nets from."""
 
-import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from netwright.findings import (
-    Faults,
-    Finding,
-    InputError,
-    Location,
-    input_error,
-    listening,
-    suggestion,
-)
+from netwright.findings import Finding, InputError, Location, input_error, suggestion
 from netwright.formats import dialects, typos
 from netwright.formats.native import reader as native
 from netwright.formats.native.folder import RunFolder
-from netwright.formats.stored import Layout
 from netwright.io.files import exists
 from netwright.io.paths import with_found_paths
-from netwright.spec.alignment import with_aligned_crops
-from netwright.spec.document import as_document, overlooking_unknown_fields, validate
-from netwright.spec.graph import Graph, as_matrix
+from netwright.model.hidden_faults import refuse_with_hidden_faults
+from netwright.model.model import Model as Model
+from netwright.spec.document import as_document, validate
+from netwright.spec.graph import Graph
 from netwright.spec.job import Job
 from netwright.spec.settings import apply_settings, with_preprocess
-from netwright.spec.types import PHASES, Arrays, Phase, shape_text
+from netwright.spec.types import PHASES, Arrays, Phase
+from netwright.spelling import spelled
 
 PathLike = str | os.PathLike[str]
 Source = PathLike | Mapping[str, Any] | Job
@@ -38,43 +31,23 @@ Shapes = Mapping[str, Sequence[int]]
 _IN_PYTHON = Location("<job>")
 
 
-class Model:
-    """The nets of a job's phases, and the parameters that they share.
+@dataclass(frozen=True)
+class _Request:
+    """What the caller of `open_job` asks for. Every pass is given it."""
 
-    The net of `phase` has to be sound. Any other that is, and agrees with it, lends its parameters,
-    so that their names do not depend on the phase that a job is opened for.
-    """
+    folder: Path
+    """The job's folder, from which its relative paths are tried."""
+    phase: Phase | None
+    settings: Mapping[str, Any]
+    shapes: Shapes
+    input_shapes: Shapes
+    preprocess: Mapping[str, Any]
 
-    def __init__(self, job: Job, phase: Phase) -> None:
-        job = with_aligned_crops(job, phase)
-        self.job, self.layout = job, Layout(layers=job.layers)
-        self.parameters = self.layout.parameters
-        self._graphs: dict[Phase, Graph] = {}
-        trained: Graph | None = self.graph(phase)
-        if job.data_sources(phase) or any(
-            len(set(layer.phases)) < len(PHASES) for layer in job.layers
-        ):
-            for other in PHASES:
-                with contextlib.suppress(InputError):
-                    self.graph(other)
-            trained = self._graphs.get("train")
-        self.layout.training.extend(trained.parameters if trained else ())
-
-    def graph(self, phase: Phase) -> Graph:
-        if phase not in self._graphs:
-            graph = Graph(self.job, phase)
-            for name, own in graph.parameters.items():
-                if as_matrix(shape := self.parameters.get(name, own).shape) != as_matrix(own.shape):
-                    raise own.layer.misfit(
-                        f"its {own.role} is {shape_text(shape)} in the {next(iter(self._graphs))} "
-                        f"net, but would be {shape_text(own.shape)} in the {phase} net"
-                    )
-            for name, own in graph.parameters.items():
-                self.parameters.setdefault(name, own)
-            for node in filter(lambda node: node.params, graph.nodes):
-                self.layout.nodes.setdefault(node.layer.name, node)
-            self._graphs[phase] = graph
-        return self._graphs[phase]
+    @property
+    def data_file(self) -> Path | None:
+        """The Darknet .data file, if the setting `data` is a path."""
+        data = self.settings.get("data")
+        return Path(data) if isinstance(data, str | os.PathLike) else None
 
 
 def open_model(
@@ -87,11 +60,11 @@ def open_model(
     preprocess: Mapping[str, Any] | None = None,
     fed: Shapes | None = None,
 ) -> Model:
-    """For a run folder, the weights are its newest unless others are given."""
+    """Open a job and build its nets. A run folder brings its newest weights, if none are given."""
     if phase and phase not in PHASES:
         raise input_error("bad-value", f"'{phase}' is no phase", fix=suggestion(str(phase), PHASES))
     job = open_job(source, phase, settings, shapes, preprocess, fed=fed)
-    if (folder := run_folder(source)) and not weights and (newest := folder.newest_weights()):
+    if not weights and (run := run_folder(source)) and (newest := run.newest_weights()):
         job = job.but(weights=(str(newest),), fine_tune=False)
     return Model(with_weights(job, weights), phase or job.main_phase)
 
@@ -105,120 +78,166 @@ def open_job(
     *,
     fed: Shapes | None = None,
 ) -> Job:
-    """`preprocess` has changes to the pre-processing, which `with_preprocess` describes.
+    """Read a job, unless `source` is one already, and run each of `_PASSES` on it.
 
-    `fed` has shapes that yield to `shapes`; those of values within the net are left out.
+    `preprocess` has changes to the pre-processing, which `with_preprocess` describes. `fed` has
+    the shapes of the arrays that a caller passes in. `shapes` overrides them, and those of values
+    within the net are left out.
     """
-    settings, folder = settings or {}, Path.cwd()
+    if not isinstance(source, Job | Mapping):
+        run = run_folder(source)
+        source = run.job if run else Path(source)
+    request = _Request(
+        _folder_of(source), phase, settings or {}, shapes or {}, fed or {}, preprocess or {}
+    )
+    job = source if isinstance(source, Job) else _read(source, request)
+    return _run_passes(job, request)
+
+
+def _folder_of(source: Path | Mapping[str, Any] | Job) -> Path:
     if isinstance(source, Job):
-        job, folder = source, Path(source.at().file or "job").parent
-    else:
-        if not isinstance(source, Mapping):
-            source = run.job if (run := run_folder(source)) else Path(source)
-            folder = source.parent
-        read = partial(_read_job, source, as_path_map(settings))
-        try:
-            job = read([])
-        except InputError as error:
-            opened = partial(open_job, phase=phase, settings=settings, shapes=shapes, fed=fed)
-            _refuse_with_hidden_faults(error.findings, read, opened, phase)
-            raise
-    if isinstance(settings.get("data"), str | os.PathLike):
-        job = dialects.with_data_file(job, Path(settings["data"]), as_path_map(settings))
-        settings = {key: value for key, value in settings.items() if key != "data"}
-    job = with_found_paths(apply_settings(job, settings).with_fed_inputs(), folder)
-    if has_data := bool(job.data_sources("test")):
-        from netwright.data import completion  # OpenCV is slow to import
-
-        job = completion.with_facts_of_data(job)
-    within = {name for layer in job.layers for name in layer.output_names} - {
-        *job.inputs,
-        *(
-            name
-            for data_source in job.data_sources(phase or job.main_phase)
-            for name in data_source.names
-        ),
-    }
-    given = {name: shape for name, shape in (fed or {}).items() if name not in within}
-    sizes = {name: tuple(map(int, shape)) for name, shape in {**given, **(shapes or {})}.items()}
-    job = job.with_shapes(sizes, phase or job.main_phase)
-    job = with_preprocess(job, preprocess) if preprocess else job
-    return completion.with_every_shape(job) if has_data else job
+        return Path(source.at().file or "job").parent
+    return source.parent if isinstance(source, Path) else Path.cwd()
 
 
-def _read_job(
-    source: Path | Mapping[str, Any], path_map: Mapping[str, str], mended: list[Finding]
+def _read(source: Path | Mapping[str, Any], request: _Request) -> Job:
+    """Read a job. If it is refused for typos, name the faults that they hide as well."""
+
+    def build(job: Job) -> Graph:
+        job = _run_passes(job, request)
+        return Graph(job, request.phase or job.main_phase)
+
+    read = partial(_read_corrected, source, as_path_map(request.settings))
+    try:
+        return read([])
+    except InputError as error:
+        refuse_with_hidden_faults(error.findings, read, build)
+        raise
+
+
+def _read_corrected(
+    source: Path | Mapping[str, Any], path_map: Mapping[str, str], faults: list[Finding]
 ) -> Job:
-    """With the words that these findings suggest."""
+    """Read a job with the words that these faults suggest in place of its typos."""
     if isinstance(source, Path):
-        return dialects.read_job(source, path_map, typos.corrected(mended))
-    document = as_document(typos.corrected_types(source, mended) if mended else source, _IN_PYTHON)
+        return dialects.read_job(source, path_map, typos.corrected(faults))
+    document = as_document(typos.corrected_types(source, faults) if faults else source, _IN_PYTHON)
     return validate(Job, native.spell_out(document, Path.cwd()))
 
 
-def _refuse_with_hidden_faults(
-    found: list[Finding],
-    read: Callable[[list[Finding]], Job],
-    opened: Callable[[Job], Job],
-    phase: Phase | None,
-) -> None:
-    """Typos stop a job from being read, so read it as it was meant, and build its net.
+def _apply_data_file(job: Job, request: _Request) -> Job:
+    if request.data_file is None:
+        return job
+    return dialects.with_data_file(job, request.data_file, as_path_map(request.settings))
 
-    That takes a second try if it has fields for which nothing can be suggested.
-    """
-    if not (slips := list(filter(typos.is_mendable, found))):
-        return
-    told, others, was_read = found, set(found).difference(slips), False
-    for manner in (contextlib.nullcontext, overlooking_unknown_fields):
-        faults = Faults()
-        with listening(lambda _: None), faults.gathering(), manner():
-            meant = read(slips)
-            # Its other faults have gone with the slips.
-            told, was_read = [f for f in told if f not in others], True
-            job = opened(meant)
-            Graph(job, phase or job.main_phase)
-        # A suggestion may be wrong, so nothing more is said of its own line and layer.
-        lines, layers = {(f.file, f.line) for f in told if f.line}, {f.layer for f in told}
-        hidden = (f for f in faults.found if f.layer and f.layer not in layers)
-        told = [*told, *(f for f in hidden if (f.file, f.line) not in lines)]
-        if was_read:
-            break
-    faults.found = told
-    faults.raise_any()
+
+def _apply_settings(job: Job, request: _Request) -> Job:
+    settings = dict(request.settings)
+    if request.data_file:
+        del settings["data"]
+    return apply_settings(job, settings)
+
+
+def _declare_inputs(job: Job, _: _Request) -> Job:
+    return job.with_fed_inputs()
+
+
+def _find_paths(job: Job, request: _Request) -> Job:
+    return with_found_paths(job, request.folder)
+
+
+def _add_facts_of_data(job: Job, _: _Request) -> Job:
+    if not job.data_sources("test"):
+        return job
+    from netwright.data import completion  # OpenCV is slow to import
+
+    return completion.with_facts_of_data(job)
+
+
+def _apply_shapes(job: Job, request: _Request) -> Job:
+    phase = request.phase or job.main_phase
+    inputs = {*job.inputs, *(name for source in job.data_sources(phase) for name in source.names)}
+    inner_values = {name for layer in job.layers for name in layer.output_names} - inputs
+    shapes = {name: x for name, x in request.input_shapes.items() if name not in inner_values}
+    shapes.update(request.shapes)
+    return job.with_shapes({name: tuple(map(int, x)) for name, x in shapes.items()}, phase)
+
+
+def _apply_preprocess(job: Job, request: _Request) -> Job:
+    return with_preprocess(job, request.preprocess) if request.preprocess else job
+
+
+def _add_shapes_of_data(job: Job, _: _Request) -> Job:
+    if not job.data_sources("test"):
+        return job
+    from netwright.data import completion
+
+    return completion.with_every_shape(job)
+
+
+_PASSES: tuple[Callable[[Job, _Request], Job], ...] = (
+    _apply_data_file,
+    _apply_settings,
+    _declare_inputs,
+    _find_paths,
+    _add_facts_of_data,
+    _apply_shapes,
+    _apply_preprocess,
+    _add_shapes_of_data,
+)
+
+
+def _run_passes(job: Job, request: _Request) -> Job:
+    for run_pass in _PASSES:
+        job = run_pass(job, request)
+    return job
 
 
 def as_path_map(settings: Mapping[str, Any]) -> dict[str, str]:
-    """That of the settings, which is needed to read the job that they will be checked against."""
-    given = settings.get("path_map")
-    return {str(old): str(new) for old, new in given.items()} if isinstance(given, Mapping) else {}
+    """Return the settings' path map unchecked, since reading the job to check it by needs it."""
+    path_map = settings.get("path_map")
+    if not isinstance(path_map, Mapping):
+        return {}
+    return {str(old): str(new) for old, new in path_map.items()}
 
 
 def run_folder(source: Source) -> RunFolder | None:
-    if isinstance(source, Mapping | Job) or not (exists(path := Path(source)) and path.is_dir()):
+    """Return the run folder that `source` names, or None if it is no folder. Refuse any other."""
+    if isinstance(source, Mapping | Job):
         return None
-    if not exists((folder := RunFolder(path)).job):
+    path = Path(source)
+    if not (exists(path) and path.is_dir()):
+        return None
+    folder = RunFolder(path)
+    if not exists(folder.job):
         message = f"it is a folder, but no run folder: it has no {folder.job.name}"
-        fix = "for a folder of images, `netwright init FOLDER` writes a job"
+        init = spelled(flag="netwright init FOLDER", python="netwright.init(FOLDER)")
+        fix = f"for a folder of images, `{init}` writes a job"
         raise input_error("unknown-format", message, Location(path), fix=fix)
     return folder
 
 
 def with_weights(job: Job, weights: Weights) -> Job:
-    """The job with other files to start from. A run folder stands for its newest weights."""
+    """Return the job with other files to start from. A run folder stands for its newest weights."""
     files = []
-    for given in [weights] if isinstance(weights, str | os.PathLike) else weights or ():
-        file = folder.newest_weights() if (folder := run_folder(given)) else Path(given)
+    for path in [weights] if isinstance(weights, str | os.PathLike) else weights or ():
+        run = run_folder(path)
+        file = run.newest_weights() if run else Path(path)
         if file is None or not exists(file):
-            problem = "the run has saved no weights" if folder else "no such file"
-            raise input_error("missing-file", problem, Location(Path(given)))
+            problem = "the run has saved no weights" if run else "no such file"
+            raise input_error("missing-file", problem, Location(Path(path)))
         files.append(str(file.absolute()))
     return dialects.with_stored_inputs(job.but(weights=tuple(files) or job.weights))
 
 
 def unshaped_weights(source: Source, weights: Weights) -> Arrays | None:
-    """Those of files that can be read without knowing the net's shapes."""
+    """Return the tensors in the weights files, or None if reading them needs the net's shapes."""
     if not weights or isinstance(source, Mapping | Job) or run_folder(source):
         return None
     job = with_weights(dialects.read_job(Path(source)), weights)
-    each = [dialects.read_unshaped(Path(file), job) for file in job.weights]
-    return None if None in each else {name: x for own in each for name, x in (own or {}).items()}
+    arrays: Arrays = {}
+    for file in job.weights:
+        if (stored := dialects.read_unshaped(Path(file), job)) is None:
+            return None
+        arrays |= stored
+    return arrays

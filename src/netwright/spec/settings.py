@@ -19,7 +19,7 @@ def apply_settings(job: Job, settings: Mapping[str, Any]) -> Job:
         return job
     document = job.document()
     for key, value in settings.items():
-        location = Location(f"--set {key}")
+        location = Location(f"--set {key}", is_setting=True)
         if key == "path_map" and isinstance(value, Mapping):
             value = {**document.get(key, {}), **value}
         for section, path in _targets(document, key, location):

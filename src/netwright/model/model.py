@@ -1,0 +1,58 @@
+"""A job's nets, one for each phase, and the parameters that they share."""
+
+import contextlib
+
+from netwright.findings import InputError
+from netwright.formats.stored import Layout
+from netwright.spec.alignment import with_aligned_crops
+from netwright.spec.graph import Graph, as_matrix
+from netwright.spec.job import Job
+from netwright.spec.types import PHASES, Phase, shape_text
+
+
+class Model:
+    """The nets of a job's phases, and the parameters that they share.
+
+    The net of `phase` has to be valid. Any other net that is valid and agrees with it adds its
+    parameters too, so that their names do not depend on the phase that a job is opened for.
+    """
+
+    def __init__(self, job: Job, phase: Phase) -> None:
+        self.job = job = with_aligned_crops(job, phase)
+        self.layout = Layout(layers=job.layers)
+        self.parameters = self.layout.parameters
+        self._graphs: dict[Phase, Graph] = {}
+
+        training_graph: Graph | None = self.graph(phase)
+        has_phased_layers = any(len(set(layer.phases)) < len(PHASES) for layer in job.layers)
+        if job.data_sources(phase) or has_phased_layers:
+            for other in PHASES:
+                with contextlib.suppress(InputError):
+                    self.graph(other)
+            training_graph = self._graphs.get("train")
+        if training_graph:
+            self.layout.training.extend(training_graph.parameters)
+
+    def graph(self, phase: Phase) -> Graph:
+        """Return the net of a phase. It is built, and its parameters are added, on first use."""
+        if phase not in self._graphs:
+            graph = Graph(self.job, phase)
+            self._require_same_shapes(graph, phase)
+            for name, parameter in graph.parameters.items():
+                self.parameters.setdefault(name, parameter)
+            for node in graph.nodes:
+                if node.params:
+                    self.layout.nodes.setdefault(node.layer.name, node)
+            self._graphs[phase] = graph
+        return self._graphs[phase]
+
+    def _require_same_shapes(self, graph: Graph, phase: Phase) -> None:
+        """Refuse a net in which a parameter has another shape than in the nets built so far."""
+        for name, parameter in graph.parameters.items():
+            shape = self.parameters.get(name, parameter).shape
+            if as_matrix(shape) != as_matrix(parameter.shape):
+                first_phase = next(iter(self._graphs))
+                raise parameter.layer.misfit(
+                    f"its {parameter.role} is {shape_text(shape)} in the {first_phase} net, "
+                    f"but would be {shape_text(parameter.shape)} in the {phase} net"
+                )
