@@ -1,4 +1,7 @@
-"""Recognising each kind of file by its content, and handing it to its reader or writer."""
+"""The registry of readers and writers, and the functions that pick one for a file.
+
+The `load_` functions take `Contents`, which may be in memory. The `read_` functions take a path.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -7,6 +10,7 @@ from pathlib import Path
 from netwright.findings import Location, input_error
 from netwright.formats.caffe import caffemodel, solverstate
 from netwright.formats.caffe import reader as caffe
+from netwright.formats.contents import Contents
 from netwright.formats.darknet import data_file
 from netwright.formats.darknet import reader as darknet
 from netwright.formats.darknet import weights as darknet_weights
@@ -14,13 +18,28 @@ from netwright.formats.mxnet import params
 from netwright.formats.mxnet import reader as mxnet
 from netwright.formats.native import reader as native
 from netwright.formats.native import tensors
+from netwright.formats.readers import JobText, WeightsReader
 from netwright.formats.singa import checkpoint
 from netwright.formats.singa import reader as singa
 from netwright.formats.stored import Layout, Stored
-from netwright.io.files import exists, read_bytes, read_job_text
+from netwright.io.files import exists
 from netwright.spec.document import validate
 from netwright.spec.job import Job
 from netwright.spec.types import Arrays
+from netwright.spelling import option
+
+JOB_READERS = (mxnet.READER, darknet.READER, native.READER, singa.READER, caffe.READER)
+"""The first that recognises a text reads it, so those with the surest signs come first."""
+
+WEIGHTS_READERS = (
+    tensors.READER,
+    params.READER,
+    darknet_weights.READER,
+    solverstate.READER,
+    caffemodel.READER,
+    checkpoint.READER,
+)
+"""The first that recognises a file reads it. SINGA's files have no sign, so it takes the rest."""
 
 WEIGHT_WRITERS: dict[str, Callable[[Path, Arrays, Layout], None]] = {
     ".safetensors": tensors.write_weights,
@@ -33,80 +52,81 @@ WEIGHT_WRITERS: dict[str, Callable[[Path, Arrays, Layout], None]] = {
     ".conv.N": darknet_weights.write,
     ".h5": partial(caffemodel.write, form="hdf5"),
 }
-"""By how the file's name ends. The first that fits is taken, and N is any number."""
+"""The writers by the end of a file's name. The first that fits is taken, and N is any number."""
+
+
+def load_job(
+    contents: Contents, path_map: Mapping[str, str] | None = None, texts: Mapping[Path, str] = {}
+) -> Job:
+    """Return the job that a job or net of any dialect describes.
+
+    `path_map` applies to the files that are read along with it, such as a solver's net. `texts`
+    stand in for the files at those resolved paths.
+    """
+    path = contents.path
+    text = texts.get(path.resolve()) or contents.job_text()
+    reader = next((each for each in JOB_READERS if each.recognises(text)), None)
+    reader = reader or next((each for each in JOB_READERS if path.suffix in each.suffixes), None)
+    if reader is None:
+        message = "this is no job or net of netwright, SINGA, Caffe, Darknet or MXNet"
+        raise input_error("unknown-format", message, Location(path))
+    return validate(Job, reader.read(JobText(text, path, path_map or {}, texts)))
+
+
+def load_weights(contents: Contents, layout: Layout) -> Stored:
+    """Return the tensors that weights of any format hold for a layout's parameters."""
+    return _weights_reader(contents).read(contents, layout)
 
 
 def read_job(
     path: Path, path_map: Mapping[str, str] | None = None, texts: Mapping[Path, str] = {}
 ) -> Job:
-    """`path_map` is for the files that have to be read along with it, such as a solver's net.
-
-    `texts` stand in for the files of those resolved paths.
-    """
-    text = texts.get(path.resolve()) or read_job_text(path)
-    if mxnet.recognises(text):
-        document = mxnet.read(text, path)
-    elif darknet.recognises(text):
-        document = darknet.read(text, path)
-    elif native.recognises(text):
-        document = native.read(text, path)
-    elif singa.recognises(text):
-        document = singa.read(text, path)
-    elif caffe.recognises(text) or path.suffix == ".prototxt":
-        document = caffe.read(text, path, path_map or {}, texts=texts)
-    elif path.suffix in (".yaml", ".yml"):
-        document = native.read(text, path)
-    elif path.suffix == ".cfg":
-        document = darknet.read(text, path)
-    else:
-        message = "this is no job or net of netwright, SINGA, Caffe, Darknet or MXNet"
-        raise input_error("unknown-format", message, Location(path))
-    return validate(Job, document)
-
-
-def with_data_file(job: Job, path: Path, path_map: Mapping[str, str]) -> Job:
-    return data_file.with_data(job, data_file.read(path, path_map))
+    """Return the job in a file, as `load_job` does."""
+    return load_job(Contents(path), path_map, texts)
 
 
 def read_weights(path: Path, layout: Layout) -> Stored:
-    start = read_bytes(path, 16)
-    if tensors.recognises(start):
-        return tensors.read_weights(path, layout.parameters)
-    if start == params.MAGIC:
-        return params.read(path, layout)
-    if darknet_weights.recognises(start, path):
-        return darknet_weights.read(path, layout)
-    if solverstate.recognises(path):
-        fix = "give its .caffemodel, or resume from it"
-        raise input_error(
-            "unknown-format", "it is a solver's state, not weights", Location(path), fix=fix
-        )
-    if caffemodel.recognises(start):
-        return caffemodel.read(path, layout)
-    return checkpoint.read(path, layout.parameters)
-
-
-def with_stored_inputs(job: Job) -> Job:
-    """In a symbol, only the weights tell a learned tensor that no layer owns from an input."""
-    for path in filter(exists, map(Path, job.weights)):
-        if len(job.inputs) > 1 and read_bytes(path, 16) == params.MAGIC:
-            job = params.with_variables(job, path)
-    return job
-
-
-def read_unshaped(path: Path, job: Job) -> Arrays | None:
-    """A file's tensors for a job of unknown shapes, or None if it takes those to read it."""
-    return params.read_unshaped(path, job.layers) if read_bytes(path, 16) == params.MAGIC else None
+    """Return the tensors in a file, as `load_weights` does."""
+    return load_weights(Contents(path), layout)
 
 
 def read_checkpoint(path: Path, layout: Layout) -> Stored:
-    """As `read_weights`, for a run that goes on from the file: it has to tell its step."""
-    if not tensors.recognises(read_bytes(path, 16)) and solverstate.recognises(path):
-        return solverstate.read(path, layout)
-    stored = read_weights(path, layout)
-    if stored.step is None and (named := checkpoint.FILE_NAME.fullmatch(path.name)):
-        stored.step = int(named[1])
+    """Return the tensors and state in a file that a run resumes from. It has to give its step."""
+    contents = Contents(path)
+    reader = _weights_reader(contents)
+    stored = (reader.read_checkpoint or reader.read)(contents, layout)
     if stored.step is None:
-        message, fix = "it holds weights, but no step to resume at", "give it as --weights"
+        message = "it holds weights, but no step to resume at"
+        fix = f"give it as {option('weights')}"
         raise input_error("no-checkpoint", message, Location(path), fix=fix)
     return stored
+
+
+def read_unshaped(path: Path, job: Job) -> Arrays | None:
+    """Return a file's tensors for a job of unknown shapes, or None if its format needs them."""
+    contents = Contents(path)
+    for reader in WEIGHTS_READERS:
+        if reader.read_unshaped and reader.recognises(contents):
+            return reader.read_unshaped(contents, job)
+    return None
+
+
+def with_stored_inputs(job: Job) -> Job:
+    """Return the job with a learned tensor in place of each input that its weights hold.
+
+    In an MXNet symbol, only the weights tell a learned tensor that no layer owns from an input.
+    """
+    for contents in map(Contents, filter(exists, map(Path, job.weights))):
+        for reader in WEIGHTS_READERS:
+            if len(job.inputs) > 1 and reader.with_stored_inputs and reader.recognises(contents):
+                job = reader.with_stored_inputs(contents, job)
+    return job
+
+
+def with_data_file(job: Job, path: Path, path_map: Mapping[str, str]) -> Job:
+    """Return the job with the image lists and class names of a Darknet .data file."""
+    return data_file.with_data(job, data_file.read(path, path_map))
+
+
+def _weights_reader(contents: Contents) -> WeightsReader:
+    return next(reader for reader in WEIGHTS_READERS if reader.recognises(contents))

@@ -7,10 +7,12 @@ from typing import Literal
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from netwright.findings import Faults
+from netwright.findings import Faults, Location, input_error
 from netwright.formats.caffe import blobs
 from netwright.formats.caffe.wire import Net
+from netwright.formats.contents import Contents
 from netwright.formats.proto import wire
+from netwright.formats.readers import WeightsReader
 from netwright.formats.stored import Layout, Stored
 from netwright.io import hdf5
 from netwright.io.files import damaged, replacing
@@ -22,14 +24,32 @@ Blobs = dict[str, list[Array]]
 _EXPECTED = "a caffemodel"
 
 
-def recognises(start: bytes) -> bool:
-    """By its first field: the net's name, a V1 layer or a layer."""
-    return start.startswith((b"\x0a", b"\x12", b"\xa2\x06", hdf5.MAGIC))
+def recognises(contents: Contents) -> bool:
+    """Return whether the file is HDF5, or starts with the net's name, a V1 layer or a layer."""
+    return contents.start().startswith((b"\x0a", b"\x12", b"\xa2\x06", hdf5.MAGIC))
+
+
+def is_hdf5(contents: Contents) -> bool:
+    """Return whether a file of Caffe's is in HDF5, which is refused unless it is on disk."""
+    if contents.start(len(hdf5.MAGIC)) != hdf5.MAGIC:
+        return False
+    if not contents.is_on_disk:
+        message = "HDF5 is read only from a file, not from memory"
+        raise input_error("unsupported", message, Location(contents.path))
+    return True
 
 
 def read(path: Path, layout: Layout) -> Stored:
-    by_layer = _read_hdf5(path) if hdf5.recognises(path) else _read_message(path)
-    stored, faults = Stored(), Faults()
+    """Return the tensors in a file, as `load` does."""
+    return load(Contents(path), layout)
+
+
+def load(contents: Contents, layout: Layout) -> Stored:
+    """Return a caffemodel's blobs, each under the name of the parameter at its position."""
+    path = contents.path
+    by_layer = _read_hdf5(path) if is_hdf5(contents) else _read_message(contents)
+    stored = Stored()
+    faults = Faults()
     for name, arrays in by_layer.items():
         if (node := layout.nodes.get(name)) is None:
             stored.unused |= {f"{name}[{i}]": array.shape for i, array in enumerate(arrays)}
@@ -83,24 +103,23 @@ def require_hdf5_names(layout: Layout) -> None:
             raise node.layer.fault("unsupported", message, fix=fix)
 
 
-def _read_message(path: Path) -> Blobs:
-    data = wire.read_message(path, _EXPECTED)
+def _read_message(contents: Contents) -> Blobs:
+    data = wire.message_bytes(contents, _EXPECTED)
     try:
         net = Net.FromString(data)
     except DecodeError:
-        raise damaged(path, _EXPECTED, _damage(data)) from None
-    require_few(path, len(net.layer) + len(net.layers))
+        raise contents.damaged(_EXPECTED, _damage(bytes(data))) from None
+    require_few(contents.path, len(net.layer) + len(net.layers))
     layers = [*net.layer, *(v1.layer if v1.HasField("layer") else v1 for v1 in net.layers)]
-    require_few(path, sum(len(layer.blobs) for layer in layers))
+    require_few(contents.path, sum(len(layer.blobs) for layer in layers))
     by_layer: Blobs = {}
     for layer in layers:
         name = layer.name.decode(errors="replace")
         try:
             by_layer |= {name: list(map(blobs.as_array, layer.blobs))} if layer.blobs else {}
         except (DecodeError, ValueError):
-            raise damaged(
-                path, _EXPECTED, f"the values of layer {name} do not fill their shape"
-            ) from None
+            cause = f"the values of layer {name} do not fill their shape"
+            raise contents.damaged(_EXPECTED, cause) from None
     return by_layer
 
 
@@ -127,3 +146,6 @@ def _read_hdf5(path: Path) -> Blobs:
     if not found:
         raise damaged(path, _EXPECTED, "it has no datasets below /data")
     return {name: [own[i] for i in sorted(own)] for name, own in found.items()}
+
+
+READER = WeightsReader(recognises, load)

@@ -11,6 +11,7 @@ from netwright.formats.caffe.solver import translate_solver, translate_test
 from netwright.formats.proto import text_format
 from netwright.formats.proto.schema import Message, bind
 from netwright.formats.proto.text_format import Entry, children
+from netwright.formats.readers import JobReader
 from netwright.io.files import read_job_text, require
 from netwright.io.paths import Finder
 from netwright.spec.document import Section
@@ -163,3 +164,10 @@ def _named_nets(
         text = texts.get(path.resolve()) or read_job_text(path)
         nets.append(NetFile(text_format.parse(text, shown), Location(shown, 1)))
     return nets
+
+
+READER = JobReader(
+    recognises,
+    lambda job: read(job.text, job.path, job.path_map, texts=job.included_texts),
+    (".prototxt",),
+)

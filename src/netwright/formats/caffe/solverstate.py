@@ -9,10 +9,12 @@ from google.protobuf.message import DecodeError
 from netwright.findings import Location, input_error, note
 from netwright.formats.caffe import blobs, caffemodel
 from netwright.formats.caffe.wire import SolverState
-from netwright.formats.proto.wire import read_message
+from netwright.formats.contents import Contents
+from netwright.formats.proto.wire import message_bytes
+from netwright.formats.readers import WeightsReader
 from netwright.formats.stored import Layout, Stored
 from netwright.io import hdf5
-from netwright.io.files import damaged, exists, read_bytes, replacing, require
+from netwright.io.files import damaged, exists, replacing, require
 from netwright.io.memory_limit import MOST_STEPS, require_few
 from netwright.io.paths import Finder
 from netwright.spec.types import Array, Arrays
@@ -20,19 +22,30 @@ from netwright.spec.types import Array, Arrays
 _EXPECTED = "a solverstate"
 
 
-def recognises(path: Path) -> bool:
-    if hdf5.recognises(path):
-        return "learned_net" in hdf5.names(path)
-    return read_bytes(path, 1) == b"\x08"  # the iteration comes first
+def recognises(contents: Contents) -> bool:
+    if caffemodel.is_hdf5(contents):
+        return "learned_net" in hdf5.names(contents.path)
+    return contents.start(1) == b"\x08"  # the iteration comes first
 
 
-def read(path: Path, layout: Layout) -> Stored:
-    """The history has a blob for each of the training net's tensors, once for each of its kinds."""
-    step, written, history = _read_hdf5(path) if hdf5.recognises(path) else _read_message(path)
+def _refuse_as_weights(contents: Contents, _: Layout) -> Stored:
+    message = "it is a solver's state, not weights"
+    fix = "give its .caffemodel, or resume from it"
+    raise input_error("unknown-format", message, Location(contents.path), fix=fix)
+
+
+def load(contents: Contents, layout: Layout) -> Stored:
+    """Return a solver's state, with the weights of the caffemodel that it names.
+
+    Its history has a blob for each tensor of the training net, once for each kind of state.
+    """
+    path = contents.path
+    is_hdf5 = caffemodel.is_hdf5(contents)
+    step, written, history = _read_hdf5(path) if is_hdf5 else _read_message(contents)
     if not 0 <= step <= MOST_STEPS:
-        raise damaged(path, _EXPECTED, f"its iteration is {step}")
+        raise contents.damaged(_EXPECTED, f"its iteration is {step}")
     if not Path(written).name:
-        raise damaged(path, _EXPECTED, "it names no caffemodel")
+        raise contents.damaged(_EXPECTED, "it names no caffemodel")
     beside = path.with_name(Path(written).name)
     weights = beside if exists(beside) else Finder({}, path.parent).find(written)
     stored, names = caffemodel.read(require(weights, Location(path)), layout), layout.training
@@ -71,13 +84,13 @@ def write(
         partial.write_bytes(state.SerializeToString())
 
 
-def _read_message(path: Path) -> tuple[int, str, list[Array]]:
+def _read_message(contents: Contents) -> tuple[int, str, list[Array]]:
     try:
-        state = SolverState.FromString(read_message(path, _EXPECTED))
-        require_few(path, len(state.history))
+        state = SolverState.FromString(message_bytes(contents, _EXPECTED))
+        require_few(contents.path, len(state.history))
         return state.iter, os.fsdecode(state.learned_net), list(map(blobs.as_array, state.history))
     except (DecodeError, ValueError):
-        raise damaged(path, _EXPECTED, "it is cut short, or of another format") from None
+        raise contents.damaged(_EXPECTED, "it is cut short, or of another format") from None
 
 
 def _read_hdf5(path: Path) -> tuple[int, str, list[Array]]:
@@ -87,3 +100,6 @@ def _read_hdf5(path: Path) -> tuple[int, str, list[Array]]:
         return int(arrays["iter"].item()), os.fsdecode(arrays["learned_net"].item()), history
     except (KeyError, OverflowError, TypeError, ValueError) as error:
         raise damaged(path, _EXPECTED, f"it lacks {error}") from None
+
+
+READER = WeightsReader(recognises, _refuse_as_weights, read_checkpoint=load)

@@ -9,6 +9,7 @@ from netwright.formats.darknet.data_sources import data_sources
 from netwright.formats.darknet.layers import set_params
 from netwright.formats.darknet.solver import solver
 from netwright.formats.darknet.translation import IMAGE, LABELS, TRANSLATORS, Net, Part, Unsound
+from netwright.formats.readers import JobReader
 from netwright.spec.document import Section, as_document
 from netwright.spec.types import Shape
 
@@ -135,3 +136,6 @@ def _suppression(net: Net) -> Section:
     }
     layer: Section = as_document(fields, options.location)
     return layer
+
+
+READER = JobReader(recognises, lambda job: read(job.text, job.path), (".cfg",))

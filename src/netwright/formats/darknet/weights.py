@@ -9,9 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from netwright.findings import Location, input_error, warn
+from netwright.formats.contents import Contents
+from netwright.formats.readers import WeightsReader
 from netwright.formats.stored import Layout, Stored
-from netwright.io.files import damaged, replacing
-from netwright.io.memory_limit import MOST_STEPS, read_whole
+from netwright.io.files import replacing
+from netwright.io.memory_limit import MOST_STEPS
 from netwright.spec.graph import Node, Parameter
 from netwright.spec.layers.arithmetic import Overlay
 from netwright.spec.layers.linear import Conv, Dense, Local
@@ -23,6 +25,7 @@ from netwright.spec.types import Array, Arrays, Shape
 PARTIAL_NAME = re.compile(r"\.conv\.(\d+)$")
 """As in `yolov4-tiny.conv.29`, which holds the layers before layer 29."""
 _VERSION, _OLD_VERSION = (0, 2, 5), (0, 1, 0)
+_KNOWN_VERSIONS = re.compile(rb"\0\0\0\0[\0-\2]\0\0\0[\0-\x09]\0\0\0")
 _TRANSPOSING_VERSION = 1000
 _FLOAT = np.dtype("<f4")
 
@@ -30,18 +33,22 @@ Block = list[Parameter]
 """The tensors of one of Darknet's layers, in the file's order."""
 
 
-def recognises(start: bytes, path: Path) -> bool:
+def recognises(contents: Contents) -> bool:
+    """Return whether the file has one of Darknet's names, or starts with one of its versions."""
+    path = contents.path
     is_named = path.suffix in (".weights", ".backup") or PARTIAL_NAME.search(path.name)
-    return bool(is_named) or bool(re.match(rb"\0\0\0\0[\0-\2]\0\0\0[\0-\x09]\0\0\0", start))
+    return bool(is_named or _KNOWN_VERSIONS.match(contents.start()))
 
 
-def read(path: Path, layout: Layout) -> Stored:
-    data = read_whole(path)
-    major, minor, revision = struct.unpack("<3I", data[:12].ljust(12))
+def load(contents: Contents, layout: Layout) -> Stored:
+    """Return a file's floats, cut into the layout's parameters in the order of the layers."""
+    path = contents.path
+    data = contents.read()
+    major, minor, revision = struct.unpack("<3I", bytes(data[:12]).ljust(12))
     is_transposed = max(major, minor) > _TRANSPOSING_VERSION
     header = 20 if major * 10 + minor >= 2 else 16
     if len(data) < header or max(major, minor, revision) > 0xFFFF:
-        raise damaged(path, "Darknet's weights", "it does not start with their header")
+        raise contents.damaged("Darknet's weights", "it does not start with their header")
     if (seen := int.from_bytes(data[12:header], "little")) > MOST_STEPS:
         message = f"it claims to have been trained on {seen:,} images, which is taken for 0"
         warn("damaged-file", message, Location(path))
@@ -173,3 +180,6 @@ def _class_layers(layout: Layout) -> tuple[int, list[tuple[Node, int]]]:
             classes = head.classes if isinstance(head, Head) else node.slots["weight"].shape[0]
             ends[node] = len(head.used) if isinstance(head, Head) else 1
     return classes, list(ends.items())
+
+
+READER = WeightsReader(recognises, load)

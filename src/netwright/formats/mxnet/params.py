@@ -3,16 +3,18 @@
 import math
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from netwright.formats.contents import Contents
 from netwright.formats.mxnet.translation import decays
+from netwright.formats.readers import WeightsReader
 from netwright.formats.stored import Layout, Stored
-from netwright.io.files import damaged, replacing
-from netwright.io.memory_limit import MOST_TENSORS, read_whole
+from netwright.io.files import replacing
+from netwright.io.memory_limit import MOST_TENSORS
 from netwright.spec.graph import Parameter
 from netwright.spec.job import Job
 from netwright.spec.layers import Layer
@@ -28,8 +30,14 @@ _CPU = 1
 _WORD = 32
 
 
-def read(path: Path, layout: Layout) -> Stored:
-    arrays, stored = _read_arrays(path, layout.parameters), Stored()
+def recognises(contents: Contents) -> bool:
+    return contents.start(len(MAGIC)) == MAGIC
+
+
+def load(contents: Contents, layout: Layout) -> Stored:
+    """Return a file's arrays, each under the name of the parameter that its variable became."""
+    arrays = _read_arrays(contents, layout.parameters)
+    stored = Stored()
     for name, parameter in layout.parameters.items():
         if (variable := _variable(parameter)) in arrays:
             stored.arrays[name] = _adapted(arrays[variable], parameter.layer, parameter.role)
@@ -38,20 +46,21 @@ def read(path: Path, layout: Layout) -> Stored:
     return stored
 
 
-def read_unshaped(path: Path, layers: Iterable[Layer]) -> Arrays:
-    """The same for a net whose shapes are not known, which only the file can tell."""
-    arrays = _read_arrays(path)
+def load_unshaped(contents: Contents, job: Job) -> Arrays:
+    """Return a file's arrays by parameter name, for a job whose shapes are not known."""
+    arrays = _read_arrays(contents)
     return {
         f"{layer.name}.{role}": _adapted(arrays[param.stored_as], layer, role).astype(np.float32)
-        for layer in layers
+        for layer in job.layers
         for role, param in layer.params.items()
         if param.stored_as in arrays
     }
 
 
-def with_variables(job: Job, path: Path) -> Job:
-    """The job with a `variable` layer in place of each input that the file holds."""
-    shapes = {name: array.shape for name, array in _read_arrays(path).items() if name in job.inputs}
+def with_variables(contents: Contents, job: Job) -> Job:
+    """Return the job with a `variable` layer in place of each input that the file holds."""
+    arrays = _read_arrays(contents)
+    shapes = {name: array.shape for name, array in arrays.items() if name in job.inputs}
     layers = [
         Variable(
             name=name,
@@ -134,15 +143,20 @@ def _packed(weight: Array, layer: Layer) -> Array:
 
 
 class _Cursor:
-    def __init__(self, path: Path) -> None:
-        self._path, self._data, self._position = path, memoryview(read_whole(path)), len(MAGIC)
-        self.location = "its header"
+    """A position in a .params file, which knows what is being read there."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        # The arrays are views of these bytes, so they must not be a buffer that can change.
+        self._data = memoryview(bytes(contents.read()))
+        self._position = len(MAGIC)
+        self.subject = "its header"
 
     def take(self, size: int) -> memoryview:
         start, self._position = self._position, self._position + size
         if size < 0 or self._position > len(self._data):
             raise self.damaged(
-                f"it has {len(self._data):,} bytes, and {self.location} ends at {self._position:,}"
+                f"it has {len(self._data):,} bytes, and {self.subject} ends at {self._position:,}"
             )
         return self._data[start : self._position]
 
@@ -151,26 +165,28 @@ class _Cursor:
 
     def count(self) -> int:
         if (count := int(*self.numbers("Q"))) > MOST_TENSORS:
-            raise self.damaged(f"{self.location} claims {count:,} arrays")
+            raise self.damaged(f"{self.subject} claims {count:,} arrays")
         return count
 
     def damaged(self, cause: str) -> Exception:
-        return damaged(self._path, "MXNet's weights", cause)
+        return self._contents.damaged("MXNet's weights", cause)
 
     def require_end(self) -> None:
         if self._position < len(self._data):
             raise self.damaged(f"it has {len(self._data):,} bytes, but ends at {self._position:,}")
 
 
-def _read_arrays(path: Path, parameters: Mapping[str, Parameter] = {}) -> Arrays:
+def _read_arrays(contents: Contents, parameters: Mapping[str, Parameter] = {}) -> Arrays:
     """The names come last, so where a file runs out is told by the shapes of `parameters`."""
-    cursor, arrays, by_shape = _Cursor(path), [], defaultdict(list)
+    cursor = _Cursor(contents)
+    arrays = []
+    by_shape = defaultdict(list)
     for name, parameter in parameters.items():
         by_shape[parameter.shape].append(name)
     for index in range(cursor.count()):
-        cursor.location = f"array {index}"
+        cursor.subject = f"array {index}"
         arrays.append(_read_array(cursor, by_shape))
-    cursor.location = "its list of names"
+    cursor.subject = "its list of names"
     names = [bytes(cursor.take(*cursor.numbers("Q"))) for _ in range(cursor.count())]
     cursor.require_end()
     if len(names) != len(arrays):
@@ -184,19 +200,24 @@ def _read_arrays(path: Path, parameters: Mapping[str, Parameter] = {}) -> Arrays
 def _read_array(cursor: _Cursor, by_shape: Mapping[Shape, list[str]]) -> Array:
     (magic,) = cursor.numbers("I")
     if magic in (_V2, _V3) and cursor.numbers("i") != (0,):
-        raise cursor.damaged(f"{cursor.location} is sparse, which is not supported")
+        raise cursor.damaged(f"{cursor.subject} is sparse, which is not supported")
     is_legacy = magic not in (_V1, _V2, _V3)
     (rank,) = (magic,) if is_legacy else cursor.numbers("I")
     if rank > 32:
-        raise cursor.damaged(f"{cursor.location} claims {rank} axes")
+        raise cursor.damaged(f"{cursor.subject} claims {rank} axes")
     shape = cursor.numbers(f"{rank}{'I' if is_legacy else 'q'}")
     if not rank and magic != _V3:
         return np.empty(0, np.float32)
     *_, code = cursor.numbers("iii")
     is_absurd = min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**56
     if not 0 <= code < len(_TYPES) or is_absurd:
-        raise cursor.damaged(f"{cursor.location} has the type {code} and the shape {shape}")
+        raise cursor.damaged(f"{cursor.subject} has the type {code} and the shape {shape}")
     dtype = np.dtype(_TYPES[code])
     if alike := by_shape.get(shape):
-        cursor.location += f" (of the shape of {' or '.join(alike[:3])})"
+        cursor.subject += f" (of the shape of {' or '.join(alike[:3])})"
     return np.frombuffer(cursor.take(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
+
+
+READER = WeightsReader(
+    recognises, load, read_unshaped=load_unshaped, with_stored_inputs=with_variables
+)

@@ -11,9 +11,9 @@ from netwright.findings import Faults, Location, note, suggestion
 from netwright.formats.mxnet import binary, symbol, tensor_ops  # noqa: F401 (they register)
 from netwright.formats.mxnet.symbol import Node
 from netwright.formats.mxnet.translation import TRANSLATORS, Given, Net, value_name
+from netwright.formats.readers import JobReader
 from netwright.spec.document import Section, as_document
 
-recognises = symbol.recognises
 _LABELS = "softmax_label"
 
 
@@ -86,3 +86,6 @@ def _computed_weights(nodes: list[Node]) -> dict[Node, Node]:
         if node.op in binary.PRODUCTS:
             layers |= {weight: node for weight, _ in node.inputs[1:2] if not weight.is_variable}
     return {node: layer for node, layer in layers.items() if node.is_variable}
+
+
+READER = JobReader(symbol.recognises, lambda job: read(job.text, job.path))

@@ -7,6 +7,7 @@ from typing import Any
 from netwright.findings import Location, input_error, suggestion
 from netwright.formats.native import yaml
 from netwright.formats.native.blocks import expand_layers
+from netwright.formats.readers import JobReader
 from netwright.io.files import exists
 from netwright.io.paths import forward_slashes
 from netwright.spec.data_source import DataSource, Preprocess
@@ -101,3 +102,6 @@ def _as_list(value: Any) -> list[Any]:
     if value is None:
         return []
     return value if isinstance(value, list) else [value]
+
+
+READER = JobReader(recognises, lambda job: read(job.text, job.path), (".yaml", ".yml"))

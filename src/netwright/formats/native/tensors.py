@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,18 +12,24 @@ import safetensors.numpy
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from netwright.findings import Location, input_error
+from netwright.formats.contents import Contents
 from netwright.formats.native import signs
+from netwright.formats.readers import WeightsReader
 from netwright.formats.stored import Layout, Stored
-from netwright.io.files import damaged, read_bytes, reading, replacing
-from netwright.io.memory_limit import MOST_STEPS, file_size, require_few, require_loadable
-from netwright.spec.graph import Parameter
+from netwright.io.files import reading, replacing
+from netwright.io.memory_limit import MOST_STEPS, require_few, require_loadable
 from netwright.spec.job import FORMAT_VERSION
-from netwright.spec.types import Array, Arrays, Count
+from netwright.spec.types import Array, Arrays, Count, Shape
 
 STATE_PREFIX = "@"
 """Marks a checkpoint's tensors that are not weights, such as `@velocity/conv1.weight`."""
 _LONGEST_HEADER = 100_000_000
-_TYPES = {"BOOL", "F16", "F32", "F64", *(f"{s}{bits}" for s in "IU" for bits in (8, 16, 32, 64))}
+_TYPES = {
+    "BOOL": "?",
+    **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
+    **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
+}
+"""NumPy's name for each supported type."""
 
 
 class _Facts(BaseModel):
@@ -48,11 +54,62 @@ def write(path: Path, arrays: Arrays, facts: Mapping[str, Any] | None = None) ->
         partial.write_bytes(safetensors.numpy.save(dense, metadata))
 
 
+def _header_end(contents: Contents) -> int:
+    return 8 + int.from_bytes(contents.start(8), "little")
+
+
+def _header(contents: Contents) -> Any:
+    return json.loads(contents.start(min(_header_end(contents), _LONGEST_HEADER))[8:])
+
+
+class _OnDisk:
+    """A safetensors file, from which only the tensors that are asked for are read."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        self.metadata = file.metadata()
+        self.names = list(file.keys())
+
+    def describe(self, name: str) -> tuple[str, Shape]:
+        """Return a tensor's type and shape."""
+        tensor = self._file.get_slice(name)
+        return tensor.get_dtype(), tuple(tensor.get_shape())
+
+    def tensor(self, name: str) -> Array:
+        return np.asarray(self._file.get_tensor(name))
+
+
+class _InMemory:
+    """A safetensors file in a buffer, with the methods of `_OnDisk`."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._tensors = dict(safetensors.deserialize(bytes(contents.read())))
+        self.metadata = _header(contents).get("__metadata__")
+        self.names = sorted(self._tensors)
+
+    def describe(self, name: str) -> tuple[str, Shape]:
+        if name not in self._tensors:
+            raise ValueError(f"it has no tensor {name}")
+        return self._tensors[name]["dtype"], tuple(self._tensors[name]["shape"])
+
+    def tensor(self, name: str) -> Array:
+        kind, shape = self.describe(name)
+        return np.frombuffer(self._tensors[name]["data"], _TYPES[kind]).reshape(shape)
+
+
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+def _opened(contents: Contents) -> Iterator[tuple[_OnDisk | _InMemory, dict[str, Any]]]:
+    """Yield a file's tensors and its checked facts, and report what goes wrong as damage."""
+    path = contents.path
     try:
-        with reading(path), safetensors.safe_open(path, "numpy") as file:
-            facts = dict(json.loads((file.metadata() or {}).get("netwright", "{}")))
+        with ExitStack() as stack:
+            file: _OnDisk | _InMemory
+            if contents.is_on_disk:
+                stack.enter_context(reading(path))
+                file = _OnDisk(stack.enter_context(safetensors.safe_open(path, "numpy")))
+            else:
+                file = _InMemory(contents)
+            facts = dict(json.loads((file.metadata or {}).get("netwright", "{}")))
             if int(facts.pop("version", 0)) > FORMAT_VERSION:
                 message = "it has a newer format version than this netwright reads"
                 raise input_error("newer-format", message, Location(path), fix="upgrade")
@@ -60,7 +117,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
             yield file, facts
     except ValidationError as error:
         cause = f"its '{error.errors()[0]['loc'][0]}' is not as netwright writes it"
-        raise damaged(path, "safetensors", cause) from None
+        raise contents.damaged("safetensors", cause) from None
     except (
         safetensors.SafetensorError,
         OverflowError,
@@ -68,16 +125,17 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
         TypeError,
         ValueError,
     ) as error:
-        raise damaged(path, "safetensors", _wrong_length(path) or str(error)) from error
+        raise contents.damaged("safetensors", _wrong_length(contents) or str(error)) from error
 
 
-def _wrong_length(path: Path) -> str | None:
+def _wrong_length(contents: Contents) -> str | None:
     """Where the file runs out, or should have ended. Its header gives each tensor's bytes."""
-    size, header = path.stat().st_size, 8 + int.from_bytes(read_bytes(path, 8), "little")
+    size = contents.size()
+    header = _header_end(contents)
     if header > size:
         return f"it has {size:,} bytes, and is cut short in its header, which ends at {header:,}"
     try:
-        entries = json.loads(read_bytes(path, min(header, _LONGEST_HEADER))[8:])
+        entries = _header(contents)
         entries.pop("__metadata__", None)
         ends = sorted(
             (header + int(each["data_offsets"][1]), name) for name, each in entries.items()
@@ -97,21 +155,25 @@ def write_weights(path: Path, arrays: Arrays, layout: Layout, *, one_bit: bool =
 
 def read_facts(path: Path) -> dict[str, Any]:
     """Empty if another program wrote the file."""
-    with _opened(path) as (_, facts):
+    with _opened(Contents(path)) as (_, facts):
         return facts
 
 
-def read_weights(path: Path, parameters: Mapping[str, Parameter]) -> Stored:
-    def tensor(name: str) -> Array:
-        if (kind := file.get_slice(name).get_dtype()) not in _TYPES:
-            raise ValueError(f"{name} is of the type {kind}, which is not supported")
-        return np.asarray(file.get_tensor(name))
+def load(contents: Contents, layout: Layout) -> Stored:
+    """Return a file's weights for a layout, with a checkpoint's state and facts."""
 
-    require_loadable(path, file_size(path))
-    with _opened(path) as (file, facts):
+    def tensor(name: str) -> Array:
+        kind, _ = file.describe(name)
+        if kind not in _TYPES:
+            raise ValueError(f"{name} is of the type {kind}, which is not supported")
+        return file.tensor(name)
+
+    parameters = layout.parameters
+    require_loadable(contents.path, contents.size())
+    with _opened(contents) as (file, facts):
         stored = Stored(step=facts.pop("step", None), facts=facts)
-        require_few(path, len(names := list(file.keys())))
-        for name in names:
+        require_few(contents.path, len(file.names))
+        for name in file.names:
             if name in parameters and name in facts.get("signs", ()):
                 bits, sizes = tensor(name), tensor(signs.SIZES_PREFIX + name)
                 stored.arrays[name] = signs.unpacked(bits, sizes.ravel(), facts["signs"][name])
@@ -120,5 +182,8 @@ def read_weights(path: Path, parameters: Mapping[str, Parameter]) -> Stored:
             elif name.startswith(STATE_PREFIX):
                 stored.state[name.removeprefix(STATE_PREFIX)] = tensor(name)
             else:
-                stored.unused[name] = tuple(file.get_slice(name).get_shape())
+                _, stored.unused[name] = file.describe(name)
     return stored
+
+
+READER = WeightsReader(lambda contents: recognises(contents.start()), load)

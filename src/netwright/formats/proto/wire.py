@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-from netwright.io.files import damaged
-from netwright.io.memory_limit import MOST_TENSORS, file_size, read_whole, size_text
+from netwright.formats.contents import Bytes, Contents
+from netwright.io.memory_limit import MOST_TENSORS, size_text
 from netwright.spec.types import Array
 
 _Field = descriptor_pb2.FieldDescriptorProto
@@ -39,11 +39,17 @@ def message_classes(**tables: Mapping[str, tuple[int, str]]) -> dict[str, Any]:
     }
 
 
-def read_message(path: Path, expected: str) -> bytes:
-    if (size := file_size(path)) > LONGEST:
+def message_bytes(contents: Contents, expected: str) -> Bytes:
+    """Return the bytes of a file that is one message, unless it is too long to be one."""
+    if (size := contents.size()) > LONGEST:
         cause = f"it has {size_text(size)}, and a protocol buffer at most {size_text(LONGEST)}"
-        raise damaged(path, expected, cause)
-    return read_whole(path)
+        raise contents.damaged(expected, cause)
+    return contents.read()
+
+
+def read_message(path: Path, expected: str) -> Bytes:
+    """Return the bytes of the message in a file, as `message_bytes` does."""
+    return message_bytes(Contents(path), expected)
 
 
 def unpack_floats(chunks: Any) -> Array:

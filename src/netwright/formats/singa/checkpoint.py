@@ -8,10 +8,12 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from netwright.findings import Location, warn
-from netwright.formats.proto.wire import excess, pack_floats, read_message, spans, unpack_floats
+from netwright.formats.contents import Contents
+from netwright.formats.proto.wire import excess, message_bytes, pack_floats, spans, unpack_floats
+from netwright.formats.readers import WeightsReader
 from netwright.formats.singa.wire import Checkpoint
-from netwright.formats.stored import Stored
-from netwright.io.files import damaged, replacing
+from netwright.formats.stored import Layout, Stored
+from netwright.io.files import replacing
 from netwright.io.memory_limit import require_few
 from netwright.spec.graph import Parameter, as_matrix
 from netwright.spec.layers.normalization import BatchNorm
@@ -28,9 +30,19 @@ def plain_name(name: str) -> str:
 
 
 def read(path: Path, parameters: Mapping[str, Parameter]) -> Stored:
-    """A file `step<N>-worker<K>` is completed from those of the other workers beside it."""
-    own = _read_blobs(path)
-    workers = [own if file == path else _read_blobs(file) for file in _worker_files(path)]
+    """Return the tensors in a file, as `load` does."""
+    return load(Contents(path), parameters)
+
+
+def load(contents: Contents, parameters: Mapping[str, Parameter]) -> Stored:
+    """Return a checkpoint's tensors by parameter name.
+
+    A file `step<N>-worker<K>` on disk is completed from those of the other workers beside it.
+    """
+    path = contents.path
+    own = _read_blobs(contents)
+    files = _worker_files(path) if contents.is_on_disk else [path]
+    workers = [own if file == path else _read_blobs(Contents(file)) for file in files]
     stored = Stored(unused={name: blob.shape for name, blob in own.items()})
     for parameter in parameters.values():
         name = _stored_name(parameter)
@@ -39,6 +51,14 @@ def read(path: Path, parameters: Mapping[str, Parameter]) -> Stored:
             blob = _fitted(own.get(name, parts[0]), parts, parameter.shape)
             stored.arrays[parameter.name] = _from_singa(blob, parameter, path)
             stored.unused.pop(name, None)
+    return stored
+
+
+def _load_with_step(contents: Contents, layout: Layout) -> Stored:
+    """Return a checkpoint's tensors with its step, which only the file's name gives."""
+    stored = load(contents, layout.parameters)
+    if match := FILE_NAME.fullmatch(contents.path.name):
+        stored.step = int(match[1])
     return stored
 
 
@@ -65,23 +85,24 @@ def _worker_files(path: Path) -> list[Path]:
     return [path.with_name(name) for _, name in numbered]
 
 
-def _read_blobs(path: Path) -> Arrays:
+def _read_blobs(contents: Contents) -> Arrays:
     expected = "weights (safetensors, a caffemodel, .params or a SINGA checkpoint)"
+    data = message_bytes(contents, expected)
     try:
-        checkpoint = Checkpoint.FromString(data := read_message(path, expected))
+        checkpoint = Checkpoint.FromString(data)
     except DecodeError:
-        raise damaged(path, expected, _damage(data)) from None
+        raise contents.damaged(expected, _damage(bytes(data))) from None
     if not checkpoint.blob or len(checkpoint.name) != len(checkpoint.blob):
         cause = f"it has {len(checkpoint.name)} names and {len(checkpoint.blob)} tensors"
-        raise damaged(path, expected, cause)
-    require_few(path, len(checkpoint.blob))
+        raise contents.damaged(expected, cause)
+    require_few(contents.path, len(checkpoint.blob))
     blobs = {}
     for name, blob in zip(checkpoint.name, checkpoint.blob, strict=True):
         try:
             blobs[plain_name(name)] = unpack_floats(blob.data).reshape(blob.shape)
         except (TypeError, ValueError):
             cause = f"the values of {name!r} do not fill its shape, {list(blob.shape)}"
-            raise damaged(path, expected, cause) from None
+            raise contents.damaged(expected, cause) from None
     return blobs
 
 
@@ -133,3 +154,10 @@ def _to_singa(array: Array, parameter: Parameter) -> Array:
     if parameter.role == "variance":
         array = (array.astype(np.float64) + parameter.layer.epsilon) ** -0.5
     return array.reshape(1, -1, 1, 1)
+
+
+READER = WeightsReader(
+    recognises=lambda _: True,
+    read=lambda contents, layout: load(contents, layout.parameters),
+    read_checkpoint=_load_with_step,
+)

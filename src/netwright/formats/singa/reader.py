@@ -6,6 +6,7 @@ from pathlib import Path
 from netwright.findings import Faults, Location, input_error
 from netwright.formats.proto import text_format
 from netwright.formats.proto.schema import Message, bind
+from netwright.formats.readers import JobReader
 from netwright.formats.singa.fields import JOB
 from netwright.formats.singa.net import translate_net
 from netwright.formats.singa.solver import translate_solver
@@ -73,3 +74,6 @@ def _cluster(conf: Message) -> Section:
         sync_every="sync_freq",
     )
     return cluster
+
+
+READER = JobReader(recognises, lambda job: read(job.text, job.path))
