@@ -13,9 +13,8 @@ from helpers import CASES, image_folder, refused, save_image, small_job, small_j
 import netwright
 from netwright.data.containers import lmdb
 from netwright.formats import dialects
-from netwright.formats.native import writer
 from netwright.io import hdf5
-from netwright.model import output_kinds
+from netwright.model import output_kinds, saving
 from netwright.model.overwriting import Destination, reason_to_keep
 
 
@@ -107,7 +106,8 @@ def test_files_of_the_right_format_from_elsewhere_stay(refuses):
     [
         lambda text: f"{text}# tuned by hand\n",
         lambda text: text.replace("name: dense1, ", ""),
-        lambda text: text.replace("a.safetensors", "pretrained.safetensors"),
+        lambda text: text.replace("units: 3", "units: 4"),
+        lambda text: text.replace("layers:\n", "layers:\n  - dropout: {name: mine}\n"),
     ],
 )
 def test_a_converted_job_that_was_edited_stays(edit, cli, refuses):
@@ -116,12 +116,82 @@ def test_a_converted_job_that_was_edited_stays(edit, cli, refuses):
     refuses("convert run a.yaml")
 
 
+def test_a_job_that_names_other_weights_stays_and_so_do_its_former_ones(cli):
+    cli("convert run a.yaml --no-verify")
+    write("a.yaml", Path("a.yaml").read_text().replace("a.safetensors", "pretrained.safetensors"))
+    found = refused(netwright.load("run").save, "a.yaml")
+    assert [(each.code, each.file) for each in found] == [
+        ("file-exists", "a.yaml"),
+        ("file-exists", "a.safetensors"),
+    ]
+
+
+def test_a_copy_of_a_converted_job_stays(cli, refuses):
+    cli("convert run a.yaml --no-verify")
+    shutil.copy("a.yaml", "kept.yaml")
+    refuses("convert run kept.yaml")
+
+
+def other_net(*layers):
+    return netwright.load(small_job() | {"layers": [*layers, "cross_entropy"]}, engine="reference")
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_the_weights_of_another_net_stay(name, refuses):
+    for layers in ([{"dense": 4}], [{"dense": 3}, {"dense": 3}]):
+        other_net(*layers).save(name, overwrite=True)
+        assert "for this net" in refuses(f"convert run {name}")
+
+
+@pytest.mark.parametrize("name", WEIGHTS[:3] + WEIGHTS[-1:])
+def test_weights_under_other_names_stay(name, refuses):
+    other_net({"dense": {"units": 3, "name": "theirs"}}).save(name)
+    refuses(f"convert run {name}")
+
+
+def test_the_first_layers_of_a_darknet_net_are_known_by_their_size():
+    net = netwright.load(next(CASES.glob("darknet/*/detections.json")).with_name("net.cfg"))
+    net.save("a.conv.1")
+    net.save("a.conv.1")
+    net.save("a.weights")
+    Path("a.weights").replace("a.conv.1")
+    assert refused(net.save, "a.conv.1")[0].code == "file-exists"
+
+
+def test_a_side_file_is_an_earlier_output_only_with_its_main_file(cli, refuses):
+    netwright.load("run").save("best.safetensors")
+    assert "together with best.yaml" in refuses("convert run best.yaml")
+    cli("convert small.yaml best.yaml --no-verify")  # a job alone, which names no weights
+    refuses("convert run best.yaml")
+    cli("data mean train.npz a.mean.npy")
+    refuses(f"convert run a.yaml --mean {shutil.copy('a.mean.npy', 'mean.npy')}")
+    cli("data pack images b.rec")
+    Path("b.rec").unlink()
+    refuses("data pack images b.rec")
+
+
+def test_a_converted_job_gives_way_to_another_net_with_its_weights(cli):
+    other_net({"dense": 4}).save("a.yaml")
+    cli("convert run a.yaml --no-verify")
+    assert netwright.load("a.yaml").weights()["dense1.bias"].shape == (3,)
+
+
+@pytest.mark.parametrize("suffix", ["npy", "csv", "binaryproto", "bin"])
+def test_a_mean_of_another_shape_stays(suffix, cli, refuses):
+    cli(f"data mean images a.{suffix} --size 5")
+    assert "a mean of" in refuses(f"data mean images a.{suffix} --size 6")
+
+
+def test_a_row_of_results_is_no_mean_even_of_their_count(refuses):
+    refuses(f"data mean images {write('a.csv', '0.91,0.93,0.95' + os.linesep)} --size 3x1x1")
+
+
 @pytest.mark.parametrize("dialect", ["caffe", "darknet", "mxnet", "singa"])
 def test_a_job_from_any_dialect_is_known_again(dialect, said):
     for file in sorted(CASES.glob(f"{dialect}/*/case.json"))[::4]:
         case = json.loads(file.read_text())
         job = dialects.read_job(file.parent / (case.get("job") or case["model"]))
-        writer.write(path := Path("a.yaml"), job.but(weights=()))
+        saving.write_sealed_job(path := Path("a.yaml"), job.but(weights=()))
         assert reason_to_keep(Destination(path, output_kinds.JOB)) is None, file
 
 
@@ -186,6 +256,13 @@ def test_a_write_layer_replaces_only_its_like(command, format_, cli, refuses):
     refuses(line)
     cli(f"{line} --overwrite")
     cli(line)
+
+
+@pytest.mark.parametrize("format_", ["csv", "kvfile", "hdf5"])
+def test_a_write_layer_leaves_samples_of_another_shape(format_, cli, refuses):
+    line = f"test {writing_job('out', format_)} --weights run --engine reference"
+    cli(f"{line} --set layers.write1.from=data")
+    assert "of this shape" in refuses(line)
 
 
 @pytest.mark.parametrize("how", ["", "--set layers.write1.path=./images/top/0.png"])

@@ -4,29 +4,45 @@ The tests are narrow on purpose. A downloaded model or someone's own dataset has
 of our outputs, but seldom the details that our writers always produce.
 """
 
+import hashlib
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 from google.protobuf.message import DecodeError
 
-from netwright.data.containers import lmdb, npy
-from netwright.data.images.decoding import image_shape
+from netwright.data.containers import lmdb
 from netwright.data.images.headers import IMAGE_COMMENT
-from netwright.formats.caffe import blobs, caffemodel
+from netwright.data.images.statistics import is_written_mean
+from netwright.formats import dialects
 from netwright.formats.caffe.wire import Net
+from netwright.formats.darknet.weights import PARTIAL_NAME
 from netwright.formats.mxnet import params, recordio
-from netwright.formats.native import tensors, writer
-from netwright.formats.proto.wire import read_message
-from netwright.formats.singa import checkpoint
+from netwright.formats.native import tensors
+from netwright.formats.proto.wire import read_message, unpack_floats
+from netwright.formats.singa.wire import Record
 from netwright.formats.stored import Layout
 from netwright.io import hdf5
 from netwright.io.files import exists, read_bytes, read_job_text
+from netwright.io.memory_limit import file_size
 from netwright.model.overwriting import Kind
-from netwright.spec.types import Shape
+from netwright.spec.graph import as_matrix
+from netwright.spec.types import Shape, shape_text
 
 _HEAD_BYTES = 4096
+_SEAL = "# netwright replaces this file only while it is unedited: "
+_CSV_VALUE = re.compile(rb"-?(\d+\.\d{6}|inf|nan)")
+_LONGEST_VALUE = 48
+"""The most bytes that one float takes in any file of a `write` layer."""
+
+
+class WrittenSample(NamedTuple):
+    """What a `write` layer stores for each sample."""
+
+    shape: Shape
+    has_label: bool
 
 
 def _starts(pattern: bytes) -> Callable[[Path], bool]:
@@ -39,26 +55,44 @@ def _kvfile_with(key: str) -> Callable[[Path], bool]:
     return _starts(re.escape(len(key).to_bytes(8, "little") + key.encode()))
 
 
+def sealed(job_text: str, path: Path) -> str:
+    """Append a comment with a digest of a job's text and file name, by which an edit shows."""
+    digest = hashlib.sha256(f"{path.name}\n{job_text}".encode(errors="replace")).hexdigest()
+    return f"{job_text}{_SEAL}{digest[:16]}\n"
+
+
 def _is_converted_job(path: Path) -> bool:
-    document = writer.written_document(read_job_text(path), path)
-    beside = [f"./{path.with_suffix('.safetensors').name}"]
-    return document is not None and document.get("weights", beside) == beside
+    text = read_job_text(path)
+    return text == sealed(text.rpartition(_SEAL)[0], path)
+
+
+def beside_job(job: Path, kind: Kind) -> Kind:
+    """Narrow a kind to the files that the job at this path names in its own folder."""
+
+    def recognises(path: Path) -> bool:
+        mention = rf"\./{re.escape(path.name)}(?![\w.-])"
+        return bool(exists(job) and re.search(mention, read_job_text(job))) and kind.recognises(
+            path
+        )
+
+    return Kind(f"{kind.name} together with {job.name}", recognises)
 
 
 def _is_converted_safetensors(path: Path) -> bool:
-    """A run's weights and checkpoints say in their metadata how far it had come."""
+    """Tell our weights from a run's, whose metadata says how far the run had come."""
     if not tensors.recognises(start := read_bytes(path, _HEAD_BYTES)):
         return False
     return b'"netwright":' in start and tensors.read_facts(path).keys() <= {"signs"}
 
 
 def _is_snapshot(path: Path) -> bool:
+    """Tell whether Caffe's solver state lies beside these weights."""
     state = re.sub(r"\.caffemodel(?=(\.h5)?$)", ".solverstate", path.name)
     return state != path.name and exists(path.with_name(state))
 
 
 def _is_converted_caffemodel(path: Path) -> bool:
-    """Caffe also stores the name of the net, and the type and settings of each layer."""
+    """Tell ours from Caffe's, which also hold the net's name and each layer's type and settings."""
     if _is_snapshot(path) or read_bytes(path, 2) != b"\x0a\x00":
         return False
     try:
@@ -70,12 +104,53 @@ def _is_converted_caffemodel(path: Path) -> bool:
 
 
 def _is_converted_hdf5(path: Path) -> bool:
-    is_candidate = hdf5.recognises(path) and not _is_snapshot(path)
-    return is_candidate and bool(caffemodel.read(path, Layout()).unused)
+    return hdf5.recognises(path) and not _is_snapshot(path)
 
 
-def _is_singa_checkpoint(path: Path) -> bool:
-    return bool(checkpoint.read(path, {}).unused)
+def weights_file(path: Path, suffix: str, layout: Callable[[], Layout]) -> Kind:
+    """Return the kind of the weights file at `path`: its format, holding one net's tensors.
+
+    Most formats do not tell who wrote a file, so the tensors are all that sets an earlier output
+    apart from a download. `layout` is called only if there is a file to compare with.
+    """
+    format_ = WEIGHTS[suffix]
+
+    def recognises(file: Path) -> bool:
+        if not format_.recognises(file):
+            return False
+        if format_ is _DARKNET:
+            return _has_darknet_size(file, layout(), path.name)
+        # A net that lacks some layers' weights is saved without them, but only in our own format.
+        return _holds_tensors(file, layout(), may_lack=format_ is SAFETENSORS)
+
+    return Kind(f"{format_.name} for this net", recognises)
+
+
+def _has_darknet_size(path: Path, layout: Layout, name: str) -> bool:
+    """Compare sizes, since the format has no names or shapes. `a.conv.29` ends before layer 29."""
+    end = int(match[1]) if (match := PARTIAL_NAME.search(name)) else math.inf
+    floats = 0
+    for parameter in layout.parameters.values():
+        number = re.match(r"layer(\d+)", parameter.layer.name)
+        if not number or int(number[1]) < end:
+            floats += math.prod(parameter.shape)
+    header = 16 if read_bytes(path, 5)[4] == 1 else 20  # by its minor version
+    return file_size(path) == header + 4 * floats
+
+
+def _holds_tensors(path: Path, layout: Layout, *, may_lack: bool) -> bool:
+    """Tell whether a weights file has the net's tensors, by name and shape, and no others."""
+    stored = dialects.read_weights(path, layout)
+    if stored.unused or not (may_lack or stored.arrays.keys() == layout.parameters.keys()):
+        return False
+    shapes = ((array.shape, layout.parameters[name].shape) for name, array in stored.arrays.items())
+    return all(_are_alike(*pair) for pair in shapes)
+
+
+def _are_alike(first: Shape, second: Shape) -> bool:
+    """Compare two shapes, which a format may have flattened or padded with ones."""
+    squeezed = {tuple(size for size in shape if size != 1) for shape in (first, second)}
+    return len(squeezed) == 1 or as_matrix(first) == as_matrix(second)
 
 
 def _is_packed_lmdb(folder: Path) -> bool:
@@ -86,8 +161,37 @@ def _is_packed_lmdb(folder: Path) -> bool:
     return last >= 0 and all(database.key(index) == b"%010d" % index for index in (0, last))
 
 
+def _is_packed_index(path: Path) -> bool:
+    """Tell whether this is a RecordIO index, beside the file that was packed with it."""
+    siblings = (file for file in path.parent.iterdir() if file.stem == path.stem and file.is_file())
+    is_index = _starts(rb"0\t0\r?\n(1\t\d+\r?\n|\Z)")
+    return is_index(path) and any(map(PACKED["recordio"].recognises, siblings))
+
+
+def mean_file(suffix: str, shape: Shape) -> Kind:
+    """Return the kind of the file that holds a mean of this shape."""
+    name = f"a mean of {shape_text(shape)} as netwright writes it"
+    return Kind(name, lambda path: is_written_mean(path, suffix, shape))
+
+
+def written_file(format_: str, samples: Callable[[], Collection[WrittenSample]]) -> Kind:
+    """Return the kind of a `write` layer's file, which starts with one of these samples.
+
+    `samples` is called only if there is a file. Where it gives none, the format alone decides.
+    """
+    kind, starts_with = _WRITTEN[format_]
+
+    def recognises(path: Path) -> bool:
+        if not kind.recognises(path):
+            return False
+        expected = samples()
+        return not expected or any(starts_with(path, sample) for sample in expected)
+
+    return Kind(f"{kind.name} with samples of this shape", recognises)
+
+
 def _is_written_hdf5(path: Path) -> bool:
-    """The datasets of a `write` layer can grow, unlike those that people train on."""
+    """Tell a `write` layer's datasets, which can grow, from those that people train on."""
     if not hdf5.recognises(path):
         return False
     with hdf5.opened(path) as file, hdf5.blamed(path):
@@ -95,29 +199,31 @@ def _is_written_hdf5(path: Path) -> bool:
         return can_grow and "data" in file and set(file) <= {"data", "label"}
 
 
-def mean_file(suffix: str, shape: Shape) -> Kind:
-    """Return the kind of the file that holds a mean of this shape, or of another image size."""
-
-    def is_mean_array(path: Path) -> bool:
-        if not read_bytes(path, 16).startswith(npy.MAGICS[0]):
-            return False
-        (array,) = npy.read(path).values()
-        are_images = all(len(each) == 3 and image_shape(each) for each in (array.shape, shape))
-        return array.dtype == np.float32 and (array.shape == shape or are_images)
-
-    def is_one_row(path: Path) -> bool:
-        if not _starts(rb"[-+.,\dinfae]+\n?\Z")(path):
-            return False
-        return read_bytes(path).count(b"\n") == 1
-
-    def is_blob(path: Path) -> bool:
-        return blobs.recognises(read_bytes(path, 16)) and blobs.read_file(path).size > 0
-
-    tests = {".npy": is_mean_array, ".csv": is_one_row, ".binaryproto": is_blob}
-    return Kind("a mean file", tests.get(suffix, _kvfile_with("mean")))
+def _hdf5_starts_with(path: Path, sample: WrittenSample) -> bool:
+    with hdf5.opened(path) as file, hdf5.blamed(path):
+        return WrittenSample(file["data"].shape[1:], "label" in file) == sample
 
 
-JOB = Kind("a job as netwright converts it", _is_converted_job)
+def _csv_starts_with(path: Path, sample: WrittenSample) -> bool:
+    count = math.prod(sample.shape)
+    cells = read_bytes(path, _LONGEST_VALUE * (count + 1)).partition(b"\n")[0].split(b",")
+    if sample.has_label and not re.fullmatch(rb"-?\d+", cells.pop(0)):
+        return False
+    return len(cells) == count and all(map(_CSV_VALUE.fullmatch, cells))
+
+
+def _kvfile_starts_with(path: Path, sample: WrittenSample) -> bool:
+    """Read the first record alone, since a run that was killed leaves a torn last one."""
+    count = math.prod(sample.shape)
+    entry = read_bytes(path, _HEAD_BYTES + _LONGEST_VALUE * count)[9:]  # after the key "0"
+    try:
+        record = Record.FromString(entry[8 : 8 + int.from_bytes(entry[:8], "little")])
+        return (unpack_floats(record.data).size or len(record.pixel)) == count
+    except (DecodeError, ValueError):
+        return False
+
+
+JOB = Kind("a job that netwright converted, unedited", _is_converted_job)
 ONNX = Kind("an ONNX file that netwright exported", _starts(rb"\x08.\x12\x09netwright"))
 REPORT = Kind(
     "a netwright report", _starts(rb"\s*<!doctype html>.*&middot; netwright report</title>")
@@ -126,6 +232,7 @@ IMAGE = Kind(
     "an image that netwright drew",
     _starts(rb"(\x89PNG|\xff\xd8).{0,64}" + re.escape(IMAGE_COMMENT.encode())),
 )
+COPIED_MEAN = Kind("a mean that netwright copied", _starts(rb"\x93NUMPY.{4}\{'descr': '<f4'"))
 
 SAFETENSORS = Kind("a weights file that netwright converted", _is_converted_safetensors)
 _CAFFEMODEL = Kind("a caffemodel that netwright converted", _is_converted_caffemodel)
@@ -133,15 +240,15 @@ _DARKNET = Kind("a Darknet weights file", _starts(rb"\0{4}(\x02\0{3}\x05|\x01\0{
 WEIGHTS = {
     ".safetensors": SAFETENSORS,
     ".params": Kind("an MXNet weights file", _starts(re.escape(params.MAGIC))),
-    ".ckpt": Kind("a SINGA weights file", _is_singa_checkpoint),
+    ".ckpt": Kind("a SINGA weights file", lambda _: True),  # it has no magic number
     ".v1.caffemodel": _CAFFEMODEL,
     ".caffemodel": _CAFFEMODEL,
     ".v1.weights": _DARKNET,
     ".weights": _DARKNET,
     ".conv.N": _DARKNET,
-    ".h5": Kind("a Caffe weights file in HDF5, other than a snapshot", _is_converted_hdf5),
+    ".h5": Kind("an HDF5 file of Caffe weights, other than a snapshot,", _is_converted_hdf5),
 }
-"""The kinds of weights files, by the suffixes of `dialects.WEIGHT_WRITERS`."""
+"""The formats of weights files, by the suffixes of `dialects.WEIGHT_WRITERS`."""
 
 PACKED = {
     "kvfile": Kind("a kvfile that netwright packed", _kvfile_with("0" * 8)),
@@ -152,15 +259,13 @@ PACKED = {
     ),
 }
 """The kinds of datasets that `data pack` writes, by format."""
-RECORDIO_INDEX = Kind("the index of a RecordIO file", _starts(rb"0\t0\r?\n(1\t\d+\r?\n|\Z)"))
+RECORDIO_INDEX = Kind("the index of a RecordIO file that netwright packed", _is_packed_index)
 
-_CELL = rb"-?(\d+\.\d{6}|inf|nan)"
-WRITTEN = {
-    "csv": Kind(
-        "the CSV output of a `write` layer",
-        _starts(rb"(-?\d+,)?((%b,)*%b\n|(%b,){50})" % (_CELL, _CELL, _CELL)),
-    ),
-    "kvfile": Kind("the kvfile output of a `write` layer", _kvfile_with("0")),
-    "hdf5": Kind("the HDF5 output of a `write` layer", _is_written_hdf5),
+_CELL = _CSV_VALUE.pattern
+_CSV_START = rb"(-?\d+,)?((%b,)*%b\n|(%b,){50})" % (_CELL, _CELL, _CELL)
+_WRITTEN = {
+    "csv": (Kind("the CSV output of a `write` layer", _starts(_CSV_START)), _csv_starts_with),
+    "kvfile": (Kind("the kvfile of a `write` layer", _kvfile_with("0")), _kvfile_starts_with),
+    "hdf5": (Kind("the HDF5 output of a `write` layer", _is_written_hdf5), _hdf5_starts_with),
 }
-"""The kinds of files that `write` layers produce, by format."""
+"""The formats of `write` layers, each with a test of the first sample in a file."""

@@ -12,8 +12,7 @@ from typing import NamedTuple
 from netwright.findings import Faults, InputError, Location, input_error, listening
 from netwright.formats.native.folder import RunFolder
 from netwright.io.files import exists
-
-_FIX = "choose another name, or replace it with --overwrite (overwrite=True in Python)"
+from netwright.spelling import option
 
 
 class Kind(NamedTuple):
@@ -47,7 +46,8 @@ def require_writable(
         with faults.gathering():
             _require_possible(destination.path / destination.kind.member)
             if not overwrite and (reason := reason_to_keep(destination)):
-                raise input_error("file-exists", reason, Location(destination.path), fix=_FIX)
+                fix = f"choose another name, or replace it with {option('overwrite', True)}"
+                raise input_error("file-exists", reason, Location(destination.path), fix=fix)
     faults.raise_any()
 
 
@@ -67,13 +67,13 @@ def first_among(targets: Iterable[Path], inputs: Iterable[Path]) -> Path | None:
 
 def reason_to_keep(destination: Destination) -> str | None:
     """Return why the file at a destination must stay, or None if nothing would be lost."""
-    path, kind = real_path(destination.path), destination.kind
+    path = real_path(destination.path)
     if _is_empty(path):
         return None
     if run := _owning_run(path):
         return f"it belongs to the run in {run.path}"
-    if not _is_of_kind(path, kind):
-        return f"it exists, and is not {kind.name}"
+    if not _is_of_kind(destination):
+        return f"it exists, and is not {destination.kind.name}"
     return None
 
 
@@ -101,7 +101,8 @@ def _require_distinct(destinations: Sequence[Destination]) -> None:
 
 
 def _require_possible(path: Path) -> None:
-    real, parent = real_path(path), real_path(path.parent)
+    real = real_path(path)
+    parent = real_path(path.parent)
     folder = next(filter(exists, (parent, *parent.parents)), parent)
     if exists(real) and not real.is_file():
         cause = "it is a folder" if real.is_dir() else "it is not a regular file"
@@ -128,7 +129,9 @@ def _owning_run(path: Path) -> RunFolder | None:
     return None
 
 
-def _is_of_kind(path: Path, kind: Kind) -> bool:
+def _is_of_kind(destination: Destination) -> bool:
+    path, kind = destination
+    path = real_path(path.parent) / path.name  # a link keeps its name, which a job may state
     try:
         with listening(lambda _: None):
             return kind.recognises(path)

@@ -7,7 +7,8 @@ from netwright.data.images.statistics import read_values, write_mean
 from netwright.findings import Location, input_error, suggestion
 from netwright.formats.dialects import WEIGHT_WRITERS
 from netwright.formats.native import tensors, writer
-from netwright.io.files import all_or_none, exists
+from netwright.formats.stored import Layout
+from netwright.io.files import all_or_none, exists, write_text
 from netwright.model import input_files, output_kinds
 from netwright.model.opening import Model
 from netwright.model.overwriting import Destination, first_among, require_writable
@@ -22,42 +23,53 @@ _STATISTICS = "mean", "std"
 
 
 def suffix_of(path: Path) -> str:
+    """Return the suffix that names a path's format, such as `.v1.weights` or `.conv.N`."""
     known = [*JOB_SUFFIXES, ONNX_SUFFIX, *WEIGHT_WRITERS]
-    if suffix := next(filter(re.sub(r"\.\d+$", ".N", path.name).endswith, known), None):
+    name = re.sub(r"\.\d+$", ".N", path.name)
+    if suffix := next(filter(name.endswith, known), None):
         return suffix
     message = f"no format has the suffix '{path.suffix}'"
     raise input_error("unknown-format", message, Location(path), fix=suggestion("", known))
 
 
 def files_of(path: Path) -> list[Path]:
-    """The file, and the weights that go beside a job."""
+    """Return the path, and for a job also that of the weights beside it."""
     return [path, path.with_suffix(".safetensors")] if suffix_of(path) in JOB_SUFFIXES else [path]
 
 
-def destinations(job: Job, path: Path, *, has_weights: bool = True) -> list[Destination]:
-    """Return every file that saving this job under `path` writes, for `require_writable`."""
+def destinations(
+    job: Job, path: Path, *, has_weights: bool = True, layout: Layout | None = None
+) -> list[Destination]:
+    """Return every file that saving this job under `path` writes, for `require_writable`.
+
+    `layout` has the tensors that will be written, if they are not those of the whole job.
+    """
     suffix = suffix_of(path)
     if suffix == ONNX_SUFFIX:
         return [Destination(path, output_kinds.ONNX)]
     if suffix not in JOB_SUFFIXES:
-        return [Destination(path, output_kinds.WEIGHTS[suffix])]
-    found = [Destination(path, output_kinds.JOB)]
-    if has_weights:
-        found.append(Destination(path.with_suffix(".safetensors"), output_kinds.SAFETENSORS))
-    for file, copy in _statistics_to_copy(job, path).items():
-        shape = read_values(Path(file)).shape
-        found.append(Destination(copy, output_kinds.mean_file(copy.suffix, shape)))
-    return found
+        kind = output_kinds.weights_file(
+            path, suffix, lambda: layout or Model(job, job.main_phase).layout
+        )
+        return [Destination(path, kind)]
+    beside = {path.with_suffix(".safetensors"): output_kinds.SAFETENSORS} if has_weights else {}
+    beside |= dict.fromkeys(_statistics_to_copy(job, path).values(), output_kinds.COPIED_MEAN)
+    return [
+        Destination(path, output_kinds.JOB),
+        *(Destination(file, output_kinds.beside_job(path, kind)) for file, kind in beside.items()),
+    ]
 
 
-def require_savable(job: Job, path: Path, *, is_whole: bool, overwrite: bool) -> None:
-    """Check the destinations of `Net.save`.
+def require_savable(
+    job: Job, path: Path, *, is_whole: bool, overwrite: bool, layout: Layout | None = None
+) -> None:
+    """Check the destinations of `Net.save`. `layout` is as for `destinations`.
 
     A whole net may be saved over the files that it was loaded from, if they are earlier outputs:
-    it holds all that they did. A part of the net would lose the rest.
+    it holds all that they did. A subgraph would lose the rest.
     """
-    read = () if is_whole else [*input_files.config_files(job), *input_files.named_files(job)]
-    require_writable(destinations(job, path), read, overwrite=overwrite)
+    inputs = () if is_whole else [*input_files.config_files(job), *input_files.named_files(job)]
+    require_writable(destinations(job, path, layout=layout), inputs, overwrite=overwrite)
 
 
 def save(
@@ -68,7 +80,10 @@ def save(
     *,
     one_bit: bool = False,
 ) -> None:
-    """Write a job or weights. Without `arrays`, a job is written alone."""
+    """Write a job or weights. Without `arrays`, a job is written alone.
+
+    A job with a `weights_file` of its own is one to be edited, so no later save replaces it.
+    """
     path, *beside = (file.absolute() for file in files_of(path))
     if one_bit and not beside:
         tensors.write_weights(path, arrays or {}, model.layout, one_bit=True)
@@ -82,23 +97,30 @@ def save(
             file = (weights_file or beside[0]).absolute()
             tensors.write_weights(file, arrays, model.layout, one_bit=one_bit)
             job = job.but(weights=(str(file),))
-        writer.write(path, _with_own_statistics(job, path))
+        write = writer.write if weights_file else write_sealed_job
+        write(path, _with_copied_statistics(job, path))
+
+
+def write_sealed_job(path: Path, job: Job) -> None:
+    """Write a job with the digest by which a later save knows that nobody has edited it."""
+    with all_or_none() as partials:
+        writer.write(path, job)
+        text = partials[path].read_text(encoding="utf-8")
+        write_text(path, output_kinds.sealed(text, path))
 
 
 def _statistics_to_copy(job: Job, path: Path) -> dict[str, Path]:
     """Map the job's mean and std files to their copies beside `path`, unless they lie there."""
     copies: dict[str, Path] = {}
-    for spec in (
-        *(data_source for phase in PHASES for data_source in job.data.of(phase)),
-        job.preprocess,
-    ):
+    sources = [source for phase in PHASES for source in job.data.of(phase)]
+    for spec in (*sources, job.preprocess):
         for name in _STATISTICS:
             if isinstance(file := getattr(spec, name), str) and exists(Path(file)):
                 copies.setdefault(file, path.with_suffix(f".{name}{len(copies) or ''}.npy"))
     return {file: copy for file, copy in copies.items() if not first_among([copy], [Path(file)])}
 
 
-def _with_own_statistics(job: Job, path: Path) -> Job:
+def _with_copied_statistics(job: Job, path: Path) -> Job:
     """Copy mean and std files beside the job: a net gives other answers without them."""
     copies = _statistics_to_copy(job, path)
     for file, copy in copies.items():

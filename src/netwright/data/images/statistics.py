@@ -15,8 +15,13 @@ from netwright.findings import Location, input_error
 from netwright.formats.caffe import blobs
 from netwright.formats.singa import kvfile
 from netwright.io.files import read_bytes, replacing, require
+from netwright.io.memory_limit import file_size
 from netwright.spec.data_source import DataSource, Preprocess
-from netwright.spec.types import Array, shape_text
+from netwright.spec.types import Array, Shape, shape_text
+
+_LONGEST_HEADER = 1024
+_LONGEST_VALUE = 20
+"""The most bytes that one value takes in any format of a mean."""
 
 
 def read_statistic(data_source: Preprocess, name: Literal["mean", "std"]) -> Array:
@@ -73,14 +78,39 @@ def measure(dataset: Dataset, indices: Iterable[int]) -> tuple[Array, Array, Arr
 
 
 def write_mean(path: Path, mean: Array) -> None:
-    """As NumPy's `.npy`, as one line of `.csv`, as a `.binaryproto`, or else as a kvfile."""
-    with replacing(path) as partial, partial.open("wb") as file:
-        if path.suffix == ".npy":
-            np.save(image := io.BytesIO(), mean)  # NumPy would not tell why a write fails
-            file.write(image.getbuffer())
-        elif path.suffix == ".csv":
-            np.savetxt(file, mean.reshape(1, -1), fmt="%.9g", delimiter=",")
-        elif path.suffix == ".binaryproto":
-            file.write(blobs.file_bytes(mean))
+    """Write a mean as `.npy`, as one line of `.csv`, as a `.binaryproto`, or else as a kvfile."""
+    with replacing(path) as partial:
+        partial.write_bytes(_mean_bytes(mean, path.suffix))
+
+
+def is_written_mean(path: Path, suffix: str, shape: Shape) -> bool:
+    """Tell whether a file is, byte for byte, what `write_mean` makes of a mean of this shape."""
+    if file_size(path) > _LONGEST_HEADER + _LONGEST_VALUE * math.prod(shape):
+        return False
+    data = read_bytes(path)
+    try:
+        if suffix == ".npy":
+            values = next(iter(npy.read(path).values()))
+        elif suffix == ".csv":
+            values = np.array(data.decode().split(","), np.float32)
+        elif suffix == ".binaryproto":
+            values = blobs.read_file(path)
         else:
-            kvfile.append(file, "mean", mean, label=None, shape=True)
+            values = kvfile.KvFile(path).read(0)[0]
+        return data == _mean_bytes(values.astype(np.float32).reshape(shape), suffix)
+    except (TypeError, ValueError):
+        return False
+
+
+def _mean_bytes(mean: Array, suffix: str) -> bytes:
+    """Encode a mean in memory, since NumPy would not tell why a write to a file fails."""
+    buffer = io.BytesIO()
+    if suffix == ".npy":
+        np.save(buffer, np.ascontiguousarray(mean))
+    elif suffix == ".csv":
+        np.savetxt(buffer, mean.reshape(1, -1), fmt="%.9g", delimiter=",")
+    elif suffix == ".binaryproto":
+        buffer.write(blobs.file_bytes(mean))
+    else:
+        kvfile.append(buffer, "mean", mean, label=None, shape=True)
+    return buffer.getvalue()
