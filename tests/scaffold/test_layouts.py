@@ -41,6 +41,10 @@ def parents(entries):
         ("freight_train test_tube", "freight_train test_tube"),
         ("mask no_mask", "mask no_mask"),
         ("gloves gowns masks", "gloves gowns masks"),
+        ("mask_images normal_images", "mask_images normal_images"),
+        ("face_mask_data no_face_data", "face_mask_data no_face_data"),
+        ("cat dog @eaDir/x cat/@eaDir/0.png __MACOSX/cat $RECYCLE.BIN", "cat dog"),
+        ("car/train car/val plane/train plane/val train/train train/val", "car plane train"),
         ("drawings photos", "drawings photos"),
         ("part1 part2", "part1 part2"),
         ("x y", "x y"),
@@ -62,6 +66,7 @@ def test_real_classes_stay_classes(folders, classes, said):
         ("train/{}", "val/{}", "test/{}"),
         ("Training/{}", "Testing/{}", "samples"),
         ("TRAIN/{}", "test_set/{}", ""),
+        ("Training/{}", "PublicTest/{}", "PrivateTest/{}"),
         ("train2019/{}", "val2019/{}", ""),
         ("seg_train/seg_train/{}", "seg_test/seg_test/{}", "seg_pred/seg_pred"),
         ("{}/train", "{}/valid", "{}/test"),
@@ -87,6 +92,11 @@ def test_a_given_split_is_kept(train, val, unused, said):
         ("val/cat val/dog test/cat test/dog", "are splits"),
         ("trainA trainB testA testB", "splits of several sets"),
         ("train/cat train/dog other/cat other/dog", "train/, other/ may be splits"),
+        ("MyTrain/a MyTrain/b x/a x/b y/a y/b", "MyTrain/, x/, y/ may be splits"),
+        ("x/a x/b y/a y/b FinalTest/a FinalTest/b", "FinalTest/, x/, y/ may be splits"),
+        ("train/cat train/dog val/0 val/1", "val/ has the classes 0, 1, but the training images"),
+        ("images Masks_png docs figures results", "images/, Masks_png/ hold"),
+        ("lung_images lung_masks", "lung_images/, lung_masks/ hold"),
         ("images masks", "images/, masks/ hold images and their annotations"),
         ("img gt overlays", "img/, gt/ hold"),
         ("images/train images/val labels/train labels/val", "images/, labels/ hold"),
@@ -117,6 +127,31 @@ def test_masks_are_known_by_their_pixels(ending):
         save_image(f"set/lungs/{number}{ending}.png", 255 * (photo(number)[..., 0] > 99))
     (found,) = refused(survey, dataset("xray"), None)
     assert "lungs/ holds a mask for each image of xray/" in found.message
+
+
+@pytest.mark.parametrize("others", ["", "a b c d e f g h"])
+@pytest.mark.parametrize(
+    ("images", "masks"), [("CXR_png", "masks"), ("left_images", "mask_images")]
+)
+def test_a_folder_named_for_masks_is_judged_by_its_pixels(images, masks, others):
+    for number in range(4):
+        save_image(f"set/{images}/img_{number}.png", photo(number))
+        save_image(f"set/{masks}/mask_{number}.png", 255 * (photo(number) > 99))
+    (found,) = refused(survey, dataset(others), None)
+    assert f"{masks}/ hold images and their annotations" in found.message
+
+
+def test_masks_that_pair_off_but_for_their_first_word_are_known():
+    for number in range(4):
+        save_image(f"set/xray/img_{number}.png", photo(number))
+        save_image(f"set/lungs/lung_{number}.png", 255 * (photo(number) > 99))
+    assert "lungs/ holds a mask for each" in refused(survey, Path("set"), None)[0].message
+
+
+def test_a_split_may_spell_the_classes_otherwise(said):
+    found = survey(dataset("train/cat train/wild_dog val/Cat val/Wild-Dog"), None)
+    labels = {(Path(entry.path).parent.name, entry.label) for entry in found.val}
+    assert (labels, said) == ({("Cat", "cat"), ("Wild-Dog", "wild_dog")}, [])
 
 
 def test_folders_with_the_same_subfolders_get_a_warning(said):

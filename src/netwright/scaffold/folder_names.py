@@ -1,6 +1,7 @@
 """What the name of a dataset's folder says that it holds, in the field's usual spellings."""
 
 import re
+import unicodedata
 from typing import Literal, NamedTuple
 
 Split = Literal["train", "val", "test"]
@@ -17,6 +18,8 @@ _IMAGES |= {"rgb", "input", "original", "raw", "data"}
 _ANNOTATIONS = {"mask", "label", "annotation", "ann", "anno", "gt", "truth", "groundtruth"}
 _ANNOTATIONS |= {"seg", "segmentation", "target", "trimap", "matte", "depth", "xml", "labelid"}
 _FILLERS = {"set", "data", "dataset", "split", "image", "img", "file"}
+_NEUTRAL = {"png", "jpeg", "tif", "tiff", "bmp", "map", "ground", "clas", "object"}
+"""Words that say how a folder's files are stored, and not what they show."""
 _PARTS = {"fold", "split", "shard", "chunk", "voc", "image", "img"}
 
 
@@ -25,7 +28,7 @@ class SplitName(NamedTuple):
 
     split: Split
     rest: tuple[str, ...]
-    """Its other words, such as the `seg` of `seg_train` or the `freight` of `freight_train`."""
+    """The other words of the name, such as the `seg` of `seg_train`."""
 
 
 def as_split(name: str) -> SplitName | None:
@@ -40,22 +43,32 @@ def as_split(name: str) -> SplitName | None:
 
 def plain_split(name: str) -> Split | None:
     """Return the split that a name stands for, if it says nothing else."""
-    found = as_split(name)
-    return found.split if found and not found.rest else None
+    parsed = as_split(name)
+    return parsed.split if parsed and not parsed.rest else None
 
 
 def names_images(name: str) -> bool:
-    """Whether it is a name for a net's inputs, such as `images` or `JPEGImages`."""
+    """Tell whether this is a name for a net's inputs, such as `images` or `JPEGImages`."""
     return not _IMAGES.isdisjoint(_words(name)) and not names_annotations(name)
 
 
 def names_annotations(name: str) -> bool:
-    """Whether it is a name for a net's targets, such as `masks` or `SegmentationClass`."""
+    """Tell whether this is a name for a net's targets, such as `masks` or `SegmentationClass`."""
     return not _ANNOTATIONS.isdisjoint(_words(name))
 
 
+def subject(name: str) -> set[str]:
+    """Return the words that say what a folder shows, such as the `normal` of `normal_images`."""
+    return set(_words(name)) - _IMAGES - _ANNOTATIONS - _FILLERS - _NEUTRAL
+
+
+def loosely(name: str) -> str:
+    """Return a class's name without the case and the separators in which spellings differ."""
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name).casefold())
+
+
 def names_part(name: str) -> bool:
-    """Whether it numbers a part of a dataset, as `fold1` and `images_part_2` do."""
+    """Tell whether a name numbers a part of a dataset, as `fold1` and `images_part_2` do."""
     numbered = re.fullmatch(r"(.*?)[\W_]*\d+", name)
     words = set(_words(numbered[1])) if numbered else set()
     return bool(words & _PARTS) and words <= _PARTS | {"part", "batch"}

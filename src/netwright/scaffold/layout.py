@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -14,16 +14,26 @@ from netwright.io.folders import files_below
 from netwright.scaffold.folder_names import (
     Split,
     as_split,
+    loosely,
     names_annotations,
     names_images,
     names_part,
     plain_split,
+    subject,
 )
-from netwright.scaffold.masks import are_masks_of, are_paired
+from netwright.scaffold.masks import (
+    are_counted,
+    are_masks_of,
+    are_paired,
+    are_photos_like,
+    look_like_masks,
+)
 
 _ANNOTATION_SUFFIXES = (".json", ".xml", ".csv", ".txt", ".mat")
 _FEW_FOLDERS = 4
 """More folders than this are no splits, and no views of the same images."""
+_SEVERAL_FOLDERS = 8
+"""Among more folders than this, `photos` and `masks` may well be two of the classes."""
 
 
 class Layout(NamedTuple):
@@ -31,7 +41,7 @@ class Layout(NamedTuple):
 
     train: list[Entry]
     val: list[Entry]
-    """Empty if the dataset sets none aside."""
+    """It is empty if the dataset sets no images aside."""
 
 
 @dataclass(eq=False)
@@ -40,7 +50,7 @@ class _Folder:
 
     path: Path
     images: list[Path] = field(default_factory=list)
-    """All that lie below it."""
+    """The images at any depth below it."""
     children: dict[str, "_Folder"] = field(default_factory=dict)
 
     @property
@@ -71,12 +81,14 @@ def read_layout(folder: Path) -> Layout:
 class _NoClassesError(Exception):
     """The folders are something other than classes."""
 
-    def __init__(self, found: str, fix: str | None = None, code: str = "unknown-layout") -> None:
-        self.found, self.fix, self.code = found, fix, code
+    def __init__(self, message: str, fix: str | None = None, code: str = "unknown-layout") -> None:
+        self.message = message
+        self.fix = fix
+        self.code = code
 
 
 def _refusal(error: _NoClassesError, folder: Path, files: Sequence[Path]) -> InputError:
-    message = error.found
+    message = error.message
     if annotations := [file for file in files if file.suffix.lower() in _ANNOTATION_SUFFIXES]:
         ((suffix, count),) = Counter(file.suffix for file in annotations).most_common(1)
         first = next(file for file in annotations if file.suffix == suffix)
@@ -109,16 +121,43 @@ def _layout(root: _Folder) -> Layout:
         return _splits_within_classes(root) or Layout(root.entries(), [])
     trains = [_unwrapped(folder) for folder in splits["train"]]
     if not trains or not all(folder.children for folder in trains):
-        found = _named((folder for each in splits.values() for folder in each), root)
-        raise _NoClassesError(f"{found} are splits, with no folders of classes to train on")
+        names = _named((folder for each in splits.values() for folder in each), root)
+        raise _NoClassesError(f"{names} are splits, with no folders of classes to train on")
     for folder in trains:
         _require_classes(folder, root)
     train = [entry for folder in trains for entry in folder.entries()]
     classes = {entry.label for entry in train}
-    # A competition's test images have no labels.
-    others = map(_unwrapped, splits["val"] + splits["test"])
-    val = next((folder for folder in others if classes & folder.children.keys()), None)
-    return Layout(train, val.entries() if val else [])
+    held_out = [_unwrapped(folder) for folder in splits["val"] + splits["test"]]
+    return Layout(train, _validation_entries(held_out, classes, root))
+
+
+def _validation_entries(splits: Sequence[_Folder], classes: set[str], root: _Folder) -> list[Entry]:
+    """Return the images of the first split that has these classes, however it spells them."""
+    for split in splits:
+        labels = _matched(split.children.keys(), classes)
+        if not classes.isdisjoint(labels.values()):
+            return [entry._replace(label=labels[entry.label]) for entry in split.entries()]
+    # A competition's test images have no labels, and lie in one folder or in numbered parts.
+    for split in splits:
+        if len(split.children) > 1 and not all(map(names_part, split.children)):
+            message = (
+                f"{_named([split], root)} has the classes {listing(split.children)}, "
+                f"but the training images have {listing(sorted(classes))}"
+            )
+            raise _NoClassesError(message, "name each class alike in every split")
+    return []
+
+
+def _matched(names: Set[str], classes: Set[str]) -> dict[str, str]:
+    """Map each name to the one class that it respells, as `Cat` does `cat`, or to itself."""
+    spellings = defaultdict(list)
+    for name in classes - names:
+        spellings[loosely(name)].append(name)
+    labels = {name: name for name in names}
+    for name in names - classes:
+        if len(matches := spellings[loosely(name)]) == 1:
+            labels[name] = matches[0]
+    return labels
 
 
 def _splits(root: _Folder) -> dict[Split, list[_Folder]]:
@@ -129,20 +168,55 @@ def _splits(root: _Folder) -> dict[Split, list[_Folder]]:
             groups.setdefault(name.rest, defaultdict(list))[name.split].append(folder)
     several = [group for group in groups.values() if len(group) > 1]
     if len(several) > 1:
-        found = _named((f for group in several for each in group.values() for f in each), root)
-        raise _NoClassesError(f"{found} are the splits of several sets of images")
+        names = _named((f for group in several for each in group.values() for f in each), root)
+        raise _NoClassesError(f"{names} are the splits of several sets of images")
     splits = next(iter(several), None) or groups.get((), {})
     named = [folder for each in splits.values() for folder in each]
     others = [folder for folder in root.children.values() if folder not in named]
     if not others or (several and len(named) >= len(others)):
         return splits
-    inner = [_unwrapped(folder).children.keys() for folder in named]
+    inner = list(map(_subfolder_names, named))
     if len(inner) > 1 and len(inner[0] & inner[1]) > 1:
         return splits
+    if alike := _alike_with_split(root):
+        return _compound_splits(alike, root)
     if len(others) == 1 and any(len(classes) > 1 for classes in inner):
-        fix = "name the splits train and val; or if these are classes, flatten their subfolders"
-        raise _NoClassesError(f"{_named(named + others, root)} may be splits or classes", fix)
+        raise _doubtful(named + others, root)
     return {}
+
+
+def _subfolder_names(folder: _Folder) -> set[str]:
+    return set(map(loosely, _unwrapped(folder).children))
+
+
+def _alike_with_split(root: _Folder) -> list[_Folder]:
+    """Return a subfolder that is named like a split, and its siblings with the same subfolders."""
+    folders = root.children.values()
+    for split in (folder for folder in folders if as_split(folder.name)):
+        classes = {name for name in _subfolder_names(split) if not plain_split(name)}
+        least = max(len(classes) / 2, 2)
+        siblings = (folder for folder in folders if folder is not split)
+        if alike := [each for each in siblings if len(classes & _subfolder_names(each)) >= least]:
+            return [split, *alike]
+    return []
+
+
+def _compound_splits(folders: Sequence[_Folder], root: _Folder) -> dict[Split, list[_Folder]]:
+    """Read `Training`, `PublicTest` and `PrivateTest` as splits, or refuse such folders."""
+    splits: dict[Split, list[_Folder]] = defaultdict(list)
+    # A competition's private test set is the last to be used for validation.
+    for folder in sorted(folders, key=lambda folder: "private" in folder.name.lower()):
+        if not (name := as_split(folder.name)):
+            raise _doubtful(folders, root)
+        splits[name.split].append(folder)
+    if [plain_split(folder.name) for folder in splits["train"]] != ["train"]:
+        raise _doubtful(folders, root)
+    return splits
+
+
+def _doubtful(folders: Iterable[_Folder], root: _Folder) -> _NoClassesError:
+    fix = "name the splits train and val; or if these are classes, flatten their subfolders"
+    return _NoClassesError(f"{_named(folders, root)} may be splits or classes", fix)
 
 
 def _unwrapped(split: _Folder) -> _Folder:
@@ -169,16 +243,16 @@ def _splits_within_classes(root: _Folder) -> Layout | None:
 
 def _require_classes(parent: _Folder, root: _Folder) -> None:
     folders = list(parent.children.values())
-    found = _named(folders, root)
+    names = _named(folders, root)
     if not folders:
         message = f"its {len(parent.images):,} image(s) are in no subfolder"
         raise _NoClassesError(message if parent.images else "it holds no image", code="empty-data")
     if len(folders) == 1:
-        fix = f"if {found} holds the dataset, give that folder" if folders[0].children else None
-        message = f"only {found} holds images, and a classifier needs two classes"
+        fix = f"if {names} holds the dataset, give that folder" if folders[0].children else None
+        message = f"only {names} holds images, and a classifier needs two classes"
         raise _NoClassesError(message, fix, "empty-data")
     if all(names_part(folder.name) for folder in folders):
-        raise _NoClassesError(f"{found} are numbered parts of a dataset, not classes")
+        raise _NoClassesError(f"{names} are numbered parts of a dataset, not classes")
     if datasets := _named(filter(_is_dataset, folders), root):
         message = f"it holds whole datasets, with splits of their own: {datasets}"
         raise _NoClassesError(message, "give one of those folders")
@@ -188,7 +262,7 @@ def _require_classes(parent: _Folder, root: _Folder) -> None:
 
 
 def _is_dataset(folder: _Folder) -> bool:
-    """Whether it has several splits that each have several subfolders."""
+    """Tell whether a folder has several splits that each have several subfolders."""
     splits = [child for child in folder.children.values() if plain_split(child.name)]
     return sum(len(split.children) > 1 for split in splits) > 1
 
@@ -196,12 +270,12 @@ def _is_dataset(folder: _Folder) -> bool:
 def _refuse_masks(folders: Sequence[_Folder], root: _Folder) -> None:
     for images, masks in itertools.permutations(folders, 2):
         if are_masks_of(masks.images, images.images):
-            found = f"{_named([masks], root)} holds a mask for each image"
-            raise _NoClassesError(f"{found} of {_named([images], root)}")
+            names = f"{_named([masks], root)} holds a mask for each image"
+            raise _NoClassesError(f"{names} of {_named([images], root)}")
 
 
 def _warn_if_alike(folders: Sequence[_Folder], root: _Folder) -> None:
-    """Folders with the same subfolders may be splits under names that we do not know."""
+    """Warn of folders with the same subfolders, which may be splits under unknown names."""
     names, *others = {tuple(folder.children) for folder in folders}
     if not others and len(names) > 1 and not any(map(as_split, names)):
         message = f"{_named(folders, root)} are taken for classes, but each holds {listing(names)}"
@@ -210,21 +284,52 @@ def _warn_if_alike(folders: Sequence[_Folder], root: _Folder) -> None:
 
 
 def _refuse_annotations(parent: _Folder, root: _Folder) -> None:
-    """Refuse `images` beside `masks` at any depth. `masks` beside `gloves` is a class."""
+    """Refuse `images` beside `masks` at any depth. Beside `gloves`, `masks` is a class."""
     folders = list(parent.children.values())
-    inputs = [folder for folder in folders if names_images(folder.name)]
-    targets = [folder for folder in folders if names_annotations(folder.name)]
-    if inputs and targets:
-        is_all = len(inputs) + len(targets) == len(folders)
-        is_half = 2 * (len(inputs) + len(targets)) >= len(folders)
-        pairs = ((first.images, second.images) for first in inputs for second in targets)
-        if is_all or (is_half and any(are_paired(*pair) for pair in pairs)):
-            found = _named(inputs + targets, root)
+    if targets := [folder for folder in folders if names_annotations(folder.name)]:
+        inputs = _named_inputs(folders, targets) or _masked_inputs(folders, targets)
+        if inputs:
+            message = (
+                f"{_named(inputs + targets, root)} hold images and their annotations, not classes"
+            )
             fix = f"if {_named(inputs[:1], root)} has a subfolder per class, give that folder"
-            message = f"{found} hold images and their annotations, not classes"
             raise _NoClassesError(message, fix if inputs[0].children else None)
     for folder in folders:
         _refuse_annotations(folder, root)
+
+
+def _named_inputs(folders: Sequence[_Folder], targets: Sequence[_Folder]) -> list[_Folder]:
+    """Return the folders that are named like a net's inputs, if `targets` annotate them."""
+    inputs = [folder for folder in folders if names_images(folder.name)]
+    named = len(inputs) + len(targets)
+    if len(folders) > max(2 * named, _SEVERAL_FOLDERS):
+        return []
+    for images, target in itertools.product(inputs, targets):
+        is_paired = are_paired(images.images, target.images)
+        if (is_paired or named == len(folders)) and not _are_two_classes(images, target, is_paired):
+            return inputs
+    return []
+
+
+def _are_two_classes(images: _Folder, target: _Folder, is_paired: bool) -> bool:
+    """Tell classes such as `normal_images` and `mask_images` from images and their masks."""
+    subjects = subject(images.name), subject(target.name)
+    if not any(subjects):
+        return False
+    if is_paired and (subjects[0] == subjects[1] or not are_counted(target.images)):
+        return False
+    return are_photos_like(target.images, images.images)
+
+
+def _masked_inputs(folders: Sequence[_Folder], targets: Sequence[_Folder]) -> list[_Folder]:
+    """Return a folder of photos, under any name, if one of `targets` has masks by their pixels."""
+    others = [folder for folder in folders if folder not in targets]
+    for masks in (target for target in targets if others and look_like_masks(target.images)):
+        for images in others:
+            is_related = len(folders) <= _SEVERAL_FOLDERS or are_paired(images.images, masks.images)
+            if is_related and not look_like_masks(images.images):
+                return [images]
+    return []
 
 
 def _named(folders: Iterable[_Folder], root: _Folder) -> str:
