@@ -14,7 +14,7 @@ from netwright.data.datasets.faults import readable
 from netwright.data.datasets.sources import open_dataset
 from netwright.data.images.decoding import decode
 from netwright.data.images.headers import Header
-from netwright.data.images.pixels import from_array
+from netwright.data.images.pixels import Pixels, decoding_for, from_array
 from netwright.model.opening import open_job
 from netwright.spec.data_source import Decoding
 
@@ -109,6 +109,25 @@ def test_a_job_from_init_sees_them(cli, suffix, image, stroke, ground):
     cli("init set")
     record, _ = open_dataset(open_job(Path("set.yaml"), None).data_sources("val")[0]).record(0)
     assert record[0] == pytest.approx(np.where(STROKE, stroke, ground), abs=1e-3)
+
+
+@pytest.mark.parametrize("deep", [lambda x: np.uint16(x) * 257, lambda x: np.float32(x) / 255])
+@pytest.mark.parametrize("count", [1, 30])
+def test_beside_bytes_an_image_decodes_alike_at_any_depth(deep, count):
+    dull = np.array([[90, 139]], np.uint8)
+    decoding = decoding_for([Pixels(dull)] * 20 + [Pixels(deep(dull))] * count)
+    scene = np.array([[0, 100, 254]], np.uint8)
+    cv2.imwrite("a.tif", deep(scene))
+    assert decode(Path("a.tif"), decoding) == pytest.approx(scene, abs=1e-4)
+    for dtype in ("i8", "f4"):
+        assert from_array(scene.astype(dtype), decoding).tolist() == scene.tolist()
+
+
+def test_scans_of_twelve_bits_keep_their_contrast_beside_a_stray_image_of_bytes():
+    images = [Pixels(np.array([[200, 3000]], np.uint16))] * 5 + [Pixels(np.zeros((1, 1), np.uint8))]
+    decoding = decoding_for(images)
+    assert decoding.integer_range == (0, 4095)
+    assert from_array(np.array([[0, 4095]], np.int64), decoding).tolist() == [[0, 255]]
 
 
 def test_a_large_photograph_is_not_held_to_pillows_limit(recwarn):

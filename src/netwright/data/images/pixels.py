@@ -13,15 +13,18 @@ _LEAST_CONTRAST = 48
 """The mean distance from a background, out of 255, at which an image stands out against it."""
 _NO_DATA = 1e30
 """Floats beyond this mark missing pixels, as NaNs do."""
+_BIT_DEPTHS = 8, 10, 12, 14, 16
+_OVERSHOOT = 0.5
+"""How far beyond 0 to 1 resampling may take the values of an image of floats."""
 
 
 class Pixels(NamedTuple):
     """An image as its file holds it."""
 
     values: Array
-    """H x W, or H x W x 3 in RGB, in the file's own type."""
+    """The pixels as H x W, or as H x W x 3 in RGB, in the file's own type."""
     alpha: Array | None = None
-    """H x W bytes, of which 255 is opaque."""
+    """The opacity as H x W bytes, of which 255 is opaque."""
 
 
 def flattened(pixels: Pixels, decoding: Decoding) -> Array:
@@ -41,7 +44,7 @@ def from_array(array: Array, decoding: Decoding | None) -> Array:
     """
     if decoding is None:
         return array if array.dtype == np.uint8 else array.astype(np.float32)
-    is_deep = array.dtype != np.uint8 and _stated_range(array, decoding) is not None
+    is_deep = not _holds_bytes(array) and _stated_range(array, decoding) is not None
     alpha = None
     if array.ndim == 3 and array.shape[2] == 4:
         opaque = _usual_range(array)[1] if is_deep else _WHITE
@@ -53,17 +56,39 @@ def from_array(array: Array, decoding: Decoding | None) -> Array:
 
 
 def decoding_for(images: Iterable[Pixels]) -> Decoding:
-    """Choose the ranges that span these images, and a background that hides none of them."""
+    """Choose the ranges that suit these images, and a background that hides none of them.
+
+    The ranges span the deep values. Beside images of bytes they are those of a whole bit depth
+    instead, so that one scene decodes alike at either depth.
+    """
     integers: list[float] = []
     floats: list[float] = []
     hiding: set[int] = set()
+    is_deep = []
     for pixels in images:
-        if pixels.values.dtype != np.uint8:
+        is_deep.append(pixels.values.dtype != np.uint8)
+        if is_deep[-1]:
             ends = floats if pixels.values.dtype.kind == "f" else integers
             ends += _extremes(pixels.values)
         hiding |= _hiding_backgrounds(pixels)
     background = next((shade for shade in (_WHITE, _BLACK) if shade not in hiding), _GREY)
-    return Decoding(background=background, integer_range=_span(integers), float_range=_span(floats))
+    if all(is_deep):
+        integer_range = _span(integers)
+        float_range = _span(floats)
+    else:
+        # A few dark images do not show that a sensor had fewer than 16 bits.
+        depths = _BIT_DEPTHS if 2 * sum(is_deep) > len(is_deep) else (8, 16)
+        integer_range = _whole_range(integers, [2**bits - 1 for bits in depths])
+        is_usual = all(-_OVERSHOOT <= end <= 1 + _OVERSHOOT for end in floats)
+        float_range = None if is_usual else _whole_range(floats, [_WHITE, 2**16 - 1])
+    return Decoding(background=background, integer_range=integer_range, float_range=float_range)
+
+
+def _holds_bytes(array: Array) -> bool:
+    """Tell whether an array has bytes, perhaps in 64-bit integers, which no image file has."""
+    if array.dtype.kind in "iu" and array.itemsize == 8:
+        return bool(array.min() >= 0 and array.max() <= _WHITE)
+    return bool(array.dtype == np.uint8)
 
 
 def _scaled(values: Array, decoding: Decoding) -> Array:
@@ -105,6 +130,12 @@ def _extremes(values: Array) -> list[float]:
 
 def _span(ends: list[float]) -> ValueRange | None:
     return (min(ends), max(ends)) if len(set(ends)) > 1 else None
+
+
+def _whole_range(ends: list[float], tops: list[int]) -> ValueRange | None:
+    """Return the first range from 0 to one of `tops` that holds these values, or their span."""
+    fitting = ((0, top) for top in tops if ends and min(ends) >= 0 and max(ends) <= top)
+    return next(fitting, None) or _span(ends)
 
 
 def _hiding_backgrounds(pixels: Pixels) -> set[int]:
