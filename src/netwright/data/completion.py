@@ -10,12 +10,13 @@ from netwright.data.datasets.images import ImageDataset, list_entries
 from netwright.data.datasets.sources import format_of, no_source, open_dataset
 from netwright.data.images.statistics import read_values
 from netwright.findings import Finding, input_error, note
-from netwright.io.files import exists
+from netwright.io.files import exists, map_option
 from netwright.io.paths import DATASET_PREFIX
 from netwright.spec.data_source import DataSource
 from netwright.spec.document import validate
 from netwright.spec.job import Job
 from netwright.spec.types import Shape
+from netwright.spelling import spelled
 
 _SAMPLED_LINES = 500
 
@@ -112,8 +113,11 @@ def _implied_shape(data_source: DataSource) -> Shape:
     if not data_source.source:
         raise no_source(data_source)
     if not data_source.crop:
-        message = f"{data_source.source} does not exist, and nothing else gives the shape of '{data_source.name}'"
-        fix = f"point to it with --map OLD=NEW, or give --shape {data_source.name}=NxCxHxW"
+        name = data_source.name
+        path = data_source.source
+        message = f"{path} does not exist, and nothing else gives the shape of '{name}'"
+        shape = spelled(flag=f"--shape {name}=NxCxHxW", python=f"shapes={{{name!r}: (N, C, H, W)}}")
+        fix = f"point to it with {map_option()}, or give {shape}"
         raise input_error("missing-shape", message, data_source.at("source"), fix=fix)
     if not data_source.channels:
         message = f"{data_source.source} does not exist, so its images are taken to have 3 channels"

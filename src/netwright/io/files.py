@@ -13,6 +13,7 @@ from pathlib import Path
 import chardet
 
 from netwright.findings import NOWHERE, InputError, Location, input_error
+from netwright.spelling import option, setting, spelled
 
 MAX_TEXT_BYTES = 4 << 30
 MAX_JOB_BYTES = 16 << 20
@@ -29,8 +30,13 @@ def require(path: Path, named_at: Location = NOWHERE) -> Path:
         return path
     if named_at == NOWHERE:
         raise input_error("missing-file", "no such file or folder", Location(path))
-    fix = "correct the path, or replace its start with --map OLD=NEW"
+    fix = f"correct the path, or replace its start with {map_option()}"
     raise input_error("missing-file", f"{path} does not exist", named_at, fix=fix)
+
+
+def map_option() -> str:
+    """Spell, for a message, how the caller replaces the start of the paths in a job."""
+    return spelled(flag="--map OLD=NEW", python=setting("path_map", {"OLD": "NEW"}))
 
 
 def exists(path: Path) -> bool:
@@ -84,8 +90,10 @@ def read_job_text(path: Path) -> str:
     except InputError as error:
         if (found := error.findings[0]).code not in ("not-text", "too-large") or found.fix:
             raise
-        fix = "name the net's own file or a run folder here, and a weights file with --weights"
-        fix = "ONNX files are written, but not read" if path.suffix == ".onnx" else fix
+        fix = "name the net's own file or a run folder here, and a weights file with "
+        fix += option("weights")
+        if path.suffix == ".onnx":
+            fix = "ONNX files are written, but not read"
         raise input_error(found.code, found.message, Location(path), fix=fix) from None
 
 

@@ -15,9 +15,6 @@ from netwright.spec.layers.routing import Write
 from netwright.spec.types import PHASES
 from netwright.spelling import setting
 
-_SETTING_STARTS = "--set ", "settings={", "settings["
-"""How the location of a value starts if the caller has set it."""
-
 
 def destination(
     layer: Write, job: Job, moved: Mapping[str, str], *, overwrite: bool = False
@@ -29,7 +26,7 @@ def destination(
     """
     path = Path(Finder(job.path_map).mapped(layer.path))
     fix = f"choose its file yourself, with {setting(f'layers.{layer.name}.path', 'FILE')}"
-    is_chosen = str(layer.at("path").file).startswith(_SETTING_STARTS)
+    is_chosen = str(layer.at("path").file).startswith("--set ")
     problem = None if is_chosen else _problem(path, job, moved)
     if not problem and first_among([path], input_files.all_files(job)):
         problem = "which the job reads"

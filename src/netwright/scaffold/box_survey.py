@@ -10,8 +10,9 @@ import numpy as np
 
 from netwright.data.datasets.boxes import BoxDataset, clipped, framed
 from netwright.data.datasets.images import Entry, bare_entries
-from netwright.data.images.decoding import frame, read_pixels
+from netwright.data.images.decoding import read_pixels
 from netwright.data.images.pixels import Pixels, decoding_for
+from netwright.data.images.resizing import frame
 from netwright.findings import InputError, Location, input_error, note, warn
 from netwright.formats.darknet.labels import label_paths, read_boxes
 from netwright.io.files import exists, read_lines, require

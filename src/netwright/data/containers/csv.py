@@ -3,16 +3,18 @@
 import csv
 import itertools
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from netwright.data.images.decoding import SUFFIXES
 from netwright.findings import Location, input_error, note, warn
-from netwright.io.files import read_lines
+from netwright.io.files import each_line, read_lines, read_text
 from netwright.spec.types import Array
 
 _DECIMAL_MARK = re.compile(r"(?<=\d)[.,](?=(?:\d{1,2}|\d{4,})(?!\d))")
@@ -21,6 +23,22 @@ _STARTS_WITH_NUMBER = re.compile(r"\W*+\d")
 _NUMERIC = set('0123456789+-\N{MINUS SIGN}.eE,;|\t "')
 _FEWEST_NUMBERED = 4
 """Of columns, for a row that counts up to look like their numbers."""
+_LAST_LINES = 40
+
+_SUFFIX = "|".join(re.escape(suffix) for suffix in SUFFIXES)
+# A path ends at its image suffix, so that both it and a class name may hold spaces.
+_LINE_FORMS = (
+    re.compile(rf"""["']?(.*(?:{_SUFFIX}))["']?[\s,;]++["']?(.+?)["']?""", re.IGNORECASE),
+    re.compile(r"""["']?(.+?)["']?(?<![\s,;])[\s,;]++([-+]?[\d.]++)"""),
+)
+_DECIMAL_COMMA = re.compile(r"""([;\t]\s*+"?[-+]?\d++),(\d++"?)$""")
+_MORE_THAN_A_NUMBER = re.compile(r"""[-+]?[\d.]++("?[,;\t]| ++[-+]?[\d.]++( |$))""")
+_IMAGE = re.compile(_SUFFIX, re.IGNORECASE)
+_HEADER = re.compile(
+    r"\W*+((path|file|image|img|picture|name|id|label|class|category|target)s?[\W_]*+)++",
+    re.IGNORECASE,
+)
+_HEADING_LINES = 10
 
 
 @dataclass(frozen=True)
@@ -38,10 +56,17 @@ class _Row(NamedTuple):
     cells: list[str]
 
 
-def recognises(path: Path, rows: list[str]) -> bool:
-    """Whether a file is a table, going by its suffix and some of its rows."""
+def text_format(path: Path) -> Literal["csv", "hdf5", "list"]:
+    """Tell by its suffix and last rows whether a text is a table, or a list of which files."""
+    last = read_text(path).rstrip(",;\t \n").rsplit("\n", _LAST_LINES)[-_LAST_LINES:]
+    rows = [line.strip() for line in last if line.strip(",;\t ")]
+    if rows and all(row.lower().endswith((".h5", ".hdf5")) for row in rows):
+        return "hdf5"
+    if any(map(_IMAGE.search, rows)):
+        return "list"
     numbers = [row for row in rows if set(row) <= _NUMERIC]
-    return 3 * len(numbers) >= len(rows) > 0 or path.suffix.lower() in (".csv", ".tsv")
+    is_table = 3 * len(numbers) >= len(rows) > 0 or path.suffix.lower() in (".csv", ".tsv")
+    return "csv" if is_table else "list"
 
 
 def read_table(path: Path, separators: str | None = None) -> Table:
@@ -171,3 +196,50 @@ def _numbers(cells: list[str], location: Location) -> Array:
         message = f"column {column + 1} should be a number, but is {cells[column]!r:.40}"
         raise input_error("bad-record", message, location)
     return np.array(numbers, np.float32)
+
+
+def read_image_list(
+    path: Path, *, labelled: bool, sample: int | None = None
+) -> Iterator[tuple[int, str, str, str | None]]:
+    """Yield the number, the text, the image's path and the label of each line of `path label`.
+
+    The label is None where a line should have one and does not. `sample` is as for `each_line`.
+    """
+    is_mxnets = path.suffix.lower() == ".lst"
+    for number, line in _listed(path, labelled, sample):
+        if is_mxnets and len(cells := line.split("\t")) > 2:  # id, labels, path
+            yield number, line, cells[-1], cells[1]
+            continue
+        line = _DECIMAL_COMMA.sub(r"\1.\2", line) if "," in line else line
+        match = next(filter(None, (form.fullmatch(line) for form in _LINE_FORMS)), None)
+        if not labelled:
+            yield number, line, match[1] if match else line.strip("\"'"), "0"
+        elif match and _has_one_label(match):
+            yield number, line, match[1], sys.intern(match[2])
+        else:
+            yield number, line, "", None
+
+
+def _listed(path: Path, labelled: bool, sample: int | None) -> Iterator[tuple[int, str]]:
+    """A list's lines without comments, and without the title and the header of a spreadsheet's."""
+    trimmed = ((number, line.rstrip(",; \t")) for number, line in each_line(path, sample))
+    lines = ((number, line) for number, line in trimmed if line and not line.startswith("#"))
+    top = list(itertools.islice(lines, _HEADING_LINES))
+    above = list(itertools.takewhile(lambda each: not _IMAGE.search(each[1]), top))
+    start = max((n for n, (_, line) in enumerate(above, 1) if _HEADER.fullmatch(line)), default=0)
+    while (
+        labelled and start < len(above) < len(top) and not _LINE_FORMS[1].fullmatch(top[start][1])
+    ):
+        start += 1
+    for number, line in top[:start]:
+        if not _HEADER.fullmatch(line):
+            note("title-skipped", "this line of text is taken for a title", Location(path, number))
+    return itertools.chain(top[start:], lines)
+
+
+def _has_one_label(line: re.Match[str]) -> bool:
+    """A class's name may hold a comma, unless a comma also parts it from the path."""
+    gap = line.string[line.end(1) : line.start(2)]
+    is_quoted = gap.endswith(('"', "'")) and gap[-1] not in line[2]
+    has_more_cells = any(mark in gap and mark in line[2] for mark in ",;\t") and not is_quoted
+    return not has_more_cells and not _MORE_THAN_A_NUMBER.match(line[2])

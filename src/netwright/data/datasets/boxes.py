@@ -8,7 +8,7 @@ import numpy as np
 
 from netwright.data.datasets.faults import SHOWN, collapsed, report
 from netwright.data.datasets.images import Entry, ImageDataset, list_entries
-from netwright.data.images.decoding import Frame, frame
+from netwright.data.images.resizing import Frame, frame
 from netwright.findings import Finding, InputError, Location, Severity, finding, input_error
 from netwright.formats.darknet.labels import BadLine, Flaw, LabelFile, label_paths, read_boxes
 from netwright.io.files import exists, require

@@ -1,26 +1,19 @@
 """Stores of image files: a folder per class, or a list."""
 
-import itertools
 import math
 import re
-import sys
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from netwright.data.containers import csv
 from netwright.data.datasets.base import Dataset
 from netwright.data.datasets.faults import SHOWN, collapsed, first_readable, readable, report
-from netwright.data.images.decoding import (
-    SUFFIXES,
-    as_sample,
-    decode,
-    images_in,
-    is_image,
-    with_channels,
-)
+from netwright.data.images.decoding import decode, images_in, is_image
+from netwright.data.images.resizing import as_sample, with_channels
 from netwright.findings import (
     Finding,
     InputError,
@@ -32,31 +25,15 @@ from netwright.findings import (
     warn,
 )
 from netwright.formats.darknet.labels import Words
-from netwright.io.files import each_line, exists, read_bytes
+from netwright.io.files import exists, map_option, read_bytes
 from netwright.io.folders import files_below
 from netwright.io.paths import Finder
 from netwright.spec.data_source import DataSource
 from netwright.spec.types import Array
+from netwright.spelling import setting
 
 CACHE_BYTES = 1 << 30
 """What a store may keep of its images, so as to decode each only once."""
-_SKIP_FIX = "repair or remove it, or leave such images out with --set data.skip_bad=true"
-_MISSING_FIX = "correct the path, replace its start with --map OLD=NEW, or --set data.skip_bad=true"
-
-_SUFFIX = "|".join(re.escape(suffix) for suffix in SUFFIXES)
-# A path ends at its image suffix, so that both it and a class name may hold spaces.
-_LINE_FORMS = (
-    re.compile(rf"""["']?(.*(?:{_SUFFIX}))["']?[\s,;]++["']?(.+?)["']?""", re.IGNORECASE),
-    re.compile(r"""["']?(.+?)["']?(?<![\s,;])[\s,;]++([-+]?[\d.]++)"""),
-)
-_DECIMAL_COMMA = re.compile(r"""([;\t]\s*+"?[-+]?\d++),(\d++"?)$""")
-_MORE_THAN_A_NUMBER = re.compile(r"""[-+]?[\d.]++("?[,;\t]| ++[-+]?[\d.]++( |$))""")
-_IMAGE = re.compile(_SUFFIX, re.IGNORECASE)
-_HEADER = re.compile(
-    r"\W*+((path|file|image|img|image|name|id|label|class|category|target)s?[\W_]*+)++",
-    re.IGNORECASE,
-)
-_HEADING_LINES = 10
 _PROBED_LINES = 20
 
 
@@ -151,13 +128,15 @@ class ImageDataset(Dataset):
             return decode(self.file(index), self._decoding)
         except InputError as error:
             cause = error.findings[0]
-            fix = cause.fix or _SKIP_FIX
+            skip = setting("data.skip_bad", True)
+            fix = cause.fix or f"repair or remove it, or leave such images out with {skip}"
             if self.entries[index].line is None:
                 raise input_error(
                     cause.code, cause.message, Location(cause.file), fix=fix
                 ) from None
             message = f"{cause.file}: {cause.message}"
-            fix = _MISSING_FIX if cause.code == "missing-file" else fix
+            if cause.code == "missing-file":
+                fix = f"correct the path, replace its start with {map_option()}, or {skip}"
             raise input_error(cause.code, message, self.locate(index)[0], fix=fix) from None
 
     def _number_classes(
@@ -263,51 +242,18 @@ def word_entries(path: Path, words: Sequence[str], findings: list[Finding] | Non
     return entries
 
 
-def _listed(path: Path, labelled: bool, sample: int | None) -> Iterator[tuple[int, str]]:
-    """A list's lines without comments, and without the title and the header of a spreadsheet's."""
-    trimmed = ((number, line.rstrip(",; \t")) for number, line in each_line(path, sample))
-    lines = ((number, line) for number, line in trimmed if line and not line.startswith("#"))
-    top = list(itertools.islice(lines, _HEADING_LINES))
-    above = list(itertools.takewhile(lambda each: not _IMAGE.search(each[1]), top))
-    start = max((n for n, (_, line) in enumerate(above, 1) if _HEADER.fullmatch(line)), default=0)
-    while (
-        labelled and start < len(above) < len(top) and not _LINE_FORMS[1].fullmatch(top[start][1])
-    ):
-        start += 1
-    for number, line in top[:start]:
-        if not _HEADER.fullmatch(line):
-            note("title-skipped", "this line of text is taken for a title", Location(path, number))
-    return itertools.chain(top[start:], lines)
-
-
-def _has_one_label(line: re.Match[str]) -> bool:
-    """A class's name may hold a comma, unless a comma also parts it from the path."""
-    gap = line.string[line.end(1) : line.start(2)]
-    is_quoted = gap.endswith(('"', "'")) and gap[-1] not in line[2]
-    has_more_cells = any(mark in gap and mark in line[2] for mark in ",;\t") and not is_quoted
-    return not has_more_cells and not _MORE_THAN_A_NUMBER.match(line[2])
-
-
 def list_entries(
     path: Path, *, labelled: bool, findings: list[Finding] | None = None, sample: int | None = None
 ) -> list[Entry]:
     """Lines of `path label`. Those that start with `#` are comments. `sample` is `each_line`'s."""
     entries: list[Entry] = []
     bad = []
-    is_mxnets = path.suffix.lower() == ".lst"
-    for number, line in _listed(path, labelled, sample):
-        if is_mxnets and len(cells := line.split("\t")) > 2:  # id, labels, path
-            entries.append(Entry(cells[-1], cells[1], number))
-            continue
-        line = _DECIMAL_COMMA.sub(r"\1.\2", line) if "," in line else line
-        match = next(filter(None, (form.fullmatch(line) for form in _LINE_FORMS)), None)
-        if not labelled:
-            entries.append(Entry(match[1] if match else line.strip("\"'"), "0", number))
-        elif match and _has_one_label(match):
-            entries.append(Entry(match[1], sys.intern(match[2]), number))
-        else:
-            message = f"expected an image's path and one label, but found {line!r:.80}"
+    for number, text, image, label in csv.read_image_list(path, labelled=labelled, sample=sample):
+        if label is None:
+            message = f"expected an image's path and one label, but found {text!r:.80}"
             bad.append(finding("bad-record", message, Location(path, number)))
+        else:
+            entries.append(Entry(image, label, number))
 
     numbers = set(filter(_is_number, {entry.label for entry in entries}))
     numeric = [entry for entry in entries if entry.label in numbers]

@@ -15,6 +15,7 @@ from netwright.data.containers import leveldb, lmdb
 from netwright.data.datasets.base import Dataset
 from netwright.data.datasets.faults import first_readable
 from netwright.data.images import decoding
+from netwright.data.images.resizing import as_sample
 from netwright.findings import InputError, Location, input_error, note, suggestion
 from netwright.formats.caffe.wire import Datum
 from netwright.formats.mxnet.recordio import RecordFile
@@ -74,7 +75,7 @@ class DatumDataset(Dataset):
         if datum.encoded:
             if (image := decoding.decoded(datum.data, self._data_source.decoding)) is None:
                 raise self._damaged(index, "holds no image that can be decoded")
-            values = decoding.as_sample(image, self._data_source)
+            values = as_sample(image, self._data_source)
         else:
             values = self._raw_values(index, datum)
         is_free = self._data_source.shape is None or (
@@ -137,7 +138,7 @@ class RecordIoDataset(Dataset):
         data, labels = self._file.image(index)
         if (image := decoding.decoded(data, self._data_source.decoding)) is None:
             raise self._file.damaged(index, "holds no image that can be decoded")
-        return decoding.as_sample(image, self._data_source), labels[0]
+        return as_sample(image, self._data_source), labels[0]
 
     def label(self, index: int) -> float:
         return self._file.image(index)[1][0]

@@ -22,14 +22,14 @@ from netwright.data.datasets.records import (
     KvFileDataset,
     RecordIoDataset,
 )
-from netwright.data.images.decoding import SUFFIXES
 from netwright.findings import Finding, InputError, Location, input_error
 from netwright.formats.mxnet import recordio
 from netwright.formats.singa import kvfile
 from netwright.io import hdf5
-from netwright.io.files import read_bytes, read_text, require
+from netwright.io.files import read_bytes, require
 from netwright.io.paths import DATASET_PREFIX, Finder
 from netwright.spec.data_source import DatasetFormat, DataSource
+from netwright.spelling import setting, spelled
 
 _OPENERS: dict[DatasetFormat, Callable[[Path, DataSource], Dataset]] = {
     "csv": open_csv,
@@ -40,8 +40,6 @@ _OPENERS: dict[DatasetFormat, Callable[[Path, DataSource], Dataset]] = {
     "numpy": open_numpy,
     "recordio": RecordIoDataset,
 }
-_LAST_LINES = 40
-"""Those that tell what kind of text a source is."""
 
 
 def open_dataset(
@@ -110,7 +108,9 @@ def _opened(
 
 
 def no_source(data_source: DataSource, phase: str = "PHASE") -> InputError:
-    fix = f"give Darknet's .data file with --data FILE, or --set data.{phase}.source=PATH"
+    data_file = spelled(flag="--data FILE", python=setting("data", "FILE"))
+    source = setting(f"data.{phase}.source", "PATH")
+    fix = f"give Darknet's .data file with {data_file}, or {source}"
     return input_error(
         "missing-data",
         f"no data is named for '{data_source.name}'",
@@ -142,9 +142,4 @@ def format_of(data_source: DataSource) -> DatasetFormat:
         return "kvfile"
     if data_source.boxes or data_source.label_words:
         return "list"
-    last = read_text(path).rstrip(",;\t \n").rsplit("\n", _LAST_LINES)[-_LAST_LINES:]
-    rows = [line.strip() for line in last if line.strip(",;\t ")]
-    if rows and all(row.lower().endswith((".h5", ".hdf5")) for row in rows):
-        return "hdf5"
-    names_images = any(suffix in row.lower() for row in rows for suffix in SUFFIXES)
-    return "csv" if csv.recognises(path, rows) and not names_images else "list"
+    return csv.text_format(path)

@@ -12,7 +12,7 @@ import numpy as np
 
 from netwright.data.containers import lmdb
 from netwright.data.datasets.base import Dataset
-from netwright.data.images.decoding import image_shape
+from netwright.data.images.resizing import image_shape
 from netwright.findings import Location, input_error, warn
 from netwright.formats.caffe.wire import Datum
 from netwright.formats.mxnet import recordio

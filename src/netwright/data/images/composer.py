@@ -10,8 +10,8 @@ from numpy.random import Generator
 from netwright.data.datasets.base import Dataset
 from netwright.data.datasets.boxes import BoxDataset, clipped, framed, padded
 from netwright.data.images import distortion
-from netwright.data.images.decoding import frame
 from netwright.data.images.distortion import Size
+from netwright.data.images.resizing import frame
 from netwright.findings import note
 from netwright.spec.data_source import Augment, DataSource
 from netwright.spec.types import Array

@@ -1,0 +1,142 @@
+"""Resizing decoded images to the shape, channels and channel order of a net's input."""
+
+import math
+
+import cv2
+import numpy as np
+
+from netwright.findings import input_error
+from netwright.spec.data_source import Preprocess
+from netwright.spec.types import Array, Shape, shape_text
+
+Frame = tuple[float, float, float, float]
+"""A rectangle's left, top, width and height, in an image's pixels."""
+
+_MIDDLE_GREY = 127.5
+
+
+def image_shape(record: Shape) -> tuple[int, int, int] | None:
+    """A record as channels, height and width. A flat one is taken for a square image."""
+    if len(record) == 3:
+        return (record[0], record[1], record[2]) if record[0] in (1, 3) else None
+    if len(record) == 2:
+        return 1, record[0], record[1]
+    for channels in (1, 3):
+        side = math.isqrt(math.prod(record) // channels)
+        if len(record) == 1 and channels * side * side == record[0]:
+            return channels, side, side
+    return None
+
+
+def as_sample(image: Array, data_source: Preprocess) -> Array:
+    """An H x W or H x W x C image in RGB, with the feed's size, channels and channel order."""
+    shape = data_source.shape or (
+        data_source.channels or np.atleast_3d(image).shape[2],
+        *image.shape[:2],
+    )
+    shape = (shape[0], *image.shape[:2]) if data_source.resize == "none" else shape
+    target = image_shape(shape)
+    if target is None:
+        message = f"records of {shape_text(shape)} are no grey or colour images"
+        raise input_error("shape-mismatch", message, data_source.at("shape"))
+    channels, height, width = target
+    image = np.atleast_3d(_resized(_at_most(image, channels), height, width, data_source))
+    record = np.broadcast_to(image, (height, width, channels)).transpose(2, 0, 1)
+    record = record[::-1] if data_source.channel_order == "bgr" else record
+    return np.ascontiguousarray(record).reshape(shape)
+
+
+def with_channels(image: Array, data_source: Preprocess) -> Array:
+    """H x W x C at its own size, with the feed's channels in their order."""
+    channels = data_source.sample_shape[0]
+    image = np.atleast_3d(_at_most(image, channels))
+    if image.shape[2] < channels:
+        return image.repeat(channels, axis=2)
+    return np.ascontiguousarray(image[..., ::-1]) if data_source.channel_order == "bgr" else image
+
+
+def _at_most(image: Array, channels: int) -> Array:
+    image = np.atleast_3d(image)[:, :, :3]
+    if image.shape[2] > channels:
+        return cv2.cvtColor(np.ascontiguousarray(image), cv2.COLOR_RGB2GRAY)
+    return image
+
+
+def frame(steps: Preprocess, height: int, width: int) -> Frame:
+    """What the net's input covers of an image of this size. A letterbox overhangs it."""
+    _, rows, columns = image_shape(steps.sample_shape) or (0, *steps.sample_shape[-2:])
+    left, top, across, down = 0.0, 0.0, width / columns, height / rows
+    if steps.resize == "fill" and steps.interpolation == "centres":
+        left, top, kept_width, kept_height = _filled_part((height, width), rows, columns)
+        across, down = kept_width / columns, kept_height / rows
+    elif steps.resize in ("fill", "letterbox"):
+        fill = steps.resize == "fill"
+        new_rows, new_columns = _scaled_size((height, width), rows, columns, fill=fill)
+        across, down = width / new_columns, height / new_rows
+        x, y = (new_columns - columns) / 2, (new_rows - rows) / 2
+        left, top = (int(x) * across, int(y) * down) if fill else (x * across, y * down)
+    kept_rows, kept_columns = steps.crop or (rows, columns)
+    start = left + (columns - kept_columns) // 2 * across, top + (rows - kept_rows) // 2 * down
+    return *start, kept_columns * across, kept_rows * down
+
+
+def _filled_part(shape: Shape, height: int, width: int) -> tuple[int, int, int, int]:
+    """The left, top, width and height of an image's largest central part of this aspect."""
+    rows, columns = shape[:2]
+    scale = max(height / rows, width / columns)
+    kept_rows, kept_columns = max(round(height / scale), 1), max(round(width / scale), 1)
+    return (columns - kept_columns) // 2, (rows - kept_rows) // 2, kept_columns, kept_rows
+
+
+def _scaled_size(shape: Shape, height: int, width: int, *, fill: bool) -> tuple[int, int]:
+    """The size at which an image keeps its aspect and just fills, or fits in, this one."""
+    rows, columns = shape[:2]
+    if (width * rows < height * columns) != fill:
+        return max(rows * width // columns, 1), width
+    return height, max(columns * height // rows, 1)
+
+
+def _resized(image: Array, height: int, width: int, steps: Preprocess) -> Array:
+    fill = steps.resize == "fill"
+    if fill and steps.interpolation == "centres" and image.shape[:2] != (height, width):
+        left, top, columns, rows = _filled_part(image.shape, height, width)
+        method = cv2.INTER_AREA if rows > height else cv2.INTER_LINEAR
+        part = image[top : top + rows, left : left + columns]
+        return cv2.resize(part, (width, height), interpolation=method)
+
+    rows, columns = height, width
+    if fill or steps.resize == "letterbox":
+        rows, columns = _scaled_size(image.shape, height, width, fill=fill)
+    top, left = abs(height - rows) // 2, abs(width - columns) // 2
+    kept = np.s_[top : top + height, left : left + width] if fill else np.s_[:, :]
+    if steps.interpolation == "corners":
+        image = _corners_aligned(np.atleast_3d(image), (rows, columns), kept)
+    elif image.shape[:2] != (rows, columns):  # without smoothing, as the originals' tools stretch
+        image = cv2.resize(image, (columns, rows), interpolation=cv2.INTER_LINEAR)
+    if steps.resize != "letterbox":
+        return image
+    boxed = np.full((height, width, *image.shape[2:]), _MIDDLE_GREY, np.float32)
+    boxed[top : top + rows, left : left + columns] = image
+    return boxed
+
+
+def _corners_aligned(image: Array, size: Shape, kept: tuple[slice, slice]) -> Array:
+    """Bilinear in float32. OpenCV's warps would round the weights.
+
+    Only the `kept` part is made, since a thin image that fills a square is very long.
+    """
+
+    def neighbours(old: int, new: int, part: slice) -> tuple[Array, Array]:
+        steps = np.arange(*part.indices(new))
+        places = steps * (old - 1) / (new - 1) if new > 1 else np.array([old - 1])
+        before = places.astype(np.intp)
+        return np.r_[before, np.minimum(before + 1, old - 1)], (places - before).astype(np.float32)
+
+    if image.shape[:2] == size:
+        return image[kept].astype(np.float32)
+    (rows, down), (columns, across) = map(neighbours, image.shape[:2], size, kept)
+    height, width = len(down), len(across)
+    planes = image.take(rows, 0).take(columns, 1).transpose(2, 0, 1).astype(np.float32, "C")
+    planes = planes[..., :width] + across * (planes[..., width:] - planes[..., :width])
+    resized: Array = planes[:, :height] + down[:, None] * (planes[:, height:] - planes[:, :height])
+    return resized.transpose(1, 2, 0)
