@@ -70,7 +70,7 @@ def assert_alike(process_group, one, steps, tolerance, batch=None):
 @pytest.fixture
 def float64(monkeypatch):
     monkeypatch.setattr(
-        "netwright.infer.backends.choice.Engine", partial(Engine, dtype=torch.float64)
+        "netwright.infer.backends.pytorch.Engine", partial(Engine, dtype=torch.float64)
     )
 
 
