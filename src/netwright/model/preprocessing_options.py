@@ -78,9 +78,10 @@ class PreprocessingOptions:
             return [name for _, name in read_lines(Path(self.names))]
         if self.names is None:
             return None
-        if np.ndim(self.names) != 1 or not all(isinstance(name, str) for name in self.names):
+        is_list = isinstance(self.names, Sequence | np.ndarray)
+        if not is_list or not all(isinstance(name, str) for name in self.names):
             raise _bad_option("names", f"expected a list of names or a file, not {self.names!r}")
-        return list(self.names)
+        return list(map(str, self.names))
 
     def image_size(self) -> tuple[int, int] | None:
         """Return `size` as a height and a width."""

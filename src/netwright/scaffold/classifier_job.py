@@ -1,0 +1,159 @@
+"""A job for a folder of classes: a fresh net, or a trained classifier to fine-tune."""
+
+import json
+import math
+import os
+from pathlib import Path
+
+from netwright.findings import Location, input_error
+from netwright.infer.preprocessing import Preprocessor
+from netwright.model.weights import InitialWeights
+from netwright.scaffold.box_survey import has_boxes
+from netwright.scaffold.draft import Draft, JobFiles, fine_tuning_job, list_line
+from netwright.scaffold.survey import Survey, survey
+from netwright.scaffold.transfer import with_new_head
+from netwright.spec.job import FORMAT_VERSION, Job
+from netwright.spec.types import Arrays, Shape
+from netwright.spelling import option, spelled
+
+_IMAGES_TO_SEE = 50_000
+"""About how many images a fresh net is trained on in all. Fine-tuning takes a quarter."""
+_FRESH_JOB = """\
+netwright: {version}
+classes: {classes}
+
+data:
+  train: {train}
+  val: {val}
+  root: {root}
+  shape: {shape}
+  resize: fill
+  decoding: {decoding}
+  mean: {mean}
+  std: {std}
+  batch: {batch}
+  # Add `flip: true` if a mirrored image keeps its class.
+  augment: {{shift: {shift}, brightness: 0.1, contrast: 0.1}}
+
+blocks:
+  unit:
+    - conv: {{filters: $filters, bias: false}}
+    - batch_norm
+    - relu
+
+layers:
+{stages}
+  - residual:
+      - unit: {{filters: {filters}}}
+  - global_pool
+  - dense: {count}
+  - cross_entropy: {{label_smoothing: 0.1}}
+
+solver:
+  optimizer: adamw
+  lr: 0.005
+  weight_decay: 0.05
+  epochs: {epochs}
+  warmup: 1 epoch
+  schedule: cosine
+  validation: {every}
+"""
+
+
+def draft_classifier(
+    folder: Path, files: JobFiles, pretrained: InitialWeights | None, size: Shape | None
+) -> Draft:
+    """Draft a job that fine-tunes `pretrained`, or without one trains a fresh net."""
+    _refuse_boxes(folder)
+    dataset = survey(folder, size)
+    labels = {name: label for label, name in enumerate(dataset.classes)}
+    train, val = (
+        [f"{list_line(Path(entry.path), folder)} {labels[entry.label]}" for entry in split]
+        for split in (dataset.train, dataset.val)
+    )
+    if pretrained is None:
+        return Draft(_fresh_job(dataset, folder, files), dataset.classes, dataset.shape, train, val)
+    job, weights = _fine_tuning_job(pretrained, dataset, folder, files)
+    return Draft(job, dataset.classes, job.data.train[0].sample_shape, train, val, weights)
+
+
+def _refuse_boxes(folder: Path) -> None:
+    if folder.is_dir() and has_boxes(folder):
+        cfg, backbone = "yolov4-tiny.cfg", "yolov4-tiny.conv.29"
+        model = spelled(flag=f"--from {cfg}", python=f"model={cfg!r},")
+        fix = f"start from a YOLO model: {model} {option('weights', backbone)}"
+        message = "its images have label files with boxes, which only a detector can learn"
+        raise input_error("no-boxes", message, Location(folder), fix=fix)
+
+
+def _fresh_job(dataset: Survey, folder: Path, files: JobFiles) -> str:
+    """Return the YAML of a net whose stages halve the image until it is about 6 pixels wide."""
+    side = min(dataset.shape[1:])
+    halvings = max(round(math.log2(side / 6)), 1)
+    widths = [min(32 << stage, 256) for stage in range(halvings + 1)]
+    if halvings > 2:  # large images cost more per filter
+        widths = [width // 2 for width in widths]
+    epochs = _epochs(dataset, _IMAGES_TO_SEE)
+    root = os.path.relpath(folder.resolve(), files.train_list.resolve().parent)
+    quoted = {
+        "classes": dataset.classes,
+        "train": f"./{files.train_list.name}",
+        "val": f"./{files.val_list.name}",
+        "root": f"./{Path(root).as_posix()}",
+        "shape": dataset.shape,
+        "mean": dataset.mean,
+        "std": dataset.std,
+    }
+    return _FRESH_JOB.format(
+        **{key: json.dumps(value, ensure_ascii=False) for key, value in quoted.items()},
+        version=FORMAT_VERSION,
+        decoding=json.dumps(dataset.decoding.model_dump(exclude_none=True)).replace('"', ""),
+        batch=_batch_size(dataset, most=64),
+        shift=max(side // 16, 1),
+        stages="\n  - max_pool\n".join(f"  - unit: {{filters: {width}}}" for width in widths),
+        filters=widths[-1],
+        count=len(dataset.classes),
+        epochs=epochs,
+        every=_validation_interval(epochs),
+    )
+
+
+def _fine_tuning_job(
+    pretrained: InitialWeights, dataset: Survey, folder: Path, files: JobFiles
+) -> tuple[Job, Arrays]:
+    """Return a job with a new head and the model's own pre-processing, and its weights."""
+    image, layers, weights = with_new_head(pretrained, len(dataset.classes), labels="label")
+    preprocessor = Preprocessor(pretrained.model.graph("test"), image)
+    preprocessor.note_if_unstated()
+    source = preprocessor.steps.but(decoding=dataset.decoding).document() | {
+        "name": image.name,
+        "root": folder.absolute(),
+        "batch": _batch_size(dataset, most=32),
+    }
+    data = {
+        "train": source | {"source": files.train_list.absolute()},
+        "val": source | {"source": files.val_list.absolute()},
+    }
+    epochs = _epochs(dataset, _IMAGES_TO_SEE // 4)
+    solver = {
+        "optimizer": "adamw",
+        "lr": 2e-4,
+        "epochs": epochs,
+        "schedule": "cosine",
+        "warmup": "1 epoch",
+        "validation": _validation_interval(epochs),
+    }
+    return fine_tuning_job(dataset.classes, data, layers, solver), weights
+
+
+def _epochs(dataset: Survey, images_to_see: int) -> int:
+    return min(max(round(images_to_see / len(dataset.train)), 8), 100)
+
+
+def _batch_size(dataset: Survey, most: int) -> int:
+    return min(max(len(dataset.train) // 8, 8), most)
+
+
+def _validation_interval(epochs: int) -> str:
+    """Return the interval at which a run validates at most ten times."""
+    return f"{math.ceil(epochs / 10)} epochs" if epochs > 10 else "1 epoch"

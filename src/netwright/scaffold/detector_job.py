@@ -1,0 +1,87 @@
+"""A job that fine-tunes a YOLO detector on a folder of images with boxes."""
+
+import math
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from netwright.infer.preprocessing import steps_for
+from netwright.io.files import write_text
+from netwright.model.preprocessing_options import Names
+from netwright.model.weights import InitialWeights
+from netwright.scaffold.box_survey import BoxSurvey, box_sizes, survey_boxes
+from netwright.scaffold.box_transfer import with_new_heads
+from netwright.scaffold.draft import Draft, JobFiles, fine_tuning_job, list_line
+from netwright.spec.graph import Graph
+
+_IMAGES_PER_STEP = 16
+_MOST_ACTIVATIONS = 1 << 29
+"""The most values of the layers' outputs in one pass, 2 GiB. A larger step is accumulated."""
+_DEFAULT_AUGMENT = {"flip": True, "jitter": 0.2}
+
+
+def draft_detector(
+    folder: Path, files: JobFiles, pretrained: InitialWeights, names: Names | None
+) -> Draft:
+    """Draft a job with new heads, which pre-processes and augments images as the model did."""
+    graph = pretrained.model.graph("train")
+    dataset = _survey(folder, names, pretrained.model.job.path_map)
+    image = next(value for value in graph.sources if len(value.shape) == 4)
+    labels = next(value for value in graph.sources if value is not image)
+    preprocess = steps_for(graph, image).but(decoding=dataset.decoding)
+    sizes = box_sizes(dataset.train, preprocess)
+    layers, weights = with_new_heads(pretrained, len(dataset.classes), sizes)
+
+    batch = _batch_size(graph)
+    source = preprocess.document() | {
+        "name": image.name,
+        "label_name": labels.name,
+        "batch": batch,
+        "root": folder.absolute(),
+        "boxes": 4 * dataset.most_boxes,  # a mosaic has the boxes of four images
+    }
+    original = graph.sources[image]
+    augment = original.augment.document() if original and original.augment else _DEFAULT_AUGMENT
+    data = {
+        "train": source | {"source": files.train_list.absolute(), "augment": augment},
+        "val": source | {"source": files.val_list.absolute()},
+    }
+    solver = _solver(len(dataset.train), batch, has_weights=bool(pretrained.loaded))
+    job = fine_tuning_job(dataset.classes, data, layers, solver)
+    train, val = (
+        [list_line(split.file(index), folder) for index in range(len(split))]
+        for split in (dataset.train, dataset.val)
+    )
+    return Draft(job, dataset.classes, preprocess.sample_shape, train, val, weights)
+
+
+def _survey(folder: Path, names: Names | None, path_map: Mapping[str, str]) -> BoxSurvey:
+    if names is None or isinstance(names, str | os.PathLike):
+        return survey_boxes(folder, None if names is None else Path(names), path_map)
+    with tempfile.TemporaryDirectory() as scratch:
+        write_text(file := Path(scratch, "names"), "\n".join(names))
+        return survey_boxes(folder, file, path_map)
+
+
+def _batch_size(graph: Graph) -> int:
+    """Return the largest batch whose activations fit the limit, and at least 2."""
+    per_image = sum(math.prod(value.shape[1:]) for value in graph.producers)
+    return next((n for n in (_IMAGES_PER_STEP, 8, 4) if n * per_image <= _MOST_ACTIVATIONS), 2)
+
+
+def _solver(images: int, batch: int, *, has_weights: bool) -> dict[str, Any]:
+    """Train for 100 epochs or 2,000 steps, whichever is less, but at least 20 and 600."""
+    per_epoch = images / _IMAGES_PER_STEP
+    steps = int(round(max(min(100 * per_epoch, 2000), 20 * per_epoch, 600), -2))
+    return {
+        "optimizer": "adamw",
+        "lr": 0.001 if has_weights else 0.003,
+        "weight_decay": 0.05,
+        "steps": steps,
+        "accumulate": _IMAGES_PER_STEP // batch,
+        "schedule": "cosine",
+        "warmup": 100,
+        "validation": steps // 10,
+    }
