@@ -15,10 +15,10 @@ from netwright.cli.options import (
     Command,
     Common,
     Conversion,
+    DatasetOptions,
     Images,
     Overwrite,
     Phase,
-    Records,
     Run,
     Steps,
     Weights,
@@ -325,7 +325,7 @@ def caffe_time(
 @command(data_app, hidden=(*_RUNNING, *_JOBS))
 def pack(
     output: Output,
-    records: Records,
+    options: DatasetOptions,
     common: Common,
     source: Dataset,
     out: Annotated[Path, Argument(metavar="OUT", help="The store to write.")],
@@ -341,13 +341,13 @@ def pack(
     """Copy images into one store, which Caffe, MXNet or SINGA reads too."""
     from netwright.cli.commands.data import pack
 
-    return pack(output, source, out, format_, records, shuffle, common, overwrite=overwrite)
+    return pack(output, source, out, format_, options, shuffle, common, overwrite=overwrite)
 
 
 @command(data_app, hidden=(*_RUNNING, *_JOBS))
 def mean(
     output: Output,
-    records: Records,
+    options: DatasetOptions,
     common: Common,
     source: Dataset,
     out: Annotated[
@@ -359,7 +359,7 @@ def mean(
     """Write the mean image, and print each channel's mean and deviation."""
     from netwright.cli.commands.data import mean
 
-    return mean(output, source, out, records, common, overwrite=overwrite)
+    return mean(output, source, out, options, common, overwrite=overwrite)
 
 
 @command(data_app, "show", doing="drawing", hidden=_RUNNING)
@@ -373,7 +373,7 @@ def show_data(
     overwrite: Overwrite = False,
 ) -> Any:
     """Draw the first batch as the net sees it: normalised, cropped and augmented."""
-    from netwright.cli.commands.sheet import show_data
+    from netwright.cli.commands.data_show import show_data
 
     return show_data(output, job, out, phase, count, common, overwrite=overwrite)
 

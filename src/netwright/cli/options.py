@@ -157,7 +157,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Records:
+class DatasetOptions:
     """How to read a store that no job describes."""
 
     size: Annotated[

@@ -1,4 +1,4 @@
-"""`check`."""
+"""The `check` command, which looks for faults in a job without training it."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,20 +6,27 @@ from pathlib import Path
 
 from netwright.cli.options import Common
 from netwright.cli.output import Output
+from netwright.cli.results import Result
 from netwright.diagnose.checker import Examination
 from netwright.findings import FindingsError, InputError
 
 
 def check(
     output: Output, source: Path, weights: Sequence[Path] | None, deep: bool, common: Common
-) -> None:
+) -> Result:
+    """Print the findings and count them. If any is an error, raise them."""
     examination = Examination(deep, common.engine, common.device)
     findings = examination.of(source, weights, common.settings, common.shapes).findings
     for found in findings:
         output.report(found)
     counts = Counter(found.severity for found in findings)
     output.say(f"Looked at {'; '.join(examination.looked_at)}.")
-    faults = [f"{counts[k]} {k}{'s' * (counts[k] > 1)}" for k in ("error", "warning") if counts[k]]
+    faults = [_counted(counts[word], word) for word in ("error", "warning") if counts[word]]
     output.say(f"Found {' and '.join(faults) or 'no fault'}.", "bold")
     if counts["error"]:
         raise (InputError if examination.refused else FindingsError)(*findings)
+    return Result()
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' if count > 1 else ''}"
