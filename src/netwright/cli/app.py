@@ -1,4 +1,4 @@
-"""The grammar of the command line. Each command imports its code only when it runs."""
+"""The commands with their arguments and help. Each imports its code only when it runs."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -30,8 +30,8 @@ from netwright.cli.output import Output
 from netwright.train.signals import Effect
 
 _ORIGINALS = "The originals' command lines"
-_RUNNING = "engine", "device", "threads"
-_JOBS = "data", "shape", "plugin"
+_ENGINE_OPTIONS = "engine", "device", "threads"
+_JOB_OPTIONS = "data", "shape", "plugin"
 
 app = typer.Typer(
     add_completion=False,
@@ -41,16 +41,16 @@ app = typer.Typer(
     epilog="Start with `netwright demo`, or with `netwright init FOLDER` on your own images. "
     "`netwright COMMAND --help` lists a command's options.",
 )
-data_app = typer.Typer(no_args_is_help=True, help="Pack, measure, look at or download data.")
+data_app = typer.Typer(no_args_is_help=True, help="Pack, measure, preview or download datasets.")
 app.add_typer(data_app, name="data")
-caffe_app = typer.Typer(no_args_is_help=True, help="Caffe's own command line.")
+caffe_app = typer.Typer(no_args_is_help=True, help="Run Caffe's commands, with Caffe's flags.")
 app.add_typer(caffe_app, name="caffe", rich_help_panel=_ORIGINALS)
 app.add_typer(darknet_app, name="darknet", rich_help_panel=_ORIGINALS)
 
 Job = Annotated[Path, Argument(metavar="JOB", help="A job file of any dialect, or a run folder.")]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A net or job file, or a run folder.")]
 Dataset = Annotated[
-    str, Argument(metavar="SOURCE", help="A folder per class, an image list, or any other store.")
+    str, Argument(metavar="SOURCE", help="A folder per class, an image list, or another dataset.")
 ]
 CaffeModel = Annotated[Path, caffe_flag("model", "The net's prototxt.")]
 Iterations = Annotated[int, caffe_flag("iterations", "How many batches to run.", min=1)]
@@ -59,12 +59,13 @@ Iterations = Annotated[int, caffe_flag("iterations", "How many batches to run.",
 def command(
     group: typer.Typer = app, name: str | None = None, *, panel: str | None = None, **details: Any
 ) -> Callable[[Command], Command]:
+    """Register a command in a group. The `details` are passed to `with_groups`."""
     register = group.command(name, rich_help_panel=panel)
     return lambda function: register(with_groups(function, **details))
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(requested: bool) -> None:
+    if requested:
         from importlib.metadata import version
 
         print(f"netwright {version('netwright')}")
@@ -91,7 +92,7 @@ def demo(output: Output, run: Run, common: Common) -> Any:
     )
 
 
-@command(doing="looking at the images", hidden=_RUNNING)
+@command(doing="looking at the images", hidden=_ENGINE_OPTIONS)
 def init(
     output: Output,
     common: Common,
@@ -103,7 +104,9 @@ def init(
             help="A folder with a subfolder per class, or with YOLO's label files.",
         ),
     ],
-    out: Annotated[Path | None, Option(help="The job file. By default IMAGES.yaml, here.")] = None,
+    out: Annotated[
+        Path | None, Option(help="The job file to write. The default is ./IMAGES.yaml.")
+    ] = None,
     model: Annotated[
         Path | None,
         Option("--from", metavar="MODEL", help="Fine-tune this classifier or YOLO detector."),
@@ -146,18 +149,20 @@ def check(
         bool, Option("--deep", help="Read all the data, and try to overfit one batch.")
     ] = False,
 ) -> Any:
-    """List every fault in a job, its weights and its data, without training."""
+    """Look for faults in a job, its weights and its data, without training."""
     from netwright.cli.commands.check import check
 
     return check(output, job, weights, deep, common)
 
 
-@command(doing="reading the run", hidden=(*_RUNNING, *_JOBS, "changes", "maps"))
+@command(doing="reading the run", hidden=(*_ENGINE_OPTIONS, *_JOB_OPTIONS, "changes", "maps"))
 def report(
     output: Output,
     common: Common,
     run: Annotated[Path, Argument(metavar="RUN", help="A run folder.")],
-    out: Annotated[Path | None, Option(help="The page. By default RUN/report.html.")] = None,
+    out: Annotated[
+        Path | None, Option(help="The page to write. The default is RUN/report.html.")
+    ] = None,
     tensorboard: Annotated[
         bool, Option("--tensorboard", help="Also write TensorBoard's events.")
     ] = False,
@@ -175,7 +180,9 @@ def test(
     job: Job,
     common: Common,
     weights: Weights = None,
-    coco: Annotated[bool, Option("--coco", help="For a detector, COCO's figures too.")] = False,
+    coco: Annotated[
+        bool, Option("--coco", help="For a detector, also report COCO's metrics.")
+    ] = False,
     overwrite: Overwrite = False,
 ) -> Any:
     """Measure loss and accuracy, or mAP, on the test data."""
@@ -198,7 +205,7 @@ def predict(
     ],
     weights: Weights = None,
 ) -> Any:
-    """Give the classes or boxes of images, pre-processed as the model states.
+    """Predict the classes or boxes of images, pre-processed as the model states.
 
     \b
     netwright predict runs/photos new.jpg
@@ -209,7 +216,7 @@ def predict(
     return predict(output, model, files, weights, answers, images, common)
 
 
-@command(hidden=_RUNNING)
+@command(hidden=_ENGINE_OPTIONS)
 def show(output: Output, model: Model, common: Common, phase: Phase = None) -> Any:
     """List the layers, with shapes, parameters, multiply-adds and memory."""
     from netwright.cli.commands.show import show
@@ -233,7 +240,7 @@ def convert(
     ],
     weights: Weights = None,
 ) -> Any:
-    """Export a model to ONNX or another format, and prove that it answers alike.
+    """Export a model to ONNX or another format, and verify that its outputs match.
 
     \b
     netwright convert runs/photos photos.onnx --preprocess
@@ -251,7 +258,7 @@ def bench(
     model: Model,
     weights: Weights = None,
     phase: Phase = None,
-    repeats: Annotated[int, Option(min=1, help="Each time is the median of this many.")] = 5,
+    repeats: Annotated[int, Option(min=1, help="Report the median of this many runs.")] = 5,
 ) -> Any:
     """Time each layer on random inputs, and name the kernel that ran."""
     from netwright.cli.commands.bench import bench
@@ -263,14 +270,14 @@ def bench(
 def singa(
     output: Output,
     common: Common,
-    conf: Annotated[Path, Option("-conf", "--conf", help="The job.conf.")],
+    conf: Annotated[Path, Option("-conf", "--conf", help="The job.conf file.")],
     resume: Annotated[
-        bool, Option("-resume", "--resume", help="Go on from the workspace's last checkpoint.")
+        bool, Option("-resume", "--resume", help="Resume from the workspace's last checkpoint.")
     ] = False,
     test: Annotated[bool, Option("-test", "--test", help="Test instead of training.")] = False,
     steps: Steps = None,
 ) -> Any:
-    """SINGA's own command line. Checkpoints go to the job's workspace, under SINGA's names."""
+    """Run a job as SINGA does. Checkpoints go to the job's workspace, under SINGA's names."""
     from netwright.cli.originals.singa import singa
 
     return singa(output, conf, resume, test, steps, common)
@@ -282,12 +289,12 @@ def caffe_train(
     flags: CaffeFlags,
     common: Common,
     solver: Annotated[Path, caffe_flag("solver", "The solver's prototxt.")],
-    snapshot: Annotated[Path | None, caffe_flag("snapshot", "A solverstate to go on from.")] = None,
+    snapshot: Annotated[Path | None, caffe_flag("snapshot", "The solverstate to resume.")] = None,
     steps: Steps = None,
     sigint_effect: Annotated[Effect, caffe_flag("sigint_effect", "What Ctrl-C does.")] = "stop",
     sighup_effect: Annotated[Effect, caffe_flag("sighup_effect", "What SIGHUP does.")] = "snapshot",
 ) -> Any:
-    """Train, and leave snapshots under Caffe's names."""
+    """Train, and write snapshots under Caffe's names."""
     from netwright.cli.originals.caffe import train
 
     return train(output, solver, snapshot, steps, flags, common, sigint_effect, sighup_effect)
@@ -322,29 +329,29 @@ def caffe_time(
     return time_layers(output, model, iterations, phase, flags, common)
 
 
-@command(data_app, hidden=(*_RUNNING, *_JOBS))
+@command(data_app, hidden=(*_ENGINE_OPTIONS, *_JOB_OPTIONS))
 def pack(
     output: Output,
     options: DatasetOptions,
     common: Common,
     source: Dataset,
-    out: Annotated[Path, Argument(metavar="OUT", help="The store to write.")],
-    format_: Annotated[
+    out: Annotated[Path, Argument(metavar="OUT", help="The dataset to write.")],
+    container: Annotated[
         Literal["kvfile", "lmdb", "recordio"] | None,
-        Option("--format", help="By default told from OUT: *lmdb, *.rec, or else kvfile."),
+        Option("--format", help="By default OUT's name decides: *lmdb, *.rec, or else kvfile."),
     ] = None,
     shuffle: Annotated[
-        bool | None, Option(help="Mix the records. By default, only those of a folder.")
+        bool | None, Option(help="Shuffle the samples. By default only a folder is shuffled.")
     ] = None,
     overwrite: Overwrite = False,
 ) -> Any:
-    """Copy images into one store, which Caffe, MXNet or SINGA reads too."""
+    """Pack images into an LMDB for Caffe, a RecordIO file for MXNet or a kvfile for SINGA."""
     from netwright.cli.commands.data import pack
 
-    return pack(output, source, out, format_, options, shuffle, common, overwrite=overwrite)
+    return pack(output, source, out, container, options, shuffle, common, overwrite=overwrite)
 
 
-@command(data_app, hidden=(*_RUNNING, *_JOBS))
+@command(data_app, hidden=(*_ENGINE_OPTIONS, *_JOB_OPTIONS))
 def mean(
     output: Output,
     options: DatasetOptions,
@@ -356,20 +363,20 @@ def mean(
     ] = None,
     overwrite: Overwrite = False,
 ) -> Any:
-    """Write the mean image, and print each channel's mean and deviation."""
+    """Write the mean image, and print each channel's mean and standard deviation."""
     from netwright.cli.commands.data import mean
 
     return mean(output, source, out, options, common, overwrite=overwrite)
 
 
-@command(data_app, "show", doing="drawing", hidden=_RUNNING)
+@command(data_app, "show", doing="drawing", hidden=_ENGINE_OPTIONS)
 def show_data(
     output: Output,
     common: Common,
     job: Job,
     out: Annotated[Path, Option(help="The image to write.")] = Path("batch.png"),
     phase: Phase = None,
-    count: Annotated[int, Option(min=1, help="The most images to draw.")] = 36,
+    count: Annotated[int, Option(min=1, help="Draw at most this many images.")] = 36,
     overwrite: Overwrite = False,
 ) -> Any:
     """Draw the first batch as the net sees it: normalised, cropped and augmented."""
@@ -378,13 +385,15 @@ def show_data(
     return show_data(output, job, out, phase, count, common, overwrite=overwrite)
 
 
-@command(data_app, doing="downloading", hidden=(*_RUNNING, *_JOBS, "changes", "maps"))
+@command(data_app, doing="downloading", hidden=(*_ENGINE_OPTIONS, *_JOB_OPTIONS, "changes", "maps"))
 def get(
     output: Output,
     common: Common,
-    name: Annotated[str, Argument(metavar="NAME", help="The one that is known: fashion-mnist.")],
+    name: Annotated[
+        str, Argument(metavar="NAME", help="The dataset. Only fashion-mnist is known.")
+    ],
 ) -> Any:
-    """Find a known data set on this machine, or download and check it."""
+    """Find a known dataset on this machine, or download it and verify its checksums."""
     from netwright.cli.commands.data import get
 
     return get(output, name)

@@ -17,17 +17,20 @@ PATIENCE = 0.5
 
 
 class Status(NamedTuple):
+    """The text beside the bar, and how much of the work is done."""
+
     text: str
     done: int = 0
     total: int | None = None
-    """Without one, the bar pulses."""
+    """The amount of work. If it is None, the bar pulses."""
 
 
 class Bar:
-    """It leaves no trace, and writes nothing to a file or a pipe."""
+    """A progress bar that erases itself, and writes nothing to a file or a pipe."""
 
     def __init__(self, console: Console) -> None:
-        self._console, self._status = console, Status("")
+        self._console = console
+        self._status = Status("")
         self._live: Live | None = None
 
     @property
@@ -35,10 +38,10 @@ class Bar:
         return self._console.is_terminal and not self._console.quiet
 
     def show(self, status: Status | None) -> None:
-        """Cheap enough for every turn of a loop: a thread draws it. None takes it away."""
+        """Show a status, or hide the bar for None. A thread draws it, so a loop may call this."""
         self._status = status or self._status
         if status and not self._live and self.can_show:
-            self._live = Live(console=self._console, get_renderable=self._drawn, transient=True)
+            self._live = Live(console=self._console, get_renderable=self._render, transient=True)
             self._live.start(refresh=True)
         elif self._live and not status:
             self._live.stop()
@@ -46,7 +49,7 @@ class Bar:
 
     @contextmanager
     def showing(self, status: Status | None) -> Iterator[None]:
-        """Afterwards it is as before, whatever was shown meanwhile."""
+        """Show a status for the length of a block, and then restore the one before it."""
         before = self._status if self._live else None
         self.show(status)
         try:
@@ -55,15 +58,19 @@ class Bar:
             self.show(before)
 
     def track(self, items: Sequence[T], doing: str) -> Iterator[T]:
-        """If the loop is left early, the `showing` that encloses it clears up."""
-        before, due = self._status if self._live else None, time.monotonic() + PATIENCE
+        """Yield the items, and show their progress once the loop has taken `PATIENCE` seconds.
+
+        If the loop is left early, the enclosing `showing` restores the bar.
+        """
+        before = self._status if self._live else None
+        due = time.monotonic() + PATIENCE
         for done, item in enumerate(items):
             if time.monotonic() >= due:
                 self.show(Status(f"{doing}: {done:,}/{len(items):,}", done, len(items)))
             yield item
         self.show(before)
 
-    def _drawn(self) -> Table:
+    def _render(self) -> Table:
         text, done, total = self._status
         line = Table.grid(Column(ratio=1), Column(no_wrap=True), padding=(0, 1), expand=True)
         line.add_row(ProgressBar(total, done), Text(text))

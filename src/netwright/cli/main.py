@@ -37,6 +37,7 @@ _OPENCV_SETTINGS = {"OPENCV_LOG_LEVEL": "SILENT", "OPENCV_FOR_THREADS_NUM": "1"}
 
 
 def main() -> None:
+    """Run the process's command line, and exit with its status."""
     for name, value in _OPENCV_SETTINGS.items():
         os.environ.setdefault(name, value)
     warnings.filterwarnings("ignore", module=r"PIL\.")  # they are about metadata that we do not use
@@ -49,8 +50,10 @@ def main() -> None:
 
 @tolerant_streams()
 def run(arguments: Sequence[str]) -> int:
+    """Run one command line in this process, and return its exit status."""
     # Read here, since an object is due even when the other options cannot be parsed.
-    wants_json, launch = "--json" in arguments, Launch.of_this_process()
+    wants_json = "--json" in arguments
+    launch = Launch.of_this_process()
     with redirect_stdout(sys.stderr) if wants_json else nullcontext():
         output = Output(arguments)
         if launch and launch.meeting:
@@ -65,8 +68,8 @@ def run(arguments: Sequence[str]) -> int:
     if launch and launch.meeting:
         worker.Ending(status, output.result_values(), output.findings).write(launch)
     elif launch and output.is_muted:
-        for found in output.own_errors:
-            output.complain(found, f"worker {launch.rank}: ")
+        for error in output.own_errors:
+            output.complain(error, f"worker {launch.rank}: ")
     elif wants_json:
         print(output.as_json())
     return status
@@ -74,44 +77,48 @@ def run(arguments: Sequence[str]) -> int:
 
 @functools.cache
 def _program() -> Callable[..., int | None]:
-    """Typer would build it anew for each call, which takes longer than many a command."""
+    """Build the parser once. Typer would on each call, which takes longer than some commands."""
     return typer.main.get_command(app)
 
 
 def _status_of(arguments: Sequence[str], output: Output) -> int:
+    """Run the command, report any exception that ends it, and return the exit status."""
     try:
         return _program()(list(arguments), "netwright", standalone_mode=False, obj=output) or DONE
     except FindingsError as error:
-        for found in error.findings:
-            output.report(found)
+        for fault in error.findings:
+            output.report(fault)
         output.own_errors = [] if is_shared(error) else error.findings
         return REFUSED if isinstance(error, InputError) else FAULT
     except typer.TyperException as error:
         if message := error.format_message():  # without one, it has printed the help
-            output.report(finding("bad-option", message, fix=_way_out(error)))
+            output.report(finding("bad-option", message, fix=_usage_fix(error)))
         return REFUSED
     except Stopped as stopped:
         return 128 + stopped.number
     except (KeyboardInterrupt, typer.Abort):
         return 128 + signal.SIGINT
     except Exception as error:
-        output.report(found := _unforeseen(error))
-        output.own_errors = [found]
+        fault = _unexpected(error)
+        output.report(fault)
+        output.own_errors = [fault]
         return FAULT
 
 
-def _way_out(error: typer.TyperException) -> str:
-    """What other programs take as `--lr` is a field of the job here."""
+def _usage_fix(error: typer.TyperException) -> str:
+    """Return the fix for a usage error. What other programs take as `--lr` is a setting here."""
     from netwright.spec.settings import full_key
 
-    is_unknown, context = hasattr(error, "possibilities"), getattr(error, "ctx", None)
+    is_unknown = hasattr(error, "possibilities")
     name = getattr(error, "option_name", "").lstrip("-").replace("-", "_")
     if is_unknown and (key := full_key(name)):
         return f"it is a field of the job: give --set {key}=VALUE"
+    context = getattr(error, "ctx", None)
     return f"see `{context.command_path if context else 'netwright'} --help`"
 
 
-def _unforeseen(error: Exception) -> Finding:
+def _unexpected(error: Exception) -> Finding:
+    """Describe an exception that no code handled: a lack of memory, or else a bug of ours."""
     text = str(error).partition("\n")[0]
     if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
         fix = "lower data.batch; raising solver.accumulate makes up for it"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from netwright.cli.options import Common, Images, image_size
 from netwright.findings import Location, input_error
-from netwright.model.opening import Model, Source
+from netwright.model.opening import Model, Source, open_model
 from netwright.model.preprocessing_options import PreprocessingOptions
 from netwright.spec.graph import Graph
 from netwright.spec.types import Phase
@@ -18,10 +18,9 @@ def model_of(
     common: Common,
     weights: Sequence[Path] | None = None,
     phase: Phase | None = "test",
-    images: Images | None = None,
 ) -> Model:
-    """Open a model with the settings, shapes and pre-processing that the options give."""
-    return preprocessing_options(images or Images()).open_model(
+    """Open a model with the settings and shapes that the options give."""
+    return open_model(
         source, phase, weights=weights, settings=common.settings, shapes=common.shapes
     )
 
@@ -43,10 +42,9 @@ def preprocessing_options(images: Images) -> PreprocessingOptions:
     )
 
 
-def option_files(common: Common, images: Images | None = None) -> list[Path]:
-    """Return the files that options name, and that the command reads besides the job's."""
-    files = [file for file in (common.data, *(common.plugin or ())) if file]
-    return files + preprocessing_options(images or Images()).files()
+def option_files(common: Common) -> list[Path]:
+    """Return the files of `--data` and `--plugin`, which no output may replace."""
+    return [file for file in (common.data, *(common.plugin or ())) if file]
 
 
 def _mean(text: str) -> list[float] | Path:

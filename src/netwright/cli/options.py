@@ -1,4 +1,4 @@
-"""The options that several commands share."""
+"""The groups of options that commands share, and how their text is parsed."""
 
 import copy
 import functools
@@ -18,8 +18,8 @@ from netwright.cli.results import Result
 from netwright.findings import Location, input_error
 
 
-def _count(least: int, help: str) -> Any:
-    return Option(min=least, metavar="N", help=help)
+def _count(minimum: int, help: str) -> Any:
+    return Option(min=minimum, metavar="N", help=help)
 
 
 Command = Callable[..., Result | None]
@@ -32,12 +32,12 @@ Weights = Annotated[
     ),
 ]
 Overwrite = Annotated[
-    bool, Option("--overwrite", help="Also replace files that are no earlier output of this kind.")
+    bool, Option("--overwrite", help="Replace a file even if it is not an earlier output.")
 ]
 Steps = Annotated[int | None, _count(0, "The step to stop at. The schedule is unchanged.")]
 Phase = Annotated[
     Literal["train", "val", "test"] | None,
-    Option(help="Which of the job's nets. By default the training net, if it has training data."),
+    Option(help="The net to use. The default is train, if the job has training data."),
 ]
 
 
@@ -47,6 +47,8 @@ def _common(*names: str, **details: Any) -> Any:
 
 @dataclass(frozen=True)
 class Common:
+    """The options that every command takes."""
+
     changes: Annotated[
         list[str] | None,
         _common("--set", metavar="KEY=VALUE", help="Change a field of the job: solver.lr=0.1."),
@@ -56,11 +58,12 @@ class Common:
         _common("--map", metavar="OLD=NEW", help="Replace the start of the job's paths."),
     ] = None
     data: Annotated[
-        Path | None, _common(metavar="FILE", help="Darknet's .data file: lists and class names.")
+        Path | None,
+        _common(metavar="FILE", help="Read image lists and class names from Darknet's .data file."),
     ] = None
     shape: Annotated[
         list[str] | None,
-        _common(metavar="NAME=SHAPE", help="The shape of an input: data=1x3x224x224."),
+        _common(metavar="NAME=SHAPE", help="Set the shape of an input: data=1x3x224x224."),
     ] = None
     plugin: Annotated[
         list[Path] | None, _common(metavar="FILE.py", help="Load your own layers from a file.")
@@ -69,30 +72,36 @@ class Common:
         Literal["auto", "tuned", "reference", "onnxruntime"],
         _common(
             metavar="NAME",
-            help="auto, tuned, reference (the plain formulas) or onnxruntime (inference only).",
+            help="Use auto, tuned, reference (plain formulas) or onnxruntime (inference only).",
         ),
     ] = "auto"
-    device: Annotated[str, _common(help="auto, cpu, cuda or cuda:N.")] = "auto"
+    device: Annotated[str, _common(help="Run on auto, cpu, cuda or cuda:N.")] = "auto"
     threads: Annotated[
-        int | None, _common(min=1, max=4096, metavar="N", help="CPU threads to use.")
+        int | None, _common(min=1, max=4096, metavar="N", help="Use this many CPU threads.")
     ] = None
     json: Annotated[
-        bool, _common("--json", help="Print one JSON object, and all else to standard error.")
+        bool, _common("--json", help="Print one JSON object. Other text goes to standard error.")
     ] = False
 
     @property
     def path_map(self) -> dict[str, str]:
+        """The replacements of `--map`, each with an absolute target."""
         pairs = _pairs("--map", self.maps)
         return {old: str(Path(new).expanduser().absolute()) for old, new in pairs.items()}
 
     @property
     def settings(self) -> dict[str, Any]:
-        changes = {key: _value(key, text) for key, text in _pairs("--set", self.changes).items()}
-        changes = ({"data": str(self.data.absolute())} if self.data else {}) | changes
-        return changes | ({"path_map": self.path_map} if self.maps else {})
+        """The changes that `--data`, `--set` and `--map` make to the job."""
+        settings: dict[str, Any] = {"data": str(self.data.absolute())} if self.data else {}
+        for key, text in _pairs("--set", self.changes).items():
+            settings[key] = _setting_value(key, text)
+        if self.maps:
+            settings["path_map"] = self.path_map
+        return settings
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of `--shape`, by the name of the input."""
         return {
             name: sizes("--shape", text) for name, text in _pairs("--shape", self.shape).items()
         }
@@ -113,28 +122,28 @@ class Common:
 
 @dataclass(frozen=True)
 class Run:
+    """The options of `train` and `demo`."""
+
     weights: Weights = None
     fine_tune: Annotated[
         bool,
         Option(
             "--fine-tune",
-            help="With --weights: count steps from 0, and start layers afresh that changed size.",
+            help="With --weights, count steps from 0 and reinitialise layers whose size changed.",
         ),
     ] = False
     out: Annotated[
-        Path | None, Option(metavar="RUN", help="The run folder. By default a new one in runs/.")
+        Path | None, Option(metavar="RUN", help="The run folder. The default is new, in runs/.")
     ] = None
     steps: Steps = None
-    resume: Annotated[bool, Option("--resume", help="Go on from RUN's last checkpoint.")] = False
+    resume: Annotated[bool, Option("--resume", help="Resume from RUN's last checkpoint.")] = False
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace the run in RUN, and the files of write layers.")
     ] = False
     seed: Annotated[int | None, _count(0, "Short for --set solver.seed=N.")] = None
-    workers: Annotated[
-        int | None, _count(1, "Processes that share each batch, with one worker's result.")
-    ] = None
+    workers: Annotated[int | None, _count(1, "Split each batch among this many processes.")] = None
     restarts: Annotated[
-        int | None, _count(0, "How often to resume by itself after a worker has died.")
+        int | None, _count(0, "Restart up to this many times after a worker dies.")
     ] = None
     precision: Annotated[
         Literal["fp32", "tf32", "fp16", "bf16"] | None,
@@ -142,7 +151,7 @@ class Run:
     ] = None
     on_fault: Annotated[
         Literal["stop", "skip", "rollback"] | None,
-        Option(help="What to do about a step that is not finite, or explodes."),
+        Option(help="Choose what happens when a step is non-finite or explodes."),
     ] = None
     monitor: Annotated[
         str | None,
@@ -158,51 +167,57 @@ class Run:
 
 @dataclass(frozen=True)
 class DatasetOptions:
-    """How to read a store that no job describes."""
+    """The options that say how to read a dataset that no job describes."""
 
     size: Annotated[
         str | None,
-        Option(metavar="[Cx]HxW", help="Resize images to this. By default, the first one's size."),
+        Option(metavar="[Cx]HxW", help="Resize images. The default is the first one's size."),
     ] = None
     resize: Annotated[
-        Literal["stretch", "fill"], Option(help="fill keeps the aspect and cuts off the rest.")
+        Literal["stretch", "fill"], Option(help="fill keeps the aspect ratio, and crops the rest.")
     ] = "stretch"
     bgr: Annotated[
         bool | None,
-        Option("--bgr/--rgb", help="By default BGR for Caffe's formats, otherwise RGB."),
+        Option("--bgr/--rgb", help="The default is BGR for Caffe's formats, and otherwise RGB."),
     ] = None
     labels: Annotated[Path | None, Option(help="The labels of an IDX or .npy source.")] = None
     root: Annotated[Path | None, Option(help="The folder that a list's paths start from.")] = None
 
 
 def _images(*names: str, **details: Any) -> Any:
-    return Option(*names, rich_help_panel="Images, in place of what the model states", **details)
+    return Option(
+        *names, rich_help_panel="Pre-processing, in place of what the model states", **details
+    )
 
 
 @dataclass(frozen=True)
 class Images:
+    """The pre-processing options, as they were typed."""
+
     mean: Annotated[
         str | None,
-        _images(help="To subtract: 104,117,123 in the net's channel order, or a file."),
+        _images(help="Subtract this mean: 104,117,123 in the net's channel order, or a file."),
     ] = None
-    scale: Annotated[
-        str | None, _images(help="To multiply by after that, as in 0.017 or 1/255.")
-    ] = None
+    scale: Annotated[str | None, _images(help="Then multiply by this, such as 0.017 or 1/255.")] = (
+        None
+    )
     bgr: Annotated[bool | None, _images("--bgr/--rgb", help="The net's channel order.")] = None
-    size: Annotated[str | None, _images(metavar="HxW", help="The size that the net gets.")] = None
+    size: Annotated[str | None, _images(metavar="HxW", help="The size of the net's input.")] = None
     like: Annotated[
         Path | None,
         _images(metavar="JOB", help="Take mean, scale and channel order from a training file."),
     ] = None
     names: Annotated[
-        Path | None, _images(metavar="FILE", help="The name of each class, a line each.")
+        Path | None, _images(metavar="FILE", help="Read the class names, one per line.")
     ] = None
 
 
 @dataclass(frozen=True)
 class Answers:
-    top: Annotated[int, _count(1, "How many classes to give for each image.")] = 5
-    threshold: Annotated[float, Option(help="The least score of a box.")] = 0.25
+    """The options of `predict`."""
+
+    top: Annotated[int, _count(1, "List this many classes for each image.")] = 5
+    threshold: Annotated[float, Option(help="Keep boxes that score at least this.")] = 0.25
     draw: Annotated[bool, Option(help="Draw the boxes on copies of the images.")] = True
     out: Annotated[Path, Option(help="The folder for those copies.")] = Path("predictions")
     overwrite: Overwrite = False
@@ -210,6 +225,8 @@ class Answers:
 
 @dataclass(frozen=True)
 class Conversion:
+    """The options of `convert`."""
+
     inputs: Annotated[
         list[str] | None, Option(metavar="NAME,...", help="Start the net at these values.")
     ] = None
@@ -220,57 +237,62 @@ class Conversion:
         bool, Option("--preprocess", help="ONNX: take RGB from 0 to 255, and normalise within.")
     ] = False
     nms: Annotated[bool, Option(help="ONNX: include a detector's non-maximum suppression.")] = True
-    fixed: Annotated[bool, Option("--fixed", help="ONNX: fix the batch and the image size.")] = (
-        False
-    )
+    fixed: Annotated[
+        bool, Option("--fixed", help="ONNX: fix the batch size and the image size.")
+    ] = False
     int8: Annotated[
         bool, Option("--int8", help="ONNX: quantise, calibrating on the job's own data.")
     ] = False
     one_bit: Annotated[
         bool, Option("--one-bit", help="Store 1-bit layers' weights as bits, for inference.")
     ] = False
-    verify: Annotated[bool, Option(help="Run both, and compare their outputs.")] = True
+    verify: Annotated[bool, Option(help="Run both models, and compare their outputs.")] = True
     overwrite: Overwrite = False
 
 
 def caffe_flag(name: str, help: str, **details: Any) -> Any:
-    """Caffe takes one dash or two."""
+    """Declare one of Caffe's flags, which take one dash or two."""
     return Option(f"--{name}", f"-{name}", help=help, **details)
 
 
 @dataclass(frozen=True)
 class CaffeFlags:
-    weights: Annotated[str, caffe_flag("weights", "Weights files, with commas between.")] = ""
-    gpu: Annotated[str, caffe_flag("gpu", "Device numbers, or all. Each trains on a batch.")] = ""
+    """The flags that all of Caffe's commands take."""
+
+    weights: Annotated[str, caffe_flag("weights", "Weights files, separated by commas.")] = ""
+    gpu: Annotated[str, caffe_flag("gpu", "GPU numbers, or all. Each gets a full batch.")] = ""
     level: Annotated[int, caffe_flag("level", "The net's level.")] = 0
-    stage: Annotated[str, caffe_flag("stage", "The net's stages, with commas between.")] = ""
+    stage: Annotated[str, caffe_flag("stage", "The net's stages, separated by commas.")] = ""
 
 
-def sizes(option: str, text: str) -> tuple[int, ...]:
+def sizes(flag: str, text: str) -> tuple[int, ...]:
+    """Parse sizes such as `3x224x224` or `3,224,224`, which were given to `flag`."""
     if not re.fullmatch(r"\d+([x,]\d+)*", text):
         message = f"expected sizes such as 3x224x224, not '{text}'"
-        raise input_error("bad-option", message, Location(option))
+        raise input_error("bad-option", message, Location(flag))
     return tuple(map(int, re.split("[x,]", text)))
 
 
 def image_size(text: str) -> tuple[int, int]:
-    if len(size := sizes("--size", text)) > 2 or not all(size):
+    """Parse the text of `--size` as a height and a width."""
+    size = sizes("--size", text)
+    if len(size) > 2 or not all(size):
         raise input_error("bad-option", f"expected SIDE or HxW, not '{text}'", Location("--size"))
     return size[0], size[-1]
 
 
-def _pairs(option: str, given: list[str] | None) -> dict[str, str]:
+def _pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
     pairs = {}
-    for text in given or ():
+    for text in texts or ():
         key, equals, value = text.partition("=")
         if not key or not equals:
-            raise input_error("bad-option", f"expected NAME=VALUE, not '{text}'", Location(option))
+            raise input_error("bad-option", f"expected NAME=VALUE, not '{text}'", Location(flag))
         pairs[key] = value
     return pairs
 
 
-def _value(key: str, text: str) -> Any:
-    """A number, a list or a mapping as in YAML. Other text, such as a path, stays as it is."""
+def _setting_value(key: str, text: str) -> Any:
+    """Parse a number, a list or a mapping as YAML. Other text, such as a path, stays as it is."""
     from netwright.formats.native import yaml
 
     is_yaml = re.fullmatch(r"""[-+]?[\w.][\w.+-]*|[\[{"'].*""", text, re.DOTALL)
@@ -280,21 +302,26 @@ def _value(key: str, text: str) -> Any:
 def with_groups(
     command: Command, doing: str = "", hidden: Collection[str] = (), **chosen: type
 ) -> Command:
-    """Show Typer the fields of a command's dataclass parameters, and pass it the Output.
+    """Wrap a command so that Typer sees each field of its dataclass parameters as an option.
 
-    `doing` is shown in a terminal meanwhile. The `hidden` fields do not concern the command, and
-    are left out of its help. `chosen` has the class of a parameter that may be of several.
+    The wrapper passes the command its `Output`, and keeps there the result that it returns.
+
+    Args:
+        command: A function with the parameters `output` and `common`, among others.
+        doing: The status that a terminal shows while the command runs.
+        hidden: The fields that do not concern the command, and are left out of its help.
+        chosen: The dataclass of each parameter whose annotation is a union of several.
     """
-    own = inspect.signature(command).parameters
+    declared = inspect.signature(command).parameters.values()
     groups: dict[str, Any] = chosen | {
-        name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)
+        p.name: p.annotation for p in declared if is_dataclass(p.annotation)
     }
     keyword = inspect.Parameter.KEYWORD_ONLY
-    shown = [inspect.Parameter("context", keyword, annotation=typer.Context)]
-    shown += [p.replace(kind=keyword) for n, p in own.items() if n not in {*groups, "output"}]
+    exposed = [inspect.Parameter("context", keyword, annotation=typer.Context)]
+    exposed += [p.replace(kind=keyword) for p in declared if p.name not in {*groups, "output"}]
     for group in groups.values():
-        shown += [p.replace(kind=keyword) for p in inspect.signature(group).parameters.values()]
-    shown = [_hidden(parameter) if parameter.name in hidden else parameter for parameter in shown]
+        exposed += [p.replace(kind=keyword) for p in inspect.signature(group).parameters.values()]
+    exposed = [_hidden(p) if p.name in hidden else p for p in exposed]
 
     @functools.wraps(command)
     def run(context: typer.Context, **values: Any) -> None:
@@ -306,12 +333,13 @@ def with_groups(
             values["common"].load_plugins()
             output.result = command(output=output, **values) or output.result
 
-    run.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in shown}
+    run.__signature__ = inspect.Signature(exposed)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in exposed}
     return run
 
 
 def _hidden(parameter: inspect.Parameter) -> inspect.Parameter:
     kind, option = get_args(parameter.annotation)
-    (option := copy.copy(option)).hidden = True
+    option = copy.copy(option)
+    option.hidden = True
     return parameter.replace(annotation=Annotated[kind, option])

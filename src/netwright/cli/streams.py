@@ -21,16 +21,16 @@ def tolerant_streams() -> Iterator[None]:
         for stream, redirect in ((sys.stdout, redirect_stdout), (sys.stderr, redirect_stderr)):
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors=ESCAPES)
-                stack.enter_context(redirect(cast(TextIO, _Outliving(stream))))
+                stack.enter_context(redirect(cast(TextIO, _TolerantStream(stream))))
         yield
 
 
-class _Outliving:
+class _TolerantStream:
     """A stream that drops its text once its reader has gone. A full disk is still an error."""
 
     def __init__(self, stream: io.TextIOWrapper) -> None:
         self._stream = stream
-        self._gone = {errno.EIO} if stream.isatty() else {errno.EPIPE, _CLOSED_PIPE}
+        self._reader_gone = {errno.EIO} if stream.isatty() else {errno.EPIPE, _CLOSED_PIPE}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -40,8 +40,8 @@ class _Outliving:
             self._stream.write(text)
             self._stream.flush()
         except OSError as error:
-            if error.errno not in self._gone:
+            if error.errno not in self._reader_gone:
                 raise
-            with Path(os.devnull).open("wb") as nowhere:
-                os.dup2(nowhere.fileno(), self._stream.fileno())
+            with Path(os.devnull).open("wb") as null:
+                os.dup2(null.fileno(), self._stream.fileno())
         return len(text)

@@ -1,4 +1,4 @@
-"""A trained classifier, made ready to learn other classes."""
+"""Transfer learning for a classifier: replacing its head with one for other classes."""
 
 from netwright.findings import input_error
 from netwright.model.subgraph import Subgraph, cut
@@ -12,15 +12,18 @@ from netwright.spec.params import Init, Param
 from netwright.spec.types import Arrays
 from netwright.tasks.class_scores import is_per_image, origin, require_class_scores
 
-HEAD_RATE = 10
+_HEAD_LR_SCALE = 10
 """The factor on the new head's learning rate."""
 
 
 def with_new_head(
-    start: InitialWeights, classes: int, labels: str
+    pretrained: InitialWeights, classes: int, labels: str
 ) -> tuple[Value, list[Layer], Arrays]:
-    """The net's input, its layers with a fresh head and a loss, and the weights of all the rest."""
-    graph = start.model.graph("test")
+    """Return the net's input, its layers with a new head and a loss, and the other layers' weights.
+
+    The head has `classes` outputs, and the loss reads its labels from the value named `labels`.
+    """
+    graph = pretrained.model.graph("test")
     scores = _logits(graph)
     nodes, sources = graph.between((), [scores])
     head = _head(graph, scores)
@@ -28,12 +31,12 @@ def with_new_head(
         raise input_error(
             "unsupported", "only a net with one input can be fine-tuned", graph.job.at()
         )
-    start.require(start.fresh(node for node in nodes if node is not head))
+    pretrained.require(pretrained.fresh(node for node in nodes if node is not head))
 
-    model, arrays = cut(Subgraph(graph, sources, [], nodes, [scores]), start.arrays())
+    model, arrays = cut(Subgraph(graph, sources, [], nodes, [scores]), pretrained.arrays())
     # Small, so that the first updates do not undo the layers below.
-    fresh = {"weight": Init(type="normal", std=0.001), "bias": Init(value=0)}
-    params = {role: Param(init=fresh[role], lr_scale=HEAD_RATE) for role in head.slots}
+    inits = {"weight": Init(type="normal", std=0.001), "bias": Init(value=0)}
+    params = {role: Param(init=inits[role], lr_scale=_HEAD_LR_SCALE) for role in head.slots}
     size = {"units" if isinstance(head.layer, Dense) else "filters": classes}
     layers = [
         layer.but(params=params, **size)
@@ -42,10 +45,13 @@ def with_new_head(
         for layer in model.job.layers
     ]
     taken = {layer.name for layer in layers}.union(model.graph("test").shapes)
-    name = "loss" + "_" * next(n for n in range(len(taken) + 1) if "loss" + "_" * n not in taken)
-    layers.append(CrossEntropy(name=name, inputs=(scores.name, labels)))
-    own = {f"{head.layer.name}.{role}" for role in head.slots}
-    return sources[0], layers, {name: x for name, x in (arrays or {}).items() if name not in own}
+    loss_name = "loss"
+    while loss_name in taken:
+        loss_name += "_"
+    layers.append(CrossEntropy(name=loss_name, inputs=(scores.name, labels)))
+    head_weights = {f"{head.layer.name}.{role}" for role in head.slots}
+    kept = {name: array for name, array in (arrays or {}).items() if name not in head_weights}
+    return sources[0], layers, kept
 
 
 def _logits(graph: Graph) -> Value:
@@ -61,7 +67,7 @@ def _logits(graph: Graph) -> Value:
 
 
 def _head(graph: Graph, scores: Value) -> Node:
-    """The last layer with weights, which has to be the one that decides the number of classes."""
+    """Return the last layer with weights, which has to decide the number of classes."""
     node = graph.weighted_producer(scores)
     if not node or not isinstance(node.layer, Conv | Dense):
         message = "the net does not end in a dense or convolution layer that could be resized"
