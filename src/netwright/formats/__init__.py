@@ -1,1 +1,1 @@
-"""Bytes and text to `spec` and back. Nothing outside this package knows a dialect's quirks."""
+"""Readers and writers of every file format. Nothing outside knows a dialect's quirks."""

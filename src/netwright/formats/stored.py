@@ -14,15 +14,16 @@ class Layout:
 
     parameters: dict[str, Parameter] = field(default_factory=dict)
     nodes: dict[str, Node] = field(default_factory=dict)
-    """By name, the layers that use any of them."""
+    """The nodes that use any of the parameters, by layer name."""
     training: list[str] = field(default_factory=list)
     """The parameters of the training net, in its order."""
     layers: tuple[Layer, ...] = ()
-    """All those of the job."""
+    """All the layers of the job."""
     seen: int = 0
-    """The samples that they have been trained on, as far as that is known."""
+    """The number of samples that the parameters have been trained on, as far as it is known."""
 
     def of_training(self) -> "Layout":
+        """Return the layout of the training net alone."""
         parameters = {name: self.parameters[name] for name in self.training}
         nodes = {n: x for n, x in self.nodes.items() if parameters.keys() >= {*x.params.values()}}
         return replace(self, parameters=parameters, nodes=nodes)
@@ -30,20 +31,22 @@ class Layout:
 
 @dataclass
 class Stored:
+    """The tensors and counters that were read from a weights file or a checkpoint."""
+
     arrays: Arrays = field(default_factory=dict)
-    """By parameter name. An array that does not fit its parameter has the file's shape."""
+    """The weights by parameter name. One that does not fit its parameter has the file's shape."""
     unused: dict[str, Shape] = field(default_factory=dict)
     """The file's tensors for which the net has no place, by the file's names."""
     step: int | None = None
     """The step from which training goes on, if the file counts steps."""
     seen: int | None = None
-    """The samples trained on, if it counts those instead."""
+    """The number of samples trained on, if the file counts samples instead of steps."""
     misfit: str | None = None
     """Why it is the file of a slightly different net, which only fine-tuning can use."""
     shortfall: str | None = None
-    """Where it ends, if it holds only the first layers."""
+    """Where the file ends, if it holds only the first layers."""
     state: Arrays = field(default_factory=dict)
-    """A checkpoint's tensors of the update rule, such as `velocity/conv1.weight`. Where a
-    file only numbers their kinds, as in `0/conv1.weight`."""
+    """A checkpoint's optimizer state, under names such as `velocity/conv1.weight`. If the file
+    only numbers the kinds of state, the names are like `0/conv1.weight`."""
     facts: dict[str, Any] = field(default_factory=dict)
     """What else a checkpoint says about its run."""

@@ -32,24 +32,25 @@ from netwright.findings import (
 )
 
 MAX_DEPTH = 64
-"""Of blocks, mappings and lists within one another, in any dialect."""
+"""How deep blocks, mappings and lists may be nested, in any dialect."""
 
-_overlooks: ContextVar[bool] = ContextVar("overlooks", default=False)
+_overlooking: ContextVar[bool] = ContextVar("overlooks", default=False)
 
 
 @dataclass
 class Origin:
-    """Where a section and each of its fields stand. It has no part in comparing specs."""
+    """The locations of a section and of each of its fields. They are ignored in comparisons."""
 
     location: Location = field(default=NOWHERE, compare=False)
     fields: dict[str, Location] = field(default_factory=dict, compare=False)
 
     def of(self, name: str | None) -> Location:
+        """Return a field's location, or else the section's."""
         return self.fields.get(name or "", self.location)
 
 
 class Section(dict[str, Any]):
-    """A mapping that knows its lines."""
+    """A mapping that knows where it and each of its fields were written."""
 
     known: Iterable[str] = ()
     """The fields that it may have, noted during validation for the sake of suggestions."""
@@ -59,6 +60,7 @@ class Section(dict[str, Any]):
         self.origin = Origin(location)
 
     def put(self, key: str, value: Any, location: Location) -> None:
+        """Set a field, with the location where it was written."""
         self[key] = value
         self.origin.fields[key] = location
 
@@ -70,7 +72,7 @@ class Section(dict[str, Any]):
 
 
 def as_document(value: Any, location: Location, depth: int = 0) -> Any:
-    """Nested dicts and lists as a document in which everything stands at one place."""
+    """Return nested dicts and lists as a document in which everything has one location."""
     if depth > MAX_DEPTH:
         raise too_deep(location)
     if isinstance(value, Mapping):
@@ -82,24 +84,25 @@ def as_document(value: Any, location: Location, depth: int = 0) -> Any:
 
 
 def too_deep(location: Location) -> InputError:
+    """Return the error for a document that is nested more than `MAX_DEPTH` deep."""
     return input_error("too-large", f"it is nested more than {MAX_DEPTH} deep", location)
 
 
 @contextmanager
 def overlooking_unknown_fields() -> Iterator[None]:
-    """For a job that has been refused for them, to find the faults that they hide."""
-    token = _overlooks.set(True)
+    """Let unknown fields pass, to find the faults that they hide in a job refused for them."""
+    token = _overlooking.set(True)
     try:
         yield
     finally:
-        _overlooks.reset(token)
+        _overlooking.reset(token)
 
 
 def refuse_field(
     message: str, location: Location, *, layer: str | None = None, fix: str | None = None
 ) -> None:
     """Refuse an unknown field, unless those are being overlooked."""
-    if not _overlooks.get():
+    if not _overlooking.get():
         raise input_error("unknown-field", message, location, layer=layer, fix=fix)
 
 
@@ -131,29 +134,31 @@ class Spec(BaseModel):
             return handler(data)
         data.known = [info.alias or name for name, info in cls.model_fields.items()]
         fields = {key: data[key] for key in data if not (cls.kind and key == "type")}
-        spec = handler(_as_meant(fields, data.known) if _overlooks.get() else fields)
+        spec = handler(_as_meant(fields, data.known) if _overlooking.get() else fields)
         spec._origin = data.origin
         return spec
 
     def at(self, name: str | None = None) -> Location:
-        """Where a field was written, or else this spec itself."""
+        """Return where a field was written, or else where this spec was."""
         return self._origin.of(name)
 
     def but(self, **changes: Any) -> Self:
+        """Return a copy with some fields changed. The new values are not validated."""
         return self.model_copy(update=changes)
 
     def document(self) -> Section:
-        """The fields that differ from their defaults, with their lines."""
+        """Return the fields that differ from their defaults, with their locations."""
         section = Section(self.at(), **({"type": self.kind} if self.kind else {}))
         for name, info in type(self).model_fields.items():
-            value, key = getattr(self, name), info.alias or name
+            value = getattr(self, name)
+            key = info.alias or name
             if value != info.get_default(call_default_factory=True):
                 section.put(key, _plain(value, self.at(key)), self.at(key))
         return section
 
 
 def _as_meant(fields: dict[str, Any], known: Iterable[str]) -> dict[str, Any]:
-    """An unknown field becomes the nearest known one that is absent, or else is left out."""
+    """Rename each unknown field to the nearest known one that is absent, or else drop it."""
     meant = {nearest(key, known): value for key, value in fields.items() if key not in known}
     return {key: value for key, value in (meant | fields).items() if key and key in known}
 
@@ -182,7 +187,7 @@ def choose(kinds: Mapping[str, type[S]], data: Any) -> S | Any:
 
 
 def validate(cls: type[S], document: Section) -> S:
-    """The spec that a document describes. Raises InputError with every fault in it."""
+    """Return the spec that a document describes, or raise InputError with every fault in it."""
     try:
         return cls.model_validate(document)
     except ValidationError as error:
@@ -194,12 +199,16 @@ def validate(cls: type[S], document: Section) -> S:
 
 
 def _explain(details: ErrorDetails, document: Section) -> InputError:
-    section, location, layer = document, document.origin.location, None
+    """Turn one of Pydantic's errors into ours, at the line and layer where it was written."""
+    section = document
+    location = document.origin.location
+    layer = None
     path: list[str] = []
     node: Any = document
     for step in details["loc"]:
         if isinstance(node, Section) and isinstance(step, str):
-            section, location = node, node.origin.of(step)
+            section = node
+            location = node.origin.of(step)
             path.append(step)
             node = node.get(step)
         elif isinstance(node, list) and isinstance(step, int) and step < len(node):
@@ -207,7 +216,8 @@ def _explain(details: ErrorDetails, document: Section) -> InputError:
             if isinstance(node, Section):
                 location = node.origin.location
                 if path == ["layers"]:
-                    layer, path = str(node.get("name")), []
+                    layer = str(node.get("name"))
+                    path = []
     name = ".".join(path)
 
     match details["type"]:

@@ -10,11 +10,17 @@ from netwright.spec.job import Cluster, Job
 from netwright.spec.solver import Solver
 from netwright.spec.types import PHASES
 
-_RIVALS = {"solver.steps": "epochs", "solver.epochs": "steps"}
+_REPLACED_BY = {"solver.steps": "epochs", "solver.epochs": "steps"}
+"""The field of the solver that each of these settings takes the place of."""
+_NOT_INHERITED = {"source", "labels", "augment", "shuffle", "random_skip"}
+"""The fields that a new data source does not copy from those of other phases."""
 
 
 def apply_settings(job: Job, settings: Mapping[str, Any]) -> Job:
-    """Keys are paths such as `solver.lr`, `data.train.batch` or `layers.conv1.filters`."""
+    """Return the job with the settings applied.
+
+    Keys are paths such as `solver.lr`, `data.train.batch` or `layers.conv1.filters`.
+    """
     if not settings:
         return job
     document = job.document()
@@ -24,15 +30,15 @@ def apply_settings(job: Job, settings: Mapping[str, Any]) -> Job:
             value = {**document.get(key, {}), **value}
         for section, path in _targets(document, key, location):
             _assign(section, path, value, location)
-        if key in _RIVALS and value is not None:
-            document["solver"].pop(_RIVALS[key], None)
+        if key in _REPLACED_BY and value is not None:
+            document["solver"].pop(_REPLACED_BY[key], None)
     return validate(Job, document)
 
 
 def _targets(
     document: Section, key: str, location: Location
 ) -> Iterator[tuple[Section, list[str]]]:
-    """The sections that a key reaches into, each with the rest of the key's path."""
+    """Yield the sections that a key reaches into, each with the rest of the key's path."""
     match key.split("."):
         case ["layers", _, *_]:
             # Names may hold dots themselves, and layers of different phases may share a name.
@@ -49,20 +55,16 @@ def _targets(
             data = document.setdefault("data", Section(location))
             if not data.get(phase):
                 data[phase] = [_new_data_source(data, location)]
-            yield from ((data_source, path) for data_source in _data_sources(data, phase))
+            yield from ((source, path) for source in _data_sources(data, phase))
         case ["data", *path] if path and path[0] not in PHASES:
             phases = ["train"] if path[0] == "augment" else PHASES
-            data_sources = [
-                data_source
-                for phase in phases
-                for data_source in _data_sources(document.get("data", {}), phase)
-            ]
-            if not data_sources:
+            data = document.get("data", {})
+            sources = [source for phase in phases for source in _data_sources(data, phase)]
+            if not sources:
                 fix = "set data.train.source first"
-                raise input_error(
-                    "unknown-name", "the job has no data to change", location, fix=fix
-                )
-            yield from ((data_source, path) for data_source in data_sources)
+                message = "the job has no data to change"
+                raise input_error("unknown-name", message, location, fix=fix)
+            yield from ((source, path) for source in sources)
         case [name] if name not in Job.model_fields and (meant := full_key(name)):
             message = f"unknown field '{name}'"
             raise input_error("unknown-field", message, location, fix=DidYouMean(name, meant))
@@ -71,32 +73,29 @@ def _targets(
 
 
 def full_key(name: str) -> str | None:
-    """The key of a field that is named without its section, as `lr` is for `solver.lr`."""
+    """Return the key of a field that is named without its section: `solver.lr` for `lr`."""
     sections: dict[str, type[Spec]] = {"solver": Solver, "data": DataSource, "cluster": Cluster}
     return next(
-        (f"{key}.{name}" for key, own in sections.items() if name in own.model_fields), None
+        (f"{key}.{name}" for key, section in sections.items() if name in section.model_fields), None
     )
 
 
 def _data_sources(data: dict[str, Any], phase: str) -> list[Section]:
-    """A phase's feeds as sections, even if an earlier setting gave them in a short form."""
-    data_sources = data.get(phase) or []
-    data_sources = data_sources if isinstance(data_sources, list) else [data_sources]
+    """Return a phase's data sources as sections, even if a setting gave them in a short form."""
+    sources = data.get(phase) or []
+    sources = sources if isinstance(sources, list) else [sources]
     data[phase] = [
-        data_source if isinstance(data_source, Section) else Section(source=data_source)
-        for data_source in data_sources
+        source if isinstance(source, Section) else Section(source=source) for source in sources
     ]
     return list(data[phase])
 
 
 def _new_data_source(data: Section, location: Location) -> Section:
-    """A phase that gets its first feed from settings prepares its data as the other phases do."""
+    """Return a phase's first data source, which prepares its data as the other phases do."""
     data_source = Section(location)
-    for other in (
-        data_source for phase in PHASES for data_source in _data_sources(data, phase)[:1]
-    ):
-        own = {"source", "labels", "augment", "shuffle", "random_skip"}
-        data_source.take(other, other.keys() - own)
+    for phase in PHASES:
+        for other in _data_sources(data, phase)[:1]:
+            data_source.take(other, other.keys() - _NOT_INHERITED)
     return data_source
 
 
@@ -111,12 +110,14 @@ def _assign(section: Section, path: list[str], value: Any, location: Location) -
 
 
 def with_preprocess(job: Job, changes: Mapping[str, Any]) -> Job:
-    """Change fields of `preprocess`, and of each phase's first feed.
+    """Return the job with changes to `preprocess` and to each phase's first data source.
 
     `size` is the height and width that the net gets, in place of any that it had.
     """
-    changes, location = dict(changes), Location("the pre-processing options")
-    size, inputs = changes.pop("size", None), dict(job.inputs)
+    changes = dict(changes)
+    location = Location("the pre-processing options")
+    size = changes.pop("size", None)
+    inputs = dict(job.inputs)
 
     def changed(spec: P) -> P:
         document = spec.document().take(as_document(changes, location), changes)

@@ -15,7 +15,7 @@ _OLD_AXES = ("num", "channels", "height", "width")
 
 
 def as_array(blob: Any) -> Array:
-    """Raises ValueError if the values do not fill the shape."""
+    """Return a blob as a float32 array. Raises ValueError if its values do not fill its shape."""
     is_old = any(blob.HasField(axis) for axis in _OLD_AXES)
     shape = [getattr(blob, axis) for axis in _OLD_AXES] if is_old else list(blob.shape.dim)
     if blob.double_data:
@@ -32,7 +32,7 @@ def as_array(blob: Any) -> Array:
 
 
 def fields_of(array: Array, *, old: bool = False) -> dict[str, Any]:
-    """The old shape has four axes, padded with ones on the left."""
+    """Return an array as a blob's fields. The old shape has four axes, padded on the left."""
     if old and array.ndim <= 4:
         shape: dict[str, Any] = dict(zip(_OLD_AXES, (1, 1, 1, 1, *array.shape)[-4:], strict=True))
     else:
@@ -41,11 +41,12 @@ def fields_of(array: Array, *, old: bool = False) -> dict[str, Any]:
 
 
 def recognises(start: bytes) -> bool:
-    """By its first field: the old shape's `num` of 1, the values, or the new shape."""
+    """Return whether a file starts as a blob does: with a `num` of 1, the values, or a shape."""
     return start.startswith((b"\x08\x01", b"\x2a", b"\x3a"))
 
 
 def read_file(path: Path) -> Array:
+    """Return the array in a `.binaryproto` file."""
     try:
         return as_array(Blob.FromString(read_message(path, "a binaryproto")))
     except (DecodeError, ValueError):
@@ -53,4 +54,5 @@ def read_file(path: Path) -> Array:
 
 
 def file_bytes(array: Array) -> bytes:
+    """Return an array as the bytes of a `.binaryproto` file."""
     return bytes(Blob(**fields_of(array, old=True)).SerializeToString())

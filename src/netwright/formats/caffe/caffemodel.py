@@ -71,7 +71,7 @@ def load(contents: Contents, layout: Layout) -> Stored:
 def write(
     path: Path, arrays: Arrays, layout: Layout, form: Literal["current", "v1", "hdf5"] = "current"
 ) -> None:
-    """Names and blobs are all that Caffe and OpenCV take from such a file."""
+    """Write the layers' names and blobs, which is all that Caffe and OpenCV take from the file."""
     by_layer: Blobs = {}
     for name, node in layout.nodes.items():
         # Only PSPNet's fork has a batch norm with a gain, and it stores 1 x C x 1 x 1.
@@ -83,19 +83,22 @@ def write(
 
     if form == "hdf5":
         require_hdf5_names(layout)
-        datasets = {f"data/{n}/{i}": x for n, own in by_layer.items() for i, x in enumerate(own)}
+        datasets = {
+            f"data/{n}/{i}": x for n, tensors in by_layer.items() for i, x in enumerate(tensors)
+        }
         hdf5.write(path, datasets)
         return
     net = Net(name=b"")  # so that it is never an empty file
-    for name, own in by_layer.items():
-        layers, is_v1 = net.layers if form == "v1" else net.layer, form == "v1"
-        layers.add(name=name.encode(), blobs=[blobs.fields_of(x, old=is_v1) for x in own])
+    for name, tensors in by_layer.items():
+        is_v1 = form == "v1"
+        layers = net.layers if is_v1 else net.layer
+        layers.add(name=name.encode(), blobs=[blobs.fields_of(x, old=is_v1) for x in tensors])
     with replacing(path) as partial:
         partial.write_bytes(net.SerializeToString())
 
 
 def require_hdf5_names(layout: Layout) -> None:
-    """Caffe looks for a layer only among the groups right below /data, and skips any other."""
+    """Refuse layer names that Caffe would skip, since it looks only at groups right below /data."""
     for name, node in layout.nodes.items():
         if "/" in name or "\0" in name or name == ".":
             message = "its name is no name of an HDF5 group, so Caffe would skip its weights"
@@ -116,7 +119,8 @@ def _read_message(contents: Contents) -> Blobs:
     for layer in layers:
         name = layer.name.decode(errors="replace")
         try:
-            by_layer |= {name: list(map(blobs.as_array, layer.blobs))} if layer.blobs else {}
+            if layer.blobs:
+                by_layer[name] = list(map(blobs.as_array, layer.blobs))
         except (DecodeError, ValueError):
             cause = f"the values of layer {name} do not fill their shape"
             raise contents.damaged(_EXPECTED, cause) from None
@@ -124,10 +128,11 @@ def _read_message(contents: Contents) -> Blobs:
 
 
 def _damage(data: bytes) -> str:
-    """Where a file that does not parse runs out, if that is what is wrong with it."""
+    """Describe what is wrong with a file that does not parse, and where it runs out if it does."""
     for number, start, stop in wire.spans(data):
         if stop > len(data) and number in (2, 100):
-            layer, wanted = data[start:], 1 if number == 100 else 4
+            layer = data[start:]
+            wanted = 1 if number == 100 else 4
             names = [layer[a:b] for field, a, b in wire.spans(layer) if field == wanted]
             where = f"layer {names[0].decode(errors='replace')}" if names else "a layer"
             return (
@@ -137,15 +142,18 @@ def _damage(data: bytes) -> str:
 
 
 def _read_hdf5(path: Path) -> Blobs:
-    """The datasets are `data/<layer>/<position>`, and a layer's name may hold slashes."""
-    found: dict[str, dict[int, Array]] = {}
+    """Read the datasets `data/<layer>/<position>`. A layer's name may hold slashes."""
+    by_layer: dict[str, dict[int, Array]] = {}
     for key, array in hdf5.read(path).items():
         name, _, position = key.removeprefix("data/").rpartition("/")
         if key.startswith("data/") and re.fullmatch(r"\d{1,9}", position):
-            found.setdefault(name, {})[int(position)] = array
-    if not found:
+            by_layer.setdefault(name, {})[int(position)] = array
+    if not by_layer:
         raise damaged(path, _EXPECTED, "it has no datasets below /data")
-    return {name: [own[i] for i in sorted(own)] for name, own in found.items()}
+    return {
+        name: [by_position[i] for i in sorted(by_position)]
+        for name, by_position in by_layer.items()
+    }
 
 
 READER = WeightsReader(recognises, load)

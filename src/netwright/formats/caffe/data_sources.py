@@ -1,8 +1,8 @@
-"""Caffe's data layers as feeds, and its declared inputs."""
+"""Translating Caffe's data layers to data sources, and its declared inputs to shapes."""
 
 from netwright.findings import input_error
 from netwright.formats.caffe.fields import OLD_TRANSFORM
-from netwright.formats.caffe.translation import Given
+from netwright.formats.caffe.translation import LayerContext
 from netwright.formats.proto.schema import Message
 from netwright.spec.document import Section
 from netwright.spec.types import Phase
@@ -12,8 +12,10 @@ DATA_SOURCE_TYPES = ("Data", "ImageData", "HDF5Data")
 
 
 def declared_inputs(net: Message) -> Section:
-    """Those of `input`, with `input_shape` or four `input_dim` each."""
-    names, dims, inputs = net["input"], net["input_dim"], Section(net.at("input"))
+    """Return the shapes of a net's `input` fields, from `input_shape` or four `input_dim` each."""
+    names = net["input"]
+    dims = net["input_dim"]
+    inputs = Section(net.at("input"))
     shapes = [shape["dim"] for shape in net["input_shape"]]
     shapes = shapes or [dims[i : i + 4] for i in range(0, len(dims), 4)]
     if len(shapes) != len(names) or len(dims) % 4:
@@ -24,33 +26,32 @@ def declared_inputs(net: Message) -> Section:
     return inputs
 
 
-def translate_input(given: Given) -> Section:
-    if given.conf["type"] == "MemoryData":
+def translate_input(ctx: LayerContext) -> Section:
+    """Return the shape of each top of an Input or MemoryData layer."""
+    if ctx.conf["type"] == "MemoryData":
         names = "batch_size", "channels", "height", "width"
-        options = given.require("memory_data_param", *names)
-        shapes = [[options[name] for name in names], [options["batch_size"]]][: len(given.tops)]
+        options = ctx.require("memory_data_param", *names)
+        shapes = [[options[name] for name in names], [options["batch_size"]]][: len(ctx.tops)]
     else:
-        options = given.require("input_param", "shape")
+        options = ctx.require("input_param", "shape")
         shapes = [shape["dim"] for shape in options["shape"]]
-        shapes *= len(given.tops) if len(shapes) == 1 else 1
-    if len(shapes) != len(given.tops):
-        raise given.fault(
-            f"it has {len(shapes)} shapes for {len(given.tops)} tops", options.location
-        )
-    return Section(options.location, **dict(zip(given.tops, shapes, strict=True)))
+        if len(shapes) == 1:
+            shapes *= len(ctx.tops)
+    if len(shapes) != len(ctx.tops):
+        message = f"it has {len(shapes)} shapes for {len(ctx.tops)} tops"
+        raise ctx.fault(message, options.location)
+    return Section(options.location, **dict(zip(ctx.tops, shapes, strict=True)))
 
 
 def translate_preprocess(transform: Message) -> Section:
-    """Caffe's is `(x - mean) * scale`, on images in BGR."""
+    """Return a `transform_param` as pre-processing: `(x - mean) * scale`, on images in BGR."""
     section = Section(transform.location, channel_order="bgr")
     if transform["mean_file"] and transform["mean_value"]:
-        raise input_error(
-            "bad-value", "it has both mean_file and mean_value", transform.at("mean_file")
-        )
+        message = "it has both mean_file and mean_value"
+        raise input_error("bad-value", message, transform.at("mean_file"))
     if transform["scale"] == 0:
-        raise input_error(
-            "bad-value", "a scale of 0 leaves nothing of the data", transform.at("scale")
-        )
+        message = "a scale of 0 leaves nothing of the data"
+        raise input_error("bad-value", message, transform.at("scale"))
     section.put("std", 1 / transform["scale"], transform.at("scale"))
     for name in ("mean_file", "mean_value"):
         if transform[name]:
@@ -58,23 +59,26 @@ def translate_preprocess(transform: Message) -> Section:
     return section
 
 
-def translate_data_sources(given: Given, phase: Phase) -> list[Section]:
-    conf, tops = given.conf, given.tops
+def translate_data_sources(ctx: LayerContext, phase: Phase) -> list[Section]:
+    """Return the data sources that a data layer becomes in a phase."""
+    conf = ctx.conf
+    tops = ctx.tops
     if conf["type"] == "HDF5Data":
-        return _hdf5_data_sources(given)
+        return _hdf5_data_sources(ctx)
     if not 1 <= len(tops) <= 2:
-        raise given.fault(f"it gives data and labels, but has {len(tops)} tops", conf.location)
+        raise ctx.fault(f"it gives data and labels, but has {len(tops)} tops", conf.location)
     is_list = conf["type"] == "ImageData"
-    options = given.require("image_data_param" if is_list else "data_param", "source")
+    options = ctx.require("image_data_param" if is_list else "data_param", "source")
     transform = conf["transform_param"]
-    for name in OLD_TRANSFORM:  # which old files have in the store's own block
+    for name in OLD_TRANSFORM:  # which old files have in the data layer's own block
         if name in options and name not in transform:
             transform.add(name, options[name], options.at(name))
 
     data_source = Section(
         conf.location, name=tops[0], labelled=len(tops) == 2, shuffle=False, resize="none"
     )
-    data_source.take(preprocess := translate_preprocess(transform), preprocess)
+    preprocess = translate_preprocess(transform)
+    data_source.take(preprocess, preprocess)
     options.into(data_source, source="source", batch="batch_size")
     data_source["label_name"] = tops[1] if len(tops) == 2 else f"{tops[0]}.label"
     if transform["crop_size"]:
@@ -82,7 +86,7 @@ def translate_data_sources(given: Given, phase: Phase) -> list[Section]:
     if transform["mirror"]:
         data_source["augment"] = {"flip": True}
         if phase != "train":
-            given.remarks("it mirrors images in tests too, as Caffe does", transform.at("mirror"))
+            ctx.remarks("it mirrors images in tests too, as Caffe does", transform.at("mirror"))
     if is_list:
         _add_list_options(data_source, options)
     elif transform["force_color"] or options["force_encoded_color"] or transform["force_gray"]:
@@ -102,15 +106,15 @@ def _add_list_options(data_source: Section, options: Message) -> None:
         data_source["resize"] = "stretch"
 
 
-def _hdf5_data_sources(given: Given) -> list[Section]:
-    """One for each top. They run side by side."""
-    if "transform_param" in given.conf:
-        raise given.fault("HDF5Data takes no transform_param", given.conf.at("transform_param"))
-    options = given.require("hdf5_data_param", "source", "batch_size")
-    data_sources = (
-        Section(given.conf.location, name=top, format="hdf5", labelled=False) for top in given.tops
+def _hdf5_data_sources(ctx: LayerContext) -> list[Section]:
+    """Return a data source for each top. They are read side by side."""
+    if "transform_param" in ctx.conf:
+        raise ctx.fault("HDF5Data takes no transform_param", ctx.conf.at("transform_param"))
+    options = ctx.require("hdf5_data_param", "source", "batch_size")
+    sections = (
+        Section(ctx.conf.location, name=top, format="hdf5", labelled=False) for top in ctx.tops
     )
     return [
-        options.into(f, source="source", batch="batch_size", shuffle="shuffle")
-        for f in data_sources
+        options.into(section, source="source", batch="batch_size", shuffle="shuffle")
+        for section in sections
     ]

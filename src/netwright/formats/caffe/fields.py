@@ -4,7 +4,7 @@ from netwright.formats.proto.schema import Enum, Ignored, Table, Unsupported
 
 
 def _enum(names: str, default: str = "", first: int = 0) -> Enum:
-    """By default, its first name."""
+    """Return an enum of these names, numbered from `first`. Its default is its first name."""
     numbers = {name: number for number, name in enumerate(names.split(), first)}
     return Enum(numbers, default or names.split()[0])
 
@@ -204,7 +204,7 @@ NET: Table = {
         ["engine", "mem_param", *(f"default_{name}" for name in _PRECISIONS)], Ignored()
     ),
 }
-"""Without its layers, which are checked one by one, once it is known that they are needed."""
+"""A net's fields without its layers, which are checked one by one if they are needed."""
 
 SOLVER_TYPES = "SGD Nesterov AdaGrad RMSProp AdaDelta Adam"
 SOLVER: Table = {
@@ -228,4 +228,4 @@ SOLVER: Table = {
     **{"solver_mode": _enum("CPU GPU", "GPU"), "device_id": 0},
     **dict.fromkeys(["eval_type", "ap_version", "show_per_class_result"], Ignored()),
 }
-"""Without the nets that it may hold inline."""
+"""A solver's fields, without the nets that it may hold inline."""

@@ -1,10 +1,11 @@
-"""The layer types of forks, and users' own."""
+"""The translators of forks' layer types, and of layers that users write."""
 
 from netwright.findings import input_error
-from netwright.formats.caffe.translation import Given, renames, translates
+from netwright.formats.caffe.translation import LayerContext, renames, translates
 from netwright.formats.proto.schema import Message
 from netwright.spec.document import Section
 from netwright.spec.layers.plugin import PLUGINS
+from netwright.spelling import spelled
 
 renames("Permute", "permute", "permute_param", order="order")
 renames("ShuffleChannel", "shuffle", "shuffle_channel_param", groups="group")
@@ -13,24 +14,25 @@ _CODINGS = {"CORNER": "corner", "CENTER_SIZE": "centre_size", "CORNER_SIZE": "co
 
 
 @translates("ReLU6")
-def _relu6(given: Given) -> Section:
-    if (options := given.block("relu_param"))["negative_slope"]:
-        raise given.fault("ReLU6 with a slope is not supported", options.location, "unsupported")
-    return given.make("clip")
+def _relu6(ctx: LayerContext) -> Section:
+    if (options := ctx.block("relu_param"))["negative_slope"]:
+        raise ctx.fault("ReLU6 with a slope is not supported", options.location, "unsupported")
+    return ctx.make("clip")
 
 
 @translates("Normalize")
-def _normalize(given: Given) -> Section:
-    layer = given.make("l2_norm", "norm_param", shared="channel_shared", epsilon="eps")
-    layer["over"] = "sample" if given.block("norm_param")["across_spatial"] else "channels"
-    return given.learning(layer, weight=given.block("norm_param").get("scale_filler"))
+def _normalize(ctx: LayerContext) -> Section:
+    layer = ctx.make("l2_norm", "norm_param", shared="channel_shared", epsilon="eps")
+    layer["over"] = "sample" if ctx.block("norm_param")["across_spatial"] else "channels"
+    return ctx.learning(layer, weight=ctx.block("norm_param").get("scale_filler"))
 
 
 @translates("BN")
-def _pspnet_batch_norm(given: Given) -> Section:
-    options, layer = given.block("bn_param"), given.make("batch_norm", "bn_param", epsilon="eps")
+def _pspnet_batch_norm(ctx: LayerContext) -> Section:
+    options = ctx.block("bn_param")
+    layer = ctx.make("batch_norm", "bn_param", epsilon="eps")
     layer.put("momentum", round(1 - options["momentum"], 12), options.at("momentum"))
-    given.learning(layer, weight=options.get("slope_filler"), bias=options.get("bias_filler"))
+    ctx.learning(layer, weight=options.get("slope_filler"), bias=options.get("bias_filler"))
     if options["frozen"]:
         layer["acts_as"] = "test"
         for settings in layer["params"].values():
@@ -39,34 +41,36 @@ def _pspnet_batch_norm(given: Given) -> Section:
 
 
 @translates("Axpy")
-def _axpy(given: Given) -> list[Section]:
-    """a * x + y, where `a` has one value per sample and channel."""
-    if len(given.bottoms) != 3:
-        raise given.fault("it needs three bottoms: a, x and y", given.conf.location)
-    (a, x, y), scaled = given.bottoms, f"{given.name}/scaled"
-    scale = Section(given.conf.location, type="scale", name=scaled, axis=0, bias=False)
-    add = given.make("add")
-    scale["from"], add["from"] = [x, a], [scaled, y]
+def _axpy(ctx: LayerContext) -> list[Section]:
+    """Translate a * x + y, where `a` has one value per sample and channel."""
+    if len(ctx.bottoms) != 3:
+        raise ctx.fault("it needs three bottoms: a, x and y", ctx.conf.location)
+    (a, x, y) = ctx.bottoms
+    scaled = f"{ctx.name}/scaled"
+    scale = Section(ctx.conf.location, type="scale", name=scaled, axis=0, bias=False)
+    add = ctx.make("add")
+    scale["from"] = [x, a]
+    add["from"] = [scaled, y]
     scale["detach"] = [1 - i for i in add["detach"] if i < 2]
-    add["detach"] = [1] * (2 in add["detach"])
+    add["detach"] = [1] if 2 in add["detach"] else []
     return [scale, add]
 
 
 @translates("Upsample")
-def _upsample(given: Given) -> Section:
-    if len(given.bottoms) > 1:
+def _upsample(ctx: LayerContext) -> Section:
+    if len(ctx.bottoms) > 1:
         message = "SegNet's Upsample, which undoes a pooling by its mask, is not supported"
-        raise given.fault(message, given.conf.at("bottom", 1), "unsupported")
-    return given.make("upsample", "upsample_param", factor="scale")
+        raise ctx.fault(message, ctx.conf.at("bottom", 1), "unsupported")
+    return ctx.make("upsample", "upsample_param", factor="scale")
 
 
 @translates("Interp")
-def _interp(given: Given) -> Section:
-    options = given.block("interp_param")
-    layer = given.make("resize", "interp_param", zoom="zoom_factor", shrink="shrink_factor")
+def _interp(ctx: LayerContext) -> Section:
+    options = ctx.block("interp_param")
+    layer = ctx.make("resize", "interp_param", zoom="zoom_factor", shrink="shrink_factor")
     layer.put("trim", [-options["pad_beg"], -options["pad_end"]], options.at("pad_beg"))
-    if "zoom_factor" not in options and "shrink_factor" not in options and len(given.bottoms) == 1:
-        given.require("interp_param", "height", "width")
+    if "zoom_factor" not in options and "shrink_factor" not in options and len(ctx.bottoms) == 1:
+        ctx.require("interp_param", "height", "width")
         layer.put("size", [options["height"], options["width"]], options.at("height"))
     return layer
 
@@ -77,8 +81,9 @@ def _pair(options: Message, both: str, stem: str) -> object:
 
 
 @translates("PriorBox")
-def _prior_box(given: Given) -> Section:
-    options, layer = given.require("prior_box_param", "min_size"), given.make("prior_boxes")
+def _prior_box(ctx: LayerContext) -> Section:
+    options = ctx.require("prior_box_param", "min_size")
+    layer = ctx.make("prior_boxes")
     options.into(layer, min_sizes="min_size", max_sizes="max_size", ratios="aspect_ratio")
     options.into(layer, flip="flip", clip="clip", offset="offset", variances="variance")
     layer.update(step=_pair(options, "step", "step"), picture=_pair(options, "img_size", "img"))
@@ -89,9 +94,9 @@ def _prior_box(given: Given) -> Section:
 
 
 @translates("DetectionOutput")
-def _detection_output(given: Given) -> Section:
-    options = given.require("detection_output_param", "num_classes")
-    layer = given.make("detections")
+def _detection_output(ctx: LayerContext) -> Section:
+    options = ctx.require("detection_output_param", "num_classes")
+    layer = ctx.make("detections")
     options.into(layer, classes="num_classes", shared_boxes="share_location", clip="clip")
     options.into(layer, background="background_label_id", keep="keep_top_k")
     options["nms_param"].into(layer, overlap="nms_threshold", candidates="top_k", tightening="eta")
@@ -103,19 +108,22 @@ def _detection_output(given: Given) -> Section:
 
 
 @translates("Python")
-def _python(given: Given) -> Section:
-    options = given.require("python_param", "layer")
+def _python(ctx: LayerContext) -> Section:
+    options = ctx.require("python_param", "layer")
     if (module := options["layer"]) not in PLUGINS:
         message = f"the Python layer '{module}' needs a plugin of that name"
-        fix = f"write it as a torch.nn.Module with @netwright.layer('{module}'), and use --plugin"
-        raise input_error("unknown-plugin", message, options.at("layer"), layer=given.name, fix=fix)
-    layer = translate_plugin(given)
+        load = spelled(flag="use --plugin", python="import it first")
+        fix = f"write it as a torch.nn.Module with @netwright.layer('{module}'), and {load}"
+        raise input_error("unknown-plugin", message, options.at("layer"), layer=ctx.name, fix=fix)
+    layer = translate_plugin(ctx)
     layer.update(module=module, loss_weight=layer["loss_weight"] or 0)
-    layer["options"] |= {"param_str": options["param_str"]} if "param_str" in options else {}
+    if "param_str" in options:
+        layer["options"]["param_str"] = options["param_str"]
     return layer
 
 
-def translate_plugin(given: Given) -> Section:
-    layer = given.make("plugin")
-    layer.update(module=given.conf["type"], options=dict(given.options))
-    return given.learning(layer, **{str(i): None for i in range(len(given.conf["param"]))})
+def translate_plugin(ctx: LayerContext) -> Section:
+    """Return a layer that the plugin named by its type computes."""
+    layer = ctx.make("plugin")
+    layer.update(module=ctx.conf["type"], options=dict(ctx.options))
+    return ctx.learning(layer, **{str(i): None for i in range(len(ctx.conf["param"]))})

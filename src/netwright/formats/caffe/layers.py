@@ -3,7 +3,7 @@
 from itertools import chain
 
 from netwright.formats.caffe.params import translate_filler
-from netwright.formats.caffe.translation import Given, renames, translates
+from netwright.formats.caffe.translation import LayerContext, renames, translates
 from netwright.formats.proto.schema import Message
 from netwright.spec.document import Section
 
@@ -33,100 +33,99 @@ renames(
 
 _POOLS = {"MAX": "max", "AVE": "avg", "STOCHASTIC": "stochastic"}
 _WINDOW = {"kernel": ("kernel_size", 0), "stride": ("stride", 1), "pad": ("pad", 0)}
-"""The field for all axes, and its default."""
+"""For each option of a window, Caffe's field for all axes and its default."""
 _REDUCTIONS = {"SUM": "sum", "MEAN": "mean", "ASUM": "abs_sum", "SUMSQ": "square_sum"}
 
 
-def _window(given: Given, layer: Section, options: Message) -> Section:
+def _window(ctx: LayerContext, layer: Section, options: Message) -> Section:
+    """Give a layer its kernel, stride and padding, each stated for all axes or for each."""
     for key, (whole, default) in _WINDOW.items():
         height, width = f"{key}_h", f"{key}_w"
         if height in options or width in options:
             if whole in options:
-                raise given.fault(f"it has both {whole} and {height} or {width}", options.at(whole))
+                raise ctx.fault(f"it has both {whole} and {height} or {width}", options.at(whole))
             layer.put(key, [options[height], options[width]], options.at(height))
         elif whole in options or key != "kernel":
             layer.put(key, options.get(whole, default), options.at(whole))
         else:
-            raise given.fault("it needs a kernel_size", options.location, "missing-field")
+            raise ctx.fault("it needs a kernel_size", options.location, "missing-field")
     return layer
 
 
-def _sliding(given: Given, kind: str) -> Section:
-    options = given.block("convolution_param")
+def _sliding(ctx: LayerContext, kind: str) -> Section:
+    options = ctx.block("convolution_param")
     if options["axis"] != 1:
-        raise given.fault(
-            "a channel axis other than 1 is not supported", options.at("axis"), "unsupported"
-        )
-    layer = _window(given, given.make(kind), options)
+        message = "a channel axis other than 1 is not supported"
+        raise ctx.fault(message, options.at("axis"), "unsupported")
+    layer = _window(ctx, ctx.make(kind), options)
     layer.put("dilation", options["dilation"] or 1, options.at("dilation"))
     return layer
 
 
-def _weighted(given: Given, layer: Section, options: Message) -> Section:
+def _weighted(ctx: LayerContext, layer: Section, options: Message) -> Section:
     bias = {"bias": options["bias_filler"]} if options["bias_term"] else {}
-    return given.learning(
+    return ctx.learning(
         options.into(layer, bias="bias_term"), weight=options["weight_filler"], **bias
     )
 
 
 @translates("Convolution", "Deconvolution", "ConvolutionDepthwise", "DepthwiseConvolution")
-def _convolution(given: Given) -> list[Section]:
-    """Each further bottom gets a layer of its own, which shares the weights."""
-    type_, options = given.conf["type"], given.require("convolution_param", "num_output")
-    layer = _sliding(given, "deconv" if type_ == "Deconvolution" else "conv")
-    _weighted(given, options.into(layer, filters="num_output", groups="group"), options)
+def _convolution(ctx: LayerContext) -> list[Section]:
+    """Translate a convolution. Each further bottom gets a layer that shares the weights."""
+    type_ = ctx.conf["type"]
+    options = ctx.require("convolution_param", "num_output")
+    layer = _sliding(ctx, "deconv" if type_ == "Deconvolution" else "conv")
+    _weighted(ctx, options.into(layer, filters="num_output", groups="group"), options)
     if "Depthwise" in type_:
         layer.update(depthwise=True, groups=1)
-    if not 1 < len(given.bottoms) == len(given.tops):
+    if len(ctx.bottoms) < 2 or len(ctx.bottoms) != len(ctx.tops):
         return [layer]
-    twins = [Section(layer.origin.location).take(layer, layer) for _ in given.bottoms]
+    copies = [Section(layer.origin.location).take(layer, layer) for _ in ctx.bottoms]
     params = layer["params"]
-    owners = {role: own.get("share", f"{given.name}.{role}") for role, own in params.items()}
-    for i, twin in enumerate(twins):
-        twin.update({key: layer[key][i : i + 1] for key in ("from", "outputs", "loss_weight")})
-        twin["detach"] = [0] * (i in layer["detach"])
+    owners = {role: param.get("share", f"{ctx.name}.{role}") for role, param in params.items()}
+    for i, copy in enumerate(copies):
+        copy.update({key: layer[key][i : i + 1] for key in ("from", "outputs", "loss_weight")})
+        copy["detach"] = [0] if i in layer["detach"] else []
         if i:
-            twin["name"] = f"{given.name}@{i + 1}"
-            twin["params"] = {role: {"share": owner} for role, owner in owners.items()}
-    return twins
+            copy["name"] = f"{ctx.name}@{i + 1}"
+            copy["params"] = {role: {"share": owner} for role, owner in owners.items()}
+    return copies
 
 
 @translates("Im2col")
-def _im2col(given: Given) -> Section:
-    return _sliding(given, "unfold")
+def _im2col(ctx: LayerContext) -> Section:
+    return _sliding(ctx, "unfold")
 
 
 @translates("InnerProduct")
-def _inner_product(given: Given) -> Section:
-    options = given.require("inner_product_param", "num_output")
-    layer = options.into(
-        given.make("dense"), units="num_output", axis="axis", transpose="transpose"
-    )
-    return _weighted(given, layer, options)
+def _inner_product(ctx: LayerContext) -> Section:
+    options = ctx.require("inner_product_param", "num_output")
+    layer = options.into(ctx.make("dense"), units="num_output", axis="axis", transpose="transpose")
+    return _weighted(ctx, layer, options)
 
 
 @translates("Embed")
-def _embed(given: Given) -> Section:
-    options = given.require("embed_param", "num_output", "input_dim")
-    layer = options.into(given.make("embedding"), units="num_output", entries="input_dim")
-    return _weighted(given, layer, options)
+def _embed(ctx: LayerContext) -> Section:
+    options = ctx.require("embed_param", "num_output", "input_dim")
+    layer = options.into(ctx.make("embedding"), units="num_output", entries="input_dim")
+    return _weighted(ctx, layer, options)
 
 
 @translates("Parameter")
-def _parameter(given: Given) -> Section:
-    layer = given.block("parameter_param")["shape"].into(given.make("variable"), shape="dim")
-    return given.learning(layer, weight=None)
+def _parameter(ctx: LayerContext) -> Section:
+    layer = ctx.block("parameter_param")["shape"].into(ctx.make("variable"), shape="dim")
+    return ctx.learning(layer, weight=None)
 
 
 @translates("Pooling")
-def _pooling(given: Given) -> Section:
-    options = given.block("pooling_param")
+def _pooling(ctx: LayerContext) -> Section:
+    options = ctx.block("pooling_param")
     mode = _POOLS[options["pool"]]
     if options["global_pooling"]:
-        layer = given.make("global_pool")
+        layer = ctx.make("global_pool")
         layer.put("mode", mode, options.at("pool"))
         return layer
-    layer = _window(given, given.make(f"{mode}_pool"), options)
+    layer = _window(ctx, ctx.make(f"{mode}_pool"), options)
     if options["ceil_mode"] and options["round_mode"] == "CEIL":
         # Caffe drops a window that starts outside only if there is padding.
         is_padded = any(options[name] for name in ("pad", "pad_h", "pad_w"))
@@ -135,150 +134,151 @@ def _pooling(given: Given) -> Section:
 
 
 @translates("SPP")
-def _spp(given: Given) -> Section:
-    layer = given.make("pyramid_pool", "spp_param", levels="pyramid_height", mode="pool")
+def _spp(ctx: LayerContext) -> Section:
+    layer = ctx.make("pyramid_pool", "spp_param", levels="pyramid_height", mode="pool")
     layer["mode"] = _POOLS[layer["mode"]]
     return layer
 
 
 @translates("LRN")
-def _lrn(given: Given) -> Section:
-    options = given.block("lrn_param")
-    layer = given.make("lrn", "lrn_param", size="local_size", alpha="alpha", beta="beta", k="k")
+def _lrn(ctx: LayerContext) -> Section:
+    options = ctx.block("lrn_param")
+    layer = ctx.make("lrn", "lrn_param", size="local_size", alpha="alpha", beta="beta", k="k")
     if options["norm_region"] == "WITHIN_CHANNEL":
         if options["k"] != 1:
-            given.ignores("k is not used within a channel", options.at("k"))
+            ctx.ignores("k is not used within a channel", options.at("k"))
         layer.update(within_channel=True, k=1)
     return layer
 
 
 @translates("BatchNorm")
-def _batch_norm(given: Given) -> Section:
-    options = given.block("batch_norm_param")
-    layer = given.make("batch_norm", "batch_norm_param", epsilon="eps")
+def _batch_norm(ctx: LayerContext) -> Section:
+    options = ctx.block("batch_norm_param")
+    layer = ctx.make("batch_norm", "batch_norm_param", epsilon="eps")
     layer.update(affine=False, summed=True)
     fraction = options["moving_average_fraction"]
     layer.put("momentum", round(1 - fraction, 12), options.at("moving_average_fraction"))
     if "use_global_stats" in options:
         layer["acts_as"] = "test" if options["use_global_stats"] else "train"
-    if any(param["name"] for param in given.conf["param"]):
-        given.learning(layer, mean=None, variance=None, count=None)
+    if any(param["name"] for param in ctx.conf["param"]):
+        ctx.learning(layer, mean=None, variance=None, count=None)
     return layer
 
 
 @translates("Scale")
-def _scale(given: Given) -> Section:
-    options = given.block("scale_param")
-    layer = options.into(given.make("scale"), axis="axis", axes="num_axes", bias="bias_term")
-    weight = {"weight": options.get("filler")} if len(given.bottoms) == 1 else {}
+def _scale(ctx: LayerContext) -> Section:
+    options = ctx.block("scale_param")
+    layer = options.into(ctx.make("scale"), axis="axis", axes="num_axes", bias="bias_term")
+    weight = {"weight": options.get("filler")} if len(ctx.bottoms) == 1 else {}
     bias = {"bias": options.get("bias_filler")} if options["bias_term"] else {}
-    return given.learning(layer, **weight, **bias)
+    return ctx.learning(layer, **weight, **bias)
 
 
 @translates("Bias")
-def _bias(given: Given) -> Section:
-    layer = given.make("shift", "bias_param", axis="axis", axes="num_axes")
-    bias = {"bias": given.block("bias_param").get("filler")} if len(given.bottoms) == 1 else {}
-    return given.learning(layer, **bias)
+def _bias(ctx: LayerContext) -> Section:
+    layer = ctx.make("shift", "bias_param", axis="axis", axes="num_axes")
+    bias = {"bias": ctx.block("bias_param").get("filler")} if len(ctx.bottoms) == 1 else {}
+    return ctx.learning(layer, **bias)
 
 
 @translates("PReLU")
-def _prelu(given: Given) -> Section:
-    layer = given.make("prelu", "prelu_param", shared="channel_shared")
-    return given.learning(layer, weight=given.block("prelu_param").get("filler"))
+def _prelu(ctx: LayerContext) -> Section:
+    layer = ctx.make("prelu", "prelu_param", shared="channel_shared")
+    return ctx.learning(layer, weight=ctx.block("prelu_param").get("filler"))
 
 
 @translates("Exp", "Log")
-def _exp_or_log(given: Given) -> Section:
-    kind = given.conf["type"].lower()
-    layer = given.make(kind, f"{kind}_param", base="base", scale="scale", shift="shift")
+def _exp_or_log(ctx: LayerContext) -> Section:
+    kind = ctx.conf["type"].lower()
+    layer = ctx.make(kind, f"{kind}_param", base="base", scale="scale", shift="shift")
     layer["base"] = None if layer["base"] == -1 else layer["base"]
     return layer
 
 
 @translates("Clip")
-def _clip(given: Given) -> Section:
-    return given.require("clip_param", "min", "max").into(given.make("clip"), low="min", high="max")
+def _clip(ctx: LayerContext) -> Section:
+    return ctx.require("clip_param", "min", "max").into(ctx.make("clip"), low="min", high="max")
 
 
 @translates("Dropout")
-def _dropout(given: Given) -> Section:
-    options = given.block("dropout_param")
+def _dropout(ctx: LayerContext) -> Section:
+    options = ctx.block("dropout_param")
     if not options["scale_train"]:
-        raise given.fault(
-            "a fork's scale_train: false is not supported", options.at("scale_train"), "unsupported"
-        )
-    return options.into(given.make("dropout"), ratio="dropout_ratio")
+        message = "a fork's scale_train: false is not supported"
+        raise ctx.fault(message, options.at("scale_train"), "unsupported")
+    return options.into(ctx.make("dropout"), ratio="dropout_ratio")
 
 
 @translates("Eltwise")
-def _eltwise(given: Given) -> Section:
-    options = given.block("eltwise_param")
+def _eltwise(ctx: LayerContext) -> Section:
+    options = ctx.block("eltwise_param")
     if options["operation"] == "SUM":
-        return options.into(given.make("add"), factors="coeff")
+        return options.into(ctx.make("add"), factors="coeff")
     if options["coeff"]:
-        given.ignores(f"coeff is not used by {options['operation']}", options.at("coeff"))
-    return given.make("product" if options["operation"] == "PROD" else "maximum")
+        ctx.ignores(f"coeff is not used by {options['operation']}", options.at("coeff"))
+    return ctx.make("product" if options["operation"] == "PROD" else "maximum")
 
 
 @translates("Concat")
-def _concat(given: Given) -> Section:
-    options = given.block("concat_param")
+def _concat(ctx: LayerContext) -> Section:
+    options = ctx.block("concat_param")
     return options.into(
-        given.make("concat"), axis="concat_dim" if "concat_dim" in options else "axis"
+        ctx.make("concat"), axis="concat_dim" if "concat_dim" in options else "axis"
     )
 
 
 @translates("Slice")
-def _slice(given: Given) -> Section:
-    options = given.block("slice_param")
+def _slice(ctx: LayerContext) -> Section:
+    options = ctx.block("slice_param")
     axis = "slice_dim" if "slice_dim" in options else "axis"
-    return options.into(given.make("slice"), axis=axis, points="slice_point")
+    return options.into(ctx.make("slice"), axis=axis, points="slice_point")
 
 
 @translates("Reshape")
-def _reshape(given: Given) -> Section:
-    layer = given.make("reshape", "reshape_param", axis="axis", axes="num_axes")
-    given.block("reshape_param")["shape"].into(layer, shape="dim")
+def _reshape(ctx: LayerContext) -> Section:
+    layer = ctx.make("reshape", "reshape_param", axis="axis", axes="num_axes")
+    ctx.block("reshape_param")["shape"].into(layer, shape="dim")
     return layer
 
 
 @translates("Crop")
-def _crop(given: Given) -> Section:
-    layer = given.make("crop_like", "crop_param", axis="axis", offset="offset")
+def _crop(ctx: LayerContext) -> Section:
+    layer = ctx.make("crop_like", "crop_param", axis="axis", offset="offset")
     layer["offset"] = layer["offset"] or 0
-    layer["align"] = False if "crop_param" in given.conf else None
+    layer["align"] = False if "crop_param" in ctx.conf else None
     return layer
 
 
 @translates("Reduction")
-def _reduction(given: Given) -> Section:
-    layer = given.make("reduce", "reduction_param", mode="operation", axis="axis", factor="coeff")
+def _reduction(ctx: LayerContext) -> Section:
+    layer = ctx.make("reduce", "reduction_param", mode="operation", axis="axis", factor="coeff")
     layer["mode"] = _REDUCTIONS[layer["mode"]]
     return layer
 
 
 @translates("ArgMax")
-def _arg_max(given: Given) -> Section:
-    layer = given.make("arg_max", "argmax_param", top="top_k", values="out_max_val", axis="axis")
-    layer["axis"] = given.block("argmax_param").get("axis")
+def _arg_max(ctx: LayerContext) -> Section:
+    layer = ctx.make("arg_max", "argmax_param", top="top_k", values="out_max_val", axis="axis")
+    layer["axis"] = ctx.block("argmax_param").get("axis")
     return layer
 
 
 @translates("DummyData")
-def _dummy_data(given: Given) -> list[Section]:
-    """A layer for each top. A single shape or filler serves them all."""
-    options, layers = given.block("dummy_data_param"), []
+def _dummy_data(ctx: LayerContext) -> list[Section]:
+    """Translate each top to a layer. A single shape or filler serves them all."""
+    options = ctx.block("dummy_data_param")
+    layers = []
     old = [options[name] for name in ("num", "channels", "height", "width")]
-    shapes, fillers = [shape["dim"] for shape in options["shape"]], options["data_filler"]
+    shapes = [shape["dim"] for shape in options["shape"]]
+    fillers = options["data_filler"]
     counts = {
         len(each) for each in chain([shapes] if shapes else old, [fillers] if fillers else [])
     }
-    if not counts <= {1, len(given.tops)}:
-        raise given.fault("it needs one shape and filler, or one for each top", options.location)
-    for i, top in enumerate(given.tops):
-        layer = given.make("fill")
-        layer.update(name=f"{given.name}/{i}" if i else given.name, outputs=top)
+    if not counts <= {1, len(ctx.tops)}:
+        raise ctx.fault("it needs one shape and filler, or one for each top", options.location)
+    for i, top in enumerate(ctx.tops):
+        layer = ctx.make("fill")
+        layer.update(name=f"{ctx.name}/{i}" if i else ctx.name, outputs=top)
         layer["loss_weight"] = layer["loss_weight"][i : i + 1]
         layer["shape"] = shapes[i % len(shapes)] if shapes else [n[i % len(n)] for n in old]
         if fillers:
@@ -288,9 +288,7 @@ def _dummy_data(given: Given) -> list[Section]:
 
 
 @translates("HDF5Output")
-def _hdf5_output(given: Given) -> Section:
-    layer = given.require("hdf5_output_param", "file_name").into(
-        given.make("write"), path="file_name"
-    )
+def _hdf5_output(ctx: LayerContext) -> Section:
+    layer = ctx.require("hdf5_output_param", "file_name").into(ctx.make("write"), path="file_name")
     layer["format"] = "hdf5"
     return layer

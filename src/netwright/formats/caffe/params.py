@@ -13,7 +13,9 @@ _MULTIPLIERS = {"lr_mult": "lr_scale", "decay_mult": "decay_scale"}
 
 
 def translate_filler(filler: Message) -> Section:
-    init, fan = Section(filler.location), _FANS[filler["variance_norm"]]
+    """Return a filler as a native `init`."""
+    init = Section(filler.location)
+    fan = _FANS[filler["variance_norm"]]
     match filler["type"]:
         case "constant":
             filler.into(init, value="value")
@@ -37,29 +39,41 @@ def translate_filler(filler: Message) -> Section:
 
 
 class Sharing:
-    """Blobs with one `param` name are one tensor, which belongs to the first layer to name it."""
+    """The shared blobs. Those of one `param` name are one tensor, owned by its first layer."""
 
     def __init__(self) -> None:
         self._owners: dict[str, tuple[str, Section, dict[str, float]]] = {}
 
     def settings(self, conf: Message, name: str, fillers: Mapping[str, Message | None]) -> Section:
-        """`fillers` has the layer's learned blobs in order; None leaves one its usual start."""
-        params, given = Section(conf.at("param")), conf["param"]
+        """Return the settings of a layer's tensors, by role.
+
+        `fillers` has the layer's learned blobs in order. None leaves a blob its default
+        initialiser.
+        """
+        params = Section(conf.at("param"))
+        stated = conf["param"]
         for position, (role, filler) in enumerate(fillers.items()):
-            param = given[position] if position < len(given) else None
-            params[role] = own = Section(param.location if param else conf.location, decay_scale=1)
+            param = stated[position] if position < len(stated) else None
+            settings = Section(param.location if param else conf.location, decay_scale=1)
+            params[role] = settings
             if filler:
-                own["init"] = translate_filler(filler)
+                settings["init"] = translate_filler(filler)
             if param:
-                param.into(own, lr_scale="lr_mult", decay_scale="decay_mult")
-            if param and param["name"] and (owner := self._owner(param, f"{name}.{role}", own)):
+                param.into(settings, lr_scale="lr_mult", decay_scale="decay_mult")
+            if (
+                param
+                and param["name"]
+                and (owner := self._owner(param, f"{name}.{role}", settings))
+            ):
                 is_lax = param["share_mode"] == "PERMISSIVE"
                 params[role] = Section(param.location, share=owner, reshape=is_lax)
         return params
 
-    def _owner(self, param: Message, tensor: str, own: Section) -> str | None:
-        """The tensor that this one shares. A multiplier that any sharer states holds for all."""
-        owner, settings, stated = self._owners.setdefault(param["name"], (tensor, own, {}))
+    def _owner(self, param: Message, tensor: str, settings: Section) -> str | None:
+        """Return the tensor that this one shares. Any sharer's multipliers hold for all."""
+        owner, owner_settings, stated = self._owners.setdefault(
+            param["name"], (tensor, settings, {})
+        )
         for field, key in _MULTIPLIERS.items():
             if field in param and stated.setdefault(field, param[field]) != param[field]:
                 message = (
@@ -67,5 +81,5 @@ class Sharing:
                 )
                 raise input_error("bad-value", message, param.at(field))
             if field in stated:
-                settings[key] = own[key] = stated[field]
+                owner_settings[key] = settings[key] = stated[field]
         return None if owner == tensor else owner

@@ -1,4 +1,4 @@
-"""A net or solver file as a job's document."""
+"""Reading a net or solver file as a job's document."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -25,10 +25,11 @@ _SOLVER_SIGNS = {"net", "train_net", "base_lr", "lr_policy", "max_iter", *_INLIN
 
 Nets = dict[Phase, tuple[NetFile, State]]
 Texts = Mapping[Path, str]
-"""What stands in for the files of these resolved paths."""
+"""Texts that stand in for the files at these resolved paths."""
 
 
 def recognises(text: str) -> bool:
+    """Return whether a text has a field that only Caffe's nets and solvers have."""
     return _SIGN.search(text) is not None
 
 
@@ -40,40 +41,43 @@ def read(
     stages: Iterable[str] = (),
     texts: Mapping[Path, str] = {},
 ) -> Section:
-    """`level` and `stages` choose among a net's layers, as the flags of Caffe's tool do."""
-    entries, finder = text_format.parse(text, path), Finder(path_map, path.parent)
+    """Return the document of a net, or of a solver with its nets.
+
+    `level` and `stages` choose among a net's layers, as the flags of Caffe's tool do.
+    """
+    entries = text_format.parse(text, path)
+    finder = Finder(path_map, path.parent)
     start = State("TRAIN", level, frozenset(stages))
     if _SOLVER_SIGNS.intersection(entry.name for entry in entries):
         return _solver_job(entries, path, finder, start, texts)
 
     net = NetFile(entries, Location(path, 1))
-    if (state := net.conf["state"])["level"] != level and "level" in state:
-        warn(
-            "no-effect",
-            "a net's own level counts only under a solver, as in Caffe",
-            state.at("level"),
-        )
+    state = net.conf["state"]
+    if "level" in state and state["level"] != level:
+        message = "a net's own level counts only under a solver, as in Caffe"
+        warn("no-effect", message, state.at("level"))
     all_stages = start.stages | set(state["stage"])
     train, test = (State(phase, level, all_stages) for phase in ("TRAIN", "TEST"))
     job = translate_nets({"train": (net, train), "val": (net, test), "test": (net, test)}, finder)
     job["data"].pop("val", None)
     job["name"] = net.conf["name"] or path.stem
     if net.conf["debug_info"]:  # without a solver, Caffe reports every pass
-        _add_monitor(
-            job.setdefault("solver", Section(job.origin.location)), 1, net.conf.at("debug_info")
-        )
+        solver = job.setdefault("solver", Section(job.origin.location))
+        _add_monitor(solver, 1, net.conf.at("debug_info"))
     return job
 
 
 def parse_solver(entries: list[Entry], path: Path) -> Message:
-    own = [entry for entry in entries if entry.name not in _INLINE_NETS]
-    return bind(own, fields.SOLVER, Location(path, 1), also=_INLINE_NETS)
+    """Return a solver's checked fields, without the nets that it holds inline."""
+    solver_entries = [entry for entry in entries if entry.name not in _INLINE_NETS]
+    return bind(solver_entries, fields.SOLVER, Location(path, 1), also=_INLINE_NETS)
 
 
 def _solver_job(
     entries: list[Entry], path: Path, finder: Finder, start: State, texts: Texts
 ) -> Section:
-    conf, faults = parse_solver(entries, path), Faults()
+    conf = parse_solver(entries, path)
+    faults = Faults()
     with faults.gathering():
         solver = translate_solver(conf)
     with faults.gathering():
@@ -96,8 +100,8 @@ def _solver_job(
     )
     if "solver_mode" in conf and conf["solver_mode"] == "GPU":
         job["cluster"] = Section(conf.at("solver_mode"), gpus=max(conf["device_id"], 0))
-    if asking := [own for own in (conf, nets["train"][0].conf) if own["debug_info"]]:
-        _add_monitor(solver, conf["display"], asking[0].at("debug_info"))
+    if debugged := [block for block in (conf, nets["train"][0].conf) if block["debug_info"]]:
+        _add_monitor(solver, conf["display"], debugged[0].at("debug_info"))
     return job
 
 
@@ -111,7 +115,7 @@ def _add_monitor(solver: Section, display: int, location: Location) -> None:
 def _nets(
     conf: Message, entries: list[Entry], finder: Finder, start: State, texts: Texts
 ) -> tuple[Nets, dict[Phase, int]]:
-    """Each phase's net, and the number of the test net that it is, if it is one.
+    """Return each phase's net, and the index of each phase's test net if it has one.
 
     The last test net is the job's `test`, and the one before it its `val`.
     """
@@ -121,7 +125,8 @@ def _nets(
     if len(general) + len(train) != 1:
         message = "a solver needs exactly one of net, net_param, train_net and train_net_param"
         raise input_error("bad-value", message, conf.at("net"))
-    count, states = len(conf["test_iter"]), conf["test_state"]
+    count = len(conf["test_iter"])
+    states = conf["test_state"]
     tests += general * (count - len(tests))
     if len(tests) != count or len(states) not in (0, count):
         message = (
@@ -142,16 +147,16 @@ def _nets(
     }
     for phase in phases:
         index = numbers.get(phase, count - 1)
-        own = tests[index] if tests else net
-        state = State("TEST").merged(own.conf["state"])
-        nets[phase] = own, state.merged(states[index]) if states else state
+        test_net = tests[index] if tests else net
+        state = State("TEST").merged(test_net.conf["state"])
+        nets[phase] = test_net, state.merged(states[index]) if states else state
     return nets, numbers
 
 
 def _named_nets(
     conf: Message, entries: list[Entry], key: str, finder: Finder, texts: Texts
 ) -> list[NetFile]:
-    """Those written inline as `<key>_param`, and then those in the files that `key` names."""
+    """Return the nets written inline as `<key>_param`, then those in the files that `key` names."""
     nets = [
         NetFile(children(entry), entry.location)
         for entry in entries

@@ -1,4 +1,4 @@
-"""Where a solver file wants its snapshots."""
+"""The snapshots that a solver file asks for: a caffemodel and a solverstate each."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,20 +15,21 @@ from netwright.spec.types import Arrays
 
 @dataclass(frozen=True)
 class Snapshots:
+    """Where, and in which format, a solver file wants its snapshots."""
+
     prefix: str
     is_hdf5: bool
     at_end: bool
     rate_changes: tuple[int, ...]
-    """The `stepvalue`s, of which a state counts those that are past."""
+    """The solver's `stepvalue`s. A state records how many of them are past."""
 
     @classmethod
     def of(cls, solver: Path, path_map: Mapping[str, str]) -> "Snapshots":
-        """Without a prefix, or with a folder as one, they are named after the solver file."""
+        """Read a solver's options. If its prefix is empty or a folder, its own name is used."""
         entries = text_format.parse(read_job_text(solver), solver)
         if any(entry.name in ("layer", "layers") for entry in entries):
-            raise input_error(
-                "unknown-format", "it is a net, where a solver is needed", Location(solver)
-            )
+            message = "it is a net, where a solver is needed"
+            raise input_error("unknown-format", message, Location(solver))
         conf = reader.parse_solver(entries, solver)
         prefix = Finder(path_map).mapped(conf["snapshot_prefix"]) or str(solver.with_suffix(""))
         prefix = str(Path(prefix, solver.stem)) if Path(prefix).is_dir() else prefix
@@ -43,7 +44,9 @@ class Snapshots:
             caffemodel.require_hdf5_names(layout)
 
     def write(self, step: int, arrays: Arrays, history: list[Arrays], layout: Layout) -> list[Path]:
-        stem, suffix = f"{self.prefix}_iter_{step}", ".h5" * self.is_hdf5
+        """Write the weights and the state of a step, both or neither, and return their paths."""
+        stem = f"{self.prefix}_iter_{step}"
+        suffix = ".h5" * self.is_hdf5
         weights, state = Path(f"{stem}.caffemodel{suffix}"), Path(f"{stem}.solverstate{suffix}")
         past = sum(change < step for change in self.rate_changes)
         with all_or_none():

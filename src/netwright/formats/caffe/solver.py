@@ -1,12 +1,12 @@
-"""A solver file's update rule and course."""
+"""Translating a solver file's optimizer, learning-rate schedule and test intervals."""
 
 from netwright.findings import input_error, suggestion
 from netwright.formats.caffe.fields import SOLVER_TYPES
 from netwright.formats.proto.schema import Message
 from netwright.spec.document import Section
 
-# Each type's rule, with the solver's names for the fields that it uses.
-_RULES = {
+# Each type's optimizer, with the solver's names for the fields that it uses.
+_OPTIMIZERS = {
     "SGD": ("sgd", {"momentum": "momentum"}),
     "NESTEROV": ("nag", {"momentum": "momentum"}),
     "ADAGRAD": ("adagrad", {"epsilon": "delta"}),
@@ -26,9 +26,10 @@ _POLICIES = {
 
 
 def translate_solver(conf: Message) -> Section:
+    """Return a solver file's fields as a native `solver` section."""
     solver = Section(conf.location, rate_in_velocity=True, schedule=_schedule(conf))
     conf.into(solver, lr="base_lr", weight_decay="weight_decay", accumulate="iter_size")
-    _add_rule(solver, conf)
+    _add_optimizer(solver, conf)
     if "max_iter" in conf:
         conf.into(solver, steps="max_iter")
     if conf["clip_gradients"] >= 0:  # Caffe clips the sum over iter_size, not the mean
@@ -40,30 +41,28 @@ def translate_solver(conf: Message) -> Section:
 
 
 def translate_test(conf: Message, index: int) -> Section:
+    """Return when, and on how many batches, the test net of this index is evaluated."""
     cadence = conf.into(Section(conf.at("test_interval")), every="test_interval")
     cadence.put("batches", conf["test_iter"][index], conf.at("test_iter", index))
     cadence["after"] = 0 if conf["test_initialization"] else None
     return cadence
 
 
-def _add_rule(solver: Section, conf: Message) -> None:
+def _add_optimizer(solver: Section, conf: Message) -> None:
     if "type" in conf and conf["type"] not in SOLVER_TYPES.split():
         fix = suggestion(conf["type"], SOLVER_TYPES.split())
-        raise input_error(
-            "bad-value", f"'{conf['type']}' is no solver type", conf.at("type"), fix=fix
-        )
+        message = f"'{conf['type']}' is no solver type"
+        raise input_error("bad-value", message, conf.at("type"), fix=fix)
     if "type" in conf and "solver_type" in conf:
-        raise input_error(
-            "bad-value", "it has both type and the older solver_type", conf.at("type")
-        )
+        message = "it has both type and the older solver_type"
+        raise input_error("bad-value", message, conf.at("type"))
     kind = conf["type"].upper() if "type" in conf else conf["solver_type"]
-    solver["optimizer"], sources = _RULES[kind]
+    solver["optimizer"], sources = _OPTIMIZERS[kind]
     conf.into(solver, **sources)
     solver["correct_epsilon"] = kind == "ADAM"
     if conf["momentum"] and "momentum" not in sources.values():
-        raise input_error(
-            "bad-value", f"{solver['optimizer']} takes no momentum", conf.at("momentum")
-        )
+        message = f"{solver['optimizer']} takes no momentum"
+        raise input_error("bad-value", message, conf.at("momentum"))
     if (norm := conf["regularization_type"]) not in ("L1", "L2"):
         message = f"regularization_type should be L1 or L2, but is '{norm}'"
         raise input_error("bad-value", message, conf.at("regularization_type"))
@@ -73,7 +72,8 @@ def _add_rule(solver: Section, conf: Message) -> None:
 def _schedule(conf: Message) -> Section:
     if (policy := conf["lr_policy"]) not in _POLICIES:
         message = f"'{policy}' is no lr_policy" if policy else "a solver needs an lr_policy"
-        code, fix = "bad-value" if policy else "missing-field", suggestion(policy, _POLICIES)
+        code = "bad-value" if policy else "missing-field"
+        fix = suggestion(policy, _POLICIES)
         raise input_error(code, message, conf.at("lr_policy"), fix=fix)
     kind, sources = _POLICIES[policy]
     schedule = conf.into(Section(conf.at("lr_policy"), type=kind), **sources)

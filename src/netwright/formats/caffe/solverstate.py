@@ -1,4 +1,4 @@
-"""Caffe's solver states: the iteration, the update rule's history and the path of the weights."""
+"""Caffe's solver states: the iteration, the optimizer's history and the path of the weights."""
 
 import os
 from pathlib import Path
@@ -23,6 +23,7 @@ _EXPECTED = "a solverstate"
 
 
 def recognises(contents: Contents) -> bool:
+    """Return whether a file is a solver's state, as a protocol buffer or in HDF5."""
     if caffemodel.is_hdf5(contents):
         return "learned_net" in hdf5.names(contents.path)
     return contents.start(1) == b"\x08"  # the iteration comes first
@@ -48,28 +49,31 @@ def load(contents: Contents, layout: Layout) -> Stored:
         raise contents.damaged(_EXPECTED, "it names no caffemodel")
     beside = path.with_name(Path(written).name)
     weights = beside if exists(beside) else Finder({}, path.parent).find(written)
-    stored, names = caffemodel.read(require(weights, Location(path)), layout), layout.training
+    stored = caffemodel.read(require(weights, Location(path)), layout)
+    names = layout.training
     if not names or len(history) % len(names):
         message = f"its history has {len(history)} blobs, and the net {len(names)}"
         raise input_error("weights-mismatch", message, Location(path))
     for index, array in enumerate(history):
         kind, position = divmod(index, len(names))
         stored.state[f"{kind}/{names[position]}"] = array
-    stored.step, stored.facts = step, {"updates": step}
-    note(
-        "data-restarts",
-        "it holds no data position, so the data starts anew, as in Caffe",
-        Location(path),
-    )
+    stored.step = step
+    stored.facts = {"updates": step}
+    message = "it holds no data position, so the data starts anew, as in Caffe"
+    note("data-restarts", message, Location(path))
     return stored
 
 
 def write(
     path: Path, weights: Path, step: int, history: list[Arrays], layout: Layout, rate_changes: int
 ) -> None:
-    """`history` has the tensors of each kind; those that it lacks are written as zeros."""
+    """Write a solver's state. `history` has the tensors of each kind; missing ones become zeros."""
     shapes = {name: layout.parameters[name].shape for name in layout.training}
-    arrays = [own.get(n, np.zeros(s, np.float32)) for own in history for n, s in shapes.items()]
+    arrays = [
+        tensors.get(name, np.zeros(shape, np.float32))
+        for tensors in history
+        for name, shape in shapes.items()
+    ]
     if path.suffix == ".h5":
         counters = {"iter": np.array([step], "i4"), "current_step": np.array([rate_changes], "i4")}
         datasets = {f"history/{index}": array for index, array in enumerate(arrays)}

@@ -1,4 +1,4 @@
-"""What the translator of a layer type is given, and the table of translators."""
+"""The context that the translator of a layer type works in, and the table of translators."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,8 +16,8 @@ _PHASED = ("dropout", "batch_norm", "stochastic_pool", "plugin")
 
 
 @dataclass(frozen=True)
-class Given:
-    """A layer of the file."""
+class LayerContext:
+    """A layer of the file, with the helpers that its translator builds native layers with."""
 
     conf: Message
     name: str
@@ -35,7 +35,7 @@ class Given:
         return list(self.conf["top"])
 
     def make(self, kind: str, block: str | None = None, /, **sources: str) -> Section:
-        """A layer with the file's wiring, and with fields of a block under new names."""
+        """Return a layer with the file's wiring, and with fields of a block under new names."""
         conf = self.conf
         layer = Section(conf.location, type=kind, name=self.name)
         conf.into(layer, **{"from": "bottom", "outputs": "top", "loss_weight": "loss_weight"})
@@ -59,10 +59,12 @@ class Given:
         return layer
 
     def block(self, name: str) -> Message:
+        """Return one of the layer's blocks of options, such as `convolution_param`."""
         options: Message = self.conf[name]
         return options
 
     def require(self, block: str, *names: str) -> Message:
+        """Return a block of options, and refuse it if it lacks one of these fields."""
         options = self.block(block)
         if missing := [name for name in names if name not in options]:
             message = f"{block} needs '{missing[0]}'"
@@ -73,16 +75,18 @@ class Given:
         return input_error(code, message, location, layer=self.name)
 
     def remarks(self, message: str, location: Location) -> None:
+        """Note a surprising behaviour that is kept as it is in Caffe."""
         note("as-original", message, location, layer=self.name)
 
     def ignores(self, message: str, location: Location) -> None:
+        """Warn of a field that has no effect, in Caffe as here."""
         warn("no-effect", f"{message}, here as in Caffe", location, layer=self.name)
 
 
-TRANSLATORS: Registry[str, Callable[[Given], Section | list[Section]]] = Registry()
+TRANSLATORS: Registry[str, Callable[[LayerContext], Section | list[Section]]] = Registry()
 translates = TRANSLATORS.register
 
 
 def renames(type_: str, kind: str, block: str | None = None, /, **sources: str) -> None:
-    """For a type that differs from a native kind in nothing but its names."""
-    TRANSLATORS[type_] = lambda given: given.make(kind, block, **sources)
+    """Register a type that differs from a native kind in nothing but its names."""
+    TRANSLATORS[type_] = lambda ctx: ctx.make(kind, block, **sources)

@@ -43,26 +43,25 @@ _V0_OUTER = ("name", "blobs", "blobs_lr", "weight_decay", "hdf5_output_param")
 
 
 def layers_of(net: list[Entry]) -> list[Entry]:
-    """A net's layers, each as a `layer` entry."""
+    """Return a net's layers, each as a `layer` entry in today's form."""
     new, old = ([entry for entry in net if entry.name == name] for name in ("layer", "layers"))
     if new and old:
         later = max(new[0], old[0], key=net.index)
-        raise input_error(
-            "bad-value", "a net cannot mix 'layer' and the older 'layers'", later.location
-        )
+        message = "a net cannot mix 'layer' and the older 'layers'"
+        raise input_error("bad-value", message, later.location)
     return new or [_from_v1(entry) for entry in _from_v0(old)]
 
 
 def _from_v1(layer: Entry) -> Entry:
+    """Return a V1 `layers` entry as a `layer` entry."""
     fields = [field for field in children(layer) if field.name not in {"type", *_V1_PER_BLOB}]
     for field in children(layer, "type"):
         written = text_of(field)
         if (name := _V1_NUMBERS.get(written, written)) not in _V1_TYPES:
             is_new = written in _V1_TYPES.values()
             fix = "write 'layer' in place of 'layers'" if is_new else suggestion(name, _V1_TYPES)
-            raise input_error(
-                "unknown-type", f"'layers' has no type {written}", field.location, fix=fix
-            )
+            message = f"'layers' has no type {written}"
+            raise input_error("unknown-type", message, field.location, fix=fix)
         fields.append(replace(field, value=Scalar(_V1_TYPES[name], quoted=True)))
     for blob in zip_longest(*(children(layer, name) for name in _V1_PER_BLOB)):
         param = [replace(field, name=_V1_PER_BLOB[field.name]) for field in blob if field]
@@ -71,28 +70,30 @@ def _from_v1(layer: Entry) -> Entry:
 
 
 def _from_v0(layers: list[Entry]) -> Iterator[Entry]:
-    """V0 padded in a layer of its own, which becomes the `pad` of those that read it."""
+    """Yield the layers in the V1 form. V0's padding layer becomes the `pad` of its readers."""
     padded: dict[str, tuple[Entry, list[Entry]]] = {}
     for layer in layers:
         if not (inner := children(layer, "layer")):
             yield layer
             continue
-        own, bottoms, tops = inner[0], children(layer, "bottom"), children(layer, "top")
-        written = "".join(map(text_of, children(own, "type")))
+        v0 = inner[0]
+        bottoms = children(layer, "bottom")
+        tops = children(layer, "top")
+        written = "".join(map(text_of, children(v0, "type")))
         if written == "padding" and bottoms and tops:
-            padded[text_of(tops[0])] = bottoms[0], children(own, "pad")
+            padded[text_of(tops[0])] = bottoms[0], children(v0, "pad")
             continue
-        options = [field for field in children(own) if field.name not in ("type", *_V0_OUTER)]
+        options = [field for field in children(v0) if field.name not in ("type", *_V0_OUTER)]
         if bottoms and text_of(bottoms[0]) in padded:
             bottoms[0], pad = padded[text_of(bottoms[0])]
             options = [field for field in options if field.name != "pad"] + pad
         kind = _V0_TYPES.get(written, written.upper())
         fields = [field for field in children(layer) if field.name not in ("layer", "bottom")]
-        fields += [*bottoms, Entry("type", Scalar(kind, quoted=False), own.location)]
-        fields += [field for field in children(own) if field.name in _V0_OUTER]
+        fields += [*bottoms, Entry("type", Scalar(kind, quoted=False), v0.location)]
+        fields += [field for field in children(v0) if field.name in _V0_OUTER]
         if options:
             renamed = [replace(f, name=_V0_FIELDS.get(f.name, f.name)) for f in options]
             fields.append(
-                Entry(_V0_BLOCKS.get(kind, f"{kind.lower()}_param"), renamed, own.location)
+                Entry(_V0_BLOCKS.get(kind, f"{kind.lower()}_param"), renamed, v0.location)
             )
         yield replace(layer, value=fields)

@@ -29,5 +29,8 @@ _CLASSES = message_classes(
         "encoded": (7, "bool"),
     },
 )
-Blob, Unpacked, Net = _CLASSES["Blob"], _CLASSES["Unpacked"], _CLASSES["Net"]
-SolverState, Datum = _CLASSES["SolverState"], _CLASSES["Datum"]
+Blob = _CLASSES["Blob"]
+Unpacked = _CLASSES["Unpacked"]
+Net = _CLASSES["Net"]
+SolverState = _CLASSES["SolverState"]
+Datum = _CLASSES["Datum"]

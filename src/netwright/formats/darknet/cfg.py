@@ -25,7 +25,10 @@ class Options:
     def __init__(
         self, kind: str, location: Location, faults: Faults, layer: str | None = None
     ) -> None:
-        self.kind, self.location, self.layer, self.faults = kind, location, layer, faults
+        self.kind = kind
+        self.location = location
+        self.layer = layer
+        self.faults = faults
         self._values: dict[str, tuple[str, Location]] = {}
         self._known: dict[str, None] = {}
         self._ignored: set[str] = set()
@@ -42,6 +45,7 @@ class Options:
         return key in self._values
 
     def at(self, key: str) -> Location:
+        """Return where a key was written, or else where the section starts."""
         return self._values[key][1] if key in self._values else self.location
 
     def fault(self, code: str, message: str, key: str = "", fix: str | None = None) -> InputError:
@@ -57,7 +61,7 @@ class Options:
         return self._number(key, self.text(key), _NUMBER, default) if key in self else default
 
     def count(self, key: str, default: int = 1) -> int:
-        """A whole number that the reader itself divides by, or builds on."""
+        """Return a whole number of at least 1, which the reader itself divides by or builds on."""
         if (value := self.whole(key, default)) < 1:
             self.faults.add(
                 self.fault("bad-value", f"{key} should be at least 1, not {value}", key)
@@ -71,10 +75,14 @@ class Options:
         return [self._number(key, item, _NUMBER, 0) for item in self._items(key)]
 
     def choice(self, key: str, default: str, known: Collection[str], fallback: str) -> str:
-        """Darknet takes `fallback` for an unknown word. So do we, unless that is plainly a typo."""
+        """Return one of the known words. An unknown one gives `fallback`, as it does in Darknet.
+
+        A word that is plainly a typo is a fault as well.
+        """
         if (word := self.text(key, default)) in known:
             return word
-        message, fix = f"unknown {key} '{word:.60}'", suggestion(word, known)
+        message = f"unknown {key} '{word:.60}'"
+        fix = suggestion(word, known)
         if "#" in word or ";" in word:
             fix = "Darknet has no comments after a value; move it to a line of its own"
         elif _is_typo(word, known):
@@ -85,28 +93,30 @@ class Options:
         return fallback
 
     def changed(self, **defaults: float) -> list[str]:
-        """Those of these keys that have another value."""
+        """Return those of these keys whose values differ from the defaults."""
         return [key for key, default in defaults.items() if self.number(key, default) != default]
 
     def refuse(self, *keys: str) -> None:
-        """Options that change the result, and that netwright lacks."""
+        """Refuse these keys if they are set: they change the result, and are not supported."""
         for key in keys:
             if self.text(key, "0") != "0":
                 message = f"Darknet's '{key}' in [{self.kind}] is not supported"
                 self.faults.add(self.fault("unsupported", message, key))
 
     def ignore(self, *keys: str) -> None:
-        """Options that change no result."""
+        """Accept these keys without reading them, since they change no result."""
         self._ignored.update(keys)
 
     def expect(self, *keys: str) -> None:
-        """Options that may be read after `finish`."""
+        """Accept these keys, which may be read after `finish`."""
         self._known.update(dict.fromkeys(keys))
 
     def finish(self, *, all_read: bool = True) -> None:
+        """Report the keys that nothing has read: typos as faults, and others as warnings."""
         for key in sorted(self._values.keys() - self._known.keys() - self._ignored):
             if key not in KEYS and _is_typo(key, self._known.keys() - self._values.keys()):
-                message, fix = f"unknown field '{key:.60}'", suggestion(key, self._known)
+                message = f"unknown field '{key:.60}'"
+                fix = suggestion(key, self._known)
                 self.faults.add(self.fault("unknown-field", message, key, fix))
             elif all_read:
                 message = f"[{self.kind}] has no '{key:.60}', and Darknet passes over it too"
@@ -116,7 +126,7 @@ class Options:
         return [item for item in re.split("[#;]", self.text(key))[0].split(",") if item]
 
     def _number(self, key: str, text: str, form: re.Pattern[str], default: float) -> float:
-        """C reads up to the first foreign character."""
+        """Parse a number as C does, up to the first character that cannot be part of it."""
         match = form.match(text[:_LONGEST_NUMBER])
         if not match or not math.isfinite(float(match[0])) or re.match(r",\d", text[match.end() :]):
             wanted = "a whole number" if form is _WHOLE else "a number with a decimal point"
@@ -134,12 +144,14 @@ def _is_typo(word: str, known: Iterable[str]) -> bool:
 
 
 def lines_of(text: str, path: Path) -> Iterable[tuple[str, Location]]:
+    """Yield the lines that are neither blank nor comments, stripped, with their locations."""
     for number, written in enumerate(text.split("\n"), start=1):
         if (line := written.strip()) and line[0] not in "#;":
             yield line, Location(path, number)
 
 
 def parse(text: str, path: Path, faults: Faults) -> list[Options]:
+    """Return a cfg's sections. Lines that cannot be parsed are added to `faults`."""
     sections: list[Options] = []
     for written, location in lines_of(text, path):
         line = "".join(written.split())

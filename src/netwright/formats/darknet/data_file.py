@@ -14,13 +14,14 @@ from netwright.spec.job import Job
 from netwright.spec.layers.scoring import Accuracy, CrossEntropy
 from netwright.spec.layers.yolo import GridBoxes, Head
 from netwright.spec.solver import Evaluation
+from netwright.spelling import spelled
 
 _EPOCHS_PER_TEST = "4 epochs"
 
 
 @dataclass(frozen=True)
 class DataFile:
-    """Its paths are found as far as they exist, and are "" where it names none."""
+    """The fields of a .data file. A path is resolved if it exists, and is "" if none is named."""
 
     options: Options
     classes: int | None
@@ -37,7 +38,9 @@ class DataFile:
 
 
 def read(path: Path, path_map: Mapping[str, str]) -> DataFile:
-    faults, finder = Faults(), Finder(path_map, path.parent)
+    """Return the fields of a .data file, or raise InputError with every fault in it."""
+    faults = Faults()
+    finder = Finder(path_map, path.parent)
     options = Options("data", Location(path, 1), faults)
     for line, location in lines_of(read_text(path), path):
         key, equals, value = map(str.strip, line.partition("="))
@@ -47,13 +50,14 @@ def read(path: Path, path_map: Mapping[str, str]) -> DataFile:
         if value:
             options.add(key, value.strip("\"'"), location)
 
-    def found(key: str) -> str:
+    def path_of(key: str) -> str:
         return str(finder.find(options.text(key))) if key in options else ""
 
     def words(key: str) -> tuple[str, ...]:
-        if (file := found(key)) and not exists(Path(file)):
+        if (file := path_of(key)) and not exists(Path(file)):
             message = f"{file} does not exist, so the classes have no {key}"
-            warn("missing-file", message, options.at(key), fix="correct it, or use --map OLD=NEW")
+            remap = spelled(flag="--map OLD=NEW", python='settings={"path_map": {OLD: NEW}}')
+            warn("missing-file", message, options.at(key), fix=f"correct it, or use {remap}")
             return ()
         return tuple(line for _, line in read_lines(Path(file))) if file else ()
 
@@ -63,9 +67,9 @@ def read(path: Path, path_map: Mapping[str, str]) -> DataFile:
         classes=options.whole("classes") or None,
         names=words("names") or labels,
         labels=labels,
-        train=found("train"),
-        valid=found("valid"),
-        difficult=found("difficult"),
+        train=path_of("train"),
+        valid=path_of("valid"),
+        difficult=path_of("difficult"),
         backup=finder.mapped(options.text("backup", "backup")),
         top=options.count("top"),
         saveweights=options.whole("saveweights") or None,
@@ -78,11 +82,11 @@ def read(path: Path, path_map: Mapping[str, str]) -> DataFile:
 
 
 def with_data(job: Job, data: DataFile) -> Job:
-    """The job on the file's lists, with their images prepared as it prepared its own."""
+    """Return the job on the file's image lists, with the pre-processing that it had."""
     classes = _classes(job, data)
 
-    def data_sources(own: tuple[DataSource, ...], key: str, source: str) -> list[Section]:
-        data_source = own[0].document() if own else Section(data.options.at(key))
+    def data_sources(existing: tuple[DataSource, ...], key: str, source: str) -> list[Section]:
+        data_source = existing[0].document() if existing else Section(data.options.at(key))
         data_source.put("source", source, data.options.at(key))
         data_source.pop("format", None)
         if not data_source.get("boxes"):
@@ -91,7 +95,8 @@ def with_data(job: Job, data: DataFile) -> Job:
             data_source.put("difficult", data.difficult, data.options.at("difficult"))
         return [data_source]
 
-    document, solver = job.document(), job.solver
+    document = job.document()
+    solver = job.solver
     lists = Section(
         data.options.location,
         train=data_sources(job.data_sources("train"), "train", data.train),
@@ -103,16 +108,18 @@ def with_data(job: Job, data: DataFile) -> Job:
         top = {"type": "accuracy", "name": "top", "top": min(data.top, classes or data.top)}
         top |= {"from": loss.inputs, "phases": ["val", "test"]}
         document["layers"].append(as_document(top, data.options.at("top")))
-    if exists(Path(data.valid or "\0")) and solver.test == Evaluation():
+    if data.valid and exists(Path(data.valid)) and solver.test == Evaluation():
         document["solver"] = solver.but(test=Evaluation(every=_EPOCHS_PER_TEST)).document()
     return validate(Job, document)
 
 
 def _classes(job: Job, data: DataFile) -> int | None:
+    """Return the number of classes, and refuse a file that disagrees with the net about it."""
     heads = [layer for layer in job.layers if isinstance(layer, Head | GridBoxes)]
     if heads and data.classes not in (None, heads[0].classes):
         location = heads[0].at("classes")
-        message = f"it has classes={data.classes}, but {location.file}:{location.line} has {heads[0].classes}"
+        head = f"{location.file}:{location.line}"
+        message = f"it has classes={data.classes}, but {head} has {heads[0].classes}"
         raise data.options.fault("shape-mismatch", message, "classes")
     classes = heads[0].classes if heads else data.classes
     if classes and 0 < len(data.names) < classes:

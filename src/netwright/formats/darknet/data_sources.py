@@ -11,9 +11,10 @@ _MIXUP, _CUTMIX, _MOSAIC, _CUTMIX_AND_MOSAIC = 1, 2, 3, 4
 
 
 def data_sources(net: Net, batch: int) -> Section:
+    """Return the `data` section, with its pre-processing and augmentation but no paths."""
     options = net.options
     shared: dict[str, Any] = {"source": "", "shape": net.shapes[IMAGE][1:], "std": 255}
-    augment = _any_augment(options)
+    augment = _common_augment(options)
     if net.heads:
         last = net.heads[-1].options
         shared["boxes"] = last.count("max", 200)
@@ -30,7 +31,7 @@ def data_sources(net: Net, batch: int) -> Section:
     return section
 
 
-def _any_augment(options: Options) -> dict[str, Any]:
+def _common_augment(options: Options) -> dict[str, Any]:
     mixing = options.whole("mixup")
     cutmix = options.whole("cutmix") or mixing in (_CUTMIX, _CUTMIX_AND_MOSAIC)
     mosaic = options.whole("mosaic") or mixing in (_MOSAIC, _CUTMIX_AND_MOSAIC)
@@ -68,5 +69,5 @@ def _classifier_augment(options: Options, width: int) -> dict[str, Any]:
 
 
 def _at_least_one(factor: float) -> float:
-    """A factor and its inverse give the same range."""
+    """Return a factor or its inverse, whichever is larger. Both give the same range."""
     return max(factor, 1 / factor) if factor > 0 else 1

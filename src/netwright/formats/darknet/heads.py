@@ -7,7 +7,7 @@ from netwright.formats.darknet.cfg import Options
 from netwright.formats.darknet.translation import IMAGE, LABELS, Part, translates
 from netwright.spec.layers.yolo import Overlap
 
-_OVERLAPS = get_args(Overlap)
+_IOU_KINDS = get_args(Overlap)
 _TRACKING = (
     "track_history_size",
     "sim_thresh",
@@ -20,7 +20,8 @@ _FOR_THE_LAST_HEAD = ("jitter", "resize", "random", "max", "nms_kind", "beta_nms
 
 def _head(part: Part, options: Options, coding: str) -> dict[str, Any]:
     """Add a head's map and boxes, and return the fields that its loss shares with them."""
-    count, sizes = options.count("num"), options.numbers("anchors")
+    count = options.count("num")
+    sizes = options.numbers("anchors")
     mask = [] if coding == "region" else options.wholes("mask")
     if len(sizes) < 2 * count:
         message = f"num={count} needs {2 * count} numbers as anchors, but it has {len(sizes)}"
@@ -46,8 +47,9 @@ def _head(part: Part, options: Options, coding: str) -> dict[str, Any]:
 
 
 def _require_filters(part: Part, anchors: int, classes: int, entries: int) -> None:
-    """The fault is in the convolution before the head, so it is named there."""
-    before, wanted = part.net.sections[part.index - 1], anchors * (classes + entries)
+    """Refuse a head whose input has the wrong channel count, at the convolution before it."""
+    before = part.net.sections[part.index - 1]
+    wanted = anchors * (classes + entries)
     if part.index and "filters" in before and (filters := before.whole("filters")) != wanted:
         message = (
             f"filters={filters} should be {wanted} = {anchors} x ({classes} + {entries}), for the "
@@ -63,7 +65,8 @@ def _add_box_loss(part: Part, kind: str, **fields: Any) -> None:
 @translates("yolo")
 def yolo(part: Part, options: Options) -> None:
     head = _head(part, options, "square" if options.whole("new_coords") else "exp")
-    limit, counts = options.number("max_delta") or None, options.wholes("counters_per_class")
+    limit = options.number("max_delta") or None
+    counts = options.wholes("counters_per_class")
     if counts and (len(counts) != head["classes"] or min(counts) < 1):
         message = f"it needs a count above 0 for each of {head['classes']} classes"
         raise options.fault("bad-value", message, "counters_per_class")
@@ -72,13 +75,13 @@ def yolo(part: Part, options: Options) -> None:
         part,
         "yolo_loss",
         **head,
-        box_loss=options.choice("iou_loss", "mse", ["mse", *_OVERLAPS], "iou"),
+        box_loss=options.choice("iou_loss", "mse", ["mse", *_IOU_KINDS], "iou"),
         box_weight=options.number("iou_normalizer", 0.75),
         object_weight=options.number("obj_normalizer", 1),
         ignore_above=options.number("ignore_thresh", 0.5),
         match_above=options.number("truth_thresh", 1),
         anchors_above=options.number("iou_thresh", 1),
-        anchor_overlap=options.choice("iou_thresh_kind", "iou", _OVERLAPS, "iou"),
+        anchor_overlap=options.choice("iou_thresh_kind", "iou", _IOU_KINDS, "iou"),
         smooth_objectness=is_smooth,
         label_smoothing=options.number("label_smooth_eps"),
         focal=bool(options.whole("focal_loss")),
@@ -129,17 +132,20 @@ def gaussian_yolo(part: Part, options: Options) -> None:
 
 @translates("detection")
 def detection(part: Part, options: Options) -> None:
-    classes, side = options.count("classes"), options.count("side", 7)
+    classes = options.count("classes")
+    side = options.count("side", 7)
     _require_four_coords(options)
     part.add("flatten")
     if options.whole("softmax"):
-        row, end = part.value, side**2 * classes
+        row = part.value
+        end = side**2 * classes
         part.add("narrow", starts=0, stops=end)
         part.add("softmax", groups=side**2)
         probabilities = part.value
         part.add("narrow", row, starts=end, stops=[None])
         part.add("concat", probabilities, part.value)
-    boxes, squared = options.count("num"), bool(options.whole("sqrt"))
+    boxes = options.count("num")
+    squared = bool(options.whole("sqrt"))
     part.branch("grid_boxes", part.name, classes=classes, side=side, boxes=boxes, squared=squared)
     part.net.heads.append(part)
     part.net.lacking.append(("the loss of YOLOv1's [detection]", options.location))
@@ -162,7 +168,8 @@ def _refuse_tree(options: Options) -> None:
 def softmax(part: Part, options: Options) -> None:
     _refuse_tree(options)
     options.refuse("spatial")
-    groups, temperature = options.count("groups"), options.number("temperature", 1)
+    groups = options.count("groups")
+    temperature = options.number("temperature", 1)
     if temperature <= 0:
         raise options.fault("bad-value", "the temperature should be above 0", "temperature")
     if temperature != 1:
@@ -178,10 +185,12 @@ def softmax(part: Part, options: Options) -> None:
 
 @translates("cost")
 def cost(part: Part, options: Options) -> None:
-    net, scale, classes = part.net, options.number("scale", 1), part.size()
-    net.lacks(
-        options, *["type"] * (options.text("type", "sse") != "sse"), *options.changed(ratio=0)
-    )
+    net = part.net
+    scale = options.number("scale", 1)
+    classes = part.size()
+    if options.text("type", "sse") != "sse":
+        net.lacks(options, "type")
+    net.lacks(options, *options.changed(ratio=0))
     target = part.branch("one_hot", LABELS, entries=classes, flatten=True)["name"]
     if (smoothing := net.options.number("label_smooth_eps")) and classes > 1:
         others = smoothing / (classes - 1)

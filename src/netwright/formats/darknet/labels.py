@@ -18,13 +18,15 @@ _LARGEST_FRACTION = 2
 
 
 def label_paths(image: PurePath) -> list[Path]:
-    """Where an image's label file may be: by Darknet's rule, beside it, or under `labels`."""
+    """Return where an image's label file may be: by Darknet's rule, beside it, or in `labels`."""
     beside = (image.parent / f"{image.stem}.txt").as_posix()
     sibling = re.sub(r"^(.*/|)images/", r"\1labels/", beside)
     return list(map(Path, dict.fromkeys([_RENAMED.sub("labels", beside), beside, sibling])))
 
 
 class Flaw(enum.Enum):
+    """What is wrong with a line of a label file. Each value completes a sentence about the line."""
+
     COMMAS = "is written with commas"
     PIXELS = "seems to be in pixels, not in fractions of the image"
     NEGATIVE = "has a negative size"
@@ -34,12 +36,14 @@ class Flaw(enum.Enum):
 
 
 class BadLine(NamedTuple):
+    """A line of a label file that is no valid box."""
+
     line: int
     text: str
     flaw: Flaw
 
     def corrected(self, size: tuple[int, int] | None) -> str | None:
-        """What the line is likely to mean, in an image of this height and width."""
+        """Return what the line probably means in an image of this height and width, or None."""
         if self.flaw in (Flaw.OUTSIDE, Flaw.UNREADABLE):
             return None
         label, *box = _numbers(self.text) or _numbers_among_commas(self.text)
@@ -54,18 +58,24 @@ class BadLine(NamedTuple):
 
 
 class LabelFile(NamedTuple):
+    """The valid boxes of a label file, and its bad lines."""
+
     path: Path
     boxes: Array
     """Rows of x, y, width, height and class."""
     lines: list[int]
-    """Of those rows."""
+    """The line number of each row."""
     bad: list[BadLine]
 
 
 def read_boxes(path: Path) -> LabelFile:
-    rows, lines, bad = [], [], []
+    """Read a label file, whose lines are `class x y width height` in fractions of the image."""
+    rows = []
+    lines = []
+    bad = []
     for line, text in read_lines(path):
-        if not (text := text.partition("#")[0].strip()).strip(",; \t"):
+        text = text.partition("#")[0].strip()
+        if not text.strip(",; \t"):
             continue
         numbers = _numbers(text)
         if flaw := _flaw(numbers, text):
@@ -77,7 +87,7 @@ def read_boxes(path: Path) -> LabelFile:
 
 
 def _numbers(text: str) -> list[float]:
-    """A class and at least four more numbers, or else none."""
+    """Return a line's class and four or more further numbers, or [] if it is not of that form."""
     try:
         numbers = [float(word) for word in text.replace("\N{MINUS SIGN}", "-").split()]
     except ValueError:
@@ -87,7 +97,7 @@ def _numbers(text: str) -> list[float]:
 
 
 def _numbers_among_commas(text: str) -> list[float]:
-    """Commas may mark the decimals, or part the numbers."""
+    """Return a line's numbers, with commas read as decimal marks or else as separators."""
     plain = re.sub(r'[;"]', " ", text)
     return _numbers(plain.replace(",", ".")) or _numbers(plain.replace(",", " "))
 
@@ -111,7 +121,10 @@ def _from_corners(left: float, top: float, right: float, bottom: float) -> list[
 
 
 def _from_pixels(box: list[float], height: int, width: int) -> list[float]:
-    """As centre and size, two corners, or corner and size: the first that fits the image."""
+    """Return a box in pixels as fractions, by the first reading that fits the image.
+
+    The readings are centre and size, two corners, and corner and size.
+    """
     a, b, c, d = box
     readings = np.array([box, _from_corners(*box), _from_corners(a, b, a + c, b + d)])
     readings /= (width, height) * 2
@@ -121,14 +134,14 @@ def _from_pixels(box: list[float], height: int, width: int) -> list[float]:
 
 
 class Words:
-    """Finds an image's class in its path."""
+    """The words that name a classifier's classes, one of which is in each image's path."""
 
     def __init__(self, words: Sequence[str]) -> None:
         longest_first = sorted(filter(None, words), key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def found_in(self, written: str) -> list[str]:
-        """The word in the file's name, or else in the nearest folder's. Several if in doubt.
+        """Return the word in the file's name, or else in the nearest folder's; several if in doubt.
 
         A word inside a longer one of the classes does not count. One inside any other word, as
         `cat` is in `location`, yields to a whole one in the same name, and is in doubt against a

@@ -72,13 +72,16 @@ def _normalize(part: Part, options: Options) -> None:
 
 
 def roles_of(layer: Section) -> tuple[str, ...]:
-    """Those of the tensors that a translated layer stores."""
+    """Return the roles of the tensors that a translated layer stores."""
     if layer["type"] in ("conv", "binary_conv", "dense", "local"):
         return ("weight", "bias") if layer.get("bias", True) else ("weight",)
-    return ("weight",) * (layer.get("weights", "none") != "none") or _ROLES.get(layer["type"], ())
+    if layer.get("weights", "none") != "none":
+        return ("weight",)
+    return _ROLES.get(layer["type"], ())
 
 
 def set_params(part: Part, **settings: Any) -> None:
+    """Apply these settings to every tensor of a section's layers."""
     for layer in part.layers:
         for role in roles_of(layer):
             params = layer.setdefault("params", Section(layer.origin.location))
@@ -97,7 +100,9 @@ def _blur(part: Part, options: Options, stride: list[int]) -> None:
 
 @translates("convolutional", "conv")
 def convolutional(part: Part, options: Options) -> None:
-    size, stride, is_xnor = options.count("size"), _strides(options), options.whole("xnor")
+    size = options.count("size")
+    stride = _strides(options)
+    is_xnor = options.whole("xnor")
     dilation = options.count("dilation")
     groups = options.count("groups")
     padding = options.whole("padding")
@@ -131,6 +136,7 @@ def convolutional(part: Part, options: Options) -> None:
 
 
 def _share(part: Part, owner: Part) -> None:
+    """Have a section's layers share the tensors of an earlier section's."""
     theirs = [layer for layer in owner.layers if roles_of(layer)]
     if list(map(roles_of, theirs)) != list(map(roles_of, part.layers)):
         message = f"it cannot share the weights of {owner.name}, which is another kind of layer"
@@ -145,7 +151,7 @@ def _share(part: Part, owner: Part) -> None:
 
 
 def _is_joined(part: Part) -> bool:
-    """Whether a later section takes the values of this one, where their signs would not do."""
+    """Return whether a later section takes this one's values, where their signs would not do."""
     for index, later in enumerate(part.net.sections[part.index + 1 :], part.index + 1):
         if later.kind in ("route", "shortcut", "sam", "scale_channels"):
             numbers = (
@@ -199,22 +205,16 @@ def empty(part: Part, options: Options) -> None:
 def normalization(part: Part, options: Options) -> None:
     size = options.count("size", 5)
     alpha, beta = options.number("alpha", 1e-4) * size, options.number("beta", 0.75)
-    part.blame(
-        part.add("lrn", size=size, alpha=alpha, beta=beta, k=options.number("kappa", 1)),
-        size="size",
-    )
+    layer = part.add("lrn", size=size, alpha=alpha, beta=beta, k=options.number("kappa", 1))
+    part.blame(layer, size="size")
 
 
 def _window(options: Options, stride: list[int]) -> dict[str, Any]:
     size = options.count("size", options.count("stride"))
     pad, extra = divmod(options.whole("padding", size - 1), 2)
     if "pad" in options:
-        note(
-            "no-effect",
-            "a pooling has 'padding', and no 'pad'",
-            options.at("pad"),
-            layer=options.layer,
-        )
+        message = "a pooling has 'padding', and no 'pad'"
+        note("no-effect", message, options.at("pad"), layer=options.layer)
     if (size, stride, pad, extra) == (2, [2, 2], 0, 1):
         return {"rounding": "ceil"}  # the same, with nothing to copy
     return {"kernel": size, "stride": stride, "pad": pad, "extra": extra}
@@ -222,7 +222,8 @@ def _window(options: Options, stride: list[int]) -> dict[str, Any]:
 
 @translates("maxpool", "max")
 def maxpool(part: Part, options: Options) -> None:
-    stride, channels = _strides(options), options.count("out_channels")
+    stride = _strides(options)
+    channels = options.count("out_channels")
     window = _window(options, [1, 1] if options.whole("antialiasing") else stride)
     if options.whole("maxpool_depth"):
         part.blame(part.add("reshape", shape=[-1, channels], axis=1, axes=1), shape="out_channels")

@@ -1,4 +1,4 @@
-"""A cfg as a job's document."""
+"""Reading a cfg as a job's document."""
 
 import re
 from pathlib import Path
@@ -8,23 +8,32 @@ from netwright.formats.darknet import cfg, heads  # noqa: F401 (it registers)
 from netwright.formats.darknet.data_sources import data_sources
 from netwright.formats.darknet.layers import set_params
 from netwright.formats.darknet.solver import solver
-from netwright.formats.darknet.translation import IMAGE, LABELS, TRANSLATORS, Net, Part, Unsound
+from netwright.formats.darknet.translation import (
+    IMAGE,
+    LABELS,
+    TRANSLATORS,
+    Net,
+    Part,
+    UnknownShape,
+)
 from netwright.formats.readers import JobReader
 from netwright.spec.document import Section, as_document
 from netwright.spec.types import Shape
 
 _NET = re.compile(r"^[ \t]*\[\s*net(work)?\s*]", re.MULTILINE)
 _RECURRENT = ("rnn", "gru", "lstm", "crnn", "conv_lstm", "history")
-_OTHERS = ("contrastive", "implicit", "implicit_add", "implicit_mul")
+_UNSUPPORTED = ("contrastive", "implicit", "implicit_add", "implicit_mul")
 _NMS_KINDS = ("default", "greedynms", "diounms")
 _DISTANCE_POWER = 0.6
 
 
 def recognises(text: str) -> bool:
+    """Return whether a text has a [net] section."""
     return _NET.search(text) is not None
 
 
 def read(text: str, path: Path) -> Section:
+    """Return a cfg's document, or raise InputError with every fault in it."""
     faults = Faults()
     parsed = cfg.parse(text, path, faults)
     if len(parsed) < 2 or parsed[0].kind not in ("net", "network"):
@@ -45,7 +54,8 @@ def read(text: str, path: Path) -> Section:
     outputs = [part.name for part in net.heads] or net.values[-1:]
     job: Section = as_document({"name": path.stem, "outputs": outputs}, Location(path, 1))
     job["layers"] = [layer for part in net.parts for layer in (*part.layers, *part.branches)]
-    job["layers"] += [_suppression(net)] if net.heads else []
+    if net.heads:
+        job["layers"].append(_suppression(net))
     with faults.gathering():
         job.update(data=data_sources(net, batch), solver=solver(net, batch * passes))
         options.finish()
@@ -55,7 +65,9 @@ def read(text: str, path: Path) -> Section:
 
 def _refuse_unsupported(sections: list[cfg.Options]) -> None:
     faults = Faults()
-    for section in (section for section in sections if section.kind in (*_RECURRENT, *_OTHERS)):
+    for section in (
+        section for section in sections if section.kind in (*_RECURRENT, *_UNSUPPORTED)
+    ):
         what = "the recurrent layer" if section.kind in _RECURRENT else "the layer"
         faults.add(section.fault("unsupported", f"{what} [{section.kind}] is not supported"))
     faults.raise_any()
@@ -72,6 +84,7 @@ def _input_shape(options: cfg.Options) -> Shape:
 
 
 def _translate(part: Part, faults: Faults) -> None:
+    """Translate one section. After a fault, an identity stands in so that the rest is checked."""
     options = part.options
     try:
         if options.kind not in TRANSLATORS:
@@ -85,10 +98,9 @@ def _translate(part: Part, faults: Faults) -> None:
         faults.add(error)
         options.finish(all_read=False)  # a misspelt key may be the cause
         part.add("identity", "")
-    except Unsound:  # its layer stands in for it, until the job's validation names the cause
-        part.add(
-            "identity", next((v for v in part.net.values[::-1] if v not in part.net.shapes), "")
-        )
+    except UnknownShape:  # its layer stands in for it, until the job's validation names the cause
+        unshaped = (value for value in reversed(part.net.values) if value not in part.net.shapes)
+        part.add("identity", next(unshaped, ""))
     if not part.layers and options.kind != "cost":
         part.add("identity")
     part.close()
@@ -109,7 +121,7 @@ def _apply_common_keys(part: Part, options: cfg.Options) -> None:
 
 
 def _freeze(net: Net) -> None:
-    """The backward pass ends before a layer with `stopbackward`: 1 for ever, N for N updates."""
+    """Apply `stopbackward`: the backward pass ends there, with 1 for ever, with N for N updates."""
     stops = [part.options.whole("stopbackward") for part in net.parts]
     last = max((index for index, stop in enumerate(stops) if stop == 1), default=-1)
     until = 0
@@ -126,6 +138,7 @@ def _freeze(net: Net) -> None:
 
 
 def _suppression(net: Net) -> Section:
+    """Return the layer that runs non-maximum suppression on the boxes of all heads."""
     options = net.heads[-1].options
     powers = {"greedynms": _DISTANCE_POWER, "diounms": options.number("beta_nms", _DISTANCE_POWER)}
     fields = {

@@ -1,4 +1,4 @@
-"""The training that `[net]` describes."""
+"""Translating the training options of `[net]` to a solver."""
 
 import itertools
 import operator
@@ -23,8 +23,9 @@ _STEPS_AFTER_AVERAGING = 1000
 
 
 def solver(net: Net, images: int) -> Section:
-    """`images` are those of one update."""
-    options, steps = net.options, net.options.whole("max_batches")
+    """Return the native `solver` section. `images` is the number of images in one update."""
+    options = net.options
+    steps = net.options.whole("max_batches")
     fields: dict[str, Any] = {
         "lr": options.number("learning_rate", 0.001),
         "steps": steps or None,
@@ -42,11 +43,8 @@ def solver(net: Net, images: int) -> Section:
     if options.whole("adam"):  # Darknet's gradient is the sum over the images, and ours the mean
         fields |= {"optimizer": "adam", "epsilon": options.number("eps", 1e-6) / images}
         fields |= {"beta1": options.number("B1", 0.9), "beta2": options.number("B2", 0.999)}
-        note(
-            "original-fault",
-            "Adam trains every layer here; Darknet's CPU build ignores it",
-            options.at("adam"),
-        )
+        message = "Adam trains every layer here; Darknet's CPU build ignores it"
+        note("original-fault", message, options.at("adam"))
     if (memory := options.number("ema_alpha")) and steps // 2 < steps - _STEPS_AFTER_AVERAGING:
         fields["averaging"] = {
             "memory": memory,

@@ -1,4 +1,4 @@
-"""What the translator of a section is given, and the table of translators."""
+"""The state that the translators of a cfg's sections work on, and the table of translators."""
 
 import math
 from collections.abc import Callable
@@ -17,21 +17,22 @@ IMAGE, LABELS = "data", "label"
 
 @dataclass
 class Net:
-    """What the translators of one file share."""
+    """The state that the translators of one file share."""
 
     options: Options
     sections: list[Options]
     shapes: dict[str, Shape]
-    """Of the values that are sound so far."""
+    """The shapes of the values so far, except those that a fault has left unknown."""
     parts: list["Part"] = field(default_factory=list)
     values: list[str] = field(default_factory=list)
     """The value that each section stands for."""
     heads: list["Part"] = field(default_factory=list)
     losses: list[Section] = field(default_factory=list)
     lacking: list[tuple[str, Location]] = field(default_factory=list)
-    """What its training needs, and netwright does not have."""
+    """The features that training this net needs and netwright lacks, with their locations."""
 
     def lacks(self, options: Options, *keys: str) -> None:
+        """Record keys that netwright cannot train with. The net can still be run."""
         self.lacking += [(f"'{key}' in [{options.kind}]", options.at(key)) for key in keys]
 
 
@@ -42,14 +43,17 @@ class Part:
     """
 
     def __init__(self, net: Net, options: Options) -> None:
-        self.net, self.options, self.index = net, options, len(net.parts)
+        self.net = net
+        self.options = options
+        self.index = len(net.parts)
         self.name = f"layer{self.index}"
         self.input = self.value = net.values[-1] if net.values else IMAGE
         self.layers: list[Section] = []
         self.branches: list[Section] = []
-        """Layers beside the way to its output: losses and boxes."""
+        """The layers that do not lead to the section's output: losses and boxes."""
 
     def add(self, kind: str, *inputs: str, **fields: Any) -> Section:
+        """Add a layer that leads to the section's output, and return it."""
         layer = self._layer(kind, inputs or [self.value], fields)
         self.value = layer["name"]
         if not self.layers:
@@ -58,14 +62,17 @@ class Part:
         return layer
 
     def branch(self, kind: str, *inputs: str, **fields: Any) -> Section:
-        self.branches.append(layer := self._layer(kind, inputs, fields))
+        """Add a layer that does not lead to the section's output, and return it."""
+        layer = self._layer(kind, inputs, fields)
+        self.branches.append(layer)
         return layer
 
     def blame(self, layer: Section, **keys: str) -> None:
-        """Have a layer's fields stand at the lines of the keys that they came from."""
+        """Locate a layer's fields at the lines of the keys that they came from."""
         layer.origin.fields.update({name: self.options.at(key) for name, key in keys.items()})
 
     def close(self) -> None:
+        """Give the last layer's output the section's name, and add the section to the net."""
         if self.layers:
             last = self.layers[-1]
             last["outputs"] = [] if last["name"] == self.name else [self.name]
@@ -76,24 +83,27 @@ class Part:
         self.net.values.append(self.value)
 
     def earlier(self, key: str, number: int) -> int:
-        """The section that a relative or an absolute number names."""
-        if not 0 <= (index := self.index + number if number < 0 else number) < self.index:
+        """Return the index of the earlier section that a relative or an absolute number names."""
+        index = self.index + number if number < 0 else number
+        if not 0 <= index < self.index:
             message = f"{key}={number} names layer {index}, which is not before this one"
             raise self.options.fault("unknown-name", message, key)
         return index
 
     def sources(self, key: str) -> list[str]:
+        """Return the values of the earlier sections that a key lists."""
         if not (numbers := self.options.wholes(key)):
             raise self.options.fault("missing-field", f"'{key}' is missing")
         return [self.net.values[self.earlier(key, number)] for number in numbers]
 
     def shape(self, value: str | None = None) -> Shape:
-        """Raises Unsound where an earlier fault has left it unknown."""
+        """Return a value's shape, or the latest's. Raises UnknownShape after an earlier fault."""
         if (shape := self.net.shapes.get(value or self.value)) is None:
-            raise Unsound
+            raise UnknownShape
         return shape
 
     def size(self) -> int:
+        """Return the number of values that each sample has in the latest value."""
         return math.prod(self.shape()[1:])
 
     def _layer(self, kind: str, inputs: Any, fields: dict[str, Any]) -> Section:
@@ -109,7 +119,7 @@ class Part:
         return layer
 
 
-class Unsound(Exception):
+class UnknownShape(Exception):
     """A section cannot be translated, because of a fault in an earlier one."""
 
 

@@ -23,7 +23,7 @@ from netwright.spec.layers.yolo import Head
 from netwright.spec.types import Array, Arrays, Shape
 
 PARTIAL_NAME = re.compile(r"\.conv\.(\d+)$")
-"""As in `yolov4-tiny.conv.29`, which holds the layers before layer 29."""
+"""The end of a name such as `yolov4-tiny.conv.29`, which holds the layers before layer 29."""
 _VERSION, _OLD_VERSION = (0, 2, 5), (0, 1, 0)
 _KNOWN_VERSIONS = re.compile(rb"\0\0\0\0[\0-\2]\0\0\0[\0-\x09]\0\0\0")
 _TRANSPOSING_VERSION = 1000
@@ -62,22 +62,25 @@ def load(contents: Contents, layout: Layout) -> Stored:
     def sizes() -> list[int]:
         return [sum(math.prod(shapes[p.name]) for p in block) for block in blocks]
 
-    expected, ends = sum(sizes()), header + 4 * np.cumsum([0, *sizes()])
+    expected = sum(sizes())
+    ends = header + 4 * np.cumsum([0, *sizes()])
     skips = any(p.settings.unnamed == "absent" for p in layout.parameters.values())
     if len(data) != ends[-1] and not (skips and len(data) > ends[-1]):
-        found = f"it has {len(data):,} bytes, and the net needs {ends[-1]:,}"
+        mismatch = f"it has {len(data):,} bytes, and the net needs {ends[-1]:,}"
         short = int(np.searchsorted(ends, len(data), "right")) - 1
         if other := _other_classes(layout, (len(data) - header) / 4 - expected):
             classes, resized = other
-            stored.misfit = f"{found}; this file fits classes={classes}"
+            stored.misfit = f"{mismatch}; this file fits classes={classes}"
             shapes |= resized
         elif len(data) > ends[-1]:
-            stored.misfit = f"{found}, so it is another net's"
+            stored.misfit = f"{mismatch}, so it is another net's"
         elif len(data) in ends[1:]:
-            stored.shortfall = f"{found}: they end before {_name(blocks[short])}"
+            stored.shortfall = f"{mismatch}: they end before {_name(blocks[short])}"
         else:
             layer = _name(blocks[short])
-            message = f"{found}: they run out within {layer}, so it is cut short or another net's"
+            message = (
+                f"{mismatch}: they run out within {layer}, so it is cut short or another net's"
+            )
             raise input_error("weights-mismatch", message, Location(path), layer=layer)
 
     start = 0
@@ -88,15 +91,18 @@ def load(contents: Contents, layout: Layout) -> Stored:
         is_dense = isinstance(parameter.layer, Dense) and parameter.role == "weight"
         is_turned = parameter.settings.unnamed == "transposed" or (is_dense and is_transposed)
         values = floats[start:stop].reshape(-1, shape[0]).T if is_turned else floats[start:stop]
-        stored.arrays[parameter.name], start = np.array(values.reshape(shape)), stop
+        stored.arrays[parameter.name] = np.array(values.reshape(shape))
+        start = stop
     return stored
 
 
 def write(path: Path, arrays: Arrays, layout: Layout, *, old_header: bool = False) -> None:
-    """Under a name such as `net.conv.29`, only the layers before that one."""
-    blocks, seen = list(_blocks(layout, path)), layout.seen
+    """Write a .weights file. Under a name such as `net.conv.29`, it ends before that layer."""
+    blocks = list(_blocks(layout, path))
+    seen = layout.seen
     if partial_name := PARTIAL_NAME.search(path.name):
-        blocks, seen = [b for b in blocks if _number(b, path) < int(partial_name[1])], 0
+        blocks = [b for b in blocks if _number(b, path) < int(partial_name[1])]
+        seen = 0
     form, version = ("<3II", _OLD_VERSION) if old_header else ("<3IQ", _VERSION)
     with replacing(path) as partial, partial.open("wb") as file:
         file.write(struct.pack(form, *version, min(seen, 2**32 - 1) if old_header else seen))
@@ -109,35 +115,46 @@ def _as_stored(parameter: Parameter, array: Array) -> Array:
 
 
 def _blocks(layout: Layout, path: Path) -> Iterator[Block]:
+    """Yield the tensors of each of Darknet's layers, which includes a batch norm that follows."""
     nodes = list(layout.nodes.values())
     while nodes:
-        node, own = nodes[0], _owned(nodes.pop(0), layout)
-        layer, order = node.layer, ["bias", "weight"]
-        if isinstance(layer, Conv | Dense) and not layer.bias and nodes and _norms(nodes[0], node):
-            own |= {f"norm {role}": p for role, p in _owned(nodes.pop(0), layout).items()}
+        node = nodes.pop(0)
+        by_role = _owned(node, layout)
+        layer = node.layer
+        order = ["bias", "weight"]
+        if (
+            isinstance(layer, Conv | Dense)
+            and not layer.bias
+            and nodes
+            and _normalizes(nodes[0], node)
+        ):
+            by_role |= {f"norm {role}": p for role, p in _owned(nodes.pop(0), layout).items()}
             norm = ["norm weight", "norm mean", "norm variance"]
-            order = [
-                "norm bias",
-                *([*norm, "weight"] if isinstance(layer, Conv) else ["weight", *norm]),
-            ]
+            if isinstance(layer, Conv):
+                order = ["norm bias", *norm, "weight"]
+            else:
+                order = ["norm bias", "weight", *norm]
         elif isinstance(layer, BatchNorm):
             order = ["bias", "weight", "mean", "variance"]
         elif isinstance(layer, Overlay):
             order = ["weight"]
         is_known = isinstance(layer, Conv | Dense | Local | BatchNorm | Overlay)
-        if own and (not is_known or set(own) != set(order) or getattr(layer, "transpose", False)):
+        if by_role and (
+            not is_known or set(by_role) != set(order) or getattr(layer, "transpose", False)
+        ):
             message = f"{path.name} is in Darknet's format, which has no place for such a layer"
             raise layer.fault("weights-mismatch", message)
-        if own:
-            yield [own[role] for role in order]
+        if by_role:
+            yield [by_role[role] for role in order]
 
 
 def _owned(node: Node, layout: Layout) -> dict[str, Parameter]:
+    """Return a node's parameters by role, without those that it shares from another layer."""
     parameters = {role: layout.parameters[name] for role, name in node.params.items()}
     return {role: p for role, p in parameters.items() if p.layer.name == node.layer.name}
 
 
-def _norms(node: Node, before: Node) -> bool:
+def _normalizes(node: Node, before: Node) -> bool:
     return isinstance(node.layer, BatchNorm) and node.layer.inputs == before.layer.output_names
 
 
@@ -153,24 +170,31 @@ def _number(block: Block, path: Path) -> int:
 
 
 def _other_classes(layout: Layout, surplus: float) -> tuple[int, dict[str, Shape]] | None:
-    """The number of classes that would make the net this many floats larger, with its shapes."""
-    own, ends = _class_layers(layout)
+    """Return the class count that would add `surplus` floats to the net, and the new shapes."""
+    net_classes, class_layers = _class_layers(layout)
     resized = {
-        name: layout.parameters[name].shape for node, _ in ends for name in node.params.values()
+        name: layout.parameters[name].shape
+        for node, _ in class_layers
+        for name in node.params.values()
     }
-    units = {name: count for node, count in ends for name in node.params.values()}
+    units = {name: count for node, count in class_layers for name in node.params.values()}
     per_class = sum(units[name] * math.prod(shape[1:]) for name, shape in resized.items())
-    if not per_class or surplus % per_class or (classes := own + int(surplus // per_class)) < 1:
+    if (
+        not per_class
+        or surplus % per_class
+        or (classes := net_classes + int(surplus // per_class)) < 1
+    ):
         return None
-    more = classes - own
+    more = classes - net_classes
     return classes, {n: (shape[0] + more * units[n], *shape[1:]) for n, shape in resized.items()}
 
 
 def _class_layers(layout: Layout) -> tuple[int, list[tuple[Node, int]]]:
-    """The net's number of classes; and the layers that it sizes, with their filters per class."""
+    """Return the net's class count, and the layers sized by it with their filters per class."""
     layers = layout.layers
     producers = {name: layer for layer in layers for name in layer.output_names}
-    classes, ends = 0, {}
+    classes = 0
+    filters = {}
     for head in (layer for layer in layers if isinstance(layer, Head | CrossEntropy)):
         layer = producers.get(head.inputs[0])
         while layer and layer.name not in layout.nodes and len(layer.inputs) == 1:
@@ -178,8 +202,8 @@ def _class_layers(layout: Layout) -> tuple[int, list[tuple[Node, int]]]:
         if isinstance(layer, Conv | Dense):
             node = layout.nodes[layer.name]
             classes = head.classes if isinstance(head, Head) else node.slots["weight"].shape[0]
-            ends[node] = len(head.used) if isinstance(head, Head) else 1
-    return classes, list(ends.items())
+            filters[node] = len(head.used) if isinstance(head, Head) else 1
+    return classes, list(filters.items())
 
 
 READER = WeightsReader(recognises, load)

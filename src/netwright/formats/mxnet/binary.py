@@ -10,7 +10,7 @@ from netwright.formats.mxnet.layers import (
     dense_options,
 )
 from netwright.formats.mxnet.symbol import Node
-from netwright.formats.mxnet.translation import Given, translates
+from netwright.formats.mxnet.translation import NodeContext, translates
 
 _ACTIVATION_WINDOW = 0.5
 _COUNTING = {"count": True, "window": None, "weight_window": None, "plain_gradient": True}
@@ -21,15 +21,17 @@ PRODUCTS = (*CONVOLUTIONS, "FullyConnected")
 
 
 @translates("QActivation")
-def _q_activation(given: Given) -> None:
-    bits = given.node.get("act_bit", 1)
-    window, only = _ACTIVATION_WINDOW if bits == 1 else None, given.node.flag("backward_only")
-    given.add("quantize", bits=bits, window=window, gradient_only=only)
+def _q_activation(ctx: NodeContext) -> None:
+    bits = ctx.node.get("act_bit", 1)
+    window = _ACTIVATION_WINDOW if bits == 1 else None
+    only = ctx.node.flag("backward_only")
+    ctx.add("quantize", bits=bits, window=window, gradient_only=only)
 
 
 @translates("QConvolution", "QConvolution_v1", "QFullyConnected")
-def _q_layer(given: Given) -> None:
-    node, is_dense = given.node, given.node.op == "QFullyConnected"
+def _q_layer(ctx: NodeContext) -> None:
+    node = ctx.node
+    is_dense = ctx.node.op == "QFullyConnected"
     is_packed = node.flag("binarized_weights_only")
     bits = {"input_bits": node.get("act_bit", 1), "weight_bits": node.get("weight_bit", 1)}
     bits = dict.fromkeys(bits, 1) if is_packed else bits
@@ -54,19 +56,19 @@ def _q_layer(given: Given) -> None:
     options["scale"] = "tensor" if scaling == "forward" else "none"
     if not is_dense:  # it pads with zeros and then takes signs
         options |= {"backward_input": "real", "pad_value": int(bits["input_bits"] == 1)}
-    _add(given, options, is_dense=is_dense, is_packed=is_packed)
+    _add(ctx, options, is_dense=is_dense, is_packed=is_packed)
 
 
 @translates("BinaryInferenceConvolution", "BinaryInferenceFullyConnected")
-def _packed_layer(given: Given) -> None:
-    _add(given, _COUNTING, is_dense=given.node.op.endswith("Connected"), is_packed=True)
+def _packed_layer(ctx: NodeContext) -> None:
+    _add(ctx, _COUNTING, is_dense=ctx.node.op.endswith("Connected"), is_packed=True)
 
 
-def _add(given: Given, options: dict[str, Any], *, is_dense: bool, is_packed: bool) -> None:
-    kind, own = _binary_kind(given.node, is_dense=is_dense, no_bias=True)
-    add_weighted(given, kind, options | own | {"packed": is_packed})
+def _add(ctx: NodeContext, options: dict[str, Any], *, is_dense: bool, is_packed: bool) -> None:
+    kind, shape_options = _binary_kind(ctx.node, is_dense=is_dense, no_bias=True)
+    add_weighted(ctx, kind, options | shape_options | {"packed": is_packed})
     if is_packed:
-        given.net.layers[-1]["params"]["weight"]["lr_scale"] = 0
+        ctx.net.layers[-1]["params"]["weight"]["lr_scale"] = 0
 
 
 def _binary_kind(node: Node, *, is_dense: bool, no_bias: bool) -> tuple[str, dict[str, Any]]:
@@ -77,22 +79,25 @@ def _binary_kind(node: Node, *, is_dense: bool, no_bias: bool) -> tuple[str, dic
 
 
 @translates("det_sign", "approx_sign")
-def _sign(given: Given) -> None:
-    given.add("quantize", window=None, tent=given.node.op == "approx_sign")
+def _sign(ctx: NodeContext) -> None:
+    ctx.add("quantize", window=None, tent=ctx.node.op == "approx_sign")
 
 
 @translates(_CANCEL)
-def _cancel(given: Given) -> None:
-    given.add("quantize", window=given.node.get("threshold", 1.0), gradient_only=True)
+def _cancel(ctx: NodeContext) -> None:
+    ctx.add("quantize", window=ctx.node.get("threshold", 1.0), gradient_only=True)
 
 
 @translates("round_ste")
-def _round(given: Given) -> None:
-    given.add("round")
+def _round(ctx: NodeContext) -> None:
+    ctx.add("round")
 
 
 def signed_weight(node: Node) -> list[Node]:
-    """For a product of signs with the signs of a variable: the nodes from that sign to it."""
+    """Return the nodes from the weight's sign to its variable, or [] if `node` is not binary.
+
+    A binary node is a product of signs with the signs of a variable.
+    """
     if node.op not in PRODUCTS or len(node.inputs) < 2 or not _is_signs(node.inputs[0][0]):
         return []
     chain = [node.inputs[1][0]]
@@ -109,12 +114,14 @@ def _is_signs(node: Node) -> bool:
     return node.op in ("det_sign", "approx_sign")
 
 
-def add_signed_product(given: Given, chain: list[Node]) -> None:
-    """Version 2's way to write a binary layer, as the one layer that the XNOR kernels can run."""
-    node, is_dense = given.node, given.node.op == "FullyConnected"
+def add_signed_product(ctx: NodeContext, chain: list[Node]) -> None:
+    """Translate version 2's nodes for a binary layer to the one that the XNOR kernels can run."""
+    node = ctx.node
+    is_dense = ctx.node.op == "FullyConnected"
     window = chain[1].get("threshold", 1.0) if chain[1].op == _CANCEL else None
     kind, options = _binary_kind(node, is_dense=is_dense, no_bias=False)
     options |= {} if is_dense else {"pad_value": 0}
-    x, bias = given.value(0), given.tensors(2, "bias") if options["bias"] else {}
-    params = {"weight": given.tensor(chain[-1], "weight")} | bias
-    given.add(kind, [x], params=params, window=None, weight_window=window, **options)
+    x = ctx.value(0)
+    bias = ctx.tensors(2, "bias") if options["bias"] else {}
+    params = {"weight": ctx.tensor(chain[-1], "weight")} | bias
+    ctx.add(kind, [x], params=params, window=None, weight_window=window, **options)

@@ -31,6 +31,7 @@ _WORD = 32
 
 
 def recognises(contents: Contents) -> bool:
+    """Return whether a file starts with the magic number of a list of arrays."""
     return contents.start(len(MAGIC)) == MAGIC
 
 
@@ -74,20 +75,17 @@ def with_variables(contents: Contents, job: Job) -> Job:
 
 
 def write(path: Path, arrays: Arrays, layout: Layout) -> None:
-    """In the V2 form, which every MXNet from 1.0 on reads."""
-    parts, names = [MAGIC, struct.pack("<Q", len(layout.parameters))], []
+    """Write a .params file in the V2 form, which every MXNet from 1.0 on reads."""
+    parts = [MAGIC, struct.pack("<Q", len(layout.parameters))]
+    names = []
     for name, parameter in layout.parameters.items():
         array = np.atleast_1d(arrays[name]).astype("<f4")
-        array = (
-            _packed(array, parameter.layer)
-            if _is_packed(parameter.layer, parameter.role)
-            else array
-        )
+        if _is_packed(parameter.layer, parameter.role):
+            array = _packed(array, parameter.layer)
         header = struct.pack(f"<IiI{array.ndim}qiii", _V2, 0, array.ndim, *array.shape, _CPU, 0, 0)
         parts += [header, array.tobytes()]
-        names.append(
-            f"{'arg' if parameter.slot.learned else 'aux'}:{_variable(parameter)}".encode()
-        )
+        prefix = "arg" if parameter.slot.learned else "aux"
+        names.append(f"{prefix}:{_variable(parameter)}".encode())
     parts.append(struct.pack("<Q", len(names)))
     parts += [struct.pack("<Q", len(name)) + name for name in names]
     with replacing(path) as partial:
@@ -103,37 +101,36 @@ def _is_packed(layer: Layer, role: str) -> bool:
 
 
 def _adapted(array: Array, layer: Layer, role: str) -> Array:
+    """Return a stored array in the form that the native layer has for this role."""
     if role == "weight" and getattr(layer, "fixed_weight", False):  # what is stored means nothing
         return np.ones_like(array)
-    if (
-        role == "weight"
-        and layer.kind == "prelu"
-        and getattr(layer, "shared", False)
-        and array.size == 1
-    ):
+    is_shared_slope = role == "weight" and layer.kind == "prelu" and getattr(layer, "shared", False)
+    if is_shared_slope and array.size == 1:
         return array.reshape(())
     return _unpacked(array, layer) if _is_packed(layer, role) else array
 
 
 def _unpacked(words: Array, layer: Layer) -> Array:
-    """Only the type of the floats that hold the words tells their size. Their shape is void."""
+    """Return BMXNet's packed bits as weights of -1 and 1.
+
+    Only the type of the floats that hold the words tells their size. Their shape means nothing.
+    """
     bits: Array = np.unpackbits(words.reshape(-1).view(np.uint8), bitorder="little")
     try:
         if isinstance(layer, BinaryConv):
             bits = bits.reshape(layer.filters, -1, *layer.kernel * (2 // len(layer.kernel)))
         elif isinstance(layer, BinaryDense):  # word by word, each for all units
-            bits = (
-                bits.reshape(-1, layer.units, 8 * words.itemsize)
-                .swapaxes(0, 1)
-                .reshape(layer.units, -1)
-            )
+            by_word = bits.reshape(-1, layer.units, 8 * words.itemsize)
+            bits = by_word.swapaxes(0, 1).reshape(layer.units, -1)
     except ValueError:
         pass  # they stay flat, and are refused for their size
     return 2 * bits.astype(np.float32) - 1
 
 
 def _packed(weight: Array, layer: Layer) -> Array:
-    (filters, channels, *kernel), bits = weight.shape, weight >= 0
+    """Return the signs of a weight as BMXNet's words of 32 bits."""
+    (filters, channels, *kernel) = weight.shape
+    bits = weight >= 0
     if channels % _WORD:
         raise layer.fault("unsupported", f"its {channels} inputs do not fill words of {_WORD} bits")
     if isinstance(layer, BinaryDense):
@@ -153,11 +150,13 @@ class _Cursor:
         self.subject = "its header"
 
     def take(self, size: int) -> memoryview:
-        start, self._position = self._position, self._position + size
+        start = self._position
+        self._position = self._position + size
         if size < 0 or self._position > len(self._data):
-            raise self.damaged(
+            cause = (
                 f"it has {len(self._data):,} bytes, and {self.subject} ends at {self._position:,}"
             )
+            raise self.damaged(cause)
         return self._data[start : self._position]
 
     def numbers(self, form: str) -> tuple[Any, ...]:
@@ -177,7 +176,10 @@ class _Cursor:
 
 
 def _read_arrays(contents: Contents, parameters: Mapping[str, Parameter] = {}) -> Arrays:
-    """The names come last, so where a file runs out is told by the shapes of `parameters`."""
+    """Return a file's arrays by name.
+
+    The names come last, so the shapes of `parameters` serve to say where a file runs out.
+    """
     cursor = _Cursor(contents)
     arrays = []
     by_shape = defaultdict(list)

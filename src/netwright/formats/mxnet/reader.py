@@ -1,4 +1,4 @@
-"""A symbol as a job's document, under the rules of MXNet's Module.fit."""
+"""Reading a symbol as a job's document, under the rules of MXNet's Module.fit."""
 
 import itertools
 import re
@@ -10,7 +10,7 @@ from pathlib import Path
 from netwright.findings import Faults, Location, note, suggestion
 from netwright.formats.mxnet import binary, symbol, tensor_ops  # noqa: F401 (they register)
 from netwright.formats.mxnet.symbol import Node
-from netwright.formats.mxnet.translation import TRANSLATORS, Given, Net, value_name
+from netwright.formats.mxnet.translation import TRANSLATORS, Net, NodeContext, value_name
 from netwright.formats.readers import JobReader
 from netwright.spec.document import Section, as_document
 
@@ -18,6 +18,7 @@ _LABELS = "softmax_label"
 
 
 def read(text: str, path: Path) -> Section:
+    """Return a symbol's document. Only the nodes that its heads need are translated."""
     nodes, heads = symbol.parse(text, path)
     _rename_repeats(nodes)
     chains = {node: chain for node in nodes if (chain := binary.signed_weight(node))}
@@ -25,20 +26,21 @@ def read(text: str, path: Path) -> Section:
     faults = Faults()
     needed = {node for node, _ in heads}
     for node in reversed(nodes):
-        sources = (
-            source for at, (source, _) in enumerate(node.inputs) if at != 1 or node not in chains
-        )
-        needed.update(sources if node in needed else ())
+        if node in needed:
+            # A binary layer takes the sign of its weight itself, so it needs no nodes for that.
+            skipped = 1 if node in chains else None
+            needed.update(source for at, (source, _) in enumerate(node.inputs) if at != skipped)
 
     for node in nodes:
         if node in needed and not node.is_variable:
             with faults.gathering():
-                _translate(Given(node, net), chains.get(node))
+                _translate(NodeContext(node, net), chains.get(node))
     faults.raise_any()
     if len(heads) == 1 and heads[0][0].op == "FullyConnected" and _LABELS not in net.inputs:
         # Gluon exports a classifier without its loss.
-        given, inputs = Given(heads[0][0], net), [heads[0][0].name, _LABELS]
-        given.step("cross_entropy", "loss", inputs, axis=-1, assumed=True)
+        ctx = NodeContext(heads[0][0], net)
+        inputs = [heads[0][0].name, _LABELS]
+        ctx.step("cross_entropy", "loss", inputs, axis=-1, assumed=True)
         net.inputs[_LABELS] = None
 
     fields = {
@@ -53,8 +55,9 @@ def read(text: str, path: Path) -> Section:
 
 
 def _rename_repeats(nodes: list[Node]) -> None:
-    """MXNet finds a node by its number, so operators may share a name. Variables keep theirs."""
-    stated, taken = {n.name for n in nodes}, {n.name for n in nodes if n.is_variable}
+    """Number the operators that share a name, as MXNet allows. Variables keep theirs."""
+    stated = {n.name for n in nodes}
+    taken = {n.name for n in nodes if n.is_variable}
     numbers: dict[str, Iterator[int]] = defaultdict(partial(itertools.count, 2))
     for node in (node for node in nodes if not node.is_variable):
         if node.name in taken:
@@ -65,20 +68,20 @@ def _rename_repeats(nodes: list[Node]) -> None:
         taken.add(node.name)
 
 
-def _translate(given: Given, chain: list[Node] | None) -> None:
-    node = given.node
+def _translate(ctx: NodeContext, chain: list[Node] | None) -> None:
+    node = ctx.node
     if node.op not in TRANSLATORS:
         fix = suggestion(node.op, TRANSLATORS) or "docs/mxnet.md lists those that are"
         raise node.fault(f"the operator {node.op} is not supported", "unknown-type", fix=fix)
     if chain:
-        binary.add_signed_product(given, chain)
+        binary.add_signed_product(ctx, chain)
     else:
-        TRANSLATORS[node.op](given)
+        TRANSLATORS[node.op](ctx)
     node.require_all_read()
 
 
 def _computed_weights(nodes: list[Node]) -> dict[Node, Node]:
-    """The variables from which a layer's weight is computed, each with that layer."""
+    """Return the variables from which a layer's weight is computed, each with that layer."""
     layers: dict[Node, Node] = {}
     for node in reversed(nodes):
         if node in layers:

@@ -16,16 +16,19 @@ MAGIC = struct.pack("<I", 0xCED7230A)
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 _LENGTH_BITS = 29
 _HEADER = struct.Struct("<IfQQ")
-"""The count of further labels, the label, and two ids."""
+"""The header of an image's record: the count of further labels, the label, and two ids."""
 
 
 class RecordFile:
-    """Reads records in any order. It finds them by their lengths, so it needs no `.idx`."""
+    """A RecordIO file, read in any order. Records are found by their lengths, with no `.idx`."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._lock, self._starts = path, threading.Lock(), array("q")
+        self.path = path
+        self._lock = threading.Lock()
+        self._starts = array("q")
         with reading(path):
-            self._size, self._file = path.stat().st_size, path.open("rb")
+            self._size = path.stat().st_size
+            self._file = path.open("rb")
             weakref.finalize(self, self._file.close)
             while (start := self._file.tell()) < self._size:
                 self._starts.append(start)
@@ -40,7 +43,7 @@ class RecordFile:
             return MAGIC.join(self._parts(index, read=True))
 
     def image(self, index: int) -> tuple[bytes, list[float]]:
-        """A record's image file and its labels."""
+        """Return a record's encoded image and its labels."""
         data = self.read(index)
         count, label, *_ = _HEADER.unpack(data[: _HEADER.size].ljust(_HEADER.size, b"\0"))
         if (end := _HEADER.size + 4 * count) > len(data):
@@ -54,7 +57,7 @@ class RecordFile:
         return damaged(self.path, "RecordIO", f"{self.describe(index)} {problem}")
 
     def _parts(self, index: int, *, read: bool) -> list[bytes]:
-        """A record is cut wherever the magic word occurs in it."""
+        """Read or skip the parts of a record, which is cut wherever it holds the magic word."""
         parts: list[bytes] = []
         while True:
             header = self._file.read(8)
@@ -63,9 +66,8 @@ class RecordFile:
                 raise self.damaged(index, "does not start as a record does")
             left = self._size - self._file.tell()
             if len(header) < 8 or length > left:
-                raise self.damaged(
-                    index, f"is cut short: it needs {length} bytes, and {left} are left"
-                )
+                cause = f"is cut short: it needs {length} bytes, and {left} are left"
+                raise self.damaged(index, cause)
             parts.append(self._file.read(length) if read else b"")
             self._file.seek(-length % 4 + (0 if read else length), 1)
             if flag in (_WHOLE, _LAST):
@@ -73,6 +75,7 @@ class RecordFile:
 
 
 def append(file: BinaryIO, data: bytes) -> None:
+    """Write one record, cut into parts wherever it holds the magic word."""
     words = np.frombuffer(data[: len(data) // 4 * 4], "<u4")
     cuts = (4 * np.flatnonzero(words == int.from_bytes(MAGIC, "little"))).tolist()
     flags = [_FIRST, *[_MIDDLE] * (len(cuts) - 1), _LAST] if cuts else [_WHOLE]
@@ -83,4 +86,5 @@ def append(file: BinaryIO, data: bytes) -> None:
 
 
 def append_image(file: BinaryIO, number: int, label: float, image: bytes) -> None:
+    """Write an encoded image and its label as one record."""
     append(file, _HEADER.pack(0, label, number, 0) + image)

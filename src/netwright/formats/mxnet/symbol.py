@@ -22,21 +22,23 @@ _HINTS = re.compile(
 
 @dataclass(eq=False)
 class Node:
+    """An operator or a variable of a symbol. Its options are strings, as in the file."""
+
     op: str
     name: str
     options: dict[str, str]
     location: Location
     inputs: list[tuple["Node", int]] = field(default_factory=list)
-    """Each with the index of its output."""
+    """The nodes that this one reads, each with the index of the output that is read."""
     read: set[str] = field(default_factory=set)
-    """The options that were asked for."""
+    """The options that a translator has read."""
 
     @property
     def is_variable(self) -> bool:
         return self.op == "null"
 
     def get(self, name: str, default: Any = None) -> Any:
-        """An option as a number, a boolean, a list or a word. `()` and `None` mean the default."""
+        """Return an option as a number, boolean, list or word. `()` and `None` give the default."""
         self.read.add(name)
         value = _parsed(self.options.get(name, "None"))
         return default if value is None or value == [] else value
@@ -47,9 +49,8 @@ class Node:
         return bool(value)
 
     def number(self, name: str, default: float | None = None) -> Any:
-        if not isinstance(
-            value := self.need(name) if default is None else self.get(name, default), int | float
-        ):
+        value = self.need(name) if default is None else self.get(name, default)
+        if not isinstance(value, int | float):
             raise self.fault(f"{name} should be a number, but is {value!r:.40}")
         return value
 
@@ -61,17 +62,20 @@ class Node:
         return values
 
     def need(self, name: str) -> Any:
+        """Return an option that has no default."""
         if (value := self.get(name)) is None:
             raise self.fault(f"{self.op} needs the option '{name}'", "missing-field")
         return value
 
     def choice(self, name: str, choices: dict[str, Any], default: str | None = None) -> Any:
+        """Return what `choices` has for the word that an option holds."""
         word = str(self.need(name) if default is None else self.get(name, default))
         if word not in choices:
             raise self.fault(f"{self.op} has no {name} '{word}'", fix=suggestion(word, choices))
         return choices[word]
 
     def require_all_read(self) -> None:
+        """Refuse the options that no translator has read, unless they are mere hints."""
         for name in sorted(self.options.keys() - self.read):
             if not _HINTS.fullmatch(name) and self.get(name) is not None:
                 message = f"{self.op} has no option '{name}' that netwright knows"
@@ -99,11 +103,12 @@ def _single(text: str) -> Any:
 
 
 def recognises(text: str) -> bool:
+    """Return whether a text is a JSON object with a list of nodes."""
     return text.lstrip().startswith("{") and _NODES.search(text) is not None
 
 
 def parse(text: str, path: Path) -> tuple[list[Node], list[tuple[Node, int]]]:
-    """The nodes, and the heads."""
+    """Return a symbol's nodes, and its heads as pairs of a node and an output's index."""
     try:
         document = json.loads(text, strict=False)
     except json.JSONDecodeError as error:
@@ -111,9 +116,8 @@ def parse(text: str, path: Path) -> tuple[list[Node], list[tuple[Node, int]]]:
     except RecursionError:
         raise too_deep(Location(path)) from None
     except ValueError:
-        raise input_error(
-            "too-large", "it has a number of thousands of digits", Location(path)
-        ) from None
+        message = "it has a number of thousands of digits"
+        raise input_error("too-large", message, Location(path)) from None
     nodes: list[Node] = []
     location = Location(path, 1)
     try:
@@ -144,9 +148,9 @@ def _require_strings(entry: Any, location: Location) -> None:
             raise input_error("bad-value", message, location)
 
 
-def _require_order(entry: Any, entries: list[Any], own: int, location: Location) -> None:
+def _require_order(entry: Any, entries: list[Any], index: int, location: Location) -> None:
     for number, *_ in entry["inputs"]:
-        if own <= number < len(entries):
+        if index <= number < len(entries):
             message = (
                 f"its input '{entries[number]['name']}' is made later, so the nodes form a cycle"
             )
@@ -160,10 +164,13 @@ def _output(nodes: list[Node], entry: list[int]) -> tuple[Node, int]:
 
 
 def _lines(text: str) -> Iterator[int]:
-    """The line at which each node starts."""
-    decoder, counted, line = json.JSONDecoder(strict=False), 0, 1
+    """Yield the line at which each node starts."""
+    decoder = json.JSONDecoder(strict=False)
+    counted = 0
+    line = 1
     position = start.end() if (start := _NODES.search(text)) else 0
     while gap := _GAP.match(text, position):
-        line, counted = line + text.count("\n", counted, gap.end()), gap.end()
+        line = line + text.count("\n", counted, gap.end())
+        counted = gap.end()
         yield line
         position = decoder.raw_decode(text, gap.end())[1]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from netwright.formats.mxnet.translation import Given, translates, value_name
+from netwright.formats.mxnet.translation import NodeContext, translates, value_name
 from netwright.spec.types import FLOAT32_MAX
 
 _UNARY: dict[str, tuple[str, dict[str, Any]]] = {
@@ -45,45 +45,47 @@ _SCALARS = {
 
 
 @translates(*_UNARY)
-def _unary(given: Given) -> None:
-    kind, options = _UNARY[given.node.op]
-    given.add(kind, given.values(1), **options)
+def _unary(ctx: NodeContext) -> None:
+    kind, options = _UNARY[ctx.node.op]
+    ctx.add(kind, ctx.values(1), **options)
 
 
 @translates(*_JOINS)
-def _join(given: Given) -> None:
-    kind, options = _JOINS[given.node.op]
-    inputs = given.values(None if given.node.op in ("add_n", "ElementWiseSum") else 2)
+def _join(ctx: NodeContext) -> None:
+    kind, options = _JOINS[ctx.node.op]
+    inputs = ctx.values(None if ctx.node.op in ("add_n", "ElementWiseSum") else 2)
     if len(inputs) == 1:
-        given.add("identity")
+        ctx.add("identity")
     else:  # of equal values MXNet's maximum takes the first, and ours the second
         order = -1 if kind == "maximum" else 1
-        given.add(kind, inputs[::order], broadcast=given.node.op.startswith("broadcast"), **options)
+        ctx.add(kind, inputs[::order], broadcast=ctx.node.op.startswith("broadcast"), **options)
 
 
 @translates(*_SCALARS)
-def _with_scalar(given: Given) -> None:
-    kind, options = _SCALARS[given.node.op](given.node.number("scalar"))
-    given.node.get("is_int")
-    given.add(kind, **options)
+def _with_scalar(ctx: NodeContext) -> None:
+    kind, options = _SCALARS[ctx.node.op](ctx.node.number("scalar"))
+    ctx.node.get("is_int")
+    ctx.add(kind, **options)
 
 
 @translates("Cast", "cast", "amp_cast")
-def _cast(given: Given) -> None:
-    """Everything is computed in float32."""
-    given.node.choice("dtype", dict.fromkeys(["float16", "float32", "float64"]))
-    given.add("identity")
+def _cast(ctx: NodeContext) -> None:
+    """Translate a cast to an identity, since everything is computed in float32."""
+    ctx.node.choice("dtype", dict.fromkeys(["float16", "float32", "float64"]))
+    ctx.add("identity")
 
 
 @translates("clip")
-def _clip(given: Given) -> None:
-    given.add("clip", low=given.node.need("a_min"), high=given.node.need("a_max"))
+def _clip(ctx: NodeContext) -> None:
+    ctx.add("clip", low=ctx.node.need("a_min"), high=ctx.node.need("a_max"))
 
 
 @translates("mean", "sum", "max")
-def _reduction(given: Given) -> None:
-    node, axes, exclude = given.node, given.node.sizes("axis", []), given.node.flag("exclude")
-    given.add(
+def _reduction(ctx: NodeContext) -> None:
+    node = ctx.node
+    axes = ctx.node.sizes("axis", [])
+    exclude = ctx.node.flag("exclude")
+    ctx.add(
         "reduce",
         mode=node.op,
         axis=0,
@@ -94,80 +96,82 @@ def _reduction(given: Given) -> None:
 
 
 @translates("Concat", "concat")
-def _concat(given: Given) -> None:
-    given.add("concat", given.values(), axis=given.node.get("dim", 1))
+def _concat(ctx: NodeContext) -> None:
+    ctx.add("concat", ctx.values(), axis=ctx.node.get("dim", 1))
 
 
 @translates("SliceChannel", "split")
-def _split(given: Given) -> None:
-    node, axis, count = given.node, given.node.number("axis", 1), given.node.sizes("num_outputs")[0]
+def _split(ctx: NodeContext) -> None:
+    node = ctx.node
+    axis = ctx.node.number("axis", 1)
+    count = ctx.node.sizes("num_outputs")[0]
     if not count or not 0 < count <= 100_000:
         raise node.fault(f"it cannot have {count} outputs")
     names = [value_name(node, output) for output in range(count)]
     squeezes = node.flag("squeeze_axis")
     parts = [f"{name}/part" for name in names] if squeezes else names
-    given.add("slice", axis=axis, outputs=parts)
-    for name, part in zip(names, parts, strict=True) if squeezes else ():
-        given.add("reshape", [part], name=name, shape=[], axis=axis - (axis < 0), axes=1)
+    ctx.add("slice", axis=axis, outputs=parts)
+    if squeezes:
+        for name, part in zip(names, parts, strict=True):
+            ctx.add("reshape", [part], name=name, shape=[], axis=axis - (axis < 0), axes=1)
 
 
 @translates("Reshape", "reshape")
-def _reshape(given: Given) -> None:
-    """Old files give a `target_shape`, in which 0 takes what is left."""
-    node = given.node
+def _reshape(ctx: NodeContext) -> None:
+    """Translate a reshape. Old files give a `target_shape`, in which 0 takes what is left."""
+    node = ctx.node
     old = [size or -1 for size in node.sizes("target_shape", [])]
     keeps_batch = node.flag("keep_highest")
     shape = node.get("shape") or ([0, *old[1:]] if keeps_batch else old) or node.need("shape")
-    given.add("reshape", shape=shape, reverse=node.flag("reverse"))
+    ctx.add("reshape", shape=shape, reverse=node.flag("reverse"))
 
 
 @translates("expand_dims")
-def _expand_dims(given: Given) -> None:
-    given.add("reshape", shape=[1], axis=given.node.need("axis"), axes=0)
+def _expand_dims(ctx: NodeContext) -> None:
+    ctx.add("reshape", shape=[1], axis=ctx.node.need("axis"), axes=0)
 
 
 @translates("transpose")
-def _transpose(given: Given) -> None:
-    given.add("permute", order=given.node.get("axes"))
+def _transpose(ctx: NodeContext) -> None:
+    ctx.add("permute", order=ctx.node.get("axes"))
 
 
 @translates("SwapAxis", "swapaxes")
-def _swap_axes(given: Given) -> None:
-    first, second = (given.node.sizes(name, [0])[0] for name in ("dim1", "dim2"))
+def _swap_axes(ctx: NodeContext) -> None:
+    first, second = (ctx.node.sizes(name, [0])[0] for name in ("dim1", "dim2"))
     if not 0 <= min(first, second) <= max(first, second) < 32:
-        raise given.node.fault("only axes counted from the first can be swapped", "unsupported")
+        raise ctx.node.fault("only axes counted from the first can be swapped", "unsupported")
     swap = {first: second, second: first}
-    given.add("permute", order=[swap.get(axis, axis) for axis in range(max(swap) + 1)])
+    ctx.add("permute", order=[swap.get(axis, axis) for axis in range(max(swap) + 1)])
 
 
 @translates("slice_axis")
-def _slice_axis(given: Given) -> None:
-    node = given.node
-    given.add(
-        "narrow", axes=node.need("axis"), starts=node.get("begin", 0), stops=[node.get("end")]
-    )
+def _slice_axis(ctx: NodeContext) -> None:
+    node = ctx.node
+    ctx.add("narrow", axes=node.need("axis"), starts=node.get("begin", 0), stops=[node.get("end")])
 
 
 @translates("slice")
-def _slice(given: Given) -> None:
-    node, starts = given.node, given.node.sizes("begin")
+def _slice(ctx: NodeContext) -> None:
+    node = ctx.node
+    starts = ctx.node.sizes("begin")
     if not set(node.sizes("step", [])) <= {None, 1}:
         raise node.fault("a slice with a step is not supported", "unsupported")
-    given.add("narrow", axes=list(range(len(starts))), starts=starts, stops=node.sizes("end"))
+    ctx.add("narrow", axes=list(range(len(starts))), starts=starts, stops=node.sizes("end"))
 
 
 @translates("Crop")
-def _crop(given: Given) -> None:
-    node = given.node
+def _crop(ctx: NodeContext) -> None:
+    node = ctx.node
     offset = node.sizes("offset", [0, 0])
     size = node.sizes("h_w", [0, 0])
     centre = node.flag("center_crop")
     if len(node.inputs) > 1:
-        given.add("crop_like", given.values(), offset=offset, centre=centre)
+        ctx.add("crop_like", ctx.values(), offset=offset, centre=centre)
     elif centre:
-        given.add("crop", size=size, acts_as="test")
+        ctx.add("crop", size=size, acts_as="test")
     else:
-        given.add(
+        ctx.add(
             "narrow",
             axes=[2, 3],
             starts=offset,
@@ -176,11 +180,12 @@ def _crop(given: Given) -> None:
 
 
 @translates("Pad", "pad")
-def _pad(given: Given) -> None:
-    node, widths = given.node, given.node.sizes("pad_width")
+def _pad(ctx: NodeContext) -> None:
+    node = ctx.node
+    widths = ctx.node.sizes("pad_width")
     if any(widths[:4]):
         raise node.fault("the first four entries of pad_width should be 0")
-    given.add(
+    ctx.add(
         "pad",
         before=widths[4::2],
         after=widths[5::2],

@@ -1,4 +1,4 @@
-"""What the translator of an operator is given, and the table of translators."""
+"""The context that the translator of an operator works in, and the table of translators."""
 
 import json
 import math
@@ -17,19 +17,20 @@ _FANS = {"in": "columns", "out": "out", "avg": "average"}
 
 @dataclass
 class Net:
-    """What the translators of one file share."""
+    """The state that the translators of one file share."""
 
     layers: list[Section] = field(default_factory=list)
     inputs: dict[str, Any] = field(default_factory=dict)
     owners: dict[Node, str] = field(default_factory=dict)
     """The tensor that each variable has become."""
     defined: set[Node] = field(default_factory=set)
-    """The variables that are values."""
+    """The variables that have become an input or a `variable` layer."""
     weight_of: dict[Node, Node] = field(default_factory=dict)
     """For a variable from which a layer's weight is computed, that layer."""
 
 
 def value_name(node: Node, output: int = 0) -> str:
+    """Return the name of one of a node's outputs."""
     if node.op in ("SliceChannel", "split"):
         return f"{node.name}_output{output}"
     if output:
@@ -38,22 +39,25 @@ def value_name(node: Node, output: int = 0) -> str:
 
 
 def decays(variable: str) -> int:
-    """Module.fit tells by the name."""
+    """Return 1 if Module.fit applies weight decay to a variable of this name, and otherwise 0."""
     return int(variable.endswith(("_weight", "_gamma")))
 
 
 @dataclass(frozen=True)
-class Given:
+class NodeContext:
+    """A node of the symbol, with the helpers that its translator adds native layers with."""
+
     node: Node
     net: Net
 
     def source(self, position: int) -> tuple[Node, int]:
+        """Return the node that an input comes from, and the index of its output."""
         if position >= len(self.node.inputs):
             raise self.node.fault(f"{self.node.op} needs at least {position + 1} input(s)")
         return self.node.inputs[position]
 
     def value(self, position: int) -> str:
-        """An input's name. A variable becomes an input of the net, or else a learned tensor."""
+        """Return an input's name. A variable becomes an input of the net, or a learned tensor."""
         source, output = self.source(position)
         if source.is_variable and source not in self.net.defined:
             self.net.defined.add(source)
@@ -65,9 +69,11 @@ class Given:
         return value_name(source, output)
 
     def values(self, count: int | None = None) -> list[str]:
-        if count not in (None, found := len(self.node.inputs)):
-            raise self.node.fault(f"{self.node.op} takes {count} input(s), but has {found}")
-        return [self.value(position) for position in range(max(len(self.node.inputs), 1))]
+        """Return the names of all inputs, of which there have to be `count` if that is given."""
+        actual = len(self.node.inputs)
+        if count not in (None, actual):
+            raise self.node.fault(f"{self.node.op} takes {count} input(s), but has {actual}")
+        return [self.value(position) for position in range(max(actual, 1))]
 
     def add(
         self, kind: str, inputs: list[str] | None = None, /, name: str = "", **options: Any
@@ -75,8 +81,8 @@ class Given:
         """Add a layer, which by default has the node's name and reads its first input."""
         fields = {"type": kind, "name": name or self.node.name, **options}
         fields["from"] = [self.value(0)] if inputs is None else inputs
-        self.net.layers.append(layer := as_document(fields, self.node.location))
-        assert isinstance(layer, Section)
+        layer: Section = as_document(fields, self.node.location)
+        self.net.layers.append(layer)
         return layer
 
     def step(
@@ -86,14 +92,15 @@ class Given:
         return str(self.add(kind, inputs, name=f"{self.node.name}/{suffix}", **options)["name"])
 
     def tensors(self, first: int, *roles: str) -> dict[str, dict[str, Any]]:
-        """The settings of the variables that fill these roles, from an input's position on."""
+        """Return the settings of the variables that fill these roles, from input `first` on."""
         return {role: self.tensor(self.source(at)[0], role) for at, role in enumerate(roles, first)}
 
     def tensor(self, variable: Node, role: str, layer: str = "") -> dict[str, Any]:
+        """Return the settings of a variable as a layer's tensor. Its later users share it."""
         if not variable.is_variable:
             raise self.node.fault(f"its {role} is computed, which is not supported", "unsupported")
-        own = f"{layer or self.node.name}.{role}"
-        if (owner := self.net.owners.setdefault(variable, own)) != own:
+        tensor = f"{layer or self.node.name}.{role}"
+        if (owner := self.net.owners.setdefault(variable, tensor)) != tensor:
             return {"share": owner}
         settings = {"stored_as": variable.name, "init": _init(variable, role, self.node)}
         for key, name, default in (
@@ -109,7 +116,7 @@ class Given:
         return settings
 
     def _add_variable(self, variable: Node) -> None:
-        """One that a layer's weight is computed from gets its shape from that layer."""
+        """Add a `variable` layer. If a layer's weight is computed from it, that gives its shape."""
         params = {"weight": self.tensor(variable, "weight", variable.name)}
         if (reader := self.net.weight_of.get(variable)) is None:
             self.add(
@@ -122,17 +129,19 @@ class Given:
             *reader.sizes("kernel", []),
         ]
         options = {"shape": shape, "groups": reader.get("num_group", 1), "params": params}
-        self.add("variable", [Given(reader, self.net).value(0)], name=variable.name, **options)
+        self.add(
+            "variable", [NodeContext(reader, self.net).value(0)], name=variable.name, **options
+        )
 
 
 def _is_learned(variable: Node) -> bool:
-    """Gluon marks its parameters. In other files only the weights tell them from inputs."""
+    """Return whether Gluon marks a variable as learned. In other files only the weights tell."""
     is_marked = {"__lr_mult__", "__wd_mult__", "__init__"}.intersection(variable.options)
     return bool(is_marked) and all(variable.sizes("__shape__", [0]))
 
 
 def _init(variable: Node, role: str, reader: Node) -> Any:
-    """As `__init__` says, or as Module.fit starts it; None is the layer's own way."""
+    """Return the initialiser of `__init__`, or else of Module.fit. None is the layer's default."""
     text = variable.options.get("__init__")
     if text is None:
         is_gain = reader.op in ("BatchNorm", "BatchNorm_v1", "LeakyReLU")
@@ -162,13 +171,10 @@ def _init(variable: Node, role: str, reader: Node) -> Any:
                 return {"type": draw, "value": math.sqrt(magnitude), "fan": fan}
     except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError):
         pass
-    note(
-        "no-effect",
-        f"the initialiser {text:.60} is not known, so the layer's own is used",
-        variable.location,
-    )
+    message = f"the initialiser {text:.60} is not known, so the layer's own is used"
+    note("no-effect", message, variable.location)
     return None
 
 
-TRANSLATORS: Registry[str, Callable[[Given], object]] = Registry()
+TRANSLATORS: Registry[str, Callable[[NodeContext], object]] = Registry()
 translates = TRANSLATORS.register

@@ -13,6 +13,7 @@ from netwright.spec.layers.plugin import PLUGINS
 from netwright.spec.layers.routing import Concat, Terminal
 from netwright.spec.layers.scoring import ClassScore, Score
 from netwright.spec.layers.yolo import Head
+from netwright.spelling import spelled
 
 MAX_LAYERS = 100_000
 MAX_BLOCK_DEPTH = 32
@@ -32,6 +33,7 @@ class _Scope:
     counts: Counter[str] = field(default_factory=Counter)
 
     def inner(self, name: str, block_input: str) -> "_Scope":
+        """Return the scope of a block that is used here under this name."""
         names = self.names.new_child({BLOCK_INPUT: block_input})
         return _Scope(f"{self.prefix}{name}.", self.depth + 1, names)
 
@@ -47,7 +49,7 @@ class _Scope:
 
 
 class _Budget:
-    """Repeats and arguments can make a few lines stand for any number of layers and values."""
+    """A count of layers and values, since repeats let a few lines stand for any number."""
 
     def __init__(self) -> None:
         self._layers = self._values = 0
@@ -68,7 +70,7 @@ class _Budget:
 
 
 def expand_layers(document: Section, first_input: str, labels: str) -> list[Section]:
-    """One section per layer, each with its type, name and inputs."""
+    """Return one section for each layer, with its type, name and inputs."""
     expander = _Expander(document, first_input, labels)
     expander.sequence(document, "layers", _Scope(), first_input)
     expander.faults.raise_any()
@@ -76,10 +78,13 @@ def expand_layers(document: Section, first_input: str, labels: str) -> list[Sect
 
 
 class _Expander:
+    """The state of expanding a job's entries into a flat list of layers."""
+
     def __init__(self, document: Section, image: str, labels: str) -> None:
         self.layers: list[Section] = []
         self.faults = Faults(MAX_FAULTS)
-        self._image, self._labels = image, labels
+        self._image = image
+        self._labels = labels
         self._budget = _Budget()
         self._blocks = document.get("blocks") or Section()
         if not isinstance(self._blocks, Section):
@@ -92,14 +97,15 @@ class _Expander:
 
     def sequence(self, owner: Section, key: str, scope: _Scope, previous: str) -> str:
         """Expand the list `owner[key]`, and return the name of its last output."""
-        entries, start = owner.get(key), owner.origin.of(key)
+        entries = owner.get(key)
+        start = owner.origin.of(key)
         if not isinstance(entries, list):
             raise input_error("bad-value", f"'{key}' should be a list of layers", start)
         if scope.depth > MAX_BLOCK_DEPTH:
             message = f"blocks are nested more than {MAX_BLOCK_DEPTH} deep; does one use itself?"
             raise input_error("too-large", message, start)
-        places = entries.places if isinstance(entries, Items) else [start] * len(entries)
-        for entry, location in zip(entries, places, strict=True):
+        locations = entries.locations if isinstance(entries, Items) else [start] * len(entries)
+        for entry, location in zip(entries, locations, strict=True):
             try:
                 previous = self._entry(*self._options(entry, location), scope, previous)
             except InputError as error:
@@ -109,36 +115,38 @@ class _Expander:
         return previous
 
     def _options(self, entry: Any, location: Location) -> tuple[str, Section]:
-        """An entry as its type and a copy of its options."""
+        """Return an entry's type and a copy of its options."""
         if isinstance(entry, str):
             entry = {entry: None}
         if not isinstance(entry, dict) or len(entry) != 1:
             fix = "write `- relu` or `- conv: {filters: 32}`, with options indented below the type"
-            raise input_error(
-                "bad-value", "a layer should be one type with its options", location, fix=fix
-            )
-        ((kind, given),) = entry.items()
+            message = "a layer should be one type with its options"
+            raise input_error("bad-value", message, location, fix=fix)
+        ((kind, value),) = entry.items()
         if kind not in self._known:
-            own = "for a layer of your own, name its file with --plugin"
-            fix = suggestion(kind, self._known) or own
+            how = spelled(
+                flag="name its file with --plugin", python="register it with @netwright.layer"
+            )
+            fix = suggestion(kind, self._known) or f"for a layer of your own, {how}"
             raise input_error("unknown-type", f"unknown layer type '{kind}'", location, fix=fix)
 
         options = Section(location)
-        shorthand = KINDS[kind].shorthand if kind in KINDS else kind == RESIDUAL and "layers"
-        if isinstance(given, Section):
-            options.take(given, given)
-        elif given is not None and shorthand:
-            options[shorthand] = given
-        elif given is not None:
-            raise input_error(
-                "bad-value", f"'{kind}' takes its options as 'field: value' pairs", location
-            )
+        shorthand = KINDS[kind].shorthand if kind in KINDS else {RESIDUAL: "layers"}.get(kind)
+        if isinstance(value, Section):
+            options.take(value, value)
+        elif value is not None and shorthand:
+            options[shorthand] = value
+        elif value is not None:
+            message = f"'{kind}' takes its options as 'field: value' pairs"
+            raise input_error("bad-value", message, location)
         return kind, options
 
     def _entry(self, kind: str, options: Section, scope: _Scope, previous: str) -> str:
+        """Expand one entry as often as it repeats, and return the name of its last output."""
         location = options.origin.location
         self._budget.add_values(options, location)
-        times, stated = options.pop("repeat", 1), options.pop("name", None)
+        times = options.pop("repeat", 1)
+        stated = options.pop("name", None)
         if type(times) is not int or times < 0:
             message = f"repeat should be a whole number, but is {times!r:.40}"
             raise input_error("bad-value", message, options.origin.of("repeat"))
@@ -154,12 +162,12 @@ class _Expander:
             self._budget.add_values(options, location, times - 1)
         for turn in range(1, times + 1):
             name = scope.fresh_name(kind) if stated is None else str(stated)
-            name += f"_{turn}" if stated is not None and times > 1 else ""
+            if stated is not None and times > 1:
+                name += f"_{turn}"
             if kind == RESIDUAL or kind in self._blocks:
                 if len(inputs) > 1:
-                    raise input_error(
-                        "bad-value", "a block has one input", options.origin.of("from")
-                    )
+                    message = "a block has one input"
+                    raise input_error("bad-value", message, options.origin.of("from"))
                 scope.full_name(name, location)
                 inner = scope.inner(name, inputs[0] if inputs else previous)
                 previous = scope.names[name] = self._group(kind, options, inner)
@@ -181,11 +189,13 @@ class _Expander:
         scope: _Scope,
         previous: str,
     ) -> str:
+        """Add one layer, and return the name of the value that the next layer reads."""
         if kind not in KINDS:
             kind, options = "plugin", _plugin_options(kind, options)
         if "type" in options:
             refuse_field(f"'{kind}' has no field 'type'", options.origin.of("type"))
-        cls, location = KINDS[kind], options.origin.location
+        cls = KINDS[kind]
+        location = options.origin.location
         layer = Section(location, type=kind, name=scope.full_name(name, location))
         layer.take(options, (key for key in options if key != "type"))
         layer.put("from", self._inputs(cls, inputs, previous), options.origin.of("from"))
@@ -199,22 +209,23 @@ class _Expander:
         return previous if issubclass(cls, Score | Terminal) else scope.names[outputs[0]]
 
     def _yolo(self, options: Section, name: str, source: str, scope: _Scope) -> str:
-        """A head: its loss in training, and its boxes."""
+        """Add a detection head: its loss in training, and its boxes."""
         loss = Section(options.origin.location, phases="train").take(options, options)
         kind = "region_loss" if options.get("coding") == "region" else "yolo_loss"
         self._layer(kind, loss, f"{name}_loss", [source, self._labels, self._image], scope, source)
-        own = options.keys() & (Head.model_fields.keys() - Layer.model_fields.keys())
-        head = Section(options.origin.location).take(options, own)
+        head_fields = options.keys() & (Head.model_fields.keys() - Layer.model_fields.keys())
+        head = Section(options.origin.location).take(options, head_fields)
         return self._layer("yolo_boxes", head, name, [source, self._image], scope, source)
 
-    def _inputs(self, cls: type[Layer], given: list[str], previous: str) -> list[str]:
-        """What a layer reads: the one before, too, wherever the job names too few."""
-        if issubclass(cls, ClassScore) and len(given) < 2:
-            return [*(given or [previous]), self._labels]
+    def _inputs(self, cls: type[Layer], stated: list[str], previous: str) -> list[str]:
+        """Return a layer's inputs, with the previous layer's output if the job names too few."""
+        if issubclass(cls, ClassScore) and len(stated) < 2:
+            return [*(stated or [previous]), self._labels]
         fewest, most = (0, 0) if cls is Variable else cls.arity
-        return [previous, *given] if most and len(given) < max(fewest, 1) else given
+        return [previous, *stated] if most and len(stated) < max(fewest, 1) else stated
 
     def _group(self, kind: str, options: Section, scope: _Scope) -> str:
+        """Expand a block or a residual, and return the name of its output."""
         start = scope.names[BLOCK_INPUT]
         if kind != RESIDUAL:
             return self.sequence(self._filled(kind, options), "layers", scope, start)
@@ -230,7 +241,7 @@ class _Expander:
         )
 
     def _filled(self, name: str, arguments: Section) -> Section:
-        """A block's definition, with each `$argument` replaced by its value."""
+        """Return a block's definition, with each `$argument` replaced by its value."""
         block = self._blocks[name]
         if not isinstance(block, Section):
             block = Section(self._blocks.origin.of(name), layers=block)
@@ -239,7 +250,8 @@ class _Expander:
             message = f"the block '{name}' should be a list, or have 'layers' and 'defaults'"
             raise input_error("bad-value", message, block.origin.location)
         self._budget.add_values(block, arguments.origin.location)
-        values, used = {**defaults, **arguments}, set()
+        values = {**defaults, **arguments}
+        used = set()
 
         def fill(value: Any) -> Any:
             if isinstance(value, Section):
@@ -248,7 +260,7 @@ class _Expander:
                 return filled
             if isinstance(value, Items):
                 items = Items(map(fill, value))
-                items.places = value.places
+                items.locations = value.locations
                 return items
             if isinstance(value, list):
                 return list(map(fill, value))
@@ -262,13 +274,16 @@ class _Expander:
 
         filled = Section(block.origin.of("layers"), layers=fill(block.get("layers")))
         for key in arguments.keys() - used:
-            message, location = f"the block '{name}' has no '${key}'", arguments.origin.of(key)
+            message = f"the block '{name}' has no '${key}'"
+            location = arguments.origin.of(key)
             refuse_field(message, location, fix=suggestion(key, used))
         return filled
 
 
 def _plugin_options(module: str, options: Section) -> Section:
-    """Tell the options that every layer has from the plugin's own."""
+    """Separate the options that every layer has from those that go to the plugin."""
     common = [key for key in options if key in Layer.model_fields]
-    own = {key: value for key, value in options.items() if key not in common}
-    return Section(options.origin.location, module=module, options=own).take(options, common)
+    plugin_options = {key: value for key, value in options.items() if key not in common}
+    return Section(options.origin.location, module=module, options=plugin_options).take(
+        options, common
+    )

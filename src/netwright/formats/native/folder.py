@@ -24,6 +24,8 @@ _CHECKPOINT = re.compile(r"step-(\d+)(-interim)?\.safetensors")
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The paths of a training run's files, and the readers of the small ones."""
+
     path: Path
 
     @property
@@ -36,12 +38,12 @@ class RunFolder:
 
     @property
     def origin(self) -> Path:
-        """This file names the job file that the run was started from."""
+        """The file that names the job file from which the run was started."""
         return self.path / "origin.json"
 
     @property
     def lock(self) -> Path:
-        """The process that writes the run holds a lock on this file."""
+        """The file on which the process that writes the run holds a lock."""
         return self.path / ".lock"
 
     @property
@@ -78,32 +80,32 @@ class RunFolder:
 
     @property
     def launchers(self) -> Path:
-        """While several workers write the run, it names who started them."""
+        """The file that names who started the workers, while several of them write the run."""
         return self.path / ".launchers"
 
     def checkpoint(self, step: int, *, interim: bool = False) -> Path:
-        """An interim checkpoint gives way to later ones; the others stay."""
+        """Return a checkpoint's path. An interim one gives way to later ones; the others stay."""
         return self.path / "checkpoints" / f"step-{step:08d}{'-interim' * interim}.safetensors"
 
     def holds_run(self) -> bool:
         return exists(self.job) and exists(self.settings)
 
     def is_free(self) -> bool:
-        """Whether it is missing, or holds nothing but what a killed write left."""
+        """Return whether the folder is missing, or holds nothing but what a killed write left."""
         if not self.path.is_dir():
             return not exists(self.path)
         files = (file for file in self.path.iterdir() if file != self.lock)
         return all(file.name.endswith(PARTIAL_SUFFIX) for file in files)
 
     def checkpoints(self, *, interim_only: bool = False) -> list[Path]:
-        """Newest first."""
+        """Return the paths of the checkpoints, newest first."""
         folder = self.checkpoint(0).parent
         matches = (_CHECKPOINT.fullmatch(file.name) for file in folder.glob("step-*"))
-        found = [(int(m[1]), m[0]) for m in matches if m and (m[2] or not interim_only)]
-        return [folder / name for _, name in sorted(found, reverse=True)]
+        steps = [(int(m[1]), m[0]) for m in matches if m and (m[2] or not interim_only)]
+        return [folder / name for _, name in sorted(steps, reverse=True)]
 
     def newest_checkpoint(self) -> Path | None:
-        """A damaged one is passed over with a warning, as long as an older one is left."""
+        """Return the newest checkpoint. A damaged one is skipped if an older one is left."""
         files = self.checkpoints()
         for file in files:
             try:
@@ -117,10 +119,11 @@ class RunFolder:
         return None
 
     def newest_weights(self) -> Path | None:
+        """Return the newest checkpoint, or else the final weights, or else None."""
         return self.newest_checkpoint() or (self.weights if exists(self.weights) else None)
 
     def read_settings(self) -> dict[str, Any]:
-        """The settings that the run was started with."""
+        """Return the settings that the run was started with."""
         try:
             return dict(json.loads(read_text(self.settings))) if exists(self.settings) else {}
         except (RecursionError, TypeError, ValueError) as error:
@@ -150,11 +153,12 @@ class RunFolder:
         return next((path.resolve() for path in paths if exists(path)), None)
 
     def partial_files(self) -> list[Path]:
+        """Return the files that interrupted writes have left."""
         folders = self.path, self.checkpoint(0).parent
         return [file for folder in folders for file in folder.glob(f".*{PARTIAL_SUFFIX}")]
 
     def files(self) -> list[Path]:
-        """All that a run has written."""
+        """Return all the files that the run has written."""
         named = self.weights, self.best, self.metrics, self.job, self.settings, self.launchers
         watched = self.monitor, self.findings, self.net, self.samples, self.report, self.origin
         events = filter(Path.is_file, (self.path / "tensorboard").rglob("events.*"))
@@ -162,7 +166,7 @@ class RunFolder:
 
 
 def next_run(parent: Path, name: str) -> Path:
-    """The runs of a job are `name`, `name-2`, `name-3` and so on."""
+    """Return the folder for a job's next run. They are `name`, `name-2`, `name-3` and so on."""
     number = max(_runs(parent, name), default=0) + 1
     return parent / (_stem(name) + (f"-{number}" if number > 1 else ""))
 

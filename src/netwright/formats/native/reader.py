@@ -1,6 +1,7 @@
 """Native jobs: the short forms that people write, spelled out as a job's document."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,12 @@ _SIGN = re.compile(r"""^ ?(netwright\s*:|layers\s*:\s*[^\s{<])|"layers"\s*:\s*\[
 
 
 def recognises(text: str) -> bool:
+    """Return whether a text has a format version or a list of layers, as a native job does."""
     return _SIGN.search(text) is not None
 
 
 def read(text: str, path: Path) -> Section:
+    """Return the document of a native job in YAML or JSON."""
     document = yaml.parse(text, path)
     if not isinstance(document, Section):
         message = "a job should be a mapping with fields such as 'data', 'layers' and 'solver'"
@@ -33,6 +36,7 @@ def read(text: str, path: Path) -> Section:
 
 
 def spell_out(document: Section, folder: Path) -> Section:
+    """Expand a document's short forms in place, and return it. `folder` is where `./` points."""
     version = document.get("netwright", FORMAT_VERSION)
     if isinstance(version, int) and version > FORMAT_VERSION:
         message = f"it has format version {version}, and this netwright reads {FORMAT_VERSION}"
@@ -40,8 +44,8 @@ def spell_out(document: Section, folder: Path) -> Section:
 
     if isinstance(document.get("data"), Section):
         document["data"] = _data_sources(document["data"], folder)
-    if isinstance(own := document.get("preprocess"), Section):
-        own.update({key: _beside(own[key], folder) for key in Preprocess.path_fields if key in own})
+    if isinstance(document.get("preprocess"), Section):
+        _resolve_paths(document["preprocess"], Preprocess.path_fields, folder)
     if "weights" in document:
         document["weights"] = [_beside(path, folder) for path in _as_list(document["weights"])]
     if isinstance(document.get("layers"), list):
@@ -51,7 +55,7 @@ def spell_out(document: Section, folder: Path) -> Section:
 
 
 def _data_sources(data: Section, folder: Path) -> Section:
-    """Give each feed the fields that stand directly under `data`."""
+    """Return each phase's data sources, with the fields that stand directly under `data`."""
     shared = [key for key in data if key not in PHASES]
     for key in shared:
         if key not in DataSource.model_fields:
@@ -60,42 +64,39 @@ def _data_sources(data: Section, folder: Path) -> Section:
 
     spelled = Section(data.origin.location)
     for phase in [phase for phase in PHASES if phase in data] or ["train"]:
-        location, data_sources = data.origin.of(phase), []
-        for given in _as_list(data.get(phase, Section(location))):
-            own = given if isinstance(given, Section) else Section(location, source=given)
-            data_source = Section(own.origin.location)
-            data_source.take(data, (key for key in shared if key != "augment" or phase == "train"))
-            data_source.take(own, own)
-            data_source.update(
-                {
-                    key: _beside(data_source[key], folder)
-                    for key in DataSource.path_fields
-                    if key in data_source
-                }
-            )
-            data_sources.append(data_source)
-        spelled.put(phase, data_sources, location)
+        location = data.origin.of(phase)
+        sources = []
+        for entry in _as_list(data.get(phase, Section(location))):
+            stated = entry if isinstance(entry, Section) else Section(location, source=entry)
+            source = Section(stated.origin.location)
+            source.take(data, (key for key in shared if key != "augment" or phase == "train"))
+            source.take(stated, stated)
+            _resolve_paths(source, DataSource.path_fields, folder)
+            sources.append(source)
+        spelled.put(phase, sources, location)
     return spelled
 
 
+def _resolve_paths(section: Section, keys: Iterable[str], folder: Path) -> None:
+    section.update({key: _beside(section[key], folder) for key in keys if key in section})
+
+
 def _beside(path: Any, folder: Path) -> Any:
-    """A path that starts with `./` is looked for beside the job first."""
+    """Return a path that starts with `./` from the job's folder, if it exists there."""
     if isinstance(path, str) and (plain := forward_slashes(path)).startswith("./"):
         return str(folder / plain) if exists(folder / plain) else path
     return path
 
 
 def _first_names(document: Section) -> tuple[str, str]:
-    """What the first layer reads, and what a loss takes for the labels."""
-    data, inputs = document.get("data"), document.get("inputs")
-    data_sources = (
-        [data_source for of_phase in data.values() for data_source in of_phase]
-        if type(data) is Section
-        else []
-    )
-    if data_sources:
-        return data_sources[0].get("name", "data"), data_sources[0].get("label_name", "label")
-    return next(iter(inputs), "data") if isinstance(inputs, dict) else "data", "label"
+    """Return the name that the first layer reads, and the name that a loss takes for labels."""
+    data = document.get("data")
+    inputs = document.get("inputs")
+    phases = data.values() if type(data) is Section else []
+    if sources := [source for of_phase in phases for source in of_phase]:
+        return sources[0].get("name", "data"), sources[0].get("label_name", "label")
+    first_input = next(iter(inputs), "data") if isinstance(inputs, dict) else "data"
+    return first_input, "label"
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -37,7 +37,7 @@ class _Generator(GenerateJsonSchema):
         return False
 
     def function_before_schema(self, schema: Any) -> JsonSchemaValue:
-        """`Many` and `Pair` also take a single value."""
+        """Allow a single value too, as `Many` and `Pair` do."""
         full = super().function_before_schema(schema)
         single = full.get("items") or next(iter(full.get("prefixItems", [])), None)
         return _any_of(single, full) if single else full
@@ -67,6 +67,7 @@ def _docstrings(cls: type) -> dict[str, str]:
 
 
 def job_schema() -> Schema:
+    """Return the JSON Schema of a native job."""
     describe_fields()
     classes: list[type[Spec]] = [Job, *KINDS.values(), *SCHEDULES.values()]
     wanted: Any = [(cls, "validation") for cls in classes]
@@ -97,14 +98,14 @@ def _add_layers(definitions: Schema, job: Schema) -> None:
     options = {}
     for kind, cls in KINDS.items():
         full = definitions[cls.__name__]
-        own = {k: _any_of(v, _ref("Argument")) for k, v in full["properties"].items()}
-        full["properties"] = own | {name: _ref(f"layer.{name}") for name in common}
+        properties = {k: _any_of(v, _ref("Argument")) for k, v in full["properties"].items()}
+        full["properties"] = properties | {name: _ref(f"layer.{name}") for name in common}
         full["required"].remove("name")
         described = {"description": inspect.cleandoc(cls.__doc__ or "")}
         options[kind] = _any_of(_ref(cls.__name__), {"type": "null"}) | described
 
-    placing = {name: _ref(f"layer.{name}") for name in ("name", "from", "repeat")}
-    residual = _record({"layers": layers, "shortcut": layers, **placing}, "layers")
+    wiring = {name: _ref(f"layer.{name}") for name in ("name", "from", "repeat")}
+    residual = _record({"layers": layers, "shortcut": layers, **wiring}, "layers")
     options[RESIDUAL] = _any_of(layers, residual) | {"description": "layers(x) + shortcut(x)."}
     options[YOLO] = _any_of(_ref("YoloLoss"), _ref("RegionLoss")) | {"description": "A head."}
     # Any other name may be a block or a plugin, which a schema cannot know.

@@ -33,7 +33,7 @@ _TYPES = {
 
 
 class _Facts(BaseModel):
-    """Those that are not a run's progress, which is checked when it is resumed."""
+    """The metadata that is checked on reading. A run's progress is checked when it is resumed."""
 
     model_config = ConfigDict(defer_build=True, strict=True)
 
@@ -43,10 +43,12 @@ class _Facts(BaseModel):
 
 
 def recognises(start: bytes) -> bool:
+    """Return whether a file starts with the length of a header, and then a JSON object."""
     return start[4:9] == b"\0\0\0\0{"
 
 
 def write(path: Path, arrays: Arrays, facts: Mapping[str, Any] | None = None) -> None:
+    """Write arrays as safetensors, with the facts and the format version as metadata."""
     # One key, because the library writes several in a random order.
     metadata = {"netwright": json.dumps({"version": FORMAT_VERSION, **(facts or {})})}
     dense = {name: np.require(array, requirements="C") for name, array in arrays.items()}
@@ -129,7 +131,7 @@ def _opened(contents: Contents) -> Iterator[tuple[_OnDisk | _InMemory, dict[str,
 
 
 def _wrong_length(contents: Contents) -> str | None:
-    """Where the file runs out, or should have ended. Its header gives each tensor's bytes."""
+    """Describe where a file runs out or should have ended, by the offsets in its header."""
     size = contents.size()
     header = _header_end(contents)
     if header > size:
@@ -149,12 +151,13 @@ def _wrong_length(contents: Contents) -> str | None:
 
 
 def write_weights(path: Path, arrays: Arrays, layout: Layout, *, one_bit: bool = False) -> None:
+    """Write a net's weights. With `one_bit`, those of 1-bit layers take one bit each."""
     arrays, shapes = signs.packed(arrays, layout) if one_bit else (arrays, {})
     write(path, arrays, {"signs": shapes} if shapes else None)
 
 
 def read_facts(path: Path) -> dict[str, Any]:
-    """Empty if another program wrote the file."""
+    """Return the facts in a file's metadata. There are none if another program wrote it."""
     with _opened(Contents(path)) as (_, facts):
         return facts
 
@@ -175,7 +178,8 @@ def load(contents: Contents, layout: Layout) -> Stored:
         require_few(contents.path, len(file.names))
         for name in file.names:
             if name in parameters and name in facts.get("signs", ()):
-                bits, sizes = tensor(name), tensor(signs.SIZES_PREFIX + name)
+                bits = tensor(name)
+                sizes = tensor(signs.SIZES_PREFIX + name)
                 stored.arrays[name] = signs.unpacked(bits, sizes.ravel(), facts["signs"][name])
             elif name in parameters:
                 stored.arrays[name] = tensor(name)

@@ -1,5 +1,6 @@
-"""A job as native YAML, with every name spelled out and every default left unwritten."""
+"""Writing a job as native YAML, with every name spelled out and every default left out."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +11,17 @@ from netwright.spec.job import FORMAT_VERSION, Job
 
 
 def write(path: Path, job: Job) -> None:
-    """Files in the job's own folder are named relative to it, so that the folder can move."""
+    """Write a job. Files in its folder are named relative to it, so that the folder can move."""
     folder = path.absolute().parent
     document: dict[str, Any] = {"netwright": FORMAT_VERSION, "name": job.name} | job.document()
     document["layers"] = [{layer.pop("type"): layer} for layer in document["layers"]]
-    for phase, data_sources in document.get("data", {}).items():
-        for data_source in data_sources:
-            data_source.update(
-                {
-                    key: _near(data_source[key], folder)
-                    for key in DataSource.path_fields
-                    if key in data_source
-                }
-            )
-        document["data"][phase] = data_sources[0] if len(data_sources) == 1 else data_sources
-    for key in {*Preprocess.path_fields}.intersection(document.get("preprocess", ())):
-        document["preprocess"][key] = _near(document["preprocess"][key], folder)
+    for phase, sources in document.get("data", {}).items():
+        for source in sources:
+            _shorten_paths(source, DataSource.path_fields, folder)
+        document["data"][phase] = sources[0] if len(sources) == 1 else sources
+    _shorten_paths(document.get("preprocess", {}), Preprocess.path_fields, folder)
     if job.weights:
-        document["weights"] = [_near(file, folder) for file in job.weights]
+        document["weights"] = [_relative(file, folder) for file in job.weights]
 
     write_text(path, _text(document))
 
@@ -53,7 +47,11 @@ def _text(document: dict[str, Any]) -> str:
     return "".join(parts)
 
 
-def _near(path: Any, folder: Path) -> Any:
+def _shorten_paths(section: dict[str, Any], keys: Iterable[str], folder: Path) -> None:
+    section.update({key: _relative(section[key], folder) for key in keys if key in section})
+
+
+def _relative(path: Any, folder: Path) -> Any:
     if isinstance(path, str) and Path(path).is_relative_to(folder):
         return f"./{Path(path).relative_to(folder).as_posix()}"
     return path

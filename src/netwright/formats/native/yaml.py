@@ -1,4 +1,4 @@
-"""YAML text to a document that keeps its lines, and back."""
+"""Parsing YAML to a document that keeps its lines, and writing a document as YAML."""
 
 import io
 import itertools
@@ -18,7 +18,7 @@ from netwright.findings import InputError, Location, input_error
 from netwright.spec.document import MAX_DEPTH, Section, too_deep
 
 MAX_VALUES = 2_000_000
-"""Aliases can make a short file stand for any number of values."""
+"""The most values in a job. Aliases can make a short file stand for any number of them."""
 LONGEST_NUMBER = 100
 
 _CHARACTERS_PER_VALUE = 16
@@ -33,11 +33,14 @@ _SPACE_INDENT = re.compile(r"^ ++[^\s#]", re.MULTILINE)
 class Items(list[Any]):
     """A list that knows the line of each item."""
 
-    places: list[Location]
+    locations: list[Location]
 
 
 def parse(text: str, file: Path | str) -> Any:
-    """Mappings become Sections and sequences Items. No tag builds an object."""
+    """Return a text's document, with Sections for mappings and Items for sequences.
+
+    No tag builds an object.
+    """
     errors = []
     for spaced in _without_tabs(text):
         try:
@@ -50,7 +53,10 @@ def parse(text: str, file: Path | str) -> Any:
 
 
 def _without_tabs(text: str) -> list[str]:
-    """The text's readings. Where spaces indent it too, none can be trusted, so such tabs stay."""
+    """Return the ways to read a text with spaces for its tabs.
+
+    If spaces indent it too, no reading can be trusted, so the indenting tabs stay.
+    """
     if "\t" not in text:
         return [text]
     is_mixed = _SPACE_INDENT.search(text)
@@ -67,7 +73,7 @@ def _without_tabs(text: str) -> list[str]:
 
 
 class _ShallowScanner(Scanner):
-    """Its time grows with the square of the open brackets, so it gives up early."""
+    """A scanner that gives up on deep nesting, since its time grows with the depth squared."""
 
     def fetch_more_tokens(self) -> Any:
         if self.flow_level > MAX_DEPTH:
@@ -94,9 +100,9 @@ def _compose(text: str, file: Path | str) -> Node | None:
 
 
 def count_values(whole: Any) -> int:
-    """In a node or a document, as if what it shares were written out. Long text counts as several.
+    """Count the values in a node or a document, as if what it shares were written out.
 
-    Raises RecursionError where it is nested too deep.
+    Long text counts as several values. Raises RecursionError where it is nested too deep.
     """
     counted: dict[int, int] = {}
 
@@ -104,7 +110,8 @@ def count_values(whole: Any) -> int:
         if depth > MAX_DEPTH:
             raise RecursionError
         if id(value) not in counted:
-            length = len(text) if isinstance(text := getattr(value, "value", value), str) else 0
+            text = getattr(value, "value", value)
+            length = len(text) if isinstance(text, str) else 0
             below = sum(count(part, depth + 1) for part in _parts(value))
             counted[id(value)] = 1 + length // _CHARACTERS_PER_VALUE + below
         return counted[id(value)]
@@ -141,8 +148,11 @@ def _syntax_error(error: YAMLError, text: str, file: Path | str) -> InputError:
 
 
 class _Builder:
+    """A converter from YAML's nodes to Sections, Items and plain values."""
+
     def __init__(self, file: Path | str) -> None:
-        self._constructor, self._file = YAML(typ="safe", pure=True).constructor, file
+        self._constructor = YAML(typ="safe", pure=True).constructor
+        self._file = file
 
     def build(self, node: Node, depth: int) -> Any:
         if depth > MAX_DEPTH:
@@ -153,7 +163,7 @@ class _Builder:
             return self._section(node, depth)
         if isinstance(node, SequenceNode):
             items = Items(self.build(item, depth + 1) for item in node.value)
-            items.places = [self._location(item) for item in node.value]
+            items.locations = [self._location(item) for item in node.value]
             return items
         if str(node.tag) not in _PLAIN_TAGS:
             return node.value
@@ -163,14 +173,15 @@ class _Builder:
         try:
             return self._constructor.construct_object(node)
         except (ValueError, KeyError, IndexError):
-            raise input_error(
-                "syntax", f"cannot read {node.value!r:.40}", self._location(node)
-            ) from None
+            message = f"cannot read {node.value!r:.40}"
+            raise input_error("syntax", message, self._location(node)) from None
 
     def _section(self, node: MappingNode, depth: int) -> Section:
-        section, merged = Section(self._location(node)), []
+        section = Section(self._location(node))
+        merged = []
         for key, item in node.value:
-            value, location = self.build(item, depth + 1), self._location(key)
+            value = self.build(item, depth + 1)
+            location = self._location(key)
             if not isinstance(key.value, str):
                 raise input_error("syntax", "a field's name should be plain text", location)
             if key.value in section:
@@ -192,7 +203,7 @@ class _Builder:
 
 
 def dump(document: dict[str, Any], *, indented_levels: int) -> str:
-    """Text in which deeper levels, and lists of plain values, stand on one line."""
+    """Return YAML in which deeper levels, and lists of plain values, stand on one line."""
     yaml = YAML()
     yaml.width = 1 << 20
     yaml.indent(mapping=2, sequence=4, offset=2)

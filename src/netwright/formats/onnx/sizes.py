@@ -15,7 +15,10 @@ _GROWTH = {"batch": (1, 3), "height": (128, 384), "width": (256, 640)}
 def free_sizes(
     graph: Graph, nodes: Sequence[Node], inputs: Sequence[Value], *, batch: bool, image: bool
 ) -> Sizes:
-    """A size is free if the layers and their weights accept others in its place."""
+    """Return each value's sizes, with a name in place of each size that is free.
+
+    A size is free if the layers and their weights accept others in its place.
+    """
     declared = graph.check_shapes(nodes, {value: value.shape for value in inputs})
     sizes: Sizes = {value: list(shape) for value, shape in declared.items()}
     first = next((value.shape for value in inputs if value.shape), ())
@@ -25,12 +28,14 @@ def free_sizes(
     for axes, members in (({"batch": 0}, batches), ({"height": 2, "width": 3}, images)):
         if not members:
             continue
-        trials = [{v: _grown(v.shape, axes, turn) for v in members} for turn in (0, 1)]
+        trials = [
+            {v: _grown(v.shape, axes, trial_index) for v in members} for trial_index in (0, 1)
+        ]
         try:
             results = [graph.check_shapes(nodes, trial) for trial in trials]
         except InputError:
             continue
-        courses = {
+        input_sizes = {
             name: [shapes[members[0]][axis] for shapes in (declared, *trials)]
             for name, axis in axes.items()
         }
@@ -38,12 +43,14 @@ def free_sizes(
             for axis, size in enumerate(shape):
                 seen = [size, *(result.get(value, shape)[axis] for result in results)]
                 if len(set(seen)) > 1:
-                    same = next((name for name, own in courses.items() if own == seen), None)
+                    same = next(
+                        (name for name, series in input_sizes.items() if series == seen), None
+                    )
                     is_first = sizes[value][axis] == size  # or it follows the batch too
                     sizes[value][axis] = same if same and is_first else f"{value.name}_axis{axis}"
     return sizes
 
 
-def _grown(shape: Shape, axes: dict[str, int], turn: int) -> Shape:
-    growth = {axis: _GROWTH[name][turn] for name, axis in axes.items()}
+def _grown(shape: Shape, axes: dict[str, int], trial_index: int) -> Shape:
+    growth = {axis: _GROWTH[name][trial_index] for name, axis in axes.items()}
     return tuple(size + growth.get(axis, 0) for axis, size in enumerate(shape))

@@ -1,4 +1,4 @@
-"""A part of a net as an ONNX model of standard operators."""
+"""Writing a subgraph of a net as an ONNX model of standard operators."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ from netwright.spec.types import Array, Arrays
 
 OPSET, IR_VERSION = 17, 8
 MAX_BYTES = 2**31 - 2**24
-"""What one protocol buffer can hold, less room for the graph."""
+"""The most bytes of weights: what one protocol buffer can hold, less a margin for the graph."""
 _SELECTING = {"GlobalMaxPool", "MaxPool", "ReduceMax", "TopK"}
 """Operators that may pass over a NaN, or give a finite maximum of values that are all -inf."""
 
@@ -38,15 +38,17 @@ class Prelude:
 
 @dataclass(frozen=True)
 class Options:
+    """The choices about what an exported model includes."""
+
     prelude: Prelude | None = None
     suppress: bool = True
     """False ends a detection layer at its decoded boxes and scores."""
     fixed: bool = False
-    """Keep the declared batch and image size."""
+    """Whether the model keeps the declared batch and image size."""
 
 
 class Writer:
-    """Raises InputError with every layer that cannot be exported."""
+    """A subgraph, exported. Building it raises InputError with every layer that cannot be."""
 
     def __init__(
         self,
@@ -57,15 +59,20 @@ class Writer:
         options: Options,
         kept: Sequence[Value],
     ) -> None:
-        """The inputs and the `kept` values get their own names; others do where those are free."""
-        self._graph, self._inputs, self._options = graph, inputs, options
+        """Export the nodes. The inputs and `kept` values keep their names; others do if free."""
+        self._graph = graph
+        self._inputs = inputs
+        self._options = options
         self._builder = b = Builder(arrays, {value.name for value in (*inputs, *kept)})
         self._names = {value: [value.name] for value in inputs}
-        self._own_names = set(kept) - {v for v in kept for given in inputs if v.name == given.name}
+        self._keeping_names = set(kept) - {
+            v for v in kept for source in inputs if v.name == source.name
+        }
         self._selected_from: list[Value] = []
         if options.prelude:
             self._add_prelude(options.prelude)
-        faults, read = Faults(), {value for node in nodes for value in node.inputs}
+        faults = Faults()
+        read = {value for node in nodes for value in node.inputs}
         for node in nodes:
             try:
                 self._add(node, is_end=read.isdisjoint(node.outputs))
@@ -80,18 +87,19 @@ class Writer:
 
     @property
     def frees_batch(self) -> bool:
+        """Whether the model accepts any batch size."""
         return all(self._sizes[value][:1] == ["batch"] for value in self._inputs)
 
     def names(self, value: Value) -> list[str]:
-        """One, except for the boxes and scores of a detection layer that is left unsuppressed."""
+        """Return a value's name, or two for the boxes and scores of an unsuppressed detection."""
         return self._names[value]
 
     def model(self, outputs: Sequence[Value], metadata: Mapping[str, str]) -> onnx.ModelProto:
+        """Return the ONNX model that computes these outputs."""
         b = self._builder
         if (size := sum(array.nbytes for array in b.constants.values())) > MAX_BYTES:
-            raise input_error(
-                "too-large", f"its weights take {size:,} bytes, and an ONNX file holds 2 GB"
-            )
+            message = f"its weights take {size:,} bytes, and an ONNX file holds 2 GB"
+            raise input_error("too-large", message)
         inputs = [_info(value.name, self._sizes[value]) for value in self._inputs]
         declared = [info for value in outputs for info in self._declared(value)]
         graph = helper.make_graph(b.nodes, self._graph.job.name, inputs, declared, b.initializers())
@@ -117,24 +125,26 @@ class Writer:
         return names
 
     def _declared(self, value: Value) -> list[onnx.ValueInfoProto]:
-        names, producer = self._names[value], self._graph.producers.get(value)
+        names = self._names[value]
+        producer = self._graph.producers.get(value)
         if value in self._inputs or not producer or not isinstance(producer.layer, Suppression):
             return [_info(names[0], self._sizes[value])]
         if len(names) == 1:
             return [_info(names[0], [1, 1, "boxes", value.shape[3]])]
         batch, *sizes = self._sizes[producer.inputs[0]]
         if isinstance(producer.layer, Detections):
-            count, classes = math.prod(producer.inputs[0].shape[1:]) // 4, producer.layer.classes
+            count = math.prod(producer.inputs[0].shape[1:]) // 4
+            classes = producer.layer.classes
         else:
-            count, classes = (
-                sum(x.shape[1] for x in producer.inputs),
-                producer.inputs[0].shape[2] - 4,
-            )
-        priors, widths = "priors" if str in map(type, sizes) else count, (4, classes)
+            count = sum(x.shape[1] for x in producer.inputs)
+            classes = producer.inputs[0].shape[2] - 4
+        priors = "priors" if str in map(type, sizes) else count
+        widths = (4, classes)
         return [_info(name, [batch, priors, n]) for name, n in zip(names, widths, strict=True)]
 
     def _add_prelude(self, prelude: Prelude) -> None:
-        b, x = self._builder, prelude.value.name
+        b = self._builder
+        x = prelude.value.name
         b.scope = "preprocess"
         x = b("Gather", x, b.ints([2, 1, 0]), axis=1) if prelude.reverses else x
         x = b("Sub", x, b.floats(prelude.mean, "mean")) if prelude.mean.any() else x
@@ -143,8 +153,11 @@ class Writer:
         self._names[prelude.value] = [x]
 
     def _add(self, node: Node, *, is_end: bool) -> None:
-        b, layer, first = self._builder, node.layer, len(self._builder.nodes)
-        b.node, b.scope = node, layer.name
+        b = self._builder
+        layer = node.layer
+        first = len(self._builder.nodes)
+        b.node = node
+        b.scope = layer.name
         inputs = [self._names[value][0] for value in node.inputs]
         if isinstance(layer, Plugin):
             raise b.refuse(f"it is the plugin {layer.module}")
@@ -166,10 +179,10 @@ class Writer:
             ):
                 is_last = self._graph.asked(value.name) is value
                 name = value.name if is_last else f"{value.name}@{layer.name}"
-                name = value.name if value in self._own_names else b.fresh(name)
+                name = value.name if value in self._keeping_names else b.fresh(name)
                 self._names[value] = [b.named(x, name, first)]
         b.name_node(b.nodes[-1], layer.name)
-        if any(own.op_type in _SELECTING for own in b.nodes[first:]):
+        if any(added.op_type in _SELECTING for added in b.nodes[first:]):
             self._selected_from += node.inputs
 
 

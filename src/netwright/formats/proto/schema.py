@@ -24,12 +24,16 @@ _BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0"
 
 @dataclass(frozen=True)
 class Enum:
+    """A field that holds one of these names, or its number."""
+
     numbers: Mapping[str, int]
     default: str = ""
 
 
 @dataclass(frozen=True)
 class Required:
+    """A field that a block has to state."""
+
     field: Any
 
 
@@ -38,7 +42,7 @@ class Ignored:
     """A field of any form that cannot change the result."""
 
     silently: bool = False
-    """Without a note, because the original itself takes it as a mere hint."""
+    """Whether to give no note, because the original itself takes the field as a mere hint."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +59,11 @@ class Message:
         self.location = location
         self.extensions: list[Entry] = []
         self._table = table
-        self._given: dict[str, list[tuple[Any, Location]]] = {}
+        self._values: dict[str, list[tuple[Any, Location]]] = {}
 
     def __getitem__(self, name: str) -> Any:
         field = self._table[name]
-        values = [value for value, _ in self._given.get(name, [])]
+        values = [value for value, _ in self._values.get(name, [])]
         if isinstance(field, list):
             return values
         if values:
@@ -70,14 +74,15 @@ class Message:
         return field.default if isinstance(field, Enum) else field
 
     def __contains__(self, name: str) -> bool:
-        return name in self._given
+        return name in self._values
 
     def get(self, name: str, absent: Any = None) -> Any:
-        """A field if the file states it, whatever its default."""
-        return self[name] if name in self._given else absent
+        """Return a field if the file states it, and otherwise `absent`, whatever its default."""
+        return self[name] if name in self._values else absent
 
     def at(self, name: str, index: int = 0) -> Location:
-        return self._given[name][index][1] if name in self._given else self.location
+        """Return where a field was written, or else where the block was."""
+        return self._values[name][index][1] if name in self._values else self.location
 
     def into(self, section: Section, **sources: str) -> Section:
         """Copy fields into a document, each under a new name: `into(layer, filters="count")`."""
@@ -86,7 +91,7 @@ class Message:
         return section
 
     def add(self, name: str, value: Any, location: Location) -> None:
-        self._given.setdefault(name, []).append((value, location))
+        self._values.setdefault(name, []).append((value, location))
 
 
 def bind(
@@ -112,7 +117,8 @@ def bind(
 def _bind(
     entries: list[Entry], table: Table, location: Location, owner: str, faults: Faults
 ) -> Message:
-    message, seen = Message(table, location), set()
+    message = Message(table, location)
+    seen = set()
     for entry in entries:
         with faults.gathering():
             if entry.name.startswith("[") and EXTENSIONS in table:
@@ -131,9 +137,8 @@ def _bind(
                     note("no-effect", f"a fork's '{entry.name}' has no effect", entry.location)
                 continue
             if entry.name in seen and not isinstance(field, list):
-                raise input_error(
-                    "duplicate-field", f"'{entry.name}' is given twice", entry.location
-                )
+                text = f"'{entry.name}' is given twice"
+                raise input_error("duplicate-field", text, entry.location)
             seen.add(entry.name)
             message.add(entry.name, _value(entry, _element(field), faults), entry.location)
     for name, field in table.items():
@@ -143,12 +148,14 @@ def _bind(
 
 
 def _element(field: Any) -> Any:
+    """Return the description of a single value of a required or repeated field."""
     if isinstance(field, Required):
         return field.field
     return field[0] if isinstance(field, list) else field
 
 
 def _value(entry: Entry, field: Any, faults: Faults) -> Any:
+    """Return an entry's value, converted to the type that its field has in the table."""
     if isinstance(field, dict):
         if isinstance(entry.value, Scalar):
             raise _wrong(entry, "a { block }")
@@ -196,15 +203,15 @@ _CONVERTERS: dict[type, tuple[Any, str]] = {
 
 
 def _wrong(entry: Entry, wanted: str, fix: str | None = None) -> InputError:
-    given = "a block"
+    actual = "a block"
     if isinstance(entry.value, Scalar):
-        given = f'"{entry.value.text:.60}"' if entry.value.quoted else f"{entry.value.text:.60}"
-    message = f"'{entry.name}' should be {wanted}, but is {given}"
+        actual = f'"{entry.value.text:.60}"' if entry.value.quoted else f"{entry.value.text:.60}"
+    message = f"'{entry.name}' should be {wanted}, but is {actual}"
     return input_error("bad-value", message, entry.location, fix=fix)
 
 
 def untyped(value: Scalar | list[Entry]) -> Any:
-    """A tree for which there is no table, as plain data. Repeated fields become lists."""
+    """Return a tree for which there is no table as plain data. Repeated fields become lists."""
     if not isinstance(value, Scalar):
         fields: dict[str, list[Any]] = {}
         for entry in value:

@@ -23,6 +23,8 @@ _CLOSERS = {"{": "}", "<": ">"}
 
 
 class Scalar(NamedTuple):
+    """A single value as it was written, without its quotes."""
+
     text: str
     quoted: bool
 
@@ -43,10 +45,13 @@ class _Token(NamedTuple):
 
 
 def parse(text: str, file: Path) -> list[Entry]:
+    """Return the top-level entries of a text. `file` is for their locations."""
     return _Parser(text, file).entries(opener=None, depth=0)
 
 
 class _Parser:
+    """A recursive-descent parser that looks one token ahead."""
+
     def __init__(self, text: str, file: Path) -> None:
         self._file = file
         self._tokens = self._scan(text)
@@ -61,7 +66,8 @@ class _Parser:
                 if opener:
                     raise self._error(opener, f"this '{opener.text}' is never closed")
                 break
-            location, name = Location(self._file, self._next.line), self._name()
+            location = Location(self._file, self._next.line)
+            name = self._name()
             entries += [Entry(name, value, location) for value in self._values(name, depth)]
             self._accept(",", ";")
         return entries
@@ -105,17 +111,18 @@ class _Parser:
             raise self._unexpected(wanted)
 
     def _accept(self, *marks: str) -> bool:
-        if found := self._next.text in marks:
+        if is_next := self._next.text in marks:
             self._advance()
-        return found
+        return is_next
 
     def _advance(self) -> _Token:
-        token, self._next = self._next, next(self._tokens)
+        token = self._next
+        self._next = next(self._tokens)
         return token
 
     def _unexpected(self, wanted: str) -> InputError:
-        found = "the end of the file" if self._next.kind == "end" else f"{self._next.text!r:.40}"
-        return self._error(self._next, f"expected {wanted}, but found {found}")
+        actual = "the end of the file" if self._next.kind == "end" else f"{self._next.text!r:.40}"
+        return self._error(self._next, f"expected {wanted}, but found {actual}")
 
     def _error(self, token: _Token, message: str, fix: str | None = None) -> InputError:
         return input_error("syntax", message, Location(self._file, token.line), fix=fix)
@@ -148,13 +155,14 @@ def _unescape(text: str) -> str:
 
 
 def children(entry: Entry, name: str | None = None) -> list[Entry]:
-    """The fields of a block, or those of one name."""
+    """Return the fields of a block, or only those of one name."""
     if isinstance(entry.value, Scalar):
         raise input_error("bad-value", f"'{entry.name}' should be a {{ block }}", entry.location)
     return [field for field in entry.value if name in (None, field.name)]
 
 
 def text_of(entry: Entry) -> str:
+    """Return the text of an entry that has to be a single value."""
     if not isinstance(entry.value, Scalar):
         raise input_error("bad-value", f"'{entry.name}' should be a single value", entry.location)
     return entry.value.text

@@ -17,10 +17,11 @@ _Field = descriptor_pb2.FieldDescriptorProto
 # object per value.
 PACKED = "bytes*"
 LONGEST = 2**31 - 1
+"""The most bytes that a message can have."""
 
 
 def message_classes(**tables: Mapping[str, tuple[int, str]]) -> dict[str, Any]:
-    """A class for each table of `field: (number, type)`. A type with `*` is repeated."""
+    """Return a class for each table of `field: (number, type)`. A type with `*` is repeated."""
     file = descriptor_pb2.FileDescriptorProto(name="tables.proto", syntax="proto2")
     for name, table in tables.items():
         message = file.message_type.add(name=name)
@@ -29,7 +30,8 @@ def message_classes(**tables: Mapping[str, tuple[int, str]]) -> dict[str, Any]:
             label = _Field.LABEL_OPTIONAL if kind == written else _Field.LABEL_REPEATED
             field = message.field.add(name=field_name, number=number, label=label)
             if kind in tables:
-                field.type, field.type_name = _Field.TYPE_MESSAGE, f".{kind}"
+                field.type = _Field.TYPE_MESSAGE
+                field.type_name = f".{kind}"
             else:
                 field.type = _Field.Type.Value(f"TYPE_{kind.upper()}")
     pool = descriptor_pool.DescriptorPool()
@@ -53,16 +55,17 @@ def read_message(path: Path, expected: str) -> Bytes:
 
 
 def unpack_floats(chunks: Any) -> Array:
-    """The values of a PACKED field. Raises ValueError if its length is no multiple of 4."""
+    """Return the values of a PACKED field. Raises ValueError if its length is no multiple of 4."""
     return np.frombuffer(b"".join(chunks), "<f4")
 
 
 def pack_floats(values: Array) -> list[bytes]:
+    """Return an array as the value of a PACKED field."""
     return [np.asarray(values, "<f4").tobytes()]
 
 
 def excess(data: bytes, numbers: Collection[int]) -> str | None:
-    """For a message that should end with a field of one of these numbers: what goes beyond."""
+    """Describe the bytes that follow a message's last field of these numbers, if there are any."""
     ends = [stop for number, _, stop in spans(data) if number in numbers and stop <= len(data)]
     if not ends or ends[-1] == len(data):
         return None
@@ -70,7 +73,7 @@ def excess(data: bytes, numbers: Collection[int]) -> str | None:
 
 
 def spans(data: bytes) -> Iterator[tuple[int, int, int]]:
-    """The number, start and end of each field that has a length, as far as they can be made out.
+    """Yield the number, start and end of each length-delimited field that can be made out.
 
     The last may end beyond the data, which is how a message that was cut short shows where.
     """

@@ -1,1 +1,1 @@
-"""Apache SINGA up to 0.3: job.conf, checkpoints and kvfile stores."""
+"""Apache SINGA up to 0.3: job.conf, checkpoints and kvfile datasets."""

@@ -1,4 +1,4 @@
-"""SINGA's checkpoints: tensors by `param` name, without any state of the updater."""
+"""SINGA's checkpoints: tensors by `param` name, without any optimizer state."""
 
 import re
 from collections.abc import Mapping
@@ -21,11 +21,11 @@ from netwright.spec.types import Array, Arrays, Shape
 
 FILE_NAME = re.compile(r"step(\d{1,14})-worker(\d+)")
 _NAME, _BLOB = 4, 5
-"""The numbers of these fields."""
+"""The field numbers of a checkpoint's names and blobs."""
 
 
 def plain_name(name: str) -> str:
-    """Since 0.2.0 SINGA puts the unroll index in front of each name."""
+    """Return a name without the unroll index that SINGA puts in front of it since 0.2.0."""
     return name.removeprefix("0#")
 
 
@@ -40,15 +40,15 @@ def load(contents: Contents, parameters: Mapping[str, Parameter]) -> Stored:
     A file `step<N>-worker<K>` on disk is completed from those of the other workers beside it.
     """
     path = contents.path
-    own = _read_blobs(contents)
+    in_file = _read_blobs(contents)
     files = _worker_files(path) if contents.is_on_disk else [path]
-    workers = [own if file == path else _read_blobs(Contents(file)) for file in files]
-    stored = Stored(unused={name: blob.shape for name, blob in own.items()})
+    workers = [in_file if file == path else _read_blobs(Contents(file)) for file in files]
+    stored = Stored(unused={name: blob.shape for name, blob in in_file.items()})
     for parameter in parameters.values():
         name = _stored_name(parameter)
         parts = [blobs[name] for blobs in workers if name in blobs]
         if parts:
-            blob = _fitted(own.get(name, parts[0]), parts, parameter.shape)
+            blob = _fitted(in_file.get(name, parts[0]), parts, parameter.shape)
             stored.arrays[parameter.name] = _from_singa(blob, parameter, path)
             stored.unused.pop(name, None)
     return stored
@@ -63,6 +63,7 @@ def _load_with_step(contents: Contents, layout: Layout) -> Stored:
 
 
 def write(path: Path, arrays: Arrays, parameters: Mapping[str, Parameter], step: int = 1) -> None:
+    """Write a checkpoint that holds all the parameters, as a single worker's does."""
     checkpoint = Checkpoint()
     for name, parameter in parameters.items():
         array = _to_singa(arrays[name], parameter)
@@ -78,10 +79,11 @@ def _stored_name(parameter: Parameter) -> str:
 
 
 def _worker_files(path: Path) -> list[Path]:
-    if not (own := FILE_NAME.fullmatch(path.name)):
+    """Return the files of all workers for the same step, in the order of the workers."""
+    if not (match := FILE_NAME.fullmatch(path.name)):
         return [path]
     matches = (FILE_NAME.fullmatch(file.name) for file in path.parent.iterdir())
-    numbered = sorted((int(m[2]), m[0]) for m in matches if m and m[1] == own[1])
+    numbered = sorted((int(m[2]), m[0]) for m in matches if m and m[1] == match[1])
     return [path.with_name(name) for _, name in numbered]
 
 
@@ -107,7 +109,7 @@ def _read_blobs(contents: Contents) -> Arrays:
 
 
 def _damage(data: bytes) -> str:
-    """Where a file that does not parse runs out. Its names come before its tensors."""
+    """Describe where a file that does not parse runs out. Its names come before its tensors."""
     names: list[str] = []
     blobs = 0
     for number, start, stop in spans(data):
@@ -122,7 +124,7 @@ def _damage(data: bytes) -> str:
 
 
 def _fitted(blob: Array, parts: list[Array], shape: Shape) -> Array:
-    """The blob, or the workers' blocks of it joined, in the parameter's shape if either fits."""
+    """Return the blob, or the workers' shards joined, in the parameter's shape if either fits."""
 
     def fits(array: Array) -> bool:
         is_vector = len(shape) == 1 and array.squeeze().ndim <= 1 and array.size == shape[0]
@@ -138,7 +140,7 @@ def _fitted(blob: Array, parts: list[Array], shape: Shape) -> Array:
 
 
 def _from_singa(blob: Array, parameter: Parameter, path: Path) -> Array:
-    """Batch norm stores 1 / sqrt(variance + epsilon)."""
+    """Return a blob as our tensor. SINGA's batch norm stores 1 / sqrt(variance + epsilon)."""
     if not (isinstance(parameter.layer, BatchNorm) and parameter.role == "variance"):
         return blob
     if unfilled := int(np.sum(blob <= 0)):

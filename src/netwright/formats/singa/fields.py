@@ -32,7 +32,7 @@ _UNROLLING = "kUnrollOneToOne kUnrollOneToAll kUnrollFirstToLast kUnrollCustomiz
 
 
 def _user_typed(names: dict[str, int], user: str, number: int) -> Table:
-    """A `type` that has no usable default, and the fields of the C++ code it may name instead."""
+    """Return a `type` with no usable default, and the fields that name C++ code in its place."""
     return {"type": Enum(names | {user: number}, user), "user_type": "", EXTENSIONS: True}
 
 

@@ -1,4 +1,4 @@
-"""kvfile stores: entries of `u64 key length, key, u64 value length, value`, back to back."""
+"""SINGA's kvfile: entries of `u64 key length, key, u64 value length, value`, back to back."""
 
 import threading
 import weakref
@@ -19,11 +19,12 @@ _LENGTH_BYTES = 8
 
 
 def recognises(start: bytes) -> bool:
+    """Return whether a file starts with the length of a short key."""
     return len(start) > _LENGTH_BYTES and not any(start[2:_LENGTH_BYTES])
 
 
 class KvFile:
-    """Reads records in any order. Only their offsets are kept in memory."""
+    """A kvfile, whose records are read in any order. Only their offsets are kept in memory."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -41,7 +42,7 @@ class KvFile:
         return len(self._starts)
 
     def read(self, index: int) -> tuple[Array, int, Shape]:
-        """A record's values as one row, its label, and the shape that it states."""
+        """Return a record's values as one row, its label, and the shape that it states."""
         with self._lock, reading(self.path):
             self._file.seek(self._starts[index])
             data = self._file.read(self._value_length(index))
@@ -57,8 +58,10 @@ class KvFile:
         return f"record {index} (at byte {self._starts[index]})"
 
     def _value_length(self, index: int) -> int:
-        self._file.seek(key := self._length(index), 1)
-        if not (length := self._length(index)) and not key:
+        key_length = self._length(index)
+        self._file.seek(key_length, 1)
+        length = self._length(index)
+        if not length and not key_length:
             raise self._damaged(index, "is nothing but zeros")
         if length > LONGEST:
             raise self._damaged(index, f"claims {length:,} bytes, more than any record has")
@@ -66,11 +69,11 @@ class KvFile:
 
     def _length(self, index: int) -> int:
         data = self._file.read(_LENGTH_BYTES)
-        length, left = int.from_bytes(data, "little"), self._size - self._file.tell()
+        length = int.from_bytes(data, "little")
+        left = self._size - self._file.tell()
         if len(data) < _LENGTH_BYTES or length > left:
-            raise self._damaged(
-                index, f"is cut short: it needs {length} bytes, and {left} are left"
-            )
+            cause = f"is cut short: it needs {length} bytes, and {left} are left"
+            raise self._damaged(index, cause)
         return length
 
     def _damaged(self, index: int, problem: str) -> InputError:

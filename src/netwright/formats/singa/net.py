@@ -1,4 +1,4 @@
-"""A `neuralnet` block as feeds and layers: phases, order and wiring."""
+"""Translating a `neuralnet` block to data sources and layers: their phases, order and wiring."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ _PHASE_NAMES: dict[Phase, str] = {"train": "kTrain", "val": "kVal", "test": "kTe
 
 
 def translate_net(conf: Message) -> tuple[Section, list[Section]]:
+    """Return a job's `data` section and its layers."""
     net: Message = conf["neuralnet"]
     if net["unroll_len"] > 1 or net["layer_group"]:
         location = net.at("layer_group" if net["layer_group"] else "unroll_len")
@@ -29,7 +30,8 @@ def translate_net(conf: Message) -> tuple[Section, list[Section]]:
     faults = Faults()
     owners = Owners(written, faults)
     labels = _label_names(written)
-    data, versions = Section(net.location), defaultdict(list)
+    data = Section(net.location)
+    versions = defaultdict(list)
     for phase in _phases_in_use(conf, written):
         present = [layer for layer in written if phase in _phases(layer)]
         wire = _Wirer(present, labels)
@@ -48,14 +50,14 @@ def translate_net(conf: Message) -> tuple[Section, list[Section]]:
             phases = [phase for phase, other in versions[id(layer)] if other == wiring]
             with faults.gathering():
                 for part in translate_layer(layer, wiring, owners):
-                    _location(part, layer, phases, net)
+                    _set_placement(part, layer, phases, net)
                     layers.append(part)
     faults.raise_any()
     return data, layers
 
 
 def _flattened(layers: list[Message]) -> Iterator[Message]:
-    """kPrefetch only runs its sublayers ahead of time, which every feed does here."""
+    """Yield the layers, with each kPrefetch replaced by its sublayers. All data is prefetched."""
     for layer in layers:
         if layer["type"] != "kPrefetch":
             yield layer
@@ -69,7 +71,8 @@ def _flattened(layers: list[Message]) -> Iterator[Message]:
 
 
 def _check(layers: list[Message]) -> None:
-    faults, names = Faults(MAX_FAULTS), {layer["name"] for layer in layers}
+    faults = Faults(MAX_FAULTS)
+    names = {layer["name"] for layer in layers}
     includes = any("include" in layer for layer in layers)
     for layer in layers:
         with faults.gathering():
@@ -96,14 +99,14 @@ def _phases(layer: Message) -> list[Phase]:
 
 
 def _phases_in_use(conf: Message, layers: list[Message]) -> list[Phase]:
-    """Nearly every layer is part of kVal, but few jobs mean to have such a net."""
+    """Return the job's phases. Nearly every layer is in kVal, but few jobs mean to validate."""
     datasets = (layer for layer in layers if layer["type"] in DATASET_TYPES)
     validates = conf["validate_steps"] > 0 or any("kVal" in layer["include"] for layer in datasets)
     return [phase for phase in _PHASE_NAMES if phase != "val" or validates]
 
 
 def _in_running_order(layers: list[Message]) -> list[Message]:
-    """The file's order, except that a layer waits for its sources."""
+    """Return the layers in the file's order, except that each comes after its sources."""
     positions = defaultdict(list)
     for position, layer in enumerate(layers):
         positions[layer["name"]].append(position)
@@ -126,13 +129,14 @@ def _in_running_order(layers: list[Message]) -> list[Message]:
     while sorter.is_active():
         for position in sorter.get_ready():
             heappush(ready, position)
-        sorter.done(position := heappop(ready))
+        position = heappop(ready)
+        sorter.done(position)
         ordered.append(layers[position])
     return ordered
 
 
 def _label_names(layers: list[Message]) -> dict[str, str]:
-    """SINGA's labels have no name. The first store's become `label`, another's `<store>.label`."""
+    """Name each input layer's labels: `label` for the first, and `<layer>.label` for others."""
     datasets = dict.fromkeys(layer["name"] for layer in layers if layer["type"] in DATASET_TYPES)
     names = {dataset: f"{dataset}.label" for dataset in datasets}
     if datasets and all(layer["name"] != "label" for layer in layers):
@@ -141,7 +145,7 @@ def _label_names(layers: list[Message]) -> dict[str, str]:
 
 
 class _Wirer:
-    """Works out what each layer of one phase really reads."""
+    """A function that returns what each layer of one phase really reads."""
 
     def __init__(self, layers: list[Message], labels: dict[str, str]) -> None:
         self._layers = {layer["name"]: layer for layer in layers}
@@ -171,10 +175,9 @@ class _Wirer:
         return Source(name, self._labels[name] if labelled else None)
 
 
-def _location(part: Section, layer: Message, phases: list[Phase], net: Message) -> None:
-    """Say in which phases a layer runs, and how workers would divide it."""
+def _set_placement(part: Section, layer: Message, phases: list[Phase], net: Message) -> None:
+    """Set the phases in which a layer runs, and how workers would partition it."""
     without_val = [phase for phase in _phases(layer) if phase != "val"]
     part["phases"] = _phases(layer) if phases == without_val else phases
-    own = layer["partition_dim"]
-    if (own if "partition_dim" in layer else net["partition_dim"]) == 1:
+    if layer.get("partition_dim", net["partition_dim"]) == 1:
         part["partition"] = "feature"

@@ -9,7 +9,7 @@ from netwright.formats.singa.checkpoint import plain_name
 from netwright.formats.singa.solver import builtin_type
 from netwright.spec.document import Section
 
-# The draw, the fan and a further factor.
+# Each initialiser's distribution, its fan, and a further factor.
 _INITS = {
     "kConstant": ("constant", "none", 1.0),
     "kGaussian": ("normal", "none", 1.0),
@@ -23,7 +23,7 @@ ROLES = ("weight", "bias", "mean", "variance")
 
 
 class Owners:
-    """Which layer owns each named parameter."""
+    """The layer that owns each named parameter."""
 
     def __init__(self, layers: Sequence[Message], faults: Faults) -> None:
         self._entries: dict[str, tuple[Message, int]] = {}
@@ -32,7 +32,7 @@ class Owners:
                 name = plain_name(param["name"])
                 first, at = self._entries.setdefault(name, (layer, position))
                 is_another = (first["name"], at) != (layer["name"], position)
-                if name and is_another and _meet(first, layer):
+                if name and is_another and _share_a_phase(first, layer):
                     message = f"the param name '{name}' is already used by layer {first['name']}"
                     location = param.at("name")
                     faults.add(
@@ -40,8 +40,9 @@ class Owners:
                     )
 
     def shared_by(self, param: Message) -> str:
-        """The tensor that a chain of `share_from` ends at."""
-        location, seen = param.at("share_from"), set()
+        """Return the tensor at which a chain of `share_from` ends."""
+        location = param.at("share_from")
+        seen = set()
         while True:
             name = plain_name(param["share_from"])
             if name not in self._entries:
@@ -58,13 +59,14 @@ class Owners:
                 return f"{layer['name']}.{ROLES[min(position, len(ROLES) - 1)]}"
 
 
-def _meet(one: Message, other: Message) -> bool:
-    """Whether two layers can be in one net."""
+def _share_a_phase(one: Message, other: Message) -> bool:
+    """Return whether two layers can be in one net."""
     phases, others = set(one["include"]), set(other["include"])
     return not (phases and others) or not phases.isdisjoint(others)
 
 
 def translate_params(layer: Message, roles: Sequence[str], owners: Owners) -> Section:
+    """Return the settings of a layer's tensors, by the roles that its `param` entries fill."""
     params = Section(layer.at("param"))
     for role, param in zip(roles, layer["param"], strict=False):
         if param["user_type"] or param["type"] == "kUser":
@@ -88,8 +90,7 @@ def _init(init: Message, role: str) -> Section:
     kind = builtin_type(init, "init")
     draw, fan, factor = _INITS[kind]
     if fan != "none" and role == "bias":
-        raise input_error(
-            "bad-value", f"{kind} needs a matrix, and this is a bias", init.at("type")
-        )
+        message = f"{kind} needs a matrix, and this is a bias"
+        raise input_error("bad-value", message, init.at("type"))
     section = Section(init.location, type=draw, fan=fan, value=init["value"] * factor)
     return init.into(section, mean="mean", std="std", low="low", high="high")

@@ -1,4 +1,4 @@
-"""A job.conf as a job's document."""
+"""Reading a job.conf as a job's document."""
 
 import re
 from pathlib import Path
@@ -17,10 +17,12 @@ _ALGORITHMS = {"kCD": "contrastive divergence, for RBMs", "kBPTT": "recurrent ne
 
 
 def recognises(text: str) -> bool:
+    """Return whether a text has a field that only SINGA's jobs have."""
     return _SIGN.search(text) is not None
 
 
 def parse(text: str, path: Path) -> Message:
+    """Return the checked fields of a job.conf."""
     entries = text_format.parse(text, path)
     for entry in entries:
         if entry.name == "model":
@@ -30,6 +32,7 @@ def parse(text: str, path: Path) -> Message:
 
 
 def read(text: str, path: Path) -> Section:
+    """Return the document of a job.conf, or raise InputError with every fault in it."""
     conf = parse(text, path)
     _require_backpropagation(conf)
     job = Section(conf.location, name=conf["name"] or path.stem, cluster=_cluster(conf))
@@ -51,7 +54,8 @@ def read(text: str, path: Path) -> Section:
 
 def _require_backpropagation(conf: Message) -> None:
     batch = conf["train_one_batch"]
-    algorithm, location = batch["alg"], batch.at("alg")
+    algorithm = batch["alg"]
+    location = batch.at("alg")
     if algorithm in _ALGORITHMS:
         message = f"alg {algorithm} ({_ALGORITHMS[algorithm]}) is not supported, only kBP"
         raise input_error("unsupported", message, location)

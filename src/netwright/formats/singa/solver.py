@@ -1,10 +1,10 @@
-"""The updater, the learning rate and the course of a SINGA job, as a solver."""
+"""Translating a SINGA job's updater, learning-rate schedule and intervals to a solver."""
 
 from netwright.findings import input_error, note
 from netwright.formats.proto.schema import Message
 from netwright.spec.document import Section
 
-# Each updater's rule, and its block of options with the solver's names for them.
+# Each updater's optimizer, and its block of options with the solver's names for them.
 _UPDATERS = {
     "kSGD": ("sgd", "", ()),
     "kNesterov": ("nag", "", ()),
@@ -17,6 +17,7 @@ _UPDATERS = {
 
 
 def translate_solver(conf: Message) -> Section:
+    """Return a job's training options as a native `solver` section."""
     solver = Section(conf.at("updater"), shared_gradients="mean")
     solver.update(rate_in_velocity=True, bias_correction=False, epsilon_under_root=True)
     if "train_steps" in conf:
@@ -24,8 +25,8 @@ def translate_solver(conf: Message) -> Section:
     if "step" in conf:
         conf.into(solver, first_step="step")
     if "updater" in conf or conf["train_steps"]:
-        _add_rule(solver, conf["updater"])
-        _add_rate(solver, conf["updater"]["learning_rate"])
+        _add_optimizer(solver, conf["updater"])
+        _add_learning_rate(solver, conf["updater"]["learning_rate"])
 
     if conf["disp_freq"]:
         solver["log"] = _cadence(conf, "disp")
@@ -48,7 +49,7 @@ def _cadence(conf: Message, action: str) -> Section:
 
 
 def builtin_type(block: Message, what: str) -> str:
-    """The `type` of a block, which SINGA leaves to user code unless the file names one."""
+    """Return the `type` of a block. SINGA leaves it to user code unless the file names one."""
     if block["user_type"]:
         message = f"the {what} '{block['user_type']}' is user C++ code, which cannot be run"
         raise input_error("unsupported", message, block.at("user_type"))
@@ -57,26 +58,26 @@ def builtin_type(block: Message, what: str) -> str:
     return str(block["type"])
 
 
-def _add_rule(solver: Section, optimizer: Message) -> None:
-    kind = builtin_type(optimizer, "updater")
+def _add_optimizer(solver: Section, updater: Message) -> None:
+    kind = builtin_type(updater, "updater")
     solver["optimizer"], block, options = _UPDATERS[kind]
-    optimizer.into(solver, weight_decay="weight_decay", epsilon="delta")
+    updater.into(solver, weight_decay="weight_decay", epsilon="delta")
     for option in options:
-        optimizer[block].into(solver, **{option: option})
+        updater[block].into(solver, **{option: option})
     if kind in ("kSGD", "kNesterov"):
-        optimizer.into(solver, momentum="momentum")
-    if kind == "kAdaGrad" and optimizer["delta"] != 1e-8:
+        updater.into(solver, momentum="momentum")
+    if kind == "kAdaGrad" and updater["delta"] != 1e-8:
         message = "delta is honoured here; SINGA's kAdaGrad always used 1e-8"
-        note("original-fault", message, optimizer.at("delta"))
-    if optimizer["clip_high"] > optimizer["clip_low"]:
-        limits = [optimizer["clip_low"], optimizer["clip_high"]]
-        solver.put("clip_values", limits, optimizer.at("clip_high"))
+        note("original-fault", message, updater.at("delta"))
+    if updater["clip_high"] > updater["clip_low"]:
+        limits = [updater["clip_low"], updater["clip_high"]]
+        solver.put("clip_values", limits, updater.at("clip_high"))
         if kind in ("kAdam", "kAdaDelta", "kAdamMax"):
             message = f"clipping is honoured here; SINGA's {kind} ignored it"
-            note("original-fault", message, optimizer.at("clip_high"))
+            note("original-fault", message, updater.at("clip_high"))
 
 
-def _add_rate(solver: Section, rate: Message) -> None:
+def _add_learning_rate(solver: Section, rate: Message) -> None:
     rate.into(solver, lr="base_lr")
     solver["schedule"] = schedule = Section(rate.at("type"))
     match builtin_type(rate, "learning_rate"):
@@ -111,7 +112,7 @@ def _options(rate: Message, block: str) -> Message:
 
 
 def _add_fixed_steps(solver: Section, options: Message) -> None:
-    """The rates become factors on the largest, so that `solver.lr` scales them all."""
+    """Add kFixedStep's rates as factors on the largest, so that `solver.lr` scales them all."""
     steps, rates = options["step"], options["step_lr"]
     if not rates or len(steps) != len(rates):
         message = f"it has {len(steps)} 'step' and {len(rates)} 'step_lr', which come in pairs"

@@ -11,27 +11,35 @@ from netwright.io.paths import Finder
 
 @dataclass(frozen=True)
 class Workspace:
+    """The folder that a job's `cluster` names for its checkpoints."""
+
     folder: Path
     resumes: bool
     """Whether the job itself says `resume: true`."""
 
     @classmethod
     def of(cls, job: Path, finder: Finder) -> "Workspace":
+        """Return the workspace that a job.conf names."""
         conf = reader.parse(read_job_text(job), job)
         stated = conf["cluster"]["workspace"] or "."
         folder = job.parent.resolve()
         # Above the job, a name such as `tmp` or `var` would find a folder that was never meant.
-        is_own = exists(found := finder.find(stated)) and found.resolve().is_relative_to(folder)
+        found = finder.find(stated)
+        is_beside_job = exists(found) and found.resolve().is_relative_to(folder)
         plain = Path(finder.mapped(stated)).expanduser()
-        return cls(found if is_own else plain, conf["resume"])
+        return cls(found if is_beside_job else plain, conf["resume"])
 
     def checkpoint(self, step: int) -> Path:
+        """Return the path of the first worker's checkpoint for a step."""
         return self.folder / "checkpoint" / f"step{step}-worker0"
 
     def newest(self) -> tuple[int, Path] | None:
-        """The highest step that has a checkpoint, and its first worker's file."""
+        """Return the highest step that has a checkpoint, and its first worker's file."""
         files = self.checkpoint(0).parent.glob("step*")
-        found = [
+        checkpoints = [
             (int(m[1]), -int(m[2]), file) for file in files if (m := FILE_NAME.fullmatch(file.name))
         ]
-        return (max(found)[0], max(found)[2]) if found else None
+        if not checkpoints:
+            return None
+        step, _, file = max(checkpoints)
+        return step, file

@@ -91,9 +91,8 @@ def shares(layer: act.Shares, b: Builder, x: str) -> str:
     else:
         largest = b("ReduceMax", x, axes=[1])
         sizes = b("Exp", b("Sub", x, largest))
-        epsilon = (
-            b("Exp", b("Sub", math.log(layer.epsilon), largest)) if layer.of == "exp" else epsilon
-        )
+        if layer.of == "exp":
+            epsilon = b("Exp", b("Sub", math.log(layer.epsilon), largest))
     return b("Div", sizes, b("Add", b("ReduceSum", sizes, b.ints([1])), epsilon))
 
 

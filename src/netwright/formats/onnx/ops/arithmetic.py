@@ -40,19 +40,22 @@ def overlay(layer: Overlay, b: Builder, *terms: str) -> str:
 
 
 def _fitted(layer: Overlay, b: Builder, x: str, shape: Shape) -> str:
-    """One of the inputs, in the shape of the first."""
-    own = b.shape()
-    (spread, skip), (channels, *size) = layer.strides(own, shape), map(min, own[1:], shape[1:])
+    """Return one of the inputs in the shape of the first."""
+    target = b.shape()
+    (spread, skip) = layer.strides(target, shape)
+    (channels, *size) = map(min, target[1:], shape[1:])
     x = b.slice(x, [0], [channels], [1]) if channels < shape[1] else x
     spare = [0, 0]
-    if shape[2:] != own[2:]:
+    if shape[2:] != target[2:]:
         b.fixes_size = True
         x = b("Slice", x, *map(b.ints, ([0, 0], np.multiply(size, skip), [2, 3], [skip] * 2)))
         if spread > 1:
             ones = b.floats(np.ones((channels, 1, 1, 1)))
             x = b("ConvTranspose", x, ones, group=channels, strides=[spread] * 2)
-        spare = [whole - (part - 1) * spread - 1 for whole, part in zip(own[2:], size, strict=True)]
-    margins = [0, 0, 0, 0, 0, own[1] - channels, *spare]
+        spare = [
+            whole - (part - 1) * spread - 1 for whole, part in zip(target[2:], size, strict=True)
+        ]
+    margins = [0, 0, 0, 0, 0, target[1] - channels, *spare]
     return b("Pad", x, b.ints(margins)) if any(margins) else x
 
 
@@ -71,28 +74,33 @@ def maximum(layer: Maximum, b: Builder, *inputs: str) -> str:
     return b("Max", *inputs)
 
 
-def _operand(layer: Broadcasting, b: Builder, role: str, given: tuple[str, ...]) -> str:
-    rank = b.rank(1) if given else b.array(role).ndim
+def _operand(layer: Broadcasting, b: Builder, role: str, operands: tuple[str, ...]) -> str:
+    rank = b.rank(1) if operands else b.array(role).ndim
     trailing = layer.trailing(b.rank(), rank)
-    if not given:
+    if not operands:
         return b.stored(role, trailing)
-    return b("Unsqueeze", given[0], b.ints(range(rank, rank + trailing))) if trailing else given[0]
+    return (
+        b("Unsqueeze", operands[0], b.ints(range(rank, rank + trailing)))
+        if trailing
+        else operands[0]
+    )
 
 
 @exports(Scale)
-def scale(layer: Scale, b: Builder, x: str, *given: str) -> str:
-    y = b("Mul", x, _operand(layer, b, "weight", given))
+def scale(layer: Scale, b: Builder, x: str, *operands: str) -> str:
+    y = b("Mul", x, _operand(layer, b, "weight", operands))
     return b("Add", y, _operand(layer, b, "bias", ())) if layer.bias else y
 
 
 @exports(Shift)
-def shift(layer: Shift, b: Builder, x: str, *given: str) -> str:
-    return b("Add", x, _operand(layer, b, "bias", given))
+def shift(layer: Shift, b: Builder, x: str, *operands: str) -> str:
+    return b("Add", x, _operand(layer, b, "bias", operands))
 
 
 @exports(Reduce)
 def reduce(layer: Reduce, b: Builder, x: str) -> str:
-    axes, keep = layer.folded(b.shape()), int(layer.keep)
+    axes = layer.folded(b.shape())
+    keep = int(layer.keep)
     if layer.mode == "sum":
         return b.times(b("ReduceSum", x, b.ints(axes), keepdims=keep), layer.factor)
     operator = {

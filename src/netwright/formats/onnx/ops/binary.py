@@ -11,7 +11,7 @@ from netwright.spec.types import Array
 
 
 def _rounded(b: Builder, x: str) -> str:
-    """For numbers from 0 up. ONNX's Round takes halves to the even number."""
+    """Round numbers from 0 up, with halves going up. ONNX's Round takes them to the even one."""
     whole = b("Floor", x)
     return b("Add", whole, b("Floor", b("Mul", b("Sub", x, whole), 2)))
 
@@ -20,7 +20,8 @@ def _quantized(b: Builder, x: str, bits: int, zero_sign: int = 1) -> str:
     if bits == 1:  # ONNX's Sign gives 0 for 0
         signs = b("Where", b("Less" if zero_sign > 0 else "LessOrEqual", x, 0), -1, 1)
         return b("Where", b("IsNaN", x), x, signs)
-    levels, clipped = 2**bits - 1, b("Clip", x, 0, 1)
+    levels = 2**bits - 1
+    clipped = b("Clip", x, 0, 1)
     return (
         clipped if bits == FLOAT_BITS else b("Div", _rounded(b, b("Mul", clipped, levels)), levels)
     )
@@ -41,7 +42,8 @@ def _quantized_weight(weight: Array, bits: int, zero_sign: int) -> Array:
         return weight
     if bits == 1:
         return np.where(weight == 0, zero_sign, np.sign(weight))
-    squashed, levels = np.tanh(weight), np.float32(2**bits - 1)
+    squashed = np.tanh(weight)
+    levels = np.float32(2**bits - 1)
     shares = squashed / (2 * max(abs(squashed).max(), np.finfo(np.float32).tiny)) + 0.5
     steps: Array = np.floor((shares * levels).astype(np.float64) + 0.5).astype(np.float32)
     return 2 * (steps / levels) - 1
@@ -49,7 +51,8 @@ def _quantized_weight(weight: Array, bits: int, zero_sign: int) -> Array:
 
 @exports(BinaryConv, BinaryDense)
 def binary(layer: BinaryConv | BinaryDense, b: Builder, x: str) -> str:
-    real, trailing = b.array("weight"), 0
+    real = b.array("weight")
+    trailing = 0
     weight = _quantized_weight(real, layer.weight_bits, layer.zero_sign)
     x = x if layer.input_bits == FLOAT_BITS else _quantized(b, x, layer.input_bits, layer.zero_sign)
     if isinstance(layer, BinaryDense):
@@ -58,7 +61,8 @@ def binary(layer: BinaryConv | BinaryDense, b: Builder, x: str) -> str:
             "MatMul", x if b.rank() == axis + 1 else b.rows(x, axis), b.floats(weight.T, "levels")
         )
     else:
-        window, trailing = layer.geometry(b.shape()), b.rank() - 2
+        window = layer.geometry(b.shape())
+        trailing = b.rank() - 2
         if layer.pad_value and any(window.pad):
             x = b("Pad", x, b.ints([0, 0, *window.pad] * 2), layer.pad_value)
             window = window._replace(pad=(0,) * trailing)

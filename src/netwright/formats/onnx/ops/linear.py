@@ -20,21 +20,32 @@ from netwright.spec.layers.linear import (
 
 
 def sliding(window: Window) -> dict[str, Sequence[int]]:
+    """Return a window as the attributes of ONNX's convolutions."""
     kernel, stride, pad, dilation = window
     return {"kernel_shape": kernel, "strides": stride, "pads": pad * 2, "dilations": dilation}
 
 
 @exports(Conv)
-def conv(layer: Conv, b: Builder, x: str, *given: str) -> str:
-    window, groups = sliding(layer.geometry(b.shape())), layer.groups_of(b.shape()[1])
-    return b("Conv", x, *given or b.optional("weight"), *b.optional("bias"), group=groups, **window)
+def conv(layer: Conv, b: Builder, x: str, *computed_weight: str) -> str:
+    window = sliding(layer.geometry(b.shape()))
+    groups = layer.groups_of(b.shape()[1])
+    return b(
+        "Conv",
+        x,
+        *computed_weight or b.optional("weight"),
+        *b.optional("bias"),
+        group=groups,
+        **window,
+    )
 
 
 @exports(Deconv)
 def deconv(layer: Deconv, b: Builder, x: str) -> str:
     b.fixes_size = b.fixes_size or bool(layer.size)
-    window, (starts, ends) = layer.geometry(b.shape()), np.transpose(layer.margins(b.shape()))
-    cuts, extra = [*starts.tolist(), *ends.clip(0).tolist()], (-ends).clip(0).tolist()
+    window = layer.geometry(b.shape())
+    (starts, ends) = np.transpose(layer.margins(b.shape()))
+    cuts = [*starts.tolist(), *ends.clip(0).tolist()]
+    extra = (-ends).clip(0).tolist()
     how = sliding(window) | {"pads": cuts, "group": layer.groups}
     if all(np.less(extra, window.stride)):  # which is all that ONNX's own option takes
         how |= {"output_padding": extra} if any(extra) else {}
@@ -49,8 +60,9 @@ def deconv(layer: Deconv, b: Builder, x: str) -> str:
 
 @exports(Unfold)
 def unfold(layer: Unfold | Local, b: Builder, x: str) -> str:
-    """A depthwise convolution whose filters each pick one place of the window."""
-    window, channels = layer.geometry(b.shape()), b.shape()[1]
+    """Export a depthwise convolution whose filters each pick one position of the window."""
+    window = layer.geometry(b.shape())
+    channels = b.shape()[1]
     picks = np.tile(np.eye(math.prod(window.kernel)), (channels, 1)).reshape(-1, 1, *window.kernel)
     return b("Conv", x, b.floats(picks), group=channels, **sliding(window))
 
@@ -64,8 +76,9 @@ def local(layer: Local, b: Builder, x: str) -> str:
 
 
 @exports(Dense)
-def dense(layer: Dense, b: Builder, x: str, *given: str) -> str:
-    axis, (weight,) = len(layer.kept(b.shape())), given or b.optional("weight")
+def dense(layer: Dense, b: Builder, x: str, *computed_weight: str) -> str:
+    axis = len(layer.kept(b.shape()))
+    (weight,) = computed_weight or b.optional("weight")
     rows = x if b.rank() == axis + 1 else b.rows(x, axis)
     if axis == 1:
         return b("Gemm", rows, weight, *b.optional("bias"), transB=int(not layer.transpose))

@@ -13,7 +13,9 @@ def batch_norm(layer: BatchNorm, b: Builder, x: str) -> str:
     weight, bias = (
         map(b.array, ("weight", "bias")) if layer.affine else (np.ones_like(mean), 0 * mean)
     )
-    weight, axis = np.ones_like(mean) if layer.fixed_weight else weight, layer.axis % b.rank()
+    if layer.fixed_weight:
+        weight = np.ones_like(mean)
+    axis = layer.axis % b.rank()
     if layer.summed:
         count = b.array("count").item()
         mean, variance = (sums / count if count else 0 * sums for sums in (mean, variance))
@@ -26,7 +28,8 @@ def batch_norm(layer: BatchNorm, b: Builder, x: str) -> str:
     def spread(values: Array) -> str:
         return b.floats(values.reshape(-1, *[1] * (b.rank() - axis - 1)))
 
-    others, is_batch = [each for each in range(b.rank()) if each != axis], layer.acts_as == "train"
+    others = [each for each in range(b.rank()) if each != axis]
+    is_batch = layer.acts_as == "train"
     centred = b("Sub", x, b("ReduceMean", x, axes=others) if is_batch else spread(mean))
     squares = (
         b("ReduceMean", b("Mul", centred, centred), axes=others) if is_batch else spread(variance)
@@ -42,9 +45,8 @@ def standardize(layer: Standardize, b: Builder, x: str) -> str:
     y = b("Sub", x, b("ReduceMean", x, axes=axes))
     if not layer.divide:
         return y
-    return b(
-        "Div", y, b("Add", b("Sqrt", b("ReduceMean", b("Mul", y, y), axes=axes)), layer.epsilon)
-    )
+    deviation = b("Sqrt", b("ReduceMean", b("Mul", y, y), axes=axes))
+    return b("Div", y, b("Add", deviation, layer.epsilon))
 
 
 @exports(L2Norm)
@@ -58,7 +60,8 @@ def l2_norm(layer: L2Norm, b: Builder, x: str) -> str:
 
 @exports(Lrn)
 def lrn(layer: Lrn, b: Builder, x: str) -> str:
-    size, margin = layer.size, layer.size // 2
+    size = layer.size
+    margin = layer.size // 2
     if layer.within_channel:
         squares = b("Pad", b("Mul", x, x), b.ints([0, 0, margin, margin] * 2))
         means = b("AveragePool", squares, kernel_shape=[size, size])

@@ -6,9 +6,7 @@ import numpy as np
 
 from netwright.formats.onnx.builder import Builder, exports
 from netwright.formats.onnx.ops.linear import sliding
-from netwright.spec.layers.linear import (
-    Window,
-)
+from netwright.spec.layers.linear import Window
 from netwright.spec.layers.pooling import (
     AvgPool,
     Blur,
@@ -25,7 +23,7 @@ from netwright.spec.types import FLOAT32_MAX
 def _pooled(
     operator: str, layer: Pool, b: Builder, x: str, *, zeros_count: bool = False, outputs: int = 1
 ) -> list[str]:
-    """Rounding up is written as more padding at the end, which every runtime reads alike."""
+    """Add a pooling. Rounding up becomes more padding at the end, which runtimes read alike."""
     before = list(layer.pad)
     after = np.add(layer.end_pad, layer.overhang).tolist()
     if zeros_count and any(layer.end_pad):
@@ -38,7 +36,7 @@ def _pooled(
 def _over_padded(
     operator: str, layer: Pool, b: Builder, x: str, fill: float = 0, margin: float | None = None
 ) -> str:
-    """With all the padding in the open, for windows that may lie wholly in it."""
+    """Add a pooling after explicit padding, for windows that may lie wholly in the padding."""
     x = b(
         "Pad",
         x,
@@ -58,12 +56,12 @@ def sum_pool(layer: SumPool, b: Builder, x: str) -> str:
 @exports(MaxPool)
 def max_pool(layer: MaxPool, b: Builder, x: str) -> list[str]:
     if layer.may_be_empty and len(layer.output_names) > 1:
-        raise b.refuse("it gives places, and a window may have none")
+        raise b.refuse("it gives indices, and a window may have none")
     if layer.may_be_empty:
         return [_over_padded("MaxPool", layer, b, x, -FLOAT32_MAX)]
-    y, *places = _pooled("MaxPool", layer, b, x, outputs=len(layer.output_names))
-    # ONNX counts the places through the whole batch.
-    return [y, *(b.as_floats(b("Mod", each, b("ReduceProd", b.sizes(x, 2)))) for each in places)]
+    y, *indices = _pooled("MaxPool", layer, b, x, outputs=len(layer.output_names))
+    # ONNX counts the indices through the whole batch.
+    return [y, *(b.as_floats(b("Mod", each, b("ReduceProd", b.sizes(x, 2)))) for each in indices)]
 
 
 @exports(AvgPool)
@@ -98,7 +96,8 @@ def global_pool(layer: GlobalPool, b: Builder, x: str) -> str:
 @exports(PyramidPool)
 def pyramid_pool(layer: PyramidPool, b: Builder, x: str) -> str:
     b.fixes_size = True
-    operator, is_avg = "MaxPool" if layer.mode == "max" else "AveragePool", layer.mode == "avg"
+    operator = "MaxPool" if layer.mode == "max" else "AveragePool"
+    is_avg = layer.mode == "avg"
     levels = [
         _pooled(operator, pool, b, x, zeros_count=is_avg)[0] for pool in layer.pools(b.shape())
     ]

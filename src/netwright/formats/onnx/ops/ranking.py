@@ -5,11 +5,11 @@ from netwright.spec.layers.ranking import ArgMax, TopClasses
 
 
 def _best(b: Builder, x: str, axis: int, top: int) -> tuple[str, str]:
-    """Indices and values. TopK puts the lower of equals first, so it gets the axis reversed."""
+    """Return the top indices and values. The axis is reversed, since TopK favours low indices."""
     reverse = map(b.ints, ([-1], [-END], [axis], [-1]))
-    values, places = b.several(2, "TopK", b("Slice", x, *reverse), b.ints([top]), axis=axis)
+    values, indices = b.several(2, "TopK", b("Slice", x, *reverse), b.ints([top]), axis=axis)
     last = b("Sub", b.sizes(x, axis, axis + 1), b.ints(1))
-    return b.as_floats(b("Sub", last, places)), values
+    return b.as_floats(b("Sub", last, indices)), values
 
 
 @exports(TopClasses)

@@ -21,7 +21,8 @@ from netwright.spec.layers.reshaping import (
 
 @exports(CropLike)
 def crop_like(layer: CropLike, b: Builder, x: str, like: str) -> str:
-    axis, starts = layer.axis % b.rank(), b.ints(layer.offsets(b.shape(), b.shape(1)))
+    axis = layer.axis % b.rank()
+    starts = b.ints(layer.offsets(b.shape(), b.shape(1)))
     if layer.centre:
         starts = b("Div", b("Sub", b.sizes(x, axis), b.sizes(like, axis)), b.ints(2))
     stops = b("Add", b.sizes(like, axis), starts)
@@ -83,7 +84,8 @@ def shuffle(layer: Shuffle, b: Builder, x: str) -> str:
 def space_to_depth(layer: SpaceToDepth, b: Builder, x: str) -> str:
     if not layer.scrambled:
         return b("SpaceToDepth", x, blocksize=layer.block)
-    size, block = b.sizes(x, 2), b.ints(layer.block)
+    size = b.sizes(x, 2)
+    block = b.ints(layer.block)
     larger = b.reshape(x, [0, b.shape()[1] // layer.block**2], b("Mul", size, block))
     y = b("SpaceToDepth", larger, blocksize=layer.block)
     return b.reshape(y, [0, b.node.outputs[0].shape[1]], b("Div", size, block))

@@ -11,7 +11,7 @@ def _entries(b: Builder, x: str, start: int, stop: int = END) -> str:
 
 
 def _activated(layer: Head, b: Builder, x: str) -> list[str]:
-    """Each of a slot's entries before the classes on its own, and then the classes."""
+    """Return a slot's activated entries: each one before the classes, and then the classes."""
     slots = b.reshape(b("Transpose", x, perm=[0, 2, 3, 1]), [0, 0, 0, len(layer.used), -1])
     parts = [_entries(b, slots, at, at + 1) for at in range(layer.box_entries)]
     parts.append(_entries(b, slots, layer.box_entries))
@@ -21,8 +21,9 @@ def _activated(layer: Head, b: Builder, x: str) -> list[str]:
     across, down, *sizes = _box_positions(layer)
     if layer.coding != "square":
         parts = [x if at in sizes else b("Sigmoid", x) for at, x in enumerate(parts)]
-    for at in (across, down) if layer.scale_xy != 1 else ():
-        parts[at] = b("Sub", b("Mul", parts[at], layer.scale_xy), (layer.scale_xy - 1) / 2)
+    if layer.scale_xy != 1:
+        for at in (across, down):
+            parts[at] = b("Sub", b("Mul", parts[at], layer.scale_xy), (layer.scale_xy - 1) / 2)
     return parts
 
 
@@ -50,12 +51,16 @@ def yolo_boxes(layer: YoloBoxes, b: Builder, x: str, image: str) -> str:
     def numbered(axis: int, shape: list[int]) -> str:
         return b.reshape(b("Range", 0, b("Gather", cells, b.ints(axis)), 1), shape)
 
-    parts, cells = _activated(layer, b, x), width_and_height(x)
+    parts = _activated(layer, b, x)
+    cells = width_and_height(x)
     across, down, width, height = (parts[at] for at in _box_positions(layer))
     if layer.coding == "region":
         across, down = b("Sigmoid", across), b("Sigmoid", down)
-    places = b("Add", across, numbered(0, [-1, 1, 1])), b("Add", down, numbered(1, [-1, 1, 1, 1]))
-    centres = b("Div", b("Concat", *places, axis=4), cells)
+    positions = (
+        b("Add", across, numbered(0, [-1, 1, 1])),
+        b("Add", down, numbered(1, [-1, 1, 1, 1])),
+    )
+    centres = b("Div", b("Concat", *positions, axis=4), cells)
 
     sizes = b("Concat", width, height, axis=4)
     sizes = b("Mul", b("Mul", sizes, sizes), 4) if layer.coding == "square" else b("Exp", sizes)
@@ -70,7 +75,9 @@ def yolo_boxes(layer: YoloBoxes, b: Builder, x: str, image: str) -> str:
 
 @exports(GridBoxes)
 def grid_boxes(layer: GridBoxes, b: Builder, x: str) -> str:
-    side, count, row = layer.side, layer.boxes, b.rows(x)
+    side = layer.side
+    count = layer.boxes
+    row = b.rows(x)
     ends = side**2 * np.cumsum([0, layer.classes, count, 4 * count])
     classes, confidences, boxes = (
         b.reshape(b.slice(row, [start], [stop], [1]), [0, side, side, n, -1])
