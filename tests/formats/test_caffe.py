@@ -43,7 +43,7 @@ def in_case(name):
         ('"ReLU"', '"Relu"', 4, "did you mean 'ReLU'"),
         ('"ReLU"', '"LSTM" recurrent_param { num_output: 1 }', 4, "LSTM is recurrent"),
         ('"ReLU"', '"MultiBoxLoss" multibox_loss_param { }', 4, "MultiBoxLoss belongs"),
-        ('"ReLU"', '"Python" python_param { layer: "Absent" }', 4, "--plugin"),
+        ('"ReLU"', '"Python" python_param { layer: "Absent" }', 4, "import it first"),
         ('"ReLU"', '"ReLU" blobs { data: 1 }', 4, "not supported"),
         ('"ReLU"', '"ReLU" include { } exclude { }', 4, "both"),
         ('"ReLU"', '"Pooling" pooling_param { kernel_size: 1 stride: 3 }', 4, "wholly outside"),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from netwright.findings import Faults, Location, input_error, warn
 from netwright.formats.darknet.cfg import Options, lines_of
-from netwright.io.files import exists, read_lines, read_text
+from netwright.io.files import exists, map_option, read_lines, read_text
 from netwright.io.paths import Finder
 from netwright.spec.data_source import DataSource
 from netwright.spec.document import Section, as_document, validate
@@ -14,7 +14,6 @@ from netwright.spec.job import Job
 from netwright.spec.layers.scoring import Accuracy, CrossEntropy
 from netwright.spec.layers.yolo import GridBoxes, Head
 from netwright.spec.solver import Evaluation
-from netwright.spelling import spelled
 
 _EPOCHS_PER_TEST = "4 epochs"
 
@@ -56,8 +55,7 @@ def read(path: Path, path_map: Mapping[str, str]) -> DataFile:
     def words(key: str) -> tuple[str, ...]:
         if (file := path_of(key)) and not exists(Path(file)):
             message = f"{file} does not exist, so the classes have no {key}"
-            remap = spelled(flag="--map OLD=NEW", python='settings={"path_map": {OLD: NEW}}')
-            warn("missing-file", message, options.at(key), fix=f"correct it, or use {remap}")
+            warn("missing-file", message, options.at(key), fix=f"correct it, or use {map_option()}")
             return ()
         return tuple(line for _, line in read_lines(Path(file))) if file else ()
 

@@ -85,7 +85,8 @@ class _InMemory:
     """A safetensors file in a buffer, with the methods of `_OnDisk`."""
 
     def __init__(self, contents: Contents) -> None:
-        self._tensors = dict(safetensors.deserialize(bytes(contents.read())))
+        tensors = safetensors.deserialize(bytes(contents.read()))  # type: ignore[no-untyped-call]
+        self._tensors = dict(tensors)
         self.metadata = _header(contents).get("__metadata__")
         self.names = sorted(self._tensors)
 
