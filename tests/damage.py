@@ -19,7 +19,7 @@ import netwright
 from netwright.data.containers import lmdb
 from netwright.data.datasets import writers
 from netwright.data.datasets.sources import open_dataset
-from netwright.data.images import decoding, statistics
+from netwright.data.images import decoding, resizing, statistics
 from netwright.formats import dialects
 from netwright.formats.caffe import solverstate
 from netwright.formats.caffe.wire import Datum
@@ -279,7 +279,7 @@ def _image(suffix):
     path = Path(f"a{suffix}")
     path.write_bytes(cv2.imencode(suffix, pixels)[1])
     steps = Preprocess(shape=(3, 64, 64), resize="fill", interpolation="corners")
-    return Sample([path], lambda: decoding.as_sample(decoding.decode(path), steps))
+    return Sample([path], lambda: resizing.as_sample(decoding.decode(path), steps))
 
 
 _WEIGHTS = ".safetensors", ".params", ".ckpt", ".caffemodel", ".v1.caffemodel", ".weights", ".h5"

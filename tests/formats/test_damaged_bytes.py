@@ -18,7 +18,7 @@ from helpers import refused, small_job
 
 import netwright
 from netwright.data.datasets.sources import open_dataset
-from netwright.data.images import decoding
+from netwright.data.images import decoding, resizing
 from netwright.data.images.headers import Header
 from netwright.formats.mxnet import params
 from netwright.formats.native import tensors
@@ -195,5 +195,5 @@ def test_a_png_chunk_may_not_claim_more_than_the_file_has():
 def test_a_thin_image_is_not_enlarged_as_a_whole():
     steps = Preprocess(shape=(1, 64, 64), resize="fill", interpolation="corners")
     with allocating_little():
-        record = decoding.as_sample(np.full((1, 60_000), 7, np.uint8), steps)
+        record = resizing.as_sample(np.full((1, 60_000), 7, np.uint8), steps)
     assert np.array_equal(record, np.full((1, 64, 64), 7))

@@ -1,1 +1,1 @@
-"""Record stores, decoding, pre-processing, augmentation and batching."""
+"""Datasets, decoding, pre-processing, augmentation and batching."""

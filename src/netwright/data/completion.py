@@ -1,4 +1,4 @@
-"""Filling in what a job leaves to its data: the shape of the records and the class names."""
+"""Filling in what a job leaves to its data: the shape of the samples and the class names."""
 
 import functools
 from collections.abc import Callable
@@ -22,108 +22,109 @@ _SAMPLED_LINES = 500
 
 
 def with_facts_of_data(job: Job) -> Job:
-    """As far as the stores exist. Images that are resized all get the training data's shape."""
-    glance = functools.cache(functools.partial(_glance, job))
-    classes = job.classes or _classes(job, glance)
+    """Return the job with the shapes and classes of its datasets, as far as those exist.
+
+    Images that are resized all get the shape of the training data.
+    """
+    opened = functools.cache(functools.partial(_open_quickly, job))
+    classes = job.classes or _classes(job, opened)
     resized = {
-        data_source.name: data_source.shape
-        for data_source in job.data_sources("train")
-        if data_source.shape is not None
+        spec.name: spec.shape for spec in job.data_sources("train") if spec.shape is not None
     }
 
-    def shaped(data_source: DataSource) -> DataSource:
-        if data_source.shape is not None or not has_dataset(data_source):
-            return data_source
-        if data_source.resize == "none" or data_source.name not in resized:
-            resized[data_source.name] = glance(data_source).shape
-        return _with_shape(data_source, resized[data_source.name])
+    def shaped(spec: DataSource) -> DataSource:
+        if spec.shape is not None or not has_dataset(spec):
+            return spec
+        if spec.resize == "none" or spec.name not in resized:
+            resized[spec.name] = opened(spec).shape
+        return _with_shape(spec, resized[spec.name])
 
     return job.with_data_sources(shaped).but(classes=classes)
 
 
 def with_every_shape(job: Job) -> Job:
-    """A feed whose store is absent takes the shape of its twin in another phase, or of its mean."""
-    data_sources = [*job.data.test, *job.data.val, *job.data.train]
-    known = {
-        data_source.name: data_source.shape
-        for data_source in data_sources
-        if data_source.shape is not None
-    }
+    """Return the job with a shape for each data source whose dataset is absent.
 
-    def shaped(data_source: DataSource) -> DataSource:
-        if data_source.shape is not None:
-            return data_source
-        if data_source.name not in known:
-            known[data_source.name] = _implied_shape(data_source)
-        shape = known[data_source.name]
-        if data_source.crop and len(shape) == 3:
-            shape = shape[0], *map(max, shape[1:], data_source.crop)
-        return _with_shape(data_source, shape)
+    It takes the shape of its namesake in another phase, or else that of its mean or its crop.
+    """
+    specs = [*job.data.test, *job.data.val, *job.data.train]
+    known = {spec.name: spec.shape for spec in specs if spec.shape is not None}
+
+    def shaped(spec: DataSource) -> DataSource:
+        if spec.shape is not None:
+            return spec
+        if spec.name not in known:
+            known[spec.name] = _implied_shape(spec)
+        shape = known[spec.name]
+        if spec.crop and len(shape) == 3:
+            shape = shape[0], *map(max, shape[1:], spec.crop)
+        return _with_shape(spec, shape)
 
     return job.with_data_sources(shaped)
 
 
-def _classes(job: Job, glance: Callable[[DataSource], Dataset]) -> tuple[str, ...]:
-    for data_source in job.data_sources("train")[:1]:
-        if data_source.source.startswith(DATASET_PREFIX):
-            return named.classes_of(data_source)
-        if data_source.label_words:
-            return data_source.label_words
-        if (
-            has_dataset(data_source)
-            and not data_source.boxes
-            and format_of(data_source) in ("folder", "list")
-        ):
-            return glance(data_source).classes
+def _classes(job: Job, opened: Callable[[DataSource], Dataset]) -> tuple[str, ...]:
+    for spec in job.data_sources("train")[:1]:
+        if spec.source.startswith(DATASET_PREFIX):
+            return named.classes_of(spec)
+        if spec.label_words:
+            return spec.label_words
+        if has_dataset(spec) and not spec.boxes and format_of(spec) in ("folder", "list"):
+            return opened(spec).classes
     return ()
 
 
-def _glance(job: Job, data_source: DataSource) -> Dataset:
-    """With as little reading as can be. Bad lines are named when the data is checked or used."""
-    labelled = data_source.labelled and not (data_source.boxes or data_source.label_words)
-    data_source = data_source.but(skip_bad=False, labelled=labelled)
-    return _sample_of_list(job, data_source) or open_dataset(
-        data_source, job.classes, job.path_map, []
-    )
+def _open_quickly(job: Job, spec: DataSource) -> Dataset:
+    """Open a dataset with as little reading as can be.
+
+    Bad lines are named when the data is checked or used.
+    """
+    labelled = spec.labelled and not (spec.boxes or spec.label_words)
+    spec = spec.but(skip_bad=False, labelled=labelled)
+    return _sample_of_list(job, spec) or open_dataset(spec, job.classes, job.path_map, [])
 
 
-def _sample_of_list(job: Job, data_source: DataSource) -> Dataset | None:
-    """It stands for the whole, unless it has faults, or class names that are yet to be found."""
-    if data_source.source.startswith(DATASET_PREFIX) or format_of(data_source) != "list":
+def _sample_of_list(job: Job, spec: DataSource) -> Dataset | None:
+    """Open a sample of a list's lines, to stand for the whole.
+
+    Return None if it has faults, or if the class names are yet to be found.
+    """
+    if spec.source.startswith(DATASET_PREFIX) or format_of(spec) != "list":
         return None
-    path, found = Path(data_source.source), list[Finding]()
-    entries = list_entries(
-        path, labelled=data_source.labelled, findings=found, sample=_SAMPLED_LINES
-    )
-    if found:
+    path = Path(spec.source)
+    faults: list[Finding] = []
+    entries = list_entries(path, labelled=spec.labelled, findings=faults, sample=_SAMPLED_LINES)
+    if faults:
         return None
-    dataset = ImageDataset(path, entries, data_source, job.classes, job.path_map, found)
-    return None if found or (dataset.classes and not job.classes) else dataset
+    dataset = ImageDataset(path, entries, spec, job.classes, job.path_map, faults)
+    return None if faults or (dataset.classes and not job.classes) else dataset
 
 
-def has_dataset(data_source: DataSource) -> bool:
-    return data_source.source.startswith(DATASET_PREFIX) or (
-        bool(data_source.source) and exists(Path(data_source.source))
+def has_dataset(spec: DataSource) -> bool:
+    """Tell whether a data source names a dataset that exists, or one that is known by name."""
+    return spec.source.startswith(DATASET_PREFIX) or (
+        bool(spec.source) and exists(Path(spec.source))
     )
 
 
-def _implied_shape(data_source: DataSource) -> Shape:
-    if isinstance(data_source.mean, str) and exists(Path(data_source.mean)):
-        return read_values(Path(data_source.mean)).shape
-    if not data_source.source:
-        raise no_source(data_source)
-    if not data_source.crop:
-        name = data_source.name
-        path = data_source.source
+def _implied_shape(spec: DataSource) -> Shape:
+    """Return the shape that a data source's mean or crop implies, or refuse it."""
+    if isinstance(spec.mean, str) and exists(Path(spec.mean)):
+        return read_values(Path(spec.mean)).shape
+    if not spec.source:
+        raise no_source(spec)
+    if not spec.crop:
+        name = spec.name
+        path = spec.source
         message = f"{path} does not exist, and nothing else gives the shape of '{name}'"
         shape = spelled(flag=f"--shape {name}=NxCxHxW", python=f"shapes={{{name!r}: (N, C, H, W)}}")
         fix = f"point to it with {map_option()}, or give {shape}"
-        raise input_error("missing-shape", message, data_source.at("source"), fix=fix)
-    if not data_source.channels:
-        message = f"{data_source.source} does not exist, so its images are taken to have 3 channels"
-        note("missing-shape", message, data_source.at("source"))
-    return data_source.channels or 3, *data_source.crop
+        raise input_error("missing-shape", message, spec.at("source"), fix=fix)
+    if not spec.channels:
+        message = f"{spec.source} does not exist, so its images are taken to have 3 channels"
+        note("missing-shape", message, spec.at("source"))
+    return spec.channels or 3, *spec.crop
 
 
-def _with_shape(data_source: DataSource, shape: Shape) -> DataSource:
-    return validate(DataSource, data_source.but(shape=shape).document())
+def _with_shape(spec: DataSource, shape: Shape) -> DataSource:
+    return validate(DataSource, spec.but(shape=shape).document())

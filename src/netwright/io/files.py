@@ -17,11 +17,11 @@ from netwright.spelling import option, setting, spelled
 
 MAX_TEXT_BYTES = 4 << 30
 MAX_JOB_BYTES = 16 << 20
-"""Of a job or a net, in any dialect."""
+"""The largest size of a job or a net, in any dialect."""
 PARTIAL_SUFFIX = ".partial"
-_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+_DISK_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _waiting: ContextVar[dict[Path, Path] | None] = ContextVar("waiting", default=None)
-"""Within `all_or_none`: the files that are to be replaced, each with what will."""
+"""The files that the current `all_or_none` will replace, each with its temporary file."""
 
 
 def require(path: Path, named_at: Location = NOWHERE) -> Path:
@@ -40,7 +40,7 @@ def map_option() -> str:
 
 
 def exists(path: Path) -> bool:
-    """Unlike `Path.exists`, false as well for a path that is too long or out of reach."""
+    """Tell whether a path exists. One that is too long or out of reach does not."""
     try:
         return os.access(path, os.F_OK)
     except ValueError:  # it has a character that no path can have
@@ -49,6 +49,7 @@ def exists(path: Path) -> bool:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turn a missing file, or an error of the system in reading it, into an input error."""
     require(path)
     try:
         yield
@@ -58,6 +59,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def read_bytes(path: Path, limit: int = -1) -> bytes:
+    """Return a file's bytes, or the first `limit` of them."""
     with reading(path), path.open("rb") as file:
         return file.read(limit)
 
@@ -85,25 +87,29 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def read_job_text(path: Path) -> str:
+    """Return the text of a job or a net, with advice if the file is something else."""
     try:
         return read_text(path, MAX_JOB_BYTES)
     except InputError as error:
-        if (found := error.findings[0]).code not in ("not-text", "too-large") or found.fix:
+        if (cause := error.findings[0]).code not in ("not-text", "too-large") or cause.fix:
             raise
         fix = "name the net's own file or a run folder here, and a weights file with "
         fix += option("weights")
         if path.suffix == ".onnx":
             fix = "ONNX files are written, but not read"
-        raise input_error(found.code, found.message, Location(path), fix=fix) from None
+        raise input_error(cause.code, cause.message, Location(path), fix=fix) from None
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
-    """The lines that are not blank, stripped, each with its number."""
+    """Return the lines that are not blank, stripped, each with its number."""
     return list(each_line(path))
 
 
 def each_line(path: Path, sample: int | None = None) -> Iterator[tuple[int, str]]:
-    """As `read_lines`. With `sample`, so many from the start and so many from all over the rest."""
+    """Iterate over what `read_lines` returns.
+
+    With `sample`, take only that many lines from the start, and as many from all over the rest.
+    """
     lines = read_text(path).split("\n")
     chosen: Sequence[int] = range(len(lines))
     if sample and len(lines) > 2 * sample:
@@ -112,13 +118,13 @@ def each_line(path: Path, sample: int | None = None) -> Iterator[tuple[int, str]
 
 
 def damaged(path: Path, expected: str, cause: str) -> InputError:
-    """The error for a binary file that cannot be read, with what it seems to be instead."""
+    """Return the error for a binary file that cannot be read, with what it seems to be instead."""
     message = f"cannot be read as {expected}: {impostor(path) or cause}"
     return input_error("damaged-file", message, Location(path))
 
 
 def impostor(path: Path) -> str | None:
-    """What a file is, if it is one of those that stand in for a download that went wrong."""
+    """Say what a file is, if it is one of those that a failed download leaves."""
     start = read_bytes(path, 256).removeprefix(codecs.BOM_UTF8).lstrip().lower()
     if not start:
         return "it is empty"
@@ -131,6 +137,7 @@ def impostor(path: Path) -> str | None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Make a file's folder, and turn an error of the system in writing it into an input error."""
     if "\0" in str(path):
         raise input_error("unwritable-file", f"no file can be named {str(path)!r}")
     try:
@@ -138,7 +145,7 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
-        fix = "make room; what was saved before is whole" if error.errno in _NO_ROOM else None
+        fix = "make room; what was saved before is whole" if error.errno in _DISK_FULL else None
         raise input_error(
             "unwritable-file", f"cannot write it: {cause}", Location(path), fix=fix
         ) from error
@@ -156,7 +163,10 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def all_or_none() -> Iterator[dict[Path, Path]]:
-    """For files that belong together: none is replaced until all are written."""
+    """Replace none of the files that are written within until all of them are.
+
+    The value maps each file that is to be replaced to the temporary one that will replace it.
+    """
     if (waiting := _waiting.get()) is not None:
         yield waiting
         return
@@ -176,6 +186,7 @@ def all_or_none() -> Iterator[dict[Path, Path]]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a text in UTF-8, atomically."""
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
 

@@ -20,6 +20,7 @@ _CHUNK_BYTES = 2**14
 
 
 def recognises(path: Path) -> bool:
+    """Tell by its first bytes whether a file is in HDF5."""
     return read_bytes(path, len(MAGIC)) == MAGIC
 
 
@@ -31,6 +32,7 @@ def _open(path: Path | io.BytesIO, mode: str) -> Any:
 
 @contextmanager
 def blamed(path: Path) -> Iterator[None]:
+    """Turn the errors of the HDF5 library into an input error that names the file."""
     try:
         yield
     except (KeyError, OSError, OverflowError, RuntimeError, TypeError, ValueError) as error:
@@ -38,16 +40,19 @@ def blamed(path: Path) -> Iterator[None]:
 
 
 def opened(path: Path) -> Any:
+    """Open an HDF5 file for reading."""
     with blamed(require(path)):
         return _open(path, "r")
 
 
 def names(path: Path) -> list[str]:
+    """Return the names at the top level of a file."""
     with opened(path) as file, blamed(path):
         return list(file)
 
 
 def read(path: Path) -> Arrays:
+    """Return every dataset of a file, by its path within it."""
     datasets: dict[str, Any] = {}
 
     def add(name: str | bytes, item: Any) -> None:
@@ -66,7 +71,10 @@ def read(path: Path) -> Arrays:
 
 
 def require_readable(path: Path, datasets: Collection[Any], *, by_row: bool = False) -> None:
-    """A dataset's shape says nothing of what is stored, and a chunk is unpacked as a whole."""
+    """Refuse datasets that would take absurdly much memory to read, whole or `by_row`.
+
+    A dataset's shape says nothing of what is stored, and a chunk is unpacked as a whole.
+    """
     for dataset in datasets:
         if dataset.external:  # any file at all, or a device that never answers
             raise ValueError(f"{dataset.name} is kept in a raw file of its own")
@@ -77,6 +85,7 @@ def require_readable(path: Path, datasets: Collection[Any], *, by_row: bool = Fa
 
 
 def write(path: Path, arrays: Mapping[str, Any]) -> None:
+    """Write arrays to a new file, each under its path within it."""
     with _created(path) as file:
         for name, array in arrays.items():
             try:
@@ -93,14 +102,15 @@ def append(path: Path, arrays: Mapping[str, Array], *, anew: bool) -> None:
     if anew:
         with _created(path) as file:
             for name, rows in arrays.items():
-                row, count = rows.shape[1:], max(_CHUNK_BYTES // rows[0].nbytes, 1)
+                row = rows.shape[1:]
+                count = max(_CHUNK_BYTES // rows[0].nbytes, 1)
                 file.create_dataset(name, data=rows, maxshape=(None, *row), chunks=(count, *row))
         return
     with writing(path):
-        with path.open("ab") as raw:  # to fail here instead. The library cuts off what it spares
-            raw.write(
-                bytes(sum(rows.nbytes * 33 // 32 + 3 * _CHUNK_BYTES for rows in arrays.values()))
-            )
+        # A full disk has to fail here, not within the library, which cuts off what it spares.
+        reserved = sum(rows.nbytes * 33 // 32 + 3 * _CHUNK_BYTES for rows in arrays.values())
+        with path.open("ab") as raw:
+            raw.write(bytes(reserved))
         with _open(path, "a") as file:
             for name, rows in arrays.items():
                 file[name].resize(len(file[name]) + len(rows), axis=0)
@@ -109,7 +119,7 @@ def append(path: Path, arrays: Mapping[str, Array], *, anew: bool) -> None:
 
 @contextmanager
 def _created(path: Path) -> Iterator[Any]:
-    """By way of memory, since a write that fails within the library can end the process."""
+    """Build a file in memory, since a write that fails within the library can end the process."""
     with _open(image := io.BytesIO(), "w") as file:
         yield file
     with replacing(path) as partial:

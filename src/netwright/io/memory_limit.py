@@ -13,28 +13,32 @@ from netwright.io.files import read_bytes, reading
 
 MOST_TENSORS = 1_000_000
 MOST_STEPS = 2**48
-"""Of any counter in a file. Times a batch size, it still fits in 64 bits."""
-ALWAYS_UNPACKED, MOST_COMPRESSION = 2**28, 200
-"""Beyond these bytes, a file may unpack to only so many times its own size."""
+"""The largest value of any counter in a file. Times a batch size, it still fits in 64 bits."""
+ALWAYS_UNPACKED = 2**28
+"""The number of bytes that any file may unpack to."""
+MOST_COMPRESSION = 200
+"""Beyond that, a file may unpack to only so many times its own size."""
 
 _GROUPS = Path("/sys/fs/cgroup")
 
 
 class MemoryLimit(NamedTuple):
-    """A limit on memory."""
+    """A limit on memory, in bytes."""
 
     size: float
     taken: float
-    """By this process, so far."""
+    """The bytes that this process has taken so far."""
     holder: str
+    """The words that come before the size in a message, such as `this machine has`."""
     is_shared: bool = False
-    """Whether it is for all processes together."""
+    """Whether the limit is for all processes together."""
 
     def __str__(self) -> str:
         return f"{self.holder} {size_text(self.size)}"
 
 
 def size_text(size: float) -> str:
+    """Spell a number of bytes for a message, as in `1.5 GB`."""
     for power, unit in enumerate(("bytes", "kB", "MB", "GB", "TB")):
         if size < 999.5 * 1000**power:
             return f"{size / 1000**power:.3g} {unit}"
@@ -42,18 +46,18 @@ def size_text(size: float) -> str:
 
 
 def limits() -> list[MemoryLimit]:
-    """The machine's memory, or its container's; and what `ulimit` leaves this process."""
+    """Return the memory of the machine or its container, and what `ulimit` leaves this process."""
     mapped, resident, data = _usage()
-    found = [MemoryLimit(_shared_memory(), resident, "this machine has", is_shared=True)]
+    applying = [MemoryLimit(_shared_memory(), resident, "this machine has", is_shared=True)]
     if sys.platform == "linux":  # other systems do not hold a process to these
         import resource
 
         # Libraries and mapped files fill address space too.
-        limits = {"-v": (resource.RLIMIT_AS, mapped - data), "-d": (resource.RLIMIT_DATA, 0)}
-        for flag, (kind, lost) in limits.items():
+        ulimits = {"-v": (resource.RLIMIT_AS, mapped - data), "-d": (resource.RLIMIT_DATA, 0)}
+        for flag, (kind, lost) in ulimits.items():
             if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-                found.append(MemoryLimit(limit - lost, data, f"`ulimit {flag}` leaves"))
-    return found
+                applying.append(MemoryLimit(limit - lost, data, f"`ulimit {flag}` leaves"))
+    return applying
 
 
 def require_loadable(path: Path, size: int, packed: int | None = None) -> None:
@@ -77,10 +81,12 @@ def require_loadable(path: Path, size: int, packed: int | None = None) -> None:
 
 
 def is_bomb(size: int, packed: int) -> bool:
+    """Tell whether `packed` bytes unpack to an absurd `size`."""
     return size > max(ALWAYS_UNPACKED, MOST_COMPRESSION * packed)
 
 
 def require_few(path: Path, tensors: int) -> None:
+    """Refuse a file that claims an absurd number of tensors."""
     if tensors > MOST_TENSORS:
         message = f"it claims {tensors:,} tensors, and a file may have {MOST_TENSORS:,}"
         raise input_error("too-large", message, Location(path))
@@ -92,13 +98,13 @@ def file_size(path: Path) -> int:
 
 
 def read_whole(path: Path) -> bytes:
-    """No more than its size, so a device that never ends is an empty file."""
+    """Read a file, but no more than its size, so that a device that never ends is empty."""
     require_loadable(path, size := file_size(path))
     return read_bytes(path, size)
 
 
 def _usage() -> tuple[int, int, int]:
-    """This process's address space, what of it is resident, and what is data."""
+    """Return the bytes of this process's address space, of its resident part and of its data."""
     try:
         pages = Path("/proc/self/statm").read_text().split()
     except OSError:
@@ -118,11 +124,11 @@ def _shared_memory() -> float:
 
 
 def group_limit(groups: str, root: Path = _GROUPS) -> float:
-    """The least limit of these control groups and those above them, in either version."""
+    """Return the least limit of these control groups and those above them, in either version."""
     lines = (line.split(":", 2) for line in groups.splitlines())
-    own = [PurePosixPath(path.lstrip("/")) for _, kinds, path in lines if kinds in ("", "memory")]
+    paths = [PurePosixPath(path.lstrip("/")) for _, kinds, path in lines if kinds in ("", "memory")]
     limit = math.inf
-    for group in {PurePosixPath(), *own, *(above for each in own for above in each.parents)}:
+    for group in {PurePosixPath(), *paths, *(above for each in paths for above in each.parents)}:
         for file in (
             root / group / "memory.max",
             root / "memory" / group / "memory.limit_in_bytes",

@@ -20,7 +20,10 @@ _SLASHES = str.maketrans(
 
 
 class Finder:
-    """Tries a path from the working folder, then from the naming file's folder and its parents."""
+    """A search for the files that a job or a list names.
+
+    A path is tried from the working folder, then from the naming file's folder and its parents.
+    """
 
     def __init__(self, path_map: Mapping[str, str], *folders: Path) -> None:
         starts = [folder.absolute() for folder in folders]
@@ -30,7 +33,7 @@ class Finder:
         self._map = sorted(pairs, key=lambda pair: -len(pair[0]))
 
     def find(self, written: str) -> Path:
-        """An absolute path if the file is found; otherwise the path as mapped."""
+        """Return an absolute path if the file is found, and otherwise the path as mapped."""
         mapped = _at_home(self.mapped(written))
         # Accents have two encodings, and a name that has been through macOS may have the other.
         twins = (unicodedata.normalize(form, str(mapped)) for form in ("NFC", "NFD"))
@@ -42,6 +45,7 @@ class Finder:
         return mapped
 
     def mapped(self, written: str) -> str:
+        """Replace the start of a path by the longest entry of the path map that fits."""
         path = forward_slashes(written)
         for old, new in self._map:
             stem = old.rstrip("/")
@@ -51,6 +55,7 @@ class Finder:
 
 
 def forward_slashes(path: str) -> str:
+    """Return a path, which may have been written on Windows, with forward slashes."""
     return path.translate(_SLASHES) if "\\" in path or not path.isprintable() else path
 
 
@@ -61,16 +66,19 @@ def _at_home(path: str) -> Path:
 
 
 def with_found_paths(job: Job, folder: Path) -> Job:
-    """`folder` is the job's. A feed may come from another file, as a solver's net does."""
+    """Return the job with its paths resolved.
+
+    `folder` is the job's. A data source may come from another file, as a solver's net does.
+    """
 
     def find(written: str, named_at: Location) -> str:
         finder = Finder(job.path_map, Path(named_at.file or folder / "job").parent, folder)
         is_path = written and not written.startswith(DATASET_PREFIX)
         return str(finder.find(written)) if is_path else written
 
-    def found(spec: P) -> P:
+    def resolved(spec: P) -> P:
         paths = {name: getattr(spec, name) for name in spec.path_fields}
         return spec.but(**{n: find(p, spec.at(n)) for n, p in paths.items() if isinstance(p, str)})
 
     weights = tuple(find(file, job.at("weights")) for file in job.weights)
-    return job.with_data_sources(found).but(preprocess=found(job.preprocess), weights=weights)
+    return job.with_data_sources(resolved).but(preprocess=resolved(job.preprocess), weights=weights)

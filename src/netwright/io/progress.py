@@ -1,4 +1,4 @@
-"""Letting whoever shows progress follow a long loop over records or files."""
+"""Letting whoever shows progress follow a long loop over samples or files."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,12 +12,13 @@ _tracker: ContextVar[Tracker] = ContextVar("tracker", default=lambda items, _: i
 
 
 def tracked(items: Sequence[T], doing: str) -> Iterable[T]:
-    """The same items. `doing` says what is done with them, as in `reading labels`."""
+    """Iterate over items for the current tracker. `doing` is a phrase like `reading labels`."""
     return _tracker.get()(items, doing)
 
 
 @contextmanager
 def tracking(tracker: Tracker) -> Iterator[None]:
+    """Have every `tracked` loop within report to this tracker."""
     token = _tracker.set(tracker)
     try:
         yield

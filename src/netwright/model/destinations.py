@@ -26,7 +26,7 @@ def destination(
     """
     path = Path(Finder(job.path_map).mapped(layer.path))
     fix = f"choose its file yourself, with {setting(f'layers.{layer.name}.path', 'FILE')}"
-    is_chosen = str(layer.at("path").file).startswith("--set ")
+    is_chosen = layer.at("path").is_setting
     problem = None if is_chosen else _problem(path, job, moved)
     if not problem and first_among([path], input_files.all_files(job)):
         problem = "which the job reads"

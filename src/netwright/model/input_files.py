@@ -38,8 +38,8 @@ def all_files(job: Job) -> Iterator[Path]:
     """Yield every file that training reads, down to each image. This opens the datasets."""
     yield from config_files(job)
     yield from named_files(job)
-    for data_source in _data_sources(job):
-        if dataset := _opened(data_source, job):
+    for source in _data_sources(job):
+        if dataset := _opened(source, job):
             yield from dataset_files(dataset, Finder(job.path_map, dataset.path.parent))
 
 
@@ -57,11 +57,11 @@ def dataset_files(dataset: Dataset, finder: Finder) -> Iterator[Path]:
 
 
 def _data_sources(job: Job) -> list[DataSource]:
-    return [data_source for phase in PHASES for data_source in job.data.of(phase)]
+    return [source for phase in PHASES for source in job.data.of(phase)]
 
 
-def _opened(data_source: DataSource, job: Job) -> Dataset | None:
+def _opened(source: DataSource, job: Job) -> Dataset | None:
     """Open a dataset in silence: whoever reads its samples reports what is wrong with it."""
     with suppress(InputError), listening(lambda _: None):
-        return open_dataset(data_source.but(skip_bad=False), job.classes, job.path_map, [])
+        return open_dataset(source.but(skip_bad=False), job.classes, job.path_map, [])
     return None

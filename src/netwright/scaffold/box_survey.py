@@ -1,4 +1,4 @@
-"""A folder of images with boxes, looked over for the sake of a new job: its split and classes."""
+"""Surveying a folder of images with boxes for a new detector's job: its split and classes."""
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,6 +31,8 @@ _MOST_UNNAMED = 10_000
 
 @dataclass(frozen=True)
 class BoxSurvey:
+    """What `init` has found out about a detector's dataset."""
+
     classes: list[str]
     train: BoxDataset
     val: BoxDataset
@@ -43,7 +45,7 @@ class BoxSurvey:
 
 
 def has_boxes(folder: Path) -> bool:
-    """By a sample of its images. A text file beside one may be a caption instead."""
+    """Tell from a sample of its images whether a folder has boxes, and not just captions."""
     entries = bare_entries(folder)
     paths = (
         p for entry in entries[:: len(entries) // 100 + 1] for p in label_paths(Path(entry.path))
@@ -52,10 +54,11 @@ def has_boxes(folder: Path) -> bool:
 
 
 def survey_boxes(folder: Path, names: Path | None, path_map: Mapping[str, str]) -> BoxSurvey:
+    """Split a folder's labelled images, and name their classes by the file `names` if given."""
     if not require(folder).is_dir():
         message = "it should be a folder of images with their label files"
         raise input_error("bad-value", message, Location(folder))
-    train, val = (_labelled(part, folder) for part in _given_split(folder, path_map))
+    train, val = (_labelled(part, folder) for part in _stated_split(folder, path_map))
     if not train:
         fix = "give 1.jpg a 1.txt with a line `class x y width height` for each box"
         raise input_error("missing-labels", "no image has a label file", Location(folder), fix=fix)
@@ -64,7 +67,8 @@ def survey_boxes(folder: Path, names: Path | None, path_map: Mapping[str, str]) 
             raise input_error("empty-data", "it has only one labelled image", Location(folder))
         count = max(round(VALIDATION_SHARE * len(train)), 1)
         held_out = set(random.Random(0).sample(train, count))
-        train, val = [f for f in train if f not in held_out], [f for f in train if f in held_out]
+        val = [file for file in train if file in held_out]
+        train = [file for file in train if file not in held_out]
     decoding = decoding_for(_sampled_pixels(train))
     entries = ([Entry(str(file), "0") for file in part] for part in (train, val))
     datasets = [open_boxes(folder, part, {}, decoding) for part in entries]
@@ -89,7 +93,7 @@ def open_boxes(
     path_map: Mapping[str, str],
     decoding: Decoding | None = None,
 ) -> BoxDataset:
-    """For its labels. No image is read."""
+    """Open a dataset for its labels alone. No image is read."""
     data_source = DataSource(
         source=str(path), shape=(3, 1, 1), boxes=_ANY_NUMBER, decoding=decoding
     )
@@ -97,8 +101,9 @@ def open_boxes(
 
 
 def box_sizes(dataset: BoxDataset, steps: Preprocess) -> Array:
-    """The widths and heights of a sample of the boxes, in pixels of a net's input."""
-    (height, width), sizes = steps.crop or steps.sample_shape[1:], []
+    """Return the widths and heights of a sample of the boxes, in pixels of a net's input."""
+    height, width = steps.crop or steps.sample_shape[1:]
+    sizes = []
     for index in random.Random(0).sample(range(len(dataset)), min(len(dataset), _SAMPLE)):
         size = (height, width) if steps.resize == "stretch" else dataset.size(index)
         seen = framed(dataset.truths(index), frame(steps, *size), size)
@@ -107,20 +112,23 @@ def box_sizes(dataset: BoxDataset, steps: Preprocess) -> Array:
 
 
 def require_boxes(boxes: Array, source: Path) -> Array:
+    """Return the boxes, or refuse their source if there are none."""
     if not len(boxes):
         raise input_error("empty-data", "its label files have no box to train on", Location(source))
     return boxes
 
 
-def _given_split(folder: Path, path_map: Mapping[str, str]) -> tuple[list[Path], list[Path]]:
-    """By lists such as `train.txt`, or by folders such as `train` at any depth. Else all train."""
+def _stated_split(folder: Path, path_map: Mapping[str, str]) -> tuple[list[Path], list[Path]]:
+    """Split images by lists such as `train.txt`, or by folders such as `train` at any depth.
+
+    Without either, all of them are for training.
+    """
     parts: dict[str, list[Path]] = {}
     files = [Path(entry.path) for entry in bare_entries(folder)]
     for name in ("train", *VALIDATION_NAMES):
         listed = folder / f"{name}.txt"
-        if exists(listed) and not any(
-            file.with_suffix(".txt") == listed.absolute() for file in files
-        ):
+        label_files = (file.with_suffix(".txt") for file in files)
+        if exists(listed) and listed.absolute() not in label_files:
             find = Finder(path_map, folder).find
             parts[name] = [
                 require(find(entry.path), Location(listed, entry.line))
@@ -153,7 +161,7 @@ def _is_labelled(image: Path) -> bool:
 
 
 def _labelled(images: list[Path], folder: Path) -> list[Path]:
-    """An image that awaits its labels would teach the net that it shows nothing."""
+    """Drop images without a label file, which would teach the net that they show nothing."""
     kept = list(filter(_is_labelled, images))
     if kept and (lacking := set(images).difference(kept)):
         message = f"{len(lacking):,} image(s) have no label file and are left out: {min(lacking)}"
@@ -163,13 +171,15 @@ def _labelled(images: list[Path], folder: Path) -> list[Path]:
 
 
 def _names_file(folder: Path) -> Path | None:
-    found = (file for pattern in _NAME_FILES for file in folder.rglob(pattern))
-    return min(found, key=lambda file: (len(file.parts), file), default=None)
+    files = (file for pattern in _NAME_FILES for file in folder.rglob(pattern))
+    return min(files, key=lambda file: (len(file.parts), file), default=None)
 
 
 def _classes(datasets: Sequence[BoxDataset], names: Path | None, folder: Path) -> list[str]:
-    given = [name for _, name in read_lines(names)] if names else []
-    limit, highest = len(given) if names else _MOST_UNNAMED, -1
+    """Return the names of the classes, or their numbers, and refuse a box of any other class."""
+    classes = [name for _, name in read_lines(names)] if names else []
+    limit = len(classes) if names else _MOST_UNNAMED
+    highest = -1
     for file in (file for dataset in datasets for file in dataset.label_files.values()):
         for line, label in zip(file.lines, file.boxes[:, 4].astype(int).tolist(), strict=True):
             if not 0 <= label < limit:
@@ -179,4 +189,4 @@ def _classes(datasets: Sequence[BoxDataset], names: Path | None, folder: Path) -
             highest = max(highest, label)
     if highest < 0:
         raise input_error("empty-data", "its label files have no box", Location(folder))
-    return given or list(map(str, range(highest + 1)))
+    return classes or list(map(str, range(highest + 1)))

@@ -88,6 +88,7 @@ class _NoClassesError(Exception):
 
 
 def _refusal(error: _NoClassesError, folder: Path, files: Sequence[Path]) -> InputError:
+    """Return the input error for a layout, with a word on any annotation files in it."""
     message = error.message
     if annotations := [file for file in files if file.suffix.lower() in _ANNOTATION_SUFFIXES]:
         ((suffix, count),) = Counter(file.suffix for file in annotations).most_common(1)
@@ -242,6 +243,7 @@ def _splits_within_classes(root: _Folder) -> Layout | None:
 
 
 def _require_classes(parent: _Folder, root: _Folder) -> None:
+    """Refuse a folder unless its subfolders can be the classes of a classifier."""
     folders = list(parent.children.values())
     names = _named(folders, root)
     if not folders:
@@ -289,9 +291,8 @@ def _refuse_annotations(parent: _Folder, root: _Folder) -> None:
     if targets := [folder for folder in folders if names_annotations(folder.name)]:
         inputs = _named_inputs(folders, targets) or _masked_inputs(folders, targets)
         if inputs:
-            message = (
-                f"{_named(inputs + targets, root)} hold images and their annotations, not classes"
-            )
+            names = _named(inputs + targets, root)
+            message = f"{names} hold images and their annotations, not classes"
             fix = f"if {_named(inputs[:1], root)} has a subfolder per class, give that folder"
             raise _NoClassesError(message, fix if inputs[0].children else None)
     for folder in folders:
@@ -333,4 +334,5 @@ def _masked_inputs(folders: Sequence[_Folder], targets: Sequence[_Folder]) -> li
 
 
 def _named(folders: Iterable[_Folder], root: _Folder) -> str:
+    """List folders for a message, by their paths within the dataset."""
     return listing(f"{folder.path.relative_to(root.path).as_posix()}/" for folder in folders)

@@ -1,4 +1,4 @@
-"""A folder of images, looked over for the sake of a new job: its split, size and statistics."""
+"""Surveying a folder of images for a new classifier's job: its split, size and statistics."""
 
 import random
 from collections import defaultdict
@@ -23,12 +23,15 @@ from netwright.spec.types import Array, Shape
 VALIDATION_SHARE = 0.15
 VALIDATION_NAMES = ("val", "valid", "validation", "test")
 LARGEST_SIDE = 96
-"""Unless a size is asked for: a fresh net on two cores has no use for more."""
+"""The longest side unless a size is asked for. A new net on two cores has no use for more."""
+_SMALLEST_SIDE = 8
 _SAMPLE = 400
 
 
 @dataclass(frozen=True)
 class Survey:
+    """What `init` has found out about a classifier's dataset."""
+
     classes: list[str]
     train: list[Entry]
     val: list[Entry]
@@ -39,11 +42,12 @@ class Survey:
 
 
 def survey(folder: Path, size: Shape | None) -> Survey:
+    """Split a folder's images, and measure a sample of them at `size` or their usual size."""
     if not require(folder).is_dir():
         raise input_error(
             "bad-value", "it should be a folder with a subfolder per class", Location(folder)
         )
-    train, val = map(_sound_entries, read_layout(folder))
+    train, val = map(_decodable_entries, read_layout(folder))
     if not val:
         train, val = _split(train, folder)
     classes = in_natural_order({entry.label for entry in train})
@@ -54,9 +58,8 @@ def survey(folder: Path, size: Shape | None) -> Survey:
     sample = random.Random(0).sample(range(len(train)), min(len(train), _SAMPLE))
     decoding, shapes = _look_at([Path(train[index].path) for index in sample])
     usual = np.median(shapes[:, :2], axis=0)
-    height, width = size or map(
-        int, np.maximum(usual * min(LARGEST_SIDE / usual.max(), 1), 8).round()
-    )
+    shrunk = usual * min(LARGEST_SIDE / usual.max(), 1)
+    height, width = size or map(int, np.maximum(shrunk, _SMALLEST_SIDE).round())
     shape = int(shapes[:, 2].max()), height, width
     data_source = DataSource(source=str(folder), shape=shape, resize="fill", decoding=decoding)
     dataset = ImageDataset(folder, [*train, *val], data_source, classes, {})
@@ -81,8 +84,8 @@ def _look_at(files: list[Path]) -> tuple[Decoding, Array]:
     return decoding, np.array(shapes)
 
 
-def _sound_entries(entries: list[Entry]) -> list[Entry]:
-    """Without the files that a download or a copy has spoilt."""
+def _decodable_entries(entries: list[Entry]) -> list[Entry]:
+    """Return the entries whose files can be decoded, and warn of the others."""
 
     def verify(index: int) -> None:
         require_decodable(Path(entries[index].path))
@@ -91,13 +94,13 @@ def _sound_entries(entries: list[Entry]) -> list[Entry]:
     bad = collapsed(list(filter(None, faults)))
     if bad and all(faults):
         raise InputError(*bad)
-    for found in bad:
-        warn(found.code, f"it is left out: {found.message}", Location(found.file))
+    for each in bad:
+        warn(each.code, f"it is left out: {each.message}", Location(each.file))
     return [entry for entry, fault in zip(entries, faults, strict=True) if not fault]
 
 
 def _split(entries: list[Entry], folder: Path) -> tuple[list[Entry], list[Entry]]:
-    """The same share of each class."""
+    """Hold out the same share of each class for validation."""
     by_class = defaultdict(list)
     for entry in entries:
         by_class[entry.label].append(entry)

@@ -1,4 +1,7 @@
-"""Tables of numbers in text: CSV as programs and spreadsheets write it."""
+"""Reading CSV as programs and spreadsheets write it: tables of numbers, and lists of images.
+
+All guessing at separators, titles and headers is in this module.
+"""
 
 import csv
 import itertools
@@ -18,12 +21,13 @@ from netwright.io.files import each_line, read_lines, read_text
 from netwright.spec.types import Array
 
 _DECIMAL_MARK = re.compile(r"(?<=\d)[.,](?=(?:\d{1,2}|\d{4,})(?!\d))")
-"""One that cannot be a mark of thousands."""
+"""A point or a comma that cannot be a mark of thousands."""
 _STARTS_WITH_NUMBER = re.compile(r"\W*+\d")
 _NUMERIC = set('0123456789+-\N{MINUS SIGN}.eE,;|\t "')
 _FEWEST_NUMBERED = 4
-"""Of columns, for a row that counts up to look like their numbers."""
+"""The fewest columns at which a row that counts up looks like their numbers."""
 _LAST_LINES = 40
+"""The number of lines at the end of a text that tell its format."""
 
 _SUFFIX = "|".join(re.escape(suffix) for suffix in SUFFIXES)
 # A path ends at its image suffix, so that both it and a class name may hold spaces.
@@ -43,8 +47,10 @@ _HEADING_LINES = 10
 
 @dataclass(frozen=True)
 class Table:
+    """The numbers of a CSV file, with its header."""
+
     header: list[str]
-    """Empty if the file has none."""
+    """The names of the columns. It is empty if the file has no header."""
     values: Array
     lines: list[int]
     """The line of each row."""
@@ -70,7 +76,7 @@ def text_format(path: Path) -> Literal["csv", "hdf5", "list"]:
 
 
 def read_table(path: Path, separators: str | None = None) -> Table:
-    """Rows of equally many numbers. Lines of text above them are a title and a header."""
+    """Read rows of equally many numbers. Lines of text above them are a title and a header."""
     lines = read_lines(path)
     separators = separators or _separator([line for _, line in lines[-20:]])
     last = next(_rows(reversed(lines), separators, path), _Row(0, "", []))
@@ -80,7 +86,8 @@ def read_table(path: Path, separators: str | None = None) -> Table:
     values, numbers = _values(below, separators, path)
 
     header = above.pop().cells if above and len(above[-1].cells) == values.shape[1] else []
-    if above and not header and separators != " " and _names_label(last := above[-1]):
+    if above and not header and separators != " " and _names_label(above[-1]):
+        last = above[-1]
         message = f"the header has {len(last.cells)} columns, but the rows {values.shape[1]} values"
         raise input_error("bad-record", message, Location(path, last.line))
     for row in above[:1]:
@@ -91,13 +98,14 @@ def read_table(path: Path, separators: str | None = None) -> Table:
         note("index-skipped", message, Location(path, numbers[0]))
         return Table(header[1:], values[:, 1:], numbers)
     if not header and [_numbers_columns(row) for row in values[:2]] == [True, False]:
-        message = "this row counts up as a header of numbers does, but is read as a record"
+        message = "this row counts up as a header of numbers does, but is read as a sample"
         fix = "if it is a header, remove it, or name its column of labels `label`"
         warn("bad-record", message, Location(path, numbers[0]), fix=fix)
     return Table(header, values, numbers)
 
 
 def _values(lines: list[tuple[int, str]], separators: str, path: Path) -> tuple[Array, list[int]]:
+    """Return the rows as one array, and the line of each."""
     marks = {mark for _, line in lines for mark in _DECIMAL_MARK.findall(line)} - set(separators)
     rows: list[Array] = []
     numbers: list[int] = []
@@ -115,7 +123,10 @@ def _values(lines: list[tuple[int, str]], separators: str, path: Path) -> tuple[
 
 
 def _separator(sample: list[str]) -> str:
-    """That of most rows. Commas come late: beside semicolons or tabs they are decimal marks."""
+    """Return the separator of most rows.
+
+    Commas are tried last, since beside semicolons or tabs they are decimal marks.
+    """
     rows = list(filter(_STARTS_WITH_NUMBER.match, sample)) or sample
     rows = [row.replace(",\t", ",") for row in rows]
     common = (mark for mark in ";\t|," if 2 * sum(mark in row for row in rows) >= len(rows))
@@ -123,7 +134,7 @@ def _separator(sample: list[str]) -> str:
 
 
 def _rows(lines: Iterable[tuple[int, str]], separators: str, path: Path) -> Iterator[_Row]:
-    """Those that have a cell with something in it."""
+    """Yield the rows that have a cell with something in it."""
     for number, line in lines:
         try:
             cells = _split(line, separators)
@@ -150,7 +161,7 @@ def _split(line: str, separators: str) -> list[str]:
 
 
 def _refuse_grouped(line: str, cells: list[str], marks: set[str], location: Location) -> None:
-    """`1,200` and `1.200` may be a thousand and more. The file's other numbers must settle it."""
+    """Refuse `1,200` and `1.200`, unless the other numbers show that they are decimals."""
     doubtful = "." if "," in marks else "," if "." in marks or '"' in line else None
     if doubtful and doubtful in line:
         for cell in cells:
@@ -167,7 +178,10 @@ def _number(cell: str) -> float | None:
 
 
 def _is_heading(row: _Row, width: int) -> bool:
-    """A row of the table's width with numbers in it is data, unless they number the columns."""
+    """Tell whether a row is a title or a header.
+
+    A row of the table's width with numbers in it is data, unless they number the columns.
+    """
     first, *others = numbers = [_number(cell) for cell in row.cells]
     if _names_label(row) or set(numbers) == {None}:
         return True
@@ -181,11 +195,12 @@ def _names_label(row: _Row) -> bool:
 
 
 def _numbers_columns(row: Array) -> bool:
+    """Tell whether a row counts up from 0 or 1."""
     counts = (np.arange(len(row)) + first for first in (0, 1))
     return len(row) >= _FEWEST_NUMBERED and any(np.array_equal(row, each) for each in counts)
 
 
-@np.errstate(over="ignore")  # an infinity is named when the records are checked
+@np.errstate(over="ignore")  # an infinity is named when the samples are checked
 def _numbers(cells: list[str], location: Location) -> Array:
     try:
         return np.array(cells, np.float32)
@@ -221,7 +236,7 @@ def read_image_list(
 
 
 def _listed(path: Path, labelled: bool, sample: int | None) -> Iterator[tuple[int, str]]:
-    """A list's lines without comments, and without the title and the header of a spreadsheet's."""
+    """Return a list's lines without comments, and without a spreadsheet's title and header."""
     trimmed = ((number, line.rstrip(",; \t")) for number, line in each_line(path, sample))
     lines = ((number, line) for number, line in trimmed if line and not line.startswith("#"))
     top = list(itertools.islice(lines, _HEADING_LINES))
@@ -238,7 +253,10 @@ def _listed(path: Path, labelled: bool, sample: int | None) -> Iterator[tuple[in
 
 
 def _has_one_label(line: re.Match[str]) -> bool:
-    """A class's name may hold a comma, unless a comma also parts it from the path."""
+    """Tell whether exactly one label follows the path.
+
+    A class's name may hold a comma, unless a comma also parts it from the path.
+    """
     gap = line.string[line.end(1) : line.start(2)]
     is_quoted = gap.endswith(('"', "'")) and gap[-1] not in line[2]
     has_more_cells = any(mark in gap and mark in line[2] for mark in ",;\t") and not is_quoted

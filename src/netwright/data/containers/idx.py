@@ -16,16 +16,19 @@ from netwright.spec.types import Array, Shape, shape_text
 
 GZIP_MAGIC = b"\x1f\x8b"
 _TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_MOST_AXES, _CHUNK = 8, 2**24
+_MOST_AXES = 8
+_CHUNK = 2**24
 
 
 def recognises(start: bytes) -> bool:
+    """Tell whether these first bytes are those of an IDX file, or of any gzip file."""
     plain = len(start) > 3 and start[:2] == b"\0\0" and start[2] in _TYPES and start[3] > 0
     return plain or start.startswith(GZIP_MAGIC)
 
 
 @contextmanager
 def unpacked(path: Path) -> Iterator[BufferedIOBase]:
+    """Open a file for reading, and decompress it if it is a gzip file."""
     with reading(path), gzip.open(path) if _is_packed(path) else path.open("rb") as file:
         try:
             yield file
@@ -34,10 +37,14 @@ def unpacked(path: Path) -> Iterator[BufferedIOBase]:
 
 
 def read(path: Path) -> Array:
-    """A plain file is mapped into memory. Of another, no more is unpacked than it declares."""
+    """Return the array in an IDX file.
+
+    A plain file is mapped into memory. Of a compressed one, no more is unpacked than it declares.
+    """
     with unpacked(path) as file:
         dtype, shape = _header(file, path)
-        expected, left = math.prod(shape) * dtype.itemsize, file_size(path) - file.tell()
+        expected = math.prod(shape) * dtype.itemsize
+        left = file_size(path) - file.tell()
         needs = f"{shape_text(shape)} values take {expected} bytes"
         if not _is_packed(path):
             if left != expected:
@@ -49,8 +56,8 @@ def read(path: Path) -> Array:
         while chunk := file.read(min(expected + 1 - len(data), _CHUNK)):
             data += chunk
     if len(data) != expected:
-        found = len(data) if len(data) < expected else "more"
-        raise damaged(path, "an IDX file", f"{needs}, but it has {found}")
+        actual = len(data) if len(data) < expected else "more"
+        raise damaged(path, "an IDX file", f"{needs}, but it has {actual}")
     return np.frombuffer(data, dtype).reshape(shape)
 
 
@@ -65,5 +72,5 @@ def _header(file: BufferedIOBase, path: Path) -> tuple[np.dtype[np.generic], Sha
         raise damaged(path, "an IDX file", "it has no IDX header")
     shape = tuple(np.frombuffer(sizes, ">u4").tolist())
     if not all(shape[1:]) or math.prod(shape[1:]) >= 2**48:
-        raise damaged(path, "an IDX file", f"no record can be {shape_text(shape[1:])}")
+        raise damaged(path, "an IDX file", f"no sample can be {shape_text(shape[1:])}")
     return np.dtype(_TYPES[start[2]]), shape

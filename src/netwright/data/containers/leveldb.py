@@ -19,13 +19,17 @@ import google_crc32c
 from netwright.io.files import damaged, exists, read_bytes, reading
 from netwright.io.memory_limit import read_whole
 
-_LOG_BLOCK, _LOG_HEADER = 32768, struct.Struct("<IHB")
+_LOG_BLOCK = 32768
+_LOG_HEADER = struct.Struct("<IHB")
 _WHOLE, _FIRST, _LAST = 1, 2, 4
 _BLOCK_TRAILER = struct.Struct("<BI")
 """Whether a table's block is compressed, and its checksum."""
 _CHECKSUM_MASK = 0xA282EAD8
-_FOOTER, _TABLE_MAGIC = 48, bytes.fromhex("57fb808b247547db")
-_PUT, _LONGEST_KEY, _LONGEST_NAME = 1, 4096, 255
+_FOOTER = 48
+_TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
+_PUT = 1
+_LONGEST_KEY = 4096
+_LONGEST_NAME = 255
 _MOST_COMPRESSION = 22
 """Snappy takes at least 3 bytes for 64."""
 _LOG_NUMBER, _DELETED_FILE, _NEW_FILE, _OLD_LOG_NUMBER = 2, 6, 7, 9
@@ -33,8 +37,8 @@ _LOG_NUMBER, _DELETED_FILE, _NEW_FILE, _OLD_LOG_NUMBER = 2, 6, 7, 9
 _EDITS = {1: "b", 2: "n", 3: "n", 4: "n", 5: "nb", 6: "nn", 7: "nnnbb", 9: "n"}
 
 
-class _Spot(NamedTuple):
-    """An entry of a table's block."""
+class _Position(NamedTuple):
+    """The position of a value: an entry in a block of a table."""
 
     file: Path
     offset: int
@@ -42,22 +46,26 @@ class _Spot(NamedTuple):
     entry: int
 
 
-_Entry = tuple[bytes, int, _Spot | bytes | None]
-"""A key, its sequence number, and its value, where that is, or None for a deletion."""
+_Entry = tuple[bytes, int, _Position | bytes | None]
+"""A key, its sequence number, and its value, the position of that, or None for a deletion."""
 
 
 def recognises(folder: Path) -> bool:
+    """Tell whether a folder holds a LevelDB."""
     return exists(folder / "CURRENT") and any(folder.glob("MANIFEST-*"))
 
 
 class Database:
+    """A LevelDB's live records. The keys are kept in memory, and tables are read on demand."""
+
     def __init__(self, folder: Path) -> None:
         newest: dict[bytes, _Entry] = {}
         for entry in _entries(folder):
             if entry[0] not in newest or entry[1] > newest[entry[0]][1]:
                 newest[entry[0]] = entry
         live = [(key, value) for key in sorted(newest) if (value := newest[key][2]) is not None]
-        self._keys, self._values = [key for key, _ in live], [value for _, value in live]
+        self._keys = [key for key, _ in live]
+        self._values = [value for _, value in live]
         self._block = functools.lru_cache(maxsize=16)(_block)
 
     def __len__(self) -> int:
@@ -67,13 +75,15 @@ class Database:
         return self._keys[index]
 
     def value(self, index: int) -> bytes:
-        if isinstance(spot := self._values[index], bytes):
-            return spot
-        with _blamed(spot.file):
-            return self._block(spot.file, spot.offset, spot.size)[spot.entry][1]
+        if isinstance(position := self._values[index], bytes):
+            return position
+        with _blamed(position.file):
+            return self._block(position.file, position.offset, position.size)[position.entry][1]
 
 
 class _Cursor(io.BytesIO):
+    """A reader of LevelDB's varints and of strings that start with their length."""
+
     def take(self, count: int) -> bytes:
         if len(data := self.read(count)) < count:
             raise EOFError
@@ -84,7 +94,8 @@ class _Cursor(io.BytesIO):
         while (byte := self.take(1)[0]) >= 128:
             if shift > 63:
                 raise OverflowError
-            number, shift = number | (byte - 128) << shift, shift + 7
+            number |= (byte - 128) << shift
+            shift += 7
         return number | byte << shift
 
     def string(self) -> bytes:
@@ -104,6 +115,7 @@ def _verify(data: bytes, stored: int, offset: int) -> None:
 
 @contextmanager
 def _blamed(file: Path) -> Iterator[None]:
+    """Turn the errors of parsing into an input error that names the file."""
     try:
         yield
     except _ChecksumError as error:
@@ -114,6 +126,7 @@ def _blamed(file: Path) -> Iterator[None]:
 
 
 def _entries(folder: Path) -> Iterator[_Entry]:
+    """Yield every entry of the live tables and logs, including the superseded ones."""
     name = read_bytes(folder / "CURRENT", _LONGEST_NAME).decode(errors="replace").strip()
     manifest = folder / Path(name).name
     with _blamed(manifest):
@@ -130,6 +143,7 @@ def _entries(folder: Path) -> Iterator[_Entry]:
 
 
 def _live_files(manifest: Path) -> tuple[set[int], int, int]:
+    """Replay a manifest. Return the numbers of the live tables, the log and the log before."""
     tables: set[tuple[int, ...]] = set()
     logs: dict[int, int] = {_LOG_NUMBER: 0, _OLD_LOG_NUMBER: 0}
     for record in _log_records(manifest):
@@ -179,7 +193,8 @@ def _log_entries(file: Path) -> Iterator[_Entry]:
     for batch in map(_Cursor, _log_records(file)):
         first, count = struct.unpack("<QI", batch.take(12))
         for sequence in range(first, first + count):
-            kind, key = batch.take(1)[0], batch.string()
+            kind = batch.take(1)[0]
+            key = batch.string()
             yield key, sequence, batch.string() if kind == _PUT else None
 
 
@@ -198,11 +213,14 @@ def _table_entries(file: Path) -> Iterator[_Entry]:
         end = offset + (size := handle.number())
         for entry, (key, _) in enumerate(_block(file, offset, size)):
             sequence, kind = divmod(int.from_bytes(key[-8:], "little"), 256)
-            yield key[:-8], sequence, _Spot(file, offset, size, entry) if kind == _PUT else None
+            yield key[:-8], sequence, _Position(file, offset, size, entry) if kind == _PUT else None
 
 
 def _block(file: Path, offset: int, size: int) -> list[tuple[bytes, bytes]]:
-    """Keys and values. A key is stored as what it does not share with the one before."""
+    """Return the keys and values in a block of a table.
+
+    A key is stored as the part that it does not share with the one before.
+    """
     with reading(file), file.open("rb") as table:
         if offset + size + _BLOCK_TRAILER.size > table.seek(0, io.SEEK_END):
             raise EOFError
@@ -213,11 +231,13 @@ def _block(file: Path, offset: int, size: int) -> list[tuple[bytes, bytes]]:
     if is_compressed and cramjam.snappy.decompress_raw_len(data) > _MOST_COMPRESSION * size:
         raise ValueError
     data = bytes(cramjam.snappy.decompress_raw(data[:size])) if is_compressed else data[:size]
-    end, block = len(data) - 4 * (int.from_bytes(data[-4:], "little") + 1), _Cursor(data)
-    entries, key = [], b""
+    end = len(data) - 4 * (int.from_bytes(data[-4:], "little") + 1)  # before the restart points
+    block = _Cursor(data)
+    entries = []
+    key = b""
     while block.tell() < end:
-        shared, own, length = block.number(), block.number(), block.number()
-        if len(key := key[:shared] + block.take(own)) > _LONGEST_KEY:
+        shared, unshared, length = block.number(), block.number(), block.number()
+        if len(key := key[:shared] + block.take(unshared)) > _LONGEST_KEY:
             raise ValueError
         entries.append((key, block.take(length)))
     return entries

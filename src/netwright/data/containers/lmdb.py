@@ -25,28 +25,32 @@ _RECORDS_PER_COMMIT = 1000
 _MAGIC = 0xBEEFC0DE
 _META = struct.Struct("<II16xI44x32xQQQQ")
 _PAGE_END = struct.Struct("<HH2x")
-"""Of a page's header: its kind, and where the offsets of its nodes end."""
+"""The end of a page's header: the page's kind, and where the offsets of its nodes end."""
 _NODE = struct.Struct("<IHH")
 """A value's length and flags, which in a branch are a page's number; and the key's length."""
 _BRANCH, _LEAF, _KINDS = 1, 2, 0x6F
-_ELSEWHERE = 1
-"""Marks a value that has pages of its own."""
+_OVERFLOW = 1
+"""The flag of a value that has pages of its own."""
 
 
 class _Form(NamedTuple):
+    """The layout of pages in one version of the format."""
+
     header: int
-    """The length of a page's."""
+    """The length of a page's header."""
     origin: int
-    """In a page, of its offsets."""
+    """The position in a page from which its offsets count."""
     alignment: int
-    """Of a value behind its key."""
+    """The alignment of a value behind its key."""
 
 
 _FORMS = {1: _Form(16, 0, 1), 3: _Form(24, 24, 2)}
-"""By the file's version: those of LMDB 0.9 and 1.0."""
+"""The layouts of LMDB 0.9 and 1.0, by the version that a file states."""
 
 
 class _Meta(NamedTuple):
+    """The fields of a meta page that are needed to read the tree."""
+
     magic: int
     version: int
     page_size: int
@@ -57,17 +61,21 @@ class _Meta(NamedTuple):
 
 
 def recognises(folder: Path) -> bool:
+    """Tell whether a folder holds an LMDB."""
     return exists(folder / DATA_FILE)
 
 
 class Database:
-    """Only the places of the leaves are kept in memory, and nothing in the folder changes."""
+    """An LMDB's records. Only the leaves' positions are kept in memory, and no file changes."""
 
     def __init__(self, folder: Path) -> None:
-        self._path, self._lock = folder / DATA_FILE, threading.Lock()
-        self._leaves, self._starts = array("q"), array("q", [0])
+        self._path = folder / DATA_FILE
+        self._lock = threading.Lock()
+        self._leaves = array("q")  # the page number of each leaf
+        self._starts = array("q", [0])  # the index of its first record
         with self._blamed("its header"):
-            self._size, self._file = self._path.stat().st_size, self._path.open("rb", buffering=0)
+            self._size = self._path.stat().st_size
+            self._file = self._path.open("rb", buffering=0)
             weakref.finalize(self, self._file.close)
             self._form, meta = self._header()
         self._page_size = meta.page_size
@@ -91,10 +99,10 @@ class Database:
             return value if isinstance(value, bytes) else self._read(value.start, len(value))
 
     def _value_of(self, node: bytes) -> bytes | range:
-        """Return a node's value, or its place in the file if it has pages of its own."""
+        """Return a node's value, or its position in the file if it has pages of its own."""
         length, flags, key = _NODE.unpack_from(node)
         start = _NODE.size + key + -key % self._form.alignment
-        if flags == _ELSEWHERE and length <= LONGEST:
+        if flags == _OVERFLOW and length <= LONGEST:
             (page,) = struct.unpack_from("<Q", node, start)
             start = page * self._page_size + self._form.header
             return range(start, start + length)
@@ -109,14 +117,13 @@ class Database:
         except ValueError:
             return False
         pages = map(self._page, self._leaves)
-        nodes = (
-            self._node_of(page, location) for _, count, page in pages for location in range(count)
-        )
+        nodes = (self._node_of(page, slot) for _, count, page in pages for slot in range(count))
         values = map(self._value_of, nodes)
         return all(value.stop <= self._size for value in values if isinstance(value, range))
 
     @contextmanager
     def _blamed(self, part: str) -> Iterator[None]:
+        """Turn the errors of parsing into an input error that names this part of the file."""
         try:
             yield
         except OSError:  # only now, since `reading` asks the system whether the file exists
@@ -133,6 +140,7 @@ class Database:
             return self._file.read(length)
 
     def _header(self) -> tuple[_Form, _Meta]:
+        """Return the layout of the pages, and the newer of the two meta pages."""
         for version, form in _FORMS.items():
             first = _Meta(*_META.unpack(self._read(form.header, _META.size)))
             if first[:2] == (_MAGIC, version) and first.page_size in (2**n for n in range(9, 17)):
@@ -153,22 +161,19 @@ class Database:
                 self._leaves.append(number)
                 self._starts.append(len(self) + count)
             else:
-                nodes = (self._node_of(page, location) for location in reversed(range(count)))
+                nodes = (self._node_of(page, slot) for slot in reversed(range(count)))
                 waiting += (int.from_bytes(node[:6], "little") for node in nodes)
         if len(self) != meta.entries:
             raise ValueError
 
     def _page(self, number: int) -> tuple[int, int, bytes]:
-        """Its kind, the count of its nodes, and itself. It starts with its own number."""
-        page, (header, origin, _) = (
-            self._read(number * self._page_size, self._page_size),
-            self._form,
-        )
+        """Return a page's kind, its number of nodes and its bytes, which start with its number."""
+        page = self._read(number * self._page_size, self._page_size)
+        header, origin, _ = self._form
         flags, end = _PAGE_END.unpack_from(page, header - _PAGE_END.size)
-        is_sound = int.from_bytes(page[:8], "little") == number and header <= origin + end <= len(
-            page
-        )
-        if not is_sound or flags & _KINDS not in (_BRANCH, _LEAF):
+        has_number = int.from_bytes(page[:8], "little") == number
+        is_in_bounds = header <= origin + end <= len(page)
+        if not (has_number and is_in_bounds) or flags & _KINDS not in (_BRANCH, _LEAF):
             raise ValueError
         return flags & _KINDS, (origin + end - header) // 2, page
 
@@ -176,18 +181,19 @@ class Database:
         leaf = bisect.bisect_right(self._starts, index) - 1
         return self._node_of(self._page(self._leaves[leaf])[2], index - self._starts[leaf])
 
-    def _node_of(self, page: bytes, location: int) -> bytes:
-        """With the rest of the page."""
-        (offset,) = struct.unpack_from("<H", page, self._form.header + 2 * location)
+    def _node_of(self, page: bytes, slot: int) -> bytes:
+        """Return a page from the start of one of its nodes to its end."""
+        (offset,) = struct.unpack_from("<H", page, self._form.header + 2 * slot)
         return page[self._form.origin + offset :]
 
 
 def write(folder: Path, records: Iterable[tuple[bytes, bytes]]) -> None:
-    """The keys have to rise."""
+    """Write a new LMDB from keys and values. The keys have to be in rising order."""
     with replacing(folder / DATA_FILE) as partial:
         try:
             with lmdb.open(str(partial), subdir=False, lock=False, sync=False) as environment:
-                pending, size = [], 0
+                pending = []
+                size = 0
                 for record in records:
                     pending.append(record)
                     size += 2 * sum(map(len, record)) + 64  # pages may be half empty

@@ -20,7 +20,7 @@ _HEADER_ERRORS = LookupError, OverflowError, SyntaxError, TypeError, ValueError,
 
 
 def read(path: Path) -> Arrays:
-    """The arrays of an `.npz` file, or that of an `.npy` file, mapped into memory."""
+    """Return the arrays of an `.npz` file, or that of an `.npy` file, mapped into memory."""
     with reading(path), path.open("rb") as file:
         try:
             if file.read(2) == b"PK":
@@ -46,16 +46,17 @@ def _read_archive(file: IO[bytes], path: Path) -> Arrays:
 
 
 def _check_header(file: IO[bytes], size: int) -> None:
-    """NumPy allocates what a header declares, before it reads any of it."""
+    """Refuse an absurd header, since NumPy allocates what it declares before reading anything."""
     file.seek(0)
     is_old = np.lib.format.read_magic(file) == (1, 0)
     read = np.lib.format.read_array_header_1_0 if is_old else np.lib.format.read_array_header_2_0
     shape, _, dtype = read(file)
     if dtype.hasobject:
         raise ValueError("it holds pickled objects")
-    needed, left = math.prod(shape) * dtype.itemsize, size - file.tell()
+    needed = math.prod(shape) * dtype.itemsize
+    left = size - file.tell()
     if min(shape, default=0) < 0 or (not needed and shape[:1] > (size,)):
-        raise ValueError(f"no record can be {shape_text(shape[1:])} {dtype}")
+        raise ValueError(f"no sample can be {shape_text(shape[1:])} {dtype}")
     if needed > left:
         raise ValueError(f"{shape_text(shape)} values take {needed:,} bytes, but it has {left:,}")
     file.seek(0)

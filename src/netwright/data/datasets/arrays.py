@@ -1,4 +1,4 @@
-"""Stores that are one array: IDX, NumPy and CSV."""
+"""Datasets that are one array: IDX, NumPy and CSV."""
 
 import math
 from pathlib import Path
@@ -18,6 +18,8 @@ _LABEL_NAMES = ("labels", "label", "y")
 
 
 class ArrayDataset(Dataset):
+    """The rows of an array, as samples. `lines` has the line of each row in a text file."""
+
     def __init__(
         self,
         path: Path,
@@ -26,22 +28,23 @@ class ArrayDataset(Dataset):
         shape: Shape | None,
         lines: list[int] | None = None,
     ) -> None:
-        self.path, self._lines = path, lines
+        self.path = path
+        self._lines = lines
         if values.ndim == 0 or values.dtype.kind not in "biuf":
             raise input_error("bad-record", "it should hold rows of numbers", Location(path))
         self._labels = np.zeros(len(values), np.float32) if labels is None else labels.reshape(-1)
         if len(self._labels) != len(values) or self._labels.dtype.kind not in "biuf":
-            given = f"{shape_text(self._labels.shape)} {self._labels.dtype}"
-            message = f"its {len(values)} records need a number each as their label, not {given}"
+            actual = f"{shape_text(self._labels.shape)} {self._labels.dtype}"
+            message = f"its {len(values)} samples need a number each as their label, not {actual}"
             raise input_error("bad-record", message, Location(path))
 
         self.labels = self._labels
         self._values = _channels_first(values, shape)
-        own = self._values.shape[1:]
-        self.shape = shape or own
-        scrambles = len(own) == len(self.shape) and own != self.shape
-        if scrambles or math.prod(own) != math.prod(self.shape):
-            raise self.wrong_shape(0, own)
+        stored_shape = self._values.shape[1:]
+        self.shape = shape or stored_shape
+        scrambles = len(stored_shape) == len(self.shape) and stored_shape != self.shape
+        if scrambles or math.prod(stored_shape) != math.prod(self.shape):
+            raise self.wrong_shape(0, stored_shape)
 
     def __len__(self) -> int:
         return len(self._values)
@@ -60,7 +63,7 @@ class ArrayDataset(Dataset):
 
 
 def _channels_first(values: Array, wanted: Shape | None) -> Array:
-    """Images may come as N x H x W or N x H x W x C, as most programs keep them."""
+    """Lay images out as N x C x H x W. Most programs keep them as N x H x W or N x H x W x C."""
     if values.ndim < 3:
         return values.reshape(len(values), math.prod(values.shape[1:]))
     if values.ndim == 3:
@@ -73,23 +76,25 @@ def _channels_first(values: Array, wanted: Shape | None) -> Array:
 
 
 def open_idx(path: Path, data_source: DataSource) -> Dataset:
+    """Open an IDX file, whose labels are in a file of their own."""
     return ArrayDataset(
         path, idx.read(path), _separate_labels(path, data_source), data_source.shape
     )
 
 
 def open_numpy(path: Path, data_source: DataSource) -> Dataset:
+    """Open an `.npy` or `.npz` file. The latter may hold the labels too."""
     arrays = npy.read(path)
     values = _pick(arrays, _VALUE_NAMES, path)
-    own_labels = data_source.labelled and len(arrays) > 1 and not data_source.labels
+    holds_labels = data_source.labelled and len(arrays) > 1 and not data_source.labels
     labels = (
-        _pick(arrays, _LABEL_NAMES, path) if own_labels else _separate_labels(path, data_source)
+        _pick(arrays, _LABEL_NAMES, path) if holds_labels else _separate_labels(path, data_source)
     )
     return ArrayDataset(path, values, labels, data_source.shape)
 
 
 def open_csv(path: Path, data_source: DataSource) -> Dataset:
-    """The label is the column headed `label`, or else the first."""
+    """Open a CSV file. The label is the column headed `label`, or else the first."""
     table = read_table(path, data_source.separators)
     if not data_source.labelled or data_source.labels:
         return ArrayDataset(
@@ -102,11 +107,12 @@ def open_csv(path: Path, data_source: DataSource) -> Dataset:
 
 
 def _pick(arrays: Arrays, names: tuple[str, ...], path: Path) -> Array:
-    found = [key for key in arrays if key.lower() in names or len(arrays) == 1]
-    if not found:
+    """Return the only array, or else the first that has one of these names."""
+    keys = [key for key in arrays if key.lower() in names or len(arrays) == 1]
+    if not keys:
         message = f"it has the arrays {', '.join(arrays)}, and none named {' or '.join(names)}"
         raise input_error("bad-record", message, Location(path))
-    return arrays[found[0]]
+    return arrays[keys[0]]
 
 
 def _separate_labels(source: Path, data_source: DataSource) -> Array | None:

@@ -1,4 +1,4 @@
-"""What every source of records offers."""
+"""The interface that every dataset has."""
 
 import math
 from abc import ABC, abstractmethod
@@ -12,68 +12,74 @@ from netwright.spec.types import Array, Shape, shape_text
 
 
 class Dataset(ABC):
-    """Records of one shape that can be read in any order, from any thread."""
+    """Samples of one shape that can be read in any order, from any thread."""
 
     path: Path
     shape: Shape
     classes: tuple[str, ...] = ()
-    """The names of its labels, if it knows them."""
+    """The names of the classes, if the dataset knows them."""
     labels: Array | None = None
-    """Of all records, if it holds them in memory."""
+    """The labels of all samples, if the dataset holds them in memory."""
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def record(self, index: int) -> tuple[Array, float]:
-        """Values, channels first, and a label, which is 0 where there is none."""
+        """Return a sample's values, channels first, and its label, or 0 if it has none."""
 
     def label(self, index: int) -> float:
-        """With no more work than it takes."""
+        """Return a sample's label, without decoding its values if that can be avoided."""
         return self.record(index)[1] if self.labels is None else float(self.labels[index])
 
     def image(self, index: int) -> Array:
-        """H x W x C, with the records' channels, at the size that it is stored in."""
+        """Return a sample as an H x W x C image, at the size that it is stored in."""
         return self.as_image(self.record(index)[0])
 
     @staticmethod
-    def as_image(record: Array) -> Array:
-        """In a layout and a type that OpenCV takes."""
-        dtype = np.uint8 if record.dtype == np.uint8 else np.float32
-        return np.ascontiguousarray(record.transpose(1, 2, 0), dtype)
+    def as_image(sample: Array) -> Array:
+        """Convert a C x H x W sample to a layout and a type that OpenCV takes."""
+        dtype = np.uint8 if sample.dtype == np.uint8 else np.float32
+        return np.ascontiguousarray(sample.transpose(1, 2, 0), dtype)
 
     def encoded(self, index: int) -> bytes | None:
-        """The image file that a record is decoded from, if any."""
+        """Return the image file that a sample is decoded from, if there is one."""
         return None
 
     def read(self, indices: Array) -> tuple[Array, Array]:
+        """Return the values and the labels of these samples, each stacked into one array."""
         values, labels = zip(*map(self.record, indices.tolist()), strict=True)
         return np.stack(values), np.array(labels, np.float32)
 
     def locate(self, index: int) -> tuple[Location, str]:
-        """Where a record is, and what to call it in a message."""
+        """Return where a sample is stored, and what to call it in a message."""
         return Location(self.path), f"record {index}"
 
     def reshaped(self, index: int, values: Array) -> Array:
+        """Give a sample's values the dataset's shape, or refuse them if they do not fill it."""
         if values.size != math.prod(self.shape):
             raise self.wrong_shape(index, values.shape)
         return values.reshape(self.shape)
 
     def wrong_shape(self, index: int, shape: Shape) -> InputError:
-        location, record = self.locate(index)
+        """Return the error for a sample whose shape is not the dataset's."""
+        location, name = self.locate(index)
         message = (
-            f"{record} has {shape_text(shape)} values, but the job's shape is "
+            f"{name} has {shape_text(shape)} values, but the job's shape is "
             f"{shape_text(self.shape)} ({math.prod(self.shape)} values)"
         )
         return input_error("shape-mismatch", message, location)
 
 
 class Selection(Dataset):
-    """Some records of another store."""
+    """A subset of another dataset's samples."""
 
     def __init__(self, whole: Dataset, indices: Sequence[int]) -> None:
-        self.path, self.shape, self.classes = whole.path, whole.shape, whole.classes
-        self._whole, self._indices = whole, indices
+        self.path = whole.path
+        self.shape = whole.shape
+        self.classes = whole.classes
+        self._whole = whole
+        self._indices = indices
 
     def __len__(self) -> int:
         return len(self._indices)

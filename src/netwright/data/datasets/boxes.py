@@ -1,4 +1,4 @@
-"""A store of images with Darknet's label files, and the moving of their boxes."""
+"""Datasets of images with Darknet's label files, and the geometry of their boxes."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,7 +21,10 @@ NO_BOXES = np.zeros((0, 5), np.float32)
 
 
 class BoxDataset(ImageDataset):
-    """Boxes are rows of x, y, width, height and class. All label files are read on opening."""
+    """Images with boxes, which are rows of x, y, width, height and class.
+
+    All label files are read on opening.
+    """
 
     def __init__(
         self,
@@ -34,23 +37,25 @@ class BoxDataset(ImageDataset):
     ) -> None:
         self._sizes: dict[Entry, tuple[int, int]] = {}
         super().__init__(path, entries, data_source, classes, path_map, findings)
-        self.classes, self.labels = tuple(classes), None
+        self.classes = tuple(classes)
+        self.labels = None
         self.label_files: dict[int, LabelFile] = {}
-        """By the index of their image, where they exist."""
+        """The label files that exist, by the index of their image."""
         self._difficult: dict[int, LabelFile] = {}
         if data_source.labelled:
-            found = [*self._read_labels(), *self._read_difficult(entries, path_map)]
-            report([*found, *self._bad_lines(), *self._crowded()], findings)
+            faults = [*self._read_labels(), *self._read_difficult(entries, path_map)]
+            report([*faults, *self._bad_lines(), *self._crowded()], findings)
 
     def truths(self, index: int) -> Array:
-        """All boxes of an image as its label file has them, in fractions of the image."""
+        """Return an image's boxes as its label file has them, in fractions of the image."""
         return self.label_files[index].boxes if index in self.label_files else NO_BOXES
 
     def difficult(self, index: int) -> Array:
+        """Return the boxes of an image that are marked as difficult."""
         return self._difficult[index].boxes if index in self._difficult else NO_BOXES
 
     def size(self, index: int) -> tuple[int, int]:
-        """The image's height and width."""
+        """Return an image's height and width."""
         if self.entries[index] not in self._sizes:
             self.decode(index)
         return self._sizes[self.entries[index]]
@@ -61,7 +66,7 @@ class BoxDataset(ImageDataset):
         return image
 
     def read(self, indices: Array) -> tuple[Array, Array]:
-        """The labels are the boxes as they lie in the records."""
+        """Return a batch of images, with their boxes in fractions of the resized images."""
         values, _ = super().read(indices)
         boxes = []
         for index in indices.tolist():
@@ -71,7 +76,8 @@ class BoxDataset(ImageDataset):
         return values, padded(boxes, self._data_source.boxes or 0)
 
     def _read_labels(self) -> list[Finding]:
-        unreadable, missing = [], []
+        unreadable = []
+        missing = []
         for index in tracked(range(len(self)), "reading label files"):
             image = self.file(index)
             if path := next(filter(exists, label_paths(image)), None):
@@ -101,11 +107,15 @@ class BoxDataset(ImageDataset):
     def _read_difficult(
         self, entries: Sequence[Entry], path_map: Mapping[str, str]
     ) -> list[Finding]:
-        """That list runs line by line with the store's. Its images need not exist."""
+        """Read the list of difficult boxes, which runs line by line with the dataset's.
+
+        Its images need not exist.
+        """
         if not self._data_source.difficult:
             return []
         path = require(Path(self._data_source.difficult), self._data_source.at("difficult"))
-        twins, finder = list_entries(path, labelled=False), Finder(path_map, path.parent)
+        twins = list_entries(path, labelled=False)
+        finder = Finder(path_map, path.parent)
         if len(twins) != len(entries):
             message = f"it lists {len(twins):,} images, but {self.path} has {len(entries):,}"
             raise input_error(
@@ -122,16 +132,20 @@ class BoxDataset(ImageDataset):
         return [finding("missing-labels", message, Location(path), severity="warning")]
 
     def _bad_lines(self) -> list[Finding]:
-        """An image that is left with no box would teach the net that it shows nothing."""
+        """Report the lines that are no boxes.
+
+        It is an error if an image is left with none, which would teach the net that it shows
+        nothing.
+        """
         kinds: dict[tuple[Flaw, Severity], list[tuple[int, Path, BadLine]]] = defaultdict(list)
         for index, file in [*self.label_files.items(), *self._difficult.items()]:
             severity: Severity = "warning" if len(file.boxes) else "error"
             for bad in file.bad:
                 kinds[bad.flaw, severity].append((index, file.path, bad))
-        found = []
+        faults = []
         for (_, severity), lines in kinds.items():
-            found += collapsed([self._bad_box(*x, severity) for x in lines[:SHOWN]], len(lines))
-        return found
+            faults += collapsed([self._bad_box(*x, severity) for x in lines[:SHOWN]], len(lines))
+        return faults
 
     def _bad_box(self, index: int, path: Path, bad: BadLine, severity: Severity) -> Finding:
         try:
@@ -148,6 +162,7 @@ class BoxDataset(ImageDataset):
         return finding("bad-box", message, Location(path, bad.line), fix=fix, severity=severity)
 
     def _crowded(self) -> list[Finding]:
+        """Note the images that have more boxes than the net is given."""
         most = self._data_source.boxes or 0
         files = [file for file in self.label_files.values() if len(file.boxes) > most]
         if not files:
@@ -161,7 +176,7 @@ class BoxDataset(ImageDataset):
 
 
 def framed(boxes: Array, frame: Frame, size: Sequence[int]) -> Array:
-    """From fractions of an image of this height and width to fractions of a frame on it."""
+    """Convert boxes from fractions of an image of this size to fractions of a frame on it."""
     left, top, width, height = frame
     scale = size[1] / width, size[0] / height
     moved: Array = boxes * (*scale, *scale, 1) - (left / width, top / height, 0, 0, 0)
@@ -169,18 +184,20 @@ def framed(boxes: Array, frame: Frame, size: Sequence[int]) -> Array:
 
 
 def clipped(boxes: Array, size: Sequence[int], bounds: Sequence[float] = (0, 0, 1, 1)) -> Array:
-    """Cut to left, top, right and bottom. Those left under a pixel of this input are dropped."""
-    centres, halves = boxes[:, :2], boxes[:, 2:4] / 2
-    low, high = np.maximum(centres - halves, bounds[:2]), np.minimum(centres + halves, bounds[2:])
+    """Clip boxes to left, top, right and bottom, and drop those under a pixel at this size."""
+    centres = boxes[:, :2]
+    halves = boxes[:, 2:4] / 2
+    low = np.maximum(centres - halves, bounds[:2])
+    high = np.minimum(centres + halves, bounds[2:])
     cut = np.hstack([(low + high) / 2, high - low, boxes[:, 4:]])
     kept: Array = cut[((high - low) * (size[1], size[0]) > 1 - 1e-4).all(1)]
     return kept
 
 
 def padded(boxes: Iterable[Array], count: int) -> Array:
-    """Each image's first `count` boxes, filled up with rows of zeros."""
+    """Stack the first `count` boxes of each image, filled up with rows of zeros."""
     each = list(boxes)
     labels = np.zeros((len(each), count, 5), np.float32)
-    for rows, own in zip(labels, each, strict=True):
-        rows[: len(own)] = own[:count]
+    for rows, image_boxes in zip(labels, each, strict=True):
+        rows[: len(image_boxes)] = image_boxes[:count]
     return labels

@@ -1,4 +1,4 @@
-"""Saying what is wrong with many records in a few findings."""
+"""Finding the bad samples of a dataset, and reporting many of them in a few findings."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -12,29 +12,29 @@ from netwright.findings import Finding, InputError, Location, emit, finding
 from netwright.io.progress import tracked
 
 SHOWN = 3
-"""Faults of one kind that are named. The others are counted."""
+"""The number of faults of one kind that are named. The others are counted."""
 _FIRST_TRIED = 100
-_AT_ONCE = 256
+_CHUNK = 256
 _THREADS = min(os.cpu_count() or 1, 8)
 
 T = TypeVar("T")
 
 
-def collapsed(found: Sequence[Finding], count: int | None = None) -> list[Finding]:
-    """The first few of `count` faults of one kind. The last says how many more there are."""
-    shown = list(found[:SHOWN])
-    if more := (count or len(found)) - len(shown):
+def collapsed(faults: Sequence[Finding], count: int | None = None) -> list[Finding]:
+    """Return the first few of `count` faults of one kind. The last says how many more there are."""
+    shown = list(faults[:SHOWN])
+    if more := (count or len(faults)) - len(shown):
         shown[-1] = replace(shown[-1], message=f"{shown[-1].message} (and {more:,} more like it)")
     return shown
 
 
-def report(found: Iterable[Finding], findings: list[Finding] | None) -> None:
-    """Add to the caller's `findings`. If it keeps none, raise the errors and say the rest."""
+def report(faults: Iterable[Finding], findings: list[Finding] | None) -> None:
+    """Add to the caller's `findings`. If it keeps none, raise the errors and emit the rest."""
     if findings is not None:
-        findings += found
+        findings += faults
         return
     errors = []
-    for each in found:
+    for each in faults:
         if each.severity == "error":
             errors.append(each)
         else:
@@ -44,7 +44,7 @@ def report(found: Iterable[Finding], findings: list[Finding] | None) -> None:
 
 
 def first_readable(read: Callable[[int], T], count: int) -> T:
-    """What the first sound record gives. The others are named when their turn comes."""
+    """Return the first sample that can be read. The others are named when their turn comes."""
     for index in range(min(count, _FIRST_TRIED)):
         try:
             return read(index)
@@ -54,13 +54,13 @@ def first_readable(read: Callable[[int], T], count: int) -> T:
 
 
 def faults_of(read: Callable[[int], object], count: int, doing: str) -> list[Finding | None]:
-    """Read every record, several at a time, and return what is wrong with each."""
+    """Read every sample, several at a time, and return what is wrong with each."""
 
     def fault(index: int) -> Finding | None:
         try:
             read(index)
         except InputError as error:
-            if error.findings[0].code == "out-of-memory":  # the record is not to blame
+            if error.findings[0].code == "out-of-memory":  # the sample is not to blame
                 raise
             return error.findings[0]
         return None
@@ -68,19 +68,19 @@ def faults_of(read: Callable[[int], object], count: int, doing: str) -> list[Fin
     faults: list[Finding | None] = []
     indices = iter(tracked(range(count), doing))
     with ThreadPoolExecutor(_THREADS) as pool:
-        while some := list(islice(indices, _AT_ONCE)):
-            faults += pool.map(fault, some)
+        while chunk := list(islice(indices, _CHUNK)):
+            faults += pool.map(fault, chunk)
     return faults
 
 
 def readable(
     path: Path, read: Callable[[int], object], count: int, findings: list[Finding] | None
 ) -> list[int]:
-    """The records that can be read, with a warning that counts the others."""
-    faults = faults_of(read, count, "looking for bad records")
+    """Return the indices of the samples that can be read, with a warning that counts the others."""
+    faults = faults_of(read, count, "looking for bad samples")
     if bad := list(filter(None, faults)):
         cause = bad[0].message if bad[0].file == str(path) else f"{bad[0].file}: {bad[0].message}"
-        message = f"{len(bad):,} of {count:,} records are skipped, as asked; the first: {cause}"
+        message = f"{len(bad):,} of {count:,} samples are skipped, as asked; the first: {cause}"
         location = Location(path, bad[0].line)
         report([finding("records-skipped", message, location, severity="warning")], findings)
-    return [index for index, found in enumerate(faults) if found is None]
+    return [index for index, fault in enumerate(faults) if fault is None]

@@ -1,4 +1,4 @@
-"""Stores of image files: a folder per class, or a list."""
+"""Datasets of image files: a folder per class, or a list."""
 
 import math
 import re
@@ -33,11 +33,13 @@ from netwright.spec.types import Array
 from netwright.spelling import setting
 
 CACHE_BYTES = 1 << 30
-"""What a store may keep of its images, so as to decode each only once."""
+"""The memory that a dataset may fill with its images, so as to decode each only once."""
 _PROBED_LINES = 20
 
 
 class Entry(NamedTuple):
+    """An image of a dataset, with its label and its line in the list."""
+
     path: str
     label: str
     """A class's name or, in a list, its number."""
@@ -45,6 +47,8 @@ class Entry(NamedTuple):
 
 
 class ImageDataset(Dataset):
+    """Image files, decoded and resized on demand, and cached as far as `CACHE_BYTES` allows."""
+
     def __init__(
         self,
         path: Path,
@@ -54,7 +58,9 @@ class ImageDataset(Dataset):
         path_map: Mapping[str, str],
         findings: list[Finding] | None = None,
     ) -> None:
-        self.path, self.entries, self._decoding = path, entries, data_source.decoding
+        self.path = path
+        self.entries = entries
+        self._decoding = data_source.decoding
         self._finder = Finder(path_map, path.parent)
         self._root = None if path.is_dir() else self._root_in_use(data_source.root)
         self._has_class_folders = path.is_dir() and not (
@@ -63,33 +69,33 @@ class ImageDataset(Dataset):
         numbers = self._number_classes(classes, findings)
         self.entries = [entry for entry in entries if entry.label in numbers]
         if data_source.skip_bad:
-            self.entries = [
-                self.entries[i] for i in readable(path, self.decode, len(self), findings)
-            ]
+            kept = readable(path, self.decode, len(self), findings)
+            self.entries = [self.entries[index] for index in kept]
         self.labels = np.array([numbers[entry.label] for entry in self.entries])
         if data_source.shape is None and self.entries:
             first = first_readable(self.decode, len(self))
             data_source = data_source.but(shape=as_sample(first, data_source).shape)
-        self._data_source, self.shape = data_source, data_source.shape or ()
-        self._records: dict[int, Array] = {}
+        self._data_source = data_source
+        self.shape = data_source.shape or ()
+        self._samples: dict[int, Array] = {}
         self._images: dict[int, Array] = {}
-        self._room = CACHE_BYTES
+        self._cache_budget = CACHE_BYTES
 
     def __len__(self) -> int:
         return len(self.entries)
 
     def record(self, index: int) -> tuple[Array, float]:
-        if (values := self._records.get(index)) is None:
+        if (values := self._samples.get(index)) is None:
             values = as_sample(self.decode(index), self._data_source)
             if len(self) * math.prod(self.shape) * values.itemsize <= CACHE_BYTES:
-                self._records[index] = values
+                self._samples[index] = values
         return values, 0 if self.labels is None else float(self.labels[index])
 
     def image(self, index: int) -> Array:
         if (image := self._images.get(index)) is None:
             image = with_channels(self.decode(index), self._data_source)
-            if image.nbytes <= self._room:
-                self._room -= image.nbytes
+            if image.nbytes <= self._cache_budget:
+                self._cache_budget -= image.nbytes
                 self._images[index] = image
         return image
 
@@ -101,9 +107,10 @@ class ImageDataset(Dataset):
         return Location(self.path, entry.line), entry.path
 
     def file(self, index: int) -> Path:
-        return self._found(self.entries[index].path, self._root)
+        """Return the path of a sample's image file."""
+        return self._find(self.entries[index].path, self._root)
 
-    def _found(self, written: str, root: str | None) -> Path:
+    def _find(self, written: str, root: str | None) -> Path:
         if root and not Path(root).is_dir():  # the start of a name, as Caffe allows
             return self._finder.find(root + written)
         if root:
@@ -115,7 +122,7 @@ class ImageDataset(Dataset):
         paths = [entry.path for entry in self.entries[:_PROBED_LINES]]
 
         def finds_any(start: str | None) -> bool:
-            return any(exists(self._found(path, start)) for path in paths)
+            return any(exists(self._find(path, start)) for path in paths)
 
         if not root or finds_any(root) or not finds_any(None):
             return root
@@ -124,6 +131,7 @@ class ImageDataset(Dataset):
         return None
 
     def decode(self, index: int) -> Array:
+        """Decode a sample's file. An error names the line of the list that it is on."""
         try:
             return decode(self.file(index), self._decoding)
         except InputError as error:
@@ -142,6 +150,7 @@ class ImageDataset(Dataset):
     def _number_classes(
         self, classes: Sequence[str], findings: list[Finding] | None
     ) -> dict[str, float]:
+        """Set `classes`, and return the number of each label. Report labels of no class."""
         names = {entry.label for entry in self.entries}
         if all(map(_is_number, names)) and not self._has_class_folders:
             return {name: float(name) for name in names}
@@ -153,7 +162,7 @@ class ImageDataset(Dataset):
         if not classes and not self._has_class_folders:
             report(_lookalikes(self.classes, self.path), findings)
         unknown = [entry for entry in self.entries if entry.label not in numbers]
-        found = [
+        faults = [
             finding(
                 "bad-label",
                 f"{entry.path} has the class '{entry.label}', which the job does not",
@@ -162,7 +171,7 @@ class ImageDataset(Dataset):
             )
             for entry in unknown[:SHOWN]
         ]
-        report(collapsed(found, len(unknown)), findings)
+        report(collapsed(faults, len(unknown)), findings)
         return numbers
 
 
@@ -173,14 +182,16 @@ def _composed(name: str) -> str:
 def _lookalikes(classes: Iterable[str], path: Path) -> list[Finding]:
     """Warn of words that differ only as typing varies. `a` and `A` are two letters."""
     first_spellings: dict[str, str] = {}
-    found = []
+    faults = []
     for name in classes:
         plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
         if len(plain) > 1 and (first := first_spellings.setdefault(plain, name)) != name:
             message = f"'{first}' and '{name}' are taken for two classes"
             fix = "if they are one, spell it alike on every line"
-            found.append(finding("bad-label", message, Location(path), fix=fix, severity="warning"))
-    return collapsed(found)
+            faults.append(
+                finding("bad-label", message, Location(path), fix=fix, severity="warning")
+            )
+    return collapsed(faults)
 
 
 def _is_number(text: str) -> bool:
@@ -188,13 +199,14 @@ def _is_number(text: str) -> bool:
 
 
 def in_natural_order(names: Iterable[str]) -> list[str]:
-    """Alphabetical, except that `2` comes before `10`."""
+    """Sort names alphabetically, except that `2` comes before `10`."""
     return sorted(names, key=lambda name: (re.sub(r"\d+", lambda m: m[0].zfill(20), name), name))
 
 
 def folder_entries(folder: Path) -> list[Entry]:
-    """The images below each subfolder, which names their class."""
-    entries, others = [], []
+    """List the images below each subfolder, which names their class."""
+    entries = []
+    others = []
     start = folder.absolute()
     depth = len(start.parts)
     for file in files_below(start):
@@ -212,26 +224,27 @@ def folder_entries(folder: Path) -> list[Entry]:
 
 
 def bare_entries(path: Path) -> list[Entry]:
-    """The images below a folder or in a list, whose labels are found elsewhere."""
+    """List the images below a folder or in a list, whose labels are found elsewhere."""
     if not path.is_dir():
         return list_entries(path, labelled=False)
     return [Entry(str(file), "0") for file in images_in(path.absolute())]
 
 
 def word_entries(path: Path, words: Sequence[str], findings: list[Finding] | None) -> list[Entry]:
-    """Each image's label is the position of the word that its path holds."""
-    finder, entries, lacking, doubtful = Words(words), [], [], []
+    """List images, each labelled with the position of the word that its path holds."""
+    finder = Words(words)
+    entries = []
+    lacking = []
+    doubtful = []
     positions = {word: str(position) for position, word in reversed(list(enumerate(words)))}
     above = str(path.absolute()) if path.is_dir() else ""
     for entry in bare_entries(path):
-        found, location = (
-            finder.found_in(entry.path.removeprefix(above)),
-            Location(path, entry.line),
-        )
-        if len(found) == 1:
-            entries.append(entry._replace(label=positions[found[0]]))
-        elif found:
-            message = f"{entry.path} could be of the class '{found[0]}' or '{found[1]}'"
+        matches = finder.found_in(entry.path.removeprefix(above))
+        location = Location(path, entry.line)
+        if len(matches) == 1:
+            entries.append(entry._replace(label=positions[matches[0]]))
+        elif matches:
+            message = f"{entry.path} could be of the class '{matches[0]}' or '{matches[1]}'"
             fix = "rename the file, so that its name holds only its own class"
             doubtful.append(finding("ambiguous-label", message, location, fix=fix))
         else:
@@ -245,7 +258,10 @@ def word_entries(path: Path, words: Sequence[str], findings: list[Finding] | Non
 def list_entries(
     path: Path, *, labelled: bool, findings: list[Finding] | None = None, sample: int | None = None
 ) -> list[Entry]:
-    """Lines of `path label`. Those that start with `#` are comments. `sample` is `each_line`'s."""
+    """Read lines of `path label`. Those that start with `#` are comments.
+
+    `sample` limits the lines that are read, as it does for `each_line`.
+    """
     entries: list[Entry] = []
     bad = []
     for number, text, image, label in csv.read_image_list(path, labelled=labelled, sample=sample):

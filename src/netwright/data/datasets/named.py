@@ -1,4 +1,4 @@
-"""Data sets that a job can name, as in `dataset:fashion-mnist/train`."""
+"""Datasets that a job can name, as in `dataset:fashion-mnist/train`."""
 
 import hashlib
 import http.client
@@ -23,14 +23,16 @@ _FASHION_CLASSES = (
 
 @dataclass(frozen=True)
 class NamedDataset:
+    """A public dataset: its classes, its files and where to get them."""
+
     classes: tuple[str, ...]
     parts: dict[str, tuple[str, ...]]
     """The file of each part's images, and that of its labels if they lie apart."""
     installed: Path
-    """Where it may be already."""
+    """The folder in which a package may have installed it."""
     url: str = ""
     checksums: tuple[str, ...] = ()
-    """SHA-256 of each file's content once unpacked, since Debian compresses them anew."""
+    """The SHA-256 of each file's content once unpacked, since Debian compresses them anew."""
 
     @property
     def files(self) -> list[str]:
@@ -62,19 +64,22 @@ DATASETS = {
 
 
 def cache_folder(name: str) -> Path:
+    """Return the folder that a named dataset is downloaded to."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "netwright", name)
 
 
 def classes_of(data_source: DataSource) -> tuple[str, ...]:
+    """Return the classes of the named dataset that a data source reads."""
     return DATASETS[_parse(data_source)[0]].classes
 
 
 def locate(data_source: DataSource) -> tuple[DataSource, tuple[str, ...]]:
-    """The feed with the data set's files in place of its name, and the names of the classes."""
+    """Return the data source with the dataset's files in place of its name, and the classes."""
     name, part = _parse(data_source)
     folder = _find(name)
     if folder is None:
-        message, fix = f"{name} is not on this machine", f"run `netwright data get {name}`"
+        message = f"{name} is not on this machine"
+        fix = f"run `netwright data get {name}`"
         raise input_error("missing-file", message, data_source.at("source"), fix=fix)
     paths = [str(folder / file) for file in DATASETS[name].parts[part]]
     files = dict(zip(("source", "labels"), paths, strict=False))
@@ -82,7 +87,7 @@ def locate(data_source: DataSource) -> tuple[DataSource, tuple[str, ...]]:
 
 
 def get(name: str, on_download: Callable[[str], None]) -> Path:
-    """The folder of a data set, which is downloaded and checked unless it is here already."""
+    """Return the folder of a dataset, which is downloaded and verified unless it is here."""
     dataset = _named(name)
     if folder := _find(name):
         return folder
@@ -93,8 +98,8 @@ def get(name: str, on_download: Callable[[str], None]) -> Path:
             with replacing(folder / file) as partial:
                 partial.write_bytes(_download(url))
                 with idx.unpacked(partial) as unpacked:
-                    found = hashlib.file_digest(unpacked, "sha256").hexdigest()
-                if found != checksum:
+                    digest = hashlib.file_digest(unpacked, "sha256").hexdigest()
+                if digest != checksum:
                     raise input_error("damaged-file", "its checksum is wrong", Location(url))
     return folder
 
@@ -119,12 +124,13 @@ def _find(name: str) -> Path | None:
 
 def _named(name: str, location: Location = NOWHERE) -> NamedDataset:
     if name not in DATASETS:
-        message = f"no data set is named '{name}'"
+        message = f"no dataset is named '{name}'"
         raise input_error("unknown-name", message, location, fix=suggestion(name, DATASETS))
     return DATASETS[name]
 
 
 def _parse(data_source: DataSource) -> tuple[str, str]:
+    """Split `dataset:NAME/PART` into the name and the part, and refuse unknown ones."""
     name, _, part = data_source.source.removeprefix(DATASET_PREFIX).partition("/")
     parts = _named(name, data_source.at("source")).parts
     if part not in parts:

@@ -1,4 +1,4 @@
-"""Stores in the binary formats of other frameworks."""
+"""Datasets in the binary formats of other frameworks."""
 
 import bisect
 import functools
@@ -27,12 +27,15 @@ from netwright.spec.data_source import DataSource
 from netwright.spec.types import Array, shape_text
 
 _OPEN_FILES = 64
-"""Of an HDF5 list. Each has caches of its own, and a process may open only so many."""
+"""The most files of an HDF5 list that stay open. Each has caches, and uses a file descriptor."""
 
 
 class KvFileDataset(Dataset):
+    """SINGA's records in a kvfile."""
+
     def __init__(self, path: Path, data_source: DataSource) -> None:
-        self.path, self._file = path, KvFile(path)
+        self.path = path
+        self._file = KvFile(path)
         self.shape = data_source.shape or ()
         if data_source.shape is None and len(self):
             values, _, stated = self._file.read(0)
@@ -60,7 +63,8 @@ class DatumDataset(Dataset):
     """Caffe's records, in an LMDB or a LevelDB: bytes, floats, or an image file each."""
 
     def __init__(self, path: Path, data_source: DataSource) -> None:
-        self.path, self._data_source = path, data_source
+        self.path = path
+        self._data_source = data_source
         self._database = lmdb.Database(path) if lmdb.recognises(path) else leveldb.Database(path)
         self.shape = data_source.shape or (
             first_readable(self.record, len(self))[0].shape if len(self) else ()
@@ -78,10 +82,9 @@ class DatumDataset(Dataset):
             values = as_sample(image, self._data_source)
         else:
             values = self._raw_values(index, datum)
-        is_free = self._data_source.shape is None or (
-            self._data_source.resize == "none" and self._data_source.crop
-        )
-        return values if is_free else self.reshaped(index, values), datum.label
+        source = self._data_source
+        keeps_size = source.shape is None or (source.resize == "none" and source.crop)
+        return values if keeps_size else self.reshaped(index, values), datum.label
 
     def label(self, index: int) -> float:
         return float(self._datum(index).label)
@@ -119,7 +122,9 @@ class RecordIoDataset(Dataset):
     """MXNet's image files with their labels. Of several labels, the first is taken."""
 
     def __init__(self, path: Path, data_source: DataSource) -> None:
-        self.path, self._file, self._data_source = path, RecordFile(path), data_source
+        self.path = path
+        self._file = RecordFile(path)
+        self._data_source = data_source
         if len(self) and (count := len(self._file.image(0)[1])) > 1:
             note(
                 "no-effect",
@@ -151,41 +156,45 @@ class RecordIoDataset(Dataset):
 
 
 class Hdf5Dataset(Dataset):
-    """The datasets named as the feed's values are, in one file or in those that a list names."""
+    """The rows of the HDF5 datasets that are named like the data source's values and labels.
+
+    They are in one file, or in the files that a list names.
+    """
 
     def __init__(self, path: Path, data_source: DataSource, finder: Finder) -> None:
-        self.path, names = (
-            path,
-            [data_source.name, data_source.label_name][: 1 + data_source.labelled],
-        )
-        listed = () if hdf5.recognises(path) else read_lines(path)
-        self._files = [require(finder.find(text), Location(path, line)) for line, text in listed]
-        self._files = self._files if listed != () else [path]
+        self.path = path
+        names = [data_source.name, data_source.label_name][: 1 + data_source.labelled]
+        self._files = [path]
+        if not hdf5.recognises(path):
+            lines = read_lines(path)
+            self._files = [require(finder.find(text), Location(path, line)) for line, text in lines]
         self._datasets = functools.lru_cache(_OPEN_FILES)(functools.partial(_datasets, names=names))
         shapes = [self._datasets(file)[0].shape for file in self._files]
         self._starts = [0, *itertools.accumulate(shape[0] for shape in shapes)]
-        own = shapes[0][1:] if shapes else ()
-        self.shape = own if data_source.shape is None else data_source.shape
+        stored_shape = shapes[0][1:] if shapes else ()
+        self.shape = stored_shape if data_source.shape is None else data_source.shape
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def record(self, index: int) -> tuple[Array, float]:
-        part, row = self._row(index)
-        with hdf5.blamed(file := self._files[part]):
+        number, row = self._row(index)
+        with hdf5.blamed(file := self._files[number]):
             values, *label = (np.asarray(dataset[row]) for dataset in self._datasets(file))
         return self.reshaped(index, values), float(label[0].flat[0]) if label else 0
 
     def locate(self, index: int) -> tuple[Location, str]:
-        part, row = self._row(index)
-        return Location(self._files[part]), f"row {row}"
+        number, row = self._row(index)
+        return Location(self._files[number]), f"row {row}"
 
     def _row(self, index: int) -> tuple[int, int]:
-        part = bisect.bisect_right(self._starts, index) - 1
-        return part, index - self._starts[part]
+        """Return the number of the file that holds a sample, and its row there."""
+        number = bisect.bisect_right(self._starts, index) - 1
+        return number, index - self._starts[number]
 
 
 def _datasets(path: Path, names: list[str]) -> list[Array]:
+    """Open the HDF5 datasets of these names, and refuse them unless each row has a label."""
     file = hdf5.opened(path)
     with hdf5.blamed(path):
         for name in names:

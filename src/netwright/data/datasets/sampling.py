@@ -7,19 +7,19 @@ import numpy as np
 from netwright.data.datasets.base import Dataset
 from netwright.data.datasets.images import ImageDataset
 
-_GLANCES = 10_000
-_GLANCED_VALUES = 1 << 26
-"""Records and values that a quick check looks at, where that takes no decoding."""
+_MOST_SAMPLES = 10_000
+_MOST_VALUES = 1 << 26
+"""The most samples and values that a quick check looks at, where that takes no decoding."""
 
 
 def spread(count: int, most: int | None) -> list[int]:
-    """Evenly over a store, with its first and last."""
-    places = np.linspace(0, count - 1, count if most is None else min(most, count))
-    return list(map(round, places.tolist()))
+    """Return at most `most` indices, evenly spaced from the first to the last of `count`."""
+    positions = np.linspace(0, count - 1, count if most is None else min(most, count))
+    return list(map(round, positions.tolist()))
 
 
 def quick_sample_size(dataset: Dataset) -> int:
-    """How many records are quick to look at without decoding them."""
+    """Return how many samples are quick to look at without decoding them."""
     if isinstance(dataset, ImageDataset):
-        return _GLANCES
-    return min(_GLANCES, _GLANCED_VALUES // math.prod(dataset.shape))
+        return _MOST_SAMPLES
+    return min(_MOST_SAMPLES, _MOST_VALUES // math.prod(dataset.shape))

@@ -1,4 +1,4 @@
-"""From a feed's `source` to its store."""
+"""Opening the dataset that a data source names, in whichever format it is."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -48,7 +48,10 @@ def open_dataset(
     path_map: Mapping[str, str] | None = None,
     findings: list[Finding] | None = None,
 ) -> Dataset:
-    """Given `findings`, the faults of single lines go there, and the store opens without them."""
+    """Open the dataset of a data source.
+
+    Given `findings`, the faults of single lines go there, and the dataset opens without them.
+    """
     if not data_source.source:
         raise no_source(data_source)
     known_classes = data_source.label_words
@@ -56,15 +59,15 @@ def open_dataset(
         data_source, known_classes = named.locate(data_source)
     path = require(Path(data_source.source), data_source.at("source"))
 
-    found: list[Finding] = []
+    faults: list[Finding] = []
     try:
-        dataset = _opened(path, data_source, classes, path_map or {}, found)
+        dataset = _opened(path, data_source, classes, path_map or {}, faults)
     except InputError as error:
-        raise InputError(*found, *error.findings) from None
+        raise InputError(*faults, *error.findings) from None
     if not len(dataset):
-        report(found, None)
-        raise input_error("empty-data", "it holds no records", Location(path))
-    report(found, findings)
+        report(faults, None)
+        raise input_error("empty-data", "it holds no samples", Location(path))
+    report(faults, findings)
     dataset.classes = dataset.classes or known_classes
     return dataset
 
@@ -74,40 +77,41 @@ def _opened(
     data_source: DataSource,
     classes: Sequence[str],
     path_map: Mapping[str, str],
-    found: list[Finding],
+    faults: list[Finding],
 ) -> Dataset:
-    kind = format_of(data_source)
-    if kind not in ("folder", "list"):
+    format_ = format_of(data_source)
+    if format_ not in ("folder", "list"):
         if data_source.boxes or data_source.label_words:
-            message = f"boxes and label_words need a list or a folder of images, not {kind}"
+            message = f"boxes and label_words need a list or a folder of images, not {format_}"
             raise input_error("bad-value", message, data_source.at("source"))
         finder = Finder(path_map, path.parent)
         dataset = (
             Hdf5Dataset(path, data_source, finder)
-            if kind == "hdf5"
-            else _OPENERS[kind](path, data_source)
+            if format_ == "hdf5"
+            else _OPENERS[format_](path, data_source)
         )
         if data_source.skip_bad and dataset.labels is None:
-            return Selection(dataset, readable(path, dataset.record, len(dataset), found))
+            return Selection(dataset, readable(path, dataset.record, len(dataset), faults))
         return dataset
 
-    path_map = {} if kind == "folder" else path_map
+    path_map = {} if format_ == "folder" else path_map
     if data_source.boxes:
-        return BoxDataset(path, bare_entries(path), data_source, classes, path_map, found)
+        return BoxDataset(path, bare_entries(path), data_source, classes, path_map, faults)
     if data_source.label_words:
         entries = (
-            word_entries(path, data_source.label_words, found)
+            word_entries(path, data_source.label_words, faults)
             if data_source.labelled
             else bare_entries(path)
         )
-    elif kind == "folder":
+    elif format_ == "folder":
         entries = folder_entries(path)
     else:
-        entries = list_entries(path, labelled=data_source.labelled, findings=found)
-    return ImageDataset(path, entries, data_source, classes, path_map, found)
+        entries = list_entries(path, labelled=data_source.labelled, findings=faults)
+    return ImageDataset(path, entries, data_source, classes, path_map, faults)
 
 
 def no_source(data_source: DataSource, phase: str = "PHASE") -> InputError:
+    """Return the error for a data source that names no data."""
     data_file = spelled(flag="--data FILE", python=setting("data", "FILE"))
     source = setting(f"data.{phase}.source", "PATH")
     fix = f"give Darknet's .data file with {data_file}, or {source}"
@@ -120,15 +124,16 @@ def no_source(data_source: DataSource, phase: str = "PHASE") -> InputError:
 
 
 def format_of(data_source: DataSource) -> DatasetFormat:
+    """Return the format that a data source states, or else the one that its content shows."""
     path = Path(data_source.source)
     if data_source.format == "list" and path.is_dir():  # a setting has replaced the list
         return "folder"
     if data_source.format != "auto":
         return data_source.format
     if path.is_dir():
-        return (
-            "lmdb" if lmdb.recognises(path) else "leveldb" if leveldb.recognises(path) else "folder"
-        )
+        if lmdb.recognises(path):
+            return "lmdb"
+        return "leveldb" if leveldb.recognises(path) else "folder"
     start = read_bytes(path, 16)
     if start.startswith(npy.MAGICS):
         return "numpy"

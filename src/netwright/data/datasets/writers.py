@@ -1,4 +1,4 @@
-"""Writing records: a whole store, or what a `write` layer receives."""
+"""Writing samples: a whole dataset, or what a `write` layer receives."""
 
 import itertools
 import math
@@ -26,6 +26,7 @@ _LENGTH_BYTES = 8
 
 
 def pack_kvfile(dataset: Dataset, indices: Iterable[int], path: Path) -> None:
+    """Write these samples of a dataset as SINGA's kvfile."""
     with replacing(path) as partial, partial.open("wb") as file:
         for position, index in enumerate(indices):
             values, label = dataset.record(index)
@@ -33,9 +34,12 @@ def pack_kvfile(dataset: Dataset, indices: Iterable[int], path: Path) -> None:
 
 
 def pack_lmdb(dataset: Dataset, indices: Iterable[int], folder: Path) -> None:
+    """Write these samples of a dataset as an LMDB of Caffe's Datum records."""
+
     def entry(position: int, index: int) -> tuple[bytes, bytes]:
         values, label = dataset.record(index)
-        channels, height, width = *(*values.shape, 1, 1)[:2], math.prod(values.shape[2:])
+        channels, height = (*values.shape, 1, 1)[:2]
+        width = math.prod(values.shape[2:])
         datum = Datum(channels=channels, height=height, width=width, label=int(label))
         if values.dtype == np.uint8:
             datum.data = values.tobytes()
@@ -47,15 +51,15 @@ def pack_lmdb(dataset: Dataset, indices: Iterable[int], folder: Path) -> None:
 
 
 def pack_recordio(dataset: Dataset, indices: Iterable[int], path: Path) -> None:
-    """As PNG files, which lose nothing, with an `.idx` beside them."""
+    """Write these samples as MXNet's RecordIO of lossless PNG files, with an `.idx` beside it."""
     lines = []
     with all_or_none(), replacing(path) as partial, partial.open("wb") as file:
         for position, index in enumerate(indices):
             values, label = dataset.record(index)
             if values.dtype != np.uint8 or (shape := image_shape(values.shape)) is None:
-                location, record = dataset.locate(index)
+                location, name = dataset.locate(index)
                 raise input_error(
-                    "bad-record", f"{record} is no image of bytes, as RecordIO needs", location
+                    "bad-record", f"{name} is no image of bytes, as RecordIO needs", location
                 )
             lines.append(f"{position}\t{file.tell()}\n")
             pixels = values.reshape(shape).transpose(1, 2, 0)[..., ::-1]
@@ -70,12 +74,14 @@ class Sink:
     """The file of a `write` layer. It is not touched until the first batch is added."""
 
     def __init__(self, layer: Write, path: Path) -> None:
-        self._format, self._path = layer.format, path
+        self._format = layer.format
+        self._path = path
         self.count = 0
         """The number of samples that the next batch is written after."""
         self._is_rewound = False
 
     def add(self, values: Array, labels: Array | None = None) -> None:
+        """Write a batch of samples after the first `count` in the file."""
         if self._is_rewound:
             self._truncate()
         if self._format == "hdf5":
@@ -96,7 +102,8 @@ class Sink:
 
     def rewind(self, count: int) -> None:
         """Have the next batch follow the first `count` samples of the file."""
-        self.count, self._is_rewound = count, count > 0
+        self.count = count
+        self._is_rewound = count > 0
 
     def stored(self) -> int:
         """Return the number of whole samples in the file."""

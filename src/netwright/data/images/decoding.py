@@ -1,4 +1,4 @@
-"""Image files to arrays of a given shape."""
+"""Decoding image files to arrays."""
 
 import math
 import os
@@ -26,16 +26,19 @@ from netwright.spec.types import Array, shape_text
 SUFFIXES = {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 
 _ENDS = {JPEG_START: JPEG_END, b"\x89P": b"IEND"}
-_BYTES, _ANY_DEPTH = cv2.IMREAD_ANYCOLOR, cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH
+_BYTES = cv2.IMREAD_ANYCOLOR
+_ANY_DEPTH = cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH
 _DECODER_BYTES = 24
-"""The most that a decoder takes for each pixel, with its result."""
+"""The most bytes that a decoder takes for each pixel, with its result."""
 
 
 def is_image(path: Path) -> bool:
+    """Tell by its name whether a file is an image, and not a hidden one."""
     return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
 
 
 def images_in(folder: Path) -> list[Path]:
+    """List the image files at any depth below a folder."""
     return list(filter(is_image, files_below(folder)))
 
 
@@ -51,7 +54,7 @@ def decode(path: Path, decoding: Decoding | None = None) -> Array:
 
 
 def decoded(data: bytes, decoding: Decoding | None = None) -> Array | None:
-    """As `decode`, for a file's bytes. None stands for a damaged file."""
+    """Decode a file's bytes as `decode` does, or return None if they are damaged."""
     if decoding is None:
         return _values(data, Header(data), _BYTES)
     pixels = _pixels(data)
@@ -76,7 +79,7 @@ def require_decodable(path: Path) -> None:
 
 
 def _pixels(data: bytes) -> Pixels | None:
-    """OpenCV reads more depths, and Pillow more kinds of transparency."""
+    """Decode with both libraries: OpenCV reads more depths, and Pillow more kinds of alpha."""
     header = Header(data)
     if (values := _values(data, header, _ANY_DEPTH)) is None:
         return None
@@ -91,6 +94,7 @@ def _pixels(data: bytes) -> Pixels | None:
 
 
 def _values(data: bytes, header: Header, flags: int) -> Array | None:
+    """Decode with these flags of OpenCV to RGB or grey, or return None for a damaged file."""
     if not data or _is_absurd(header, data) or header.is_unfinished:
         return None
     try:
@@ -115,6 +119,7 @@ def _is_absurd(header: Header, data: bytes) -> bool:
 
 
 def _undecodable(path: Path, data: bytes) -> InputError:
+    """Return the error that says why a file could not be decoded."""
     header = Header(data)
     if _is_absurd(header, data):
         message = f"it claims {shape_text(header.size)} pixels in {len(data):,} bytes"
@@ -137,7 +142,7 @@ def _naming_memory(path: Path) -> Iterator[None]:
 
 
 def ends_well(path: Path) -> bool:
-    """A quick sign that a file is whole: it can be read, and ends as its format does."""
+    """Tell quickly whether a file seems whole: it can be read, and ends as its format does."""
     try:
         with path.open("rb") as file:
             start = file.read(2)
@@ -148,7 +153,7 @@ def ends_well(path: Path) -> bool:
 
 
 def is_turned(data: bytes) -> bool:
-    """Whether an image file's EXIF data rotates or mirrors it."""
+    """Tell whether an image file's EXIF data rotates or mirrors it."""
     if not any(mark in data for mark in (b"Exif", b"eXIf", b"EXIF")) or decoded(data) is None:
         return False
     flags = cv2.IMREAD_GRAYSCALE, cv2.IMREAD_GRAYSCALE | cv2.IMREAD_IGNORE_ORIENTATION

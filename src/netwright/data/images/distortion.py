@@ -10,28 +10,36 @@ from netwright.spec.data_source import Augment
 from netwright.spec.types import Array
 
 Size = tuple[int, int]
-"""Height and width."""
+"""A height and a width."""
 Window = tuple[int, int, int, int]
-"""Left, top, width and height in an image's pixels. It may overhang the image."""
+"""A rectangle's left, top, width and height in an image's pixels. It may overhang the image."""
 
 _LEVELS = np.arange(256)
 _HUES = 180
-_BACKGROUND_BLUR, _USUAL_BLUR = 17, 15
+_BACKGROUND_BLUR = 17
+_USUAL_BLUR = 15
 
 
 def factor(random: Generator, most: float) -> float:
-    """Uniform between 1 and `most`, and inverted half of the time."""
+    """Draw a factor that is uniform between 1 and `most`, and inverted half of the time."""
     drawn = random.uniform(1, max(most, 1 / most))
     return drawn if random.random() < 0.5 else 1 / drawn
 
 
 def jittered(random: Generator, augment: Augment, frame: tuple[float, ...], size: Size) -> Window:
-    """Each edge of a frame moves by itself. The zoom moves left and top alike, and the others."""
-    sides, zoom = np.array([size[1], size[0]]), augment.rescale
-    outwards, inwards = (1 - max(zoom, 1 / zoom)) / 2, max(1 - 1 / zoom, 0) / 2
+    """Return a frame with each edge moved at random.
+
+    The jitter moves each edge by itself. The zoom moves the left and the top alike, and likewise
+    the right and the bottom.
+    """
+    sides = np.array([size[1], size[0]])
+    zoom = augment.rescale
+    outwards = (1 - max(zoom, 1 / zoom)) / 2
+    inwards = max(1 - 1 / zoom, 0) / 2
     shares = random.uniform(-augment.jitter, augment.jitter, (2, 2))
     near, far = (shares + random.uniform(outwards, inwards, (2, 1))) * sides
-    start, extent = np.add(frame[:2], near), frame[2:] - near - far
+    start = np.add(frame[:2], near)
+    extent = frame[2:] - near - far
     if (extent < 1).any() or (start > sides - 1).any() or (start + extent < 1).any():
         start, extent = np.array(frame[:2]), np.array(frame[2:])
     left, top, width, height = np.round([*start, *extent]).astype(int).tolist()
@@ -39,7 +47,7 @@ def jittered(random: Generator, augment: Augment, frame: tuple[float, ...], size
 
 
 def cut_out(image: Array, window: Window, size: Size) -> Array:
-    """The window, stretched to a size. Beyond the image it has the image's mean colour."""
+    """Return a window stretched to a size. Beyond the image it has the image's mean colour."""
     left, top, width, height = window
     part = image[max(top, 0) : top + height, max(left, 0) : left + width]
     above, before = max(-top, 0), max(-left, 0)
@@ -50,18 +58,19 @@ def cut_out(image: Array, window: Window, size: Size) -> Array:
 
 
 def turned_crop(random: Generator, augment: Augment, image: Array, size: Size) -> Array:
-    """A random square of the scaled and rotated image, stretched to a size. Edges repeat."""
+    """Return a random square of the scaled and rotated image, at this size. Edges repeat."""
     rows, columns = image.shape[:2]
-    side, aspect = max(size), factor(random, augment.aspect)
+    side = max(size)
+    aspect = factor(random, augment.aspect)
     low, high = sorted(augment.short_side or (side, side))
     scale = random.integers(low, high, endpoint=True) / min(rows, columns * aspect)
     steps = np.array([aspect, 1]) / scale
-    room = np.maximum((columns, rows) / steps - side, 0) / 2
+    slack = np.maximum((columns, rows) / steps - side, 0) / 2
     angle = math.radians(random.uniform(-augment.angle, augment.angle))
     cos, sin = math.cos(angle), math.sin(angle)
 
     to_image = np.array([[cos, -sin], [sin, cos]]) * steps
-    origin = to_image @ (random.uniform(-room, room) - side / 2) + (columns / 2, rows / 2)
+    origin = to_image @ (random.uniform(-slack, slack) - side / 2) + (columns / 2, rows / 2)
     matrix = np.column_stack([to_image * (side / size[1], side / size[0]), origin])
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     return np.atleast_3d(
@@ -70,8 +79,10 @@ def turned_crop(random: Generator, augment: Augment, image: Array, size: Size) -
 
 
 def recoloured(random: Generator, hsv: tuple[float, ...], image: Array, *, bgr: bool) -> Array:
+    """Change hue, saturation and exposure at random, within the three limits of `hsv`."""
     turn = random.uniform(-hsv[0], hsv[0])
-    saturation, exposure = factor(random, hsv[1]), factor(random, hsv[2])
+    saturation = factor(random, hsv[1])
+    exposure = factor(random, hsv[2])
     if (turn, saturation, exposure) == (0, 1, 1):  # the way through HSV would round
         return image
     if image.shape[2] != 3:
@@ -88,9 +99,13 @@ def recoloured(random: Generator, hsv: tuple[float, ...], image: Array, *, bgr: 
 
 
 def blurred(random: Generator, kernel: int, image: Array, boxes: Array | None) -> Array:
-    """Without boxes, a quarter of the images. With them, a third around the boxes and a third
-    all over, by no more than an eighth of the smallest box."""
-    draw, scale = random.random(), (image.shape[1], image.shape[0])
+    """Blur some of the images.
+
+    Without boxes, a quarter are blurred. With them, a third are blurred around the boxes, and a
+    third all over, by no more than an eighth of the smallest box.
+    """
+    draw = random.random()
+    scale = image.shape[1], image.shape[0]
     if boxes is None:
         kernel = _USUAL_BLUR if kernel == 1 else kernel
         return _gaussian(image, kernel) if draw < 1 / 4 else image
@@ -106,6 +121,7 @@ def blurred(random: Generator, kernel: int, image: Array, boxes: Array | None) -
 
 
 def noisy(random: Generator, deviation: int, image: Array) -> Array:
+    """Add Gaussian noise to half of the images."""
     if random.random() < 0.5:
         return image
     return _like(image, image + deviation * random.standard_normal(image.shape, np.float32))
@@ -117,5 +133,6 @@ def _gaussian(image: Array, kernel: int) -> Array:
 
 
 def _like(image: Array, values: Array) -> Array:
+    """Convert values to an image's type, rounded and clipped if that is bytes."""
     fitting = values.round().clip(0, 255) if image.dtype == np.uint8 else values
     return fitting.astype(image.dtype)

@@ -1,4 +1,4 @@
-"""What an image file declares, which OpenCV would allocate before it reads a pixel."""
+"""Reading what an image file declares, which OpenCV would allocate before it reads a pixel."""
 
 import io
 import struct
@@ -17,7 +17,7 @@ from PIL import (
 )
 
 IMAGE_COMMENT = "Drawn by netwright"
-"""It is stored in each image that we write, so that none is mistaken for the user's own."""
+"""The comment in each image that we write, so that none is mistaken for the user's own."""
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 UNREADABLE = (
     *(ArithmeticError, EOFError, LookupError, OSError, SyntaxError, TypeError, ValueError),
@@ -83,7 +83,7 @@ def _tiff_size(data: bytes) -> tuple[int, int]:
 
 
 def _is_unfinished_png(data: bytes) -> bool:
-    """OpenCV allocates and clears whatever length a chunk declares."""
+    """Tell whether a chunk overruns the file. OpenCV would allocate and clear all its length."""
     at = 8
     while any(header := data[at : at + 8]):
         at += 12 + int.from_bytes(header[:4], "big")

@@ -92,6 +92,7 @@ def _holds_bytes(array: Array) -> bool:
 
 
 def _scaled(values: Array, decoding: Decoding) -> Array:
+    """Map deep values to floats from 0 to 255. Missing pixels become 0."""
     if values.dtype == np.uint8:
         return values
     low, high = _stated_range(values, decoding) or _usual_range(values)

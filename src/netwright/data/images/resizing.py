@@ -15,47 +15,54 @@ Frame = tuple[float, float, float, float]
 _MIDDLE_GREY = 127.5
 
 
-def image_shape(record: Shape) -> tuple[int, int, int] | None:
-    """A record as channels, height and width. A flat one is taken for a square image."""
-    if len(record) == 3:
-        return (record[0], record[1], record[2]) if record[0] in (1, 3) else None
-    if len(record) == 2:
-        return 1, record[0], record[1]
+def image_shape(sample: Shape) -> tuple[int, int, int] | None:
+    """Return a sample's shape as channels, height and width, or None if it is no image.
+
+    A flat sample is taken for a square image.
+    """
+    if len(sample) == 3:
+        return (sample[0], sample[1], sample[2]) if sample[0] in (1, 3) else None
+    if len(sample) == 2:
+        return 1, sample[0], sample[1]
     for channels in (1, 3):
-        side = math.isqrt(math.prod(record) // channels)
-        if len(record) == 1 and channels * side * side == record[0]:
+        side = math.isqrt(math.prod(sample) // channels)
+        if len(sample) == 1 and channels * side * side == sample[0]:
             return channels, side, side
     return None
 
 
-def as_sample(image: Array, data_source: Preprocess) -> Array:
-    """An H x W or H x W x C image in RGB, with the feed's size, channels and channel order."""
-    shape = data_source.shape or (
-        data_source.channels or np.atleast_3d(image).shape[2],
-        *image.shape[:2],
-    )
-    shape = (shape[0], *image.shape[:2]) if data_source.resize == "none" else shape
+def as_sample(image: Array, steps: Preprocess) -> Array:
+    """Turn an H x W or H x W x C image in RGB into a sample, channels first.
+
+    It gets the size, the channels and the channel order that `steps` states.
+    """
+    shape = steps.shape
+    if not shape:
+        shape = (steps.channels or np.atleast_3d(image).shape[2], *image.shape[:2])
+    elif steps.resize == "none":
+        shape = (shape[0], *image.shape[:2])
     target = image_shape(shape)
     if target is None:
-        message = f"records of {shape_text(shape)} are no grey or colour images"
-        raise input_error("shape-mismatch", message, data_source.at("shape"))
+        message = f"samples of {shape_text(shape)} are no grey or colour images"
+        raise input_error("shape-mismatch", message, steps.at("shape"))
     channels, height, width = target
-    image = np.atleast_3d(_resized(_at_most(image, channels), height, width, data_source))
-    record = np.broadcast_to(image, (height, width, channels)).transpose(2, 0, 1)
-    record = record[::-1] if data_source.channel_order == "bgr" else record
-    return np.ascontiguousarray(record).reshape(shape)
+    image = np.atleast_3d(_resized(_at_most(image, channels), height, width, steps))
+    sample = np.broadcast_to(image, (height, width, channels)).transpose(2, 0, 1)
+    sample = sample[::-1] if steps.channel_order == "bgr" else sample
+    return np.ascontiguousarray(sample).reshape(shape)
 
 
-def with_channels(image: Array, data_source: Preprocess) -> Array:
-    """H x W x C at its own size, with the feed's channels in their order."""
-    channels = data_source.sample_shape[0]
+def with_channels(image: Array, steps: Preprocess) -> Array:
+    """Return an image as H x W x C at its own size, with the channels and order of `steps`."""
+    channels = steps.sample_shape[0]
     image = np.atleast_3d(_at_most(image, channels))
     if image.shape[2] < channels:
         return image.repeat(channels, axis=2)
-    return np.ascontiguousarray(image[..., ::-1]) if data_source.channel_order == "bgr" else image
+    return np.ascontiguousarray(image[..., ::-1]) if steps.channel_order == "bgr" else image
 
 
 def _at_most(image: Array, channels: int) -> Array:
+    """Drop alpha, and convert to grey if fewer channels are wanted than the image has."""
     image = np.atleast_3d(image)[:, :, :3]
     if image.shape[2] > channels:
         return cv2.cvtColor(np.ascontiguousarray(image), cv2.COLOR_RGB2GRAY)
@@ -63,9 +70,10 @@ def _at_most(image: Array, channels: int) -> Array:
 
 
 def frame(steps: Preprocess, height: int, width: int) -> Frame:
-    """What the net's input covers of an image of this size. A letterbox overhangs it."""
+    """Return what the net's input covers of an image of this size. A letterbox overhangs it."""
     _, rows, columns = image_shape(steps.sample_shape) or (0, *steps.sample_shape[-2:])
-    left, top, across, down = 0.0, 0.0, width / columns, height / rows
+    left = top = 0.0
+    across, down = width / columns, height / rows  # image pixels per input pixel
     if steps.resize == "fill" and steps.interpolation == "centres":
         left, top, kept_width, kept_height = _filled_part((height, width), rows, columns)
         across, down = kept_width / columns, kept_height / rows
@@ -81,7 +89,7 @@ def frame(steps: Preprocess, height: int, width: int) -> Frame:
 
 
 def _filled_part(shape: Shape, height: int, width: int) -> tuple[int, int, int, int]:
-    """The left, top, width and height of an image's largest central part of this aspect."""
+    """Return the left, top, width and height of an image's largest central part of this aspect."""
     rows, columns = shape[:2]
     scale = max(height / rows, width / columns)
     kept_rows, kept_columns = max(round(height / scale), 1), max(round(width / scale), 1)
@@ -89,7 +97,7 @@ def _filled_part(shape: Shape, height: int, width: int) -> tuple[int, int, int, 
 
 
 def _scaled_size(shape: Shape, height: int, width: int, *, fill: bool) -> tuple[int, int]:
-    """The size at which an image keeps its aspect and just fills, or fits in, this one."""
+    """Return the size at which an image keeps its aspect and just fills, or fits in, this one."""
     rows, columns = shape[:2]
     if (width * rows < height * columns) != fill:
         return max(rows * width // columns, 1), width
@@ -121,16 +129,17 @@ def _resized(image: Array, height: int, width: int, steps: Preprocess) -> Array:
 
 
 def _corners_aligned(image: Array, size: Shape, kept: tuple[slice, slice]) -> Array:
-    """Bilinear in float32. OpenCV's warps would round the weights.
+    """Resize bilinearly with the corners aligned, in float32: OpenCV's warps round the weights.
 
     Only the `kept` part is made, since a thin image that fills a square is very long.
     """
 
     def neighbours(old: int, new: int, part: slice) -> tuple[Array, Array]:
-        steps = np.arange(*part.indices(new))
-        places = steps * (old - 1) / (new - 1) if new > 1 else np.array([old - 1])
-        before = places.astype(np.intp)
-        return np.r_[before, np.minimum(before + 1, old - 1)], (places - before).astype(np.float32)
+        indices = np.arange(*part.indices(new))
+        positions = indices * (old - 1) / (new - 1) if new > 1 else np.array([old - 1])
+        before = positions.astype(np.intp)
+        after = np.minimum(before + 1, old - 1)
+        return np.r_[before, after], (positions - before).astype(np.float32)
 
     if image.shape[:2] == size:
         return image[kept].astype(np.float32)

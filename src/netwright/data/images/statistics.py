@@ -1,4 +1,4 @@
-"""The mean and the deviation that a feed normalises with: reading, measuring and writing them."""
+"""Reading, measuring and writing the mean and the deviation that samples are normalised with."""
 
 import io
 import math
@@ -24,34 +24,35 @@ _LONGEST_VALUE = 20
 """The most bytes that one value takes in any format of a mean."""
 
 
-def read_statistic(data_source: Preprocess, name: Literal["mean", "std"]) -> Array:
-    """A feed's mean or deviation, in a shape that broadcasts over its records."""
-    given, shape = getattr(data_source, name), data_source.sample_shape
+def read_statistic(steps: Preprocess, name: Literal["mean", "std"]) -> Array:
+    """Return a data source's mean or deviation, in a shape that broadcasts over its samples."""
+    stated = getattr(steps, name)
+    shape = steps.sample_shape
     per_channel = (-1,) + (1,) * (len(shape) - 1)
-    if not isinstance(given, str):
-        return np.array(given, np.float32).reshape(per_channel)
+    if not isinstance(stated, str):
+        return np.array(stated, np.float32).reshape(per_channel)
 
-    path = require(Path(given), data_source.at(name))
+    path = require(Path(stated), steps.at(name))
     values = read_values(path)
     if values.size == math.prod(shape[:1]):
         shape = (values.size, *per_channel[1:])
     if values.size != math.prod(shape):
-        of_dataset = f" of {data_source.source}" if isinstance(data_source, DataSource) else ""
+        of_dataset = f" of {steps.source}" if isinstance(steps, DataSource) else ""
         message = (
             f"the {name} in {path} is {shape_text(values.shape)}, "
-            f"but the records{of_dataset} are {shape_text(shape)}"
+            f"but the samples{of_dataset} are {shape_text(shape)}"
         )
-        raise input_error("shape-mismatch", message, data_source.at(name))
+        raise input_error("shape-mismatch", message, steps.at(name))
     if not np.isfinite(values).all() or (name == "std" and not values.all()):
         kinds = "0, infinite or NaN" if name == "std" else "infinite or NaN"
         raise input_error(
-            "bad-value", f"the {name} in {path} has values that are {kinds}", data_source.at(name)
+            "bad-value", f"the {name} in {path} has values that are {kinds}", steps.at(name)
         )
     return values.reshape(shape)
 
 
 def read_values(path: Path) -> Array:
-    """The one record of a NumPy file, a binaryproto, or any store."""
+    """Return the one sample in a NumPy file, a binaryproto, or any dataset."""
     start = read_bytes(path, 16)
     if start.startswith(npy.MAGICS):
         values = next(iter(npy.read(path).values()))
@@ -65,8 +66,10 @@ def read_values(path: Path) -> Array:
 
 
 def measure(dataset: Dataset, indices: Iterable[int]) -> tuple[Array, Array, Array]:
-    """The mean record, and each channel's mean and deviation."""
-    total, squares, count = np.zeros(dataset.shape), np.zeros(dataset.shape), 0
+    """Return the mean of these samples, and each channel's mean and standard deviation."""
+    total = np.zeros(dataset.shape)
+    squares = np.zeros(dataset.shape)
+    count = 0
     for index in indices:
         values = dataset.reshaped(index, dataset.record(index)[0]).astype(np.float64)
         total += values

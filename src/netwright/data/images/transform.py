@@ -1,4 +1,4 @@
-"""What a feed does to its records: colour changes, normalising, then cropping and mirroring."""
+"""Transforming batches of samples: colour changes, normalising, then cropping and mirroring."""
 
 import math
 
@@ -10,37 +10,39 @@ from netwright.spec.data_source import Augment, DataSource, Preprocess
 from netwright.spec.types import Array
 
 DRAWS = 12
-"""Uniform numbers that each image may use. A change keeps its place whichever others are on."""
+"""The number of uniform draws per image. Each change has fixed ones, whichever others are on."""
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 class Transform:
-    def __init__(self, data_source: Preprocess, *, training: bool) -> None:
-        self._data_source, self._training = data_source, training
-        self._mean, self._std = (
-            read_statistic(data_source, "mean"),
-            read_statistic(data_source, "std"),
-        )
+    """The normalisation and the augmentation that work on a whole batch at once."""
 
-    def __call__(self, records: Array, draws: Array) -> Array:
-        """`draws` has a row of DRAWS uniform numbers for each record."""
-        augment = self._data_source.augment if isinstance(self._data_source, DataSource) else None
-        values = records.astype(np.float32)
+    def __init__(self, steps: Preprocess, *, training: bool) -> None:
+        self._steps = steps
+        self._training = training
+        self._mean = read_statistic(steps, "mean")
+        self._std = read_statistic(steps, "std")
+
+    def __call__(self, samples: Array, draws: Array) -> Array:
+        """Return a batch in float32. `draws` has `DRAWS` uniform numbers for each sample."""
+        augment = self._steps.augment if isinstance(self._steps, DataSource) else None
+        values = samples.astype(np.float32)
         if augment:
-            luma = _LUMA[::-1] if self._data_source.channel_order == "bgr" else _LUMA
+            luma = _LUMA[::-1] if self._steps.channel_order == "bgr" else _LUMA
             values = _recoloured(values, augment, 2 * draws[:, :4] - 1, luma)
-            if records.dtype == np.uint8:
+            if samples.dtype == np.uint8:
                 values.clip(0, 255, out=values)
         values -= self._mean
         values /= self._std
         if augment and augment.zoom > 1:
             _zoom(values, augment.zoom, draws[:, 4:7])
         if augment and augment.shift:
-            margin, size = (augment.shift, augment.shift), values.shape[2:]
+            margin = augment.shift, augment.shift
+            size = values.shape[2:]
             padded = np.pad(values, [(0, 0), (0, 0), margin, margin], mode="edge")
             values = _cropped(padded, size, draws[:, 7:9])
-        if crop := self._data_source.crop:
+        if crop := self._steps.crop:
             values = _cropped(values, crop, draws[:, 9:11] if self._training else None)
         if augment and augment.flip:
             mirrored = draws[:, 11] < 0.5
@@ -49,6 +51,7 @@ class Transform:
 
 
 def _recoloured(values: Array, augment: Augment, signed: Array, luma: Array) -> Array:
+    """Change brightness, contrast, saturation and hue, by four numbers from -1 to 1 per sample."""
     strengths = [augment.brightness, augment.contrast, augment.saturation, augment.hue]
     changes = (signed * strengths).astype(np.float32).T[:, :, None, None, None]
     brightness, contrast, saturation, hue = changes
@@ -60,13 +63,15 @@ def _recoloured(values: Array, augment: Augment, signed: Array, luma: Array) -> 
         values += saturation * (values - np.einsum("nchw,c->nhw", values, luma)[:, None])
     if augment.hue and values.shape[1] == 3:
         # Rodrigues' rotation about the grey axis.
-        angle, grey = 2 * math.pi * hue, values.mean(1, keepdims=True)
+        angle = 2 * math.pi * hue
+        grey = values.mean(1, keepdims=True)
         across = (np.roll(values, 1, axis=1) - np.roll(values, -1, axis=1)) / math.sqrt(3)
         values = grey + (values - grey) * np.cos(angle) + across * np.sin(angle)
     return values
 
 
 def _zoom(values: Array, most: float, draws: Array) -> None:
+    """Enlarge a random window of each image to its whole size, in place."""
     height, width = values.shape[2:]
     for image, (amount, down, across) in zip(values, draws.tolist(), strict=True):
         rows, columns = (max(round(side / most**amount), 1) for side in (height, width))
@@ -76,10 +81,10 @@ def _zoom(values: Array, most: float, draws: Array) -> None:
 
 
 def _cropped(values: Array, size: tuple[int, ...], draws: Array | None) -> Array:
-    """Each image at its own place, or all at the centre."""
-    room = np.subtract(values.shape[2:], size)
-    places = np.tile(room // 2, (len(values), 1)) if draws is None else draws * (room + 1)
-    top, left = places.astype(np.intp).T
+    """Crop each image at its own random position, or without `draws` at the centre."""
+    slack = np.subtract(values.shape[2:], size)
+    offsets = np.tile(slack // 2, (len(values), 1)) if draws is None else draws * (slack + 1)
+    top, left = offsets.astype(np.intp).T
     windows = np.lib.stride_tricks.sliding_window_view(values, size, axis=(2, 3))
     cropped: Array = windows[np.arange(len(values)), :, top, left]
     return cropped
