@@ -3,11 +3,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import error, refused
+from helpers import error, refused, write
 
 from netwright.data.datasets.arrays import ArrayDataset
+from netwright.data.datasets.faults import faults_of
+from netwright.data.datasets.sources import open_dataset
 from netwright.data.loader import Loader
 from netwright.spec.data_source import DataSource
+from netwright.spelling import on_command_line
 
 IMAGE = np.random.default_rng(0).integers(60, 160, (3, 6, 6), dtype=np.uint8)
 
@@ -114,3 +117,18 @@ def test_short_side_aspect_and_angle():
     assert np.allclose(span(slopes(short_side=(32, 64))[0]), (0.5, 1), atol=0.02)
     assert np.allclose(span(slopes(aspect=0.75)[0]), (0.75**2, 4 / 3), atol=0.03)
     assert np.allclose(span(np.degrees(np.arcsin(slopes(angle=7)[1]))), (-7, 7), atol=0.3)
+
+
+def test_an_error_in_a_thread_is_worded_for_the_caller():
+    write("set/cat/0.png", "no image")
+    source = DataSource(source="set", shape=(1, 2, 2), batch=1)
+    dataset = open_dataset(source)
+
+    def fixes():
+        (loaded,) = refused(Loader(dataset, source, 0, training=False).take, 0)
+        (scanned,) = faults_of(dataset.decode, 1, "reading")
+        return {fault.fix.rpartition(" with ")[2] for fault in (loaded, scanned)}
+
+    assert fixes() == {'settings={"data.skip_bad": True}'}
+    with on_command_line():
+        assert fixes() == {"--set data.skip_bad=true"}

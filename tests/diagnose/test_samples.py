@@ -265,7 +265,7 @@ def test_no_data_is_not_the_working_folder():
     assert checked(data_source) == []
     (found,) = stopped(data_source)
     assert found.code == "missing-data"
-    assert "--data FILE" in found.fix and "data.train.source=PATH" in found.fix
+    assert '{"data": "FILE"}' in found.fix and '{"data.train.source": "PATH"}' in found.fix
 
 
 @needs_corpus

@@ -173,7 +173,7 @@ def test_without_its_dataset_a_net_takes_its_shape_from_what_is_fed():
     for dataset in ("train_lmdb", "test_lmdb"):
         shutil.rmtree(dataset)
     bare = netwright.load("net.prototxt", "final.caffemodel")
-    assert "--shape" in refused(lambda: bare.shapes)[0].fix
+    assert "shapes={" in refused(lambda: bare.shapes)[0].fix
     assert same_arrays(bare.predict(inputs), whole.predict(inputs))
 
 

@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -83,7 +84,7 @@ class Loader:
         spans = [(start + part.start, min(start + part.stop, stop)) for start in starts]
         begun, self._prefetched = self._prefetched, {}
         for span in spans:
-            future = begun.pop(span, None) or self._pool.submit(self.batch, *span, part.start)
+            future = begun.pop(span, None) or self._submit(*span, part.start)
             self._prefetched[span] = future
         for unwanted in begun.values():
             unwanted.cancel()
@@ -123,6 +124,10 @@ class Loader:
             samples, labels = self.dataset.read(indices)
             values = self._transform(samples, draws)
         return Batch(indices, labels, self._stage(values))
+
+    def _submit(self, start: int, stop: int, before: int) -> Future[Batch]:
+        """Load a batch in a thread, in the caller's context, which sets the wording of errors."""
+        return self._pool.submit(copy_context().run, self.batch, start, stop, before)
 
     def _size(self, position: int) -> tuple[int, int]:
         """Return the input size of the update that a position belongs to."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -56,9 +57,11 @@ def first_readable(read: Callable[[int], T], count: int) -> T:
 def faults_of(read: Callable[[int], object], count: int, doing: str) -> list[Finding | None]:
     """Read every sample, several at a time, and return what is wrong with each."""
 
+    context = copy_context()  # the caller's, which sets the wording of errors
+
     def fault(index: int) -> Finding | None:
         try:
-            read(index)
+            context.copy().run(read, index)
         except InputError as error:
             if error.findings[0].code == "out-of-memory":  # the sample is not to blame
                 raise
