@@ -11,6 +11,7 @@ from netwright.formats.dialects import read_job
 from netwright.formats.native import writer, yaml
 from netwright.formats.native.schema import job_schema
 from netwright.spec.settings import apply_settings
+from netwright.spelling import on_command_line
 
 JOB = """\
 inputs: {data: [2, 3, 8, 8]}
@@ -134,4 +135,7 @@ def test_settings():
     assert changed.layers[0].filters == 9
     assert (changed.data.test[0].batch, changed.data.val[0].mean) == (3, 75)
     (fault,) = refused(apply_settings, job, {"solver.lrr": 1})
-    assert (fault.file, fault.fix) == ("--set solver.lrr", "did you mean 'lr'?")
+    assert (fault.file, fault.fix) == ('settings["solver.lrr"]', "did you mean 'lr'?")
+    with on_command_line():
+        (fault,) = refused(apply_settings, job, {"solver.lrr": 1})
+    assert fault.file == "--set solver.lrr"

@@ -9,6 +9,7 @@ from netwright.spec.document import Section, Spec, as_document, validate
 from netwright.spec.job import Cluster, Job
 from netwright.spec.solver import Solver
 from netwright.spec.types import PHASES
+from netwright.spelling import setting
 
 _REPLACED_BY = {"solver.steps": "epochs", "solver.epochs": "steps"}
 """The field of the solver that each of these settings takes the place of."""
@@ -25,7 +26,7 @@ def apply_settings(job: Job, settings: Mapping[str, Any]) -> Job:
         return job
     document = job.document()
     for key, value in settings.items():
-        location = Location(f"--set {key}", is_setting=True)
+        location = Location(setting(key), is_setting=True)
         if key == "path_map" and isinstance(value, Mapping):
             value = {**document.get(key, {}), **value}
         for section, path in _targets(document, key, location):
