@@ -324,7 +324,7 @@ def test_a_data_file_names_lists_and_classes():
     write("set/my.data", "train=train.txt\nclasses=2")
     (fault,) = refused(open_job, "net.cfg", "train", {"data": "set/my.data"})
     assert (fault.file, fault.line, "net.cfg:25" in fault.message) == ("set/my.data", 2, True)
-    assert "--data" in refused(netwright.Trainer("net.cfg").step)[0].fix
+    assert '{"data": "FILE"}' in refused(netwright.Trainer("net.cfg").step)[0].fix
 
 
 def test_a_nan_in_a_box_is_not_taken_for_padding():
