@@ -224,7 +224,7 @@ def test_a_pass_ends_at_a_hundred_faults(said):
 def test_a_large_file_is_refused_before_it_is_read():
     os.truncate(write("a.yaml", "#" * 100_000), files.MAX_JOB_BYTES + 1)
     assert refused(read_job, Path("a.yaml"))[0].code == "too-large"
-    assert "--weights" in refused(read_job, Path("a.yaml"))[0].fix
+    assert "weights=" in refused(read_job, Path("a.yaml"))[0].fix
     os.truncate(write("weights", ""), files.MAX_TEXT_BYTES + 1)
     assert refused(files.read_text, Path("weights"))[0].code == "too-large"
 
