@@ -20,7 +20,7 @@ from twins import TWINS
 
 import netwright
 from netwright.data.datasets import images
-from netwright.train.guard import Guard, GuardState, Passed, Step
+from netwright.train.guard import Guard
 
 _IMAGES, _BOXES = 96, 8
 
@@ -46,8 +46,8 @@ def _loading(job: Path, settings: dict[str, Any], rounds: int) -> tuple[float, f
     """
     images.CACHE_BYTES = 0  # as for a dataset that is too large to keep
     trainer = netwright.Trainer(job, settings=settings | {"solver.lr": 0}, device="cpu")
-    learner = trainer._training().learner
-    batch = learner.provider.take(learner.graph.sources, 0)
+    train_step = trainer.train_step
+    batch = train_step.provider.take(train_step.graph.sources, 0)
     batch = {value.name: np.ascontiguousarray(x.numpy()) for value, x in batch.items()}
     times: list[list[float]] = [[], []]
     for _ in range(rounds):
@@ -83,25 +83,21 @@ def loading(options: Options) -> Iterator[Row]:
 
 
 class _TimedGuard:
-    """Measures the time in a guard, less that of the passes which it requests."""
+    """Stands in for a guard, and adds up the time in its methods."""
 
     def __init__(self, guard: Guard, now: Callable[[], float]) -> None:
         self._guard = guard
         self._now = now
         self.spent = 0.0
 
-    def run(self, step: Step, state: GuardState) -> Passed:
-        def compute(*arguments: Any) -> Any:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def timed(*arguments: Any) -> Any:
             start = self._now()
-            outcome = step.compute(*arguments)
-            self.spent -= self._now() - start
-            return outcome
+            result = getattr(self._guard, name)(*arguments)
+            self.spent += self._now() - start
+            return result
 
-        timed = step._replace(compute=compute)
-        start = self._now()
-        passed = self._guard.run(timed, state)
-        self.spent += self._now() - start
-        return passed
+        return timed
 
 
 def _guarded(name: str, device: str, seconds: float) -> tuple[float, float]:
@@ -113,11 +109,11 @@ def _guarded(name: str, device: str, seconds: float) -> tuple[float, float]:
         return 1000 * time.perf_counter()
 
     trainer = netwright.Trainer(NETS / f"{name}.yaml", settings={"solver.lr": 0}, device=device)
-    learner = trainer._training().learner
+    train_step = trainer.train_step
     step = partial(trainer.step, random_batch(name))
     for _ in range(2):  # to warm up
         step()
-    learner.guard = guard = _TimedGuard(learner.guard, now)
+    train_step.guard = guard = _TimedGuard(train_step.guard, now)
     start = now()
     count = 0
     while (total := now() - start) < 1000 * seconds:

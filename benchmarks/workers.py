@@ -48,13 +48,13 @@ def serve(case: int) -> None:
     torch.set_num_threads(1)
     name, settings = MEASURED[case]
     trainer = netwright.Trainer(NETS / f"{name}.yaml", settings=settings | {"solver.lr": 0})
-    learner = trainer._training().learner
+    train_step = trainer.train_step
     batch = random_batch(name)
     for _ in sys.stdin:
         times: list[float] = []
-        while learner.process_group.most(sum(times) < SECONDS):
+        while train_step.process_group.most(sum(times) < SECONDS):
             start = time.perf_counter()
-            learner.step(batch)
+            train_step.run(batch)
             times.append(time.perf_counter() - start)
         print(*times, flush=True)
 

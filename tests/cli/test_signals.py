@@ -29,12 +29,12 @@ def lenet():
 @pytest.fixture
 def send_at_step_3(monkeypatch):
     def plan(name):
-        def stepped(self, step, loss):
+        def on_step_end(self, trainer, step, loss):
             if step == 3:
                 assert signal.getsignal(signal.Signals[name]) != signal.SIG_DFL
                 signal.raise_signal(signal.Signals[name])
 
-        monkeypatch.setattr(Display, "stepped", stepped)
+        monkeypatch.setattr(Display, "on_step_end", on_step_end)
 
     return plan
 

@@ -203,7 +203,7 @@ def test_unscaled_pixels_at_rate_1(ceiling, said):
     found = fault(Trainer(job).run)
     assert (found.code, found.layer in ("conv1", "dense1", "dense2")) == ("exploding", True)
     assert "unscaled pixels" in found.message
-    assert "data.std=255" in found.fix
+    assert 'settings={"data.std": 255}' in found.fix
 
 
 @pytest.mark.parametrize(
@@ -253,7 +253,7 @@ def test_a_fault_of_the_fast_path(factor, monkeypatch):
     found = fault(trainer.step)
     assert found.layer == "conv1"
     assert "The cause is the fast path" in found.message
-    assert "--engine reference" in found.fix
+    assert "engine='reference'" in found.fix
 
 
 def test_a_fault_that_does_not_come_back_is_not_pinned_on_a_layer():
@@ -272,15 +272,15 @@ def test_a_fault_that_does_not_come_back_is_not_pinned_on_a_layer():
 def test_a_plateau_is_probed_and_its_cause_named(said):
     trainer = Trainer(plain_job(steps=80, lr=0.01, momentum=0))
     trainer.step()
-    learner = trainer._training().learner
-    step = learner.step
+    train_step = trainer.train_step
+    step = train_step.run
 
     def killing_step():
-        if learner.progress.step == 2:  # after the check at the start
+        if train_step.state.step == 2:  # after the check at the start
             trainer.net.set_weights({"dense1.bias": np.full(16, -50)})
         return step()
 
-    learner.step = killing_step
+    train_step.run = killing_step
     assert trainer.run()["steps"] == 80
     assert said
     assert all("that of guessing" in found.message for found in said)
@@ -303,7 +303,7 @@ def test_a_stop_keeps_the_state_the_batch_and_a_command_that_repeats_it(cli):
     for folder in (out, Path(out, "fault")):
         kept = Trainer(folder)
         assert same_arrays(kept.net.weights(), twin.net.weights())
-        assert same_arrays(*(t._training().learner.optimizer.arrays() for t in (kept, twin)))
+        assert same_arrays(*(t.train_step.optimizer.arrays() for t in (kept, twin)))
     with np.load(Path(out, "fault", "batch.npz")) as arrays:
         assert "of the batch holds NaN" in fault(kept.step, arrays).message
 

@@ -16,7 +16,6 @@ import netwright
 from netwright.diagnose import run_checks
 from netwright.engine.ops import OPS
 from netwright.spec.layers.activation import Tanh
-from netwright.train.setup import Training
 
 FAULTS = ROOT / "examples" / "faults"
 
@@ -462,9 +461,11 @@ def test_a_deep_check_tries_to_overfit_a_batch():
 
 
 def quick(job):
-    learner = Training(job).learner
-    found = run_checks.quick_check(learner.model, learner.engine, learner.provider, loaded=())
-    return learner, [(each.severity, each.code) for each in found]
+    train_step = netwright.Trainer(job).train_step
+    found = run_checks.quick_check(
+        train_step.model, train_step.engine, train_step.provider, loaded=()
+    )
+    return train_step, [(each.severity, each.code) for each in found]
 
 
 def test_the_quick_part_stops_only_for_what_is_certain():
@@ -484,14 +485,16 @@ def test_the_probes_leave_a_run_as_it_was():
         == []
     )
     assert torch.equal(state, torch.get_rng_state())
-    plain = Training(job).learner
-    assert [probed.step() for _ in range(3)] == [plain.step() for _ in range(3)]
+    plain = netwright.Trainer(job).train_step
+    assert [probed.run() for _ in range(3)] == [plain.run() for _ in range(3)]
     assert same_arrays(probed.engine.arrays(), plain.engine.arrays())
 
 
 def test_the_live_probe_finds_units_that_died_in_training():
-    learner, _ = quick(job_of({"conv": 16}, "relu"))
-    learner.step()
-    learner.engine.assign({"conv1.bias": np.full(16, -100, np.float32)})
-    found = run_checks.probe_live(learner.model, learner.engine, learner.provider, position=8)
+    train_step, _ = quick(job_of({"conv": 16}, "relu"))
+    train_step.run()
+    train_step.engine.assign({"conv1.bias": np.full(16, -100, np.float32)})
+    found = run_checks.probe_live(
+        train_step.model, train_step.engine, train_step.provider, position=8
+    )
     assert {(each.severity, each.layer) for each in found} == {("warning", "relu1")}

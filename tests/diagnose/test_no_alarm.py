@@ -13,7 +13,6 @@ from netwright.data.datasets.writers import pack_kvfile, pack_lmdb
 from netwright.data.images.statistics import write_mean
 from netwright.diagnose.run_checks import probe_live
 from netwright.engine.plugins import import_plugin
-from netwright.train.setup import Training
 
 slow = pytest.mark.slow
 
@@ -189,5 +188,5 @@ def test_a_net_that_slices_its_batch():
 @slow
 def test_the_live_probe_on_alexnet_as_it_starts():
     job = CORPUS / "singa/commit-6e815db3/examples/alexnet/job.conf"
-    learner = Training(job, settings=singa_imagenet()).learner
-    assert probe_live(learner.model, learner.engine, learner.provider, position=0) == []
+    train_step = netwright.Trainer(job, settings=singa_imagenet()).train_step
+    assert probe_live(train_step.model, train_step.engine, train_step.provider, position=0) == []

@@ -47,7 +47,7 @@ def alone(*arguments, **keywords):
 
 def both(job, **keywords):
     process_group, one = netwright.Trainer(job, **keywords), alone(job, **keywords)
-    assert process_group._training().learner.process_group.size == LAUNCH.size
+    assert process_group.train_step.process_group.size == LAUNCH.size
     return process_group, one
 
 
@@ -193,7 +193,7 @@ def test_singas_own_results(name):
 
 
 def test_a_worker_keeps_the_state_of_its_own_rows_alone():
-    state = netwright.Trainer(JOBS["servers"]())._training().learner.optimizer.state
+    state = netwright.Trainer(JOBS["servers"]()).train_step.optimizer.state
     rows = [len(state[f"velocity/{name}.weight"]) for name in ("dense1", "conv1")]
     assert rows == {2: [[4, 2], [3, 2]], 3: [[3, 2], [2, 2], [2, 0]]}[LAUNCH.size][LAUNCH.rank]
 
@@ -204,7 +204,7 @@ def test_batch_norm_by_worker_is_that_of_smaller_batches(float64):
     process_group = netwright.Trainer(job, settings=own)
     one = alone(job, settings={"data.train.batch": 4, "solver.accumulate": LAUNCH.size})
     assert [process_group.step() for _ in range(3)] == pytest.approx([one.step() for _ in range(3)])
-    means = process_group._training().learner.process_group.all_gather_object(
+    means = process_group.train_step.process_group.all_gather_object(
         process_group.net.weights()["batch_norm1.mean"]
     )
     assert np.array_equal(means[0], means[-1])
@@ -223,7 +223,7 @@ def test_groups_drift_apart_until_they_are_averaged():
     alike = []
     for _ in range(6):
         trainer.step()
-        replicas = trainer._training().learner.process_group.all_gather_object(flat(trainer))
+        replicas = trainer.train_step.process_group.all_gather_object(flat(trainer))
         alike.append(np.array_equal(replicas[0], replicas[-1]))
     assert alike == [False, False, True] * 2
 
@@ -235,7 +235,7 @@ def test_groups_average_statistics_and_leave_frozen_weights_alone():
     before = trainer.net.weights()["conv1.weight"]
     trainer.step()
     assert np.array_equal(trainer.net.weights()["conv1.weight"], before)
-    replicas = trainer._training().learner.process_group.all_gather_object(flat(trainer))
+    replicas = trainer.train_step.process_group.all_gather_object(flat(trainer))
     assert np.array_equal(replicas[0], replicas[-1])
 
 
@@ -274,8 +274,8 @@ def test_a_checkpoint_resumes_on_any_number_of_workers(shared):
 def test_mixed_precision(precision):
     process_group, one = both(hybrid(precision=precision, loss_scale=2.0**30))
     assert_alike(process_group, one, 3, 0.05)
-    states = process_group._training().learner.process_group.all_gather_object(
-        process_group._training().learner.progress
+    states = process_group.train_step.process_group.all_gather_object(
+        process_group.train_step.state
     )
     assert states[0] == states[-1]
 
@@ -284,7 +284,7 @@ def test_an_overflowing_layer_is_pinned_on_all(said):
     trainer = netwright.Trainer(small_job(precision="fp16"))
     trainer.net.set_weights({"conv1.weight": 1e5 * trainer.net.weights()["conv1.weight"]})
     assert np.isfinite(trainer.step())
-    assert "conv1" in trainer._training().learner.progress.guard.pinned
+    assert "conv1" in trainer.train_step.state.guard.pinned
 
 
 def test_the_guard_names_the_worker_of_a_bad_sample():
@@ -311,7 +311,7 @@ def test_a_rollback_takes_all_workers_back(shared, monkeypatch, said):
     job = hybrid(cluster={"servers": 2}, schedule=schedule, on_fault="rollback", check=False)
     process_group, one = netwright.Trainer(job, out=shared), alone(job)
     assert process_group.run()["steps"] == one.run()["steps"] == 20
-    rollbacks = [each._training().learner.progress.rollbacks for each in (process_group, one)]
+    rollbacks = [each.train_step.state.rollbacks for each in (process_group, one)]
     assert rollbacks[0] == rollbacks[1] > 0
 
 
@@ -345,9 +345,18 @@ def test_workers_with_different_data_are_refused(phase):
     job, count = small_job(check=False), 9 + 8 * LAUNCH.rank
     np.savez(f"{phase}.npz", data=noise(count, 1, 8, 8), label=np.arange(count) % 3)
     (found,) = refused(netwright.Trainer(job).run)
-    assert found.message == f"the number of {phase} records is not that of worker 0 (on worker 1)"
+    assert found.message == f"the number of {phase} samples is not that of worker 0 (on worker 1)"
 
 
 def test_a_batch_has_to_reach_round():
     trainer = netwright.Trainer(small_job(), settings={"data.batch": 1})
     assert "cannot be shared by" in refused(trainer.step)[0].message
+
+
+def test_a_callback_on_any_worker_stops_them_all():
+    class Stopper:
+        def on_step_end(self, trainer, step, loss):
+            if step == 3 and LAUNCH.rank == 1:
+                trainer.stop()
+
+    assert netwright.Trainer(small_job(check=False), callbacks=[Stopper()]).run()["steps"] == 3

@@ -140,7 +140,7 @@ def test_an_accelerator_gets_real_half_operands(half, device, monkeypatch):
 
 
 def state_of(trainer):
-    return trainer._training().learner.progress.guard
+    return trainer.train_step.state.guard
 
 
 def test_a_try_that_overflows_changes_nothing(said):

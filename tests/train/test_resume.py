@@ -101,7 +101,7 @@ def test_the_loss_scale_and_the_pinned_layers_are_resumed(said):
     trainer.save("saved")
     again, pins = Trainer("saved"), list(said)
     assert [again.step() for _ in range(3)] == [trainer.step() for _ in range(3)]
-    assert again._training().learner.progress == trainer._training().learner.progress
+    assert again.train_step.state == trainer.train_step.state
     assert pins == said
     assert pins[0].layer == "conv1"
 

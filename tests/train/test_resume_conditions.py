@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.numpy
 from helpers import image_folder, metrics, refused, same_arrays, small_job, write
@@ -59,6 +60,42 @@ def test_an_edited_job_resumes_in_a_copy_of_the_project(train, monkeypatch):
     write("net.yaml", json.dumps(job_with(steps=8, lr=0.01)))
     assert train("net.yaml --resume") == train("runs/net/job.yaml --resume") == "runs/net"
     assert metrics("runs/net")[-1]["step"] == 8
+
+
+def project(folder, **solver):
+    """Write a job file into a folder, with its data beside it."""
+    job = job_with(**solver)
+    job["data"] |= {"train": "train.npz", "test": "test.npz"}
+    write(f"{folder}/net.yaml", json.dumps(job))
+    for name in ("train.npz", "test.npz"):
+        shutil.move(name, folder)
+    return f"{folder}/net.yaml"
+
+
+@pytest.mark.parametrize("has_fingerprint", [True, False])
+def test_a_job_that_has_moved_away_from_its_runs_resumes(has_fingerprint, train):
+    run = train(f"{project('e1')} --steps 2 --set solver.lr=0.02")
+    if not has_fingerprint:
+        origin = Path(run, "origin.json")
+        origin.write_text(json.dumps({"job": json.loads(origin.read_text())["job"]}))
+    Path("e1").rename("moved")
+    assert train("moved/net.yaml --resume --set solver.steps=7") == run
+    assert metrics(run)[-1]["step"] == 7
+
+
+@pytest.mark.parametrize("part", ["training data", "solver"])
+def test_another_job_does_not_take_over_the_run_of_one_that_has_moved(part, train):
+    run = train(f"{project('e1')} --steps 2")
+    Path("e1").rename("e1_old")
+    other = project("e2", **({"lr": 0.01} if part == "solver" else {}))
+    if part == "training data":
+        arrays = dict(np.load("e2/train.npz"))
+        np.savez("e2/train.npz", **arrays | {"data": 255 - arrays["data"]})
+    (found,) = refused(Trainer, other, resume=run)
+    assert (found.code, found.message.endswith(part)) == ("resume-mismatch", True)
+    assert train(f"{other} --resume") != run
+    assert metrics(run)[-1]["step"] == 2
+    assert train("e1_old/net.yaml --resume") == run
 
 
 @pytest.fixture

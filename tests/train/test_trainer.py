@@ -124,9 +124,38 @@ def test_a_run_folder_is_not_overwritten():
     assert refused(Trainer(small_job()).save, "run")[0].code == "run-exists"
 
 
+def test_overwrite_replaces_a_run_but_never_the_one_that_goes_on():
+    Trainer(small_job(), out="run").run()
+    assert "overwrite=True" in refused(Trainer, small_job(), out="run")[0].fix
+    assert refused(Trainer, "run", out="run", overwrite=True)[0].code == "bad-option"
+    (found,) = refused(Trainer, small_job(), out="run", resume=True, overwrite=True)
+    assert found.message == "resume=True and overwrite=True exclude each other"
+    Trainer(small_job(steps=5), out="run", overwrite=True).run()
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == [
+        "step-00000005.safetensors"
+    ]
+
+
+def test_a_run_in_parts_keeps_the_schedule():
+    whole, parts = (Trainer(small_job(schedule="cosine")) for _ in range(2))
+    assert parts.run(steps=7)["steps"] == 7
+    assert parts.run() == whole.run()
+    assert same_arrays(parts.net.weights(), whole.net.weights())
+
+
+@pytest.mark.parametrize("steps", [-1, 2.5, "3"])
+def test_the_steps_are_a_whole_number(steps):
+    assert refused(Trainer(small_job()).run, steps)[0].code == "bad-value"
+
+
+def test_shapes_replace_those_of_the_job():
+    trainer = Trainer(small_job(), shapes={"data": (4, 1, 8, 8)})
+    assert trainer.step() == Trainer(small_job(), settings={"data.batch": 4}).step()
+
+
 def test_a_counter_past_the_end_points_to_fine_tuning(said):
     Trainer(small_job(), out="run").run()
-    assert "--fine-tune" in refused(Trainer(small_job(), weights="run").run)[0].fix
+    assert 'settings={"fine_tune": True}' in refused(Trainer(small_job(), weights="run").run)[0].fix
     settings = {"fine_tune": True, "layers.dense1.units": 5}
     assert Trainer(small_job(), weights="run", settings=settings).run()["steps"] == 20
     assert said[-1].message.endswith("afresh: dense1")
@@ -150,7 +179,7 @@ def test_a_run_that_cannot_start_leaves_no_folder(settings, code):
 def test_updating_before_the_verdict_as_on_cuda_changes_nothing(precision):
     job = small_job(optimizer="adam", precision=precision, loss_scale=2**24)
     plain, early = (Trainer(job, device="cpu") for _ in range(2))
-    early._training().learner.updates_early = True
+    early.train_step.updates_early = True
     for trainer in (plain, early):
         for step in range(6):
             trainer.step()

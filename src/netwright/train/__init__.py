@@ -1,1 +1,1 @@
-"""Training: `Trainer`, the step, the loop, checkpoints and callbacks."""
+"""Training: `Trainer` sets a job up, `Loop` runs it, and `TrainStep` makes each update."""

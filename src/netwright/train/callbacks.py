@@ -1,21 +1,86 @@
-"""What a run tells whoever shows it."""
+"""`netwright.Callback`: hooks into `Trainer.run`."""
 
-from netwright.infer.evaluation import Measurement
-from netwright.spec.types import Phase
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from netwright.findings import input_error, suggestion, warn
+
+if TYPE_CHECKING:
+    import netwright
+    from netwright.diagnose.monitor import Row
+    from netwright.spec.types import Phase
+    from netwright.tasks.base import Measurement
 
 
-class Observer:
-    """Hears of each event and does nothing. Steps count the updates that have been made."""
+class Callback:
+    """The hooks that `Trainer.run` calls. Override some, or pass any object that has some.
 
-    def started(self, step: int, stop: int) -> None: ...
+    `step` is the number of updates made so far. A hook may use the trainer, and
+    `trainer.stop()` ends the run early. With several workers, each calls its own callbacks.
+    """
 
-    def stepped(self, step: int, loss: float) -> None: ...
+    def on_train_begin(self, trainer: netwright.Trainer, step: int, last_step: int) -> None:
+        """Called before the first step of a run that is to go on until `last_step`."""
 
-    def logged(self, step: int, loss: float, rate: float) -> None:
-        """`loss` is the mean since the last time."""
+    def on_step_begin(self, trainer: netwright.Trainer, step: int) -> None:
+        """Called before each update, and again if its batch is skipped after a fault."""
 
-    def measuring(self, phase: Phase, done: int, records: int) -> None: ...
+    def on_step_end(self, trainer: netwright.Trainer, step: int, loss: float) -> None:
+        """Called after each update, with the loss before it."""
 
-    def measured(self, step: int, phase: Phase, result: Measurement) -> None: ...
+    def on_log(self, trainer: netwright.Trainer, step: int, loss: float, lr: float) -> None:
+        """Called at the cadence of `solver.log`, with the mean loss since the last time."""
 
-    def saved(self, step: int) -> None: ...
+    def on_monitor(self, trainer: netwright.Trainer, rows: Sequence[Row]) -> None:
+        """Called with the monitor's rows of one step."""
+
+    def on_evaluate_batch(
+        self, trainer: netwright.Trainer, phase: Phase, done: int, total: int
+    ) -> None:
+        """Called during an evaluation, with the number of samples done so far."""
+
+    def on_evaluate(
+        self, trainer: netwright.Trainer, step: int, phase: Phase, result: Measurement
+    ) -> None:
+        """Called after an evaluation of `val` or `test`. `result.scores` maps names to scores."""
+
+    def on_save(self, trainer: netwright.Trainer, step: int) -> None:
+        """Called after a checkpoint has been written to the run folder."""
+
+    def on_train_end(self, trainer: netwright.Trainer, step: int) -> None:
+        """Called after the last evaluation, unless a fault or a signal has ended the run."""
+
+
+HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))
+
+
+class CallbackList:
+    """The callbacks of one trainer. Each hook reaches those that have it, in their order."""
+
+    def __init__(self, trainer: netwright.Trainer, callbacks: Iterable[object]) -> None:
+        self._trainer = trainer
+        self._callbacks = list(callbacks)
+        for callback in self._callbacks:
+            _check(callback)
+
+    def call(self, hook: str, *arguments: object) -> None:
+        """Call the method of this name, with the trainer as its first argument."""
+        for callback in self._callbacks:
+            if method := getattr(callback, hook, None):
+                method(self._trainer, *arguments)
+
+
+def _check(callback: object) -> None:
+    """Refuse what is no callback, and warn of methods that look like hooks but are none."""
+    if isinstance(callback, type):
+        message = f"the callback {callback.__name__} is a class"
+        raise input_error("bad-value", message, fix=f"pass an instance: {callback.__name__}()")
+    if not any(hasattr(callback, hook) for hook in HOOKS):
+        message = f"the callback {callback!r:.60} has no hook"
+        raise input_error("bad-value", message, fix=f"give it one of {', '.join(HOOKS)}")
+    for name in dir(callback):
+        if name.startswith("on_") and name not in HOOKS and callable(getattr(callback, name)):
+            message = f"{type(callback).__name__}.{name} is no hook, and is never called"
+            warn("no-effect", message, fix=suggestion(name, HOOKS))

@@ -1,7 +1,7 @@
-"""A learner's whole state as one file, and back."""
+"""Saving the whole state of a run as one safetensors file, and restoring it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,8 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
+from netwright.diagnose.faults.divergence import History
+from netwright.engine.precision import LossScale
 from netwright.findings import Location, TrainingFault, finding, listing, warn
 from netwright.formats.native import tensors
 from netwright.formats.stored import Stored
@@ -16,91 +18,159 @@ from netwright.io.files import damaged
 from netwright.io.memory_limit import MOST_STEPS
 from netwright.model.weights import fits
 from netwright.spec.types import FLOAT32_MAX, Arrays
-from netwright.train.step import Learner, Progress, Snapshot
+from netwright.train.state import GuardState, Snapshot, TrainState
+from netwright.train.step import TrainStep
+
+KEYS: dict[type, dict[str, str]] = {
+    TrainState: {
+        "step": "step",
+        "updates": "updates",
+        "position": "position",
+        "loss": "loss",
+        "unlogged_loss": "unlogged_loss",
+        "unlogged_steps": "unlogged_steps",
+        "guard": "guard",
+        "lr_factor": "rate_factor",
+        "rollbacks": "rollbacks",
+        "skipped": "skipped",
+        "written": "written",
+    },
+    GuardState: {"history": "memory", "loss_scale": "loss_scale", "pinned": "pinned"},
+    History: {
+        "steps": "steps",
+        "first_loss": "first_loss",
+        "opening_loss": "opening_loss",
+        "largest_gradient": "largest_gradient",
+        "high_steps": "high_steps",
+        "recent_loss": "recent_loss",
+        "flat_steps": "flat_steps",
+        "weight_norms": "sizes",
+        "measured_at": "sized_at",
+        "grew_first": "grew_first",  # stored as the list [layer, factor, since, step]
+    },
+    LossScale: {"factor": "factor", "sound_steps": "sound_steps"},
+}
+"""The key in the file for each field. A field may be renamed, but its key is released."""
+_NESTED = {"guard": GuardState, "history": History, "loss_scale": LossScale}
+_KEY_OF = {field: key for keys in KEYS.values() for field, key in keys.items()}
 
 
-def save(learner: Learner, path: Path) -> None:
-    """With the states that a rollback can return to, so that a resumed run returns to the same."""
-    now = learner.snapshot()
-    for name, array in now.weights.items():
+def save(train_step: TrainStep, path: Path) -> None:
+    """Write a checkpoint, unless a weight is not finite.
+
+    It includes the rollback points, so that a resumed run rolls back as an unbroken one does.
+    """
+    snapshot = train_step.snapshot()
+    for name, array in snapshot.weights.items():
         if not np.isfinite(array).all():
-            layer = learner.model.parameters[name].layer
-            message = f"at step {learner.progress.step} {name} is not finite, so it was not saved"
+            layer = train_step.model.parameters[name].layer
+            message = f"at step {snapshot.state.step} {name} is not finite, so it was not saved"
             raise TrainingFault(finding("non-finite", message, layer.at(), layer=layer.name))
-    write(now, path, learner.kept)
+    write(snapshot, path, train_step.rollback_points)
 
 
-def write(now: Snapshot, path: Path, kept: Sequence[Snapshot] = ()) -> None:
-    arrays, facts = now.weights | _named("", now.state), asdict(now.progress)
-    for number, earlier in enumerate(kept):
-        arrays |= _named(f"kept{number}/weights/", earlier.weights)
-        arrays |= _named(f"kept{number}/state/", earlier.state)
-    facts |= {"kept": [asdict(earlier.progress) for earlier in kept]} if kept else {}
+def write(snapshot: Snapshot, path: Path, rollback_points: Sequence[Snapshot] = ()) -> None:
+    """Write a snapshot as a checkpoint. Its `TrainState` goes into the file's header."""
+    arrays = snapshot.weights | _prefixed("", snapshot.optimizer_state)
+    for number, point in enumerate(rollback_points):
+        arrays |= _prefixed(f"kept{number}/weights/", point.weights)
+        arrays |= _prefixed(f"kept{number}/state/", point.optimizer_state)
+    facts = _with_keys(snapshot.state)
+    if rollback_points:
+        facts["kept"] = [_with_keys(point.state) for point in rollback_points]
     tensors.write(path, arrays, facts)
 
 
-def restore(learner: Learner, stored: Stored, path: Path) -> None:
-    """Everything but the weights, which the learner's engine was made with."""
-    wanted = {key: learner.engine.tensors[key.partition("/")[2]] for key in learner.optimizer.state}
+def restore(train_step: TrainStep, stored: Stored, path: Path) -> None:
+    """Restore everything but the weights, with which the engine has been started already."""
+    optimizer, weights = train_step.optimizer, train_step.engine.tensors
+    wanted = {key: weights[key.partition("/")[2]] for key in optimizer.state}
+    optimizer_state = _optimizer_state(stored, optimizer.slots, wanted)
+    optimizer.restore(optimizer_state)
+
+    facts = stored.facts | {"step": stored.step}
+    if missing := [name for name in wanted if name not in optimizer_state]:
+        message = f"it lacks the optimizer's {listing(missing, 3)}, which start at 0"
+        warn("state-reset", message, Location(path))
+        if not optimizer_state:
+            facts["updates"] = 0
+    # A checkpoint that does not count what the `write` layers wrote leaves them all they have.
+    counts: dict[str, Any] = {}
+    if "written" not in facts:
+        counts["written"] = train_step.sinks.counts_in_files()
+    train_step.state = replace(_train_state(facts, path), **counts)
+    train_step.sinks.rewind(train_step.state.written)
+
+    if train_step.solver.on_fault == "rollback" and isinstance(kept := facts.get("kept"), list):
+        for number, earlier_facts in enumerate(kept):
+            earlier_weights = _arrays_under(f"kept{number}/weights/", stored.state, weights)
+            earlier_slots = _arrays_under(f"kept{number}/state/", stored.state, wanted)
+            if earlier_weights is None or earlier_slots is None:  # the job has changed since
+                continue
+            state = replace(_train_state(earlier_facts, path), **counts)
+            train_step.rollback_points.append(Snapshot(state, earlier_weights, earlier_slots))
+
+
+def _optimizer_state(stored: Stored, slots: Sequence[str], wanted: Mapping[str, Tensor]) -> Arrays:
+    """Return the stored tensors that the optimizer can take. Caffe numbers its slots."""
+    numbered = {str(number): slot for number, slot in enumerate(slots)}
+    stored_slots = {key.partition("/")[0] for key in stored.state}
+    if any(map(str.isdigit, stored_slots)) and stored_slots != set(numbered):
+        return {}  # it is the history of another optimizer
     state = {}
-    slots = {str(number): slot for number, slot in enumerate(learner.optimizer.slots)}
     for key, array in stored.state.items():
         slot, _, tensor = key.partition("/")
-        name = f"{slots.get(slot, slot)}/{tensor}"
+        name = f"{numbered.get(slot, slot)}/{tensor}"
         if name in wanted and fits(array.shape, shape := tuple(wanted[name].shape)):
             state[name] = array.reshape(shape)
-    kinds = {key.partition("/")[0] for key in stored.state}
-    if any(map(str.isdigit, kinds)) and kinds != set(slots):  # the history of another rule
-        state = {}
-    learner.optimizer.restore(state)
-    facts = stored.facts | {"step": stored.step}
-    if missing := [name for name in wanted if name not in state]:
-        message = f"it lacks the updater's {listing(missing, 3)}, which start at 0"
-        warn("state-reset", message, Location(path))
-        facts |= {} if state else {"updates": 0}
-    # A checkpoint that does not count what the `write` layers wrote leaves them all they have.
-    written: dict[str, Any] = (
-        {} if "written" in facts else {"written": learner.sinks.counts_in_files()}
-    )
-    learner.progress = replace(_progress(facts, path), **written)
-    learner.sinks.rewind(learner.progress.written)
-    if learner.solver.on_fault == "rollback" and isinstance(kept := facts.get("kept"), list):
-        for number, own in enumerate(kept):
-            weights = _taken(stored.state, f"kept{number}/weights/", learner.engine.tensors)
-            slots_then = _taken(stored.state, f"kept{number}/state/", wanted)
-            if weights is not None and slots_then is not None:  # else the job has changed since
-                progress = replace(_progress(own, path), **written)
-                learner.kept.append(Snapshot(progress, weights, slots_then))
+    return state
 
 
-def _progress(facts: Any, path: Path) -> Progress:
+def _with_keys(value: Any) -> Any:
+    """Turn a state into the dicts that are stored."""
+    if (keys := KEYS.get(type(value))) is None:
+        return value
+    return {key: _with_keys(getattr(value, field)) for field, key in keys.items()}
+
+
+def _with_fields(facts: Any, kind: type | None) -> Any:
+    """Rename the keys of stored dicts to the fields of their class. Nothing is validated yet."""
+    if kind is None or not isinstance(facts, dict):
+        return facts
+    present = ((field, key) for field, key in KEYS[kind].items() if key in facts)
+    return {field: _with_fields(facts[key], _NESTED.get(field)) for field, key in present}
+
+
+def _train_state(facts: Any, path: Path) -> TrainState:
     try:
-        progress = TypeAdapter(Progress).validate_python(facts)
+        state = TypeAdapter(TrainState).validate_python(_with_fields(facts, TrainState))
     except ValidationError as error:
-        field = ".".join(map(str, error.errors()[0]["loc"])) or "kept"
-        raise damaged(path, "a checkpoint", f"its '{field}' is no number") from None
-    for name in _out_of_range(progress):
-        raise damaged(path, "a checkpoint", f"its '{name}' is out of range")
-    return progress
+        fields = map(str, error.errors()[0]["loc"])
+        key = ".".join(_KEY_OF.get(field, field) for field in fields) or "kept"
+        raise damaged(path, "a checkpoint", f"its '{key}' is no number") from None
+    for field in _out_of_range(state):
+        raise damaged(path, "a checkpoint", f"its '{_KEY_OF[field]}' is out of range")
+    return state
 
 
-def _out_of_range(progress: Progress) -> Iterator[str]:
-    guard = progress.guard
-    counters = vars(progress) | vars(guard.memory)
-    yield from (n for n, x in counters.items() if isinstance(x, int) and not 0 <= x <= MOST_STEPS)
-    if min(progress.written.values(), default=0) < 0:
+def _out_of_range(state: TrainState) -> Iterator[str]:
+    for field, value in (vars(state) | vars(state.guard.history)).items():
+        if isinstance(value, int) and not 0 <= value <= MOST_STEPS:
+            yield field
+    if min(state.written.values(), default=0) < 0:
         yield "written"
-    if not 0 <= progress.rate_factor <= 1:
-        yield "rate_factor"
-    if guard.loss_scale and not 0 < guard.loss_scale.factor <= FLOAT32_MAX:
+    if not 0 <= state.lr_factor <= 1:
+        yield "lr_factor"
+    if (scale := state.guard.loss_scale) and not 0 < scale.factor <= FLOAT32_MAX:
         yield "loss_scale"
 
 
-def _named(prefix: str, arrays: Arrays) -> Arrays:
+def _prefixed(prefix: str, arrays: Arrays) -> Arrays:
     return {f"{tensors.STATE_PREFIX}{prefix}{name}": array for name, array in arrays.items()}
 
 
-def _taken(state: Arrays, prefix: str, wanted: Mapping[str, Tensor]) -> Arrays | None:
-    arrays = {name: state[prefix + name] for name in wanted if prefix + name in state}
+def _arrays_under(prefix: str, stored: Arrays, wanted: Mapping[str, Tensor]) -> Arrays | None:
+    """Return an array for each wanted tensor, or None if one is missing or has another shape."""
+    arrays = {name: stored[prefix + name] for name in wanted if prefix + name in stored}
     is_whole = all(name in arrays and arrays[name].shape == x.shape for name, x in wanted.items())
     return arrays if is_whole else None

@@ -1,146 +1,138 @@
-"""The guard: it lets a step through only once that is known to be sound."""
+"""The guard: it judges each step before the update counts, and explains those that it rejects."""
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from netwright.diagnose.faults.causes import Case, Cause, Holders, Locate, Verdict
+from netwright.diagnose.faults.causes import Cause, Diagnosis, FailedStep
+from netwright.diagnose.faults.divergence import DivergenceDetector, History
 from netwright.diagnose.faults.nan_replay import Batches
-from netwright.diagnose.faults.vitals import Memory, Vitals
 from netwright.distributed.process_group import ProcessGroup
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.engine.gradients import Outcome, read_out
-from netwright.engine.precision import FIRST_SCALE, LossScale, Mixed
 from netwright.findings import Finding, TrainingFault
-from netwright.spec.graph import Graph, Value
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class GuardState:
-    """The guard's part of a run's progress."""
-
-    memory: Memory = Memory()  # noqa: RUF009 (it is frozen)
-    loss_scale: LossScale | None = None
-    pinned: tuple[str, ...] = ()
-    """The layers that overflowed in half, and have been in fp32 since."""
+from netwright.spec.graph import Graph
+from netwright.train.inputs import StepInputs
 
 
-class Step(NamedTuple):
-    """A step that can be run any number of times, since running it changes nothing."""
+class Attempt(NamedTuple):
+    """One forward and backward pass over the batches of a step."""
 
+    inputs: StepInputs
     context: Pass
-    rate: float
-    compute: Callable[[Pass, float], Outcome]
-    """Takes the pass and the loss scale."""
-    batches: Callable[[], Iterable[dict[Value, Tensor]]]
-    locate: Locate
-    holders: Holders
-
-
-class Passed(NamedTuple):
+    lr: float
     outcome: Outcome
     loss: float
-    state: GuardState
-    remarks: list[Finding]
+    gradient_norm: float
 
 
 class RejectedStep(TrainingFault):
-    """A step that the guard did not let through, with what it takes to repeat or pass over it."""
+    """A step that the guard has rejected, with what it takes to repeat or skip it."""
 
     cause: Cause
     batches: Batches = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The batches stay with the worker that explained the step."""
+        """Leave the batches with the worker that has explained the step."""
         return type(self), tuple(self.findings), {"cause": self.cause}
 
 
-class Guard:
-    """All workers come to the same verdict. The chief looks for the cause, on the whole batch.
+class Verdict(NamedTuple):
+    """What the guard makes of an attempt."""
 
-    `restore` makes the engine's weights those from before the step, and whole.
+    history: History
+    """The history to go on with."""
+    rejection: RejectedStep | None = None
+    """The error to raise, if the step must not be made."""
+    pins: Mapping[str, Finding] = {}
+    """The layers to keep in fp32 from the next attempt on, each with its warning."""
+
+
+class Guard:
+    """Judges attempts, and changes nothing.
+
+    All workers come to the same verdict. Rank 0 looks for the cause, on the whole batch.
     """
 
-    def __init__(
-        self, engine: Engine, graph: Graph, process_group: ProcessGroup, restore: Callable[[], None]
-    ) -> None:
-        self._engine, self._graph, self._solver = engine, graph, graph.job.solver
-        self._process_group, self._restore = process_group, restore
-        self._vitals = Vitals(engine, graph, process_group, restore)
-        self._first_scale = None
-        if self._solver.precision == "fp16":  # bf16 has the range of fp32
-            self._first_scale = LossScale(self._solver.loss_scale or FIRST_SCALE)
+    def __init__(self, engine: Engine, graph: Graph, process_group: ProcessGroup) -> None:
+        self._engine = engine
+        self._graph = graph
+        self._process_group = process_group
+        self._detector = DivergenceDetector(engine, graph, process_group)
+        self._has_numbers = engine.device.type != "meta"  # that device has shapes alone
 
-    def run(self, step: Step, state: GuardState) -> Passed:
-        """Raises WithheldStep. A step that overflows in half is run again: with a lower loss
-        scale, or else with the layers at fault in fp32."""
-        scale = usual = self._first_scale and (state.loss_scale or self._first_scale)
-        pinned, remarks = state.pinned, []
-        while True:
-            mixed = Mixed.of(self._solver, self._engine.device, pinned)
-            context = replace(step.context, statistics={}, mixed=mixed) if mixed else step.context
-            outcome = step.compute(context, scale.factor if scale else 1.0)
-            if self._engine.device.type == "meta":  # it has shapes, but no numbers
-                return Passed(outcome, math.nan, state, [])
-            loss, gradient = read_out(self._engine, outcome)
-            if math.isfinite(loss + gradient):
-                break
-            self._restore()
-            if scale and math.isfinite(loss) and (lower := scale.lowered()):
-                scale = lower
-                continue
-            pins = self._examine(step, state.memory, mixed, partial(self._remedy, step, outcome))
-            scale, pinned = usual, (*pinned, *(name for name, _ in pins))
-            remarks += [found for _, found in pins]
-        memory = self._judge(step, state.memory, loss, gradient)
-        state = GuardState(memory, scale and scale.after_step(), pinned)
-        return Passed(outcome, loss, state, remarks)
+    def read_out(self, outcome: Outcome) -> tuple[float, float]:
+        """Return the loss and the gradient's norm. On a GPU this waits for the device."""
+        return read_out(self._engine, outcome) if self._has_numbers else (math.nan, math.nan)
 
-    def _judge(self, step: Step, memory: Memory, loss: float, gradient: float) -> Memory:
-        after, symptom = self._vitals.read(memory, step.context.step, loss, gradient, step.rate)
+    def is_non_finite(self, attempt: Attempt) -> bool:
+        """Return whether the loss, a gradient or a new running statistic is NaN or infinite."""
+        return self._has_numbers and not math.isfinite(attempt.loss + attempt.gradient_norm)
 
-        def explain(case: Case) -> None:
-            if verdict := case.exploding(loss, gradient, diverged=symptom == "diverged"):
-                raise _withheld(case, verdict)
+    def needs_weights(self, attempt: Attempt, history: History) -> bool:
+        """Return whether `judge` will read the weights, which it seldom does.
 
-        if symptom:
-            self._examine(step, memory, None, explain)
-        return after
+        They then have to be whole, and as they were before the step.
+        """
+        step = attempt.context.step
+        return self._detector.measures_weights(history, step, attempt.loss, attempt.gradient_norm)
 
-    def _remedy(self, step: Step, outcome: Outcome, case: Case) -> list[tuple[str, Finding]]:
-        if not (pins := self._pins(step, case) if case.context.mixed else []):
-            raise _withheld(case, case.non_finite(outcome))
-        return pins
+    def judge(self, attempt: Attempt, history: History) -> Verdict:
+        """Accept a finite attempt, unless it explodes."""
+        if not self._has_numbers:
+            return Verdict(history)
+        loss, norm = attempt.loss, attempt.gradient_norm
+        after, symptom = self._detector.read(history, attempt.context.step, loss, norm, attempt.lr)
+        if not symptom:
+            return Verdict(after)
 
-    def _pins(self, step: Step, case: Case) -> list[tuple[str, Finding]]:
-        """None, unless the step is sound in fp32: a net that diverges overflows half first."""
-        loss, gradient = case.in_fp32()
-        if not math.isfinite(loss + gradient):
-            return []
-        self._judge(step, case.memory, loss, gradient)
-        return case.pins()
+        def explain() -> Verdict:
+            failed = self._failed_step(attempt, history, in_fp32=True)
+            diagnosis = failed.exploding(loss, norm, diverged=symptom == "diverged")
+            return _rejecting(failed, diagnosis) if diagnosis else Verdict(after)
 
-    def _examine(
-        self, step: Step, memory: Memory, mixed: Mixed | None, work: Callable[[Case], T]
-    ) -> T:
-        self._restore()
-        return self._process_group.on_rank_zero(lambda: work(self._case(step, memory, mixed)))
+        return self._process_group.on_rank_zero(explain)
 
-    def _case(self, step: Step, memory: Memory, mixed: Mixed | None) -> Case:
-        context = replace(step.context, first_sample=0, statistics={}, mixed=mixed)
-        engine, graph, batches = self._engine, self._graph, list(step.batches())
-        names = step.locate, step.holders
-        return Case(engine, graph, batches, context, step.rate, self._vitals, memory, *names)
+    def judge_non_finite(self, attempt: Attempt, history: History) -> Verdict:
+        """Reject a non-finite attempt, unless some layers in fp32 will cure it.
+
+        The weights have to be whole, and as they were before the step.
+        """
+        return self._process_group.on_rank_zero(lambda: self._explain_non_finite(attempt, history))
+
+    def _explain_non_finite(self, attempt: Attempt, history: History) -> Verdict:
+        failed = self._failed_step(attempt, history)
+        if attempt.context.mixed:
+            loss, norm = failed.in_fp32()
+            if math.isfinite(loss + norm):
+                # A net that diverges overflows half precision first.
+                verdict = self.judge(attempt._replace(loss=loss, gradient_norm=norm), history)
+                if verdict.rejection:
+                    return verdict
+                if pins := failed.pins():
+                    return Verdict(history, pins=pins)
+        return _rejecting(failed, failed.non_finite(attempt.outcome))
+
+    def _failed_step(
+        self, attempt: Attempt, history: History, *, in_fp32: bool = False
+    ) -> FailedStep:
+        mixed = None if in_fp32 else attempt.context.mixed
+        return FailedStep(
+            engine=self._engine,
+            graph=self._graph,
+            batches=list(attempt.inputs.batches()),
+            origins=attempt.inputs,
+            context=replace(attempt.context, first_sample=0, statistics={}, mixed=mixed),
+            lr=attempt.lr,
+            detector=self._detector,
+            history=history,
+        )
 
 
-def _withheld(case: Case, verdict: Verdict) -> RejectedStep:
-    error = RejectedStep(verdict.finding)
-    error.cause, error.batches = verdict.cause, case.batches
-    return error
+def _rejecting(failed: FailedStep, diagnosis: Diagnosis) -> Verdict:
+    error = RejectedStep(diagnosis.finding)
+    error.cause = diagnosis.cause
+    error.batches = failed.batches
+    return Verdict(failed.history, error)

@@ -1,14 +1,13 @@
-"""The training loop: steps, with their logs, tests and checkpoints."""
+"""The training loop: steps, with their logs, evaluations and checkpoints."""
 
+import itertools
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import NotRequired, TypedDict
 
-from netwright.diagnose import checker
-from netwright.diagnose.monitor import Row
+from netwright.diagnose import run_checks
 from netwright.distributed.rendezvous import require_alike
 from netwright.findings import (
     Finding,
@@ -17,234 +16,232 @@ from netwright.findings import (
     Location,
     TrainingFault,
     emit,
-    input_error,
     overhearing,
     warn,
 )
 from netwright.infer.evaluation import Evaluator, Scores, makes_own_data
 from netwright.spec.types import PHASES, Phase
-from netwright.train import signals
-from netwright.train.callbacks import Observer
+from netwright.spelling import setting
+from netwright.train import recovery, signals
+from netwright.train.callbacks import CallbackList
 from netwright.train.guard import RejectedStep
-from netwright.train.recovery import Recovery
 from netwright.train.run_writer import RunWriter
-from netwright.train.step import Learner
+from netwright.train.step import TrainStep
 
 _FLAT_STEPS = 25
-"""At the loss of guessing, before the net is first probed; then twice as many, and so on."""
-
-
-class Summary(TypedDict):
-    steps: int
-    workers: int
-    loss: float | None
-    """Of the last step."""
-    accuracy: float | None
-    """Top-1, of the test after the last step."""
-    map: NotRequired[float]
-    """A detector's, of the same test."""
-
-
-class Listener(Observer):
-    """An observer that hears the monitor too."""
-
-    def monitored(self, rows: Sequence[Row]) -> None:
-        """Those of one step."""
-
-    def reads_weights(self, step: int) -> bool:
-        """Whether `stepped` will. Every worker is asked, and only the chief hears the events."""
-        return False
+"""The steps at the loss of guessing before the net is first probed; then twice as many, etc."""
 
 
 class Loop:
-    """At each step: the checkpoint, the measurements, the update, the log.
+    """One run. At each step come the checkpoint, the evaluations, the update and the log.
 
-    So a checkpoint holds nothing of its step's measurements, and a resumed run repeats them.
-    Every worker runs the loop, and the chief alone writes and shows it.
+    So a checkpoint holds nothing of its step's evaluations, and a resumed run repeats them.
+    Every worker runs the loop, and rank 0 alone writes the run folder.
     """
 
-    def __init__(self, learner: Learner, run_writer: RunWriter | None, observer: Listener) -> None:
-        self._learner, self._process_group = learner, learner.process_group
-        self._run_writer = run_writer if self._process_group.is_rank_zero else None
-        self._observer = observer if self._process_group.is_rank_zero else Listener()
-        self._reads_weights = observer.reads_weights
-        self._solver, self._scheduler = learner.solver, learner.scheduler
+    def __init__(
+        self, train_step: TrainStep, writer: RunWriter | None, callbacks: CallbackList
+    ) -> None:
+        self.should_finish = False
+        """Set it to end the run after the current step or evaluation."""
+        self.final_scores: Scores = {}
+        """The scores of the evaluation after the last step."""
+        self._train_step = train_step
+        self._process_group = train_step.process_group
+        self._solver = train_step.solver
+        self._scheduler = train_step.scheduler
+        self._callbacks = callbacks
+        self._has_folder = writer is not None
+        self._writer = writer if self._process_group.is_rank_zero else None
         self._evaluators: dict[Phase, Evaluator] = {}
-        self._final: Scores = {}
-        self._recovery = Recovery(learner)
-        self._suspects: set[tuple[str, str | None]] = set()
-        self._saved_step, self._saved_time = self._step, time.monotonic()
+        self._scores_now: dict[Phase, Scores] = {}
+        """The scores of the phases that have been evaluated at the current step."""
+        self._reported: set[tuple[str, str | None]] = set()
+        """The code and the layer of each finding of the checks, which is not to be repeated."""
+        self._saved_step = self._step
+        self._saved_time = time.monotonic()
 
     @property
     def _step(self) -> int:
-        return self._learner.progress.step
+        return self._train_step.state.step
 
-    def summary(self) -> Summary:
-        loss, accuracy = self._learner.progress.loss, self._final.get("accuracy")
-        summary = Summary(
-            steps=self._step, workers=self._process_group.size, loss=loss, accuracy=accuracy
-        )
-        if "map" in self._final:
-            summary["map"] = self._final["map"]
-        return summary
+    def run(self, last_step: int, loaded: Collection[str], findings: Sequence[Finding]) -> None:
+        """Train until `last_step`. After a signal, save a checkpoint and raise `signals.Stopped`.
 
-    def stop_for(self, steps: int | None) -> int:
-        """The step to stop at: `steps`, which leaves the schedule as it is, or the job's last."""
-        solver, length = self._solver, self._scheduler.length
-        stop = length if steps is None else steps
-        if stop is None:
-            fix = "set solver.epochs or solver.steps, or give --steps"
-            raise input_error("missing-field", "the job has no length", solver.at(), fix=fix)
-        if length is not None and stop > length and solver.schedule.needs_length:
-            message = f"the {solver.schedule.kind} schedule ends at step {length}"
-            fix = f"stretch it with --set solver.steps={stop}"
-            warn("schedule-ended", message, Location("--steps"), fix=fix)
-        return stop
-
-    def run(self, stop: int, loaded: Collection[str] = (), said: Sequence[Finding] = ()) -> None:
-        """Raises signals.Stopped, after a checkpoint, if a signal has asked it to end.
-
-        The `loaded` tensors came from files, and what was `said` in setting up is the run's too.
+        The `loaded` tensors came from files. The `findings` of setting up are logged with the run.
         """
-        said, run_writer, process_group = list(said), self._run_writer, self._process_group
-        with overhearing(said.append):
-            with process_group.together():
-                self._learner.open_data()
-                self._scheduler.rate(stop)
-                self._open_evaluators()
-                if run_writer:
-                    run_writer.require_free()
-                    run_writer.require_progress(stop)
-            self._require_same_course(stop)
-            if self._solver.check and self._step < stop:
-                process_group.on_rank_zero(partial(self._check, loaded))
-        deferring = signals.deferred(process_group.most, self._save_on_request)
-        with deferring as check, self._ending_together(), ExitStack() as stack:
-            with process_group.together():
-                if run_writer:
-                    stack.enter_context(run_writer.running(said))
-                    run_writer.keep_metrics(self._is_past)
-                self._observer.started(self._step, stop)
-            try:
-                while self._step < stop:
-                    self._measure_due(check)
+        findings = list(findings)
+        with overhearing(findings.append):
+            self._prepare(last_step, loaded)
+        deferring = signals.deferred(self._process_group.most, self._save_on_request)
+        with deferring as poll, self._ending_together(), ExitStack() as stack:
+            with self._process_group.together():
+                if self._writer:
+                    stack.enter_context(self._writer.running(findings))
+                    self._writer.keep_metrics(self._is_past)
+            self._callbacks.call("on_train_begin", self._step, last_step)
+            with self._saving_on_error():
+                while self._step < last_step:
+                    self._evaluate_due(poll)
+                    if self._scores_now and poll(finish=self.should_finish):
+                        break
                     if self._advance():
                         self._log_due()
                         self._probe_due()
-                        self._save_due(stop)
-                    check()
-            except (signals.Stopped, InputError, TrainingFault) as error:
-                if self._ends_all(error):
-                    self._learner.prepare_snapshot()  # a withheld step's is written too
-                    if not _blames_weights(error) and self._step != self._saved_step:
-                        self._save(interim=True)
-                raise
-            self._finish(check)
+                        self._save_due(last_step)
+                    if poll(finish=self.should_finish):
+                        break
+            self._finish(poll)
 
-    def _require_same_course(self, stop: int) -> None:
-        """Each machine has its own copy of the data."""
+    def _prepare(self, last_step: int, loaded: Collection[str]) -> None:
+        """Find whatever would stop the run, before anything is written."""
+        with self._process_group.together():
+            self._train_step.open_data()
+            self._scheduler.rate(last_step)
+            self._open_evaluators()
+            if self._writer:
+                self._writer.require_free()
+                self._writer.require_no_setback(last_step)
+        # Each machine has its own copy of the data.
         sizes = {phase: evaluator.sizes for phase, evaluator in self._evaluators.items()}
-        sizes["train"] = self._learner.sizes
-        own = {f"number of {phase} records": sizes.get(phase) for phase in PHASES}
-        require_alike(self._process_group, {**own, "last step": stop})
-
-    def _ends_all(self, error: signals.Stopped | FindingsError) -> bool:
-        return isinstance(error, signals.Stopped) or self._process_group.all_have(error)
-
-    @contextmanager
-    def _ending_together(self) -> Iterator[None]:
-        """A launcher would stop the chief in its last writes, if another worker ended first."""
-        try:
-            yield
-        except (signals.Stopped, FindingsError) as error:
-            if self._ends_all(error):
-                self._process_group.most(0)
-            raise
-
-    def _with_snapshot(self, work: Callable[[], None]) -> None:
-        self._learner.prepare_snapshot()
-        self._process_group.on_rank_zero(work)
-
-    def _check(self, loaded: Collection[str]) -> None:
-        learner, position = self._learner, self._learner.progress.position
-        loaded = learner.model.parameters if learner.progress.updates else loaded
-        found = checker.quick_check(
-            learner.model, learner.engine, learner.provider, loaded=loaded, position=position
-        )
-        for remark in (each for each in found if each.severity != "error"):
-            self._suspects.add((remark.code, remark.layer))
-            emit(remark)
-        if errors := [each for each in found if each.severity == "error"]:
-            way_on = "to train all the same, add --set solver.check=false"
-            fix = "; ".join(filter(None, [errors[-1].fix, way_on]))
-            raise TrainingFault(*errors[:-1], replace(errors[-1], fix=fix))
+        sizes["train"] = list(map(len, self._train_step.datasets()))
+        counts = {f"number of {phase} samples": sizes.get(phase) for phase in PHASES}
+        require_alike(self._process_group, {**counts, "last step": last_step})
+        if self._solver.check and self._step < last_step:
+            self._process_group.on_rank_zero(partial(self._check_net, loaded))
 
     def _advance(self) -> bool:
-        """Make the next update, or else go back to an earlier step."""
-        step = self._step
-        self._recovery.prepare()
-        while self._step == step:
+        """Make the next update and return True, or roll back to an earlier step."""
+        train_step, step = self._train_step, self._step
+        self._scores_now = {}
+        recovery.keep_rollback_point(train_step)
+        for skips in itertools.count():
+            self._callbacks.call("on_step_begin", step)
             try:
-                loss = self._learner.step()
+                loss = train_step.run()
+                break
             except RejectedStep as error:
-                self._recover(error)
-                continue
-            if self._reads_weights(self._step):
-                self._learner.settle()
-            self._observer.stepped(self._step, loss)
-            self._log_monitored()
-        return self._step > step
+                self._recover(error, skips)
+            if self._step < step:
+                self._write_rollback()
+                return False
+        self._callbacks.call("on_step_end", self._step, loss)
+        self._log_monitored()
+        return True
 
-    def _recover(self, error: RejectedStep) -> None:
-        step = self._step
+    def _finish(self, poll: signals.Poll) -> None:
+        if self._step != self._saved_step:  # the run was asked to finish early
+            self._save(interim=False)
+        if self._train_step.state.unlogged_steps:
+            self._log()
+        if self._writer:
+            self._writer.save_weights()
+        for phase, evaluator in self._evaluators.items():
+            if phase not in self._scores_now:
+                turn = self._scheduler.turn(evaluator.cadence, self._step) or 0
+                self._evaluate(phase, poll, turn, writing=False)
+            self.final_scores = self._scores_now[phase]
+        self._callbacks.call("on_train_end", self._step)
+
+    # Faults
+
+    def _recover(self, error: RejectedStep, skips: int) -> None:
         try:
-            self._recovery.recover(error)
+            recovery.recover(self._train_step, error, skips)
         except RejectedStep:
             self._log_monitored()
             raise
-        if self._step < step:
-            self._with_snapshot(self._write_rollback)
-            self._saved_step = self._step
 
     def _write_rollback(self) -> None:
-        if self._run_writer:
-            self._run_writer.roll_back()
-            self._run_writer.keep_metrics(self._is_past)
+        self._train_step.prepare_snapshot()
+        with self._process_group.together():
+            if self._writer:
+                self._writer.roll_back()
+                self._writer.keep_metrics(self._is_past)
+        self._saved_step = self._step
 
-    def _log_monitored(self) -> None:
-        if rows := self._learner.monitored:
-            if self._run_writer:
-                self._run_writer.log_monitored(rows)
-            self._observer.monitored(rows)
+    @contextmanager
+    def _saving_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except (signals.Stopped, InputError, TrainingFault) as error:
+            if self._ends_all_workers(error):
+                self._train_step.prepare_snapshot()  # the reproducer of a fault needs it too
+                if not _blames_weights(error):
+                    self._save_on_request()
+            raise
+
+    @contextmanager
+    def _ending_together(self) -> Iterator[None]:
+        """Wait for rank 0's last writes, since a launcher stops all workers once one has ended."""
+        try:
+            yield
+        except (signals.Stopped, FindingsError) as error:
+            if self._ends_all_workers(error):
+                self._process_group.most(0)
+            raise
+
+    def _ends_all_workers(self, error: signals.Stopped | FindingsError) -> bool:
+        return isinstance(error, signals.Stopped) or self._process_group.all_have(error)
+
+    # Checks of the net
+
+    def _check_net(self, loaded: Collection[str]) -> None:
+        train_step, state = self._train_step, self._train_step.state
+        findings = run_checks.quick_check(
+            train_step.model,
+            train_step.engine,
+            train_step.provider,
+            loaded=train_step.model.parameters if state.updates else loaded,
+            position=state.position,
+        )
+        for found in findings:
+            if found.severity != "error":
+                self._reported.add((found.code, found.layer))
+                emit(found)
+        if errors := [found for found in findings if found.severity == "error"]:
+            way_on = f"to train all the same, add {setting('solver.check', False)}"
+            fix = "; ".join(filter(None, [errors[-1].fix, way_on]))
+            raise TrainingFault(*errors[:-1], replace(errors[-1], fix=fix))
 
     def _probe_due(self) -> None:
-        turn, rest = divmod(flat := self._learner.progress.guard.memory.flat_steps, _FLAT_STEPS)
-        if not rest and turn.bit_count() == 1 and self._solver.check:
-            self._learner.gather()
-            self._process_group.on_rank_zero(partial(self._probe, flat))
+        flat_steps = self._train_step.state.guard.history.flat_steps
+        multiple, rest = divmod(flat_steps, _FLAT_STEPS)
+        if not rest and multiple.bit_count() == 1 and self._solver.check:
+            self._train_step.gather()
+            self._process_group.on_rank_zero(partial(self._probe, flat_steps))
 
-    def _probe(self, flat: int) -> None:
-        learner, progress = self._learner, self._learner.progress
-        model, engine, provider = learner.model, learner.engine, learner.provider
-        for found in checker.probe_live(model, engine, provider, position=progress.position):
-            if (found.code, found.layer) not in self._suspects:
-                self._suspects.add((found.code, found.layer))
-                sign = f"at step {self._step} the loss has been that of guessing for {flat} steps"
+    def _probe(self, flat_steps: int) -> None:
+        """Look for the cause of a loss that stays at that of guessing."""
+        train_step = self._train_step
+        findings = run_checks.probe_live(
+            train_step.model,
+            train_step.engine,
+            train_step.provider,
+            position=train_step.state.position,
+        )
+        sign = f"at step {self._step} the loss has been that of guessing for {flat_steps} steps"
+        for found in findings:
+            if (found.code, found.layer) not in self._reported:
+                self._reported.add((found.code, found.layer))
                 emit(replace(found, message=f"{sign}: {found.message}"))
 
+    # Evaluation
+
     def _open_evaluators(self) -> None:
-        model, learner = self._learner.model, self._learner
+        train_step, job = self._train_step, self._train_step.model.job
         for phase in ("val", "test"):
             cadence = self._solver.test if phase == "test" else self._solver.validation
             # A net may make its own inputs, as Caffe's DummyData does.
-            if not model.job.data.of(phase) and not (cadence.every and makes_own_data(model.job)):
+            if not job.data.of(phase) and not (cadence.every and makes_own_data(job)):
                 if cadence.every:
                     message = f"the job has no {phase} data, so nothing is measured at this cadence"
                     warn("missing-data", message, cadence.at())
                 continue
             try:
+                graph = train_step.model.graph(phase)
                 evaluator = Evaluator(
-                    model.graph(phase), learner.engine, learner.sinks, self._process_group
+                    graph, train_step.engine, train_step.sinks, self._process_group
                 )
                 evaluator.open()
                 self._evaluators[phase] = evaluator
@@ -255,46 +252,59 @@ class Loop:
                 message = f"{cause.message}, so the run has no {phase} score"
                 warn(cause.code, message, Location(cause.file, cause.line), layer=cause.layer)
 
-    def _is_past(self, step: int, phase: str) -> bool:
-        was_logged = phase == "train" and self._scheduler.due(self._solver.log, step)
-        return step < self._step or (step == self._step and was_logged)
-
-    def _measure_due(self, check: Callable[[], None]) -> None:
+    def _evaluate_due(self, poll: signals.Poll) -> None:
         for phase, evaluator in self._evaluators.items():
             if (turn := self._scheduler.turn(evaluator.cadence, self._step)) is not None:
-                self._measure(phase, check, turn, writing=True)
+                self._evaluate(phase, poll, turn, writing=True)
 
-    def _measure(
-        self, phase: Phase, check: Callable[[], None], turn: int, *, writing: bool
-    ) -> Scores:
-        self._learner.settle()
-        observer = _Interruptible(self._observer, check)
-        result = self._evaluators[phase].measure(observer.measuring, turn, writing=writing)
-        scores = result.scores
-        if self._run_writer:
-            self._run_writer.log(phase, scores)
+    def _evaluate(self, phase: Phase, poll: signals.Poll, turn: int, *, writing: bool) -> None:
+        def on_progress(phase: Phase, done: int, total: int) -> None:
+            self._callbacks.call("on_evaluate_batch", phase, done, total)
+            poll()  # a signal may end an evaluation between two batches
+
+        self._train_step.synchronize()
+        result = self._evaluators[phase].measure(on_progress, turn, writing=writing)
+        self._scores_now[phase] = result.scores
+        if self._writer:
+            self._writer.log(phase, result.scores)
             if self._solver.keep_best and phase == next(iter(self._evaluators)):
-                self._run_writer.keep_if_best(scores)
-        self._observer.measured(self._step, phase, result)
-        return scores
+                self._writer.keep_if_best(result.scores)
+        self._callbacks.call("on_evaluate", self._step, phase, result)
+
+    # Logs
 
     def _log_due(self) -> None:
         if self._scheduler.due(self._solver.log, self._step):
             self._log()
-            self._learner.mark_logged()
+            state = self._train_step.state
+            self._train_step.state = replace(state, unlogged_loss=0.0, unlogged_steps=0)
 
     def _log(self) -> None:
-        progress, rate = self._learner.progress, self._learner.rate(self._step - 1)
-        loss = progress.unlogged_loss / progress.unlogged_steps
-        if self._run_writer:
-            self._run_writer.log("train", {"loss": loss, "lr": rate})
-        self._observer.logged(self._step, loss, rate)
+        state = self._train_step.state
+        loss = state.unlogged_loss / state.unlogged_steps
+        lr = self._train_step.learning_rate(self._step - 1)
+        if self._writer:
+            self._writer.log("train", {"loss": loss, "lr": lr})
+        self._callbacks.call("on_log", self._step, loss, lr)
 
-    def _save_due(self, stop: int) -> None:
+    def _log_monitored(self) -> None:
+        if rows := self._train_step.monitored:
+            if self._writer:
+                self._writer.log_monitored(rows)
+            self._callbacks.call("on_monitor", rows)
+
+    def _is_past(self, step: int, phase: str) -> bool:
+        """Return whether a line of the metrics is one that the run will not write again."""
+        was_logged = phase == "train" and self._scheduler.due(self._solver.log, step)
+        return step < self._step or (step == self._step and was_logged)
+
+    # Checkpoints
+
+    def _save_due(self, last_step: int) -> None:
         cadence = self._solver.checkpoint
-        if self._step == stop or self._scheduler.due(cadence, self._step):
+        if self._step == last_step or self._scheduler.due(cadence, self._step):
             self._save(interim=False)
-        elif cadence.minutes and self._learner.is_settled:
+        elif cadence.minutes and self._train_step.is_synchronized:
             is_late = time.monotonic() - self._saved_time > 60 * cadence.minutes
             if self._process_group.most(is_late):
                 self._save(interim=True)
@@ -304,37 +314,18 @@ class Loop:
             self._save(interim=True)
 
     def _save(self, *, interim: bool) -> None:
-        def write() -> None:
-            if self._run_writer:
-                self._run_writer.checkpoint(interim=interim)
-                self._observer.saved(self._step)
-
-        self._with_snapshot(write)
-        self._saved_step, self._saved_time = self._step, time.monotonic()
-
-    def _finish(self, check: Callable[[], None]) -> None:
-        if self._learner.progress.unlogged_steps:
-            self._log()
-        if self._run_writer:
-            self._run_writer.save_weights()
-        for phase, evaluator in self._evaluators.items():
-            turn = self._scheduler.turn(evaluator.cadence, self._step) or 0
-            self._final = self._measure(phase, check, turn, writing=False)
-
-
-class _Interruptible(Observer):
-    """Lets a signal end a measurement between two batches."""
-
-    def __init__(self, observer: Observer, check: Callable[[], None]) -> None:
-        self._observer, self._check = observer, check
-
-    def measuring(self, phase: Phase, done: int, records: int) -> None:
-        self._observer.measuring(phase, done, records)
-        self._check()
+        self._train_step.prepare_snapshot()
+        with self._process_group.together():
+            if self._writer:
+                self._writer.checkpoint(interim=interim)
+        self._saved_step = self._step
+        if self._has_folder:
+            self._callbacks.call("on_save", self._step)
+        self._saved_time = time.monotonic()
 
 
 def _blames_weights(error: BaseException) -> bool:
-    """Weights that have diverged are no state to resume from."""
+    """Return whether the weights have diverged, and so are no state to resume from."""
     if isinstance(error, RejectedStep):
         return error.cause not in ("data", "fast path")
     return isinstance(error, TrainingFault) and error.findings[0].code == "non-finite"

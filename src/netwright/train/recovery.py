@@ -1,78 +1,80 @@
-"""What a run does about a step that the guard withholds, by `solver.on_fault`."""
+"""What a run does about a step that the guard rejects, as `solver.on_fault` says.
+
+Each remedy is bounded, so a run that none can help ends with the fault itself.
+"""
 
 from dataclasses import replace
 
 from netwright.findings import emit, finding
 from netwright.train.guard import RejectedStep
-from netwright.train.step import Learner
+from netwright.train.step import TrainStep
 
-SKIPS_IN_A_ROW, ROLLBACKS = 10, 10
-RATE_FACTOR, STEPS_BETWEEN_STATES = 0.25, 100
+SKIPS_IN_A_ROW = 10
+ROLLBACKS = 10
+LR_FACTOR = 0.25
+"""The factor that each rollback puts on the learning rate."""
+STEPS_BETWEEN_STATES = 100
 
 
-class Recovery:
-    """Each remedy is bounded, so a run that none can help ends with the fault itself."""
+def keep_rollback_point(train_step: TrainStep) -> None:
+    """Before a step, take a snapshot if one is due.
 
-    def __init__(self, learner: Learner) -> None:
-        self._learner, self._policy = learner, learner.solver.on_fault
-        self._skips, self._skipped_at = 0, -1
+    Of the two that are kept the older counts as good, since the run has outlived it.
+    """
+    if train_step.solver.on_fault != "rollback":
+        return
+    points, state = train_step.rollback_points, train_step.state
+    history = state.guard.history
+    is_calm = not history.high_steps and not history.grew_first
+    if not points or (is_calm and state.step >= points[-1].state.step + STEPS_BETWEEN_STATES):
+        train_step.rollback_points = [*points[-1:], train_step.snapshot()]
 
-    def prepare(self) -> None:
-        """Before a step. Of two kept states the older counts as good: the run has outlived it."""
-        if self._policy == "rollback":
-            learner, progress = self._learner, self._learner.progress
-            kept, memory = learner.kept, progress.guard.memory
-            is_calm = not memory.high_steps and not memory.grew_first
-            is_due = not kept or progress.step >= kept[-1].progress.step + STEPS_BETWEEN_STATES
-            if is_due and (is_calm or not kept):
-                learner.kept = [*kept[-1:], learner.snapshot()]
 
-    def recover(self, error: RejectedStep) -> None:
-        """Move the learner past the batch or back in time, or raise the error."""
-        learner = self._learner
-        if self._policy == "stop":
-            raise error
-        # No rate helps against a bad record, or a fault that needed no update.
-        if (
-            self._policy == "rollback"
-            and error.cause != "data"
-            and learner.kept[0].progress.step < learner.progress.step
-        ):
-            self._roll_back(error)
-        else:
-            self._skip(error)
+def recover(train_step: TrainStep, error: RejectedStep, skips: int) -> None:
+    """Skip the batch, roll back, or raise the error. This step has had `skips` skips already."""
+    policy = train_step.solver.on_fault
+    if policy == "stop":
+        raise error
+    # No learning rate helps against a bad sample, or against a fault that needed no update.
+    if (
+        policy == "rollback"
+        and error.cause != "data"
+        and train_step.rollback_points[0].state.step < train_step.state.step
+    ):
+        _roll_back(train_step, error)
+    elif skips < SKIPS_IN_A_ROW:
+        _skip(train_step, error)
+    else:
+        raise _given_up(train_step, error, f"skipping {SKIPS_IN_A_ROW} batches in a row")
 
-    def _skip(self, error: RejectedStep) -> None:
-        learner, progress = self._learner, self._learner.progress
-        self._skips = self._skips + 1 if progress.step == self._skipped_at else 1
-        self._skipped_at = progress.step
-        if self._skips > SKIPS_IN_A_ROW:
-            raise self._given_up(error, f"skipping {SKIPS_IN_A_ROW} batches in a row")
-        position, skipped = progress.position + learner.images_per_step, progress.skipped + 1
-        learner.progress = replace(progress, position=position, skipped=skipped)
-        cause = error.findings[0]
-        message = f"{cause.message}. The batch is skipped ({skipped} so far)"
-        emit(replace(cause, severity="warning", message=message))
 
-    def _roll_back(self, error: RejectedStep) -> None:
-        learner, progress = self._learner, self._learner.progress
-        if progress.rollbacks >= ROLLBACKS:
-            raise self._given_up(error, f"rolling back {ROLLBACKS} times")
-        good, factor = learner.kept[0], progress.rate_factor * RATE_FACTOR
-        learner.go_back(good)
-        learner.kept = [good]
-        learner.progress = replace(
-            good.progress, rate_factor=factor, rollbacks=progress.rollbacks + 1
-        )
-        cause, solver = error.findings[0], learner.solver
-        emit(replace(cause, severity="warning"))
-        message = (
-            f"rollback from step {progress.step} to step {good.progress.step}: the run goes on "
-            f"at {factor:.3g} times its rate, as if solver.lr were {solver.lr * factor:.3g}"
-        )
-        emit(finding("rolled-back", message, solver.at("lr"), severity="warning"))
+def _skip(train_step: TrainStep, error: RejectedStep) -> None:
+    state = train_step.state
+    position = state.position + train_step.samples_per_step
+    train_step.state = replace(state, position=position, skipped=state.skipped + 1)
+    cause = error.findings[0]
+    message = f"{cause.message}. The batch is skipped ({train_step.state.skipped} so far)"
+    emit(replace(cause, severity="warning", message=message))
 
-    def _given_up(self, error: RejectedStep, remedy: str) -> RejectedStep:
-        at = self._learner.solver.at("on_fault")
-        error.findings.append(finding("not-recovered", f"{remedy} has not helped", at))
-        return error
+
+def _roll_back(train_step: TrainStep, error: RejectedStep) -> None:
+    state, solver = train_step.state, train_step.solver
+    if state.rollbacks >= ROLLBACKS:
+        raise _given_up(train_step, error, f"rolling back {ROLLBACKS} times")
+    good = train_step.rollback_points[0]
+    factor = state.lr_factor * LR_FACTOR
+    train_step.restore(good)
+    train_step.rollback_points = [good]
+    train_step.state = replace(good.state, lr_factor=factor, rollbacks=state.rollbacks + 1)
+    emit(replace(error.findings[0], severity="warning"))
+    message = (
+        f"rollback from step {state.step} to step {good.state.step}: the run goes on at "
+        f"{factor:.3g} times its learning rate, as if solver.lr were {solver.lr * factor:.3g}"
+    )
+    emit(finding("rolled-back", message, solver.at("lr"), severity="warning"))
+
+
+def _given_up(train_step: TrainStep, error: RejectedStep, remedy: str) -> RejectedStep:
+    at = train_step.solver.at("on_fault")
+    error.findings.append(finding("not-recovered", f"{remedy} has not helped", at))
+    return error

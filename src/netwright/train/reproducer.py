@@ -1,4 +1,4 @@
-"""What a withheld step leaves behind: the state before it, its batch, and a command."""
+"""What a rejected step leaves behind: the state before it, its batch, and a command."""
 
 import shlex
 import sys
@@ -16,7 +16,7 @@ from netwright.formats.native import writer
 from netwright.formats.native.folder import RunFolder
 from netwright.io.files import exists, replacing, write_text
 from netwright.train import checkpoints
-from netwright.train.step import Learner
+from netwright.train.step import TrainStep
 
 
 @dataclass(frozen=True)
@@ -38,26 +38,27 @@ class Reproducer:
         return self.folder.path / "reproduce.sh"
 
     def files(self) -> list[Path]:
+        """Return those of its files that exist."""
         return [*self.folder.files(), *filter(exists, (self.batch, self.script))]
 
-    def write(self, learner: Learner, batches: Batches) -> None:
+    def write(self, train_step: TrainStep, batches: Batches) -> None:
+        """Write the step as a job for one worker, in place of any earlier one."""
         for file in self.files():
             file.unlink()
-        job, step = learner.model.job, learner.progress.step
+        job, step = train_step.model.job, train_step.state.step
         solver = job.solver.but(on_fault="stop", check=False, tensorboard=False)
-        solver = solver.but(accumulate=solver.accumulate * learner.groups)
+        solver = solver.but(accumulate=solver.accumulate * train_step.groups)
         alone = job.cluster.but(workers=1, groups=1, restarts=0)
-        writer.write(
-            self.folder.job, job.but(name=f"{job.name}-fault", solver=solver, cluster=alone)
-        )
-        checkpoints.write(learner.snapshot(), self.folder.checkpoint(step))
+        job = job.but(name=f"{job.name}-fault", solver=solver, cluster=alone)
+        writer.write(self.folder.job, job)
+        checkpoints.write(train_step.snapshot(), self.folder.checkpoint(step))
         self._write_batch(batches)
-        write_text(self.script, f"#!/bin/sh\n{self._command(learner)}\n")
+        write_text(self.script, f"#!/bin/sh\n{self._command(train_step)}\n")
 
     def _write_batch(self, batches: Batches) -> None:
         parts = defaultdict(list)
-        for fed in batches:
-            for value, x in fed.items():
+        for batch in batches:
+            for value, x in batch.items():
                 parts[value.name].append(np.atleast_1d(as_array(x)))
         # Not savez, which takes some names for options of its own.
         with replacing(self.batch) as partial, zipfile.ZipFile(partial, "w") as archive:
@@ -65,11 +66,11 @@ class Reproducer:
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                     np.save(file, np.concatenate(arrays))
 
-    def _command(self, learner: Learner) -> str:
-        engine = learner.engine
+    def _command(self, train_step: TrainStep) -> str:
+        engine = train_step.engine
         arguments = [sys.executable, "-m", "netwright", "train", self.folder.path]
-        arguments += ["--steps", str(learner.progress.step + 1), "--device", str(engine.device)]
+        arguments += ["--steps", str(train_step.state.step + 1), "--device", str(engine.device)]
         arguments += ["--engine", "tuned" if engine.tuned else "reference"]
-        for file in plugin_files(learner.model.job.layers):
+        for file in plugin_files(train_step.model.job.layers):
             arguments += ["--plugin", file]
         return f'cd {shlex.quote(str(Path.cwd()))} && {shlex.join(map(str, arguments))} "$@"'

@@ -1,8 +1,6 @@
 """The conditions for resuming a run: the same job, the same classes, and no weights at risk."""
 
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 
@@ -10,37 +8,10 @@ from netwright.findings import InputError, Location, input_error, listing, note
 from netwright.formats.native import tensors
 from netwright.formats.native.folder import RunFolder, runs_named
 from netwright.io.files import exists
-from netwright.model.opening import Source
-from netwright.model.overwriting import first_among
+from netwright.model.opening import Source, Weights, run_folder
 from netwright.spec.job import Job
-
-
-@dataclass(frozen=True)
-class JobIdentity:
-    """What tells one job from another however it is edited: its file, or else its name."""
-
-    name: str
-    file: Path | None
-    """The file that the user wrote. A job that was given as a dict has none."""
-
-    @classmethod
-    def of(cls, source: Source, name: str) -> "JobIdentity":
-        """A run folder, or the job in one, stands for the job that the run was started with."""
-        if isinstance(source, Mapping):
-            return cls(name, None)
-        file = Path((source.at().file or "job") if isinstance(source, Job) else source)
-        run = RunFolder(file if file.is_dir() else file.parent)
-        if file in (run.path, run.job) and run.holds_run():
-            return cls(name, run.read_origin())
-        return cls(name, file.absolute() if exists(file) and file.is_file() else None)
-
-    def difference(self, run: RunFolder) -> str | None:
-        """Return how the job of a run differs from this one, or None if they are the same."""
-        if self.file and (origin := run.read_origin()):
-            is_same = first_among([origin], [self.file])
-            return None if is_same else f"it is a run of {origin}, not of {self.file}"
-        name = run.read_job_field("name", "job")
-        return None if name == self.name else f"it is a run of the job '{name}', not '{self.name}'"
+from netwright.spelling import option, setting, spelled
+from netwright.train.identity import JobIdentity
 
 
 def last_run(parent: Path, job: JobIdentity) -> Path | None:
@@ -50,12 +21,27 @@ def last_run(parent: Path, job: JobIdentity) -> Path | None:
 
 
 def require_same_job(run: RunFolder, job: JobIdentity) -> None:
+    """Refuse to resume the run of another job."""
     if difference := job.difference(run):
+        resuming = spelled(
+            flag=f"netwright train {run.path} --resume", python=f"Trainer({str(run.path)!r})"
+        )
         fix = (
-            f"resume it with its own job, as in `netwright train {run.path} --resume`; "
-            "or start a new run from it with --weights"
+            f"resume it with its own job, as in `{resuming}`; "
+            f"or start a new run from it with {option('weights')}"
         )
         raise input_error("resume-mismatch", difference, Location(run.path), fix=fix)
+
+
+def require_replaceable(job: Source, out: Path | None, *, weights: Weights, resumes: bool) -> None:
+    """Refuse to overwrite `out` if the run is to go on from what is in it."""
+    overwrite = option("overwrite", True)
+    if resumes:
+        message = f"{option('resume', True)} and {overwrite} exclude each other"
+        raise input_error("bad-option", message)
+    run = None if weights else run_folder(job)
+    if run and out and run.path.resolve() == out.resolve():
+        raise input_error("bad-option", f"{overwrite} would delete the run that is the job")
 
 
 def with_classes_of(run: RunFolder, job: Job, *, renames: bool) -> Job:
@@ -63,7 +49,8 @@ def with_classes_of(run: RunFolder, job: Job, *, renames: bool) -> Job:
 
     With `renames` the user has stated new names, and only the old ones must keep their numbers.
     """
-    old, new = tuple(map(str, run.read_job_field("classes", []))), job.classes
+    old = tuple(map(str, run.read_job_field("classes", [])))
+    new = job.classes
     if not old or not new or old == new:
         return job.but(classes=new or old)
     numbers = {name: number for number, name in enumerate(old)}
@@ -75,9 +62,11 @@ def with_classes_of(run: RunFolder, job: Job, *, renames: bool) -> Job:
         if was != now
     )
     message = f"the classes are not those that the run was trained on: {listing(changes, 3)}"
+    classes = spelled(flag="--set classes=[...]", python='settings={"classes": [...]}')
+    fine_tune = spelled(flag="--fine-tune", python=setting("fine_tune", True))
     fix = (
-        "restore them; if only names have changed, give all in the run's order with "
-        "--set classes=[...]; or start a new run from this one with --weights and --fine-tune"
+        f"restore them; if only names have changed, give all in the run's order with {classes}; "
+        f"or start a new run from this one with {option('weights')} and {fine_tune}"
     )
     raise input_error("resume-mismatch", message, Location(run.path), fix=fix)
 
@@ -90,20 +79,21 @@ def checkpoint_of(run: RunFolder) -> Path | None:
     trained = [run.weights] if exists(run.checkpoint(0).parent) else [run.weights, run.best]
     if weights := next(filter(exists, trained), None):
         message = "it has trained weights, but no checkpoint to go on from"
-        fix = f"restore its checkpoints, or start a new run with --weights {weights}"
+        fix = f"restore its checkpoints, or start a new run with {option('weights', str(weights))}"
         raise input_error("no-checkpoint", message, Location(run.path), fix=fix)
     note("no-checkpoint", "it has no checkpoint, so the run starts anew", Location(run.path))
     return None
 
 
-def require_no_setback(run: RunFolder, step: int, stop: int) -> None:
+def require_no_setback(run: RunFolder, step: int, last_step: int) -> None:
     """Refuse to replace the final weights with earlier ones, as after checkpoints were deleted."""
-    if max(step, stop) < (trained := _steps_of_weights(run)):
+    if max(step, last_step) < (trained := _steps_of_weights(run)):
         message = (
             f"its weights are of step {trained}, but its newest checkpoint is of step {step}, "
-            f"and the run would replace them at step {max(step, stop)}"
+            f"and the run would replace them at step {max(step, last_step)}"
         )
-        fix = f"train to step {trained} at least, or start a new run with --weights {run.weights}"
+        weights = option("weights", str(run.weights))
+        fix = f"train to step {trained} at least, or start a new run with {weights}"
         raise input_error("no-checkpoint", message, Location(run.path), fix=fix)
 
 

@@ -31,71 +31,79 @@ from netwright.report.events import Events
 from netwright.report.logs import parse_line, tensor_label
 from netwright.spec.document import as_document
 from netwright.spec.types import Phase
-from netwright.train import checkpoints, resuming
+from netwright.spelling import option
+from netwright.train import checkpoints, identity, resuming
 from netwright.train.guard import RejectedStep
 from netwright.train.reproducer import Reproducer
-from netwright.train.step import Learner
+from netwright.train.setup import RunPlan
+from netwright.train.step import TrainStep
 
 Entry = Mapping[str, Any]
 INTERIM_CHECKPOINTS = 2
 
 
 class RunWriter:
-    """`continues` says that the folder holds the very run that the learner goes on with.
+    """Writes the job, the logs, the checkpoints and the weights of a run into one folder."""
 
-    `origin` is the file of the job, if it has one.
-    """
-
-    def __init__(
-        self,
-        path: Path,
-        learner: Learner,
-        settings: Mapping[str, Any],
-        *,
-        continues: bool,
-        origin: Path | None = None,
-    ) -> None:
-        self._origin = origin
-        self.folder, self._learner, self._settings = RunFolder(path.absolute()), learner, settings
-        self.path, self._is_ours, self._replaces = path, continues, False
+    def __init__(self, path: Path, train_step: TrainStep, plan: RunPlan) -> None:
+        self.path = path
+        """The folder as the caller has named it, for messages."""
+        self.folder = RunFolder(path.absolute())
         self.report: Path | None = None
-        """Once the run has ended, and it is written."""
+        """The report, once the run has ended and it is written."""
         self.reproducer: Reproducer | None = None
-        """Once a step has stopped the run."""
+        """The reproducer, once a rejected step has ended the run."""
         self.launchers: Sequence[str] = ()
-        """Those that may restart the workers."""
+        """The processes that may restart the workers."""
+        self._train_step = train_step
+        self._plan = plan
+        self._is_ours = plan.continues is not None and plan.continues.resolve() == path.resolve()
+        self._replaces = False
+        self._is_open = False
         self._events: Events | None = None
-        self._told: set[Finding] = set()
+        self._logged: set[Finding] = set()
 
     def allow_replacing(self) -> None:
         """Let it delete the files of a run that is in its folder, unless the job reads one."""
         self._replaces = self.folder.holds_run()
-        read = input_files.named_files(self._learner.model.job)
+        read = input_files.named_files(self._train_step.model.job)
         if self._replaces and (file := first_among(self._old_files(), read)):
-            message = "this command reads it, and --overwrite would delete it"
-            fix = "choose another folder with --out"
+            message = f"the job reads it, and {option('overwrite', True)} would delete it"
+            fix = f"choose another folder with {option('out')}"
             raise input_error("file-exists", message, Location(file), fix=fix)
 
     def _old_files(self) -> list[Path]:
         return [*Reproducer(self.folder).files(), *self.folder.files()]
 
-    def require_progress(self, stop: int) -> None:
+    def require_no_setback(self, last_step: int) -> None:
         """Refuse to go on with the run in the folder, if that would set its weights back."""
         if self._is_ours:
-            resuming.require_no_setback(self.folder, self._learner.progress.step, stop)
+            resuming.require_no_setback(self.folder, self._train_step.state.step, last_step)
 
     def require_free(self) -> None:
+        """Refuse a folder that holds anything but this run, or one that may be replaced."""
         if self._is_ours or self._replaces or self.folder.is_free():
             return
         if self.folder.holds_run():
             message = "it holds a run already"
-            fix = "go on with --resume, replace it with --overwrite, or choose another folder"
+            fix = (
+                f"go on with {option('resume', True)}, "
+                f"replace it with {option('overwrite', True)}, or choose another folder"
+            )
         else:
-            message, fix = "it exists, and is no empty folder", "choose another folder"
+            message = "it exists, and is no empty folder"
+            fix = "choose another folder"
         raise input_error("run-exists", message, Location(self.path), fix=fix)
 
+    def save(self) -> None:
+        """Write a checkpoint and the weights, whether or not a run has the folder open."""
+        self.require_no_setback(self._train_step.state.step)
+        with nullcontext() if self._is_open else self._opened():
+            self.checkpoint()
+            self.save_weights()
+
     @contextmanager
-    def opened(self, *, events: bool = False) -> Iterator[None]:
+    def _opened(self, *, events: bool = False) -> Iterator[None]:
         """Hold the folder against other processes, with the job written in it."""
         self.require_free()
         with writing(self.folder.job), _locked(self.folder.lock, self.path):
@@ -111,36 +119,45 @@ class RunWriter:
                 self._write_job()
                 self.folder.checkpoint(0).parent.mkdir(exist_ok=True)
                 self.folder.metrics.touch()
-                yield
+                self._is_open = True
+                try:
+                    yield
+                finally:
+                    self._is_open = False
 
     def _write_job(self) -> None:
-        settings = json.dumps(as_document(self._settings, NOWHERE), indent=2, default=float)
+        job, provider = self._train_step.model.job, self._train_step.provider
+        settings = json.dumps(as_document(self._plan.settings, NOWHERE), indent=2, default=float)
         with all_or_none():
-            writer.write(self.folder.job, self._learner.model.job)
+            writer.write(self.folder.job, job)
             write_text(self.folder.settings, settings + "\n")
-            if self._origin:
-                self.folder.write_origin(self._origin)
+            if self._plan.job_file:
+                data = identity.fingerprint(map(provider.dataset, job.data.train))
+                identity.write_origin(self.folder, self._plan.job_file, data)
 
     @contextmanager
-    def running(self, said: Iterable[Finding]) -> Iterator[None]:
-        """Opened for a run: it notes what was `said` and what will be, and ends with the report."""
-        with self.opened(events=self._learner.solver.tensorboard):
+    def running(self, findings: Iterable[Finding]) -> Iterator[None]:
+        """Open the folder for a run, log these findings and later ones, and end with the report."""
+        with self._opened(events=self._train_step.solver.tensorboard):
             self.report = self.reproducer = None
             if self.launchers:
                 write_text(self.folder.launchers, "\n".join(self.launchers))
             self._forget_findings()
-            run_report.describe(self.folder, self._learner.graph, self._learner.provider.datasets)
-            for found in said:
-                self._note(found)
+            run_report.describe(
+                self.folder, self._train_step.graph, self._train_step.provider.datasets
+            )
+            for found in findings:
+                self._log_finding(found)
             try:
-                with overhearing(self._note):
+                with overhearing(self._log_finding):
                     yield
             except FindingsError as error:
                 with _harmless("the fault's record"):
                     for found in error.findings:
-                        self._note(found)
+                        self._log_finding(found)
                     if isinstance(error, RejectedStep):
-                        (reproducer := Reproducer(self.folder)).write(self._learner, error.batches)
+                        reproducer = Reproducer(self.folder)
+                        reproducer.write(self._train_step, error.batches)
                         self.reproducer = reproducer
                         error.add_note(f"To reproduce it: sh {shlex.quote(str(reproducer.script))}")
                 raise
@@ -151,70 +168,76 @@ class RunWriter:
 
     def keep_metrics(self, keeps: Callable[[int, str], bool]) -> None:
         """Drop the lines that a run is about to write again, and one that a kill tore."""
-        step = self._learner.progress.step
+        step = self._train_step.state.step
         _keep(self.folder.metrics, lambda entry: keeps(entry["step"], entry["phase"]))
         _keep(self.folder.monitor, lambda entry: entry["step"] < step)
 
     def log(self, phase: Phase, scores: Mapping[str, float]) -> None:
-        step = self._learner.progress.step
+        """Add a line to the metrics, and to TensorBoard's events."""
+        step = self._train_step.state.step
         numbers = {name: x if math.isfinite(x) else None for name, x in scores.items()}
         _append(self.folder.metrics, [{"step": step, "phase": phase} | numbers])
         if self._events:
             self._events.add(step, phase, scores)
 
     def log_monitored(self, rows: Sequence[Row]) -> None:
+        """Add the rows of one step to the monitor's log, and to TensorBoard's events."""
         _append(self.folder.monitor, rows)
-        for row in rows if self._events else ():
+        if not self._events:
+            return
+        for row in rows:
             numbers = {name: x for name, x in row.items() if isinstance(x, float)}
             prefix = f"{row['kind']}/{tensor_label(row['layer'], row['name'])}"
-            assert self._events
             self._events.add(row["step"], prefix, numbers)
 
-    def _note(self, found: Finding) -> None:
-        if found not in self._told:
-            self._told.add(found)
-            _append(self.folder.findings, [asdict(found) | {"step": self._learner.progress.step}])
+    def _log_finding(self, found: Finding) -> None:
+        if found not in self._logged:
+            self._logged.add(found)
+            _append(self.folder.findings, [asdict(found) | {"step": self._train_step.state.step}])
 
     def _forget_findings(self) -> None:
-        """Those of steps that are to come again, and the fault that ended the run before."""
-        step, self._told = self._learner.progress.step, set()
+        """Drop the findings of steps that are to come again, and the fault that ended the run."""
+        step = self._train_step.state.step
+        self._logged = set()
 
         def keeps(entry: Entry) -> bool:
             found = Finding(**{name: x for name, x in entry.items() if name != "step"})
             if is_past := entry["step"] < step + (found.severity != "error"):
-                self._told.add(found)
+                self._logged.add(found)
             return bool(is_past)
 
         _keep(self.folder.findings, keeps)
 
     def roll_back(self) -> None:
-        """Make the learner's state the newest checkpoint: later ones led to the fault."""
-        path = self.folder.checkpoint(step := self._learner.progress.step)
-        path = self.folder.checkpoint(step, interim=not exists(path))
-        checkpoints.save(self._learner, path)
+        """Make the current state the newest checkpoint: later ones led to the fault."""
+        step = self._train_step.state.step
+        path = self.folder.checkpoint(step, interim=not exists(self.folder.checkpoint(step)))
+        checkpoints.save(self._train_step, path)
         files = self.folder.checkpoints()
         for file in files[: files.index(path)]:
             file.unlink()
 
     def checkpoint(self, *, interim: bool = False) -> None:
-        step = self._learner.progress.step
-        checkpoints.save(self._learner, self.folder.checkpoint(step, interim=interim))
+        """Write a checkpoint. Of the interim ones, only the newest few are kept."""
+        step = self._train_step.state.step
+        checkpoints.save(self._train_step, self.folder.checkpoint(step, interim=interim))
         if interim:  # the others pile up, and are not to be listed at each new one
             for file in self.folder.checkpoints(interim_only=True)[INTERIM_CHECKPOINTS:]:
                 file.unlink()
 
     def save_weights(self) -> None:
-        facts = {"trained_steps": self._learner.progress.step}
-        tensors.write(self.folder.weights, self._learner.engine.arrays(), facts)
+        """Write the final weights, without the optimizer's state."""
+        facts = {"trained_steps": self._train_step.state.step}
+        tensors.write(self.folder.weights, self._train_step.engine.arrays(), facts)
 
     def keep_if_best(self, scores: Mapping[str, float]) -> None:
-        """By accuracy or mAP, and then by loss."""
+        """Write the weights if they are the best so far: by accuracy or mAP, then by loss."""
         if not scores or not all(map(math.isfinite, scores.values())):
             return
         facts = tensors.read_facts(self.folder.best) if exists(self.folder.best) else {}
         if "scores" not in facts or _merit(scores) > _merit(facts["scores"]):
-            facts = {"scores": scores, "measured_at": self._learner.progress.step}
-            tensors.write(self.folder.best, self._learner.engine.arrays(), facts)
+            facts = {"scores": scores, "measured_at": self._train_step.state.step}
+            tensors.write(self.folder.best, self._train_step.engine.arrays(), facts)
 
 
 def _append(path: Path, entries: Iterable[Entry]) -> None:
@@ -223,7 +246,7 @@ def _append(path: Path, entries: Iterable[Entry]) -> None:
 
 
 def _keep(path: Path, keeps: Callable[[Entry], bool]) -> None:
-    """A line at a time, since a monitor's log can be larger than the memory."""
+    """Filter a log a line at a time, since the monitor's can be larger than the memory."""
     if not exists(path):
         return
     with replacing(path) as partial, partial.open("wb") as kept, path.open("rb") as lines:
@@ -235,7 +258,7 @@ def _keep(path: Path, keeps: Callable[[Entry], bool]) -> None:
 
 @contextmanager
 def _harmless(what: str) -> Iterator[None]:
-    """For what is written after a run, and must not take the place of its result or its error."""
+    """Turn a failed write after a run into a warning, so that the run's outcome still shows."""
     try:
         yield
     except Exception as error:
@@ -249,14 +272,13 @@ def _merit(scores: Mapping[str, float]) -> tuple[float, float]:
 
 @contextmanager
 def _locked(file: Path, shown: Path) -> Iterator[None]:
-    """The lock ends with the process, however that ends. Not every file system has locks."""
+    """Hold a lock that ends with the process at the latest. Not every file system has locks."""
     with ExitStack() as stack:
         try:
             stack.enter_context(FileLock(file, timeout=0))
         except Timeout:
-            raise input_error(
-                "run-exists", "another process is writing it", Location(shown)
-            ) from None
+            message = "another process is writing it"
+            raise input_error("run-exists", message, Location(shown)) from None
         except (NotImplementedError, OSError):
             pass
         yield

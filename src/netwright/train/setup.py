@@ -1,15 +1,16 @@
 """Setting a job up for training: afresh, from weights, or where a run left off."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from netwright.diagnose.monitor import Statistic
-from netwright.distributed.rendezvous import Crew, join, require_alike
+from netwright.distributed.rendezvous import join, require_alike
 from netwright.engine.devices import choose_device
-from netwright.findings import Finding, Location, input_error, note, overhearing
+from netwright.findings import Finding, overhearing
 from netwright.formats import dialects
 from netwright.formats.native.folder import RunFolder
 from netwright.formats.stored import Stored
@@ -30,152 +31,119 @@ from netwright.model.opening import (
     with_weights,
 )
 from netwright.model.weights import InitialWeights
-from netwright.spec.job import Cluster, Job
+from netwright.spec.job import Job
 from netwright.train import checkpoints, resuming
-from netwright.train.distributed_step import SharedLearner
-from netwright.train.loop import Loop
-from netwright.train.run_writer import RunWriter
-from netwright.train.step import Learner, Progress
+from netwright.train.distributed_step import DistributedTrainStep
+from netwright.train.identity import JobIdentity
+from netwright.train.state import TrainState
+from netwright.train.step import TrainStep
 
 
-class Training:
-    """A learner, with what it takes to write its run folder.
+@dataclass(frozen=True)
+class RunPlan:
+    """A job that has been opened for training, and where its run starts. No tensor exists yet."""
 
-    `resume` is a run folder or a checkpoint. A run folder as the job resumes too, unless
-    `weights` are given. `writes` says whether `write` layers may. With `overwrite` they
-    replace files that are no earlier output. `statistic` is for the monitor. `assemble` gives the
-    workers, once the job is read.
+    job: Job
+    settings: dict[str, Any]
+    """The caller's settings on top of those of the resumed run. They are stored with the run."""
+    path_map: dict[str, str]
+    """The caller's own path map, which alone may redirect the files of `write` layers."""
+    job_file: Path | None
+    """The file that the user wrote, if there is one."""
+    checkpoint: Path | None
+    """The checkpoint to go on from."""
+    continues: Path | None
+    """The folder that holds the earlier part of this very run."""
+    findings: list[Finding]
+    """The notes and warnings so far, which are logged with the run."""
+
+
+def plan_run(
+    source: Source,
+    *,
+    weights: Weights = None,
+    resume: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    shapes: Shapes | None = None,
+) -> RunPlan:
+    """Open a job, and check that it may go on from `resume`: a run folder or a checkpoint.
+
+    A run folder as the job resumes too, unless `weights` are given.
     """
-
-    def __init__(
-        self,
-        source: Source,
-        *,
-        weights: Weights = None,
-        resume: PathLike | None = None,
-        settings: Mapping[str, Any] | None = None,
-        shapes: Shapes | None = None,
-        engine: str = "auto",
-        device: str | torch.device = "auto",
-        writes: bool = True,
-        overwrite: bool = False,
-        statistic: Statistic | None = None,
-        assemble: Callable[[Cluster, str | torch.device], Crew] = join,
-    ) -> None:
-        self.said: list[Finding] = []
-        """The notes and warnings of setting up."""
-        with overhearing(self.said.append):
-            job, checkpoint = self._open(source, weights, resume, settings or {}, shapes)
-            self.crew = crew = assemble(job.cluster, device)
-            with crew.world.together():
-                model, chosen = (
-                    Model(job, "train"),
-                    choose_device(crew.device or device, job.cluster),
-                )
-                # The batch is judged at the first step, since the caller may feed another.
-                require_memory(
-                    Footprint.of_training(model.graph("train"), crew.group.size), chosen, 1
-                )
-                start, stored = self._start(model, checkpoint)
-                moved = as_path_map(settings or {})
-                sinks = Sinks(
-                    enabled=writes, writes=crew.world.is_rank_zero, moved=moved, overwrite=overwrite
-                )
-                sinks.prepare_run(job)
-                given = model, start_engine(start, engine, chosen), sinks
-                self.learner = (
-                    SharedLearner(*given, statistic, crew)
-                    if crew.world.size > 1
-                    else Learner(*given, statistic)
-                )
-                if checkpoint and stored:
-                    checkpoints.restore(self.learner, stored, checkpoint)
-                else:
-                    self.learner.progress = _first_progress(start, self.learner.images_per_step)
-            _align(self.learner)
-        self._first_step, self._loaded = self.learner.progress.step, set(start.loaded)
-
-    def _open(
-        self,
-        source: Source,
-        weights: Weights,
-        resume: PathLike | None,
-        settings: Mapping[str, Any],
-        shapes: Shapes | None,
-    ) -> tuple[Job, Path | None]:
-        settings, own = dict(settings), run_folder(source)
-        self.folder, checkpoint = _resumed(resume, None if weights else own)
-        self.resumed = checkpoint is not None
-        earlier = self.folder.read_settings() if self.folder else {}
-        self.settings = {key: earlier[key] for key in earlier if key not in settings} | settings
+    findings: list[Finding] = []
+    with overhearing(findings.append):
+        settings = dict(settings or {})
+        source_run = run_folder(source)
+        run, checkpoint = _resume_point(resume, None if weights else source_run)
+        earlier = run.read_settings() if run else {}
+        all_settings = {key: earlier[key] for key in earlier if key not in settings} | settings
         # A run folder's own job has its settings in it already.
-        job = open_job(source, "train", settings if own else self.settings, shapes)
-        self._identity = resuming.JobIdentity.of(source, job.name)
-        if self.folder and not (own and own.path.samefile(self.folder.path)):
-            resuming.require_same_job(self.folder, self._identity)
-        if checkpoint and (run := self.folder or _run_around(checkpoint)):
-            job = resuming.with_classes_of(run, job, renames="classes" in settings)
-        if self.folder and not checkpoint and not weights and self.folder.holds_run():
-            job = job.but(weights=dialects.read_job(self.folder.job).weights)
-        return with_weights(job, weights), checkpoint
+        job = open_job(source, "train", settings if source_run else all_settings, shapes)
 
-    def _start(self, model: Model, checkpoint: Path | None) -> tuple[InitialWeights, Stored | None]:
-        stored = dialects.read_checkpoint(checkpoint, model.layout) if checkpoint else None
-        start = InitialWeights(model) if checkpoint else InitialWeights.of(model)
-        if checkpoint and stored:
-            start.add(stored, checkpoint)
-        _check_fresh(start, resumed=self.resumed)
-        return start, stored
+        identity = JobIdentity.of(source, job.name, settings, shapes)
+        if run and not (source_run and source_run.path.samefile(run.path)):
+            resuming.require_same_job(run, identity)
+        if checkpoint and (trained_in := run or _run_around(checkpoint)):
+            job = resuming.with_classes_of(trained_in, job, renames="classes" in settings)
+        if run and not checkpoint and not weights and run.holds_run():
+            job = job.but(weights=dialects.read_job(run.job).weights)
+        job = with_weights(job, weights)
+    # A folder that merely has a job.yaml is the user's own, and so is that file.
+    continues = run.path if run and (checkpoint or run.holds_run()) else None
+    path_map = as_path_map(settings)
+    return RunPlan(job, all_settings, path_map, identity.file, checkpoint, continues, findings)
 
-    def run_writer(self, out: Path, *, begun: bool = False) -> RunWriter:
-        """`begun` says that the folder holds an earlier attempt at this very training."""
-        is_same = self.folder is not None and self.folder.path.resolve() == out.resolve()
-        # A folder that merely has a job.yaml is the user's own, and so is that file.
-        resumes = is_same and (self.resumed or RunFolder(out).holds_run())
-        origin = self._identity.file
-        return RunWriter(
-            out, self.learner, self.settings, continues=begun or resumes, origin=origin
+
+def build_train_step(
+    plan: RunPlan,
+    *,
+    engine: str,
+    device: str | torch.device,
+    writes: bool,
+    overwrite: bool,
+    statistic: Statistic | None,
+) -> tuple[TrainStep, set[str]]:
+    """Join the other workers, load the weights and restore the checkpoint.
+
+    `writes` says whether `write` layers may, and with `overwrite` they replace files that are no
+    earlier output. `statistic` is for the monitor. The set names the tensors that came from files.
+    """
+    job = plan.job
+    crew = join(job.cluster, device)
+    with crew.world.together():
+        model = Model(job, "train")
+        chosen_device = choose_device(crew.device or device, job.cluster)
+        # The batch is judged at the first step, since the caller may feed another.
+        footprint = Footprint.of_training(model.graph("train"), crew.group.size)
+        require_memory(footprint, chosen_device, 1)
+        initial, stored = _initial_weights(model, plan.checkpoint)
+        sinks = Sinks(
+            enabled=writes, writes=crew.world.is_rank_zero, moved=plan.path_map, overwrite=overwrite
         )
-
-    def run(self, loop: Loop, steps: int | None = None) -> None:
-        stop, first, job = loop.stop_for(steps), self._first_step, self.learner.model.job
-        if first >= stop and self.resumed:
-            note(
-                "run-finished", f"the run is at step {first}, and stops at {stop}: no step is left"
-            )
-        elif first >= stop and first > 0:
-            message = f"it would start at step {first} and stop at {stop}, with nothing trained"
-            if job.solver.first_step is not None:
-                raise input_error("nothing-to-train", message, job.solver.at("first_step"))
-            fix = "ignore the step counter in the weights with --fine-tune"
-            raise input_error("nothing-to-train", message, Location(job.weights[-1]), fix=fix)
-        loop.run(stop, self._loaded, self.said)
-
-
-def _first_progress(start: InitialWeights, images_per_step: int) -> Progress:
-    stated = start.model.job.solver.first_step
-    step = (start.step or 0) if stated is None else stated
-    # Where a file counts samples, the stream of records goes on from there too.
-    return Progress(step=step, position=step * images_per_step if start.model.layout.seen else 0)
+        sinks.prepare_run(job)
+        started = start_engine(initial, engine, chosen_device)
+        train_step = (
+            DistributedTrainStep(model, started, sinks, statistic, crew)
+            if crew.world.size > 1
+            else TrainStep(model, started, sinks, statistic)
+        )
+        if plan.checkpoint and stored:
+            checkpoints.restore(train_step, stored, plan.checkpoint)
+        else:
+            train_step.state = _first_state(initial, train_step.samples_per_step)
+    if crew.world.size > 1:
+        _align_workers(train_step)
+    return train_step, set(initial.loaded)
 
 
-def monitor_settings(text: str) -> dict[str, Any]:
-    """Those for `EVERY[:REGEX]`."""
-    every, _, pattern = text.partition(":")
-    if not (every.isascii() and every.isdigit() and len(every) < 19):
-        message = f"expected EVERY or EVERY:REGEX, as in 100:conv, not '{text}'"
-        raise input_error("bad-option", message, Location("--monitor"))
-    return {"solver.monitor.every": int(every), "solver.monitor.pattern": pattern}
-
-
-def _resumed(
-    resume: PathLike | None, own: RunFolder | None
+def _resume_point(
+    resume: PathLike | None, source_run: RunFolder | None
 ) -> tuple[RunFolder | None, Path | None]:
-    """The folder that is resumed, and the checkpoint to go on from."""
+    """Return the folder that is resumed, and the checkpoint to go on from."""
     if resume is not None and not require(Path(resume)).is_dir():
         return None, Path(resume)
-    folder = own if resume is None else run_folder(resume)
-    return folder, resuming.checkpoint_of(folder) if folder else None
+    run = source_run if resume is None else run_folder(resume)
+    return run, resuming.checkpoint_of(run) if run else None
 
 
 def _run_around(checkpoint: Path) -> RunFolder | None:
@@ -184,25 +152,40 @@ def _run_around(checkpoint: Path) -> RunFolder | None:
     return run if run.holds_run() and checkpoint.resolve() in run.checkpoints() else None
 
 
-def _check_fresh(start: InitialWeights, *, resumed: bool) -> None:
-    fresh = start.fresh(start.model.graph("train").nodes)
-    start.require(parameter for parameter in fresh if resumed or parameter.settings.pretrained)
-    start.tell_untrained()
+def _initial_weights(model: Model, checkpoint: Path | None) -> tuple[InitialWeights, Stored | None]:
+    """Return the weights to start from, and all that the checkpoint holds, if there is one."""
+    stored = None
+    if checkpoint:
+        stored = dialects.read_checkpoint(checkpoint, model.layout)
+        initial = InitialWeights(model)
+        initial.add(stored, checkpoint)
+    else:
+        initial = InitialWeights.of(model)
+    fresh = initial.fresh(model.graph("train").nodes)
+    initial.require(parameter for parameter in fresh if checkpoint or parameter.settings.pretrained)
+    initial.tell_untrained()
+    return initial, stored
 
 
-def _align(learner: Learner) -> None:
-    """Have all workers start from the chief's weights, and refuse those with another job."""
-    if (process_group := learner.process_group).size == 1:
-        return
-    cluster = learner.model.job.cluster
-    own = {
-        "net": [(name, parameter.shape) for name, parameter in learner.graph.parameters.items()],
-        "batch": learner.images_per_step,
-        "solver": learner.solver.model_dump(),
+def _first_state(initial: InitialWeights, samples_per_step: int) -> TrainState:
+    stated = initial.model.job.solver.first_step
+    step = (initial.step or 0) if stated is None else stated
+    # Where a weights file counts samples, the stream of samples goes on from there too.
+    position = step * samples_per_step if initial.model.layout.seen else 0
+    return TrainState(step=step, position=position)
+
+
+def _align_workers(train_step: TrainStep) -> None:
+    """Refuse workers that have another job, and have all start from the weights of rank 0."""
+    cluster, state = train_step.model.job.cluster, train_step.state
+    facts = {
+        "net": [(name, parameter.shape) for name, parameter in train_step.graph.parameters.items()],
+        "batch": train_step.samples_per_step,
+        "solver": train_step.solver.model_dump(),
         "cluster": (cluster.servers, cluster.sync_every, cluster.batch_norm),
-        "engine": learner.engine.name,
-        "checkpoint": (learner.progress.step, learner.progress.position),
+        "engine": train_step.engine.name,
+        "checkpoint": (state.step, state.position),
     }
-    require_alike(process_group, own)
-    for tensor in learner.engine.tensors.values():
-        process_group.spread(tensor)
+    require_alike(train_step.process_group, facts)
+    for tensor in train_step.engine.tensors.values():
+        train_step.process_group.spread(tensor)

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Literal
+from typing import Literal, Protocol
 
 Effect = Literal["stop", "snapshot", "none"]
 """What a signal does to a run: save and end, save and go on, or nothing."""
@@ -18,8 +18,9 @@ if sys.platform != "win32":
     HANGUPS = (signal.SIGHUP,)
 
 _chosen: ContextVar[Mapping[int, Effect]] = ContextVar("chosen")
-# What the workers agree on is the largest of their requests, so a stop outranks a snapshot.
-_NOTHING, _SNAPSHOT, _STOP = range(3)
+_raises = ContextVar("raises", default=False)
+# The workers act on the largest of their requests, so a stop outranks a snapshot.
+_NOTHING, _SNAPSHOT, _FINISH, _STOP = range(4)
 
 
 class Stopped(BaseException):
@@ -27,6 +28,29 @@ class Stopped(BaseException):
 
     def __init__(self, number: int) -> None:
         self.number = number
+
+
+class Poll(Protocol):
+    """Acts on the signals so far, and returns whether any worker asks to `finish` the run."""
+
+    def __call__(self, *, finish: bool = False) -> bool: ...
+
+
+def deliver(stopped: Stopped) -> None:
+    """Give a signal that was held back to the program's handler, or raise it within `raising`."""
+    if _raises.get():
+        raise stopped
+    signal.raise_signal(stopped.number)
+
+
+@contextmanager
+def raising() -> Iterator[None]:
+    """Have a signal end a run with `Stopped`, for a command that has more to say afterwards."""
+    token = _raises.set(True)
+    try:
+        yield
+    finally:
+        _raises.reset(token)
 
 
 @contextmanager
@@ -53,17 +77,18 @@ def choosing(effects: Mapping[int, Effect]) -> Iterator[None]:
 
 
 def having(effect: Effect) -> list[int]:
-    """The signals with this effect. SIGHUP is left to `nohup`, or to a program's own handler."""
+    """Return the signals with this effect. SIGHUP is left to `nohup` or a program's handler."""
     hangups = [number for number in HANGUPS if signal.getsignal(number) == signal.SIG_DFL]
     usual: dict[int, Effect] = dict.fromkeys([signal.SIGINT, signal.SIGTERM, *hangups], "stop")
-    return [number for number, own in {**usual, **_chosen.get({})}.items() if own == effect]
+    effects = {**usual, **_chosen.get({})}
+    return [number for number in effects if effects[number] == effect]
 
 
 @contextmanager
 def deferred(
     agreed: Callable[[int], int] = int, save: Callable[[], None] = lambda: None
-) -> Iterator[Callable[[], None]]:
-    """Yield a function that acts on the signals so far: it raises Stopped, or calls `save`.
+) -> Iterator[Poll]:
+    """Hold signals back. The function that is yielded raises Stopped for them, or calls `save`.
 
     `agreed` gives the largest of the workers' numbers. A second Ctrl-C ends the run at once.
     """
@@ -75,18 +100,22 @@ def deferred(
             raise KeyboardInterrupt
         stops.append(number)
 
-    def check() -> None:
-        request = agreed(_STOP + stops[0] if stops else _SNAPSHOT if snapshots else _NOTHING)
+    def poll(*, finish: bool = False) -> bool:
+        if stops:
+            request = agreed(_STOP + stops[0])
+        else:
+            request = agreed(_FINISH if finish else _SNAPSHOT if snapshots else _NOTHING)
         if request >= _STOP:
             raise Stopped(request - _STOP)
         if request == _SNAPSHOT:
             snapshots.clear()
             save()
+        return request == _FINISH
 
     with (
         handling(having("stop"), catch_stop),
         handling(having("snapshot"), lambda number, _: snapshots.append(number)),
     ):
-        yield check
+        yield poll
     snapshots.clear()  # the run has ended, and has been saved
-    check()
+    poll()

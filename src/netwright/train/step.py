@@ -1,14 +1,14 @@
-"""The training step, and the state that it moves on."""
+"""The training step: gradients, retry on overflow, judge, update."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import NamedTuple
+import math
+from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from netwright.data.datasets.base import Dataset
 from netwright.diagnose.monitor import Look, Monitor, Row, Statistic
 from netwright.distributed.process_group import ProcessGroup
 from netwright.engine import devices
@@ -16,60 +16,26 @@ from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.engine.gradients import Outcome, compute_gradients
 from netwright.engine.optim.optimizer import EarlyUpdate, Optimizer
-from netwright.findings import NOWHERE, Location, emit, input_error, listing
+from netwright.engine.precision import FIRST_SCALE, LossScale, Mixed
+from netwright.findings import Finding, emit, input_error, listing, mark_shared
 from netwright.infer.batch_provider import BatchProvider, Fed, require_indices
 from netwright.infer.sinks import Sinks
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_memory
 from netwright.model.opening import Model
-from netwright.spec.graph import Node, Value
-from netwright.spec.types import Array, Arrays, Shape
+from netwright.spec.graph import Value
+from netwright.spec.types import Shape
 from netwright.tasks.classes import index_limits
-from netwright.train.guard import Guard, GuardState, RejectedStep, Step
+from netwright.train.guard import Attempt, Guard
+from netwright.train.inputs import StepInputs
+from netwright.train.state import GuardState, Snapshot, TrainState
 
 
-@dataclass(frozen=True)
-class Progress:
-    """All that a run is, besides its tensors. Random draws follow from the step and the seed."""
+class TrainStep:
+    """A net in training on one worker, with its optimizer and its state. `run` makes one update.
 
-    step: int = 0
-    updates: int = 0
-    """Those made since the updater's state was 0."""
-    position: int = 0
-    """In the stream of training records."""
-    loss: float | None = None
-    """Of the last step."""
-    unlogged_loss: float = 0.0
-    """The sum over the `unlogged_steps`."""
-    unlogged_steps: int = 0
-    guard: GuardState = field(default_factory=GuardState)
-    rate_factor: float = 1.0
-    """On the schedule's rate, since the `rollbacks`."""
-    rollbacks: int = 0
-    skipped: int = 0
-    """The steps' worth of records that were passed over after a fault."""
-    written: dict[str, int] = field(default_factory=dict)
-    """The number of samples in the file of each `write` layer, by the layer's path."""
-
-
-class Snapshot(NamedTuple):
-    progress: Progress
-    weights: Arrays
-    state: Arrays
-    """The updater's."""
-
-
-class Inputs(NamedTuple):
-    """Where a step's batches come from."""
-
-    given: dict[Value, list[Array]]
-    sources: Sequence[Value]
-    position: int
-    nodes: Sequence[Node]
-
-
-class Learner:
-    """Of one worker. The last three arguments are for `SharedLearner`."""
+    The last three arguments are for `DistributedTrainStep`.
+    """
 
     def __init__(
         self,
@@ -81,196 +47,217 @@ class Learner:
         process_group: ProcessGroup | None = None,
         groups: int = 1,
     ) -> None:
-        self.model, self.engine, self.sinks = model, engine, sinks
-        self.graph, self.solver = model.graph("train"), model.job.solver
-        self.process_group, self.groups = process_group or ProcessGroup(), groups
+        self.model = model
+        self.engine = engine
+        self.sinks = sinks
+        self.graph = model.graph("train")
+        self.solver = model.job.solver
+        self.process_group = process_group or ProcessGroup()
+        self.groups = groups
         self.provider = BatchProvider(self.graph, engine, groups)
         self.scheduler = self.provider.scheduler()
         self.optimizer = optimizer or Optimizer(engine, self.graph, self.solver)
-        self.updates_early = engine.device.type == "cuda"
-        self._early = EarlyUpdate(engine, self.optimizer)
-        self.guard = Guard(engine, self.graph, self.process_group, self._restore)
-        self.progress = Progress()
-        self.kept: list[Snapshot] = []
-        """The states that a rollback can return to, oldest first."""
+        self.guard = Guard(engine, self.graph, self.process_group)
+        self.state = TrainState()
+        self.rollback_points: list[Snapshot] = []
+        """The snapshots that a rollback can return to, oldest first."""
         self.monitored: list[Row] = []
-        """Of the last step that was tried."""
+        """The monitor's rows of the last step that was tried."""
+        self.updates_early = engine.device.type == "cuda"
+        """Whether the update is queued before the verdict, and undone if need be."""
+        self._early_update = EarlyUpdate(engine, self.optimizer)
         self._monitor = Monitor(self.graph, statistic)
-        self._written = sinks.values(self.graph)
-        self._asked = [*self.graph.losses, *self._written]
-        self._fitting: dict[Value, Shape] | None = None
-        """The shapes that were fed to the last step."""
+        self._sink_values = sinks.values(self.graph)
+        self._checked_shapes: dict[Value, Shape] | None = None
 
-    @property
-    def images_per_step(self) -> int:
-        return self.provider.batch * self.solver.accumulate * self.groups
-
-    @property
-    def sizes(self) -> list[int]:
-        """Of the stores that a step reads."""
-        data_sources = (self.graph.sources[value] for value in self._inputs({}).sources)
-        return [len(self.provider.dataset(data_source)) for data_source in data_sources]
-
-    def open_data(self) -> None:
-        self.graph.require_trainable()
-        self.provider.open(self._inputs({}).sources)
-
-    def rate(self, step: int) -> float:
-        return self.scheduler.rate(step) * self.progress.rate_factor
-
-    def step(self, batch: Mapping[str, ArrayLike] | None = None) -> float:
-        """One update; returns the loss before it. If it raises, nothing has changed."""
+    def run(self, batch: Mapping[str, ArrayLike] | None = None) -> float:
+        """Make one update, and return the loss before it. If it raises, nothing has changed."""
         self.monitored = []
         self.graph.require_trainable()
         if self.engine.own_kernels:
             devices.keep_freed_memory()
-        before, inputs = self.progress, self._inputs(batch or {})
-        rate, look = self.rate(before.step), self._monitor.look(before.step, inputs.nodes)
-        written: list[Fed] = []
-        step = Step(
-            Pass(True, self.solver.seed, before.step, seen=before.step * self.images_per_step),
-            rate,
-            partial(self._compute, inputs, look, written),
-            partial(self._batches, inputs),
-            partial(self._locate, inputs),
-            partial(self._holders, inputs),
-        )
+        state, guard = self.state, self.guard
+        inputs = self._inputs(batch or {})
+        lr = self.learning_rate(state.step)
+        step_stats = self._monitor.look(state.step, inputs.nodes)
+        history, pinned = state.guard.history, state.guard.pinned
+        scale = self._loss_scale()
+        warnings: list[Finding] = []
+
         try:
-            outcome, loss, guard, remarks = self.guard.run(step, before.guard)
-            for remark in remarks:
-                emit(remark)
-            for values in written:
+            while True:
+                # Gradients.
+                context = self._context(pinned)
+                factor = scale.factor if scale else 1.0
+                outcome, sink_batches = self._gradients(inputs, context, factor, step_stats)
+                if self.updates_early:
+                    self._early_update.apply(outcome, lr, state.updates + 1, state.step + 1)
+                attempt = Attempt(inputs, context, lr, outcome, *guard.read_out(outcome))
+
+                # Retry on overflow, with a lower loss scale.
+                is_non_finite = guard.is_non_finite(attempt)
+                if is_non_finite or guard.needs_weights(attempt, history):
+                    self._early_update.undo()
+                    self.gather()
+                if is_non_finite and math.isfinite(attempt.loss) and scale and scale.lowered():
+                    scale = scale.lowered()
+                    continue
+
+                # Judge. If only half precision is at fault, retry with some layers in fp32.
+                judge = guard.judge_non_finite if is_non_finite else guard.judge
+                verdict = judge(attempt, history)
+                if verdict.rejection:
+                    self.monitored = step_stats.rows() if step_stats else []
+                    raise mark_shared(verdict.rejection)
+                if not verdict.pins:
+                    break
+                pinned = (*pinned, *verdict.pins)
+                warnings += verdict.pins.values()
+                scale = self._loss_scale()
+
+            for warning in warnings:
+                emit(warning)
+            for values in sink_batches:
                 self.sinks.add(self.graph, values)
-        except BaseException as error:
-            self._early.take_back()
-            self.monitored = look.rows() if look and isinstance(error, RejectedStep) else []
+        except BaseException:
+            self._early_update.undo()
             raise
-        if not self._early.stands:
-            self._update(outcome, rate)
-        self._early.stands = False
-        self._count_seen(before.step + 1)
-        self.progress = replace(
-            before,
-            step=before.step + 1,
-            updates=before.updates + 1,
-            position=before.position + (self.images_per_step if inputs.sources else 0),
-            loss=loss,
-            unlogged_loss=before.unlogged_loss + loss,
-            unlogged_steps=before.unlogged_steps + 1,
-            guard=guard,
+
+        # Update.
+        if not self._early_update.commit():
+            self._update(outcome, lr)
+        self.state = replace(
+            state,
+            step=state.step + 1,
+            updates=state.updates + 1,
+            position=state.position + (self.samples_per_step if inputs.sources else 0),
+            loss=attempt.loss,
+            unlogged_loss=state.unlogged_loss + attempt.loss,
+            unlogged_steps=state.unlogged_steps + 1,
+            guard=GuardState(verdict.history, scale and scale.after_step(), pinned),
             written=self.sinks.counts(),
         )
-        if look:
+        self._count_seen()
+        if step_stats:
             self.gather()
-            look.add_updates(self.engine.tensors)
-            self.monitored = look.rows()
-        return loss
-
-    def gather(self) -> None:
-        """Make the engine's weights whole, where workers keep only their own rows current."""
-
-    def settle(self) -> None:
-        """Make them the same on all workers too, by averaging the replicas of groups."""
+            step_stats.add_updates(self.engine.tensors)
+            self.monitored = step_stats.rows()
+        return attempt.loss
 
     @property
-    def is_settled(self) -> bool:
-        """Whether settling leaves the run's course as it is."""
+    def samples_per_step(self) -> int:
+        return self.provider.batch * self.solver.accumulate * self.groups
+
+    def learning_rate(self, step: int) -> float:
+        """Return the schedule's learning rate for a step, as lowered by any rollbacks."""
+        return self.scheduler.rate(step) * self.state.lr_factor
+
+    def open_data(self) -> None:
+        """Open the datasets that a step reads, so that their faults show before the run."""
+        self.graph.require_trainable()
+        self.provider.open(self._inputs({}).sources)
+
+    def datasets(self) -> list[Dataset]:
+        """Return the dataset behind each value that a step reads."""
+        values = self._inputs({}).sources
+        return [self.provider.dataset(self.graph.sources[value]) for value in values]
+
+    def gather(self) -> None:
+        """Make the engine's weights whole, where workers keep only their own shards current."""
+
+    def synchronize(self) -> None:
+        """Make the weights whole and the same on all workers, by averaging the groups' replicas."""
+
+    @property
+    def is_synchronized(self) -> bool:
+        """Whether `synchronize` would leave the course of the run as it is."""
         return True
 
     def prepare_snapshot(self) -> None:
-        """Until the next step, the chief can then take one alone."""
+        """Collect the whole state, so that until the next step rank 0 can take a snapshot alone."""
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.progress, self.engine.arrays(), self.optimizer.arrays())
+        return Snapshot(self.state, self.engine.arrays(), self.optimizer.arrays())
 
-    def go_back(self, snapshot: Snapshot) -> None:
+    def restore(self, snapshot: Snapshot) -> None:
+        """Go back to a snapshot, and rewind the files of `write` layers with it."""
         self.engine.assign(snapshot.weights)
-        self.optimizer.restore(snapshot.state)
-        self.progress = snapshot.progress
-        self.sinks.rewind(snapshot.progress.written)
-        self._count_seen(snapshot.progress.step)
+        self.optimizer.restore(snapshot.optimizer_state)
+        self.state = snapshot.state
+        self.sinks.rewind(snapshot.state.written)
+        self._count_seen()
 
-    def mark_logged(self) -> None:
-        self.progress = replace(self.progress, unlogged_loss=0.0, unlogged_steps=0)
-
-    def _count_seen(self, steps: int) -> None:
-        self.model.layout.seen = steps * self.model.job.counted_per_step(self.provider.batch)
-
-    def _restore(self) -> None:
-        self._early.take_back()
-        self.gather()
-
-    def _update(self, outcome: Outcome, rate: float) -> None:
-        self.optimizer.apply(outcome, rate, self.progress.updates + 1, self.progress.step + 1)
-
-    def _compute(
-        self, inputs: Inputs, look: Look | None, written: list[Fed], context: Pass, scale: float
-    ) -> Outcome:
-        """One try at a step. It replaces what an earlier one left in `look` and `written`."""
-        written.clear()
-        if look:
-            look.restart()
-        outcome = self._gradients(inputs, look, written, context, scale)
-        if self.updates_early:
-            count, step = self.progress.updates, self.progress.step
-            self._early.make(outcome, self.rate(step), count + 1, step + 1)
-        return outcome
-
-    def _gradients(
-        self, inputs: Inputs, look: Look | None, written: list[Fed], context: Pass, scale: float
-    ) -> Outcome:
-        def watch(values: dict[Value, Tensor]) -> None:
-            if self._written:
-                written.append({value: values[value].detach() for value in self._written})
-            if look:
-                look.add_batch(values, scale * self.solver.accumulate)
-
-        watched = [*self._written, *look.values] if look else self._written
-        batches, engine = self._batches(inputs), self.engine
-        outcome = compute_gradients(
-            engine, self.graph, batches, context, scale=scale, watched=watched, watch=watch
-        )
-        if look:
-            look.add_weights(engine.tensors, outcome.gradients)
-        return outcome
-
-    def _inputs(self, batch: Mapping[str, ArrayLike]) -> Inputs:
-        count, arrays = self.solver.accumulate, self.provider.given(batch)
-        nodes, sources = self.graph.between(arrays, self._asked)
-        own_data_sources = [self.graph.sources.get(value) for value in arrays]
-        if missing := [v.name for v in sources if self.graph.sources[v] in own_data_sources]:
+    def _inputs(self, batch: Mapping[str, ArrayLike]) -> StepInputs:
+        """Check the caller's arrays, and work out what else has to come from the job's data."""
+        graph, count = self.graph, self.solver.accumulate
+        arrays = self.provider.given(batch)
+        nodes, sources = graph.between(arrays, [*graph.losses, *self._sink_values])
+        replaced = [graph.sources.get(value) for value in arrays]
+        if missing := [value.name for value in sources if graph.sources[value] in replaced]:
             raise input_error("missing-data", f"the batch lacks {listing(missing)}")
         for value, array in arrays.items():
             if len(array) % count:
                 message = f"{len(array)} samples of '{value.name}' make no {count} equal batches"
                 raise input_error("shape-mismatch", message, self.solver.at("accumulate"))
         require_indices(arrays, index_limits(nodes) if arrays else {})
-        parts = {value: np.split(array, count) for value, array in arrays.items()}
-        if (fed := {value: part[0].shape for value, part in parts.items()}) != self._fitting:
-            self.graph.check_shapes(nodes if fed else (), fed)
-            workers = self.process_group.size // self.groups
-            footprint = Footprint.of_training(self.graph, workers, fed)
+
+        given = {value: np.split(array, count) for value, array in arrays.items()}
+        shapes = {value: parts[0].shape for value, parts in given.items()}
+        if shapes != self._checked_shapes:
+            graph.check_shapes(nodes if shapes else (), shapes)
+            footprint = Footprint.of_training(graph, self.process_group.size // self.groups, shapes)
             require_memory(footprint, self.engine.device, tuned=self.engine.tuned)
-            self._fitting = fed
-        return Inputs(parts, sources, self.progress.position, nodes)
+            self._checked_shapes = shapes
+        return StepInputs(
+            graph,
+            self.engine,
+            self.provider,
+            nodes,
+            given,
+            sources,
+            position=self.state.position,
+            batch_count=count * self.groups,
+        )
 
-    def _batches(self, inputs: Inputs) -> Iterator[Fed]:
-        for index in range(self.solver.accumulate * self.groups):
-            given = {value: self.engine.tensor(part[index]) for value, part in inputs.given.items()}
-            position = inputs.position + index * self.provider.batch
-            yield given | self.provider.take(inputs.sources, position)
+    def _loss_scale(self) -> LossScale | None:
+        """Return the scale that a step starts with. Only fp16 has one: bf16 has fp32's range."""
+        if self.solver.precision != "fp16":
+            return None
+        return self.state.guard.loss_scale or LossScale(self.solver.loss_scale or FIRST_SCALE)
 
-    def _locate(
-        self, inputs: Inputs, value: Value, index: int, sample: int
-    ) -> tuple[Location, str]:
-        if value in inputs.given:
-            number = index * len(inputs.given[value][0]) + sample
-            location, record = NOWHERE, f"sample {number} of the batch"
-        else:
-            number, first = index * self.provider.batch + sample, index * self.provider.batch
-            data_source = self.graph.sources[value]
-            location, record = self.provider.locate(inputs.position + first, sample, data_source)
-        return location, record + self._holders(inputs, [number])
+    def _context(self, pinned: tuple[str, ...]) -> Pass:
+        step = self.state.step
+        mixed = Mixed.of(self.solver, self.engine.device, pinned)
+        return Pass(True, self.solver.seed, step, seen=step * self.samples_per_step, mixed=mixed)
 
-    def _holders(self, inputs: Inputs, samples: Sequence[int]) -> str:
-        return ""
+    def _gradients(
+        self, inputs: StepInputs, context: Pass, scale: float, step_stats: Look | None
+    ) -> tuple[Outcome, list[Fed]]:
+        """Go forward and backward. Also return each batch's values for the `write` layers."""
+        sink_batches: list[Fed] = []
+        watched = self._sink_values
+        if step_stats:
+            step_stats.restart()
+            watched = [*watched, *step_stats.values]
+
+        def watch(values: dict[Value, Tensor]) -> None:
+            if self._sink_values:
+                sink_batches.append({value: values[value].detach() for value in self._sink_values})
+            if step_stats:
+                step_stats.add_batch(values, scale * self.solver.accumulate)
+
+        engine, batches = self.engine, inputs.batches()
+        outcome = compute_gradients(
+            engine, self.graph, batches, context, scale=scale, watched=watched, watch=watch
+        )
+        if step_stats:
+            step_stats.add_weights(engine.tensors, outcome.gradients)
+        return outcome, sink_batches
+
+    def _update(self, outcome: Outcome, lr: float) -> None:
+        self.optimizer.apply(outcome, lr, self.state.updates + 1, self.state.step + 1)
+
+    def _count_seen(self) -> None:
+        """Keep the counter of samples current that Darknet's weight files store."""
+        per_step = self.model.job.counted_per_step(self.provider.batch)
+        self.model.layout.seen = self.state.step * per_step

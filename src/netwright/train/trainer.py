@@ -1,18 +1,18 @@
 """`netwright.Trainer`."""
 
 import functools
-import signal
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from netwright.diagnose.monitor import Row, Statistic
-from netwright.findings import InputError, input_error, suggestion
+from netwright.diagnose.monitor import Row
+from netwright.findings import InputError, Location, input_error, note, overhearing, warn
 from netwright.formats.native.folder import RunFolder
 from netwright.infer.evaluation import Evaluator, test_phase
 from netwright.infer.runner import Runner
@@ -25,14 +25,29 @@ from netwright.model.opening import (
     unshaped_weights,
 )
 from netwright.net import Net, lacks_shape
-from netwright.train.loop import Listener, Loop, Summary
+from netwright.spelling import option, setting, spelled
+from netwright.train import resuming, signals
+from netwright.train.callbacks import Callback, CallbackList
+from netwright.train.loop import Loop
+from netwright.train.monitoring import MonitorOption, parse_monitor
 from netwright.train.run_writer import RunWriter
-from netwright.train.setup import Training, monitor_settings
-from netwright.train.signals import Stopped
+from netwright.train.setup import RunPlan, build_train_step, plan_run
+from netwright.train.step import TrainStep
 
-Monitor = int | str | Statistic | Mapping[str, Any] | None
-_MONITOR_KEYS = "every", "pattern", "statistic"
-_ROWS = 100_000
+_MONITOR_ROWS = 100_000
+
+
+class Summary(TypedDict):
+    """How far a run has come."""
+
+    steps: int
+    workers: int
+    loss: float | None
+    """The loss of the last step."""
+    accuracy: float | None
+    """The top-1 accuracy of the evaluation after the last step."""
+    map: NotRequired[float]
+    """A detector's mAP in the same evaluation."""
 
 
 class Trainer:
@@ -43,45 +58,74 @@ class Trainer:
         weights: A file to start from, or several of which later ones win.
         resume: A run folder or a checkpoint to go on from. True means the run in `out`.
         settings: Changes to the job, by the keys of `--set`: `{"solver.lr": 0.1}`.
+        shapes: The shapes of inputs or of a data layer's output, by name, in place of the file's.
         monitor: Takes statistics of the layers, which `monitored` gives: every so many steps,
             as `"EVERY:REGEX"`, with a function from a `torch.Tensor` to a number at every step,
             or as a mapping of `every`, `pattern` and `statistic`.
+        callbacks: Objects that have some of the hooks of `netwright.Callback`, for `run` to call.
         engine: `auto`, `tuned` or `reference`.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
         out: The folder that `run` writes. Without one, nothing is written.
+        overwrite: Replace a run that is in `out`, and existing files that `write` layers name.
     """
+
+    # The commands pass a `RunPlan` as the job, since they have to read it first to know whether to
+    # start workers. They and their callbacks use these three attributes, which are not public.
+    plan: RunPlan
+    train_step: TrainStep
+    writer: RunWriter | None
 
     def __init__(
         self,
-        job: Source,
+        job: Source | RunPlan,
         *,
         weights: Weights = None,
         resume: PathLike | bool | None = None,
         settings: Mapping[str, Any] | None = None,
-        monitor: Monitor = None,
+        shapes: Shapes | None = None,
+        monitor: MonitorOption = None,
+        callbacks: Iterable[object] = (),
         engine: str = "auto",
         device: str | torch.device = "auto",
         out: PathLike | None = None,
+        overwrite: bool = False,
     ) -> None:
-        monitoring, statistic = _monitoring(monitor)
-        self._rows = _Rows()
-        self._open = functools.partial(
-            Training,
-            job,
-            weights=weights,
-            resume=_run_in(out, job) if resume is True else resume or None,
-            settings={**(settings or {}), **monitoring},
+        monitor_settings, statistic = parse_monitor(monitor)
+        if not isinstance(callbacks, Iterable):
+            raise input_error("bad-value", "callbacks= takes a list", fix="give [callback]")
+        self._monitored = _MonitoredRows()
+        self._callbacks = CallbackList(self, [self._monitored, *callbacks])
+        self._out = None if out is None else Path(out)
+        self._overwrite = overwrite
+        self._shapes = dict(shapes or {})
+        self._writers: dict[Path, RunWriter] = {}
+        self._loop: Loop | None = None
+        self._is_running = False
+        self._is_set_up = False
+        self._build_train_step = functools.partial(
+            build_train_step,
             engine=engine,
             device=device,
             writes=out is not None,
+            overwrite=overwrite,
             statistic=statistic,
         )
-        self._unshaped = functools.partial(unshaped_weights, job, weights)
-        self._opened: Training | None = None
-        self._journals: dict[Path, RunWriter] = {}
-        self._out = out
+        if isinstance(job, RunPlan):
+            self._set_up(job)
+            return
+
+        if overwrite:
+            resuming.require_replaceable(job, self._out, weights=weights, resumes=resume is True)
+        self._plan_run = functools.partial(
+            plan_run,
+            job,
+            weights=weights,
+            resume=_run_in(out, job) if resume is True else resume or None,
+            settings={**(settings or {}), **monitor_settings},
+        )
+        self._unshaped_weights = functools.partial(unshaped_weights, job, weights)
         try:
-            self._training()
+            self._ready()
         except InputError as error:  # then the first batch that is fed gives the shapes
             if not lacks_shape(error):
                 raise
@@ -91,108 +135,161 @@ class Trainer:
         """The test net, on the very weights that are being trained."""
 
         def runner(shapes: Shapes) -> Runner:
-            learner = self._training(shapes).learner
-            return Runner(learner.model, learner.engine, "test")
+            train_step = self._ready(shapes)
+            return Runner(train_step.model, train_step.engine, "test")
 
-        return Net(runner({})) if self._opened else Net(runner, self._unshaped)
+        return Net(runner({})) if self._is_set_up else Net(runner, self._unshaped_weights)
 
     @property
     def monitored(self) -> list[Row]:
         """The monitor's rows, as in `monitor.jsonl`: the last 100,000, oldest first."""
-        return list(self._rows.rows)
+        return list(self._monitored.rows)
+
+    @property
+    def summary(self) -> Summary:
+        """What `run` returns, as far as training has come. It holds after a fault too."""
+        train_step = self._ready()
+        scores = self._loop.final_scores if self._loop else {}
+        summary = Summary(
+            steps=train_step.state.step,
+            workers=train_step.process_group.size,
+            loss=train_step.state.loss,
+            accuracy=scores.get("accuracy"),
+        )
+        if "map" in scores:
+            summary["map"] = scores["map"]
+        return summary
 
     def step(self, batch: Mapping[str, ArrayLike] | None = None) -> float:
         """Make one update, from the job's data or from `batch`, and return the loss before it.
 
         Raises TrainingFault, and changes nothing, if the step is not finite or explodes.
         """
-        shapes = {} if self._opened else {name: np.shape(x) for name, x in (batch or {}).items()}
-        learner = self._training(shapes).learner
+        self._require_idle("step")
+        arrays = {} if self._is_set_up else batch or {}
+        train_step = self._ready({name: np.shape(x) for name, x in arrays.items()})
+        self._loop = None
         try:
-            loss = learner.step(batch)
-            learner.gather()
+            loss = train_step.run(batch)
+            train_step.gather()
             return loss
         finally:
-            self._rows.monitored(learner.monitored)
+            self._monitored.rows.extend(train_step.monitored)
 
-    def run(self) -> Summary:
-        """Train to the job's end. Returns `steps`, `workers`, `loss` and `accuracy`.
+    def run(self, steps: int | None = None) -> Summary:
+        """Train to the job's end, and return `steps`, `workers`, `loss` and `accuracy`.
 
+        `steps` is another step to stop at, which leaves the learning-rate schedule as it is.
         Ctrl-C, SIGTERM and SIGHUP take effect once a checkpoint is saved.
         """
-        training, run_writer = (
-            self._training(),
-            None if self._out is None else self._run_writer(self._out),
-        )
-        loop = Loop(training.learner, run_writer, self._rows)
+        self._require_idle("run")
+        train_step = self._ready()
+        self._loop = Loop(train_step, self.writer, self._callbacks)
+        last_step = self._last_step(steps)
         try:
-            training.run(loop)
-        except Stopped as stopped:
-            signal.raise_signal(stopped.number)
-        return loop.summary()
+            self._is_running = True
+            self._loop.run(last_step, self._loaded, self._findings)
+        except signals.Stopped as stopped:
+            signals.deliver(stopped)
+        finally:
+            self._is_running = False
+        return self.summary
+
+    def stop(self) -> None:
+        """Ask `run` to finish after the current step or evaluation, as if that were the last."""
+        if self._loop:
+            self._loop.should_finish = True
 
     def test(self) -> dict[str, float]:
-        """`loss` and top-1 `accuracy` on the test data, and `top5` or the like if the net asks."""
-        learner = self._training().learner
-        graph = learner.model.graph(test_phase(learner.model.job))
-        evaluator = Evaluator(graph, learner.engine, learner.sinks, learner.process_group)
-        learner.settle()
+        """Return `loss`, top-1 `accuracy` and any other score of the net on the test data."""
+        train_step = self._ready()
+        graph = train_step.model.graph(test_phase(train_step.model.job))
+        evaluator = Evaluator(graph, train_step.engine, train_step.sinks, train_step.process_group)
+        train_step.synchronize()
         return evaluator.measure(writing=False).scores
 
     def save(self, folder: PathLike) -> None:
         """Write a run folder, from which `Trainer(folder)` goes on."""
-        run_writer, learner = self._run_writer(folder), self._training().learner
+        train_step = self._ready()
+        writer = self._writer_for(Path(folder))
+        train_step.prepare_snapshot()
+        train_step.process_group.on_rank_zero(writer.save)
 
-        def write() -> None:
-            run_writer.require_progress(learner.progress.step)
-            with run_writer.opened():
-                run_writer.checkpoint()
-                run_writer.save_weights()
+    def _ready(self, batch_shapes: Shapes | None = None) -> TrainStep:
+        """Return the train step. A job that lacks shapes is set up here, by its first batch."""
+        if not self._is_set_up:
+            self._set_up(self._plan_run(shapes={**(batch_shapes or {}), **self._shapes}))
+        return self.train_step
 
-        learner.prepare_snapshot()
-        learner.process_group.on_rank_zero(write)
+    def _set_up(self, plan: RunPlan) -> None:
+        self.plan = plan
+        self._findings = list(plan.findings)
+        with overhearing(self._findings.append):
+            self.train_step, self._loaded = self._build_train_step(plan)
+        self._first_step = self.train_step.state.step
+        self.writer = self._writer_for(self._out, overwrite=self._overwrite) if self._out else None
+        self._is_set_up = True
 
-    def _training(self, shapes: Shapes | None = None) -> Training:
-        if self._opened is None:
-            self._opened = self._open(shapes=shapes)
-            if self._out is not None:
-                self._run_writer(self._out)
-        return self._opened
+    def _writer_for(self, folder: Path, *, overwrite: bool = False) -> RunWriter:
+        """Return the one writer of a folder, once it is known that the folder may be written."""
+        process_group = self.train_step.process_group
+        writer = self._writers.setdefault(
+            folder.resolve(), RunWriter(folder, self.train_step, self.plan)
+        )
+        if overwrite:
+            process_group.on_rank_zero(writer.allow_replacing)
+        process_group.on_rank_zero(writer.require_free)
+        return writer
 
-    def _run_writer(self, folder: PathLike) -> RunWriter:
-        path = Path(folder)
-        run_writer = self._journals.setdefault(path.resolve(), self._training().run_writer(path))
-        self._training().learner.process_group.on_rank_zero(run_writer.require_free)
-        return run_writer
+    def _require_idle(self, method: str) -> None:
+        if self._is_running:
+            raise input_error("unsupported", f"a callback cannot call {method}() during a run")
+
+    def _last_step(self, steps: int | None) -> int:
+        """Return the step to stop at: `steps`, or else the job's last."""
+        solver, length = self.train_step.solver, self.train_step.scheduler.length
+        if steps is not None and not (isinstance(steps, Integral) and steps >= 0):
+            message = f"expected a whole number of steps from 0 up, not {steps!r:.60}"
+            raise input_error("bad-value", message, Location(option("steps")))
+        last = length if steps is None else int(steps)
+        if last is None:
+            fix = f"set solver.epochs or solver.steps, or give {option('steps')}"
+            raise input_error("missing-field", "the job has no length", solver.at(), fix=fix)
+        if length is not None and last > length and solver.schedule.needs_length:
+            message = f"the {solver.schedule.kind} schedule ends at step {length}"
+            fix = f"stretch it with {setting('solver.steps', last)}"
+            warn("schedule-ended", message, Location(option("steps")), fix=fix)
+        if self._first_step >= last:
+            self._report_no_step_left(last)
+        return last
+
+    def _report_no_step_left(self, last: int) -> None:
+        """Note it for a resumed run, and refuse a new one whose step counter is past the end."""
+        first, job = self._first_step, self.train_step.model.job
+        if self.plan.checkpoint:
+            message = f"the run is at step {first}, and stops at {last}: no step is left"
+            note("run-finished", message)
+        elif first > 0:
+            message = f"it would start at step {first} and stop at {last}, with nothing trained"
+            if job.solver.first_step is not None:
+                raise input_error("nothing-to-train", message, job.solver.at("first_step"))
+            fine_tune = spelled(flag="--fine-tune", python=setting("fine_tune", True))
+            fix = f"ignore the step counter in the weights with {fine_tune}"
+            raise input_error("nothing-to-train", message, Location(job.weights[-1]), fix=fix)
 
 
-class _Rows(Listener):
+class _MonitoredRows(Callback):
+    """Keeps the monitor's latest rows in memory."""
+
     def __init__(self) -> None:
-        self.rows: deque[Row] = deque(maxlen=_ROWS)
+        self.rows: deque[Row] = deque(maxlen=_MONITOR_ROWS)
 
-    def monitored(self, rows: Sequence[Row]) -> None:
+    def on_monitor(self, trainer: Trainer, rows: Sequence[Row]) -> None:
         self.rows.extend(rows)
 
 
-def _monitoring(monitor: Monitor) -> tuple[dict[str, Any], Statistic | None]:
-    """The settings that `monitor` stands for, and its statistic."""
-    if monitor is None:
-        return {}, None
-    if isinstance(monitor, str):
-        return monitor_settings(monitor), None
-    if not isinstance(monitor, Mapping):
-        monitor = {"statistic" if callable(monitor) else "every": monitor}
-    given = {"every": 1, **monitor}
-    for key in given.keys() - _MONITOR_KEYS:
-        message = f"the monitor has no option '{key}'"
-        raise input_error("unknown-field", message, fix=suggestion(str(key), _MONITOR_KEYS))
-    statistic: Any = given.pop("statistic", None)
-    if statistic is not None and not callable(statistic):
-        raise input_error("bad-value", f"the monitor's statistic is no function: {statistic!r:.60}")
-    return {f"solver.monitor.{key}": value for key, value in given.items()}, statistic
-
-
 def _run_in(out: PathLike | None, job: Source) -> PathLike | None:
+    """Return what `resume=True` stands for: the folder `out`, unless it is still empty."""
     if out is None and not run_folder(job):
         raise input_error("bad-value", "resume=True needs the run's folder as out=")
     return None if out is None or RunFolder(Path(out)).is_free() else out

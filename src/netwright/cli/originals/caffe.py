@@ -1,32 +1,43 @@
-"""`caffe`: Caffe's own command line, with its snapshots and the log lines that scripts read."""
+"""The `caffe` command: Caffe's own command line, with its snapshots and its log lines."""
 
 import os
 import signal
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
 import torch
 
-from netwright.cli.assembly import open_training
-from netwright.cli.commands.bench import bench
+from netwright.cli.commands.bench import BenchResult, bench
 from netwright.cli.commands.test import measured
-from netwright.cli.commands.train import RUNS, run_training
+from netwright.cli.commands.train import RUNS, TrainResult, run_trainer
+from netwright.cli.launching import trainer_or_workers
 from netwright.cli.options import CaffeFlags, Common
 from netwright.cli.output import Output
 from netwright.cli.progress import Display
+from netwright.cli.results import Result, inline
 from netwright.findings import Location, input_error
 from netwright.formats.caffe import reader
 from netwright.formats.caffe.snapshots import Snapshots
 from netwright.formats.native.folder import next_run
-from netwright.infer.evaluation import Measurement
 from netwright.io.files import read_job_text
 from netwright.spec.document import as_document, validate
 from netwright.spec.job import Job
 from netwright.spec.types import Phase
+from netwright.tasks.base import Measurement
 from netwright.train import signals
-from netwright.train.step import Learner
+from netwright.train.callbacks import Callback
+from netwright.train.step import TrainStep
+from netwright.train.trainer import Trainer
+
+
+@dataclass
+class OutputsResult(Result):
+    """A net's scores, and the mean of each of its single-number outputs."""
+
+    scores: Mapping[str, float] | None = inline()
+    outputs: Mapping[str, float] | None = None
 
 
 def train(
@@ -38,65 +49,72 @@ def train(
     common: Common,
     sigint_effect: signals.Effect,
     sighup_effect: signals.Effect,
-) -> None:
+) -> TrainResult:
+    """Train as `caffe train` does, and leave snapshots under Caffe's names."""
     output.log_prefix = _glog_prefix
+    output.result = TrainResult()
     effects = dict.fromkeys(signals.HANGUPS, sighup_effect) | {signal.SIGINT: sigint_effect}
     with signals.choosing(effects):
-        _train(output, solver, snapshot, steps, flags, common)
+        trainer = _trainer(output, solver, snapshot, flags, common)
+        try:
+            result = run_trainer(output, trainer, steps)
+        except signals.Stopped:
+            output.say("Optimization stopped early.")
+            raise
     output.say("Optimization Done.")
+    return result
 
 
-def _train(
-    output: Output,
-    solver: Path,
-    snapshot: Path | None,
-    steps: int | None,
-    flags: CaffeFlags,
-    common: Common,
-) -> None:
-    output.results.update(steps=None, workers=1, loss=None, accuracy=None)
-    if snapshot and flags.weights:
-        raise input_error(
-            "bad-option", "give --snapshot to resume or --weights to fine-tune, not both"
-        )
-    snapshots, job = Snapshots.of(solver, common.path_map), _job(solver, flags, common)
-    job = job.on_devices(job.cluster.workers) if flags.gpu else job
-    settings = {"solver.checkpoint.minutes": None} | common.settings
-    out = next_run(RUNS, job.name)
-    training, run_writer = open_training(
-        output, job, out, common, settings, weights=_weights(flags), resume=snapshot
-    )
-    snapshots.require_writable(training.learner.model.layout.of_training())
-    try:
-        run_training(output, training, run_writer, _Log(output, training.learner, snapshots), steps)
-    except signals.Stopped:
-        output.say("Optimization stopped early.")
-        raise
-
-
-def test(output: Output, model: Path, iterations: int, flags: CaffeFlags, common: Common) -> None:
+def test(
+    output: Output, model: Path, iterations: int, flags: CaffeFlags, common: Common
+) -> OutputsResult:
+    """Print the mean of each of the net's outputs over some batches, as `caffe test` does."""
     output.log_prefix = _glog_prefix
     common = replace(common, changes=[f"solver.test.batches={iterations}", *(common.changes or ())])
-    result = measured(output, _job(model, flags, common), _weights(flags), common)
-    output.results.update(result.scores, outputs=result.outputs)
-    for name, value in result.outputs.items():
+    measurement = measured(output, _job(model, flags, common), _weights(flags), common)
+    for name, value in measurement.outputs.items():
         output.say(f"{name} = {value:g}")
+    return OutputsResult(measurement.scores, measurement.outputs)
 
 
 def time_layers(
     output: Output, model: Path, iterations: int, phase: str, flags: CaffeFlags, common: Common
-) -> None:
+) -> BenchResult:
+    """Time each layer as `bench` does, and end with the lines of `caffe time`."""
     job = _job(model, flags, common)
-    bench(output, job, _weights(flags), "test" if phase == "TEST" else "train", iterations, common)
+    is_test = phase == "TEST"
+    result = bench(output, job, _weights(flags), "test" if is_test else "train", iterations, common)
     output.log_prefix = _glog_prefix
-    forward, backward = output.results["forward"], output.results["backward"] or 0
+    forward, backward = result.forward, result.backward or 0
     output.say(f"Average Forward pass: {forward:g} ms.")
-    if phase != "TEST":
+    if not is_test:
         output.say(f"Average Backward pass: {backward:g} ms.")
         output.say(f"Average Forward-Backward: {forward + backward:g} ms.")
+    return result
+
+
+def _trainer(
+    output: Output, solver: Path, snapshot: Path | None, flags: CaffeFlags, common: Common
+) -> Trainer:
+    if snapshot and flags.weights:
+        message = "give --snapshot to resume or --weights to fine-tune, not both"
+        raise input_error("bad-option", message)
+    snapshots = Snapshots.of(solver, common.path_map)
+    job = _job(solver, flags, common)
+    if flags.gpu:
+        job = job.on_devices(job.cluster.workers)
+    settings = {"solver.checkpoint.minutes": None} | common.settings
+    callbacks = [CaffeLog(output), SnapshotWriter(output, snapshots)]
+    out = next_run(RUNS, job.name)
+    trainer = trainer_or_workers(
+        output, job, out, common, settings, callbacks, weights=_weights(flags), resume=snapshot
+    )
+    snapshots.require_writable(trainer.train_step.model.layout.of_training())
+    return trainer
 
 
 def _job(path: Path, flags: CaffeFlags, common: Common) -> Job:
+    """Read a solver or a net at the level and the stages that the flags give, on their GPUs."""
     stages = filter(None, flags.stage.split(","))
     document = reader.read(read_job_text(path), path, common.path_map, flags.level, stages)
     if flags.gpu:
@@ -111,44 +129,52 @@ def _weights(flags: CaffeFlags) -> Sequence[Path]:
 
 
 def _glog_prefix() -> str:
-    """The start that glog gives a line, from which Caffe's log parsers take the time."""
+    """Return the start that glog gives a line, from which Caffe's log parsers take the time."""
     return f"{datetime.now():I%m%d %H:%M:%S.%f} {os.getpid():5} netwright] "
 
 
-class _Log(Display):
-    def __init__(self, output: Output, learner: Learner, snapshots: Snapshots) -> None:
-        super().__init__(output, learner.images_per_step)
-        self._learner, self._snapshots = learner, snapshots
+class CaffeLog(Display):
+    """Shows a run in the lines of Caffe's log."""
 
-    def started(self, step: int, stop: int) -> None:
-        self._output.say(f"Solving {self._learner.model.job.name}")
-        super().started(step, stop)
+    def on_train_begin(self, trainer: Trainer, step: int, last_step: int) -> None:
+        self._output.say(f"Solving {trainer.train_step.model.job.name}")
+        super().on_train_begin(trainer, step, last_step)
 
-    def logged(self, step: int, loss: float, rate: float) -> None:
+    def on_log(self, trainer: Trainer, step: int, loss: float, lr: float) -> None:
         self._output.say(f"Iteration {step}, loss = {loss:g}")
         self._output.say(f"    Train net output #0: loss = {loss:g}")
-        self._output.say(f"Iteration {step}, lr = {self._learner.rate(step):g}")
+        # Caffe prints the learning rate of the update that comes next.
+        self._output.say(f"Iteration {step}, lr = {trainer.train_step.learning_rate(step):g}")
 
-    def measured(self, step: int, phase: Phase, result: Measurement) -> None:
-        number = int(phase == "test" and bool(self._learner.model.job.data.val))
+    def on_evaluate(self, trainer: Trainer, step: int, phase: Phase, result: Measurement) -> None:
+        number = int(phase == "test" and bool(trainer.train_step.model.job.data.val))
         self._output.say(f"Iteration {step}, Testing net (#{number})")
         for index, (name, value) in enumerate(sorted(result.outputs.items())):
             self._output.say(f"    Test net output #{index}: {name} = {value:g}")
-        self.restart_clock()
 
-    def saved(self, step: int) -> None:
-        learner = self._learner
-        is_due = learner.scheduler.due(learner.solver.checkpoint, step)
-        if is_due or self._snapshots.at_end or step != learner.scheduler.length:
-            state, names = learner.optimizer.arrays(), learner.graph.parameters
-            history = [
-                {name: state[key] for name in names if (key := f"{slot}/{name}") in state}
-                for slot in learner.optimizer.slots
-            ]
-            weights, solver_state = self._snapshots.write(
-                step, learner.engine.arrays(), history, learner.model.layout.of_training()
-            )
-            form = "HDF5" if self._snapshots.is_hdf5 else "binary proto"
-            self._output.say(f"Snapshotting to {form} file {weights}")
-            self._output.say(f"Snapshotting solver state to {form} file {solver_state}")
-        super().saved(step)
+
+class SnapshotWriter(Callback):
+    """Writes a caffemodel and a solverstate with each checkpoint at which Caffe would."""
+
+    def __init__(self, output: Output, snapshots: Snapshots) -> None:
+        self._output = output
+        self._snapshots = snapshots
+
+    def on_save(self, trainer: Trainer, step: int) -> None:
+        train_step = trainer.train_step
+        is_due = train_step.scheduler.due(train_step.solver.checkpoint, step)
+        if is_due or self._snapshots.at_end or step != train_step.scheduler.length:
+            train_step.process_group.on_rank_zero(lambda: self._write(train_step, step))
+
+    def _write(self, train_step: TrainStep, step: int) -> None:
+        state, names = train_step.optimizer.arrays(), train_step.graph.parameters
+        history = [
+            {name: state[key] for name in names if (key := f"{slot}/{name}") in state}
+            for slot in train_step.optimizer.slots
+        ]
+        weights, solver_state = self._snapshots.write(
+            step, train_step.engine.arrays(), history, train_step.model.layout.of_training()
+        )
+        form = "HDF5" if self._snapshots.is_hdf5 else "binary proto"
+        self._output.say(f"Snapshotting to {form} file {weights}")
+        self._output.say(f"Snapshotting solver state to {form} file {solver_state}")

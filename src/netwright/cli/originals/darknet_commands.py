@@ -1,8 +1,7 @@
-"""The grammar of `darknet`: Darknet's own arguments, and its flags with their one dash."""
+"""The subcommands of `darknet` and their arguments. Each imports its work only when it runs."""
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +10,9 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 from netwright.cli.options import Command, Common, Steps, with_groups
+from netwright.cli.originals.darknet_flags import ClassifierFlags, DetectorFlags, Flags
 from netwright.cli.output import Output
+from netwright.cli.results import Result
 from netwright.findings import Location, input_error, suggestion
 
 darknet_app = typer.Typer(no_args_is_help=True, help="Darknet's own command line.")
@@ -32,64 +33,8 @@ Image = Annotated[
 ]
 
 
-def _unheeded(name: str) -> Any:
-    return Option(name, hidden=True)
-
-
-@dataclass(frozen=True)
-class Flags:
-    """As in Darknet, a command takes all flags of its family, and heeds those that concern it."""
-
-    clear: Annotated[
-        bool, Option("-clear", "--fine-tune", help="train: ignore the weights' counter.")
-    ] = False
-    gpu: Annotated[int | None, Option("-i", help="The GPU's number; -1 is the CPU.")] = None
-    gpus: Annotated[str, Option("-gpus", help="Numbers, as in 0,1. Each trains on a batch.")] = ""
-    nogpu: Annotated[bool, Option("-nogpu", help="Use the CPU.")] = False
-    dont_show: Annotated[bool, Option("-dont_show", help="No window ever opens.")] = False
-    show: Annotated[bool, _unheeded("-show")] = False
-    show_imgs: Annotated[bool, _unheeded("-show_imgs")] = False
-    mjpeg_port: Annotated[int | None, _unheeded("-mjpeg_port")] = None
-    chart: Annotated[str | None, _unheeded("-chart")] = None
-
-
-@dataclass(frozen=True)
-class DetectorFlags(Flags):
-    measure: Annotated[
-        bool, Option("-map", help="train: measure mAP as it goes, and keep the best weights.")
-    ] = False
-    epochs: Annotated[
-        int, Option("-mAP_epochs", min=0, help="train: the epochs between two such times.")
-    ] = 4
-    thresh: Annotated[
-        float, Option("-thresh", min=0, max=1, help="The score above which a box counts.")
-    ] = 0.25
-    iou_thresh: Annotated[
-        float, Option("-iou_thresh", min=0, max=1, help="The overlap above which a box is right.")
-    ] = 0.5
-    points: Annotated[
-        int, Option("-points", min=0, help="AP from this many recalls; 0 takes the whole area.")
-    ] = 0
-    letter_box: Annotated[
-        bool, Option("-letter_box", help="test: keep the image's aspect, and pad it.")
-    ] = False
-    ext_output: Annotated[bool, Option("-ext_output", help="test: print the boxes too.")] = False
-    out: Annotated[Path | None, Option("-out", help="test: write the boxes as JSON.")] = None
-    save_labels: Annotated[
-        bool, Option("-save_labels", help="test: write label files for images without one.")
-    ] = False
-
-
-@dataclass(frozen=True)
-class ClassifierFlags(Flags):
-    measure: Annotated[bool, Option("-topk", help="train: measure accuracy as it goes.")] = False
-    top: Annotated[
-        int, Option("-t", min=0, help="predict: how many classes. By default, the .data's top.")
-    ] = 0
-
-
 class _Command(TyperCommand):
-    """Names a flag that it lacks, which would otherwise be read as a row of one-letter flags."""
+    """A command that names an unknown flag, rather than read it as a row of one-letter flags."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         names = (name for param in self.get_params(ctx) for name in param.opts)
@@ -120,11 +65,11 @@ def train(
     cfg: Cfg,
     weights: Starting = None,
     steps: Steps = None,
-) -> None:
+) -> Result:
     """Train, and leave weights in the .data file's backup folder under Darknet's names."""
     from netwright.cli.originals.darknet_train import train
 
-    train(output, data_file, cfg, weights, steps, flags, common)
+    return train(output, data_file, cfg, weights, steps, flags, common)
 
 
 @_command(detector_app, "test")
@@ -136,11 +81,11 @@ def detector_test(
     cfg: Cfg,
     weights: Trained,
     image: Image = None,
-) -> None:
+) -> Result:
     """Print the boxes of images, and draw them in predictions.jpg."""
     from netwright.cli.originals.darknet_predict import detect
 
-    detect(output, data_file, cfg, weights, image, flags, common)
+    return detect(output, data_file, cfg, weights, image, flags, common)
 
 
 @_command(detector_app, "map")
@@ -151,11 +96,11 @@ def detector_map(
     data_file: DataPath,
     cfg: Cfg,
     weights: Trained,
-) -> None:
+) -> Result:
     """Measure mAP on the .data file's valid list."""
     from netwright.cli.originals.darknet import measure_map
 
-    measure_map(output, data_file, cfg, weights, flags, common)
+    return measure_map(output, data_file, cfg, weights, flags, common)
 
 
 @_command(detector_app, "calc_anchors")
@@ -164,16 +109,16 @@ def detector_calc_anchors(
     flags: Flags,
     common: Common,
     data_file: DataPath,
-    width: Annotated[int, Option("-width", min=1, help="Of the net's input.")],
-    height: Annotated[int, Option("-height", min=1, help="Of the net's input.")],
+    width: Annotated[int, Option("-width", min=1, help="The width of the net's input.")],
+    height: Annotated[int, Option("-height", min=1, help="The height of the net's input.")],
     count: Annotated[
         int, Option("-num_of_clusters", min=1, max=1000, help="How many anchors.")
     ] = 5,
-) -> None:
+) -> Result:
     """Fit anchors to the boxes of the train list, and write anchors.txt."""
     from netwright.cli.originals.darknet import calc_anchors
 
-    calc_anchors(output, data_file, count, width, height, common)
+    return calc_anchors(output, data_file, count, width, height, common)
 
 
 @_command(classifier_app, "predict")
@@ -185,11 +130,11 @@ def classifier_predict(
     cfg: Cfg,
     weights: Trained,
     image: Image = None,
-) -> None:
+) -> Result:
     """Print the best classes of images."""
     from netwright.cli.originals.darknet_predict import classify
 
-    classify(output, data_file, cfg, weights, image, flags, common)
+    return classify(output, data_file, cfg, weights, image, flags, common)
 
 
 @_command(classifier_app, "valid")
@@ -200,8 +145,8 @@ def classifier_valid(
     data_file: DataPath,
     cfg: Cfg,
     weights: Trained,
-) -> None:
+) -> Result:
     """Measure top-1 and top-k accuracy on the .data file's valid list."""
     from netwright.cli.originals.darknet import measure_accuracy
 
-    measure_accuracy(output, data_file, cfg, weights, flags, common)
+    return measure_accuracy(output, data_file, cfg, weights, flags, common)

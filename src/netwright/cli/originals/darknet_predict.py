@@ -1,36 +1,43 @@
-"""`darknet detector test` and `darknet classifier predict`."""
+"""The commands `darknet detector test` and `darknet classifier predict`."""
 
 import io
 import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from netwright.cli.options import Common
-from netwright.cli.originals.darknet import line, trained, with_flags
-from netwright.cli.originals.darknet_commands import ClassifierFlags, DetectorFlags, Flags
+from netwright.cli.originals.darknet import line, require_family, with_flags
+from netwright.cli.originals.darknet_flags import ClassifierFlags, DetectorFlags, Flags
 from netwright.cli.output import Output
+from netwright.cli.results import Result
 from netwright.data.images.decoding import decode
 from netwright.findings import Faults, InputError, Location, note
 from netwright.formats.darknet import data_file
 from netwright.formats.darknet.labels import label_paths
-from netwright.infer.backends.choice import start_engine
-from netwright.infer.runner import Runner
 from netwright.io.files import exists, write_text
 from netwright.model.overwriting import require_apart
-from netwright.model.weights import InitialWeights
-from netwright.net import Net
+from netwright.net import Net, load, runner_of
 from netwright.report.drawing import write_boxes
 from netwright.spec.types import Array
 from netwright.tasks.boxes import Box
+from netwright.tasks.class_scores import Answer
 
 DRAWN = Path("predictions.jpg")
 _HIDDEN = "dont_show"
 """Darknet leaves out the classes whose names start so."""
+
+
+@dataclass
+class ImagesResult(Result):
+    """The images that could be read, and the boxes or the classes of each."""
+
+    pictures: list[str] = field(default_factory=list)
+    results: list[Sequence[Box | Answer]] = field(default_factory=list)
 
 
 def detect(
@@ -41,33 +48,36 @@ def detect(
     image: str | None,
     flags: DetectorFlags,
     common: Common,
-) -> None:
+) -> ImagesResult:
+    """Print the boxes of each image, and draw them."""
     if flags.letter_box:
         common = replace(common, changes=["data.test.resize=letterbox", *(common.changes or ())])
     written = [DRAWN, *filter(None, [flags.out])]
     require_apart(written, [data, cfg, weights])
-    net, faults = _net(data, cfg, weights, flags, common), Faults()
+    net = _net(data, cfg, weights, flags, common)
+    faults = Faults()
     frames: list[dict[str, Any]] = []
-    output.results.update(pictures=[], results=[])
+    output.result = result = ImagesResult()
     for name in _names(image):
         require_apart(written, [Path(name)])
         with _going_on(output, faults):
             pixels = decode(Path(name))
             with _timed(name):
-                (found,) = net.detect([pixels], flags.thresh)
-            boxes = [box for box in found if not box["name"].startswith(_HIDDEN)]
+                (detected,) = net.detect([pixels], flags.thresh)
+            boxes = [box for box in detected if not box["name"].startswith(_HIDDEN)]
             _print_boxes(boxes, flags.ext_output)
             marks = ((b["label"], f"{b['name']} {b['score']:.0%}", b["box"]) for b in boxes)
             write_boxes(DRAWN, pixels, marks)
             objects = [_object(box, pixels) for box in boxes]
             frames.append({"frame_id": len(frames) + 1, "filename": name, "objects": objects})
-            output.results["pictures"].append(name)
-            output.results["results"].append(boxes)
+            result.pictures.append(name)
+            result.results.append(boxes)
             if flags.save_labels:
-                _save_labels(Path(name), found, pixels)
+                _save_labels(Path(name), detected, pixels)
     if flags.out and (frames or not faults.found):
         write_text(flags.out, json.dumps(frames, indent=1) + "\n")
     faults.raise_any()
+    return result
 
 
 def classify(
@@ -78,10 +88,12 @@ def classify(
     image: str | None,
     flags: ClassifierFlags,
     common: Common,
-) -> None:
-    net, faults = _net(data, cfg, weights, flags, common), Faults()
+) -> ImagesResult:
+    """Print the best classes of each image."""
+    net = _net(data, cfg, weights, flags, common)
+    faults = Faults()
     top = flags.top or data_file.read(data, common.path_map).top or 1
-    output.results.update(pictures=[], results=[])
+    output.result = result = ImagesResult()
     for name in _names(image):
         with _going_on(output, faults):
             pixels = decode(Path(name))
@@ -89,20 +101,32 @@ def classify(
                 (answers,) = net.classify([pixels], top)
             for answer in answers:
                 line(f"{answer['name']}: {answer['score']:f}")
-            output.results["pictures"].append(name)
-            output.results["results"].append(answers)
+            result.pictures.append(name)
+            result.results.append(answers)
     faults.raise_any()
+    return result
 
 
 def _net(data: Path, cfg: Path, weights: Path, flags: Flags, common: Common) -> Net:
+    """Load the net, and refuse it before any image is read if it cannot do the command's work."""
     common = with_flags(common, data, flags)
-    start = InitialWeights.of(model := trained(cfg, weights, flags, common))
-    start.require(start.fresh(model.graph("test").nodes))
-    return Net(Runner(model, start_engine(start, common.engine, common.device, "test"), "test"))
+    net = load(
+        cfg,
+        weights,
+        settings=common.settings,
+        shapes=common.shapes,
+        engine=common.engine,
+        device=common.device,
+        strict=True,
+    )
+    runner = runner_of(net)
+    require_family(runner.graph, flags)
+    runner.require_weights(runner.graph.nodes)
+    return net
 
 
 def _names(image: str | None) -> Iterator[str]:
-    """Each line of standard input is read only when its prompt has been printed."""
+    """Yield the image, or else each line of standard input, after a prompt for it."""
     if image is not None:
         yield image.rstrip("\r")
         return
@@ -118,7 +142,7 @@ def _names(image: str | None) -> Iterator[str]:
 
 @contextmanager
 def _going_on(output: Output, faults: Faults) -> Iterator[None]:
-    """A bad image is reported at once, and costs the others nothing."""
+    """Report a bad image at once, and go on to the others."""
     try:
         yield
     except InputError as error:
@@ -134,17 +158,19 @@ def _timed(name: str) -> Iterator[None]:
     line(f"{name}: Predicted in {1000 * (time.perf_counter() - started):f} milli-seconds.")
 
 
-def _print_boxes(boxes: list[Box], with_places: bool) -> None:
-    """From left to right. The classes of one box stay together, the best first."""
+def _print_boxes(boxes: list[Box], with_positions: bool) -> None:
+    """Print boxes from left to right. The classes of one box stay together, the best first."""
     for box in sorted(boxes, key=lambda box: box["box"]):
         left, top, right, bottom = box["box"]
         sides = {"left_x": left, "top_y": top, "width": right - left, "height": bottom - top}
-        location = "   ".join(f"{name}: {size:4.0f}" for name, size in sides.items())
-        line(f"{box['name']}: {box['score']:.0%}" + (f"\t({location})" if with_places else ""))
+        position = "   ".join(f"{name}: {size:4.0f}" for name, size in sides.items())
+        line(f"{box['name']}: {box['score']:.0%}" + (f"\t({position})" if with_positions else ""))
 
 
-def _shares(box: Box, pixels: Array) -> dict[str, float]:
-    (height, width), (left, top, right, bottom) = pixels.shape[:2], box["box"]
+def _relative(box: Box, pixels: Array) -> dict[str, float]:
+    """Return a box's centre and size as fractions of the image."""
+    height, width = pixels.shape[:2]
+    left, top, right, bottom = box["box"]
     return {
         "center_x": round((left + right) / 2 / width, 6),
         "center_y": round((top + bottom) / 2 / height, 6),
@@ -157,16 +183,16 @@ def _object(box: Box, pixels: Array) -> dict[str, Any]:
     return {
         "class_id": box["label"],
         "name": box["name"],
-        "relative_coordinates": _shares(box, pixels),
+        "relative_coordinates": _relative(box, pixels),
         "confidence": round(box["score"], 6),
     }
 
 
 def _save_labels(image: Path, boxes: list[Box], pixels: Array) -> None:
-    """Each box under its best class."""
+    """Write the image's label file, with each box under its best class."""
     if taken := next(filter(exists, paths := label_paths(image)), None):
         note("file-exists", "it is kept, where Darknet would write over it", Location(taken))
         return
-    best = {tuple(_shares(box, pixels).values()): box["label"] for box in reversed(boxes)}
-    rows = (f"{label} {' '.join(f'{x:.4f}' for x in shares)}\n" for shares, label in best.items())
+    best = {tuple(_relative(box, pixels).values()): box["label"] for box in reversed(boxes)}
+    rows = (f"{label} {' '.join(f'{x:.4f}' for x in box)}\n" for box, label in best.items())
     write_text(paths[0], "".join(rows))

@@ -1,12 +1,12 @@
-"""`darknet detector train` and `darknet classifier train`."""
+"""The commands `darknet detector train` and `darknet classifier train`."""
 
 import math
 import time
 from pathlib import Path
 from typing import Any
 
-from netwright.cli.assembly import open_training
-from netwright.cli.commands.train import RUNS, run_training
+from netwright.cli.commands.train import RUNS, TrainResult, run_trainer
+from netwright.cli.launching import trainer_or_workers
 from netwright.cli.options import Common
 from netwright.cli.originals.darknet import (
     line,
@@ -16,20 +16,23 @@ from netwright.cli.originals.darknet import (
     top_k,
     with_flags,
 )
-from netwright.cli.originals.darknet_commands import ClassifierFlags, DetectorFlags
+from netwright.cli.originals.darknet_flags import ClassifierFlags, DetectorFlags
 from netwright.cli.output import Output
 from netwright.cli.progress import Display
 from netwright.data.datasets.sources import open_dataset
 from netwright.findings import Location, note
 from netwright.formats.darknet import data_file, weights
 from netwright.formats.darknet.backup import Backup
+from netwright.formats.darknet.data_file import DataFile
 from netwright.formats.native.folder import next_run
-from netwright.infer.evaluation import Measurement
 from netwright.io.files import writing
 from netwright.model.opening import open_job
 from netwright.spec.job import Job
 from netwright.spec.types import Phase
-from netwright.train.step import Learner
+from netwright.tasks.base import Measurement
+from netwright.train.callbacks import Callback
+from netwright.train.step import TrainStep
+from netwright.train.trainer import Trainer
 
 _LEAST_STEPS_BETWEEN_TESTS = 100
 
@@ -42,20 +45,22 @@ def train(
     steps: int | None,
     flags: DetectorFlags | ClassifierFlags,
     common: Common,
-) -> None:
-    output.results.update(steps=None, workers=1, loss=None, accuracy=None)
-    common, is_detector = with_flags(common, data, flags), isinstance(flags, DetectorFlags)
+) -> TrainResult:
+    """Train, and leave weights in the backup folder under Darknet's names."""
+    output.result = TrainResult()
+    common = with_flags(common, data, flags)
     stated = data_file.read(data, common.path_map)
     job = open_job(cfg, "train", common.settings, common.shapes)
     if (devices := len(job.cluster.gpus) if flags.gpus else 1) > 1:
         job = job.on_devices(devices)
         message = (
             f"a step takes a batch on each of {devices} devices. Darknet would also count it as "
-            f"{devices} iterations, at {devices} times the rate; here both are as the cfg states"
+            f"{devices} iterations, at {devices} times the learning rate; here both are as the "
+            "cfg states"
         )
         note("workers-changed", message, Location("-gpus"))
     epochs = flags.epochs if isinstance(flags, DetectorFlags) else 2
-    settings: dict[str, Any] = {"solver.test": _tests(job, epochs) if flags.measure else 0}
+    settings: dict[str, Any] = {"solver.test": _test_cadence(job, epochs) if flags.measure else 0}
     settings |= {"fine_tune": True} if flags.clear else {}
     if flags.measure and not job.data_sources("test")[0].source:
         note("as-original", "it has no valid list, so the train list is measured", Location(data))
@@ -64,102 +69,124 @@ def train(
     if devices > 1:
         batch = job.data_sources("train")[0].batch
         settings |= {"data.train.batch": batch, "cluster.device_batches": devices}
+    log = DarknetLog(output, is_detector=isinstance(flags, DetectorFlags))
+    callbacks = [log, BackupWriter(stated, cfg, flags)]
     out = next_run(RUNS, job.name)
-    training, run_writer = open_training(output, cfg, out, common, settings, weights=start)
-    learner = training.learner
-    require_family(learner.model.graph("test"), flags)
-    backup = Backup.of(stated, cfg, learner.scheduler.length or 0, is_detector=is_detector)
-    log = _Log(output, learner, backup, is_detector=is_detector, keeps_best=flags.measure)
-    run_training(output, training, run_writer, log, steps)
+    trainer = trainer_or_workers(output, cfg, out, common, settings, callbacks, weights=start)
+    require_family(trainer.train_step.model.graph("test"), flags)
+    return run_trainer(output, trainer, steps)
 
 
-def _tests(job: Job, epochs: int) -> dict[str, Any]:
-    """The cadence of `-map` and `-topk`. The first test waits for the end of the burn-in."""
-    data_source, warmup = job.data_sources("train")[0], job.solver.warmup
-    images = len(open_dataset(data_source.but(labelled=False), job.classes, job.path_map))
-    every = max(
-        epochs * images // (data_source.batch * job.solver.accumulate), _LEAST_STEPS_BETWEEN_TESTS
-    )
-    return {"every": every, "after": max(every, warmup if isinstance(warmup, int) else 0)}
+def _test_cadence(job: Job, epochs: int) -> dict[str, Any]:
+    """Return the cadence of `-map` and `-topk`. The first test waits for the end of the burn-in."""
+    source = job.data_sources("train")[0]
+    images = len(open_dataset(source.but(labelled=False), job.classes, job.path_map))
+    steps = epochs * images // (source.batch * job.solver.accumulate)
+    every = max(steps, _LEAST_STEPS_BETWEEN_TESTS)
+    warmup = job.solver.warmup if isinstance(job.solver.warmup, int) else 0
+    return {"every": every, "after": max(every, warmup)}
 
 
-class _Log(Display):
-    """Darknet's lines and its backups."""
+class DarknetLog(Display):
+    """Shows a run in Darknet's lines. They bypass the console, and with it its muting."""
 
-    def __init__(
-        self,
-        output: Output,
-        learner: Learner,
-        backup: Backup,
-        *,
-        is_detector: bool,
-        keeps_best: bool,
-    ) -> None:
-        super().__init__(output, learner.images_per_step)
-        self._learner, self._backup = learner, backup
-        self._is_detector, self._keeps_best = is_detector, keeps_best
-        self._average: float | None = None
-        self._best, self._start = -math.inf, (0, time.monotonic())
-        self._written: set[str] = set()
-        """The tags that the present weights have been saved under."""
+    def __init__(self, output: Output, *, is_detector: bool) -> None:
+        super().__init__(output)
+        self._is_detector = is_detector
+        self._average_loss: float | None = None
+        self._run_began = time.monotonic()
 
-    def started(self, step: int, stop: int) -> None:
-        with writing(self._backup.file("last")):  # so that a wrong folder shows before any work
-            self._start = step, time.monotonic()
-        super().started(step, stop)
+    def on_train_begin(self, trainer: Trainer, step: int, last_step: int) -> None:
+        super().on_train_begin(trainer, step, last_step)
+        self._run_began = time.monotonic()
 
-    def reads_weights(self, step: int) -> bool:
-        return bool(self._backup.due(step))
-
-    def stepped(self, step: int, loss: float) -> None:
-        now, learner, (first, began) = time.monotonic(), self._learner, self._start
-        self._average = loss if self._average is None else 0.9 * self._average + 0.1 * loss
-        seen, hours = step * self._images, (now - began) / (step - first) / 3600
+    def on_step_end(self, trainer: Trainer, step: int, loss: float) -> None:
+        if self._output.is_muted:
+            return
+        train_step = trainer.train_step
+        now = time.monotonic()
+        average = loss if self._average_loss is None else 0.9 * self._average_loss + 0.1 * loss
+        self._average_loss = average
+        seen = step * train_step.samples_per_step
+        hours_per_step = (now - self._run_began) / (step - self._first_step) / 3600
         if self._is_detector:
-            start = f" {step}: {loss:f}, {self._average:f} avg loss"
+            start = f" {step}: {loss:f}, {average:f} avg loss"
         else:
-            start = (
-                f"{step}, {seen / learner.provider.records():.3f}: {loss:f}, {self._average:f} avg"
-            )
+            epoch = seen / train_step.provider.records()
+            start = f"{step}, {epoch:.3f}: {loss:f}, {average:f} avg"
         line(
-            f"{start}, {learner.rate(step - 1):f} rate, {now - self._last:f} seconds, "
-            f"{seen} images, {(self._stop - step) * hours:f} hours left"
+            f"{start}, {train_step.learning_rate(step - 1):f} rate, "
+            f"{now - self._step_began:f} seconds, {seen} images, "
+            f"{(self._last_step - step) * hours_per_step:f} hours left"
         )
-        super().stepped(step, loss)
-        self._written.clear()
-        for tag in self._backup.due(step):
-            self._save(tag)
+        super().on_step_end(trainer, step, loss)
 
-    def logged(self, step: int, loss: float, rate: float) -> None:
-        """Each step has had its line."""
+    def on_log(self, trainer: Trainer, step: int, loss: float, lr: float) -> None:
+        """Print nothing, since each step has had its line."""
 
-    def measured(self, step: int, phase: Phase, result: Measurement) -> None:
-        job = self._learner.model.job
+    def on_evaluate(self, trainer: Trainer, step: int, phase: Phase, result: Measurement) -> None:
+        if self._output.is_muted:
+            return
+        job = trainer.train_step.model.job
         if precision := result.precision:
             print_precision(precision, job)
-            line(
-                f"\n mean_average_precision (mAP@{job.solver.map.overlap:.2f}) = {precision.map:f} "
-            )
-            if self._keeps_best and precision.map >= self._best:
-                self._best = precision.map
-                line("New best mAP!")
-                self._save("best")
+            iou = job.solver.map.overlap
+            line(f"\n mean_average_precision (mAP@{iou:.2f}) = {precision.map:f} ")
         elif "accuracy" in result.scores:
             print_accuracy(result)
             line(" accuracy top{} = {:f} ".format(*top_k(result)))
-        self.restart_clock()
 
-    def saved(self, step: int) -> None:
-        """A checkpoint follows the last step, and a signal."""
-        self._save("last")
-        if step == self._learner.scheduler.length:
-            self._save("final")
-        super().saved(step)
 
-    def _save(self, tag: str) -> None:
-        if tag not in self._written:
-            path, learner = self._backup.file(tag), self._learner
+class BackupWriter(Callback):
+    """Writes weights into the backup folder, at the steps and under the names that Darknet does."""
+
+    _backup: Backup
+    """It is known once the run's length is."""
+
+    def __init__(self, data: DataFile, cfg: Path, flags: DetectorFlags | ClassifierFlags) -> None:
+        self._data = data
+        self._cfg = cfg
+        self._flags = flags
+        self._best_map = -math.inf
+        self._saved_tags: set[str] = set()
+        """The tags under which the present weights have been saved."""
+
+    def on_train_begin(self, trainer: Trainer, step: int, last_step: int) -> None:
+        length = trainer.train_step.scheduler.length or 0
+        is_detector = isinstance(self._flags, DetectorFlags)
+        self._backup = Backup.of(self._data, self._cfg, length, is_detector=is_detector)
+        trainer.train_step.process_group.on_rank_zero(self._make_folder)
+
+    def on_step_end(self, trainer: Trainer, step: int, loss: float) -> None:
+        self._saved_tags.clear()
+        for tag in self._backup.due(step):
+            self._save(trainer.train_step, tag)
+
+    def on_evaluate(self, trainer: Trainer, step: int, phase: Phase, result: Measurement) -> None:
+        if self._flags.measure and result.precision and result.precision.map >= self._best_map:
+            self._best_map = result.precision.map
+            if trainer.train_step.process_group.is_rank_zero:
+                line("New best mAP!")
+            self._save(trainer.train_step, "best")
+
+    def on_save(self, trainer: Trainer, step: int) -> None:
+        """Back up at each checkpoint too, since one follows the last step and a signal."""
+        self._save(trainer.train_step, "last")
+        if step == trainer.train_step.scheduler.length:
+            self._save(trainer.train_step, "final")
+
+    def _make_folder(self) -> None:
+        """Make the folder now, so that a wrong one shows before any work is done."""
+        with writing(self._backup.file("last")):
+            pass
+
+    def _save(self, train_step: TrainStep, tag: str) -> None:
+        def write() -> None:
+            path = self._backup.file(tag)
             line(f"Saving weights to {path}")
-            weights.write(path, learner.engine.arrays(), learner.model.layout)
-            self._written.add(tag)
-            self.restart_clock()
+            weights.write(path, train_step.engine.arrays(), train_step.model.layout)
+
+        if tag not in self._saved_tags:
+            train_step.synchronize()
+            train_step.process_group.on_rank_zero(write)
+            self._saved_tags.add(tag)

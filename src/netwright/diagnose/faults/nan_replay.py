@@ -1,4 +1,4 @@
-"""A step run again, one operation at a time, to see where its numbers go wrong."""
+"""The NaN replay: a step is run again, one operation at a time, to see where it goes wrong."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -33,8 +33,8 @@ class Site:
         return self.operation.nodes[0]
 
 
-class Break(NamedTuple):
-    """Where values that were in order first gave one that is not."""
+class Failure(NamedTuple):
+    """The place where healthy values first gave one that is not."""
 
     site: Site
     what: str
@@ -47,79 +47,94 @@ class Break(NamedTuple):
         return bool(self.site.incoming)
 
 
-class _Ran(NamedTuple):
+class _Forward(NamedTuple):
+    """An operation's part in the forward pass."""
+
     site: Site
     outputs: Sequence[Tensor]
     statistics: dict[str, Tensor]
 
 
-class _Back(NamedTuple):
+class _Backward(NamedTuple):
+    """An operation's part in the backward pass."""
+
     site: Site
     inputs: dict[Value, Tensor]
-    """Their gradients so far, those from other readers included."""
+    """The gradients of its inputs so far, those from other readers included."""
     weights: dict[str, Tensor]
 
 
 class Replay:
-    """Changes nothing. The batches are the step's, and `context` is as the step began."""
+    """Runs the batches of a step again, and changes nothing. `context` is as the step began."""
 
     def __init__(self, engine: Engine, graph: Graph, batches: Batches, context: Pass) -> None:
-        self._engine, self._graph, self._batches, self._context = engine, graph, batches, context
+        self._engine = engine
+        self._graph = graph
+        self._batches = batches
+        self._context = context
 
-    def first_break(self) -> Break | None:
-        """The origin of the first NaN or infinity that reaches the loss, a running statistic or
-        a weight's gradient. One that a later layer absorbs, as a mask's does, is no fault."""
+    def first_failure(self) -> Failure | None:
+        """Return the origin of the first NaN or infinity that matters.
+
+        That is one which reaches the loss, a running statistic or a weight's gradient. One that a
+        later layer absorbs, as a mask's does, is no fault.
+        """
         with self._engine.running(), torch.enable_grad():
-            found = (self._break_in(trace) for trace in self._traces())
-            return next(filter(None, found), None)
+            failure = (self._failure_in(trace) for trace in self._traces())
+            return next(filter(None, failure), None)
 
-    def steepest(self) -> tuple[float, Break | None]:
-        """The operation whose backward pass enlarges the gradient most, and by how much."""
-        gains: list[tuple[float, Break | None]] = []
+    def steepest(self) -> tuple[float, Failure | None]:
+        """Return the most that an operation's backward pass enlarges the gradient, and where."""
+        gains: list[tuple[float, Failure | None]] = []
         with self._engine.running(), torch.enable_grad():
             for site, inputs, _ in (back for t in self._traces() for back in self._backward(t)):
                 if (arrived := largest(site.incoming)) and inputs and not site.node.is_score:
                     value, dx = max(inputs.items(), key=lambda item: largest(item[1:]))
-                    found = Break(site, f"the gradient of its input {value.name}", dx, True)
-                    gains.append((largest([dx]) / arrived, found))
+                    failure = Failure(site, f"the gradient of its input {value.name}", dx, True)
+                    gains.append((largest([dx]) / arrived, failure))
         return max(gains, key=lambda pair: pair[0], default=(0.0, None))
 
-    def sizes(self) -> list[tuple[object, float, Break]]:
-        """The largest magnitude of each output and gradient, in the order in which they are made.
+    def sizes(self) -> list[tuple[object, float, Failure]]:
+        """Return the largest magnitude of each output and gradient, in the order of their making.
 
         Each has a key that is the same on both engines.
         """
-        made: list[tuple[object, Break]] = []
+        made: list[tuple[object, Failure]] = []
         with self._engine.running(), torch.enable_grad():
             for trace in self._traces():
                 for site, outputs, _ in trace:
                     for value, y in zip(site.operation.outputs, outputs, strict=True):
-                        made.append((value, Break(site, "its output", y)))
+                        made.append((value, Failure(site, "its output", y)))
                 for site, inputs, weights in self._backward(trace):
                     for value, dx in inputs.items():
                         what = f"the gradient of its input {value.name}"
-                        made.append(((value,), Break(site, what, dx)))
+                        made.append(((value,), Failure(site, what, dx)))
                     for name, dw in weights.items():
-                        made.append((name, Break(site, f"the gradient of {name}", dw)))
-        return [(key, largest([found.tensor]), found) for key, found in made]
+                        made.append((name, Failure(site, f"the gradient of {name}", dw)))
+        return [(key, largest([failure.tensor]), failure) for key, failure in made]
 
-    def _traces(self) -> Iterator[list[_Ran]]:
+    def _traces(self) -> Iterator[list[_Forward]]:
         context = replace(self._context, statistics={})
-        for fed in self._batches:
-            values, trace = dict(fed), []
-            for operation in self._engine.plan(self._graph, fed, list(self._graph.losses), context):
+        for batch in self._batches:
+            values = dict(batch)
+            trace = []
+            for operation in self._engine.plan(
+                self._graph, batch, list(self._graph.losses), context
+            ):
                 inputs = [_leaf(values[value]) for value in operation.inputs]
                 before = replace(context, statistics=dict(context.statistics))
                 outputs = self._engine.run(operation, inputs, context)
-                kept = {
+                updated = {
                     n: x for n, x in context.statistics.items() if x is not before.statistics.get(n)
                 }
-                trace.append(_Ran(Site(operation, inputs, before, samples_in(fed)), outputs, kept))
-                values |= dict(zip(operation.outputs, outputs, strict=True)) | dict(fed)
+                trace.append(
+                    _Forward(Site(operation, inputs, before, samples_in(batch)), outputs, updated)
+                )
+                values |= dict(zip(operation.outputs, outputs, strict=True)) | dict(batch)
             yield trace
-            context.first_sample += samples_in(fed)
+            context.first_sample += samples_in(batch)
 
-    def _backward(self, trace: Sequence[_Ran]) -> Iterator[_Back]:
+    def _backward(self, trace: Sequence[_Forward]) -> Iterator[_Backward]:
         graph, step = self._graph, self._context.step
         gradients = {
             value: torch.full_like(y, graph.losses[value])
@@ -138,42 +153,42 @@ class Replay:
                     gradients[value] = gradients[value] + dx if value in gradients else dx
             of_inputs = zip(operation.inputs, parts, strict=False)
             of_weights = zip(names, parts[len(site.inputs) :], strict=True)
-            yield _Back(
+            yield _Backward(
                 replace(site, incoming=incoming),
                 {value: gradients[value] for value, dx in of_inputs if dx is not None},
                 {name: dw for name, dw in of_weights if dw is not None},
             )
 
-    def _break_in(self, trace: Sequence[_Ran]) -> Break | None:
-        origins: dict[Value, Break] = {}
+    def _failure_in(self, trace: Sequence[_Forward]) -> Failure | None:
+        origins: dict[Value, Failure] = {}
         for site, outputs, statistics in trace:
             origin = _first(origins, site.operation.inputs)
             for value, y in zip(site.operation.outputs, outputs, strict=True):
                 if has_non_finite(y):
-                    origins[value] = origin or Break(site, "its output", y, True)
+                    origins[value] = origin or Failure(site, "its output", y, True)
             for name in (name for name, x in statistics.items() if has_non_finite(x)):
                 origin = origin or _first(origins, site.operation.outputs)
-                return origin or Break(site, f"the new value of {name}", statistics[name])
+                return origin or Failure(site, f"the new value of {name}", statistics[name])
         if origin := _first(origins, self._graph.losses):
             return origin
 
-        of_gradients: dict[Value, Break] = {}
+        of_gradients: dict[Value, Failure] = {}
         for site, inputs, weights in self._backward(trace):
             operation = site.operation
             origin = _first(of_gradients, operation.outputs)
             origin = origin or _first(origins, (*operation.inputs, *operation.outputs))
             for value in (value for value, dx in inputs.items() if has_non_finite(dx)):
-                own = Break(site, f"the gradient of its input {value.name}", inputs[value], True)
-                of_gradients.setdefault(value, origin or own)
+                here = Failure(site, f"the gradient of its input {value.name}", inputs[value], True)
+                of_gradients.setdefault(value, origin or here)
             for name in (name for name, dw in weights.items() if has_non_finite(dw)):
-                return origin or Break(site, f"the gradient of {name}", weights[name])
+                return origin or Failure(site, f"the gradient of {name}", weights[name])
         return None
 
 
-def breaks_alone(engine: Engine, site: Site, sample: int | None = None) -> bool | None:
-    """Whether an operation goes wrong in this engine's type, on the batch or on one sample of it.
+def fails_alone(engine: Engine, site: Site, sample: int | None = None) -> bool | None:
+    """Return whether an operation fails in this engine's type, on the batch or on one sample.
 
-    None if it cannot be run so.
+    The result is None if the operation cannot be run so.
     """
 
     def taken(x: Tensor) -> Tensor:
@@ -201,5 +216,5 @@ def _tensor_names(operation: Operation) -> list[str]:
     return list(dict.fromkeys(name for node in operation.nodes for name in node.params.values()))
 
 
-def _first(origins: Mapping[Value, Break], values: Iterable[Value]) -> Break | None:
+def _first(origins: Mapping[Value, Failure], values: Iterable[Value]) -> Failure | None:
     return next((origins[value] for value in values if value in origins), None)

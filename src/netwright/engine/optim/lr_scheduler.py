@@ -1,4 +1,4 @@
-"""A solver's course in steps: its length, its rates, and when things fall due."""
+"""The learning-rate scheduler. It also knows a run's length, and when its cadences fall due."""
 
 import functools
 import math
@@ -9,10 +9,14 @@ from netwright.spec.solver import Cadence, Solver
 
 
 class LRScheduler:
-    """`batches` gives those of one epoch. It is called only if the job counts in epochs."""
+    """A solver's schedule, counted in steps.
+
+    `batches` returns the number of batches in an epoch. It is called only if the job counts epochs.
+    """
 
     def __init__(self, solver: Solver, batches: Callable[[], float]) -> None:
-        self._solver, self._batches = solver, batches
+        self._solver = solver
+        self._batches = batches
 
     @functools.cached_property
     def steps_per_epoch(self) -> int:
@@ -20,14 +24,18 @@ class LRScheduler:
 
     @property
     def length(self) -> int | None:
+        """The job's last step, if it states one."""
         epochs = self._solver.epochs
         return self._solver.steps if epochs is None else self._epochs(epochs)
 
     def steps(self, span: int | str) -> int:
+        """Return the steps in a span, which is a number of steps or a text such as `2 epochs`."""
         return span if isinstance(span, int) else self._epochs(float(span.partition("epoch")[0]))
 
     def rate(self, step: int) -> float:
-        solver, warmup = self._solver, self.steps(self._solver.warmup)
+        """Return the learning rate of the update after `step` updates, warm-up included."""
+        solver = self._solver
+        warmup = self.steps(solver.warmup)
         if step + solver.counts_updates < warmup:
             return solver.lr * math.pow((step + 1) / warmup, solver.warmup_power)
         length = self.length if solver.schedule.needs_length else 0
@@ -40,7 +48,7 @@ class LRScheduler:
         return solver.schedule.rate(solver.lr, step - warmup, length - warmup)
 
     def turn(self, cadence: Cadence, step: int) -> int | None:
-        """How often it has fallen due before, or None if it is not due at this step."""
+        """Return how often a cadence has fallen due before, or None if it is not due now."""
         every = self.steps(cadence.every)
         since = step - (every if cadence.after is None else cadence.after)
         return since // every if every and since >= 0 and since % every == 0 else None

@@ -1,4 +1,4 @@
-"""The second half of a step: from gradients to new weights."""
+"""The optimizer: from a step's gradients to new weights, by clipping, decay and an algorithm."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
@@ -10,27 +10,32 @@ from torch import Tensor
 
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import Outcome
-from netwright.engine.optim.algorithms import RULES, Tensors, Update
+from netwright.engine.optim.algorithms import ALGORITHMS, Tensors, Update
 from netwright.kernels import update as kernels
 from netwright.kernels.jit import parts_of
 from netwright.kernels.threads import Kernel
 from netwright.spec.graph import Graph
-from netwright.spec.solver import Solver
+from netwright.spec.solver import OPTIMIZER_STATE, Solver
 from netwright.spec.types import Arrays
 
 AVERAGE = "weights_average"
 
 
 class Optimizer:
+    """Updates an engine's trainable tensors in place, as the solver says."""
+
     def __init__(self, engine: Engine, graph: Graph, solver: Solver) -> None:
-        self._engine, self._solver, self._rule = engine, solver, RULES[solver.optimizer]
-        self.slots = self._rule.state
-        """What the rule keeps for each trainable tensor."""
+        self._engine = engine
+        self._solver = solver
+        self._algorithm = ALGORITHMS[solver.optimizer]
+        self.slots = OPTIMIZER_STATE[solver.optimizer]
+        """The names of what the algorithm keeps for each trainable tensor."""
         users = Counter(name for node in graph.nodes for name in node.params.values())
         self._averaged = users if solver.shared_gradients == "mean" else Counter()
         self._groups: dict[tuple[float, float], list[str]] = defaultdict(list)
+        """The trainable tensors, by their factors on the learning rate and on the decay."""
         self.state: dict[str, Tensor] = {}
-        """Such as `velocity/conv1.weight`."""
+        """The tensor of each slot and weight, under a name such as `velocity/conv1.weight`."""
         for name, parameter in graph.parameters.items():
             if parameter.trainable:
                 self._groups[parameter.settings.lr_scale, parameter.decay_scale].append(name)
@@ -43,17 +48,23 @@ class Optimizer:
         }
 
     def arrays(self) -> Arrays:
+        """Return a copy of the state."""
         return {name: as_array(tensor) for name, tensor in self.state.items()}
 
     def restore(self, arrays: Arrays) -> None:
+        """Overwrite those tensors of the state that `arrays` names."""
         for name, array in arrays.items():
             self.state[name].copy_(self._engine.tensor(array))
 
     @torch.no_grad()
     def apply(self, outcome: Outcome, rate: float, count: int, step: int = 0) -> None:
-        """`count` is the number of updates since the state was 0, and `step` that since the job's
-        start; both include this one."""
-        engine, gradients = self._engine, self._clipped(outcome.gradients)
+        """Make one update at the learning rate `rate`, and store the new running statistics.
+
+        `count` is the number of updates since the state was 0, and `step` that since the job's
+        start; both include this one.
+        """
+        engine = self._engine
+        gradients = self._clipped(outcome.gradients)
         engine.assign(outcome.statistics)  # first, since a layer may have rewritten its weights
         with engine.running():
             for (lr_scale, decay_scale), names in self._groups.items():
@@ -70,6 +81,7 @@ class Optimizer:
         engine.forget_prepared()
 
     def _average(self, step: int) -> None:
+        """Keep the running average of the weights, which replaces them at its last step."""
         if (averaging := self._solver.averaging) and averaging.start <= step <= averaging.end:
             for name in (name for names in self._groups.values() for name in names):
                 weight, average = self._engine.tensors[name], self.state[f"{AVERAGE}/{name}"]
@@ -101,32 +113,33 @@ class Optimizer:
             g = list(torch._foreach_add(g, torch._foreach_sign(w), alpha=update.decay))
             update = replace(update, decay=0)
         if self._engine.own_kernels and self._engine.dtype == torch.float32 and optimizer in _FUSED:
-            kernel, form, options = _FUSED[optimizer](update)
+            kernel, task_type, options = _FUSED[optimizer](update)
             for tensors in zip(w, g, *state, strict=True):
-                task = form(tensors[0].numel(), *map(Tensor.data_ptr, tensors), *options)
+                task = task_type(tensors[0].numel(), *map(Tensor.data_ptr, tensors), *options)
                 kernel(task, parts_of(task.count, kernels.JOB))
             return
         if update.decay and optimizer != "adamw":
             g = list(torch._foreach_add(g, w, alpha=update.decay))
-        self._rule.apply(update, w, g, *state)
+        self._algorithm(update, w, g, *state)
 
 
 _Fused = tuple[Kernel[Any], Callable[..., Any], tuple[float, ...]]
-"""A kernel, the form of its arguments, and those of them that follow the tensors."""
+"""A kernel, the type of its task, and the task's arguments that follow the tensors."""
 
 
 def _fused_momentum(update: Update) -> _Fused:
     solver = update.solver
-    options = update.decay, solver.momentum, *update.momentum_rates, solver.optimizer == "nag"
+    options = update.decay, solver.momentum, *update.momentum_factors, solver.optimizer == "nag"
     return kernels.momentum, kernels.Momentum, options
 
 
 def _fused_adam(update: Update) -> _Fused:
     beta1, beta2 = update.solver.beta1, update.solver.beta2
     decoupled = update.solver.optimizer == "adamw"
-    decay, shrink = (0, 1 - update.rate * update.decay) if decoupled else (update.decay, 1)
-    rate, unbias = update.rate / update.correction(beta1), 1 / update.correction(beta2)
-    options = decay, shrink, rate, 1 - beta1, 1 - beta2, unbias, *update.epsilons
+    decay, shrink = (0, 1 - update.lr * update.decay) if decoupled else (update.decay, 1)
+    lr = update.lr / update.correction(beta1)
+    unbias = 1 / update.correction(beta2)
+    options = decay, shrink, lr, 1 - beta1, 1 - beta2, unbias, *update.epsilons
     return kernels.adam, kernels.Adam, options
 
 
@@ -139,28 +152,37 @@ _FUSED: dict[str, Callable[[Update], _Fused]] = {
 class EarlyUpdate:
     """An update that is queued before the step is judged, so that a GPU need not wait for the host.
 
-    It keeps a copy of what it overwrites, in case it has to be taken back.
+    It keeps a copy of what it overwrites, in case it has to be undone.
     """
 
     def __init__(self, engine: Engine, optimizer: Optimizer) -> None:
-        self._engine, self._updater = engine, optimizer
+        self._engine = engine
+        self._optimizer = optimizer
         self._copies: Tensors = []
-        self.stands = False
+        self._is_pending = False
 
     @property
     def _tensors(self) -> Tensors:
-        return [*self._engine.tensors.values(), *self._updater.state.values()]
+        return [*self._engine.tensors.values(), *self._optimizer.state.values()]
 
     @torch.no_grad()
-    def make(self, outcome: Outcome, rate: float, count: int, step: int) -> None:
+    def apply(self, outcome: Outcome, lr: float, count: int, step: int) -> None:
+        """Make the update as `Optimizer.apply` does, pending a `commit` or an `undo`."""
         self._copies = self._copies or list(map(torch.empty_like, self._tensors))
         if self._copies:
             torch._foreach_copy_(self._copies, self._tensors)
-        self.stands = True
-        self._updater.apply(outcome, rate, count, step)
+        self._is_pending = True
+        self._optimizer.apply(outcome, lr, count, step)
+
+    def commit(self) -> bool:
+        """Let the pending update stand, and return whether there was one."""
+        was_pending = self._is_pending
+        self._is_pending = False
+        return was_pending
 
     @torch.no_grad()
-    def take_back(self) -> None:
-        if self.stands and self._copies:
+    def undo(self) -> None:
+        """Take the pending update back, if there is one."""
+        if self._is_pending and self._copies:
             torch._foreach_copy_(self._tensors, self._copies)
-        self.stands = False
+        self._is_pending = False
