@@ -27,6 +27,7 @@ from netwright.cli.options import (
 )
 from netwright.cli.originals.darknet_commands import darknet_app
 from netwright.cli.output import Output
+from netwright.cli.results import Result
 from netwright.train.signals import Effect
 
 _ORIGINALS = "The originals' command lines"
@@ -60,8 +61,12 @@ def command(
     group: typer.Typer = app, name: str | None = None, *, panel: str | None = None, **details: Any
 ) -> Callable[[Command], Command]:
     """Register a command in a group. The `details` are passed to `with_groups`."""
-    register = group.command(name, rich_help_panel=panel)
-    return lambda function: register(with_groups(function, **details))
+
+    def register(function: Command) -> Command:
+        group.command(name, rich_help_panel=panel)(with_groups(function, **details))
+        return function
+
+    return register
 
 
 def _print_version(requested: bool) -> None:
@@ -83,7 +88,7 @@ def netwright(
 
 
 @command()
-def demo(output: Output, run: Run, common: Common) -> Any:
+def demo(output: Output, run: Run, common: Common) -> Result:
     """Train the packaged example on 5,000 images of clothes."""
     from netwright.cli.commands.train import train
 
@@ -113,7 +118,7 @@ def init(
     ] = None,
     weights: Weights = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace files that exist.")] = False,
-) -> Any:
+) -> Result:
     """Write a job for your own images: a fresh net, or a model to fine-tune.
 
     \b
@@ -127,7 +132,7 @@ def init(
 
 
 @command()
-def train(output: Output, job: Job, run: Run, common: Common) -> Any:
+def train(output: Output, job: Job, run: Run, common: Common) -> Result:
     """Train a job, and write a run folder.
 
     \b
@@ -148,7 +153,7 @@ def check(
     deep: Annotated[
         bool, Option("--deep", help="Read all the data, and try to overfit one batch.")
     ] = False,
-) -> Any:
+) -> Result:
     """Look for faults in a job, its weights and its data, without training."""
     from netwright.cli.commands.check import check
 
@@ -167,7 +172,7 @@ def report(
         bool, Option("--tensorboard", help="Also write TensorBoard's events.")
     ] = False,
     overwrite: Overwrite = False,
-) -> Any:
+) -> Result:
     """Write one HTML page about a run: findings, curves, statistics and samples."""
     from netwright.cli.commands.report import report
 
@@ -184,7 +189,7 @@ def test(
         bool, Option("--coco", help="For a detector, also report COCO's metrics.")
     ] = False,
     overwrite: Overwrite = False,
-) -> Any:
+) -> Result:
     """Measure loss and accuracy, or mAP, on the test data."""
     from netwright.cli.commands.test import test
 
@@ -204,7 +209,7 @@ def predict(
         list[Path], Argument(metavar="IMAGE", help="Image files, or folders of them.")
     ],
     weights: Weights = None,
-) -> Any:
+) -> Result:
     """Predict the classes or boxes of images, pre-processed as the model states.
 
     \b
@@ -217,7 +222,7 @@ def predict(
 
 
 @command(hidden=_ENGINE_OPTIONS)
-def show(output: Output, model: Model, common: Common, phase: Phase = None) -> Any:
+def show(output: Output, model: Model, common: Common, phase: Phase = None) -> Result:
     """List the layers, with shapes, parameters, multiply-adds and memory."""
     from netwright.cli.commands.show import show
 
@@ -239,7 +244,7 @@ def convert(
         ),
     ],
     weights: Weights = None,
-) -> Any:
+) -> Result:
     """Export a model to ONNX or another format, and verify that its outputs match.
 
     \b
@@ -259,7 +264,7 @@ def bench(
     weights: Weights = None,
     phase: Phase = None,
     repeats: Annotated[int, Option(min=1, help="Report the median of this many runs.")] = 5,
-) -> Any:
+) -> Result:
     """Time each layer on random inputs, and name the kernel that ran."""
     from netwright.cli.commands.bench import bench
 
@@ -276,7 +281,7 @@ def singa(
     ] = False,
     test: Annotated[bool, Option("-test", "--test", help="Test instead of training.")] = False,
     steps: Steps = None,
-) -> Any:
+) -> Result:
     """Run a job as SINGA does. Checkpoints go to the job's workspace, under SINGA's names."""
     from netwright.cli.originals.singa import singa
 
@@ -293,7 +298,7 @@ def caffe_train(
     steps: Steps = None,
     sigint_effect: Annotated[Effect, caffe_flag("sigint_effect", "What Ctrl-C does.")] = "stop",
     sighup_effect: Annotated[Effect, caffe_flag("sighup_effect", "What SIGHUP does.")] = "snapshot",
-) -> Any:
+) -> Result:
     """Train, and write snapshots under Caffe's names."""
     from netwright.cli.originals.caffe import train
 
@@ -307,7 +312,7 @@ def caffe_test(
     common: Common,
     model: CaffeModel,
     iterations: Iterations = 50,
-) -> Any:
+) -> Result:
     """Print the mean of each of the net's scores."""
     from netwright.cli.originals.caffe import test
 
@@ -322,7 +327,7 @@ def caffe_time(
     model: CaffeModel,
     iterations: Iterations = 50,
     phase: Annotated[Literal["TRAIN", "TEST"], caffe_flag("phase", "Which net to time.")] = "TRAIN",
-) -> Any:
+) -> Result:
     """Time each layer, forward and backward."""
     from netwright.cli.originals.caffe import time_layers
 
@@ -344,7 +349,7 @@ def pack(
         bool | None, Option(help="Shuffle the samples. By default only a folder is shuffled.")
     ] = None,
     overwrite: Overwrite = False,
-) -> Any:
+) -> Result:
     """Pack images into an LMDB for Caffe, a RecordIO file for MXNet or a kvfile for SINGA."""
     from netwright.cli.commands.data import pack
 
@@ -362,7 +367,7 @@ def mean(
         Argument(metavar="OUT", help="A .npy, .csv or .binaryproto file, or else a kvfile."),
     ] = None,
     overwrite: Overwrite = False,
-) -> Any:
+) -> Result:
     """Write the mean image, and print each channel's mean and standard deviation."""
     from netwright.cli.commands.data import mean
 
@@ -378,7 +383,7 @@ def show_data(
     phase: Phase = None,
     count: Annotated[int, Option(min=1, help="Draw at most this many images.")] = 36,
     overwrite: Overwrite = False,
-) -> Any:
+) -> Result:
     """Draw the first batch as the net sees it: normalised, cropped and augmented."""
     from netwright.cli.commands.data_show import show_data
 
@@ -392,7 +397,7 @@ def get(
     name: Annotated[
         str, Argument(metavar="NAME", help="The dataset. Only fashion-mnist is known.")
     ],
-) -> Any:
+) -> Result:
     """Find a known dataset on this machine, or download it and verify its checksums."""
     from netwright.cli.commands.data import get
 

@@ -22,7 +22,7 @@ def _count(minimum: int, help: str) -> Any:
     return Option(min=minimum, metavar="N", help=help)
 
 
-Command = Callable[..., Result | None]
+Command = Callable[..., Result]
 Weights = Annotated[
     list[Path] | None,
     Option(
@@ -301,7 +301,7 @@ def _setting_value(key: str, text: str) -> Any:
 
 def with_groups(
     command: Command, doing: str = "", hidden: Collection[str] = (), **chosen: type
-) -> Command:
+) -> Callable[..., None]:
     """Wrap a command so that Typer sees each field of its dataclass parameters as an option.
 
     The wrapper passes the command its `Output`, and keeps there the result that it returns.
@@ -331,7 +331,7 @@ def with_groups(
         with output.bar.showing(Status(doing) if doing else None):
             values["common"].set_threads()
             values["common"].load_plugins()
-            output.result = command(output=output, **values) or output.result
+            output.result = command(output=output, **values)
 
     run.__signature__ = inspect.Signature(exposed)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in exposed}

@@ -41,7 +41,6 @@ def bench(
     model = model_of(source, common, weights, phase)
     graph = graph_of(model, phase)
     benchmark = run_benchmark(model, graph, common.engine, common.device, repeats)
-    output.results.update(forward=benchmark.whole.forward, backward=benchmark.whole.backward)
 
     inputs = ", ".join(f"{value.name} {shape_text(value.shape)}" for value in graph.sources)
     hardware = f"{benchmark.device} with {benchmark.threads} threads"
