@@ -39,8 +39,6 @@ class Output:
         """The errors that ended the command, unless rank 0 has them too."""
         self.result = Result()
         """What the command returned, or the part that it had when it failed."""
-        self.results: dict[str, Any] = {}
-        """Further keys of the JSON object."""
         self.console = Console(markup=False, emoji=False, highlight=False)
         self._errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
         self.bar = Bar(self.console)
@@ -124,7 +122,7 @@ class Output:
 
     def result_values(self) -> dict[str, Any]:
         """Return the keys and values of the JSON object, but for `findings`."""
-        return dict(json_value(self.result) | json_value(self.results))
+        return dict(json_value(self.result))
 
     def as_json(self) -> str:
         """Return the object that `--json` prints: the result, and then the findings."""

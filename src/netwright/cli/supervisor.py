@@ -36,6 +36,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from netwright.cli.output import Output
+from netwright.cli.results import RelayedResult
 from netwright.cli.worker import PRINTED_FINDINGS, SUPERVISOR_LOCK, Ending
 from netwright.findings import Finding, finding
 from netwright.io.environment import Launch
@@ -59,10 +60,11 @@ def supervise(output: Output, cluster: Cluster) -> int:
             attempt = _Attempt(output, size, restarts, Path(name))
             attempt.run()
             results = attempt.results
+        values = output.result_values()
         if rank_zero := results[0]:
-            output.results.update(rank_zero.results)
+            values |= rank_zero.results
             printed += rank_zero.findings
-        output.results["workers"] = size
+        output.result = RelayedResult(values | {"workers": size})
         lost = attempt.lost_workers(cluster)
         if not lost or attempt.signals or restarts == cluster.restarts:
             break

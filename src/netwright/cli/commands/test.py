@@ -77,18 +77,6 @@ def measurement_of(
         return Evaluator(graph, engine, sinks).measure(display.measuring)
 
 
-def record(output: Output, result: Measurement, job: Job) -> None:
-    """For `--json`."""
-    output.results.update(result.scores)
-    if precision := result.precision:
-        classes = [
-            {"label": label, "name": name_of(label, job.classes), "ap": ap} | counts.figures()
-            for label, ap, counts in precision.classes
-        ]
-        output.results.update(precision.counts.figures(), classes=classes)
-        output.results.update({"coco": precision.coco} if precision.coco else {})
-
-
 def _print_precision(output: Output, precision: Precision, job: Job) -> None:
     def row(label: str, name: str, ap: float, counts: Counts) -> list[str]:
         figures = counts.figures()
