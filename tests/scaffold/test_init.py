@@ -72,6 +72,7 @@ def test_a_detectors_classes_are_a_list_or_a_file(names, said):
 def test_a_box_of_a_class_without_a_name_is_refused(said):
     (found,) = refused(init, scenes(), model=DETECTOR, names=["cup"])
     assert found.code == "bad-label"
+    assert found.message.endswith("names= has 1 name(s)")
 
 
 def test_a_job_is_replaced_only_when_asked():

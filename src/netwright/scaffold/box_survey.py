@@ -1,5 +1,6 @@
 """Surveying a folder of images with boxes for a new detector's job: its split and classes."""
 
+import os
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -15,12 +16,14 @@ from netwright.data.images.pixels import Pixels, decoding_for
 from netwright.data.images.resizing import frame
 from netwright.findings import InputError, Location, input_error, note, warn
 from netwright.formats.darknet.labels import label_paths, read_boxes
-from netwright.io.files import exists, read_lines, require
+from netwright.io.files import exists, require
 from netwright.io.paths import Finder
+from netwright.model.preprocessing_options import Names, PreprocessingOptions
 from netwright.scaffold.folder_names import plain_split
 from netwright.scaffold.survey import VALIDATION_NAMES, VALIDATION_SHARE
 from netwright.spec.data_source import DataSource, Decoding, Preprocess
 from netwright.spec.types import Array
+from netwright.spelling import option
 
 _NAME_FILES = ("classes.txt", "*.names", "_darknet.labels")
 _SAMPLE = 2000
@@ -53,8 +56,8 @@ def has_boxes(folder: Path) -> bool:
     return any(len(read_boxes(path).boxes) for path in filter(exists, paths))
 
 
-def survey_boxes(folder: Path, names: Path | None, path_map: Mapping[str, str]) -> BoxSurvey:
-    """Split a folder's labelled images, and name their classes by the file `names` if given."""
+def survey_boxes(folder: Path, names: Names | None, path_map: Mapping[str, str]) -> BoxSurvey:
+    """Split a folder's labelled images, and name their classes by `names` if given."""
     if not require(folder).is_dir():
         message = "it should be a folder of images with their label files"
         raise input_error("bad-value", message, Location(folder))
@@ -72,7 +75,7 @@ def survey_boxes(folder: Path, names: Path | None, path_map: Mapping[str, str]) 
     decoding = decoding_for(_sampled_pixels(train))
     entries = ([Entry(str(file), "0") for file in part] for part in (train, val))
     datasets = [open_boxes(folder, part, {}, decoding) for part in entries]
-    classes = _classes(datasets, names or _names_file(folder), folder)
+    classes = _classes(datasets, _names_file(folder) if names is None else names, folder)
     for part, dataset in zip(("train", "validate"), datasets, strict=True):
         present = {int(label) for i in range(len(dataset)) for label in dataset.truths(i)[:, 4]}
         if absent := [name for label, name in enumerate(classes) if label not in present]:
@@ -175,15 +178,20 @@ def _names_file(folder: Path) -> Path | None:
     return min(files, key=lambda file: (len(file.parts), file), default=None)
 
 
-def _classes(datasets: Sequence[BoxDataset], names: Path | None, folder: Path) -> list[str]:
+def _classes(datasets: Sequence[BoxDataset], names: Names | None, folder: Path) -> list[str]:
     """Return the names of the classes, or their numbers, and refuse a box of any other class."""
-    classes = [name for _, name in read_lines(names)] if names else []
-    limit = len(classes) if names else _MOST_UNNAMED
+    classes = PreprocessingOptions(names=names).class_names()
+    if classes is None:
+        limit = _MOST_UNNAMED
+        known = f"at most {limit:,} are taken"
+    else:
+        limit = len(classes)
+        origin = names if isinstance(names, str | os.PathLike) else option("names")
+        known = f"{origin} has {limit} name(s)"
     highest = -1
     for file in (file for dataset in datasets for file in dataset.label_files.values()):
         for line, label in zip(file.lines, file.boxes[:, 4].astype(int).tolist(), strict=True):
             if not 0 <= label < limit:
-                known = f"{names} has {limit} name(s)" if names else f"at most {limit:,} are taken"
                 message = f"the box has the class {label}, but classes count from 0 and {known}"
                 raise input_error("bad-label", message, Location(file.path, line))
             highest = max(highest, label)

@@ -1,17 +1,13 @@
 """A job that fine-tunes a YOLO detector on a folder of images with boxes."""
 
 import math
-import os
-import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from netwright.infer.preprocessing import steps_for
-from netwright.io.files import write_text
 from netwright.model.preprocessing_options import Names
 from netwright.model.weights import InitialWeights
-from netwright.scaffold.box_survey import BoxSurvey, box_sizes, survey_boxes
+from netwright.scaffold.box_survey import box_sizes, survey_boxes
 from netwright.scaffold.box_transfer import with_new_heads
 from netwright.scaffold.draft import Draft, JobFiles, fine_tuning_job, list_line
 from netwright.spec.graph import Graph
@@ -27,7 +23,7 @@ def draft_detector(
 ) -> Draft:
     """Draft a job with new heads, which pre-processes and augments images as the model did."""
     graph = pretrained.model.graph("train")
-    dataset = _survey(folder, names, pretrained.model.job.path_map)
+    dataset = survey_boxes(folder, names, pretrained.model.job.path_map)
     image = next(value for value in graph.sources if len(value.shape) == 4)
     labels = next(value for value in graph.sources if value is not image)
     preprocess = steps_for(graph, image).but(decoding=dataset.decoding)
@@ -55,14 +51,6 @@ def draft_detector(
         for split in (dataset.train, dataset.val)
     )
     return Draft(job, dataset.classes, preprocess.sample_shape, train, val, weights)
-
-
-def _survey(folder: Path, names: Names | None, path_map: Mapping[str, str]) -> BoxSurvey:
-    if names is None or isinstance(names, str | os.PathLike):
-        return survey_boxes(folder, None if names is None else Path(names), path_map)
-    with tempfile.TemporaryDirectory() as scratch:
-        write_text(file := Path(scratch, "names"), "\n".join(names))
-        return survey_boxes(folder, file, path_map)
 
 
 def _batch_size(graph: Graph) -> int:
