@@ -284,7 +284,12 @@ class Net:
         runner = self._runner()
         path = Path(file)
         is_whole = not (inputs or outputs)
-        saving.require_savable(runner.model.job, path, is_whole=is_whole, overwrite=overwrite)
+        saved = runner.model
+        if not is_whole and saving.suffix_of(path) != saving.ONNX_SUFFIX:
+            saved, _ = cut(Subgraph.of(runner.graph, inputs, outputs), None)
+        saving.require_savable(
+            runner.model.job, path, is_whole=is_whole, overwrite=overwrite, layout=saved.layout
+        )
         if saving.suffix_of(path) == saving.ONNX_SUFFIX:
             from netwright.export.onnx import Export  # onnx is slow to import
 

@@ -149,6 +149,19 @@ def test_weights_under_other_names_stay(name, refuses):
     refuses(f"convert run {name}")
 
 
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_the_weights_of_a_cut_net_replace_their_like_but_not_the_whole(name, cli, refuses):
+    net = other_net({"dense": 5}, {"dense": 3})
+    net.save("whole.yaml")
+    line = f"convert whole.yaml {name} --outputs dense1 --no-verify"
+    for _ in range(2):
+        net.save(name, outputs=["dense1"])
+        cli(line)
+    net.save(name, overwrite=True)
+    refuses(line)
+    assert refused(net.save, name, outputs=["dense1"])[0].code == "file-exists"
+
+
 def test_the_first_layers_of_a_darknet_net_are_known_by_their_size():
     net = netwright.load(next(CASES.glob("darknet/*/detections.json")).with_name("net.cfg"))
     net.save("a.conv.1")

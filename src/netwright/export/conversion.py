@@ -107,13 +107,14 @@ def convert(
     read = [*input_files.config_files(job), *input_files.named_files(job), *options.files()]
     if isinstance(data_file := (settings or {}).get("data"), str | Path):
         read.append(Path(data_file))
-    destinations = saving.destinations(job, path, has_weights=has_weights)
-    require_writable(destinations, read, overwrite=overwrite)
-
-    loaded = InitialWeights.of(opened)
     select = Subgraph.exported if is_onnx else Subgraph.of
     subgraph = select(opened.graph("test"), inputs, outputs)
     is_cut = bool(inputs or outputs)
+    layout = (cut(subgraph, None)[0] if is_cut and not is_onnx else opened).layout
+    destinations = saving.destinations(job, path, has_weights=has_weights, layout=layout)
+    require_writable(destinations, read, overwrite=overwrite)
+
+    loaded = InitialWeights.of(opened)
     if has_weights:
         loaded.require(loaded.fresh(subgraph.nodes if is_cut or is_onnx else subgraph.graph.nodes))
     else:
