@@ -107,3 +107,8 @@ def test_a_solver_in_a_buffer_finds_its_net_beside_its_path(tmp_path):
     solver = b'net: "net.prototxt" base_lr: 0.1 lr_policy: "fixed" max_iter: 1'
     job = dialects.load_job(Contents(tmp_path / "nets" / "<solver>", solver))
     assert [layer.name for layer in job.layers] == ["conv"]
+
+
+def test_a_buffer_may_be_in_any_encoding_that_a_file_may():
+    job = dialects.load_job(Contents(NET, CAFFE.decode().encode("utf-16")))
+    assert [layer.name for layer in job.layers] == ["conv"]

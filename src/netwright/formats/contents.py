@@ -47,10 +47,7 @@ class Contents:
         if (size := self.size()) > files.MAX_JOB_BYTES:
             message = f"it has {size:,} bytes, and such a file may have {files.MAX_JOB_BYTES:,}"
             raise input_error("too-large", message, Location(self.path))
-        try:
-            return str(self.read(), "utf-8-sig").replace("\r\n", "\n")
-        except UnicodeDecodeError:
-            raise input_error("not-text", "it is not UTF-8 text", Location(self.path)) from None
+        return files.decode_text(bytes(self.read()), self.path)
 
     def damaged(self, expected: str, cause: str) -> InputError:
         """Return the error for bytes that cannot be read as the `expected` format."""

@@ -71,6 +71,11 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
             message = f"it has {size:,} bytes, and such a file may have {limit:,}"
             raise input_error("too-large", message, Location(path))
         data = file.read(MAX_JOB_BYTES if path.is_char_device() else -1)  # a device may never end
+    return decode_text(data, path)
+
+
+def decode_text(data: bytes, path: Path) -> str:
+    """Return bytes as text, as `read_text` does. `path` is only for messages."""
     era = chardet.EncodingEra.MODERN_WEB
     encoding = chardet.detect(data, max_bytes=len(data) or 1, encoding_era=era)["encoding"]
     try:
