@@ -149,7 +149,7 @@ def test_a_spoilt_record_is_named_and_no_layer(number, precision):
     spoil(17, number)
     found = fault(Trainer(job).run)
     assert (Path(found.file).name, found.layer) == ("train.npz", None)
-    assert "record 17 holds" in found.message
+    assert "sample 17 holds" in found.message
 
 
 def test_an_absurd_record_is_named_before_it_ruins_the_weights():
@@ -339,7 +339,7 @@ def test_a_bad_record_is_skipped_and_counted(policy, said):
     assert Trainer(job, out="run").run()["accuracy"] == 1
     assert len(said) >= 3
     for count, found in enumerate(said, 1):
-        assert "record 17" in found.message
+        assert "sample 17" in found.message
         assert f"skipped ({count} so far)" in found.message
     assert [line["message"] for line in findings_of("run")] == [found.message for found in said]
 

@@ -107,7 +107,7 @@ def test_a_label_out_of_range_names_its_record():
     job, (images, labels) = small_job(), stripes(50)
     labels[17] = 3
     np.savez("train.npz", data=images, label=labels)
-    with pytest.raises(netwright.TrainingFault, match=r"record 17 has the label 3.*0 to 2"):
+    with pytest.raises(netwright.TrainingFault, match=r"sample 17 has the label 3.*0 to 2"):
         Trainer(job).run()
 
 

@@ -53,7 +53,7 @@ class Dataset(ABC):
 
     def locate(self, index: int) -> tuple[Location, str]:
         """Return where a sample is stored, and what to call it in a message."""
-        return Location(self.path), f"record {index}"
+        return Location(self.path), f"sample {index}"
 
     def reshaped(self, index: int, values: Array) -> Array:
         """Give a sample's values the dataset's shape, or refuse them if they do not fill it."""
