@@ -61,6 +61,16 @@ def test_a_stopped_run_finishes_and_can_be_resumed(hook):
     assert metrics("run") == metrics("whole")
 
 
+def test_a_run_that_is_stopped_before_its_first_step_can_be_resumed():
+    class Stopper(Callback):
+        def on_evaluate(self, trainer, step, phase, result):
+            trainer.stop()
+
+    job = small_job(test={"every": 10, "after": 0})
+    assert Trainer(job, callbacks=[Stopper()], out="run").run()["steps"] == 0
+    assert Trainer("run").run()["steps"] == 20
+
+
 def test_a_callback_can_test_and_save_without_changing_the_run():
     scores = []
 

@@ -58,6 +58,7 @@ class Loop:
         """The scores of the phases that have been evaluated at the current step."""
         self._reported: set[tuple[str, str | None]] = set()
         """The code and the layer of each finding of the checks, which is not to be repeated."""
+        self._has_saved = False
         self._saved_step = self._step
         self._saved_time = time.monotonic()
 
@@ -91,6 +92,9 @@ class Loop:
                         self._save_due(last_step)
                     if poll(finish=self.should_finish):
                         break
+            # A run that was asked to finish early needs a checkpoint too, even at its first step.
+            if self._step < last_step and (self._step != self._saved_step or not self._has_saved):
+                self._save(interim=False)
             self._finish(poll)
 
     def _prepare(self, last_step: int, loaded: Collection[str]) -> None:
@@ -130,8 +134,6 @@ class Loop:
         return True
 
     def _finish(self, poll: signals.Poll) -> None:
-        if self._step != self._saved_step:  # the run was asked to finish early
-            self._save(interim=False)
         if self._train_step.state.unlogged_steps:
             self._log()
         if self._writer:
@@ -318,6 +320,7 @@ class Loop:
         with self._process_group.together():
             if self._writer:
                 self._writer.checkpoint(interim=interim)
+        self._has_saved = True
         self._saved_step = self._step
         if self._has_folder:
             self._callbacks.call("on_save", self._step)

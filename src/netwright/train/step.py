@@ -258,6 +258,6 @@ class TrainStep:
         self.optimizer.apply(outcome, lr, self.state.updates + 1, self.state.step + 1)
 
     def _count_seen(self) -> None:
-        """Keep the counter of samples current that Darknet's weight files store."""
+        """Update the count of samples seen, which Darknet's weight files hold."""
         per_step = self.model.job.counted_per_step(self.provider.batch)
         self.model.layout.seen = self.state.step * per_step
