@@ -18,7 +18,7 @@ from pathlib import Path
 
 from harness import NETS
 
-from netwright.io.environment import Launch
+from netwright.io.environment import WorkerEnv
 from netwright.model.opening import open_model
 from netwright.spec.graph import Graph
 
@@ -52,7 +52,7 @@ def serve(case: int) -> None:
     batch = random_batch(name)
     for _ in sys.stdin:
         times: list[float] = []
-        while train_step.process_group.most(sum(times) < SECONDS):
+        while train_step.process_group.all_reduce_max(sum(times) < SECONDS):
             start = time.perf_counter()
             train_step.run(batch)
             times.append(time.perf_counter() - start)
@@ -63,9 +63,15 @@ def measured() -> None:
     """Print the step time of one worker and of two, on this machine."""
     print("| net | one worker | two workers | ratio |\n|---|--:|--:|--:|")
     for case, (name, settings) in enumerate(MEASURED):
-        with tempfile.TemporaryDirectory() as meeting:
-            pair = (Launch(rank, 2, rank, 2, meeting=Path(meeting)) for rank in range(2))
-            groups = [[_start(case, {})], [_start(case, launch.environment()) for launch in pair]]
+        with tempfile.TemporaryDirectory() as rendezvous_dir:
+            pair = (
+                WorkerEnv(rank, 2, rank, 2, rendezvous_dir=Path(rendezvous_dir))
+                for rank in range(2)
+            )
+            groups = [
+                [_start(case, {})],
+                [_start(case, worker_env.environment()) for worker_env in pair],
+            ]
             turns = [[_turn(workers) for workers in groups] for _ in range(1 + ROUNDS)]
             for worker in (*groups[0], *groups[1]):
                 worker.communicate()

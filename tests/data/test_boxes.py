@@ -6,7 +6,8 @@ import pytest
 from helpers import CASES, error, refused, save_image, write
 
 from netwright.data.datasets.sources import open_dataset
-from netwright.data.images.decoding import as_sample, decode, frame
+from netwright.data.images.decoding import decode
+from netwright.data.images.resizing import as_sample, frame
 from netwright.data.loader import Loader, Pace
 from netwright.findings import Location
 from netwright.formats.darknet.labels import Words, label_paths

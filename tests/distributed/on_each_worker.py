@@ -25,9 +25,9 @@ from subjects import INPUTS, Subject
 
 import netwright
 from netwright.engine.engine import Engine
-from netwright.io.environment import Launch
+from netwright.io.environment import WorkerEnv
 
-LAUNCH = Launch.of_this_process()
+WORKER_ENV = WorkerEnv.of_this_process()
 HEAD = [{"dense": 3}, "cross_entropy"]
 BY_FEATURE = {"partition": "feature"}
 ANCHORS = {"classes": 2, "anchors": [[3, 4], [8, 6]]}
@@ -46,23 +46,21 @@ def alone(*arguments, **keywords):
 
 
 def both(job, **keywords):
-    process_group, one = netwright.Trainer(job, **keywords), alone(job, **keywords)
-    assert process_group.train_step.process_group.size == LAUNCH.size
-    return process_group, one
+    several, one = netwright.Trainer(job, **keywords), alone(job, **keywords)
+    assert several.train_step.process_group.size == WORKER_ENV.world_size
+    return several, one
 
 
 def flat(trainer):
     return np.concatenate([x.ravel() for x in trainer.net.weights().values()])
 
 
-def assert_alike(process_group, one, steps, tolerance, batch=None):
+def assert_alike(several, one, steps, tolerance, batch=None):
     """In the losses, and in how far the weights have moved."""
     start = flat(one)
     for _ in range(steps):
-        assert process_group.step(batch) == pytest.approx(
-            one.step(batch), rel=tolerance, abs=tolerance
-        )
-    difference = error(flat(process_group) - start, flat(one) - start)
+        assert several.step(batch) == pytest.approx(one.step(batch), rel=tolerance, abs=tolerance)
+    difference = error(flat(several) - start, flat(one) - start)
     print(f"difference {difference:.1e}")
     assert difference < tolerance
 
@@ -77,7 +75,7 @@ def float64(monkeypatch):
 @pytest.fixture
 def shared(request):
     """A folder that all workers see."""
-    return LAUNCH.meeting / request.node.name
+    return WORKER_ENV.rendezvous_dir / request.node.name
 
 
 def with_layers(*layers, cluster=None, **solver):
@@ -134,13 +132,13 @@ def test_one_step_in_fp32(name, engine, any_size):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_twenty_steps_in_float64(name, float64):
-    process_group, one = both(JOBS[name]())
-    assert_alike(process_group, one, 20, 1e-9)
-    assert process_group.test() == pytest.approx(one.test(), rel=1e-6)
+    several, one = both(JOBS[name]())
+    assert_alike(several, one, 20, 1e-9)
+    assert several.test() == pytest.approx(one.test(), rel=1e-6)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layers", NETS if LAUNCH.size == 2 else [], ids=str)
+@pytest.mark.parametrize("layers", NETS if WORKER_ENV.world_size == 2 else [], ids=str)
 def test_every_kind_of_layer(layers, float64):
     """Behind a weight, so that its gradient counts."""
     ends = [{"identity": {"from": v.name, "loss_weight": 1}} for v in Subject(layers).asked]
@@ -151,22 +149,20 @@ def test_every_kind_of_layer(layers, float64):
         "y0": noise(*INPUTS["y"], seed=1),
         "label": np.arange(3) % 2,
     }
-    process_group, one = both(
-        {"inputs": inputs, "layers": first + layers + ends}, engine="reference"
-    )
+    several, one = both({"inputs": inputs, "layers": first + layers + ends}, engine="reference")
     try:
         want = one.step(batch)
     except netwright.TrainingFault:  # a logarithm of these inputs, say
         with pytest.raises(netwright.TrainingFault):
-            process_group.step(batch)
+            several.step(batch)
         return
-    assert process_group.step(batch) == pytest.approx(want, rel=1e-9, abs=1e-9)
-    assert error(flat(process_group), flat(one)) < 1e-12
+    assert several.step(batch) == pytest.approx(want, rel=1e-9, abs=1e-9)
+    assert error(flat(several), flat(one)) < 1e-12
 
 
 @pytest.mark.parametrize("first", [0, 1])
 def test_workers_on_the_kernel_and_on_the_formula_share_batch_norm(monkeypatch, first):
-    monkeypatch.setattr("netwright.engine.cpu.tensors.LEAST_VALUES", LAUNCH.rank * 10**9)
+    monkeypatch.setattr("netwright.engine.cpu.tensors.LEAST_VALUES", WORKER_ENV.rank * 10**9)
     job, late = small_job(), {"gradient_from": first}
     job["layers"][0] = {"conv": {"filters": 4, "params": {"weight": late, "bias": late}}}
     assert_alike(*both(job), 2, 1e-5)
@@ -195,30 +191,37 @@ def test_singas_own_results(name):
 def test_a_worker_keeps_the_state_of_its_own_rows_alone():
     state = netwright.Trainer(JOBS["servers"]()).train_step.optimizer.state
     rows = [len(state[f"velocity/{name}.weight"]) for name in ("dense1", "conv1")]
-    assert rows == {2: [[4, 2], [3, 2]], 3: [[3, 2], [2, 2], [2, 0]]}[LAUNCH.size][LAUNCH.rank]
+    assert (
+        rows
+        == {2: [[4, 2], [3, 2]], 3: [[3, 2], [2, 2], [2, 0]]}[WORKER_ENV.world_size][
+            WORKER_ENV.rank
+        ]
+    )
 
 
 def test_batch_norm_by_worker_is_that_of_smaller_batches(float64):
     job = with_layers({"conv": 4}, "batch_norm", "dropout", *HEAD)
-    own = {"data.train.batch": 4 * LAUNCH.size, "cluster.batch_norm": "worker"}
-    process_group = netwright.Trainer(job, settings=own)
-    one = alone(job, settings={"data.train.batch": 4, "solver.accumulate": LAUNCH.size})
-    assert [process_group.step() for _ in range(3)] == pytest.approx([one.step() for _ in range(3)])
-    means = process_group.train_step.process_group.all_gather_object(
-        process_group.net.weights()["batch_norm1.mean"]
+    own = {"data.train.batch": 4 * WORKER_ENV.world_size, "cluster.batch_norm": "worker"}
+    several = netwright.Trainer(job, settings=own)
+    one = alone(job, settings={"data.train.batch": 4, "solver.accumulate": WORKER_ENV.world_size})
+    assert [several.step() for _ in range(3)] == pytest.approx([one.step() for _ in range(3)])
+    means = several.train_step.process_group.all_gather_object(
+        several.net.weights()["batch_norm1.mean"]
     )
     assert np.array_equal(means[0], means[-1])
 
 
 def test_groups_that_agree_after_each_step_are_one_large_batch(float64):
     job = with_layers({"conv": 4}, "dropout", *HEAD)
-    process_group = netwright.Trainer(job, settings={"cluster.groups": LAUNCH.size})
-    assert_alike(process_group, alone(job, settings={"solver.accumulate": LAUNCH.size}), 5, 1e-9)
+    several = netwright.Trainer(job, settings={"cluster.groups": WORKER_ENV.world_size})
+    assert_alike(
+        several, alone(job, settings={"solver.accumulate": WORKER_ENV.world_size}), 5, 1e-9
+    )
 
 
 def test_groups_drift_apart_until_they_are_averaged():
     trainer = netwright.Trainer(
-        with_layers(*HEAD, cluster={"groups": LAUNCH.size, "sync_every": 3})
+        with_layers(*HEAD, cluster={"groups": WORKER_ENV.world_size, "sync_every": 3})
     )
     alike = []
     for _ in range(6):
@@ -230,7 +233,7 @@ def test_groups_drift_apart_until_they_are_averaged():
 
 def test_groups_average_statistics_and_leave_frozen_weights_alone():
     frozen = {"conv": {"filters": 16, "params": {"weight": {"lr_scale": 0}}}}
-    job = with_layers(frozen, "batch_norm", *HEAD, cluster={"groups": LAUNCH.size})
+    job = with_layers(frozen, "batch_norm", *HEAD, cluster={"groups": WORKER_ENV.world_size})
     trainer = netwright.Trainer(job)
     before = trainer.net.weights()["conv1.weight"]
     trainer.step()
@@ -240,18 +243,18 @@ def test_groups_average_statistics_and_leave_frozen_weights_alone():
 
 
 def test_the_monitor_sees_whole_tensors(float64):
-    process_group, one = both(hybrid(), monitor=lambda x: x.flatten()[-1])
-    process_group.step(), one.step()
-    assert process_group.monitored == [pytest.approx(row, abs=1e-12) for row in one.monitored]
+    several, one = both(hybrid(), monitor=lambda x: x.flatten()[-1])
+    several.step(), one.step()
+    assert several.monitored == [pytest.approx(row, abs=1e-12) for row in one.monitored]
 
 
 def test_a_run_writes_what_one_worker_would(shared, float64):
     job = hybrid(test=8, checkpoint=8, check=False)
     job["layers"].insert(-1, {"write": {"path": "scores.csv", "phases": ["train", "test"]}})
     job["layers"][-1] = {"cross_entropy": {"from": ["dense3", "label"]}}
-    assert netwright.Trainer(job, out=shared).run()["workers"] == LAUNCH.size
-    assert Path("scores.csv").exists() == (LAUNCH.rank == 0)
-    if LAUNCH.rank == 0:
+    assert netwright.Trainer(job, out=shared).run()["workers"] == WORKER_ENV.world_size
+    assert Path("scores.csv").exists() == (WORKER_ENV.rank == 0)
+    if WORKER_ENV.rank == 0:
         written = Path("scores.csv").read_text()
         alone(job, out="one").run()
         assert metrics(shared) == [pytest.approx(line) for line in metrics("one")]
@@ -260,23 +263,21 @@ def test_a_run_writes_what_one_worker_would(shared, float64):
 
 def test_a_checkpoint_resumes_on_any_number_of_workers(shared):
     job = hybrid(cluster={"servers": 3}, optimizer="adam", lr=0.01)
-    process_group, one = both(job)
-    for trainer in (process_group, one) * 3:
+    several, one = both(job)
+    for trainer in (several, one) * 3:
         trainer.step()
-    process_group.save(shared), one.save("one")
+    several.save(shared), one.save("one")
     again = netwright.Trainer(job, resume=shared)
     assert_alike(netwright.Trainer("one"), alone(job, resume=shared), 2, 1e-4)
-    assert [again.step() for _ in range(2)] == [process_group.step() for _ in range(2)]
-    assert same_arrays(again.net.weights(), process_group.net.weights())
+    assert [again.step() for _ in range(2)] == [several.step() for _ in range(2)]
+    assert same_arrays(again.net.weights(), several.net.weights())
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_mixed_precision(precision):
-    process_group, one = both(hybrid(precision=precision, loss_scale=2.0**30))
-    assert_alike(process_group, one, 3, 0.05)
-    states = process_group.train_step.process_group.all_gather_object(
-        process_group.train_step.state
-    )
+    several, one = both(hybrid(precision=precision, loss_scale=2.0**30))
+    assert_alike(several, one, 3, 0.05)
+    states = several.train_step.process_group.all_gather_object(several.train_step.state)
     assert states[0] == states[-1]
 
 
@@ -290,7 +291,9 @@ def test_an_overflowing_layer_is_pinned_on_all(said):
 def test_the_guard_names_the_worker_of_a_bad_sample():
     trainer, x = netwright.Trainer(small_job()), noise(8, 1, 8, 8)
     before, x[7, 0, 2, 2] = flat(trainer), np.nan
-    with pytest.raises(netwright.TrainingFault, match=f"sample 7 .* on worker {LAUNCH.size - 1} "):
+    with pytest.raises(
+        netwright.TrainingFault, match=f"sample 7 .* on worker {WORKER_ENV.world_size - 1} "
+    ):
         trainer.step({"data": x, "label": np.zeros(8)})
     assert np.array_equal(flat(trainer), before)
     assert np.isfinite(trainer.step())
@@ -298,7 +301,7 @@ def test_the_guard_names_the_worker_of_a_bad_sample():
 
 def test_the_guard_names_a_worker_that_fails_alone(monkeypatch):
     trainer = netwright.Trainer(with_layers(*HEAD), engine="reference")
-    if LAUNCH.rank == 1:
+    if WORKER_ENV.rank == 1:
         monkeypatch.setattr(torch.nn.functional, "linear", lambda x, w, b: x @ w.T * np.nan + b)
     with pytest.raises(netwright.TrainingFault, match="not finite on worker 1 alone"):
         trainer.step()
@@ -309,9 +312,9 @@ def test_a_rollback_takes_all_workers_back(shared, monkeypatch, said):
     monkeypatch.setattr("netwright.train.recovery.STEPS_BETWEEN_STATES", 4)
     schedule = {"type": "step", "every": 13, "gamma": 2e3}
     job = hybrid(cluster={"servers": 2}, schedule=schedule, on_fault="rollback", check=False)
-    process_group, one = netwright.Trainer(job, out=shared), alone(job)
-    assert process_group.run()["steps"] == one.run()["steps"] == 20
-    rollbacks = [each.train_step.state.rollbacks for each in (process_group, one)]
+    several, one = netwright.Trainer(job, out=shared), alone(job)
+    assert several.run()["steps"] == one.run()["steps"] == 20
+    rollbacks = [each.train_step.state.rollbacks for each in (several, one)]
     assert rollbacks[0] == rollbacks[1] > 0
 
 
@@ -322,7 +325,7 @@ def test_a_file_that_only_one_worker_reads_stops_all(shared):
         job, settings={"solver.steps": 3, "solver.check": False}, out=shared
     )
     write("things/4.png", "no image")
-    if LAUNCH.rank == 0:
+    if WORKER_ENV.rank == 0:
         shutil.copy("things/0.png", "things/4.png")
     (found,) = refused(trainer.run)
     assert found.file.endswith("4.png")
@@ -330,19 +333,19 @@ def test_a_file_that_only_one_worker_reads_stops_all(shared):
 
 
 def test_workers_with_different_jobs_are_refused():
-    job = small_job(lr=0.1 + LAUNCH.rank)
+    job = small_job(lr=0.1 + WORKER_ENV.rank)
     assert refused(netwright.Trainer, job)[0].code == "workers-differ"
 
 
 def test_workers_on_different_engines_are_refused():
-    engine = "reference" if LAUNCH.rank else "tuned"
+    engine = "reference" if WORKER_ENV.rank else "tuned"
     (found,) = refused(partial(netwright.Trainer, small_job(), engine=engine))
     assert found.message == "the engine is not that of worker 0 (on worker 1)"
 
 
 @pytest.mark.parametrize("phase", ["train", "test"])
 def test_workers_with_different_data_are_refused(phase):
-    job, count = small_job(check=False), 9 + 8 * LAUNCH.rank
+    job, count = small_job(check=False), 9 + 8 * WORKER_ENV.rank
     np.savez(f"{phase}.npz", data=noise(count, 1, 8, 8), label=np.arange(count) % 3)
     (found,) = refused(netwright.Trainer(job).run)
     assert found.message == f"the number of {phase} samples is not that of worker 0 (on worker 1)"
@@ -356,7 +359,7 @@ def test_a_batch_has_to_reach_round():
 def test_a_callback_on_any_worker_stops_them_all():
     class Stopper:
         def on_step_end(self, trainer, step, loss):
-            if step == 3 and LAUNCH.rank == 1:
+            if step == 3 and WORKER_ENV.rank == 1:
                 trainer.stop()
 
     assert netwright.Trainer(small_job(check=False), callbacks=[Stopper()]).run()["steps"] == 3

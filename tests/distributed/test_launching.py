@@ -28,11 +28,11 @@ from helpers import (
 )
 
 import netwright
-from netwright.cli.worker import Ending
+from netwright.cli.worker import WorkerResult
 from netwright.findings import finding
 from netwright.formats.dialects import read_job
 from netwright.formats.native.folder import RunFolder
-from netwright.io.environment import launcher
+from netwright.io.environment import launcher_id
 from netwright.train.signals import handling
 
 if sys.platform != "linux":
@@ -199,7 +199,7 @@ def test_a_restart_before_any_checkpoint_begins_where_the_run_did(cli, monkeypat
     cli(command := "train first --steps 7 --out second --json")
     unbroken = metrics("second")
     shutil.rmtree("second/checkpoints")
-    RunFolder(Path("second")).launchers.write_text(launcher())
+    RunFolder(Path("second")).launchers.write_text(launcher_id())
     restarted = {"RANK": "0", "WORLD_SIZE": "1", "TORCHELASTIC_RESTART_COUNT": "1"}
     for name, value in (restarted | {"MASTER_ADDR": "unused"}).items():
         monkeypatch.setenv(name, value)
@@ -225,9 +225,9 @@ def test_a_second_ctrl_c_is_no_lost_worker(cli, stand_in):
 
 def test_findings_from_before_a_restart_are_kept(cli, stand_in):
     found = [finding("no-effect", "early", severity="warning"), finding("worker-lost", "cut off")]
-    write("0.json", json.dumps(asdict(Ending(1, {}, found))))
-    write("1.json", json.dumps(asdict(Ending(0, {}, []))))
-    stand_in('cp $TORCHELASTIC_RESTART_COUNT.json "$NETWRIGHT_MEETING/ending-0.json"')
+    write("0.json", json.dumps(asdict(WorkerResult(1, {}, found))))
+    write("1.json", json.dumps(asdict(WorkerResult(0, {}, []))))
+    stand_in('cp $TORCHELASTIC_RESTART_COUNT.json "$NETWRIGHT_RENDEZVOUS_DIR/result-0.json"')
     assert sorted(cli(f"{TRAIN} --restarts 1").codes) == ["no-effect", "worker-lost"]
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from netwright.distributed.process_group import detecting_lost_workers
-from netwright.io.environment import Launch
+from netwright.io.environment import WorkerEnv
 
 CHECKS = Path(__file__).with_name("on_each_worker.py")
 
@@ -23,7 +23,7 @@ def test_on_each_worker(size, marks, tmp_path):
     for rank in range(size):
         command = [sys.executable, "-m", "pytest", CHECKS, "-x", "-q", "-m", marks]
         command += ["-p", "no:cacheprovider", "--basetemp", tmp_path / str(rank)]
-        own = Launch(rank, size, rank, size, meeting=tmp_path).environment()
+        own = WorkerEnv(rank, size, rank, size, rendezvous_dir=tmp_path).environment()
         own |= {
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",

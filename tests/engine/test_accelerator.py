@@ -116,7 +116,7 @@ def test_an_average_that_is_padded_beforehand_is_the_same(layer):
 class TwoWorkers(ProcessGroup):
     """Stands for two workers, of which the other has a larger mean and variance."""
 
-    def joined(self, x, sizes=None, axis=0):
+    def all_gather(self, x, sizes=None, axis=0):
         assert x.dtype == torch.float64
         return torch.cat([x, 2 * x + 1])
 

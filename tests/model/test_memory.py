@@ -15,7 +15,7 @@ from helpers import metrics, noise, refused, same_arrays, small_job, small_job_f
 
 import netwright
 from netwright.io import hdf5, memory_limit
-from netwright.io.environment import MEETING
+from netwright.io.environment import RENDEZVOUS_DIR
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_memory
 from netwright.model.opening import open_model
@@ -103,7 +103,12 @@ def test_frozen_layers_keep_nothing():
 def test_workers_share_the_batch_and_their_machine(machine, monkeypatch):
     footprint = training_footprint(wide_job(512), workers=4)
     require_memory(footprint)
-    for name, value in {"RANK": 0, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 4, MEETING: "."}.items():
+    for name, value in {
+        "RANK": 0,
+        "WORLD_SIZE": 4,
+        "LOCAL_WORLD_SIZE": 4,
+        RENDEZVOUS_DIR: ".",
+    }.items():
         monkeypatch.setenv(name, str(value))
     assert "each of this machine's 4 workers" in refused(require_memory, footprint)[0].message
 
@@ -217,7 +222,7 @@ def test_a_run_goes_on_after_its_metrics_found_no_room(cli):
     job = small_job(steps=60, log=1, check=False) | {"layers": [{"dense": 3}, "cross_entropy"]}
     netwright.Trainer(job, out="whole").run()
     command = f"train {write('job.yaml', json.dumps(job))} --out run"
-    with mock.patch("netwright.report.run_report.describe"):
+    with mock.patch("netwright.report.run_report.write_net_and_samples"):
         assert on_a_full_disk(cli, command, 3500) == "metrics.jsonl"
     cli("train run --resume")
     assert metrics("run")[-1] == metrics("whole")[-1]

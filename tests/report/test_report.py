@@ -22,7 +22,7 @@ from netwright.formats.native.folder import RunFolder
 from netwright.model.opening import open_model
 from netwright.report import curves, heat
 from netwright.report.logs import Metrics, MonitorEntry
-from netwright.report.run_report import describe, write_report
+from netwright.report.run_report import write_net_and_samples, write_report
 
 HOSTILE = "</style></title><script>alert(1)</script>\"'><img src=x onerror=alert(1)>{{7*7}}&amp;"
 
@@ -138,7 +138,7 @@ def test_users_text_stays_text_and_nothing_is_fetched(run):
     def page_with(name):
         job = small_job() | {"name": name, "classes": [name, "b", "c"]}
         job["layers"][0] = {"conv": {"name": name, "filters": 4}}
-        describe(run, graph_of(job))
+        write_net_and_samples(run, graph_of(job))
         for file in (run.findings, run.monitor, run.metrics):
             file.write_text("")
         texts = dict.fromkeys(("layer", "file", "line", "message", "fix"), name)
@@ -250,7 +250,7 @@ def test_an_update_of_zero_weights_is_no_fault():
 
 def test_a_large_net_and_a_long_run_share_cells_and_keep_their_faults(run):
     layers = ["relu"] * 1498 + [{"dense": 3}, "cross_entropy"]
-    describe(run, graph_of(small_job() | {"layers": layers}))
+    write_net_and_samples(run, graph_of(small_job() | {"layers": layers}))
     append(run.monitor, *(seen(1, f"relu{n}", 1e6 if n == 700 else 1) for n in range(1, 1499)))
     append(run.monitor, *(seen(n, "relu9", None if n == 333 else 1) for n in range(2, 1000)))
     page = Page(write_report(run))
@@ -262,7 +262,7 @@ def test_a_large_net_and_a_long_run_share_cells_and_keep_their_faults(run):
 
 
 def test_the_page_needs_only_what_describe_has_left(run, cli):
-    describe(run, graph_of(run.path))
+    write_net_and_samples(run, graph_of(run.path))
     shown = cli("show run --phase train --json").json
     assert json.loads(run.net.read_text()).items() <= shown.items()
     run.job.write_text("layers: [a_plugin]")
@@ -301,7 +301,7 @@ def test_inputs_that_cannot_be_drawn_are_passed_over_in_silence(case, said):
     graph, folder = graph_of(job), RunFolder(Path("run"))
     if case == "lost store":
         Path("train.npz").unlink()
-    describe(folder, graph)
+    write_net_and_samples(folder, graph)
     assert [file.name for file in folder.path.iterdir()] == ["net.json"]
     assert said == []
 

@@ -12,10 +12,10 @@ from netwright.cli.options import Common
 from netwright.cli.output import Output
 from netwright.cli.supervisor import supervise
 from netwright.distributed.process_group import ProcessGroup
-from netwright.distributed.rendezvous import join
+from netwright.distributed.rendezvous import init_distributed
 from netwright.findings import Location, note
 from netwright.formats.native.folder import RunFolder
-from netwright.io.environment import Launch, launcher
+from netwright.io.environment import WorkerEnv, launcher_id
 from netwright.io.files import exists, read_text
 from netwright.model.opening import Source, Weights
 from netwright.train.callbacks import Callback
@@ -40,20 +40,20 @@ def trainer_or_workers(
     In that case they each run the command, and `typer.Exit` ends it here with their status.
     Workers that have been restarted go on with the run that they were writing, in place of `out`.
     """
-    launch = Launch.of_this_process()
-    if launch and launch.rank:
+    worker_env = WorkerEnv.of_this_process()
+    if worker_env and worker_env.rank:
         output.mute()
     planned = partial(plan_run, source, weights=weights, settings=settings, shapes=common.shapes)
     plan = planned(resume=resume)
     cluster = plan.job.cluster
-    if launch is None and (cluster.workers * cluster.groups > 1 or cluster.restarts):
+    if worker_env is None and (cluster.workers * cluster.groups > 1 or cluster.restarts):
         raise typer.Exit(supervise(output, cluster))
 
     launchers: set[str] = set()
-    if launch:
-        world = join(cluster, common.device).world
-        launchers = set(world.all_gather_object(launcher()))
-        if run := _restarted_run(world, launch, out, launchers):
+    if worker_env:
+        world = init_distributed(cluster, common.device).world
+        launchers = set(world.all_gather_object(launcher_id()))
+        if run := _restarted_run(world, worker_env, out, launchers):
             out = run
             if world.on_rank_zero(RunFolder(run).newest_checkpoint):
                 plan = planned(resume=run)
@@ -76,7 +76,7 @@ def trainer_or_workers(
 
 
 def _restarted_run(
-    world: ProcessGroup, launch: Launch, out: Path, launchers: set[str]
+    world: ProcessGroup, worker_env: WorkerEnv, out: Path, launchers: set[str]
 ) -> Path | None:
     """Return the run that these launchers' workers were writing before a restart, if any.
 
@@ -88,4 +88,4 @@ def _restarted_run(
         ours = [m for m in filter(exists, marks) if launchers & {*read_text(m).splitlines()}]
         return max(ours, key=lambda mark: mark.stat().st_mtime).parent if ours else None
 
-    return world.on_rank_zero(find) if world.most(launch.restarts) else None
+    return world.on_rank_zero(find) if world.all_reduce_max(worker_env.restarts) else None

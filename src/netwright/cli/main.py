@@ -25,7 +25,7 @@ from netwright.findings import (
     is_shared,
     listening,
 )
-from netwright.io.environment import Launch
+from netwright.io.environment import WorkerEnv
 from netwright.io.progress import tracking
 from netwright.spelling import on_command_line
 from netwright.train.signals import Stopped
@@ -53,11 +53,11 @@ def run(arguments: Sequence[str]) -> int:
     """Run one command line in this process, and return its exit status."""
     # Read here, since an object is due even when the other options cannot be parsed.
     wants_json = "--json" in arguments
-    launch = Launch.of_this_process()
+    worker_env = WorkerEnv.of_this_process()
     with redirect_stdout(sys.stderr) if wants_json else nullcontext():
         output = Output(arguments)
-        if launch and launch.meeting:
-            worker.begin(output, launch)
+        if worker_env and worker_env.rendezvous_dir:
+            worker.attach_to_supervisor(output, worker_env)
         with (
             on_command_line(),
             listening(output.report),
@@ -65,11 +65,11 @@ def run(arguments: Sequence[str]) -> int:
             output.bar.showing(None),
         ):
             status = _status_of(arguments, output)
-    if launch and launch.meeting:
-        worker.Ending(status, output.result_values(), output.findings).write(launch)
-    elif launch and output.is_muted:
+    if worker_env and worker_env.rendezvous_dir:
+        worker.WorkerResult(status, output.result_values(), output.findings).write(worker_env)
+    elif worker_env and output.is_muted:
         for error in output.own_errors:
-            output.complain(error, f"worker {launch.rank}: ")
+            output.complain(error, f"worker {worker_env.rank}: ")
     elif wants_json:
         print(output.as_json())
     return status

@@ -15,7 +15,7 @@ from netwright.tasks.base import Measurement
 from netwright.train.callbacks import Callback
 
 if TYPE_CHECKING:  # `test` shows its progress here too, and need not load PyTorch
-    from netwright.diagnose.monitor import Row
+    from netwright.diagnose.monitor import MonitorRow
     from netwright.train.trainer import Trainer
 
 _RECENT_STEPS = 50
@@ -78,7 +78,7 @@ class Display(Callback):
     def on_evaluate(self, trainer: "Trainer", step: int, phase: Phase, result: Measurement) -> None:
         self._output.say(f"step {step:,}  {phase}  {scores_text(result.scores)}")
 
-    def on_monitor(self, trainer: "Trainer", rows: Sequence["Row"]) -> None:
+    def on_monitor(self, trainer: "Trainer", rows: Sequence["MonitorRow"]) -> None:
         """Print a line for each tensor, with its gradient and its update beside it."""
         tensors: dict[tuple[str, str], dict[str, str]] = {}
         for row in rows:

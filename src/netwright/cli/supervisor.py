@@ -37,9 +37,9 @@ from filelock import FileLock
 
 from netwright.cli.output import Output
 from netwright.cli.results import RelayedResult
-from netwright.cli.worker import PRINTED_FINDINGS, SUPERVISOR_LOCK, Ending
+from netwright.cli.worker import PRINTED_FINDINGS, SUPERVISOR_LOCK, WorkerResult
 from netwright.findings import Finding, finding
-from netwright.io.environment import Launch
+from netwright.io.environment import WorkerEnv
 from netwright.model.memory import require_memory_for_workers
 from netwright.spec.job import Cluster
 from netwright.train.signals import Stopped, handling, having
@@ -80,7 +80,7 @@ def supervise(output: Output, cluster: Cluster) -> int:
     return status
 
 
-def _report(output: Output, results: Sequence[Ending | None], lost: Sequence[Finding]) -> int:
+def _report(output: Output, results: Sequence[WorkerResult | None], lost: Sequence[Finding]) -> int:
     """Report the errors that rank 0 has not printed, and return the exit status."""
     ended = [(rank, each) for rank, each in enumerate(results) if each and not each.is_cut_off]
     for rank, result in ended:
@@ -102,13 +102,15 @@ class _Attempt:
     def __init__(self, output: Output, size: int, restarts: int, folder: Path) -> None:
         self._output = output
         self._folder = folder
-        self._launches = [Launch(rank, size, rank, size, restarts, folder) for rank in range(size)]
+        self._worker_envs = [
+            WorkerEnv(rank, size, rank, size, restarts, folder) for rank in range(size)
+        ]
         self._workers: list[subprocess.Popen[bytes]] = []
         self._silent: list[int] = []
         """The ranks that were still running at the end, and had to be killed."""
         self.signals: list[int] = []
         """The stop signals that the supervisor has received."""
-        self.results: list[Ending | None] = []
+        self.results: list[WorkerResult | None] = []
 
     def run(self) -> None:
         """Start the workers, wait until none is left, and read their results."""
@@ -123,7 +125,7 @@ class _Attempt:
                         self._wait()
             finally:
                 self._kill()
-        self.results = [Ending.read(launch) for launch in self._launches]
+        self.results = [WorkerResult.read(worker_env) for worker_env in self._worker_envs]
 
     def lost_workers(self, cluster: Cluster) -> list[Finding]:
         """Name the workers that died, or else the silent ones, unless one has said why it ended."""
@@ -153,8 +155,8 @@ class _Attempt:
 
     def _start(self) -> None:
         command = [sys.executable, "-P", "-m", "netwright", *self._output.arguments]
-        for launch in self._launches:
-            environment = _environment(launch)
+        for worker_env in self._worker_envs:
+            environment = _environment(worker_env)
             self._workers.append(
                 subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment)
             )
@@ -190,10 +192,10 @@ def _send(number: int, workers: Sequence[subprocess.Popen[bytes]]) -> None:
             worker.send_signal(number)
 
 
-def _environment(launch: Launch) -> dict[str, str]:
+def _environment(worker_env: WorkerEnv) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    threads = {"OMP_NUM_THREADS": str(max(cores // launch.size, 1))}
-    return threads | dict(os.environ) | _loopback_variables() | launch.environment()
+    threads = {"OMP_NUM_THREADS": str(max(cores // worker_env.world_size, 1))}
+    return threads | dict(os.environ) | _loopback_variables() | worker_env.environment()
 
 
 def _loopback_variables() -> dict[str, str]:

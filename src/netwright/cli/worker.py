@@ -13,7 +13,7 @@ from filelock import BaseFileLock, FileLock
 
 from netwright.cli.output import Output
 from netwright.findings import Finding
-from netwright.io.environment import Launch
+from netwright.io.environment import WorkerEnv
 
 PRINTED_FINDINGS = "printed.json"
 """The file in the rendezvous folder with the findings that the supervisor has printed."""
@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
-class Ending:
+class WorkerResult:
     """The result that a worker leaves for the supervisor, unless it is killed."""
 
     status: int
@@ -36,33 +36,35 @@ class Ending:
         """Whether the worker ended only because it lost another."""
         return any((f.code, f.severity) == ("worker-lost", "error") for f in self.findings)
 
-    def write(self, launch: Launch) -> None:
-        if (path := _result_file(launch)).parent.is_dir():  # else the supervisor has gone
+    def write(self, worker_env: WorkerEnv) -> None:
+        if (path := _result_file(worker_env)).parent.is_dir():  # else the supervisor has gone
             path.write_text(json.dumps(asdict(self), default=str))
 
     @classmethod
-    def read(cls, launch: Launch) -> Self | None:
+    def read(cls, worker_env: WorkerEnv) -> Self | None:
         """Return a worker's result, or None if it left none."""
         try:
-            fields = json.loads(_result_file(launch).read_text())
+            fields = json.loads(_result_file(worker_env).read_text())
         except (OSError, ValueError):
             return None
         return cls(fields["status"], fields["results"], [Finding(**f) for f in fields["findings"]])
 
 
-def _result_file(launch: Launch) -> Path:
-    assert launch.meeting
-    return launch.meeting / f"ending-{launch.rank}.json"
+def _result_file(worker_env: WorkerEnv) -> Path:
+    assert worker_env.rendezvous_dir
+    return worker_env.rendezvous_dir / f"result-{worker_env.rank}.json"
 
 
-def begin(output: Output, launch: Launch) -> None:
+def attach_to_supervisor(output: Output, worker_env: WorkerEnv) -> None:
     """Keep this worker from repeating what others print, and from outliving the supervisor."""
-    assert launch.meeting
-    output.keep(Finding(**f) for f in json.loads((launch.meeting / PRINTED_FINDINGS).read_text()))
+    assert worker_env.rendezvous_dir
+    output.keep(
+        Finding(**f) for f in json.loads((worker_env.rendezvous_dir / PRINTED_FINDINGS).read_text())
+    )
     output.unprinted.add("worker-lost")  # the supervisor knows which worker, and why
-    if launch.rank:
+    if worker_env.rank:
         output.mute()
-    lock = FileLock(launch.meeting / SUPERVISOR_LOCK)
+    lock = FileLock(worker_env.rendezvous_dir / SUPERVISOR_LOCK)
     threading.Thread(target=_end_with_supervisor, args=[lock], daemon=True).start()
 
 

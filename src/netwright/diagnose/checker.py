@@ -47,9 +47,6 @@ from netwright.spelling import setting, spelled
 if TYPE_CHECKING:
     import torch
 
-    from netwright.diagnose.run_checks import probe_live as probe_live
-    from netwright.diagnose.run_checks import quick_check as quick_check
-
 SAMPLES_READ = 1000
 """The samples that are read of each dataset, unless the check is deep."""
 _SEVERITIES = "error", "warning", "note"
@@ -78,10 +75,10 @@ def check(
         engine: The engine to compare with the plain formulas: `auto`, `tuned` or `reference`.
         device: The device to compare with the CPU: `auto`, `cpu`, `cuda` or `cuda:N`.
     """
-    return Examination(deep, engine, device).of(job, weights, settings, shapes).findings
+    return Checker(deep, engine, device).run(job, weights, settings, shapes).findings
 
 
-class Examination:
+class Checker:
     """One run of `check`. Each stage goes as far as the stages before it allow."""
 
     def __init__(self, deep: bool, engine: str, device: "str | torch.device") -> None:
@@ -105,13 +102,13 @@ class Examination:
             findings = [f for f in findings if (f.code, f.severity) != ("non-finite", "warning")]
         return sorted(findings, key=lambda found: _SEVERITIES.index(found.severity))
 
-    def of(
+    def run(
         self,
         source: Source,
         weights: Weights,
         settings: Mapping[str, Any] | None,
         shapes: Shapes | None,
-    ) -> "Examination":
+    ) -> "Checker":
         """Run all stages on a job, and return this object with their results."""
         job = model = initial = None
         with listening(self._findings.append):
@@ -260,11 +257,3 @@ def _note_initial_weights(initial: InitialWeights) -> None:
 
 def _has_error(findings: Iterable[Finding]) -> bool:
     return any(found.severity == "error" for found in findings)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("probe_live", "quick_check"):
-        raise AttributeError(name)
-    from netwright.diagnose import run_checks
-
-    return getattr(run_checks, name)

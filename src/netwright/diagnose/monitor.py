@@ -22,7 +22,7 @@ Gather = Callable[[Value, Tensor], Tensor]
 """A function that turns a worker's shard of a tensor into the whole tensor."""
 
 
-class Row(TypedDict):
+class MonitorRow(TypedDict):
     """The statistics of one tensor at one step. A number that is not finite is None."""
 
     step: int
@@ -70,10 +70,10 @@ class Monitor:
             fix = suggestion(settings.pattern, (node.layer.name for node in graph.nodes))
             warn("no-effect", message, graph.job.solver.at("monitor"), fix=fix)
 
-    def look(self, step: int, nodes: Sequence[Node]) -> "Look | None":
+    def for_step(self, step: int, nodes: Sequence[Node]) -> "StepStatistics | None":
         """Return a collector for a step that runs these nodes, or None if the step is not due."""
         is_due = self._every and step % self._every == 0
-        return Look(step, self._keys(nodes), self._statistic) if is_due else None
+        return StepStatistics(step, self._keys(nodes), self._statistic) if is_due else None
 
     def _keys(self, nodes: Sequence[Node]) -> dict[Value | str, tuple[str, str]]:
         """Map each matching output and stored tensor to its layer's name and its own."""
@@ -88,7 +88,7 @@ class Monitor:
         return keys
 
 
-class Look:
+class StepStatistics:
     """The statistics of one step. They stay on the device until `rows` reads them all at once."""
 
     def __init__(
@@ -139,7 +139,7 @@ class Look:
         for name, before in self._before.items():
             self._add(name, "update", 1.0, weights[name].detach() - before)
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[MonitorRow]:
         """Return a row for each tensor and kind that was recorded."""
         keys = (_Key(*names, kind) for names in self._keys.values() for kind in KINDS)
         batches = {key: self._batches[key] for key in keys if key in self._batches}
@@ -150,7 +150,7 @@ class Look:
             batches, torch.stack(merged).tolist() if merged else (), strict=True
         ):
             mean, std, mean_abs, max_abs, zeros = map(_finite_or_none, numbers)
-            row = Row(
+            row = MonitorRow(
                 step=self._step,
                 layer=key.layer,
                 name=key.name,

@@ -38,29 +38,29 @@ class Shard:
         return sum(self.sizes)
 
     @property
-    def own(self) -> range:
+    def indices(self) -> range:
         """The indices of this worker's shard."""
-        return self.part_of(self.process_group.rank)
+        return self.indices_of(self.process_group.rank)
 
     @property
     def fraction(self) -> float:
         """The fraction of the axis that this worker has."""
-        return len(self.own) / self.total
+        return len(self.indices) / self.total
 
-    def part_of(self, rank: int) -> range:
+    def indices_of(self, rank: int) -> range:
         """Return the indices of a rank's shard."""
         start = sum(self.sizes[:rank])
         return range(start, start + self.sizes[rank])
 
     def cut(self, whole: Tensor) -> Tensor:
         """Return this worker's shard of a whole tensor, as a view."""
-        return whole.narrow(self.axis, self.own.start, len(self.own))
+        return whole.narrow(self.axis, self.indices.start, len(self.indices))
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Return the sum of a tensor over the workers. It is not differentiable."""
-        return self.process_group.sum(x)
+        return self.process_group.all_reduce(x)
 
-    def joined(self, part: Tensor) -> Tensor:
+    def all_gather(self, part: Tensor) -> Tensor:
         """All-gather the workers' shards into the whole tensor, differentiably."""
         whole: Tensor = _AllGather.apply(part, self)  # type: ignore[no-untyped-call]
         return whole
@@ -68,7 +68,7 @@ class Shard:
     def mean(self, local: Tensor) -> Tensor:
         """Return the mean over the whole batch, given the mean over this worker's shard."""
         by_worker = Shard.of(self.process_group, self.process_group.size)
-        return by_worker.joined(local[None] * self.fraction).sum(0)
+        return by_worker.all_gather(local[None] * self.fraction).sum(0)
 
     def moments(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mean and variance of the whole batch, given those of this worker's shard.
@@ -83,7 +83,7 @@ class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, shard: Shard) -> Tensor:
         ctx.shard = shard
-        return shard.process_group.joined(part, shard.sizes, shard.axis)
+        return shard.process_group.all_gather(part, shard.sizes, shard.axis)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
@@ -94,7 +94,7 @@ class _Moments(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, mean: Tensor, variance: Tensor, shard: Shard) -> tuple[Tensor, Tensor]:
         local = torch.stack([mean, variance])[None]  # 1 x 2 x channels
-        means, variances = shard.process_group.joined(local).unbind(1)
+        means, variances = shard.process_group.all_gather(local).unbind(1)
         fractions = means.new_tensor(shard.sizes)[:, None] / shard.total
         whole = (fractions * means).sum(0)
         ctx.shard = shard

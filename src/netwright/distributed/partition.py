@@ -126,13 +126,13 @@ class PartitionPlan:
         kind, shard = self.forms[value]
         if kind == "replicated" or not shard:
             return x
-        return shard.joined(x) if kind == "sharded" else shard.mean(x)
+        return shard.all_gather(x) if kind == "sharded" else shard.mean(x)
 
     def whole_gradient(self, value: Value, dx: Tensor) -> Tensor:
         """Return a value's gradient as a single worker would have computed it."""
         if self.forms[value].kind == "sharded":
             return self.whole(value, dx)
-        return self._process_group.sum(dx)
+        return self._process_group.all_reduce(dx)
 
     def _loss_share(self, value: Value) -> float:
         """Return the factor with which the workers' losses add up to the true one."""
@@ -173,7 +173,7 @@ class PartitionPlan:
 
     def _narrowed(self, node: Node, rows: Shard) -> Node:
         """Return a node that computes only this worker's features."""
-        layer = node.layer.but(**{str(_width_field(node, self._process_group)): len(rows.own)})
+        layer = node.layer.but(**{str(_width_field(node, self._process_group)): len(rows.indices)})
         return replace(node, layer=layer, slots=layer.slots([node.inputs[0].shape]))
 
     def _placed(self, value: Value, placement: Placement) -> Value:

@@ -58,7 +58,7 @@ class ProcessGroup:
     def is_rank_zero(self) -> bool:
         return self.rank == 0
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """All-reduce a tensor: return the sum over the workers, bit for bit the same on each.
 
         The result is a new tensor. Half precision is added in fp32.
@@ -68,7 +68,7 @@ class ProcessGroup:
         self._collective(dist.all_reduce, total)
         return total.to(x.dtype)
 
-    def sums(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def all_reduce_bucketed(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """All-reduce many tensors in buckets. This is the gradient all-reduce of a training step.
 
         The tensors have to be dense and of one dtype. Each sum has the strides of its tensor.
@@ -86,7 +86,7 @@ class ProcessGroup:
                 totals.append(part.as_strided(x.shape, x.stride()))
         return totals
 
-    def joined(self, x: Tensor, sizes: Sequence[int] | None = None, axis: int = 0) -> Tensor:
+    def all_gather(self, x: Tensor, sizes: Sequence[int] | None = None, axis: int = 0) -> Tensor:
         """All-gather the workers' shards along an axis. `sizes` are their lengths, if unequal."""
         sizes = sizes or [x.shape[axis]] * self.size
         padded = x.new_zeros(max(sizes), *x.movedim(axis, 0).shape[1:])
@@ -96,11 +96,11 @@ class ProcessGroup:
         shards = [part[:size].movedim(0, axis) for part, size in zip(parts, sizes, strict=True)]
         return torch.cat(shards, axis)
 
-    def spread(self, x: Tensor, source: int = 0) -> None:
+    def broadcast(self, x: Tensor, source: int = 0) -> None:
         """Broadcast a dense tensor from the rank `source`, overwriting it on the others."""
         self._collective(dist.broadcast, _flat_view(x.detach()), group_src=source)
 
-    def most(self, number: int) -> int:
+    def all_reduce_max(self, number: int) -> int:
         """All-reduce a number: return the largest that any worker passes."""
         if self._group is None:
             return number
@@ -110,7 +110,7 @@ class ProcessGroup:
 
     def barrier(self) -> None:
         """Wait until every worker has come this far."""
-        self.most(0)  # on the CPU, whereas `dist.barrier` may pick a GPU
+        self.all_reduce_max(0)  # on the CPU, whereas `dist.barrier` may pick a GPU
 
     def all_gather_object(self, value: T) -> list[T]:
         """Return every worker's value, in the order of their ranks."""
@@ -125,7 +125,7 @@ class ProcessGroup:
         return box[0]
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def sharing_findings(self) -> Iterator[None]:
         """Run a block on each worker alone, and then share its findings among them.
 
         Within the block the collectives send nothing. After it, a note or warning of any worker is
@@ -145,7 +145,7 @@ class ProcessGroup:
                 yield
         except FindingsError as raised:
             error = raised
-        if self.most(bool(held_back or error)):
+        if self.all_reduce_max(bool(held_back or error)):
             remarks, errors = zip(*self.all_gather_object((held_back, error)), strict=True)
             for remark in dict.fromkeys(itertools.chain(*remarks)):
                 if remark not in emitted:
@@ -157,11 +157,11 @@ class ProcessGroup:
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone, and give all workers its result or its error."""
-        with self.together():
+        with self.sharing_findings():
             result = [work()] if self.is_rank_zero else []
         return self.broadcast_object(result)[0]
 
-    def all_have(self, error: FindingsError) -> bool:
+    def is_raised_by_all(self, error: FindingsError) -> bool:
         """Return whether all workers are raising this error, so that collectives still work."""
         return self._group is None or is_shared(error)
 

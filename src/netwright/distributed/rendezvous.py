@@ -11,12 +11,12 @@ import torch.distributed as dist
 from netwright.distributed.process_group import ProcessGroup, detecting_lost_workers
 from netwright.engine.devices import first_usable
 from netwright.findings import input_error, note
-from netwright.io.environment import Launch
+from netwright.io.environment import WorkerEnv
 from netwright.spec.job import Cluster
 
 
 @dataclass(frozen=True)
-class Crew:
+class Topology:
     """The process groups that a worker belongs to, and its device. The default is one worker."""
 
     world: ProcessGroup = field(default_factory=ProcessGroup)
@@ -29,40 +29,44 @@ class Crew:
     """This worker's GPU."""
 
 
-def join(cluster: Cluster, device: str | torch.device) -> Crew:
+def init_distributed(cluster: Cluster, device: str | torch.device) -> Topology:
     """Connect to the workers that the launcher started, however many the job asks for."""
-    launch = Launch.of_this_process()
+    worker_env = WorkerEnv.of_this_process()
     timeout = cluster.timeout
-    size = launch.size if launch else 1
+    size = worker_env.world_size if worker_env else 1
     if (wanted := cluster.workers * cluster.groups) not in (1, size):
         message = f"the job is written for {wanted} workers, and runs on {size}"
         if size == 1:
             note("single-worker", f"{message}; `netwright train` starts them all", cluster.at())
         else:
             note("workers-changed", message, cluster.at())
-    if launch is None or size == 1:
-        return Crew()
+    if worker_env is None or size == 1:
+        return Topology()
 
-    gpus = _local_gpus(cluster, str(device), launch.local_size)
-    local_device = torch.device("cuda", gpus[launch.local_rank % len(gpus)]) if gpus else None
+    gpus = _local_gpus(cluster, str(device), worker_env.local_world_size)
+    local_device = torch.device("cuda", gpus[worker_env.local_rank % len(gpus)]) if gpus else None
     if local_device and device == "auto":
         local_device = first_usable([local_device.index])
     on_gpu = local_device is not None and local_device.type == "cuda"
     if on_gpu:
         torch.cuda.set_device(local_device)
     if not dist.is_initialized():
-        address = f"file://{launch.meeting}/store" if launch.meeting else "env://"
+        address = (
+            f"file://{worker_env.rendezvous_dir}/store" if worker_env.rendezvous_dir else "env://"
+        )
         with detecting_lost_workers(timeout):
-            dist.init_process_group("gloo", address, timedelta(seconds=timeout), size, launch.rank)
+            dist.init_process_group(
+                "gloo", address, timedelta(seconds=timeout), size, worker_env.rank
+            )
         atexit.register(_destroy_process_group)
     world = ProcessGroup.of((range(size),), "gloo", timeout)
     # NCCL takes no two workers on one GPU.
-    shares_gpu = len(set(gpus[: launch.local_size])) < launch.local_size
-    backend = "gloo" if world.most(not on_gpu or shares_gpu) else "nccl"
+    shares_gpu = len(set(gpus[: worker_env.local_world_size])) < worker_env.local_world_size
+    backend = "gloo" if world.all_reduce_max(not on_gpu or shares_gpu) else "nccl"
     group_size = size // cluster.groups if size % cluster.groups == 0 else size
     groups = tuple(range(first, first + group_size) for first in range(0, size, group_size))
     peers = tuple(range(position, size, group_size) for position in range(group_size))
-    return Crew(
+    return Topology(
         world,
         ProcessGroup.of(groups, backend, timeout),
         ProcessGroup.of(peers, backend, timeout),
@@ -70,10 +74,10 @@ def join(cluster: Cluster, device: str | torch.device) -> Crew:
     )
 
 
-def require_alike(process_group: ProcessGroup, values: Mapping[str, object]) -> None:
+def require_identical(process_group: ProcessGroup, values: Mapping[str, object]) -> None:
     """Raise an input error on all workers, unless each has rank 0's value under each name."""
     expected = process_group.broadcast_object(values)
-    with process_group.together():
+    with process_group.sharing_findings():
         for name in (name for name in values if values[name] != expected[name]):
             fix = "give each machine the same command and files, and the same run folder to resume"
             raise input_error("workers-differ", f"the {name} is not that of worker 0", fix=fix)

@@ -15,7 +15,7 @@ from netwright.spec.graph import Graph
 from netwright.spec.types import Arrays
 
 
-def own_rows(engine: Engine, rows: Mapping[str, Shard]) -> Engine:
+def local_engine(engine: Engine, rows: Mapping[str, Shard]) -> Engine:
     """Return an engine on the same memory that sees only this worker's rows of some tensors."""
     parts = {name: shard.cut(engine.tensors[name].detach()) for name, shard in rows.items()}
     return engine.seeing(
@@ -56,7 +56,7 @@ class ShardedOptimizer(Optimizer):
         self._changing = set(trained)
         self._is_stale = False
         self._arrays: Arrays | None = None
-        super().__init__(own_rows(engine, self._shards), graph, graph.job.solver)
+        super().__init__(local_engine(engine, self._shards), graph, graph.job.solver)
 
     def apply(self, outcome: Outcome, rate: float, count: int, step: int = 0) -> None:
         gradients = self._local_rows(outcome.gradients)
@@ -82,7 +82,7 @@ class ShardedOptimizer(Optimizer):
         tensors = [x for name, x in self._whole_engine.tensors.items() if name in self._changing]
         tensors += self.state.values()
         with torch.no_grad():
-            for x, total in zip(tensors, peers.sums(tensors), strict=True):
+            for x, total in zip(tensors, peers.all_reduce_bucketed(tensors), strict=True):
                 torch.div(total, peers.size, out=x)
         self._whole_engine.assign({})  # what was prepared from the old weights is void
         self._arrays = None
@@ -93,7 +93,7 @@ class ShardedOptimizer(Optimizer):
             self._arrays = {}
             for key, x in self.state.items():
                 shard = self._shards.get(key.partition("/")[2])
-                self._arrays[key] = as_array(shard.joined(x) if shard else x)
+                self._arrays[key] = as_array(shard.all_gather(x) if shard else x)
         return self._arrays
 
     def restore(self, arrays: Arrays) -> None:
@@ -101,13 +101,15 @@ class ShardedOptimizer(Optimizer):
         self._arrays = None
         for key, array in arrays.items():
             shard = self._shards.get(key.partition("/")[2])
-            super().restore({key: array[shard.own.start : shard.own.stop] if shard else array})
+            super().restore(
+                {key: array[shard.indices.start : shard.indices.stop] if shard else array}
+            )
 
     def _squared_norm(self, gradients: Mapping[str, Tensor]) -> Tensor:
         """Sum over the workers. Rank 0 alone counts the tensors that are not sharded."""
         counted: Collection[str] = gradients if self._process_group.is_rank_zero else self._shards
         local = {name: x if name in counted else x.new_zeros(()) for name, x in gradients.items()}
-        return self._process_group.sum(super()._squared_norm(local))
+        return self._process_group.all_reduce(super()._squared_norm(local))
 
     def _local_rows(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         shards = self._server_shards
@@ -119,4 +121,4 @@ class ShardedOptimizer(Optimizer):
                 self._whole_engine.tensors[name].detach().split(shard.sizes)
             ):
                 if len(part):
-                    self._process_group.spread(part, rank)
+                    self._process_group.broadcast(part, rank)

@@ -21,7 +21,7 @@ class BatchShard(Protocol):
         """The number of samples in the whole batch."""
 
     @property
-    def own(self) -> range:
+    def indices(self) -> range:
         """The positions of this worker's samples in the whole batch."""
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ class Call:
         Each is a hash of the key, the sample's index and the element's. So they are the same on
         every engine and device, and however a step is split into batches.
         """
-        first = self.context.first_sample + (self.share.own.start if self.share else 0)
+        first = self.context.first_sample + (self.share.indices.start if self.share else 0)
         key = self.key()
         samples = torch.arange(first, first + shape[0], dtype=torch.int32, device=self.device)
         elements = torch.arange(math.prod(shape[1:]), dtype=torch.int32, device=self.device)

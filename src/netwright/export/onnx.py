@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 import onnx
 
-from netwright.data.images.decoding import image_shape
+from netwright.data.images.resizing import image_shape
 from netwright.data.images.statistics import read_statistic
 from netwright.findings import input_error
 from netwright.formats.onnx.writer import Options, Prelude, Writer

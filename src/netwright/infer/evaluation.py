@@ -30,7 +30,7 @@ class Workers(Protocol):
     rank: int
     size: int
 
-    def together(self) -> AbstractContextManager[None]:
+    def sharing_findings(self) -> AbstractContextManager[None]:
         """Return a context in which the error of any worker is raised by all."""
 
     def all_gather_object(self, thing: T, /) -> list[T]:
@@ -40,7 +40,7 @@ class Workers(Protocol):
 class _SingleWorker:
     rank, size = 0, 1
 
-    def together(self) -> AbstractContextManager[None]:
+    def sharing_findings(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def all_gather_object(self, thing: T, /) -> list[T]:
@@ -154,7 +154,7 @@ class Evaluator:
         positions = span[:: self._provider.batch]
         firsts = range(0, len(positions), workers.size)
         for first in tracked(firsts, "measuring") if show_progress else firsts:
-            with workers.together():
+            with workers.sharing_findings():
                 results = [
                     self._run_batch(position, span.stop, done + position - span.start, to_write)
                     for position in positions[first + workers.rank :][:1]

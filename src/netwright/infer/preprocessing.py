@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
-from netwright.data.images.decoding import as_sample, decode, frame, image_shape
+from netwright.data.images.decoding import decode
 from netwright.data.images.pixels import from_array
+from netwright.data.images.resizing import as_sample, frame, image_shape
 from netwright.data.images.statistics import read_values
 from netwright.data.images.transform import DRAWS, Transform
 from netwright.findings import InputError, input_error, listing, note

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from netwright.findings import InputError, Location, input_error
 from netwright.io import memory_limit
-from netwright.io.environment import Launch
+from netwright.io.environment import WorkerEnv
 from netwright.io.memory_limit import MemoryLimit, size_text
 from netwright.model.footprint import BYTES_PER_VALUE, Footprint, count
 from netwright.spec.graph import Node, Parameter
@@ -109,8 +109,8 @@ def _memory_limits(device: Device | None) -> list[MemoryLimit]:
     if device and device.type != "cpu":
         memory_of = DEVICE_MEMORY.get(device.type)
         return [memory_of(device)] if memory_of else []
-    launch = Launch.of_this_process()
-    workers = launch.local_size if launch else 1
+    worker_env = WorkerEnv.of_this_process()
+    workers = worker_env.local_world_size if worker_env else 1
     holder = f"each of this machine's {workers} workers has"
     return [
         MemoryLimit(limit.size / workers, limit.taken, holder)

@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from netwright.data.images.decoding import image_shape
+from netwright.data.images.resizing import image_shape
 from netwright.findings import input_error
 from netwright.model import input_files, output_kinds
 from netwright.model.overwriting import Destination, require_writable

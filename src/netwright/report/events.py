@@ -12,7 +12,7 @@ from netwright.io.files import writing
 _FLUSH_SECONDS = 2
 
 
-class Events:
+class EventWriter:
     """A new event file in the folder `path`. One with a `name` replaces the last of that name.
 
     It is written without tensorboardX's thread, so that the caller hears of a full disk.

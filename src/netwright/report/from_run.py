@@ -8,7 +8,7 @@ from netwright.formats.native.folder import RunFolder
 from netwright.io.files import exists, require
 from netwright.model import output_kinds
 from netwright.model.overwriting import Destination, require_writable
-from netwright.report.events import Events
+from netwright.report.events import EventWriter
 from netwright.report.logs import read_metrics, read_monitor, tensor_label
 
 
@@ -36,7 +36,7 @@ def write_events(folder: RunFolder) -> Path:
     They replace those of an earlier call, and are kept apart from any that the run wrote itself.
     """
     path = folder.path / "tensorboard" / "report"
-    with closing(Events(path, "report")) as events:
+    with closing(EventWriter(path, "report")) as events:
         for scores in read_metrics(folder):
             events.add(*scores)
         for reading in read_monitor(folder):

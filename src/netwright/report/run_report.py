@@ -19,7 +19,9 @@ _LARGE_SAMPLES = 4
 _LARGE_SIDE = 300
 
 
-def describe(folder: RunFolder, graph: Graph, datasets: Mapping[str, Dataset] = {}) -> None:
+def write_net_and_samples(
+    folder: RunFolder, graph: Graph, datasets: Mapping[str, Dataset] = {}
+) -> None:
     """Save the net and some of its inputs, so that a report needs no plugin, data or PyTorch."""
     from netwright.report.samples import first_batch, write_first_batch  # it loads PyTorch
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from netwright.data.datasets.base import Dataset
-from netwright.data.images.decoding import image_shape
+from netwright.data.images.resizing import image_shape
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
 from netwright.infer.batch_provider import BatchProvider

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from netwright.data.datasets.base import Dataset
-from netwright.data.images.decoding import Frame
+from netwright.data.images.resizing import Frame
 from netwright.spec.graph import Value
 from netwright.spec.types import Array, Shape
 from netwright.tasks.mean_average_precision import Precision

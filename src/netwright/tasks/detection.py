@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from netwright.data.datasets.boxes import BoxDataset
-from netwright.data.images.decoding import frame
+from netwright.data.images.resizing import frame
 from netwright.findings import Location, input_error
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers.detection import ROW, Detections, Suppress

@@ -9,7 +9,7 @@ from netwright.findings import input_error, suggestion, warn
 
 if TYPE_CHECKING:
     import netwright
-    from netwright.diagnose.monitor import Row
+    from netwright.diagnose.monitor import MonitorRow
     from netwright.spec.types import Phase
     from netwright.tasks.base import Measurement
 
@@ -33,7 +33,7 @@ class Callback:
     def on_log(self, trainer: netwright.Trainer, step: int, loss: float, lr: float) -> None:
         """Called at the cadence of `solver.log`, with the mean loss since the last time."""
 
-    def on_monitor(self, trainer: netwright.Trainer, rows: Sequence[Row]) -> None:
+    def on_monitor(self, trainer: netwright.Trainer, rows: Sequence[MonitorRow]) -> None:
         """Called with the monitor's rows of one step."""
 
     def on_evaluate_batch(

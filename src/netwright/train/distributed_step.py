@@ -8,10 +8,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from netwright.diagnose.monitor import Look, Statistic
+from netwright.diagnose.monitor import Statistic, StepStatistics
 from netwright.distributed.partition import PartitionPlan, feature_rows
-from netwright.distributed.rendezvous import Crew
-from netwright.distributed.sharded_optimizer import ShardedOptimizer, own_rows
+from netwright.distributed.rendezvous import Topology
+from netwright.distributed.sharded_optimizer import ShardedOptimizer, local_engine
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import Outcome, Reading, compute_gradients, squared_norms
@@ -35,17 +35,24 @@ class DistributedTrainStep(TrainStep):
     optimizer: ShardedOptimizer
 
     def __init__(
-        self, model: Model, engine: Engine, sinks: Sinks, statistic: Statistic | None, crew: Crew
+        self,
+        model: Model,
+        engine: Engine,
+        sinks: Sinks,
+        statistic: Statistic | None,
+        topology: Topology,
     ) -> None:
         graph = model.graph("train")
-        self._group = crew.group
-        self._peers = crew.peers
-        self._shards = feature_rows(graph, crew.group)
+        self._group = topology.group
+        self._peers = topology.peers
+        self._shards = feature_rows(graph, topology.group)
         """This worker's rows of each tensor whose layer is partitioned by feature."""
-        optimizer = ShardedOptimizer(engine, graph, crew.group, self._shards)
-        super().__init__(model, engine, sinks, statistic, optimizer, crew.world, crew.peers.size)
+        optimizer = ShardedOptimizer(engine, graph, topology.group, self._shards)
+        super().__init__(
+            model, engine, sinks, statistic, optimizer, topology.world, topology.peers.size
+        )
         self.updates_early = False
-        self._sharded_engine = own_rows(engine, self._shards)
+        self._sharded_engine = local_engine(engine, self._shards)
         self._cluster = model.job.cluster
         self._plans: dict[object, PartitionPlan] = {}
         self._replicas_differ = False
@@ -83,11 +90,11 @@ class DistributedTrainStep(TrainStep):
         inputs = super()._inputs(batch)
         samples, size = self._plan(inputs).samples, self._group.size
         workers = self.process_group.size
-        ranks = [rank for rank in range(workers) for _ in samples.part_of(rank % size)]
+        ranks = [rank for rank in range(workers) for _ in samples.indices_of(rank % size)]
         return replace(inputs, workers=workers, ranks=ranks)
 
     def _gradients(
-        self, inputs: StepInputs, context: Pass, scale: float, step_stats: Look | None
+        self, inputs: StepInputs, context: Pass, scale: float, step_stats: StepStatistics | None
     ) -> tuple[Outcome, list[Fed]]:
         plan = self._plan(inputs)
         sink_batches: list[Fed] = []
@@ -119,7 +126,7 @@ class DistributedTrainStep(TrainStep):
         if step_stats:
             self.gather()
             whole = {
-                name: self._shards[name].joined(x) if name in self._shards else x
+                name: self._shards[name].all_gather(x) if name in self._shards else x
                 for name, x in outcome.gradients.items()
             }
             step_stats.add_weights(self.engine.tensors, whole)
@@ -161,7 +168,7 @@ class DistributedTrainStep(TrainStep):
 
     def _local_batches(self, inputs: StepInputs, plan: PartitionPlan) -> Iterator[Fed]:
         """Yield this worker's shard of each batch. It reads no more than that."""
-        shard, provider = plan.samples.own, self.provider
+        shard, provider = plan.samples.indices, self.provider
         sharded = [value for value in inputs.sources if plan.forms[value].share]
         replicated = [value for value in inputs.sources if value not in sharded]
         for index in range(self.solver.accumulate):
@@ -172,7 +179,7 @@ class DistributedTrainStep(TrainStep):
                     array = array[shard.start : shard.stop]
                 batch[value] = self.engine.tensor(array)
             position = inputs.position + (index * self.groups + self._peers.rank) * provider.batch
-            with self.process_group.together():
+            with self.process_group.sharing_findings():
                 batch |= provider.take(sharded, position, part=shard)
                 batch |= provider.take(replicated, position)
             yield batch
@@ -194,7 +201,7 @@ class DistributedTrainStep(TrainStep):
         of_statistics = 0 * self._sum_of_squares(statistics)  # NaN, unless they are finite
 
         row = [local_loss, of_replicated + of_sharded + of_statistics, not is_finite]
-        table = self.process_group.joined(torch.tensor([row], dtype=torch.float64))
+        table = self.process_group.all_gather(torch.tensor([row], dtype=torch.float64))
         loss, square, _ = table.sum(0) / self.groups
         failing = table[:, 2].nonzero().flatten().tolist()
         where = on_workers(failing) if 0 < len(failing) < self.process_group.size else ""
@@ -202,7 +209,9 @@ class DistributedTrainStep(TrainStep):
         return Outcome(loss, local.gradients | replicated, statistics, reading)
 
     def _all_reduce(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return dict(zip(tensors, self._group.sums(list(tensors.values())), strict=True))
+        return dict(
+            zip(tensors, self._group.all_reduce_bucketed(list(tensors.values())), strict=True)
+        )
 
     def _sum_of_squares(self, tensors: Mapping[str, Tensor]) -> float:
         if not tensors:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from netwright.diagnose import run_checks
-from netwright.distributed.rendezvous import require_alike
+from netwright.distributed.rendezvous import require_identical
 from netwright.findings import (
     Finding,
     FindingsError,
@@ -74,9 +74,9 @@ class Loop:
         findings = list(findings)
         with overhearing(findings.append):
             self._prepare(last_step, loaded)
-        deferring = signals.deferred(self._process_group.most, self._save_on_request)
+        deferring = signals.deferred(self._process_group.all_reduce_max, self._save_on_request)
         with deferring as poll, self._ending_together(), ExitStack() as stack:
-            with self._process_group.together():
+            with self._process_group.sharing_findings():
                 if self._writer:
                     stack.enter_context(self._writer.running(findings))
                     self._writer.keep_metrics(self._is_past)
@@ -99,7 +99,7 @@ class Loop:
 
     def _prepare(self, last_step: int, loaded: Collection[str]) -> None:
         """Find whatever would stop the run, before anything is written."""
-        with self._process_group.together():
+        with self._process_group.sharing_findings():
             self._train_step.open_data()
             self._scheduler.rate(last_step)
             self._open_evaluators()
@@ -110,7 +110,7 @@ class Loop:
         sizes = {phase: evaluator.sizes for phase, evaluator in self._evaluators.items()}
         sizes["train"] = list(map(len, self._train_step.datasets()))
         counts = {f"number of {phase} samples": sizes.get(phase) for phase in PHASES}
-        require_alike(self._process_group, {**counts, "last step": last_step})
+        require_identical(self._process_group, {**counts, "last step": last_step})
         if self._solver.check and self._step < last_step:
             self._process_group.on_rank_zero(partial(self._check_net, loaded))
 
@@ -156,7 +156,7 @@ class Loop:
 
     def _write_rollback(self) -> None:
         self._train_step.prepare_snapshot()
-        with self._process_group.together():
+        with self._process_group.sharing_findings():
             if self._writer:
                 self._writer.roll_back()
                 self._writer.keep_metrics(self._is_past)
@@ -180,11 +180,11 @@ class Loop:
             yield
         except (signals.Stopped, FindingsError) as error:
             if self._ends_all_workers(error):
-                self._process_group.most(0)
+                self._process_group.barrier()
             raise
 
     def _ends_all_workers(self, error: signals.Stopped | FindingsError) -> bool:
-        return isinstance(error, signals.Stopped) or self._process_group.all_have(error)
+        return isinstance(error, signals.Stopped) or self._process_group.is_raised_by_all(error)
 
     # Checks of the net
 
@@ -308,7 +308,7 @@ class Loop:
             self._save(interim=False)
         elif cadence.minutes and self._train_step.is_synchronized:
             is_late = time.monotonic() - self._saved_time > 60 * cadence.minutes
-            if self._process_group.most(is_late):
+            if self._process_group.all_reduce_max(is_late):
                 self._save(interim=True)
 
     def _save_on_request(self) -> None:
@@ -317,7 +317,7 @@ class Loop:
 
     def _save(self, *, interim: bool) -> None:
         self._train_step.prepare_snapshot()
-        with self._process_group.together():
+        with self._process_group.sharing_findings():
             if self._writer:
                 self._writer.checkpoint(interim=interim)
         self._has_saved = True

@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from netwright.diagnose.monitor import Row
+from netwright.diagnose.monitor import MonitorRow
 from netwright.findings import (
     NOWHERE,
     Finding,
@@ -27,7 +27,7 @@ from netwright.io.files import all_or_none, exists, replacing, write_text, writi
 from netwright.model import input_files
 from netwright.model.overwriting import first_among
 from netwright.report import run_report
-from netwright.report.events import Events
+from netwright.report.events import EventWriter
 from netwright.report.logs import parse_line, tensor_label
 from netwright.spec.document import as_document
 from netwright.spec.types import Phase
@@ -60,7 +60,7 @@ class RunWriter:
         self._is_ours = plan.continues is not None and plan.continues.resolve() == path.resolve()
         self._replaces = False
         self._is_open = False
-        self._events: Events | None = None
+        self._events: EventWriter | None = None
         self._logged: set[Finding] = set()
 
     def allow_replacing(self) -> None:
@@ -111,7 +111,7 @@ class RunWriter:
             board = self.folder.path / "tensorboard"
             old = self._old_files() if self._replaces and not self._is_ours else []
             # Before anything is deleted, since the package may be missing.
-            with closing(Events(board)) if events else nullcontext() as opened:
+            with closing(EventWriter(board)) if events else nullcontext() as opened:
                 self._events = opened
                 for file in [*self.folder.partial_files(), *old]:
                     file.unlink()
@@ -143,7 +143,7 @@ class RunWriter:
             if self.launchers:
                 write_text(self.folder.launchers, "\n".join(self.launchers))
             self._forget_findings()
-            run_report.describe(
+            run_report.write_net_and_samples(
                 self.folder, self._train_step.graph, self._train_step.provider.datasets
             )
             for found in findings:
@@ -180,7 +180,7 @@ class RunWriter:
         if self._events:
             self._events.add(step, phase, scores)
 
-    def log_monitored(self, rows: Sequence[Row]) -> None:
+    def log_monitored(self, rows: Sequence[MonitorRow]) -> None:
         """Add the rows of one step to the monitor's log, and to TensorBoard's events."""
         _append(self.folder.monitor, rows)
         if not self._events:

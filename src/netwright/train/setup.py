@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from netwright.diagnose.monitor import Statistic
-from netwright.distributed.rendezvous import join, require_alike
+from netwright.distributed.rendezvous import init_distributed, require_identical
 from netwright.engine.devices import choose_device
 from netwright.findings import Finding, overhearing
 from netwright.formats import dialects
@@ -109,29 +109,32 @@ def build_train_step(
     earlier output. `statistic` is for the monitor. The set names the tensors that came from files.
     """
     job = plan.job
-    crew = join(job.cluster, device)
-    with crew.world.together():
+    topology = init_distributed(job.cluster, device)
+    with topology.world.sharing_findings():
         model = Model(job, "train")
-        chosen_device = choose_device(crew.device or device, job.cluster)
+        chosen_device = choose_device(topology.device or device, job.cluster)
         # The batch is judged at the first step, since the caller may feed another.
-        footprint = Footprint.of_training(model.graph("train"), crew.group.size)
+        footprint = Footprint.of_training(model.graph("train"), topology.group.size)
         require_memory(footprint, chosen_device, 1)
         initial, stored = _initial_weights(model, plan.checkpoint)
         sinks = Sinks(
-            enabled=writes, writes=crew.world.is_rank_zero, moved=plan.path_map, overwrite=overwrite
+            enabled=writes,
+            writes=topology.world.is_rank_zero,
+            moved=plan.path_map,
+            overwrite=overwrite,
         )
         sinks.prepare_run(job)
         started = start_engine(initial, engine, chosen_device)
         train_step = (
-            DistributedTrainStep(model, started, sinks, statistic, crew)
-            if crew.world.size > 1
+            DistributedTrainStep(model, started, sinks, statistic, topology)
+            if topology.world.size > 1
             else TrainStep(model, started, sinks, statistic)
         )
         if plan.checkpoint and stored:
             checkpoints.restore(train_step, stored, plan.checkpoint)
         else:
             train_step.state = _first_state(initial, train_step.samples_per_step)
-    if crew.world.size > 1:
+    if topology.world.size > 1:
         _align_workers(train_step)
     return train_step, set(initial.loaded)
 
@@ -186,6 +189,6 @@ def _align_workers(train_step: TrainStep) -> None:
         "engine": train_step.engine.name,
         "checkpoint": (state.step, state.position),
     }
-    require_alike(train_step.process_group, facts)
+    require_identical(train_step.process_group, facts)
     for tensor in train_step.engine.tensors.values():
-        train_step.process_group.spread(tensor)
+        train_step.process_group.broadcast(tensor)

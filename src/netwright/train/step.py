@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from netwright.data.datasets.base import Dataset
-from netwright.diagnose.monitor import Look, Monitor, Row, Statistic
+from netwright.diagnose.monitor import Monitor, MonitorRow, Statistic, StepStatistics
 from netwright.distributed.process_group import ProcessGroup
 from netwright.engine import devices
 from netwright.engine.call import Pass
@@ -61,7 +61,7 @@ class TrainStep:
         self.state = TrainState()
         self.rollback_points: list[Snapshot] = []
         """The snapshots that a rollback can return to, oldest first."""
-        self.monitored: list[Row] = []
+        self.monitored: list[MonitorRow] = []
         """The monitor's rows of the last step that was tried."""
         self.updates_early = engine.device.type == "cuda"
         """Whether the update is queued before the verdict, and undone if need be."""
@@ -79,7 +79,7 @@ class TrainStep:
         state, guard = self.state, self.guard
         inputs = self._inputs(batch or {})
         lr = self.learning_rate(state.step)
-        step_stats = self._monitor.look(state.step, inputs.nodes)
+        step_stats = self._monitor.for_step(state.step, inputs.nodes)
         history, pinned = state.guard.history, state.guard.pinned
         scale = self._loss_scale()
         warnings: list[Finding] = []
@@ -231,7 +231,7 @@ class TrainStep:
         return Pass(True, self.solver.seed, step, seen=step * self.samples_per_step, mixed=mixed)
 
     def _gradients(
-        self, inputs: StepInputs, context: Pass, scale: float, step_stats: Look | None
+        self, inputs: StepInputs, context: Pass, scale: float, step_stats: StepStatistics | None
     ) -> tuple[Outcome, list[Fed]]:
         """Go forward and backward. Also return each batch's values for the `write` layers."""
         sink_batches: list[Fed] = []

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from netwright.diagnose.monitor import Row
+from netwright.diagnose.monitor import MonitorRow
 from netwright.findings import InputError, Location, input_error, note, overhearing, warn
 from netwright.formats.native.folder import RunFolder
 from netwright.infer.evaluation import Evaluator, test_phase
@@ -141,7 +141,7 @@ class Trainer:
         return Net(runner({})) if self._is_set_up else Net(runner, self._unshaped_weights)
 
     @property
-    def monitored(self) -> list[Row]:
+    def monitored(self) -> list[MonitorRow]:
         """The monitor's rows, as in `monitor.jsonl`: the last 100,000, oldest first."""
         return list(self._monitored.rows)
 
@@ -282,9 +282,9 @@ class _MonitoredRows(Callback):
     """Keeps the monitor's latest rows in memory."""
 
     def __init__(self) -> None:
-        self.rows: deque[Row] = deque(maxlen=_MONITOR_ROWS)
+        self.rows: deque[MonitorRow] = deque(maxlen=_MONITOR_ROWS)
 
-    def on_monitor(self, trainer: Trainer, rows: Sequence[Row]) -> None:
+    def on_monitor(self, trainer: Trainer, rows: Sequence[MonitorRow]) -> None:
         self.rows.extend(rows)
 
 

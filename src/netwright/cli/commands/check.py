@@ -7,7 +7,7 @@ from pathlib import Path
 from netwright.cli.options import Common
 from netwright.cli.output import Output
 from netwright.cli.results import Result
-from netwright.diagnose.checker import Examination
+from netwright.diagnose.checker import Checker
 from netwright.findings import FindingsError, InputError
 
 
@@ -15,16 +15,16 @@ def check(
     output: Output, source: Path, weights: Sequence[Path] | None, deep: bool, common: Common
 ) -> Result:
     """Print the findings and count them. If any is an error, raise them."""
-    examination = Examination(deep, common.engine, common.device)
-    findings = examination.of(source, weights, common.settings, common.shapes).findings
+    checker = Checker(deep, common.engine, common.device)
+    findings = checker.run(source, weights, common.settings, common.shapes).findings
     for found in findings:
         output.report(found)
     counts = Counter(found.severity for found in findings)
-    output.say(f"Looked at {'; '.join(examination.looked_at)}.")
+    output.say(f"Looked at {'; '.join(checker.looked_at)}.")
     faults = [_counted(counts[word], word) for word in ("error", "warning") if counts[word]]
     output.say(f"Found {' and '.join(faults) or 'no fault'}.", "bold")
     if counts["error"]:
-        raise (InputError if examination.refused else FindingsError)(*findings)
+        raise (InputError if checker.refused else FindingsError)(*findings)
     return Result()
 
 

@@ -12,10 +12,6 @@ from PIL import ImageOps
 
 from netwright.data.images.headers import JPEG_END, JPEG_START, UNREADABLE, Header
 from netwright.data.images.pixels import Pixels, flattened
-from netwright.data.images.resizing import Frame as Frame
-from netwright.data.images.resizing import as_sample as as_sample
-from netwright.data.images.resizing import frame as frame
-from netwright.data.images.resizing import image_shape as image_shape
 from netwright.findings import InputError, Location, input_error
 from netwright.io.files import damaged
 from netwright.io.folders import files_below
