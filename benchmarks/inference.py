@@ -96,7 +96,7 @@ def _float_twin(model: Path, x: np.ndarray) -> Job:
         return Relu(name=spec.name, inputs=spec.inputs) if isinstance(spec, Quantize) else spec
 
     job = open_model(model, "test", shapes={"data": x.shape}).job
-    return job.but(layers=tuple(map(twin, job.layers)))
+    return job.with_changes(layers=tuple(map(twin, job.layers)))
 
 
 def layer(channels: int, side: int, *, binary: bool) -> Callable[[], object]:
@@ -112,7 +112,9 @@ def layer(channels: int, side: int, *, binary: bool) -> Callable[[], object]:
             torch.nn.functional.conv2d, x, engine.tensors["binary_conv1.weight"], padding=1
         )
     with engine.running():
-        return partial(engine.forward, graph, {graph.fed("x"): x}, graph.ends(scores=False), Pass())
+        return partial(
+            engine.forward, graph, {graph.input_value("x"): x}, graph.outputs(scores=False), Pass()
+        )
 
 
 def binary_layers(options: Options) -> Iterator[Row]:

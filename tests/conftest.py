@@ -61,9 +61,9 @@ def said():
 @pytest.fixture
 def any_size(monkeypatch):
     """Make the kernels take inputs that are too small to be worth them."""
-    monkeypatch.setattr(tensors, "LEAST_VALUES", 0)
-    monkeypatch.setattr(convolution, "LEAST_MULTIPLY_ADDS", 0)
-    monkeypatch.setattr(convolution, "LEAST_FILTERS", 0)
+    monkeypatch.setattr(tensors, "MIN_VALUES", 0)
+    monkeypatch.setattr(convolution, "MIN_MULTIPLY_ADDS", 0)
+    monkeypatch.setattr(convolution, "MIN_FILTERS", 0)
 
 
 @dataclass

@@ -26,8 +26,8 @@ class Subject:
         self.model = open_model({"inputs": inputs, "layers": layers}, "train")
         self.graph = self.model.graph("train")
         random = np.random.default_rng(1)
-        self.asked = self.graph.ends(scores=True)
-        drawn = random_inputs(self.graph, self.graph.between((), self.asked)[1])
+        self.asked = self.graph.outputs(scores=True)
+        drawn = random_inputs(self.graph, self.graph.nodes_between((), self.asked)[1])
         self.indices = {value: x for value, x in drawn.items() if x.dtype.kind == "i"}
         self.point = {value: x.astype(float) for value, x in drawn.items() if x.dtype.kind == "f"}
         for name, parameter in self.model.parameters.items():

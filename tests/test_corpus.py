@@ -147,7 +147,7 @@ def test_darknet_config(path, expected, cli):
         return
     graph = open_model(path, "test").graph("test")
     sizes = [(math.prod(each.shape), each.slot.learned) for each in graph.parameters.values()]
-    outputs = {value.name: list(value.shape) for value in graph.ends(scores=False)}
+    outputs = {value.name: list(value.shape) for value in graph.outputs(scores=False)}
     if not expected["loads_in_original"]:  # an ImageNet classifier, whose counts are not recorded
         assert list(outputs.values()) == [[1, 1000]]
         return

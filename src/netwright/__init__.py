@@ -12,9 +12,12 @@ if TYPE_CHECKING:
     from netwright.export.conversion import convert
     from netwright.findings import Finding, InputError, TrainingFault
     from netwright.net import Net, load
+    from netwright.scaffold.init import init
+    from netwright.train.callbacks import Callback
     from netwright.train.trainer import Trainer
 
 __all__ = [
+    "Callback",
     "Finding",
     "InputError",
     "Net",
@@ -22,12 +25,14 @@ __all__ = [
     "TrainingFault",
     "check",
     "convert",
+    "init",
     "layer",
     "load",
 ]
 
-# Imported on first use, so that the commands that need no PyTorch start at once.
-_HOMES = {
+# Each name is imported on first use, so that the commands that need no PyTorch start at once.
+_MODULES = {
+    "Callback": "train.callbacks",
     "Finding": "findings",
     "InputError": "findings",
     "Net": "net",
@@ -35,15 +40,16 @@ _HOMES = {
     "TrainingFault": "findings",
     "check": "diagnose.checker",
     "convert": "export.conversion",
+    "init": "scaffold.init",
     "layer": "engine.plugins",
     "load": "net",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'netwright' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"netwright.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"netwright.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -15,17 +15,10 @@ from netwright.infer.inputs import as_floats
 from netwright.infer.preprocessing import Images, OnError
 from netwright.infer.runner import Runner
 from netwright.io.files import exists
-from netwright.model import opening, saving
+from netwright.model import saving
 from netwright.model.memory import Device
-from netwright.model.opening import (
-    Model,
-    PathLike,
-    Shapes,
-    Source,
-    Weights,
-    as_path_map,
-    unshaped_weights,
-)
+from netwright.model.model import Model
+from netwright.model.opening import PathLike, Shapes, Source, Weights, unshaped_weights
 from netwright.model.preprocessing_options import Names, Numbers, PreprocessingOptions, Size
 from netwright.model.subgraph import Subgraph, cut
 from netwright.model.weights import InitialWeights, fits
@@ -82,18 +75,8 @@ def load(
         names: The names of the classes, or a file that has one on each line.
     """
     options = PreprocessingOptions(mean, scale, bgr, size, like, names)
-    settings = dict(settings or {})
-    preprocess = options._changes(as_path_map(settings))
-    if (classes := options.class_names()) is not None:
-        settings["classes"] = classes
     open_model = functools.partial(
-        opening.open_model,
-        model,
-        phase,
-        weights=weights,
-        settings=settings,
-        shapes=shapes,
-        preprocess=preprocess,
+        options.open_model, model, phase, weights=weights, settings=settings, shapes=shapes
     )
     open_runner = functools.partial(_open_runner, open_model, phase, engine, device, strict)
     try:
@@ -120,9 +103,9 @@ def _open_runner(
     engine: str,
     device: str | Device,
     strict: bool,
-    fed: Shapes,
+    input_shapes: Shapes,
 ) -> Runner:
-    model = open_model(fed=fed)
+    model = open_model(input_shapes=input_shapes)
     if strict:
         weights = InitialWeights.of(model)
         missing = weights.missing(weights.fresh(model.graph(phase).nodes))
@@ -140,7 +123,7 @@ def _available_weights(model: Model, phase: Phase) -> tuple[InitialWeights, dict
     absent = [file for file in job.weights if not exists(Path(file))]
     for file in absent:
         warn("missing-file", f"{file} does not exist, and is not loaded", job.at("weights"))
-    model.job = job.but(weights=tuple(file for file in job.weights if file not in absent))
+    model.job = job.with_changes(weights=tuple(file for file in job.weights if file not in absent))
     weights = InitialWeights.of(model)
     fresh = weights.fresh(model.graph(phase).nodes) if job.weights else []
     if absent:
@@ -311,8 +294,8 @@ class Net:
         from netwright.engine.module import NetModule  # it loads PyTorch
 
         runner = self._runner()
-        outputs = runner.graph.ends(scores=False)
-        runner.require_weights(runner.graph.between((), outputs)[0])
+        outputs = runner.graph.outputs(scores=False)
+        runner.require_weights(runner.graph.nodes_between((), outputs)[0])
         module = NetModule(runner.graph, self.weights(), outputs)
         return module.to(str(runner.backend.device or "cpu"))
 
@@ -325,4 +308,4 @@ class Net:
 
 
 def _named(graph: Graph, names: Sequence[str]) -> list[Value]:
-    return list(map(graph.asked, [names] if isinstance(names, str) else names))
+    return list(map(graph.output_value, [names] if isinstance(names, str) else names))

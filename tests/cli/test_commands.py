@@ -166,7 +166,7 @@ def test_pack_and_mean(cli):
     assert values.shape == (30, 1, 4, 6)
     assert list(labels) != sorted(labels) == [0] * 10 + [1] * 10 + [2] * 10
     assert cli("data mean store.bin mean.bin --json").json["std"] == pytest.approx([values.std()])
-    assert open_dataset(DataSource(source="mean.bin")).record(0)[0] == pytest.approx(values.mean(0))
+    assert open_dataset(DataSource(source="mean.bin")).sample(0)[0] == pytest.approx(values.mean(0))
 
 
 def test_data_show(cli):

@@ -259,5 +259,5 @@ def test_the_images_of_bccd_give_darknets_map(cli, monkeypatch):
     runs = json.loads((folder / "map.json").read_text())["runs"]
     assert measured == pytest.approx(runs[0]["mAP"], abs=0.002)
     for run in runs:
-        own = rules.but(overlap=run["iou_thresh"], points=run["points"])
+        own = rules.with_changes(overlap=run["iou_thresh"], points=run["points"])
         assert judge(scenes, labels, own).map == pytest.approx(run["mAP"], abs=0.002)

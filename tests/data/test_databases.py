@@ -98,7 +98,7 @@ def test_an_lmdb_that_is_cut_within_a_long_value_is_refused_on_opening():
 def test_an_lmdb_can_be_open_twice_and_gets_no_lock_file():
     before = contents(shutil.copytree(CASES / "caffe/sgd_step_lenet/train_lmdb", "db"))
     first, second = (open_dataset(DataSource(source=name)) for name in ("db", "./db/../db"))
-    assert np.array_equal(first.record(3)[0], second.record(3)[0])
+    assert np.array_equal(first.sample(3)[0], second.sample(3)[0])
     assert contents("db") == before
 
 
@@ -133,7 +133,7 @@ def test_a_damaged_datum_is_named():
         Path("db"), [(b"first", b"\x08\x01\x10\x01\x18\x01\x22\x01\x07"), (b"next", b"\x22\x09")]
     )
     dataset = open_dataset(DataSource(source="db"))
-    assert "record 1 (key next)" in refused(dataset.record, 1)[0].message
+    assert "record 1 (key next)" in refused(dataset.sample, 1)[0].message
 
 
 @pytest.mark.parametrize(("crop", "is_refused"), [(4, False), (6, True), (0, True)])

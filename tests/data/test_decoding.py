@@ -107,7 +107,7 @@ def test_a_job_from_init_sees_them(cli, suffix, image, stroke, ground):
         for number in range(2):
             cv2.imwrite(f"set/{name}/{number}.{suffix}", image(STROKE))
     cli("init set")
-    record, _ = open_dataset(open_job(Path("set.yaml"), None).data_sources("val")[0]).record(0)
+    record, _ = open_dataset(open_job(Path("set.yaml"), None).data_sources("val")[0]).sample(0)
     assert record[0] == pytest.approx(np.where(STROKE, stroke, ground), abs=1e-3)
 
 

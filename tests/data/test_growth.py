@@ -124,7 +124,7 @@ def test_a_dataset_is_read_a_record_at_a_time(kind):
 
     def read_all():
         dataset = open_dataset(data_source)
-        assert sum(dataset.record(index)[1] for index in range(len(dataset))) == 50
+        assert sum(dataset.sample(index)[1] for index in range(len(dataset))) == 50
 
     assert peak_bytes(read_all) < 100 * 3 * 128 * 128 / 5
 

@@ -27,7 +27,7 @@ class Images:
     def __init__(self, images, labels):
         self.images, self.labels = images, labels
 
-    def record(self, index):
+    def sample(self, index):
         return self.images[index], self.labels[index]
 
     def pack(self, pack, *paths):

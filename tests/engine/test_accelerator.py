@@ -129,7 +129,7 @@ def test_shared_batch_norm_keeps_its_activations_in_float32(shape):
     x = torch.from_numpy(3 + noise(*shape)).requires_grad_()
 
     def run(batch_norm):
-        context = Pass(True, shares={node: Shard(TwoWorkers(), (len(x), 3))})
+        context = Pass(True, shards={node: Shard(TwoWorkers(), (len(x), 3))})
         y = batch_norm(node.layer, Call(node, context, CPU, torch.float32), x, **stored)
         leaves = x, stored["weight"], stored["bias"]
         gradients = torch.autograd.grad(y, leaves, torch.from_numpy(noise(*shape, seed=1)))

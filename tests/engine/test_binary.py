@@ -76,9 +76,13 @@ def kernels_of(net, x):
     runner, seen = net._runner(), []
     engine, graph = runner.backend, runner.graph
     with torch.no_grad():
-        fed = {graph.fed("x"): engine.tensor(x)}
+        fed = {graph.input_value("x"): engine.tensor(x)}
         engine.forward(
-            graph, fed, graph.ends(scores=False), Pass(), lambda each, _: seen.append(each.kernel)
+            graph,
+            fed,
+            graph.outputs(scores=False),
+            Pass(),
+            lambda each, _: seen.append(each.kernel),
         )
     return [kernel.partition(",")[0] for kernel in seen]
 

@@ -8,9 +8,9 @@ from subjects import TOLERANCE, Subject, check
 
 import netwright
 from netwright.engine.cpu import dense, methods
-from netwright.engine.cpu.methods import Method, Problem, Tiled
+from netwright.engine.cpu.methods import Method, Problem, Winograd
 from netwright.engine.cpu.tensors import new_map
-from netwright.engine.plan.chains import flushed
+from netwright.engine.plan.chains import flush_negligible
 from netwright.kernels.feature_maps import Window
 
 pytestmark = pytest.mark.usefixtures("any_size")
@@ -43,7 +43,7 @@ def divided(monkeypatch):
             methods,
             "choose",
             lambda problem, _, packed: (
-                Tiled(problem, threads, side) if side else Method(problem, threads)
+                Winograd(problem, threads, side) if side else Method(problem, threads)
             ),
         )
 
@@ -192,5 +192,5 @@ def test_winograd_is_chosen_where_it_saves_work():
 
 
 def test_only_negligible_weights_are_flushed():
-    assert flushed(torch.tensor([2, 1e-10, -1e-39])).tolist() == [2, np.float32(1e-10), 0]
-    assert flushed(torch.tensor([1e-30, 2e-30])).all()
+    assert flush_negligible(torch.tensor([2, 1e-10, -1e-39])).tolist() == [2, np.float32(1e-10), 0]
+    assert flush_negligible(torch.tensor([1e-30, 2e-30])).all()

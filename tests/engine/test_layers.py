@@ -15,7 +15,7 @@ import netwright
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
 from netwright.engine.plan.operations import plain
-from netwright.engine.precision import Mixed
+from netwright.engine.precision import MixedPrecision
 from netwright.export.onnx import Export
 from netwright.export.onnx_verification import OnnxVerifier
 from netwright.export.verification import Reference
@@ -282,7 +282,7 @@ def test_export(layers):
     """It is proved at the declared size, then held to the engine at any other that it claims."""
     subject = Subject(layers)
     graph, path = subject.model.graph("test"), Path("net.onnx")
-    subgraph = Subgraph.of(graph, None, [value.name for value in graph.ends(scores=True)])
+    subgraph = Subgraph.of(graph, None, [value.name for value in graph.outputs(scores=True)])
     arrays = {name: np.float32(subject.point[name]) for name in graph.parameters}
     if any(node.is_score or node.layer.kind in ("noise", "plugin") for node in subgraph.nodes):
         assert refused(Export, subgraph, arrays)[0].code == "not-exportable"
@@ -299,7 +299,7 @@ def test_export(layers):
         for seed, given in enumerate(session.get_inputs())
     }
     want = Reference(graph, arrays)(
-        {graph.fed(name): x for name, x in fed.items()}, subgraph.outputs
+        {graph.input_value(name): x for name, x in fed.items()}, subgraph.outputs
     )
     for got, value in zip(session.run(None, fed), subgraph.outputs, strict=True):
         assert error(got, want[value]) < 1e-5
@@ -317,7 +317,7 @@ def test_a_kind_that_declares_half_works_in_it(kind):
     node = next(node for node in graph.nodes if node.layer.kind == kind)
     engine = Engine(graph.parameters, subject.point, "reference", torch.device("cpu"))
     inputs = [torch.from_numpy(noise(*value.shape)).bfloat16() for value in node.inputs]
-    in_half = Pass(True, mixed=Mixed(torch.bfloat16, emulated=False))
+    in_half = Pass(True, mixed=MixedPrecision(torch.bfloat16, emulated=False))
     got = engine.run(plain(node), inputs, in_half)[0]
     want = engine.run(plain(node), [x.float() for x in inputs], Pass(True))[0]
     assert got.dtype == torch.bfloat16
@@ -348,7 +348,7 @@ def test_a_detached_input_gets_no_gradient():
         Subject([{"conv": {"filters": 6, "detach": detach}}, "relu", {"add": "x"}])
         for detach in ([], 0)
     )
-    x, weight = cut.graph.fed("x"), "conv1.weight"
+    x, weight = cut.graph.input_value("x"), "conv1.weight"
     gradients = cut.run("tuned", True)[1]
     assert np.array_equal(gradients[x], cut.weighting[0])
     assert error(gradients[weight], whole.run("reference", True)[1][weight]) < 1e-10

@@ -113,7 +113,9 @@ def test_caffes_batch_norm_in_training_agrees_with_float64(engine, x):
     graph, ours = model.graph("train"), start_engine(InitialWeights(model), engine, "cpu")
     given, dy = ours.tensor(x).requires_grad_(), torch.from_numpy(noise(*x.shape, seed=1))
     with ours.running():
-        (y,) = ours.forward(graph, {graph.fed("x"): given}, [graph.asked("scale1")], Pass(True))
+        (y,) = ours.forward(
+            graph, {graph.input_value("x"): given}, [graph.output_value("scale1")], Pass(True)
+        )
         got = y, *torch.autograd.grad(y, [given, ours.tensors["scale1.weight"]], dy)
 
     exact, gain = (

@@ -11,11 +11,11 @@ from netwright.engine import precision
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import compute_gradients
-from netwright.engine.precision import HALVES, LossScale, Mixed
+from netwright.engine.precision import HALF_DTYPES, LossScale, MixedPrecision
 from netwright.model.opening import open_model
 from netwright.model.weights import InitialWeights
 
-halves = pytest.mark.parametrize("half", HALVES)
+halves = pytest.mark.parametrize("half", HALF_DTYPES)
 
 
 @netwright.layer("Mixer")
@@ -74,7 +74,7 @@ class Subject:
         graph, arrays = self.graph, InitialWeights(self.model).arrays()
         engine, seen = Engine(self.model.parameters, arrays, kind, torch.device(device)), {}
         given = {"x": noise(2, 2, 4, 4), "label": [0, 2]}
-        fed = {graph.fed(name): engine.tensor(x) for name, x in given.items()}
+        fed = {graph.input_value(name): engine.tensor(x) for name, x in given.items()}
         output, context = graph.nodes[1].outputs[0], Pass(True, mixed=mixed)
         outcome = compute_gradients(
             engine, graph, [fed], context, scale=64, watched=[output], watch=seen.update
@@ -90,9 +90,9 @@ def joined(outcome):
 def test_each_kind_in_real_half_and_emulated(layer):
     subject = Subject(layer)
     want = joined(subject.run(None)[1])
-    for half in HALVES.values():
-        real = Mixed(half, emulated=False)
-        ran = subject.run(Mixed(half)), subject.run(real, "reference")
+    for half in HALF_DTYPES.values():
+        real = MixedPrecision(half, emulated=False)
+        ran = subject.run(MixedPrecision(half)), subject.run(real, "reference")
         for dtype, outcome in (*ran, subject.run(real, device="meta")):
             assert dtype == (half if layer in IN_HALF else torch.float32)
             kept = outcome.gradients | outcome.statistics
@@ -106,10 +106,13 @@ def test_a_product_rounds_its_operands_and_result_and_sums_in_fp32(half):
     model = open_model(job, "train")
     graph, x, weight = model.graph("train"), 1 + abs(noise(2, 5000)), 1 + abs(noise(3, 5000))
     engine = Engine(model.parameters, {"dense1.weight": weight}, "tuned", torch.device("cpu"))
-    fed, context = {graph.fed("x"): engine.tensor(x)}, Pass(True, mixed=Mixed(HALVES[half]))
-    (got,) = engine.forward(graph, fed, [graph.asked("dense1")], context)
-    x, weight = (torch.from_numpy(array).to(HALVES[half]).double() for array in (x, weight))
-    assert torch.equal(got, (x @ weight.T).to(HALVES[half]))
+    fed, context = (
+        {graph.input_value("x"): engine.tensor(x)},
+        Pass(True, mixed=MixedPrecision(HALF_DTYPES[half])),
+    )
+    (got,) = engine.forward(graph, fed, [graph.output_value("dense1")], context)
+    x, weight = (torch.from_numpy(array).to(HALF_DTYPES[half]).double() for array in (x, weight))
+    assert torch.equal(got, (x @ weight.T).to(HALF_DTYPES[half]))
 
 
 @halves
@@ -136,7 +139,7 @@ def test_an_accelerator_gets_real_half_operands(half, device, monkeypatch):
 
     monkeypatch.setattr(torch, "convolution", convolution)
     Trainer(small_job(precision=half), device=device).step()
-    assert set(types) == {(HALVES[half], HALVES[half])}
+    assert set(types) == {(HALF_DTYPES[half], HALF_DTYPES[half])}
 
 
 def state_of(trainer):

@@ -55,8 +55,8 @@ class Served:
         )
 
     def __call__(self, x, asked=None):
-        asked = asked or self.graph.ends(scores=False)
-        return self.engine.infer(self.graph, {self.graph.fed("x"): x}, asked)[0]
+        asked = asked or self.graph.outputs(scores=False)
+        return self.engine.infer(self.graph, {self.graph.input_value("x"): x}, asked)[0]
 
 
 def tensor_bytes():

@@ -50,6 +50,6 @@ def test_value_and_gradient(layer):
 
 def test_the_weights_gradient_sums_the_pixels_that_are_read():
     subject = Subject([{"conv": POINTWISE}], {"x": [48, 2, 18, 17]})
-    pixels = subject.point[subject.graph.fed("x")][:, :, ::3, ::3]
+    pixels = subject.point[subject.graph.input_value("x")][:, :, ::3, ::3]
     got = subject.run("tuned", True, dtype=torch.float32)[1]["conv1.weight"]
     assert error(got[..., 0, 0], np.einsum("nchw,nfhw->fc", pixels, subject.weighting[0])) < 1e-5

@@ -69,7 +69,7 @@ def as_net(path):
 
 
 def as_dataset(path, **fields):
-    return open_dataset(DataSource(source=str(path), **fields)).record(0)
+    return open_dataset(DataSource(source=str(path), **fields)).sample(0)
 
 
 def as_boxes(path):

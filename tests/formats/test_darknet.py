@@ -272,7 +272,9 @@ def test_the_average_of_the_weights_replaces_them():
 def test_the_rates_are_the_originals(file):
     rates, first = json.loads(file.read_text()), 100 * (file.parent.name == "train_resume_step")
     scheduler = LRScheduler(open_job(file.with_name("net.cfg"), "train").solver, lambda: 1)
-    assert [scheduler.rate(first + i) for i in range(len(rates))] == pytest.approx(rates, rel=1e-4)
+    assert [scheduler.learning_rate(first + i) for i in range(len(rates))] == pytest.approx(
+        rates, rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("engine", ["tuned", "reference"])

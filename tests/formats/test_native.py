@@ -99,7 +99,7 @@ def test_absurd_sizes_are_refused(text):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_files_as_windows_saves_them(encoding):
     Path("b.yaml").write_text(f"name: café\n{JOB}", encoding=encoding, newline="\r\n")
-    assert read_job(Path("b.yaml")) == read_job(write("a.yaml", JOB)).but(name="café")
+    assert read_job(Path("b.yaml")) == read_job(write("a.yaml", JOB)).with_changes(name="café")
 
 
 @pytest.mark.parametrize(

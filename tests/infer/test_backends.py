@@ -1,5 +1,6 @@
 """ONNX Runtime as an engine, and int8 through it."""
 
+import json
 import pickle
 import subprocess
 import sys
@@ -180,3 +181,9 @@ assert len(answers) == 3
 assert not {"torch", "numba"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_bench_times_the_backend_that_would_run(cli, opened):
+    timed = cli("bench --repeats 1 --json", write("deep.yaml", json.dumps(DEEP))).json
+    assert timed["engine"] == "onnxruntime" and len(opened) == 1
+    assert timed["forward"] > 0 and timed["operations"]

@@ -53,7 +53,7 @@ def test_training_keeps_what_inference_frees(machine):
     (found,) = refused(netwright.Trainer(job, out="run").run)
     assert (found.code, Path("run").exists()) == ("too-large", False)
     assert f'"solver.accumulate": {512 // advised(found)}' in found.fix
-    assert 0.1 * GB < training_footprint(job).least(advised(found)) < GB
+    assert 0.1 * GB < training_footprint(job).lower_bound(advised(found)) < GB
     require_memory(Footprint(open_model(job, "test").graph("test")))
 
 
@@ -93,11 +93,11 @@ def test_gradients_and_the_updaters_state_count(optimizer, copies, machine):
 
 def test_frozen_layers_keep_nothing():
     job = wide_job(1)
-    whole = training_footprint(job).least(1)
+    whole = training_footprint(job).lower_bound(1)
     job["layers"][1:17:2] = [
         {"conv": {"filters": 1, "params": {"weight": FROZEN, "bias": FROZEN}}}
     ] * 8
-    assert training_footprint(job).least(1) < whole / 4
+    assert training_footprint(job).lower_bound(1) < whole / 4
 
 
 def test_workers_share_the_batch_and_their_machine(machine, monkeypatch):
@@ -189,7 +189,7 @@ def test_the_least_is_no_more_than_autograd_keeps(engine):
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
         trainer.step()
     footprint = training_footprint(job)
-    assert 0.3 < (footprint.least(32) - footprint.least(0)) / sum(kept.values()) < 1
+    assert 0.3 < (footprint.lower_bound(32) - footprint.lower_bound(0)) / sum(kept.values()) < 1
 
 
 def files_in(folder="."):

@@ -204,7 +204,7 @@ def test_a_job_from_any_dialect_is_known_again(dialect, said):
     for file in sorted(CASES.glob(f"{dialect}/*/case.json"))[::4]:
         case = json.loads(file.read_text())
         job = dialects.read_job(file.parent / (case.get("job") or case["model"]))
-        saving.write_sealed_job(path := Path("a.yaml"), job.but(weights=()))
+        saving.write_sealed_job(path := Path("a.yaml"), job.with_changes(weights=()))
         assert reason_to_keep(Destination(path, output_kinds.JOB)) is None, file
 
 

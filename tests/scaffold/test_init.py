@@ -7,8 +7,8 @@ import pytest
 from helpers import ROOT, image_folder, refused, same_arrays, save_image, small_job, write
 
 import netwright
+from netwright import init
 from netwright.formats.dialects import read_job
-from netwright.scaffold.init import init
 
 DETECTOR = ROOT / "examples" / "detector.yaml"
 

@@ -188,7 +188,7 @@ def test_any_name_that_people_type_survives_the_lists(cli):
     for phase in ("train", "val"):
         dataset = open_dataset(job.data_sources(phase)[0], job.classes)
         for index in range(len(odd)):
-            assert dataset.file(index).parent.name == job.classes[int(dataset.record(index)[1])]
+            assert dataset.file(index).parent.name == job.classes[int(dataset.sample(index)[1])]
 
 
 @pytest.mark.parametrize("source", ["more", "more.txt"])
@@ -196,4 +196,4 @@ def test_a_root_is_not_put_before_the_paths_of_another_source(source, said):
     save_image("more/cat/new.png", np.full((2, 2), 7))
     write("more.txt", "more/cat/new.png 0")
     data_source = DataSource(source=source, root=str(dataset("cat dog")), format="list")
-    assert open_dataset(data_source).record(0)[0].tolist() == [[[7, 7], [7, 7]]]
+    assert open_dataset(data_source).sample(0)[0].tolist() == [[[7, 7], [7, 7]]]

@@ -6,13 +6,13 @@ from helpers import CORPUS, needs_corpus, refused
 
 from netwright.spec.solver import MeanPrecision
 from netwright.tasks import mean_average_precision
-from netwright.tasks.mean_average_precision import Scene, average_precision, judge
+from netwright.tasks.mean_average_precision import ImageBoxes, average_precision, judge
 
 A, B = [0, 0, 10, 10], [20, 0, 30, 10]
 
 
 def scene(found=(), truths=(), difficult=()):
-    return Scene(*map(np.reshape, (found, truths, difficult), [(-1, 6), (-1, 5), (-1, 5)]))
+    return ImageBoxes(*map(np.reshape, (found, truths, difficult), [(-1, 6), (-1, 5), (-1, 5)]))
 
 
 def judged(*scenes, labels=(0,), **rules):

@@ -10,17 +10,17 @@ import typer
 from typer import Argument, Option
 
 from netwright.cli.options import (
-    Answers,
     CaffeFlags,
     Command,
-    Common,
-    Conversion,
+    CommonOptions,
+    ConvertOptions,
     DatasetOptions,
-    Images,
+    ImageOptions,
     Overwrite,
     Phase,
-    Run,
+    PredictOptions,
     Steps,
+    TrainOptions,
     Weights,
     caffe_flag,
     with_groups,
@@ -88,7 +88,7 @@ def netwright(
 
 
 @command()
-def demo(output: Output, run: Run, common: Common) -> Result:
+def demo(output: Output, run: TrainOptions, common: CommonOptions) -> Result:
     """Train the packaged example on 5,000 images of clothes."""
     from netwright.cli.commands.train import train
 
@@ -100,8 +100,8 @@ def demo(output: Output, run: Run, common: Common) -> Result:
 @command(doing="looking at the images", hidden=_ENGINE_OPTIONS)
 def init(
     output: Output,
-    common: Common,
-    images: Images,
+    common: CommonOptions,
+    images: ImageOptions,
     folder: Annotated[
         Path,
         Argument(
@@ -132,7 +132,7 @@ def init(
 
 
 @command()
-def train(output: Output, job: Job, run: Run, common: Common) -> Result:
+def train(output: Output, job: Job, run: TrainOptions, common: CommonOptions) -> Result:
     """Train a job, and write a run folder.
 
     \b
@@ -147,7 +147,7 @@ def train(output: Output, job: Job, run: Run, common: Common) -> Result:
 @command(doing="checking")
 def check(
     output: Output,
-    common: Common,
+    common: CommonOptions,
     job: Job,
     weights: Weights = None,
     deep: Annotated[
@@ -163,7 +163,7 @@ def check(
 @command(doing="reading the run", hidden=(*_ENGINE_OPTIONS, *_JOB_OPTIONS, "changes", "maps"))
 def report(
     output: Output,
-    common: Common,
+    common: CommonOptions,
     run: Annotated[Path, Argument(metavar="RUN", help="A run folder.")],
     out: Annotated[
         Path | None, Option(help="The page to write. The default is RUN/report.html.")
@@ -183,7 +183,7 @@ def report(
 def test(
     output: Output,
     job: Job,
-    common: Common,
+    common: CommonOptions,
     weights: Weights = None,
     coco: Annotated[
         bool, Option("--coco", help="For a detector, also report COCO's metrics.")
@@ -201,9 +201,9 @@ def test(
 @command(doing="predicting")
 def predict(
     output: Output,
-    answers: Answers,
-    images: Images,
-    common: Common,
+    answers: PredictOptions,
+    images: ImageOptions,
+    common: CommonOptions,
     model: Model,
     files: Annotated[
         list[Path], Argument(metavar="IMAGE", help="Image files, or folders of them.")
@@ -222,7 +222,7 @@ def predict(
 
 
 @command(hidden=_ENGINE_OPTIONS)
-def show(output: Output, model: Model, common: Common, phase: Phase = None) -> Result:
+def show(output: Output, model: Model, common: CommonOptions, phase: Phase = None) -> Result:
     """List the layers, with shapes, parameters, multiply-adds and memory."""
     from netwright.cli.commands.show import show
 
@@ -232,9 +232,9 @@ def show(output: Output, model: Model, common: Common, phase: Phase = None) -> R
 @command(doing="converting", hidden=("engine", "device"))
 def convert(
     output: Output,
-    how: Conversion,
-    images: Images,
-    common: Common,
+    how: ConvertOptions,
+    images: ImageOptions,
+    common: CommonOptions,
     model: Model,
     out: Annotated[
         Path,
@@ -259,7 +259,7 @@ def convert(
 @command(doing="timing")
 def bench(
     output: Output,
-    common: Common,
+    common: CommonOptions,
     model: Model,
     weights: Weights = None,
     phase: Phase = None,
@@ -274,7 +274,7 @@ def bench(
 @command(panel=_ORIGINALS)
 def singa(
     output: Output,
-    common: Common,
+    common: CommonOptions,
     conf: Annotated[Path, Option("-conf", "--conf", help="The job.conf file.")],
     resume: Annotated[
         bool, Option("-resume", "--resume", help="Resume from the workspace's last checkpoint.")
@@ -292,7 +292,7 @@ def singa(
 def caffe_train(
     output: Output,
     flags: CaffeFlags,
-    common: Common,
+    common: CommonOptions,
     solver: Annotated[Path, caffe_flag("solver", "The solver's prototxt.")],
     snapshot: Annotated[Path | None, caffe_flag("snapshot", "The solverstate to resume.")] = None,
     steps: Steps = None,
@@ -309,7 +309,7 @@ def caffe_train(
 def caffe_test(
     output: Output,
     flags: CaffeFlags,
-    common: Common,
+    common: CommonOptions,
     model: CaffeModel,
     iterations: Iterations = 50,
 ) -> Result:
@@ -323,7 +323,7 @@ def caffe_test(
 def caffe_time(
     output: Output,
     flags: CaffeFlags,
-    common: Common,
+    common: CommonOptions,
     model: CaffeModel,
     iterations: Iterations = 50,
     phase: Annotated[Literal["TRAIN", "TEST"], caffe_flag("phase", "Which net to time.")] = "TRAIN",
@@ -338,7 +338,7 @@ def caffe_time(
 def pack(
     output: Output,
     options: DatasetOptions,
-    common: Common,
+    common: CommonOptions,
     source: Dataset,
     out: Annotated[Path, Argument(metavar="OUT", help="The dataset to write.")],
     container: Annotated[
@@ -360,7 +360,7 @@ def pack(
 def mean(
     output: Output,
     options: DatasetOptions,
-    common: Common,
+    common: CommonOptions,
     source: Dataset,
     out: Annotated[
         Path | None,
@@ -377,7 +377,7 @@ def mean(
 @command(data_app, "show", doing="drawing", hidden=_ENGINE_OPTIONS)
 def show_data(
     output: Output,
-    common: Common,
+    common: CommonOptions,
     job: Job,
     out: Annotated[Path, Option(help="The image to write.")] = Path("batch.png"),
     phase: Phase = None,
@@ -393,7 +393,7 @@ def show_data(
 @command(data_app, doing="downloading", hidden=(*_ENGINE_OPTIONS, *_JOB_OPTIONS, "changes", "maps"))
 def get(
     output: Output,
-    common: Common,
+    common: CommonOptions,
     name: Annotated[
         str, Argument(metavar="NAME", help="The dataset. Only fashion-mnist is known.")
     ],

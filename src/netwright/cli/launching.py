@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from netwright.cli.options import Common
+from netwright.cli.options import CommonOptions
 from netwright.cli.output import Output
 from netwright.cli.supervisor import supervise
 from netwright.distributed.process_group import ProcessGroup
@@ -27,7 +27,7 @@ def trainer_or_workers(
     output: Output,
     source: Source,
     out: Path,
-    common: Common,
+    common: CommonOptions,
     settings: Mapping[str, Any],
     callbacks: Sequence[Callback],
     *,

@@ -69,7 +69,7 @@ def run(arguments: Sequence[str]) -> int:
         worker.WorkerResult(status, output.result_values(), output.findings).write(worker_env)
     elif worker_env and output.is_muted:
         for error in output.own_errors:
-            output.complain(error, f"worker {worker_env.rank}: ")
+            output.print_finding(error, f"worker {worker_env.rank}: ")
     elif wants_json:
         print(output.as_json())
     return status

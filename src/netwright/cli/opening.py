@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
 
-from netwright.cli.options import Common, Images, image_size
+from netwright.cli.options import CommonOptions, ImageOptions, image_size
 from netwright.findings import Location, input_error
-from netwright.model.opening import Model, Source, open_model
+from netwright.model.model import Model
+from netwright.model.opening import Source, open_model
 from netwright.model.preprocessing_options import PreprocessingOptions
 from netwright.spec.graph import Graph
 from netwright.spec.types import Phase
@@ -15,7 +16,7 @@ from netwright.spec.types import Phase
 
 def model_of(
     source: Source,
-    common: Common,
+    common: CommonOptions,
     weights: Sequence[Path] | None = None,
     phase: Phase | None = "test",
 ) -> Model:
@@ -30,7 +31,7 @@ def graph_of(model: Model, phase: Phase | None) -> Graph:
     return model.graph(phase or model.job.main_phase)
 
 
-def preprocessing_options(images: Images) -> PreprocessingOptions:
+def preprocessing_options(images: ImageOptions) -> PreprocessingOptions:
     """Parse the text of the pre-processing options."""
     return PreprocessingOptions(
         mean=_mean(images.mean) if images.mean else None,
@@ -42,7 +43,7 @@ def preprocessing_options(images: Images) -> PreprocessingOptions:
     )
 
 
-def option_files(common: Common) -> list[Path]:
+def option_files(common: CommonOptions) -> list[Path]:
     """Return the files of `--data` and `--plugin`, which no output may replace."""
     return [file for file in (common.data, *(common.plugin or ())) if file]
 

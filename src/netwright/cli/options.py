@@ -46,7 +46,7 @@ def _common(*names: str, **details: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Common:
+class CommonOptions:
     """The options that every command takes."""
 
     changes: Annotated[
@@ -121,7 +121,7 @@ class Common:
 
 
 @dataclass(frozen=True)
-class Run:
+class TrainOptions:
     """The options of `train` and `demo`."""
 
     weights: Weights = None
@@ -191,7 +191,7 @@ def _images(*names: str, **details: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Images:
+class ImageOptions:
     """The pre-processing options, as they were typed."""
 
     mean: Annotated[
@@ -213,7 +213,7 @@ class Images:
 
 
 @dataclass(frozen=True)
-class Answers:
+class PredictOptions:
     """The options of `predict`."""
 
     top: Annotated[int, _count(1, "List this many classes for each image.")] = 5
@@ -224,7 +224,7 @@ class Answers:
 
 
 @dataclass(frozen=True)
-class Conversion:
+class ConvertOptions:
     """The options of `convert`."""
 
     inputs: Annotated[

@@ -71,13 +71,13 @@ class Output:
         if finding not in self._findings:
             self.keep([finding])
             if not self.is_muted and finding.code not in self.unprinted:
-                self.complain(finding)
+                self.print_finding(finding)
 
     def keep(self, findings: Iterable[Finding]) -> None:
         """Keep findings without printing them, as when another process has done so."""
         self._findings |= dict.fromkeys(findings)
 
-    def complain(self, finding: Finding, prefix: str = "") -> None:
+    def print_finding(self, finding: Finding, prefix: str = "") -> None:
         """Print a finding to standard error, even when muted."""
         self._print_error(f"{prefix}{finding}", _STYLES[finding.severity])
 

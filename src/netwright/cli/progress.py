@@ -48,7 +48,7 @@ class Display(Callback):
     def __exit__(self, *error: object) -> None:
         self._bar.show(None)
 
-    def measuring(self, phase: Phase, done: int, total: int) -> None:
+    def show_evaluation(self, phase: Phase, done: int, total: int) -> None:
         """Show how far an evaluation has come."""
         self._bar.show(Status(f"{phase}: {done:,}/{total:,} images", done, total))
 
@@ -73,7 +73,7 @@ class Display(Callback):
             self._output.say(self._line(trainer, step, loss))
 
     def on_evaluate_batch(self, trainer: "Trainer", phase: Phase, done: int, total: int) -> None:
-        self.measuring(phase, done, total)
+        self.show_evaluation(phase, done, total)
 
     def on_evaluate(self, trainer: "Trainer", step: int, phase: Phase, result: Measurement) -> None:
         self._output.say(f"step {step:,}  {phase}  {scores_text(result.scores)}")

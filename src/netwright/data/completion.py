@@ -21,7 +21,7 @@ from netwright.spelling import spelled
 _SAMPLED_LINES = 500
 
 
-def with_facts_of_data(job: Job) -> Job:
+def with_shapes_and_classes(job: Job) -> Job:
     """Return the job with the shapes and classes of its datasets, as far as those exist.
 
     Images that are resized all get the shape of the training data.
@@ -39,7 +39,7 @@ def with_facts_of_data(job: Job) -> Job:
             resized[spec.name] = opened(spec).shape
         return _with_shape(spec, resized[spec.name])
 
-    return job.with_data_sources(shaped).but(classes=classes)
+    return job.with_data_sources(shaped).with_changes(classes=classes)
 
 
 def with_every_shape(job: Job) -> Job:
@@ -80,7 +80,7 @@ def _open_quickly(job: Job, spec: DataSource) -> Dataset:
     Bad lines are named when the data is checked or used.
     """
     labelled = spec.labelled and not (spec.boxes or spec.label_words)
-    spec = spec.but(skip_bad=False, labelled=labelled)
+    spec = spec.with_changes(skip_bad=False, labelled=labelled)
     return _sample_of_list(job, spec) or open_dataset(spec, job.classes, job.path_map, [])
 
 
@@ -127,4 +127,4 @@ def _implied_shape(spec: DataSource) -> Shape:
 
 
 def _with_shape(spec: DataSource, shape: Shape) -> DataSource:
-    return validate(DataSource, spec.but(shape=shape).document())
+    return validate(DataSource, spec.with_changes(shape=shape).document())

@@ -62,7 +62,9 @@ class Loader:
         self.pace = Pace()
         self._composer = Composer(dataset, data_source) if composes(data_source) else None
         if self._composer and data_source.augment:  # it mirrors each image of a sample by itself
-            data_source = data_source.but(augment=data_source.augment.but(flip=False))
+            data_source = data_source.with_changes(
+                augment=data_source.augment.with_changes(flip=False)
+            )
         self._transform = Transform(data_source, training=training)
         self._shuffles = training if data_source.shuffle is None else data_source.shuffle
         self._order = functools.lru_cache(maxsize=2)(functools.partial(_order, seed, len(dataset)))
@@ -137,7 +139,7 @@ class Loader:
 
     def _alone(self, index: int, draws: Array) -> tuple[Array, float]:
         """Transform one sample, which may have a size of its own until it is cropped."""
-        sample, label = self.dataset.record(index)
+        sample, label = self.dataset.sample(index)
         require_fit(self.dataset, self.data_source, index, sample.shape)
         return self._transform(sample[None], draws[None]), label
 

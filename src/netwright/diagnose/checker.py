@@ -25,8 +25,8 @@ from netwright.io.files import impostor, require
 from netwright.model.destinations import destination
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_memory, require_memory_for_weights
+from netwright.model.model import Model
 from netwright.model.opening import (
-    Model,
     Shapes,
     Source,
     Weights,
@@ -116,7 +116,7 @@ class Checker:
             with self._stage():
                 job = open_job(source, None, settings, shapes)
                 if (run := run_folder(source)) and not weights and (newest := run.newest_weights()):
-                    job = job.but(weights=(str(newest),), fine_tune=False)
+                    job = job.with_changes(weights=(str(newest),), fine_tune=False)
             if job:
                 with self._stage():
                     job = with_weights(job, weights)
@@ -201,7 +201,7 @@ class Checker:
                 try:
                     graph = model.graph(phase) if model else Graph(job, phase)
                 except InputError:  # without the net, labels have no limit
-                    graph = Graph(job.but(layers=(), inputs={}), phase)
+                    graph = Graph(job.with_changes(layers=(), inputs={}), phase)
                 data = check_samples(graph, most=None if self._deep else SAMPLES_READ)
                 self._findings += data.findings
                 self.refused |= data.refused
@@ -244,7 +244,7 @@ def _has_loss(job: Job) -> bool:
 def _note_initial_weights(initial: InitialWeights) -> None:
     """Note what `train` would say. Fully trained weights are a fault only once training starts."""
     job = initial.model.job
-    initial.tell_untrained()
+    initial.report_untrained()
     last = job.solver.steps
     if job.solver.first_step is None and initial.step and last is not None and initial.step >= last:
         fine_tune = spelled(flag="--fine-tune", python=setting("fine_tune", True))

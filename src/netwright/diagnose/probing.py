@@ -12,11 +12,11 @@ from netwright.diagnose.checks.normalization import check_statistics
 from netwright.diagnose.checks.overfitting import check_overfitting
 from netwright.diagnose.checks.trace import Trace
 from netwright.engine.devices import choose_device
-from netwright.engine.engine import Engine, as_array
+from netwright.engine.engine import Engine, Tensors, as_array
 from netwright.findings import Finding, FindingsError, InputError
-from netwright.infer.batch_provider import BatchProvider, Fed
+from netwright.infer.batch_provider import BatchProvider
 from netwright.model.memory import require_memory_for_all
-from netwright.model.opening import Model
+from netwright.model.model import Model
 from netwright.model.weights import InitialWeights
 from netwright.spec.graph import Graph
 from netwright.spec.layers.normalization import BatchNorm
@@ -180,7 +180,7 @@ def _accepts_batch(graph: Graph, count: int) -> bool:
     return all(value.shape for value in graph.sources)
 
 
-def real_samples(graph: Graph, provider: BatchProvider, count: int, position: int = 0) -> Fed:
+def real_samples(graph: Graph, provider: BatchProvider, count: int, position: int = 0) -> Tensors:
     """Return `count` samples from a position on, out of several batches if the job's are small."""
     end = position + count
     batches = [provider.take(graph.sources, at, end) for at in range(position, end, provider.batch)]
@@ -189,7 +189,7 @@ def real_samples(graph: Graph, provider: BatchProvider, count: int, position: in
     return {value: torch.cat([batch[value] for batch in batches]) for value in graph.sources}
 
 
-def synthetic_samples(graph: Graph, count: int) -> Fed:
+def synthetic_samples(graph: Graph, count: int) -> Tensors:
     """Return noise for the data, random classes for class labels, and zeros for other targets."""
     is_resizable = _accepts_batch(graph, count)
     shapes = {v: (count, *v.shape[1:]) if is_resizable else v.shape for v in graph.sources}

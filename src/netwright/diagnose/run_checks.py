@@ -9,7 +9,7 @@ from netwright.diagnose.checks.samples import check_order
 from netwright.engine.engine import Engine
 from netwright.findings import Finding
 from netwright.infer.batch_provider import BatchProvider
-from netwright.model.opening import Model
+from netwright.model.model import Model
 
 _UNCERTAIN = {"lost-signal", "samples-mixed", "wrong-gradient"}
 """The codes of faults that may be intended, or that training may outgrow. They stop no run."""

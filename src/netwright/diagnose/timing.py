@@ -11,8 +11,9 @@ from torch import Tensor
 
 from netwright.engine import devices
 from netwright.engine.call import Pass
-from netwright.engine.engine import Engine
+from netwright.engine.engine import Engine, as_array
 from netwright.engine.plan.operations import Operation
+from netwright.infer.backends.base import Backend
 from netwright.model.random_inputs import random_inputs
 from netwright.spec.graph import Graph, Node
 
@@ -38,8 +39,8 @@ class Stopwatch:
         self._repeats = repeats
         self._training = graph.phase == "train"
         losses = list(graph.losses) if self._training else []
-        self._outputs = losses or graph.ends(scores=False)
-        inputs = random_inputs(graph, graph.between((), self._outputs)[1])
+        self._outputs = losses or graph.outputs(scores=False)
+        inputs = random_inputs(graph, graph.nodes_between((), self._outputs)[1])
         self._inputs = {value: engine.tensor(array) for value, array in inputs.items()}
         if engine.own_kernels:
             devices.keep_freed_memory()
@@ -53,6 +54,16 @@ class Stopwatch:
             )
 
         return Timing([], "", *self._time(run, list(self._engine.tensors.values())))
+
+    def whole_on(self, backend: Backend) -> Timing:
+        """Time the net's forward pass on another backend."""
+        inputs = {value: as_array(x) for value, x in self._inputs.items()}
+
+        def run() -> Sequence[Tensor]:
+            backend.infer(self._graph, inputs, self._outputs)
+            return ()
+
+        return Timing([], "", *self._time(run, []))
 
     def operations(self) -> list[Timing]:
         """Time each operation of the plan by itself."""

@@ -31,7 +31,7 @@ class Placement(NamedTuple):
     """
 
     kind: Literal["replicated", "sharded", "mean"] = "replicated"
-    share: Shard | None = None
+    shard: Shard | None = None
 
 
 REPLICATED = Placement()
@@ -109,9 +109,9 @@ class PartitionPlan:
         self.samples = Shard.of(process_group, self.batch)
         """This worker's shard of the batch."""
         self._by_sample = Placement("sharded", self.samples)
-        self.forms = {v: self._by_sample if self._is_batch(v) else REPLICATED for v in inputs}
+        self.placements = {v: self._by_sample if self._is_batch(v) else REPLICATED for v in inputs}
         """The placement in which each value is produced."""
-        self.shares: dict[Node, Shard] = {}
+        self.shards: dict[Node, Shard] = {}
         """The nodes that run on a shard of the batch, and should act as if on all of it."""
         self._has_local_batch_norm = graph.job.cluster.batch_norm == "worker"
         self._nodes: list[Node] = []
@@ -123,20 +123,20 @@ class PartitionPlan:
 
     def whole(self, value: Value, x: Tensor) -> Tensor:
         """Return a value as a single worker would have computed it, from this worker's `x`."""
-        kind, shard = self.forms[value]
+        kind, shard = self.placements[value]
         if kind == "replicated" or not shard:
             return x
         return shard.all_gather(x) if kind == "sharded" else shard.mean(x)
 
     def whole_gradient(self, value: Value, dx: Tensor) -> Tensor:
         """Return a value's gradient as a single worker would have computed it."""
-        if self.forms[value].kind == "sharded":
+        if self.placements[value].kind == "sharded":
             return self.whole(value, dx)
         return self._process_group.all_reduce(dx)
 
     def _loss_share(self, value: Value) -> float:
         """Return the factor with which the workers' losses add up to the true one."""
-        match self.forms[value].kind:
+        match self.placements[value].kind:
             case "replicated":
                 return 1 / self._process_group.size
             case "mean":
@@ -147,7 +147,7 @@ class PartitionPlan:
     def _add(self, node: Node) -> None:
         """Choose the placements that a node reads and writes, and append it after its exchanges."""
         layer = node.layer
-        arriving = [self.forms[value] for value in node.inputs]
+        arriving = [self.placements[value] for value in node.inputs]
         reads = writes = REPLICATED
         if rows := self._rows.get(node.params.get("weight", "")):
             writes = Placement("sharded", replace(rows, axis=1))
@@ -166,25 +166,27 @@ class PartitionPlan:
         node = replace(node, inputs=tuple(self._placed(value, reads) for value in node.inputs))
         self._nodes.append(node)
         for value in node.outputs:
-            self.forms.setdefault(value, writes)
+            self.placements.setdefault(value, writes)
         is_local = isinstance(layer, BatchNorm) and self._has_local_batch_norm
         if reads == self._by_sample and not is_local:
-            self.shares[node] = self.samples
+            self.shards[node] = self.samples
 
     def _narrowed(self, node: Node, rows: Shard) -> Node:
         """Return a node that computes only this worker's features."""
-        layer = node.layer.but(**{str(_width_field(node, self._process_group)): len(rows.indices)})
+        layer = node.layer.with_changes(
+            **{str(_width_field(node, self._process_group)): len(rows.indices)}
+        )
         return replace(node, layer=layer, slots=layer.slots([node.inputs[0].shape]))
 
     def _placed(self, value: Value, placement: Placement) -> Value:
         """Return a value in this placement, adding an exchange the first time one is needed."""
-        if self.forms[value] == placement:
+        if self.placements[value] == placement:
             return value
         if (value, placement) not in self._copies:
 
             def move(x: Tensor) -> Tensor:
                 whole = self.whole(value, x)
-                return placement.share.cut(whole) if placement.share else whole
+                return placement.shard.cut(whole) if placement.shard else whole
 
             copy = self._copies[value, placement] = Value(value.name, value.shape)
             layer = Exchange(name=f"{value.name}/exchange", move=move)

@@ -9,7 +9,7 @@ from torch import Tensor
 from netwright.distributed.collectives import Shard
 from netwright.distributed.process_group import ProcessGroup
 from netwright.engine.engine import Engine, as_array
-from netwright.engine.gradients import Outcome
+from netwright.engine.gradients import StepResult
 from netwright.engine.optim.optimizer import Optimizer
 from netwright.spec.graph import Graph
 from netwright.spec.types import Arrays
@@ -58,11 +58,11 @@ class ShardedOptimizer(Optimizer):
         self._arrays: Arrays | None = None
         super().__init__(local_engine(engine, self._shards), graph, graph.job.solver)
 
-    def apply(self, outcome: Outcome, rate: float, count: int, step: int = 0) -> None:
+    def apply(self, outcome: StepResult, lr: float, count: int, step: int = 0) -> None:
         gradients = self._local_rows(outcome.gradients)
         statistics = self._local_rows(outcome.statistics)
         local = replace(outcome, gradients=gradients, statistics=statistics)
-        super().apply(local, rate, count, step)
+        super().apply(local, lr, count, step)
         self._broadcast_rows(self._server_shards)
         self._changing.update(statistics)
         self._is_stale = True

@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from netwright.engine.precision import Mixed
+from netwright.engine.precision import MixedPrecision
 from netwright.spec.graph import Node
 
 
@@ -44,9 +44,9 @@ class Pass:
     """The number of samples in all earlier steps."""
     statistics: dict[str, Tensor] = field(default_factory=dict)
     """New running statistics. They are stored only once the step is known to be finite."""
-    mixed: Mixed | None = None
+    mixed: MixedPrecision | None = None
     """The mixed-precision policy. Without one, everything runs in the engine's dtype."""
-    shares: Mapping[Node, BatchShard] = field(default_factory=dict)
+    shards: Mapping[Node, BatchShard] = field(default_factory=dict)
     """The nodes that get only this worker's shard of the batch."""
     stride: int | None = None
     """The distance between consecutive batches' first samples, if it is not the input's size."""
@@ -68,9 +68,9 @@ class Call:
         return self.context.training if acts_as is None else acts_as == "train"
 
     @property
-    def share(self) -> BatchShard | None:
+    def shard(self) -> BatchShard | None:
         """This worker's shard of the batch, or None if the layer sees the whole batch."""
-        return self.context.shares.get(self.node)
+        return self.context.shards.get(self.node)
 
     def keep(self, role: str, statistic: Tensor) -> None:
         """Record a new value for one of the layer's tensors, to be stored after the step."""
@@ -87,7 +87,7 @@ class Call:
         Each is a hash of the key, the sample's index and the element's. So they are the same on
         every engine and device, and however a step is split into batches.
         """
-        first = self.context.first_sample + (self.share.indices.start if self.share else 0)
+        first = self.context.first_sample + (self.shard.indices.start if self.shard else 0)
         key = self.key()
         samples = torch.arange(first, first + shape[0], dtype=torch.int32, device=self.device)
         elements = torch.arange(math.prod(shape[1:]), dtype=torch.int32, device=self.device)

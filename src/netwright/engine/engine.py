@@ -21,6 +21,8 @@ from netwright.model.memory import DEVICE_MEMORY
 from netwright.spec.graph import Graph, Node, Parameter, Value
 from netwright.spec.types import Array, Arrays
 
+Tensors = dict[Value, Tensor]
+"""A batch of a net's inputs or outputs."""
 Probe = Callable[[Operation, Sequence[Tensor]], None]
 """A function that sees each operation with its inputs, before it runs."""
 _PLANS_KEPT = 16
@@ -188,7 +190,7 @@ class Engine:
         stored: Mapping[str, Tensor] = {
             role: x for node in nodes for role, x in self.stored(node, context).items()
         }
-        if mixed and mixed.halves(nodes, inputs):
+        if mixed and mixed.runs_in_half(nodes, inputs):
             inputs, stored = mixed.operands(nodes, inputs, stored)
             half = mixed.half
         elif mixed:
@@ -217,20 +219,20 @@ class Engine:
         self, graph: Graph, inputs: Mapping[Value, Tensor], outputs: Sequence[Value], context: Pass
     ) -> list[Operation]:
         """Return the operations between the inputs and the outputs, in the order to run them."""
-        infers = (
+        inference = (
             not context.training and not torch.is_grad_enabled() and self.dtype == torch.float32
         )
-        key = graph, frozenset(inputs), frozenset(outputs), infers
+        key = graph, frozenset(inputs), frozenset(outputs), inference
         return self._plans.get(key, self._new_plan, *key)
 
     def _new_plan(
-        self, graph: Graph, inputs: frozenset[Value], outputs: frozenset[Value], infers: bool
+        self, graph: Graph, inputs: frozenset[Value], outputs: frozenset[Value], inference: bool
     ) -> list[Operation]:
-        nodes, _ = graph.between(inputs, outputs)
+        nodes, _ = graph.nodes_between(inputs, outputs)
         if not self.tuned:
             return schedule(list(map(plain, nodes)), outputs)
         fused = tuned_operations(
-            nodes, inputs | outputs, own_kernels=self.own_kernels, infers=infers
+            nodes, inputs | outputs, own_kernels=self.own_kernels, inference=inference
         )
         return schedule(fused, outputs)
 

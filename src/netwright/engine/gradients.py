@@ -17,17 +17,17 @@ from netwright.kernels import norms
 from netwright.spec.graph import Graph, Value
 
 
-class Reading(NamedTuple):
+class ReducedMetrics(NamedTuple):
     """The loss and the gradient norm that the workers agreed on. None need hold all gradients."""
 
     loss: float
     norm: float
-    spoilt: str
+    non_finite_workers: str
     """Names the workers whose own numbers were not finite, unless all or none of them were."""
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepResult:
     """The result of a step's forward and backward passes."""
 
     loss: Tensor
@@ -36,7 +36,7 @@ class Outcome:
     """The gradient of every trainable tensor of the graph, in that tensor's memory layout."""
     statistics: dict[str, Tensor]
     """The new running statistics, which are not stored yet."""
-    reading: Reading | None = None
+    reduced: ReducedMetrics | None = None
 
 
 def total_loss(graph: Graph, values: Mapping[Value, Tensor]) -> Tensor:
@@ -45,7 +45,7 @@ def total_loss(graph: Graph, values: Mapping[Value, Tensor]) -> Tensor:
     return torch.stack(terms).sum()
 
 
-def samples_in(inputs: Mapping[Value, Tensor]) -> int:
+def batch_size_of(inputs: Mapping[Value, Tensor]) -> int:
     """Return the batch size of some inputs, which is the longest of their first axes."""
     return max((len(x) for x in inputs.values() if x.ndim), default=1)
 
@@ -59,7 +59,7 @@ def compute_gradients(
     scale: float = 1.0,
     watched: Sequence[Value] = (),
     watch: Callable[[dict[Value, Tensor]], None] | None = None,
-) -> Outcome:
+) -> StepResult:
     """Return the loss and its gradients, averaged over the batches.
 
     `watch` gets each batch's `watched` values before its backward pass. `scale` is the loss scale:
@@ -84,7 +84,7 @@ def compute_gradients(
                     if batch_gradient is not None:
                         sums[name] = sums[name] + batch_gradient if name in sums else batch_gradient
             reported.append(loss.detach())
-            context.first_sample += context.stride or samples_in(inputs)
+            context.first_sample += context.stride or batch_size_of(inputs)
 
     divisor = len(reported) * scale
     gradients = {}
@@ -92,7 +92,7 @@ def compute_gradients(
         gradient = _laid_out_as(engine.tensors[name], sums.pop(name, None))
         gradients[name] = gradient if divisor == 1 else gradient / divisor
     loss = reported[0] if len(reported) == 1 else torch.stack(reported).mean()
-    return Outcome(loss, gradients, context.statistics)
+    return StepResult(loss, gradients, context.statistics)
 
 
 def _laid_out_as(weight: Tensor, gradient: Tensor | None) -> Tensor:
@@ -107,13 +107,13 @@ def _laid_out_as(weight: Tensor, gradient: Tensor | None) -> Tensor:
     return torch.empty_like(weight).copy_(gradient)
 
 
-def read_out(engine: Engine, outcome: Outcome) -> tuple[float, float]:
+def loss_and_grad_norm(engine: Engine, outcome: StepResult) -> tuple[float, float]:
     """Return the loss and the gradient norm, in one read from the device.
 
     The norm is NaN if a gradient or a new statistic holds a value that is not finite.
     """
-    if outcome.reading:
-        return outcome.reading.loss, outcome.reading.norm
+    if outcome.reduced:
+        return outcome.reduced.loss, outcome.reduced.norm
     count = len(outcome.gradients)
     tensors = [*outcome.gradients.values(), *(x.contiguous() for x in outcome.statistics.values())]
     loss, squares = squared_norms(engine, tensors, outcome.loss)

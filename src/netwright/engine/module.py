@@ -19,7 +19,7 @@ class NetModule(nn.Module):
     def __init__(self, graph: Graph, arrays: Arrays, outputs: list[Value]) -> None:
         super().__init__()
         self._outputs = outputs
-        self._nodes, self._inputs = graph.between((), outputs)
+        self._nodes, self._inputs = graph.nodes_between((), outputs)
         self._paths: dict[str, tuple[str, str]] = {}
         for name in dict.fromkeys(name for node in self._nodes for name in node.params.values()):
             parameter = graph.parameters[name]

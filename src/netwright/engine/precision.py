@@ -16,12 +16,12 @@ from netwright.spec.layers.plugin import Plugin
 from netwright.spec.layers.pooling import MaxPool
 from netwright.spec.solver import Solver
 
-HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-FIRST_SCALE, LARGEST_SCALE, STEPS_TO_DOUBLE = 2.0**16, 2.0**24, 1000
+HALF_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+INITIAL_SCALE, MAX_SCALE, STEPS_TO_DOUBLE = 2.0**16, 2.0**24, 1000
 
 
 @dataclass(frozen=True)
-class Mixed:
+class MixedPrecision:
     """A mixed-precision policy."""
 
     half: torch.dtype
@@ -31,9 +31,11 @@ class Mixed:
     """Whether to compute in fp32 on the rounded values."""
 
     @classmethod
-    def of(cls, solver: Solver, device: torch.device, pinned: Sequence[str] = ()) -> "Mixed | None":
+    def of(
+        cls, solver: Solver, device: torch.device, pinned: Sequence[str] = ()
+    ) -> "MixedPrecision | None":
         """Return the solver's policy on a device, or None if it does not use half precision."""
-        half = HALVES.get(solver.precision)
+        half = HALF_DTYPES.get(solver.precision)
         return None if half is None else cls(half, frozenset(pinned), device.type == "cpu")
 
     def allows(self, node: Node) -> bool:
@@ -45,7 +47,7 @@ class Mixed:
             return len(node.outputs) == 1 and not layer.may_be_empty
         return layer.half != "never"
 
-    def halves(self, nodes: Sequence[Node], inputs: Sequence[Tensor]) -> bool:
+    def runs_in_half(self, nodes: Sequence[Node], inputs: Sequence[Tensor]) -> bool:
         """Return whether these nodes, fused into one operation, run in half on these inputs."""
         follows = bool(inputs) and all(x.dtype == self.half for x in inputs)
         return (follows or nodes[0].layer.half == "always") and all(map(self.allows, nodes))
@@ -77,7 +79,7 @@ class LossScale:
     """The dynamic loss scale of fp16: as large as it can be without a gradient overflowing."""
 
     factor: float
-    sound_steps: int = 0
+    finite_steps: int = 0
     """The number of finite steps since the factor last changed."""
 
     def lowered(self) -> "LossScale | None":
@@ -86,6 +88,6 @@ class LossScale:
 
     def after_step(self) -> "LossScale":
         """Return the scale after a finite step. It doubles every `STEPS_TO_DOUBLE` such steps."""
-        if self.sound_steps + 1 < STEPS_TO_DOUBLE or self.factor >= LARGEST_SCALE:
-            return replace(self, sound_steps=self.sound_steps + 1)
+        if self.finite_steps + 1 < STEPS_TO_DOUBLE or self.factor >= MAX_SCALE:
+            return replace(self, finite_steps=self.finite_steps + 1)
         return LossScale(self.factor * 2)

@@ -12,15 +12,8 @@ from netwright.findings import input_error, note
 from netwright.model import input_files, saving
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_memory
-from netwright.model.opening import (
-    Model,
-    PathLike,
-    Shapes,
-    Source,
-    Weights,
-    open_model,
-    with_weights,
-)
+from netwright.model.model import Model
+from netwright.model.opening import PathLike, Shapes, Source, Weights, open_model, with_weights
 from netwright.model.overwriting import require_writable
 from netwright.model.preprocessing_options import Names, Numbers, PreprocessingOptions, Size
 from netwright.model.subgraph import Subgraph, cut
@@ -174,7 +167,7 @@ def _verify_files(
     if saving.suffix_of(path) in saving.JOB_SUFFIXES:
         copy = open_model(path, "test")
     else:
-        copy = Model(with_weights(written.job, path).but(fine_tune=False), "test")
+        copy = Model(with_weights(written.job, path).with_changes(fine_tune=False), "test")
     copied = InitialWeights.of(copy)
     if copied.shortfalls:  # a backbone is verified as far as it goes
         kept = [node for node in subgraph.nodes if node.params and not copied.fresh([node])]

@@ -56,8 +56,8 @@ class Int8:
     def _calibration_batches(self) -> Iterator[dict[Value, Array]]:
         graph = self._calibration_graph()
         provider = BatchProvider(graph)
-        twins = {value: graph.fed(value.name) for value in self.export.subgraph.inputs}
-        count = min(provider.records(), SAMPLES)
+        twins = {value: graph.input_value(value.name) for value in self.export.subgraph.inputs}
+        count = min(provider.sample_count(), SAMPLES)
         size = _AT_ONCE if self.export.writer.frees_batch else provider.batch
         for position in range(0, count, provider.batch):
             batch = provider.take(twins.values(), position, max(count, provider.batch))
@@ -71,9 +71,11 @@ class Int8:
         if len(job.data.train) == len(sources) and all(map(has_dataset, job.data.train)):
             where = {"source", "labels", "root", "format"}
             pairs = zip(sources, job.data.train, strict=True)
-            sources = tuple(test.but(**train.model_dump(include=where)) for test, train in pairs)
-        sources = tuple(source.but(shuffle=True, difficult=None) for source in sources)
-        return Graph(job.but(data=job.data.but(test=sources)), "test")
+            sources = tuple(
+                test.with_changes(**train.model_dump(include=where)) for test, train in pairs
+            )
+        sources = tuple(source.with_changes(shuffle=True, difficult=None) for source in sources)
+        return Graph(job.with_changes(data=job.data.with_changes(test=sources)), "test")
 
     def onnx_inputs(self, batch: Mapping[Value, Array]) -> dict[str, Array]:
         """Return a calibration batch as the exported model takes it."""

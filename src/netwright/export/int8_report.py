@@ -15,7 +15,7 @@ from netwright.infer.backends.onnx_runtime import OnnxRuntimeBackend, Partition
 from netwright.infer.backends.sessions import open_session
 from netwright.infer.evaluation import Evaluator, test_phase
 from netwright.infer.sinks import Sinks
-from netwright.model.opening import Model
+from netwright.model.model import Model
 from netwright.spec.graph import Graph, Value
 from netwright.spec.layers.linear import Conv, Dense
 from netwright.spec.types import Array

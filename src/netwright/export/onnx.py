@@ -71,7 +71,11 @@ class Export:
         facts: dict[str, object] = {"classes": graph.job.classes} if graph.job.classes else {}
         if self._image:
             steps = steps_for(graph, self._image)
-            left = steps.but(channel_order="rgb", mean=0.0, std=1.0) if self.prelude else steps
+            left = (
+                steps.with_changes(channel_order="rgb", mean=0.0, std=1.0)
+                if self.prelude
+                else steps
+            )
             facts["preprocessing"] = {
                 "input": self._image.name,
                 **left.model_dump(

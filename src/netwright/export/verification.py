@@ -36,7 +36,7 @@ def verify_copy(
     Raises TrainingFault with the first layer that differs, if an output does.
     """
     inputs = trial_inputs(subgraph)
-    copied_inputs = {copy.fed(value.name): array for value, array in inputs.items()}
+    copied_inputs = {copy.input_value(value.name): array for value, array in inputs.items()}
     twins = twins_of(subgraph.graph, copy)
     run_original = Reference(subgraph.graph, weights)
     run_copy = Reference(copy, copied_weights)
@@ -95,7 +95,7 @@ def twins_of(graph: Graph, other: Graph) -> dict[Value, Value]:
     """Map each value to the same one in a copy of the net, or in another phase's net."""
     nodes = {node.layer.name: node for node in other.nodes}
     names = other.shapes
-    twins = {value: other.fed(value.name) for value in graph.sources if value.name in names}
+    twins = {value: other.input_value(value.name) for value in graph.sources if value.name in names}
     for node in graph.nodes:
         if twin := nodes.get(node.layer.name):
             twins.update(zip(node.outputs, twin.outputs, strict=True))

@@ -9,21 +9,18 @@ from numpy.typing import ArrayLike
 
 from netwright.data.datasets.base import Dataset
 from netwright.data.datasets.boxes import BoxDataset
-from netwright.data.datasets.sampling import quick_sample_size, spread
+from netwright.data.datasets.sampling import evenly_spaced, quick_sample_size
 from netwright.data.datasets.sources import no_source, open_dataset
 from netwright.data.loader import Batch, Loader, Pace
 from netwright.engine.optim.lr_scheduler import LRScheduler
 from netwright.findings import Faults, Location, TrainingFault, finding, input_error
 from netwright.infer.inputs import checked_inputs, first_bad_index
-from netwright.infer.inputs import require_indices as require_indices
 from netwright.spec.data_source import DataSource
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Array
 from netwright.spelling import setting
 from netwright.tasks.classes import index_limits
 from netwright.tasks.labels import bad_box_classes, bad_labels, box_limits, read_labels
-
-Fed = dict[Value, Any]
 
 
 class Consumer(Protocol):
@@ -56,14 +53,14 @@ class BatchProvider:
         self._index_limits = index_limits(graph.nodes)
         self._box_limits = box_limits(graph)
 
-    def records(self) -> int:
+    def sample_count(self) -> int:
         """Return the number of samples in the first data source."""
         return len(self.dataset())
 
     def scheduler(self) -> LRScheduler:
         """Return the job's scheduler, which opens the data only if it has to count epochs."""
         solver = self._graph.job.solver
-        return LRScheduler(solver, lambda: self.records() / self.batch / self._stride)
+        return LRScheduler(solver, lambda: self.sample_count() / self.batch / self._stride)
 
     def dataset(self, data_source: DataSource | None = None) -> Dataset:
         """Return the dataset of a data source, by default the first."""
@@ -111,7 +108,7 @@ class BatchProvider:
             taken[value] = self._finish(values)
         return taken
 
-    def given(self, inputs: Mapping[str, ArrayLike]) -> dict[Value, Array]:
+    def checked_inputs(self, inputs: Mapping[str, ArrayLike]) -> dict[Value, Array]:
         """Check a batch that the caller gives in place of the job's data."""
         return checked_inputs(self._graph, inputs, self._box_limits)
 
@@ -143,7 +140,7 @@ class BatchProvider:
         dataset = self.dataset(source)
         if value.name == source.label_name:
             # A mixed sample may have the label of one that is not among the batch's own.
-            likely = [*batch.indices, *spread(len(dataset), quick_sample_size(dataset))]
+            likely = [*batch.indices, *evenly_spaced(len(dataset), quick_sample_size(dataset))]
             for indices in (likely, range(len(dataset))):
                 if findings := bad_labels(dataset, read_labels(dataset, indices, Faults()), limit):
                     raise TrainingFault(*findings)

@@ -15,8 +15,7 @@ from netwright.spec.graph import Graph, Value
 from netwright.spec.job import Job
 from netwright.spec.types import Array, Phase
 from netwright.spelling import setting
-from netwright.tasks.base import Measurement as Measurement
-from netwright.tasks.base import Scores as Scores
+from netwright.tasks.base import Measurement
 from netwright.tasks.selection import task_of
 
 T = TypeVar("T")
@@ -87,7 +86,7 @@ class Evaluator:
         if not self._outputs:
             message = f"the {graph.phase} net has no loss or accuracy to measure"
             raise input_error("no-loss", message, graph.job.at("layers"))
-        self.nodes, self._inputs = graph.between((), self._outputs)
+        self.nodes, self._inputs = graph.nodes_between((), self._outputs)
         solver = graph.job.solver
         self.cadence = solver.test if graph.phase == "test" else solver.validation
 
@@ -127,14 +126,14 @@ class Evaluator:
                         self._sinks.add(self._graph, dict(zip(to_write, written, strict=True)))
                 if on_progress:
                     on_progress(self._graph.phase, done, total)
-        return self._metric.combine(contributions)._replace(records=done)
+        return self._metric.combine(contributions)._replace(samples=done)
 
     def _spans(self, turn: int, *, in_full: bool) -> list[tuple[range, int]]:
         """Return the positions to read, as ranges, each with the number of times that it counts."""
         sources = self._provider.data_sources
         if not sources and not self._inputs:
             return [(range(self.cadence.batches or 1), 1)]
-        samples = self._provider.records()
+        samples = self._provider.sample_count()
         if self.cadence.batches is None:
             return [(range(samples), 1)]
         wanted = self.cadence.batches * self._provider.batch

@@ -41,7 +41,7 @@ def checked_inputs(
         raise TypeError(f"expected a dict of arrays by name, not {type(inputs).__name__}")
     arrays = {}
     for name, values in inputs.items():
-        value = graph.fed(name)
+        value = graph.input_value(name)
         arrays[value] = array = _as_batch(value, as_floats(name, values))
         if value in box_limits and array.ndim == 3 and array.shape[2] == _BOX_LABEL:
             require_indices({value: array[..., -1]}, box_limits)

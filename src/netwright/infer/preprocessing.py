@@ -122,7 +122,7 @@ class Preprocessor:
 
 def image_input(graph: Graph, outputs: Sequence[Value]) -> Value:
     """Return the one input that these outputs need, for which images can then stand."""
-    _, inputs = graph.between((), outputs)
+    _, inputs = graph.nodes_between((), outputs)
     if len(inputs) != 1:
         names = listing(value.name for value in inputs) or "none"
         wanted = listing(f"'{value.name}'" for value in outputs)
@@ -144,8 +144,8 @@ def _for_input(steps: Preprocess, shape: Shape) -> Preprocess:
     if steps.shape is None and isinstance(steps.mean, str):
         mean = read_values(require(Path(steps.mean), steps.at("mean"))).shape
         if len(mean) == len(shape) == 3 and mean != shape and all(np.greater_equal(mean, shape)):
-            return steps.but(shape=mean, crop=shape[1:])
-    return steps if steps.shape else steps.but(shape=shape)
+            return steps.with_changes(shape=mean, crop=shape[1:])
+    return steps if steps.shape else steps.with_changes(shape=shape)
 
 
 def _text(statistic: float | tuple[float, ...] | str) -> str:

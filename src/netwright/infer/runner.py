@@ -18,7 +18,7 @@ from netwright.infer.inputs import require_indices
 from netwright.infer.preprocessing import Images, OnError, Preprocessor, image_input
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_memory, samples_that_fit
-from netwright.model.opening import Model
+from netwright.model.model import Model
 from netwright.model.weights import refuse_missing
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.types import Array, Phase
@@ -68,12 +68,14 @@ class Runner:
 
     def checked(self, inputs: Mapping[str, ArrayLike]) -> dict[Value, Array]:
         """Return the caller's arrays as float32, by the values that they stand for."""
-        return self._stream.provider.given(inputs)
+        return self._stream.provider.checked_inputs(inputs)
 
     def default_outputs(self, inputs: Collection[Value]) -> list[Value]:
         """Return the net's outputs and its scores, less those that need further inputs."""
         outputs = self._outputs_and_scores
-        return [value for value in outputs if not self.graph.between(inputs, [value])[1]] or outputs
+        return [
+            value for value in outputs if not self.graph.nodes_between(inputs, [value])[1]
+        ] or outputs
 
     def preprocessor(self, outputs: Sequence[Value]) -> Preprocessor:
         """Return the pre-processing that leads to these outputs. Its files are read only once."""
@@ -100,7 +102,7 @@ class Runner:
     def run(self, inputs: Mapping[Value, Array], outputs: Sequence[Value]) -> list[Array]:
         """Compute the outputs. Any other input that they need comes from the job's data."""
         graph = self.graph
-        nodes, lacking = graph.between(inputs, outputs)
+        nodes, lacking = graph.nodes_between(inputs, outputs)
         self.require_weights(nodes)
         call = self._check(inputs, outputs)
         require_indices(inputs, call.index_limits)
@@ -121,12 +123,12 @@ class Runner:
     @functools.cached_property
     def _outputs_and_scores(self) -> list[Value]:
         graph = self.graph
-        scores = (value for value in graph.ends(scores=True) if graph.producers[value].is_score)
-        return list(dict.fromkeys([*graph.ends(scores=False), *scores]))
+        scores = (value for value in graph.outputs(scores=True) if graph.producers[value].is_score)
+        return list(dict.fromkeys([*graph.outputs(scores=False), *scores]))
 
     @functools.cached_property
     def _images_per_batch(self) -> int:
-        nodes, _ = self.graph.between((), self.graph.ends(scores=False))
+        nodes, _ = self.graph.nodes_between((), self.graph.outputs(scores=False))
         footprint = Footprint(self.graph, nodes)
         require_memory(footprint, self.backend.device, 1)
         return max(min(samples_that_fit(footprint, self.backend.device), _MAX_IMAGES_PER_BATCH), 1)
@@ -137,7 +139,7 @@ class Runner:
         key = (*input_shapes.items(), *outputs)
         if (last := self._last_call) and last.key == key:
             return last
-        nodes, lacking = self.graph.between(inputs, outputs)
+        nodes, lacking = self.graph.nodes_between(inputs, outputs)
         shapes = self.graph.check_shapes(nodes, input_shapes)
         may_chunk = self.backend.prefers_chunks and self.graph.phase != "train" and not lacking
         size = chunk_size(nodes, shapes) if may_chunk else None

@@ -78,7 +78,11 @@ def with_found_paths(job: Job, folder: Path) -> Job:
 
     def resolved(spec: P) -> P:
         paths = {name: getattr(spec, name) for name in spec.path_fields}
-        return spec.but(**{n: find(p, spec.at(n)) for n, p in paths.items() if isinstance(p, str)})
+        return spec.with_changes(
+            **{n: find(p, spec.at(n)) for n, p in paths.items() if isinstance(p, str)}
+        )
 
     weights = tuple(find(file, job.at("weights")) for file in job.weights)
-    return job.with_data_sources(resolved).but(preprocess=resolved(job.preprocess), weights=weights)
+    return job.with_data_sources(resolved).with_changes(
+        preprocess=resolved(job.preprocess), weights=weights
+    )

@@ -16,7 +16,7 @@ from netwright.kernels.feature_maps import (
     offset_of,
 )
 from netwright.kernels.gemm import Panel, Reduction, Rows, gemm
-from netwright.kernels.jit import inlined, parts_of
+from netwright.kernels.jit import ceil_div, inlined
 from netwright.kernels.packing import PackedWeights, panel_size
 from netwright.kernels.simd import LANES, FloatPtr, load_masked, store
 from netwright.kernels.threads import Kernel
@@ -74,7 +74,7 @@ def convolve(args: Args, job: int, scratch: FloatPtr) -> None:
     `scratch` holds the band's padded input.
     """
     y, window, weights, epilogue = args.y, args.window, args.weights, args.epilogue
-    bands = parts_of(y.height, args.band)
+    bands = ceil_div(y.height, args.band)
     band = job // args.groups
     group = job % args.groups
     image, row = band // bands, band % bands * args.band
@@ -107,7 +107,7 @@ def weight_gradient(args: Args, job: int, scratch: FloatPtr) -> None:
     dy, window, weights = args.y, args.window, args.weights
     chunk = job // args.groups
     group = job % args.groups
-    bands = parts_of(dy.height, args.band)
+    bands = ceil_div(dy.height, args.band)
     start, stop = group * weights.panels // args.groups, (group + 1) * weights.panels // args.groups
     sums = weights.data + 4 * chunk * weights.panels * panel_size(weights)
     total = dy.images * bands

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from netwright.kernels.feature_maps import Epilogue, leaky_relu
-from netwright.kernels.jit import cpu_features, inlined, outlined, parts_of
+from netwright.kernels.jit import ceil_div, cpu_features, inlined, outlined
 from netwright.kernels.simd import (
     LANES,
     FloatPtr,
@@ -141,7 +141,7 @@ def _gemm_for(width: int) -> Callable[..., None]:
         x_reciprocal = 2**40 // x.per_line + 1
         y_reciprocal = 2**40 // y.per_line + 1
         steps = reduction.runs * reduction.length
-        prefetch_stride = parts_of(4 * panel.prefetch_count, parts_of(count, TILE_ROWS) * steps)
+        prefetch_stride = ceil_div(4 * panel.prefetch_count, ceil_div(count, TILE_ROWS) * steps)
         for first in range(0, count, TILE_ROWS):
             offsets = _row_offsets(x, x_reciprocal, first, count - 1)
             prefetch_from = panel.prefetch_from + first // TILE_ROWS * steps * prefetch_stride

@@ -49,7 +49,7 @@ def cpu_features() -> set[str]:
 
 
 @register_jitable(forceinline=True, _nrt=False)  # type: ignore[untyped-decorator]
-def parts_of(count: int, size: int) -> int:
+def ceil_div(count: int, size: int) -> int:
     """Return `ceil(count / size)`, in Python or in compiled code."""
     return (count + size - 1) // size
 

@@ -19,7 +19,7 @@ from netwright.kernels.simd import (
 )
 from netwright.kernels.threads import Kernel
 
-JOB = 16_384
+FLOATS_PER_JOB = 16_384
 """The number of floats that one job updates."""
 
 
@@ -69,7 +69,9 @@ def momentum(args: Momentum, job: int, scratch: FloatPtr) -> None:
     v = momentum * v + g
     w -= outer_lr * (momentum * v + g if nesterov else v)
     """
-    for at in range(job * JOB, min(job * JOB + JOB, args.count), LANES):
+    for at in range(
+        job * FLOATS_PER_JOB, min(job * FLOATS_PER_JOB + FLOATS_PER_JOB, args.count), LANES
+    ):
         lanes = args.count - at
         w = load_masked(args.weights, at, LANES, lanes)
         g = load_masked(args.gradient, at, LANES, lanes)
@@ -89,7 +91,9 @@ def adam(args: Adam, job: int, scratch: FloatPtr) -> None:
     v += one_minus_beta2 * (g * g - v)
     w = shrink * w - lr * m / (sqrt(v * bias_correction + inner_epsilon) + outer_epsilon)
     """
-    for at in range(job * JOB, min(job * JOB + JOB, args.count), LANES):
+    for at in range(
+        job * FLOATS_PER_JOB, min(job * FLOATS_PER_JOB + FLOATS_PER_JOB, args.count), LANES
+    ):
         lanes = args.count - at
         w = load_masked(args.weights, at, LANES, lanes)
         g = load_masked(args.gradient, at, LANES, lanes)

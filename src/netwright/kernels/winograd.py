@@ -10,7 +10,7 @@ import numpy as np
 
 from netwright.kernels.feature_maps import Epilogue, FeatureMap, Window, leaky_relu, offset_of
 from netwright.kernels.gemm import Panel, Reduction, Rows, gemm
-from netwright.kernels.jit import inlined, outlined, parts_of
+from netwright.kernels.jit import ceil_div, inlined, outlined
 from netwright.kernels.packing import PackedWeights, panel_size
 from netwright.kernels.simd import LANES, FloatPtr, load, load_masked, splat, store, store_masked
 from netwright.kernels.threads import Kernel, call
@@ -269,7 +269,7 @@ def weight_gradient(args: Args, job: int, scratch: FloatPtr) -> None:
 
     data = weights.data + 4 * chunk * weights.panels * panel_size(weights)
     sums = PackedWeights(data, weights.panels, weights.taps, weights.channels, width)
-    run = parts_of(end - begin, parts_of(end - begin, tiling.run))
+    run = ceil_div(end - begin, ceil_div(end - begin, tiling.run))
     for start in range(begin, end, run):
         count = min(run, end - start)
         _transform_inputs(args, start, count, x_plane, scratch, scratch + 4 * PATCH_FLOATS)

@@ -10,7 +10,7 @@ import numpy as np
 
 from netwright.kernels import xnor_counts
 from netwright.kernels.feature_maps import FeatureMap, Window, offset_of
-from netwright.kernels.jit import Array, inlined, outlined, parts_of
+from netwright.kernels.jit import Array, ceil_div, inlined, outlined
 from netwright.kernels.simd import (
     FloatPtr,
     as_floats,
@@ -141,7 +141,7 @@ def pack(args: Packing, line: int, scratch: FloatPtr) -> None:
     """Binarise `x` into `words`, as N x H x W x words. A job is one row of an image."""
     x = args.x
     sums = splat(np.float32(0), 32)
-    depth = parts_of(args.x.channels, WORD)
+    depth = ceil_div(args.x.channels, WORD)
     start = offset_of(x, line // x.height, line % x.height, 0)
     for column in range(x.width):
         for word in range(depth):
@@ -165,7 +165,7 @@ def scratch_size(bands: Bands, window: Window) -> int:
     """Return the number of floats in the scratch buffer that a job needs."""
     pixels = ((bands.band - 1) * window.stride_y + bands.extent) * bands.columns
     counts = 2 * BLOCK * (bands.band * (bands.width + 1) + PIXELS)
-    return int(parts_of(counts + pixels * (5 * bands.depth + 4) + 5 * SLACK, 4))
+    return int(ceil_div(counts + pixels * (5 * bands.depth + 4) + 5 * SLACK, 4))
 
 
 @inlined
@@ -187,7 +187,7 @@ def _pack_band(args: Args, image: int, top: int, rows: int, scratch: _Scratch) -
         end = min(x.width + left, bands.columns)
         first = min(left, end) if 0 <= top + row < x.height else end
         # Backwards, since a pixel's last word may reach into the next pixel's first.
-        for word in range(parts_of(x.channels, WORD) - 1, -1, -1):
+        for word in range(ceil_div(x.channels, WORD) - 1, -1, -1):
             line = scratch.bits + row * bands.columns * bands.depth + 4 * word
             border = load_scalar(as_pointer(args.layer.border, np.uint32), word)
             for column in range(bands.columns):
@@ -225,15 +225,15 @@ def _epilogue(args: Args, image: int, top: int, rows: int, at: int, counts: Any)
     """Turn a band's counts into outputs and store them, for the 32 filters from `at` on."""
     layer = args.layer
     bands = args.bands
-    pitch = parts_of(args.layer.filters, BLOCK) * BLOCK
+    pitch = ceil_div(args.layer.filters, BLOCK) * BLOCK
     terms = layer.terms + 4 * at
     lanes = layer.filters - at
-    depth = parts_of(layer.filters, WORD)
+    depth = ceil_div(layer.filters, WORD)
     base = load(terms, BASE * pitch, 32)
     slope = splat(load_scalar(terms, SLOPE * pitch), 32)
     for row in range(rows):
         in_image = (top + row) * bands.width
-        row_start = row * parts_of(bands.width, 2) * 2
+        row_start = row * ceil_div(bands.width, 2) * 2
         first = image * bands.height * bands.width + in_image
         for x in range(bands.width):
             value = base + slope * as_floats(load(counts, (row_start + x) * BLOCK + at % BLOCK, 32))
@@ -290,11 +290,11 @@ def _convolution(by_tables: bool) -> Kernel[Args]:
     def convolve(args: Args, job: int, buffer: FloatPtr) -> None:
         """Pack a band's input, count, and apply the epilogue. A job is one group of blocks."""
         bands, window, layer = args.bands, args.window, args.layer
-        per_image = parts_of(bands.height, bands.band)
+        per_image = ceil_div(bands.height, bands.band)
         band, group = divmod(job, bands.groups)
         image, top = band // per_image, band % per_image * bands.band
         rows = min(bands.band, bands.height - top)
-        blocks = parts_of(layer.filters, BLOCK)
+        blocks = ceil_div(layer.filters, BLOCK)
         input_rows = (rows - 1) * window.stride_y + bands.extent
         scratch = _split_scratch(buffer, bands, input_rows)
         pixels = input_rows * bands.columns

@@ -28,7 +28,7 @@ class _Usage(NamedTuple):
 class Footprint:
     """The memory that one of the `workers` needs for a pass over some nodes of a graph.
 
-    `least` is a lower bound, so that nothing is refused which would fit: it assumes that each layer
+    `lower_bound` refuses nothing that would fit, since it assumes that each layer
     works in place where it could, and saves only what its gradient needs. `samples_within` errs on
     the other side. `shapes` override the shapes that the graph declares, and `updates` adds the
     optimizer's state.
@@ -72,11 +72,11 @@ class Footprint:
         cls, graph: Graph, workers: int, input_shapes: Mapping[Value, Shape] = {}
     ) -> Self:
         """Return the footprint of a training step: both passes and the update."""
-        nodes, _ = graph.between(input_shapes, graph.losses)
+        nodes, _ = graph.nodes_between(input_shapes, graph.losses)
         shapes = graph.check_shapes(nodes, input_shapes) if input_shapes else {}
         return cls(graph, nodes, shapes, backward=True, updates=True, workers=workers)
 
-    def least(self, samples: int) -> int:
+    def lower_bound(self, samples: int) -> int:
         """Return the bytes that no engine can do without, for a batch of this many samples."""
         return BYTES_PER_VALUE * self._stored + max(
             BYTES_PER_VALUE * gradients // self._gradient_shards

@@ -63,5 +63,5 @@ def _data_sources(job: Job) -> list[DataSource]:
 def _opened(source: DataSource, job: Job) -> Dataset | None:
     """Open a dataset in silence: whoever reads its samples reports what is wrong with it."""
     with suppress(InputError), listening(lambda _: None):
-        return open_dataset(source.but(skip_bad=False), job.classes, job.path_map, [])
+        return open_dataset(source.with_changes(skip_bad=False), job.classes, job.path_map, [])
     return None

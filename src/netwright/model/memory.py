@@ -39,18 +39,18 @@ def require_memory(
 ) -> None:
     """Refuse a pass that cannot fit, with so many samples or else a worker's share of the batch."""
     share = max(footprint.batch // footprint.workers, 1) if samples is None else samples
-    needed = footprint.least(share)
+    needed = footprint.lower_bound(share)
     limit = min(_memory_limits(device), default=None)
     if limit is None or needed <= limit.size:
         return
     doing = "training" if footprint.backward else "running"
-    if (without_samples := footprint.least(0)) > limit.size:
+    if (without_samples := footprint.lower_bound(0)) > limit.size:
         problem = f"{doing} the net needs at least {size_text(without_samples)}"
         raise _blaming_weights(footprint.graph.parameters.values(), problem, limit)
 
     outputs = ((node.layer, footprint.shapes[v]) for node in footprint.nodes for v in node.outputs)
     layer, shape = max(outputs, key=lambda output: math.prod(output[1]))
-    if (one_sample := footprint.least(1)) > limit.size:
+    if (one_sample := footprint.lower_bound(1)) > limit.size:
         message = (
             f"with its output of {shape_text(shape)}, {doing} the net on one sample "
             f"needs at least {size_text(one_sample)}, and {limit}"

@@ -52,7 +52,7 @@ class Model:
             shape = self.parameters.get(name, parameter).shape
             if as_matrix(shape) != as_matrix(parameter.shape):
                 first_phase = next(iter(self._graphs))
-                raise parameter.layer.misfit(
+                raise parameter.layer.shape_error(
                     f"its {parameter.role} is {shape_text(shape)} in the {first_phase} net, "
                     f"but would be {shape_text(parameter.shape)} in the {phase} net"
                 )

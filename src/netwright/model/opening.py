@@ -14,7 +14,7 @@ from netwright.formats.native.folder import RunFolder
 from netwright.io.files import exists
 from netwright.io.paths import with_found_paths
 from netwright.model.hidden_faults import refuse_with_hidden_faults
-from netwright.model.model import Model as Model
+from netwright.model.model import Model
 from netwright.spec.document import as_document, validate
 from netwright.spec.graph import Graph
 from netwright.spec.job import Job
@@ -58,14 +58,14 @@ def open_model(
     settings: Mapping[str, Any] | None = None,
     shapes: Shapes | None = None,
     preprocess: Mapping[str, Any] | None = None,
-    fed: Shapes | None = None,
+    input_shapes: Shapes | None = None,
 ) -> Model:
     """Open a job and build its nets. A run folder brings its newest weights, if none are given."""
     if phase and phase not in PHASES:
         raise input_error("bad-value", f"'{phase}' is no phase", fix=suggestion(str(phase), PHASES))
-    job = open_job(source, phase, settings, shapes, preprocess, fed=fed)
+    job = open_job(source, phase, settings, shapes, preprocess, input_shapes=input_shapes)
     if not weights and (run := run_folder(source)) and (newest := run.newest_weights()):
-        job = job.but(weights=(str(newest),), fine_tune=False)
+        job = job.with_changes(weights=(str(newest),), fine_tune=False)
     return Model(with_weights(job, weights), phase or job.main_phase)
 
 
@@ -76,19 +76,24 @@ def open_job(
     shapes: Shapes | None = None,
     preprocess: Mapping[str, Any] | None = None,
     *,
-    fed: Shapes | None = None,
+    input_shapes: Shapes | None = None,
 ) -> Job:
     """Read a job, unless `source` is one already, and run each of `_PASSES` on it.
 
-    `preprocess` has changes to the pre-processing, which `with_preprocess` describes. `fed` has
-    the shapes of the arrays that a caller passes in. `shapes` overrides them, and those of values
-    within the net are left out.
+    `preprocess` has changes to the pre-processing, which `with_preprocess` describes.
+    `input_shapes` has the shapes of the arrays that a caller passes in. `shapes` overrides them,
+    and those of values within the net are left out.
     """
     if not isinstance(source, Job | Mapping):
         run = run_folder(source)
         source = run.job if run else Path(source)
     request = _Request(
-        _folder_of(source), phase, settings or {}, shapes or {}, fed or {}, preprocess or {}
+        _folder_of(source),
+        phase,
+        settings or {},
+        shapes or {},
+        input_shapes or {},
+        preprocess or {},
     )
     job = source if isinstance(source, Job) else _read(source, request)
     return _run_passes(job, request)
@@ -139,19 +144,19 @@ def _apply_settings(job: Job, request: _Request) -> Job:
 
 
 def _declare_inputs(job: Job, _: _Request) -> Job:
-    return job.with_fed_inputs()
+    return job.with_connected_inputs()
 
 
 def _find_paths(job: Job, request: _Request) -> Job:
     return with_found_paths(job, request.folder)
 
 
-def _add_facts_of_data(job: Job, _: _Request) -> Job:
+def _add_shapes_and_classes(job: Job, _: _Request) -> Job:
     if not job.data_sources("test"):
         return job
     from netwright.data import completion  # OpenCV is slow to import
 
-    return completion.with_facts_of_data(job)
+    return completion.with_shapes_and_classes(job)
 
 
 def _apply_shapes(job: Job, request: _Request) -> Job:
@@ -180,7 +185,7 @@ _PASSES: tuple[Callable[[Job, _Request], Job], ...] = (
     _apply_settings,
     _declare_inputs,
     _find_paths,
-    _add_facts_of_data,
+    _add_shapes_and_classes,
     _apply_shapes,
     _apply_preprocess,
     _add_shapes_of_data,
@@ -227,7 +232,7 @@ def with_weights(job: Job, weights: Weights) -> Job:
             problem = "the run has saved no weights" if run else "no such file"
             raise input_error("missing-file", problem, Location(Path(path)))
         files.append(str(file.absolute()))
-    return dialects.with_stored_inputs(job.but(weights=tuple(files) or job.weights))
+    return dialects.with_stored_inputs(job.with_changes(weights=tuple(files) or job.weights))
 
 
 def unshaped_weights(source: Source, weights: Weights) -> Arrays | None:

@@ -12,15 +12,8 @@ from netwright.findings import InputError, Location, input_error
 from netwright.formats import dialects
 from netwright.io.files import read_lines, require
 from netwright.io.paths import with_found_paths
-from netwright.model.opening import (
-    Model,
-    PathLike,
-    Shapes,
-    Source,
-    Weights,
-    as_path_map,
-    open_model,
-)
+from netwright.model.model import Model
+from netwright.model.opening import PathLike, Shapes, Source, Weights, as_path_map, open_model
 from netwright.spec.types import Phase
 from netwright.spelling import option
 
@@ -57,6 +50,7 @@ class PreprocessingOptions:
         weights: Weights = None,
         settings: Mapping[str, Any] | None = None,
         shapes: Shapes | None = None,
+        input_shapes: Shapes | None = None,
     ) -> Model:
         """Open a model with these options applied."""
         settings = dict(settings or {})
@@ -64,7 +58,13 @@ class PreprocessingOptions:
         if (classes := self.class_names()) is not None:
             settings["classes"] = classes
         return open_model(
-            source, phase, weights=weights, settings=settings, shapes=shapes, preprocess=changes
+            source,
+            phase,
+            weights=weights,
+            settings=settings,
+            shapes=shapes,
+            preprocess=changes,
+            input_shapes=input_shapes,
         )
 
     def files(self) -> list[Path]:
@@ -114,7 +114,7 @@ class PreprocessingOptions:
 
 def _preprocessing_of(path: Path, path_map: Mapping[str, str]) -> dict[str, Any]:
     job = dialects.read_job(path, path_map)
-    job = with_found_paths(job.but(path_map=path_map), path.parent)
+    job = with_found_paths(job.with_changes(path_map=path_map), path.parent)
     steps = next(iter(job.data_sources("test")), job.preprocess)
     return steps.model_dump(include={"mean", "std", "channel_order", "decoding"})
 

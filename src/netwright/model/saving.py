@@ -10,7 +10,7 @@ from netwright.formats.native import tensors, writer
 from netwright.formats.stored import Layout
 from netwright.io.files import all_or_none, exists, write_text
 from netwright.model import input_files, output_kinds
-from netwright.model.opening import Model
+from netwright.model.model import Model
 from netwright.model.overwriting import Destination, first_among, require_writable
 from netwright.spec.data_source import P
 from netwright.spec.job import Job
@@ -91,12 +91,12 @@ def save(
     if not beside:
         WEIGHT_WRITERS[suffix_of(path)](path, arrays or {}, model.layout)
         return
-    job = model.job.but(weights=(), fine_tune=False)
+    job = model.job.with_changes(weights=(), fine_tune=False)
     with all_or_none():
         if arrays:
             file = (weights_file or beside[0]).absolute()
             tensors.write_weights(file, arrays, model.layout, one_bit=one_bit)
-            job = job.but(weights=(str(file),))
+            job = job.with_changes(weights=(str(file),))
         write = writer.write if weights_file else write_sealed_job
         write(path, _with_copied_statistics(job, path))
 
@@ -128,6 +128,8 @@ def _with_copied_statistics(job: Job, path: Path) -> Job:
 
     def bundled(spec: P) -> P:
         files = {name: getattr(spec, name) for name in _STATISTICS}
-        return spec.but(**{name: str(copies[x]) for name, x in files.items() if x in copies})
+        return spec.with_changes(
+            **{name: str(copies[x]) for name, x in files.items() if x in copies}
+        )
 
-    return job.with_data_sources(bundled).but(preprocess=bundled(job.preprocess))
+    return job.with_data_sources(bundled).with_changes(preprocess=bundled(job.preprocess))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from netwright.findings import input_error, listing
-from netwright.model.opening import Model
+from netwright.model.model import Model
 from netwright.spec.data_source import Data
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers import Layer
@@ -30,9 +30,9 @@ class Subgraph(NamedTuple):
         cls, graph: Graph, inputs: Sequence[str] | None, outputs: Sequence[str] | None
     ) -> "Subgraph":
         """Return the layers between named values, by default the net's inputs and outputs."""
-        named_inputs = list(map(graph.fed, _distinct(inputs)))
-        results = list(map(graph.asked, _distinct(outputs))) or graph.ends(scores=False)
-        nodes, sources = graph.between(named_inputs, results)
+        named_inputs = list(map(graph.input_value, _distinct(inputs)))
+        results = list(map(graph.output_value, _distinct(outputs))) or graph.outputs(scores=False)
+        nodes, sources = graph.nodes_between(named_inputs, results)
         if not nodes:
             raise input_error("bad-value", "no layer lies between these inputs and outputs")
         if named_inputs and sources:
@@ -75,10 +75,12 @@ def cut(subgraph: Subgraph, arrays: Arrays | None) -> tuple[Model, Arrays | None
     data_sources = tuple(dict.fromkeys(filter(None, (graph.sources[value] for value in sources))))
     given = [*named_inputs, *(value for value in sources if not graph.sources[value])]
     shapes = {value.name: value.shape for value in given}
-    data = Data().but(**{graph.phase: data_sources})
-    model = Model(graph.job.but(layers=layers, inputs=shapes, outputs=(), data=data), graph.phase)
+    data = Data().with_changes(**{graph.phase: data_sources})
+    model = Model(
+        graph.job.with_changes(layers=layers, inputs=shapes, outputs=(), data=data), graph.phase
+    )
     if _changes_meaning(graph, model.graph(graph.phase)):
-        model = Model(model.job.but(classes=()), graph.phase)
+        model = Model(model.job.with_changes(classes=()), graph.phase)
     return model, arrays and {
         new: arrays[old].reshape(model.parameters[new].shape) for old, new in owners.items()
     }
@@ -101,6 +103,6 @@ def _standing_alone(node: Node, graph: Graph, owners: dict[str, str]) -> Layer:
             owners[name] = f"{node.layer.name}.{role}"
             params[role] = graph.parameters[name].settings
         elif params[role].share:
-            params[role] = params[role].but(share=owners[name])
+            params[role] = params[role].with_changes(share=owners[name])
     stated = {role: param for role, param in params.items() if param != Param()}
-    return node.layer.but(phases=PHASES, params=stated)
+    return node.layer.with_changes(phases=PHASES, params=stated)

@@ -22,7 +22,7 @@ from netwright.formats import dialects
 from netwright.formats.stored import Stored
 from netwright.io.files import require
 from netwright.model.memory import require_memory_for_weights
-from netwright.model.opening import Model
+from netwright.model.model import Model
 from netwright.spec.graph import Node, Parameter
 from netwright.spec.layers.linear import Dense, Filtering
 from netwright.spec.layers.plugin import Plugin
@@ -54,7 +54,7 @@ class InitialWeights:
             weights.add(dialects.read_weights(path, model.layout), path, model.job.fine_tune)
         return weights
 
-    def tell_untrained(self) -> None:
+    def report_untrained(self) -> None:
         """Name the layers that training starts afresh, and those that it never reaches."""
         model = self.model
         trained = {*model.layout.training, *self.loaded}

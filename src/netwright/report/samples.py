@@ -29,8 +29,8 @@ def first_batch(
     engine = Engine({}, {}, "reference", torch.device("cpu"))
     provider = BatchProvider(graph, engine)
     provider.datasets.update(datasets)
-    provider.records()
-    sources = [graph.fed(name) for name in provider.data_sources[0].output_shapes()]
+    provider.sample_count()
+    sources = [graph.input_value(name) for name in provider.data_sources[0].output_shapes()]
     outputs = list(sources)
     for node in graph.nodes:
         if isinstance(node.layer, Crop) and node.inputs[0] is outputs[0]:

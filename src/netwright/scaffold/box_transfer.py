@@ -28,12 +28,12 @@ def with_new_heads(
     """
     graph = pretrained.model.graph("train")
     losses = _losses(graph)
-    anchors = fit_anchors(sizes, sum(len(loss.used) for loss in losses.values()))
+    anchors = fit_anchors(sizes, sum(len(loss.anchor_indices) for loss in losses.values()))
     changes: dict[str, dict[str, Any]] = {}
     arrays = dict(pretrained.loaded)
     first_anchor = 0
     for node, loss in losses.items():
-        mask = tuple(range(first_anchor, first_anchor + len(loss.used)))
+        mask = tuple(range(first_anchor, first_anchor + len(loss.anchor_indices)))
         first_anchor += len(mask)
         # A region layer measures its anchors in grid cells, and a YOLO layer in pixels.
         cell = np.divide(node.inputs[2].shape[2:], node.inputs[0].shape[2:])[::-1]
@@ -59,7 +59,7 @@ def with_new_heads(
     if untrained:
         message = f"besides the heads, these layers start afresh: {listing(untrained)}"
         note("fresh-weights", message, Location(graph.job.at().file))
-    return [layer.but(**changes.get(layer.name, {})) for layer in graph.job.layers], arrays
+    return [layer.with_changes(**changes.get(layer.name, {})) for layer in graph.job.layers], arrays
 
 
 def _losses(graph: Graph) -> dict[Node, BoxLoss]:

@@ -125,7 +125,7 @@ def _fine_tuning_job(
     image, layers, weights = with_new_head(pretrained, len(dataset.classes), labels="label")
     preprocessor = Preprocessor(pretrained.model.graph("test"), image)
     preprocessor.note_if_unstated()
-    source = preprocessor.steps.but(decoding=dataset.decoding).document() | {
+    source = preprocessor.steps.with_changes(decoding=dataset.decoding).document() | {
         "name": image.name,
         "root": folder.absolute(),
         "batch": _batch_size(dataset, most=32),

@@ -26,7 +26,7 @@ def draft_detector(
     dataset = survey_boxes(folder, names, pretrained.model.job.path_map)
     image = next(value for value in graph.sources if len(value.shape) == 4)
     labels = next(value for value in graph.sources if value is not image)
-    preprocess = steps_for(graph, image).but(decoding=dataset.decoding)
+    preprocess = steps_for(graph, image).with_changes(decoding=dataset.decoding)
     sizes = box_sizes(dataset.train, preprocess)
     layers, weights = with_new_heads(pretrained, len(dataset.classes), sizes)
 

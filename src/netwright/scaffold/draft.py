@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 from netwright.findings import Location, input_error
 from netwright.io.files import write_text
 from netwright.model import saving
-from netwright.model.opening import Model
+from netwright.model.model import Model
 from netwright.spec.document import as_document, validate
 from netwright.spec.job import Job
 from netwright.spec.layers import Layer
@@ -57,7 +57,7 @@ class Draft:
         if isinstance(self.job, str):
             write_text(files.job, self.job)
         else:
-            model = Model(self.job.but(name=files.job.stem), "train")
+            model = Model(self.job.with_changes(name=files.job.stem), "train")
             saving.save(model, self.weights, files.job, weights_file=files.weights)
         write_text(files.train_list, "".join(f"{line}\n" for line in self.train_lines))
         write_text(files.val_list, "".join(f"{line}\n" for line in self.val_lines))

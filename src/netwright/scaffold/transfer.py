@@ -25,7 +25,7 @@ def with_new_head(
     """
     graph = pretrained.model.graph("test")
     scores = _logits(graph)
-    nodes, sources = graph.between((), [scores])
+    nodes, sources = graph.nodes_between((), [scores])
     head = _head(graph, scores)
     if len(sources) != 1:
         raise input_error(
@@ -39,9 +39,9 @@ def with_new_head(
     params = {role: Param(init=inits[role], lr_scale=_HEAD_LR_SCALE) for role in head.slots}
     size = {"units" if isinstance(head.layer, Dense) else "filters": classes}
     layers = [
-        layer.but(params=params, **size)
+        layer.with_changes(params=params, **size)
         if layer.name == head.layer.name
-        else layer.but(loss_weight=())
+        else layer.with_changes(loss_weight=())
         for layer in model.job.layers
     ]
     taken = {layer.name for layer in layers}.union(model.graph("test").shapes)

@@ -60,10 +60,12 @@ def with_aligned_crops(job: Job, phase: Phase) -> Job:
 
     def settled(layer: CropLike) -> CropLike:
         if layer.name in offsets and (layer.align or (aligns and layer.name in undecided)):
-            return layer.but(align=False, centre=False, axis=2, offset=offsets[layer.name])
-        return layer.but(align=False)
+            return layer.with_changes(align=False, centre=False, axis=2, offset=offsets[layer.name])
+        return layer.with_changes(align=False)
 
-    return job.but(layers=tuple(settled(x) if isinstance(x, CropLike) else x for x in job.layers))
+    return job.with_changes(
+        layers=tuple(settled(x) if isinstance(x, CropLike) else x for x in job.layers)
+    )
 
 
 def _graphs(job: Job, phase: Phase) -> Iterator[Graph]:

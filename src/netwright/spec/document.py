@@ -142,7 +142,7 @@ class Spec(BaseModel):
         """Return where a field was written, or else where this spec was."""
         return self._origin.of(name)
 
-    def but(self, **changes: Any) -> Self:
+    def with_changes(self, **changes: Any) -> Self:
         """Return a copy with some fields changed. The new values are not validated."""
         return self.model_copy(update=changes)
 

@@ -171,11 +171,11 @@ class Graph:
         graph.producers = {value: node for node in nodes for value in node.outputs}
         return graph
 
-    def fed(self, name: str) -> Value:
+    def input_value(self, name: str) -> Value:
         """Return the value that a name means as an input: the first that carries the name."""
         return self._named(name)[0]
 
-    def asked(self, name: str) -> Value:
+    def output_value(self, name: str) -> Value:
         """Return the value that a name means as an output: the last that carries the name."""
         return self._named(name)[-1]
 
@@ -186,7 +186,7 @@ class Graph:
             node = self.producers.get(node.inputs[0])
         return node
 
-    def between(
+    def nodes_between(
         self, inputs: Collection[Value], outputs: Iterable[Value]
     ) -> tuple[list[Node], list[Value]]:
         """Return the nodes that compute `outputs`, and the sources they need beyond `inputs`."""
@@ -204,14 +204,14 @@ class Graph:
             self._walks[key] = walk
         return walk
 
-    def ends(self, *, scores: bool) -> list[Value]:
+    def outputs(self, *, scores: bool) -> list[Value]:
         """Return the graph's outputs: the values that no layer reads.
 
         Without `scores`, they are the job's `outputs` if it lists any, and otherwise what would be
         left unread if the losses and accuracies were removed.
         """
         if self.job.outputs and not scores:
-            return list(map(self.asked, self.job.outputs))
+            return list(map(self.output_value, self.job.outputs))
         nodes = [node for node in self.nodes if scores or not node.is_score]
         nodes = [node for node in nodes if not isinstance(node.layer, Write)]
         read = {value for node in nodes for value in node.inputs}
@@ -227,7 +227,7 @@ class Graph:
             outputs, slots = _infer(node.layer, inputs)
             for role, slot in slots.items():
                 if slot.shape != node.slots[role].shape:
-                    raise node.layer.misfit(
+                    raise node.layer.shape_error(
                         f"its {role} was made for an input of {shape_text(node.inputs[0].shape)} "
                         f"and does not fit one of {shape_text(inputs[0])}"
                     )
@@ -292,7 +292,7 @@ class Graph:
     def _implied_shape(self, layer: Layer, name: str) -> Shape:
         """Return the shape of an input that has none declared. Only labels have an implied one."""
         if isinstance(layer, ClassScore | BoxLoss) and name == layer.inputs[1] != layer.inputs[0]:
-            return layer.label_shape(self.asked(layer.inputs[0]).shape)
+            return layer.label_shape(self.output_value(layer.inputs[0]).shape)
         message = f"the shape of '{name}' is not known"
         shape = spelled(flag=f"--shape {name}=NxCxHxW", python=f"shapes={{{name!r}: (N, C, H, W)}}")
         fix = f"give it as {shape}"
@@ -333,7 +333,7 @@ class Graph:
                         f"its {role} is {shape_text(slot.shape)}, so it cannot share "
                         f"'{name}', which is {shape_text(owned)}"
                     )
-                    faults.add(node.layer.misfit(message, "params"))
+                    faults.add(node.layer.shape_error(message, "params"))
 
 
 def as_matrix(shape: Shape) -> tuple[int, int]:
@@ -346,12 +346,12 @@ def _infer(layer: Layer, inputs: Sequence[Shape]) -> tuple[list[Shape], dict[str
     fewest, most = layer.arity
     if not fewest <= len(inputs) <= most:
         wanted = f"{fewest}" if fewest == most else f"at least {fewest}"
-        raise layer.misfit(f"it takes {wanted} input(s), but has {len(inputs)}", "from")
+        raise layer.shape_error(f"it takes {wanted} input(s), but has {len(inputs)}", "from")
     shapes = layer.shapes(inputs)
     if len(shapes) != len(layer.output_names):
         message = f"it has {len(shapes)} output(s), but names {len(layer.output_names)}"
-        raise layer.misfit(message, "outputs")
+        raise layer.shape_error(message, "outputs")
     if len(layer.loss_weight) > len(shapes):
         message = f"it has {len(layer.loss_weight)} loss weights for {len(shapes)} output(s)"
-        raise layer.misfit(message, "loss_weight")
+        raise layer.shape_error(message, "loss_weight")
     return shapes, layer.slots(inputs)

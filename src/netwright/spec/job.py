@@ -102,23 +102,26 @@ class Job(Spec):
         if sources := self.data.of(phase):
             return sources
         borrowed = self.data.test or self.data.val or self.data.train
-        return tuple(source.but(augment=None, shuffle=None) for source in borrowed)
+        return tuple(source.with_changes(augment=None, shuffle=None) for source in borrowed)
 
     def with_data_sources(self, change: Callable[[DataSource], DataSource]) -> Self:
         """Return the job with `change` applied to the data sources of every phase."""
         sources = {phase: tuple(map(change, self.data.of(phase))) for phase in PHASES}
-        return self.but(data=self.data.but(**sources))
+        return self.with_changes(data=self.data.with_changes(**sources))
 
     def on_devices(self, count: int) -> Self:
         """Return the job with a worker for each device, taking its batch size to be per device."""
-        train = tuple(source.but(batch=source.batch * count) for source in self.data.train)
-        return self.but(data=self.data.but(train=train), cluster=self.cluster.but(workers=count))
+        train = tuple(source.with_changes(batch=source.batch * count) for source in self.data.train)
+        return self.with_changes(
+            data=self.data.with_changes(train=train),
+            cluster=self.cluster.with_changes(workers=count),
+        )
 
     def counted_per_step(self, batch: int) -> int:
         """Return how many samples a step at this batch size adds to the weights' counter."""
         return max(batch // self.cluster.device_batches, 1) * self.solver.accumulate
 
-    def with_fed_inputs(self) -> Self:
+    def with_connected_inputs(self) -> Self:
         """Return the job with its data sources connected to the net's `inputs`.
 
         The first data source of each phase takes the place of the first input and of the labels,
@@ -135,19 +138,19 @@ class Job(Spec):
             if source.name in read and source.name not in self.inputs:
                 return source
             if values and source.name not in read:
-                source = source.but(name=values[0])
+                source = source.with_changes(name=values[0])
             if labels and source.label_name not in read:
-                source = source.but(label_name=labels[0])
+                source = source.with_changes(label_name=labels[0])
             declared = self.inputs.get(source.name)
             if declared and source.shape is None and not source.crop:
-                source = source.but(shape=declared[1:])
+                source = source.with_changes(shape=declared[1:])
             return source
 
         sources = {p: (*map(connected, self.data.of(p)[:1]), *self.data.of(p)[1:]) for p in PHASES}
-        job = self.but(data=self.data.but(**sources))
+        job = self.with_changes(data=self.data.with_changes(**sources))
         supplied = {name for p in PHASES for source in job.data_sources(p) for name in source.names}
         inputs = {name: shape for name, shape in self.inputs.items() if name not in supplied}
-        return job.but(inputs=inputs)
+        return job.with_changes(inputs=inputs)
 
     def with_shapes(self, shapes: Mapping[str, Shape], phase: Phase) -> Self:
         """Return the job with these shapes for its inputs. Other phases keep their batch size."""
@@ -168,9 +171,9 @@ class Job(Spec):
             batch, sample = shapes[source.name][0], shapes[source.name][1:]
             if source.shape is None or sample != source.output_shapes()[source.name][1:]:
                 crop = source.crop if source.crop == sample[1:] else None
-                source = source.but(shape=sample, crop=crop)
+                source = source.with_changes(shape=sample, crop=crop)
             in_phase = any(source.at() == s.at() and source.source == s.source for s in sources)
-            return source.but(batch=batch) if in_phase else source
+            return source.with_changes(batch=batch) if in_phase else source
 
         inputs = {name: shapes.get(name, shape) for name, shape in self.inputs.items()}
-        return self.with_data_sources(resized).but(inputs=inputs)
+        return self.with_data_sources(resized).with_changes(inputs=inputs)

@@ -132,6 +132,8 @@ def with_preprocess(job: Job, changes: Mapping[str, Any]) -> Job:
     if size and (name := next(images, None)):
         inputs[name] = (*(inputs[name] or (1, 3))[:2], *size)
     data_sources = {p: (*map(changed, job.data.of(p)[:1]), *job.data.of(p)[1:]) for p in PHASES}
-    return job.but(
-        inputs=inputs, preprocess=changed(job.preprocess), data=job.data.but(**data_sources)
+    return job.with_changes(
+        inputs=inputs,
+        preprocess=changed(job.preprocess),
+        data=job.data.with_changes(**data_sources),
     )

@@ -31,7 +31,7 @@ class Measurement(NamedTuple):
     """`loss`, `accuracy`, `map` and the like."""
     outputs: Scores
     """The net's own single-number outputs, by their names."""
-    records: int = 0
+    samples: int = 0
     """The number of samples that were read."""
     precision: Precision | None = None
     """A detector's figures in full."""

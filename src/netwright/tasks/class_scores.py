@@ -68,7 +68,7 @@ class ClassScores(NamedTuple):
 def class_scores(graph: Graph) -> ClassScores | None:
     """Return the net's class scores, or None if nothing shows that it has any."""
     main = main_score(graph)
-    candidates = main.inputs[:1] if main else graph.ends(scores=False)
+    candidates = main.inputs[:1] if main else graph.outputs(scores=False)
     found = [scores for value in candidates if (scores := _as_class_scores(graph, value))]
     # A second output, such as a detector's objectness, is more often a sigmoid than a softmax.
     return max(reversed(found), key=lambda scores: scores.kind == "softmax", default=None)
@@ -79,7 +79,7 @@ def require_class_scores(graph: Graph) -> ClassScores:
 
     Where the job says nothing either way, they are the raw values of its last output.
     """
-    scores, ends = class_scores(graph), graph.ends(scores=False)
+    scores, ends = class_scores(graph), graph.outputs(scores=False)
     if scores is None and not ends:
         raise input_error("no-classes", "the net has no output with class scores", graph.job.at())
     if scores is None and (loss := next(_losses(graph, ends[-1]), None)):
@@ -183,7 +183,7 @@ def _targets(graph: Graph, value: Value) -> list[Value]:
 
 def _has_labels(graph: Graph, value: Value) -> bool:
     """Whether a value is scored against class labels, as they are or one-hot."""
-    nodes, _ = graph.between((), _targets(graph, value))
+    nodes, _ = graph.nodes_between((), _targets(graph, value))
     if any(isinstance(node.layer, OneHot) for node in nodes):
         return True
     return any(isinstance(layer, ClassScore) for layer in _scoring(graph, value))
@@ -191,5 +191,5 @@ def _has_labels(graph: Graph, value: Value) -> bool:
 
 def _is_reconstruction(graph: Graph, value: Value) -> bool:
     """Whether a value's targets come from the net's own input, as an autoencoder's do."""
-    _, sources = graph.between((), _targets(graph, value))
-    return bool(sources) and set(sources) <= set(graph.between((), [value])[1])
+    _, sources = graph.nodes_between((), _targets(graph, value))
+    return bool(sources) and set(sources) <= set(graph.nodes_between((), [value])[1])

@@ -16,7 +16,7 @@ from netwright.tasks.base import ImageView, Mark, Measurement, Metric, Samples
 from netwright.tasks.boxes import Box, boxes_value
 from netwright.tasks.classes import name_of
 from netwright.tasks.loss_metric import LossMetric
-from netwright.tasks.mean_average_precision import Scene, judge, require_coco
+from netwright.tasks.mean_average_precision import ImageBoxes, judge, require_coco
 from netwright.tasks.suppression import survivors
 
 
@@ -83,7 +83,7 @@ class Detection:
         # Suppression by distance measures in fractions of the image, which a letterbox overhangs.
         units = view.frame[2] / view.size[1], view.frame[3] / view.size[0]
         candidates = np.concatenate([head[index] for head in arrays])
-        unlimited = layer.but(threshold=self._threshold, candidates=sys.maxsize)
+        unlimited = layer.with_changes(threshold=self._threshold, candidates=sys.maxsize)
         return survivors(unlimited, candidates, units)
 
     def _as_boxes(self, rows: Array) -> list[Box]:
@@ -116,18 +116,20 @@ class MeanAveragePrecision:
                 layer = self._task.node.layer.shown_name
                 raise input_error("bad-label", message, location, layer=layer)
 
-    def of_batch(self, values: Mapping[Value, Array], positions: range) -> list[Scene]:
+    def of_batch(self, values: Mapping[Value, Array], positions: range) -> list[ImageBoxes]:
         dataset = self._dataset()
         indices = self._samples.indices(positions.start, positions.stop).tolist()
         sizes = map(dataset.size, indices)
         views = [ImageView(size, frame(self._data_source, *size)) for size in sizes]
         detections = self._task.detections([values[value] for value in self.outputs], views)
         return [
-            Scene(found, _corners(dataset.truths(i), view), _corners(dataset.difficult(i), view))
+            ImageBoxes(
+                found, _corners(dataset.truths(i), view), _corners(dataset.difficult(i), view)
+            )
             for i, view, found in zip(indices, views, detections, strict=True)
         ]
 
-    def combine(self, batches: Sequence[tuple[list[Scene], int]]) -> Measurement:
+    def combine(self, batches: Sequence[tuple[list[ImageBoxes], int]]) -> Measurement:
         scenes = [scene for batch, _ in batches for scene in batch]
         precision = judge(scenes, self._labels, self._rules)
         return Measurement(precision.scores(), {}, precision=precision)

@@ -83,7 +83,9 @@ def box_limits(graph: Graph) -> dict[Value, IndexLimit]:
 def bad_box_classes(graph: Graph, data_source: DataSource, dataset: BoxDataset) -> list[Finding]:
     """Return a finding for each box whose class the losses, or else the class names, lack."""
     limit = (
-        box_limits(graph).get(graph.fed(data_source.label_name)) if data_source.labelled else None
+        box_limits(graph).get(graph.input_value(data_source.label_name))
+        if data_source.labelled
+        else None
     )
     classes = limit.entries if limit else len(graph.job.classes)
     files = dataset.label_files.values()

@@ -21,7 +21,7 @@ class LossMetric:
         self._main = main_score(graph)
         self._numbers = {
             value.name: value
-            for value in graph.ends(scores=True)
+            for value in graph.outputs(scores=True)
             if not value.shape or graph.producers[value].is_score
         }
         self._further_scores = dict(self._name_further_scores())

@@ -18,7 +18,7 @@ _COCO_FIGURES = (
 )
 
 
-class Scene(NamedTuple):
+class ImageBoxes(NamedTuple):
     """One image's boxes. Each row ends with left, top, right and bottom, in pixels."""
 
     found: Array
@@ -81,7 +81,7 @@ class Precision(NamedTuple):
         return {"map": self.map} | {name: x for name, x in coco.items() if x is not None}
 
 
-def judge(scenes: Sequence[Scene], labels: Sequence[int], rules: MeanPrecision) -> Precision:
+def judge(scenes: Sequence[ImageBoxes], labels: Sequence[int], rules: MeanPrecision) -> Precision:
     """Compute the mAP over these classes. A class without a true box counts as 0."""
     classes, scores, ious = np.concatenate([_matches(s, rules.overlap) for s in scenes]).T
     true_classes = np.concatenate([scene.truths[:, 0] for scene in scenes])
@@ -116,7 +116,7 @@ def average_precision(hits: Array, truths: int, points: int) -> float:
     return float(np.append(best, 0)[reached].mean())
 
 
-def _matches(scene: Scene, least: float) -> Array:
+def _matches(scene: ImageBoxes, least: float) -> Array:
     """Return rows of class, score and the IoU with the truth that the box wins, or else 0.
 
     A box is matched to the truth with which its IoU is highest, and never falls back on another.
@@ -157,7 +157,7 @@ def require_coco(rules: MeanPrecision) -> None:
         raise input_error("missing-extra", message, rules.at("coco"), fix=fix)
 
 
-def _coco(scenes: Sequence[Scene], labels: Sequence[int]) -> dict[str, float | None]:
+def _coco(scenes: Sequence[ImageBoxes], labels: Sequence[int]) -> dict[str, float | None]:
     """Compute COCO's figures by its own code, with difficult objects as crowds."""
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval

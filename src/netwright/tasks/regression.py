@@ -52,9 +52,9 @@ class Regression:
 
 def image_outputs(graph: Graph) -> list[Value]:
     """Return the net's outputs, less those that only pass on its labels or other side inputs."""
-    outputs = graph.ends(scores=False)
+    outputs = graph.outputs(scores=False)
     image = next(iter(graph.sources), None)
-    return [value for value in outputs if graph.between((), [value])[1] == [image]] or outputs
+    return [value for value in outputs if graph.nodes_between((), [value])[1] == [image]] or outputs
 
 
 def vector_outputs(graph: Graph) -> list[Value]:

@@ -48,7 +48,7 @@ KEYS: dict[type, dict[str, str]] = {
         "measured_at": "sized_at",
         "grew_first": "grew_first",  # stored as the list [layer, factor, since, step]
     },
-    LossScale: {"factor": "factor", "sound_steps": "sound_steps"},
+    LossScale: {"factor": "factor", "finite_steps": "sound_steps"},
 }
 """The key in the file for each field. A field may be renamed, but its key is released."""
 _NESTED = {"guard": GuardState, "history": History, "loss_scale": LossScale}

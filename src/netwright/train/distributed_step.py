@@ -13,12 +13,11 @@ from netwright.distributed.partition import PartitionPlan, feature_rows
 from netwright.distributed.rendezvous import Topology
 from netwright.distributed.sharded_optimizer import ShardedOptimizer, local_engine
 from netwright.engine.call import Pass
-from netwright.engine.engine import Engine, as_array
-from netwright.engine.gradients import Outcome, Reading, compute_gradients, squared_norms
+from netwright.engine.engine import Engine, Tensors, as_array
+from netwright.engine.gradients import ReducedMetrics, StepResult, compute_gradients, squared_norms
 from netwright.findings import input_error
-from netwright.infer.batch_provider import Fed
 from netwright.infer.sinks import Sinks
-from netwright.model.opening import Model
+from netwright.model.model import Model
 from netwright.spec.graph import Value
 from netwright.train.inputs import StepInputs, on_workers
 from netwright.train.state import Snapshot
@@ -95,9 +94,9 @@ class DistributedTrainStep(TrainStep):
 
     def _gradients(
         self, inputs: StepInputs, context: Pass, scale: float, step_stats: StepStatistics | None
-    ) -> tuple[Outcome, list[Fed]]:
+    ) -> tuple[StepResult, list[Tensors]]:
         plan = self._plan(inputs)
-        sink_batches: list[Fed] = []
+        sink_batches: list[Tensors] = []
         watched = self._sink_values
         if step_stats:
             step_stats.restart()
@@ -114,7 +113,7 @@ class DistributedTrainStep(TrainStep):
             context,
             first_sample=self._peers.rank * plan.stride,
             stride=self.groups * plan.stride,
-            shares=plan.shares,
+            shards=plan.shards,
             statistics={},
         )
         engine = self._engine_for(context.step)
@@ -132,7 +131,7 @@ class DistributedTrainStep(TrainStep):
             step_stats.add_weights(self.engine.tensors, whole)
         return outcome, sink_batches
 
-    def _update(self, outcome: Outcome, lr: float) -> None:
+    def _update(self, outcome: StepResult, lr: float) -> None:
         super()._update(outcome, lr)
         self._replicas_differ = self.groups > 1
         if (self.state.step + 1) % self._cluster.sync_every == 0:
@@ -166,16 +165,16 @@ class DistributedTrainStep(TrainStep):
             )
         return self._plans[key]
 
-    def _local_batches(self, inputs: StepInputs, plan: PartitionPlan) -> Iterator[Fed]:
+    def _local_batches(self, inputs: StepInputs, plan: PartitionPlan) -> Iterator[Tensors]:
         """Yield this worker's shard of each batch. It reads no more than that."""
         shard, provider = plan.samples.indices, self.provider
-        sharded = [value for value in inputs.sources if plan.forms[value].share]
+        sharded = [value for value in inputs.sources if plan.placements[value].shard]
         replicated = [value for value in inputs.sources if value not in sharded]
         for index in range(self.solver.accumulate):
             batch = {}
             for value, arrays in inputs.given.items():
                 array = arrays[index]
-                if plan.forms[value].share:
+                if plan.placements[value].shard:
                     array = array[shard.start : shard.stop]
                 batch[value] = self.engine.tensor(array)
             position = inputs.position + (index * self.groups + self._peers.rank) * provider.batch
@@ -184,7 +183,7 @@ class DistributedTrainStep(TrainStep):
                 batch |= provider.take(replicated, position)
             yield batch
 
-    def _all_reduce_gradients(self, local: Outcome, plan: PartitionPlan) -> Outcome:
+    def _all_reduce_gradients(self, local: StepResult, plan: PartitionPlan) -> StepResult:
         """Return the group's outcome, with a loss and a norm that are the same on all workers."""
         replicated = {name: x for name, x in local.gradients.items() if name not in self._shards}
         sharded = {name: x for name, x in local.gradients.items() if name in self._shards}
@@ -205,8 +204,8 @@ class DistributedTrainStep(TrainStep):
         loss, square, _ = table.sum(0) / self.groups
         failing = table[:, 2].nonzero().flatten().tolist()
         where = on_workers(failing) if 0 < len(failing) < self.process_group.size else ""
-        reading = Reading(float(loss), float(square.sqrt()), where)
-        return Outcome(loss, local.gradients | replicated, statistics, reading)
+        reading = ReducedMetrics(float(loss), float(square.sqrt()), where)
+        return StepResult(loss, local.gradients | replicated, statistics, reading)
 
     def _all_reduce(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return dict(
@@ -219,7 +218,9 @@ class DistributedTrainStep(TrainStep):
         _, squares = squared_norms(self._sharded_engine, list(tensors.values()))
         return sum(squares)
 
-    def _gather_sink_values(self, plan: PartitionPlan, values: Mapping[Value, Tensor]) -> list[Fed]:
+    def _gather_sink_values(
+        self, plan: PartitionPlan, values: Mapping[Value, Tensor]
+    ) -> list[Tensors]:
         """Return the whole values for the `write` layers, as one batch for each group."""
         arrays = [as_array(plan.whole(value, values[value])) for value in self._sink_values]
         gathered = self.process_group.all_gather_object(arrays if self._group.is_rank_zero else [])

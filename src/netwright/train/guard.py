@@ -11,7 +11,7 @@ from netwright.diagnose.faults.nan_replay import Batches
 from netwright.distributed.process_group import ProcessGroup
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
-from netwright.engine.gradients import Outcome, read_out
+from netwright.engine.gradients import StepResult, loss_and_grad_norm
 from netwright.findings import Finding, TrainingFault
 from netwright.spec.graph import Graph
 from netwright.train.inputs import StepInputs
@@ -23,7 +23,7 @@ class Attempt(NamedTuple):
     inputs: StepInputs
     context: Pass
     lr: float
-    outcome: Outcome
+    outcome: StepResult
     loss: float
     gradient_norm: float
 
@@ -63,9 +63,11 @@ class Guard:
         self._detector = DivergenceDetector(engine, graph, process_group)
         self._has_numbers = engine.device.type != "meta"  # that device has shapes alone
 
-    def read_out(self, outcome: Outcome) -> tuple[float, float]:
+    def loss_and_grad_norm(self, outcome: StepResult) -> tuple[float, float]:
         """Return the loss and the gradient's norm. On a GPU this waits for the device."""
-        return read_out(self._engine, outcome) if self._has_numbers else (math.nan, math.nan)
+        return (
+            loss_and_grad_norm(self._engine, outcome) if self._has_numbers else (math.nan, math.nan)
+        )
 
     def is_non_finite(self, attempt: Attempt) -> bool:
         """Return whether the loss, a gradient or a new running statistic is NaN or infinite."""

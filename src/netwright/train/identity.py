@@ -17,7 +17,8 @@ from netwright.findings import FindingsError, InputError, listening
 from netwright.formats import dialects
 from netwright.formats.native.folder import RunFolder
 from netwright.io.files import damaged, exists, read_text, write_text
-from netwright.model.opening import Model, Shapes, Source, as_path_map, open_job
+from netwright.model.model import Model
+from netwright.model.opening import Shapes, Source, as_path_map, open_job
 from netwright.model.overwriting import first_among
 from netwright.spec.data_source import DataSource
 from netwright.spec.job import Job
@@ -129,7 +130,7 @@ def fingerprint(datasets: Iterable[Dataset]) -> str | None:
 def _sample_bytes(dataset: Dataset, index: int) -> bytes:
     # A bad sample is reported when training reaches it.
     with suppress(InputError), listening(lambda _: None):
-        return dataset.encoded(index) or dataset.record(index)[0].tobytes()
+        return dataset.encoded(index) or dataset.sample(index)[0].tobytes()
     return b""
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from netwright.engine.engine import Engine
+from netwright.engine.engine import Engine, Tensors
 from netwright.findings import NOWHERE, Location, listing
-from netwright.infer.batch_provider import BatchProvider, Fed
+from netwright.infer.batch_provider import BatchProvider
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.types import Array
 
@@ -29,7 +29,7 @@ class StepInputs:
     ranks: Sequence[int] = ()
     """With several workers, the rank that holds each sample, over one batch of each group."""
 
-    def batches(self) -> Iterator[Fed]:
+    def batches(self) -> Iterator[Tensors]:
         """Yield each whole batch, as a single worker would read it."""
         for index in range(self.batch_count):
             given = {value: self.engine.tensor(part[index]) for value, part in self.given.items()}

@@ -19,9 +19,10 @@ from netwright.findings import (
     overhearing,
     warn,
 )
-from netwright.infer.evaluation import Evaluator, Scores, makes_own_data
+from netwright.infer.evaluation import Evaluator, makes_own_data
 from netwright.spec.types import PHASES, Phase
 from netwright.spelling import setting
+from netwright.tasks.base import Scores
 from netwright.train import recovery, signals
 from netwright.train.callbacks import CallbackList
 from netwright.train.guard import RejectedStep
@@ -101,7 +102,7 @@ class Loop:
         """Find whatever would stop the run, before anything is written."""
         with self._process_group.sharing_findings():
             self._train_step.open_data()
-            self._scheduler.rate(last_step)
+            self._scheduler.learning_rate(last_step)
             self._open_evaluators()
             if self._writer:
                 self._writer.require_free()

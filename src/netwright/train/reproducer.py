@@ -46,10 +46,10 @@ class Reproducer:
         for file in self.files():
             file.unlink()
         job, step = train_step.model.job, train_step.state.step
-        solver = job.solver.but(on_fault="stop", check=False, tensorboard=False)
-        solver = solver.but(accumulate=solver.accumulate * train_step.groups)
-        alone = job.cluster.but(workers=1, groups=1, restarts=0)
-        job = job.but(name=f"{job.name}-fault", solver=solver, cluster=alone)
+        solver = job.solver.with_changes(on_fault="stop", check=False, tensorboard=False)
+        solver = solver.with_changes(accumulate=solver.accumulate * train_step.groups)
+        alone = job.cluster.with_changes(workers=1, groups=1, restarts=0)
+        job = job.with_changes(name=f"{job.name}-fault", solver=solver, cluster=alone)
         writer.write(self.folder.job, job)
         checkpoints.write(train_step.snapshot(), self.folder.checkpoint(step))
         self._write_batch(batches)

@@ -52,7 +52,7 @@ def with_classes_of(run: RunFolder, job: Job, *, renames: bool) -> Job:
     old = tuple(map(str, run.read_job_field("classes", [])))
     new = job.classes
     if not old or not new or old == new:
-        return job.but(classes=new or old)
+        return job.with_changes(classes=new or old)
     numbers = {name: number for number, name in enumerate(old)}
     if renames and all(numbers.get(name, number) == number for number, name in enumerate(new)):
         return job

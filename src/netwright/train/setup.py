@@ -19,8 +19,8 @@ from netwright.infer.sinks import Sinks
 from netwright.io.files import require
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_memory
+from netwright.model.model import Model
 from netwright.model.opening import (
-    Model,
     PathLike,
     Shapes,
     Source,
@@ -86,7 +86,7 @@ def plan_run(
         if checkpoint and (trained_in := run or _run_around(checkpoint)):
             job = resuming.with_classes_of(trained_in, job, renames="classes" in settings)
         if run and not checkpoint and not weights and run.holds_run():
-            job = job.but(weights=dialects.read_job(run.job).weights)
+            job = job.with_changes(weights=dialects.read_job(run.job).weights)
         job = with_weights(job, weights)
     # A folder that merely has a job.yaml is the user's own, and so is that file.
     continues = run.path if run and (checkpoint or run.holds_run()) else None
@@ -166,7 +166,7 @@ def _initial_weights(model: Model, checkpoint: Path | None) -> tuple[InitialWeig
         initial = InitialWeights.of(model)
     fresh = initial.fresh(model.graph("train").nodes)
     initial.require(parameter for parameter in fresh if checkpoint or parameter.settings.pretrained)
-    initial.tell_untrained()
+    initial.report_untrained()
     return initial, stored
 
 

@@ -13,16 +13,17 @@ from netwright.diagnose.monitor import Monitor, MonitorRow, Statistic, StepStati
 from netwright.distributed.process_group import ProcessGroup
 from netwright.engine import devices
 from netwright.engine.call import Pass
-from netwright.engine.engine import Engine
-from netwright.engine.gradients import Outcome, compute_gradients
+from netwright.engine.engine import Engine, Tensors
+from netwright.engine.gradients import StepResult, compute_gradients
 from netwright.engine.optim.optimizer import EarlyUpdate, Optimizer
-from netwright.engine.precision import FIRST_SCALE, LossScale, Mixed
+from netwright.engine.precision import INITIAL_SCALE, LossScale, MixedPrecision
 from netwright.findings import Finding, emit, input_error, listing, mark_shared
-from netwright.infer.batch_provider import BatchProvider, Fed, require_indices
+from netwright.infer.batch_provider import BatchProvider
+from netwright.infer.inputs import require_indices
 from netwright.infer.sinks import Sinks
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_memory
-from netwright.model.opening import Model
+from netwright.model.model import Model
 from netwright.spec.graph import Value
 from netwright.spec.types import Shape
 from netwright.tasks.classes import index_limits
@@ -92,7 +93,7 @@ class TrainStep:
                 outcome, sink_batches = self._gradients(inputs, context, factor, step_stats)
                 if self.updates_early:
                     self._early_update.apply(outcome, lr, state.updates + 1, state.step + 1)
-                attempt = Attempt(inputs, context, lr, outcome, *guard.read_out(outcome))
+                attempt = Attempt(inputs, context, lr, outcome, *guard.loss_and_grad_norm(outcome))
 
                 # Retry on overflow, with a lower loss scale.
                 is_non_finite = guard.is_non_finite(attempt)
@@ -150,7 +151,7 @@ class TrainStep:
 
     def learning_rate(self, step: int) -> float:
         """Return the schedule's learning rate for a step, as lowered by any rollbacks."""
-        return self.scheduler.rate(step) * self.state.lr_factor
+        return self.scheduler.learning_rate(step) * self.state.lr_factor
 
     def open_data(self) -> None:
         """Open the datasets that a step reads, so that their faults show before the run."""
@@ -190,8 +191,8 @@ class TrainStep:
     def _inputs(self, batch: Mapping[str, ArrayLike]) -> StepInputs:
         """Check the caller's arrays, and work out what else has to come from the job's data."""
         graph, count = self.graph, self.solver.accumulate
-        arrays = self.provider.given(batch)
-        nodes, sources = graph.between(arrays, [*graph.losses, *self._sink_values])
+        arrays = self.provider.checked_inputs(batch)
+        nodes, sources = graph.nodes_between(arrays, [*graph.losses, *self._sink_values])
         replaced = [graph.sources.get(value) for value in arrays]
         if missing := [value.name for value in sources if graph.sources[value] in replaced]:
             raise input_error("missing-data", f"the batch lacks {listing(missing)}")
@@ -223,18 +224,18 @@ class TrainStep:
         """Return the scale that a step starts with. Only fp16 has one: bf16 has fp32's range."""
         if self.solver.precision != "fp16":
             return None
-        return self.state.guard.loss_scale or LossScale(self.solver.loss_scale or FIRST_SCALE)
+        return self.state.guard.loss_scale or LossScale(self.solver.loss_scale or INITIAL_SCALE)
 
     def _context(self, pinned: tuple[str, ...]) -> Pass:
         step = self.state.step
-        mixed = Mixed.of(self.solver, self.engine.device, pinned)
+        mixed = MixedPrecision.of(self.solver, self.engine.device, pinned)
         return Pass(True, self.solver.seed, step, seen=step * self.samples_per_step, mixed=mixed)
 
     def _gradients(
         self, inputs: StepInputs, context: Pass, scale: float, step_stats: StepStatistics | None
-    ) -> tuple[Outcome, list[Fed]]:
+    ) -> tuple[StepResult, list[Tensors]]:
         """Go forward and backward. Also return each batch's values for the `write` layers."""
-        sink_batches: list[Fed] = []
+        sink_batches: list[Tensors] = []
         watched = self._sink_values
         if step_stats:
             step_stats.restart()
@@ -254,7 +255,7 @@ class TrainStep:
             step_stats.add_weights(engine.tensors, outcome.gradients)
         return outcome, sink_batches
 
-    def _update(self, outcome: Outcome, lr: float) -> None:
+    def _update(self, outcome: StepResult, lr: float) -> None:
         self.optimizer.apply(outcome, lr, self.state.updates + 1, self.state.step + 1)
 
     def _count_seen(self) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from netwright.cli.opening import graph_of, model_of
-from netwright.cli.options import Common
+from netwright.cli.options import CommonOptions
 from netwright.cli.output import Output
 from netwright.cli.results import Result
 from netwright.diagnose.benchmark import Benchmark, run_benchmark
@@ -35,7 +35,7 @@ def bench(
     weights: Sequence[Path] | None,
     phase: Phase | None,
     repeats: int,
-    common: Common,
+    common: CommonOptions,
 ) -> BenchResult:
     """Time a net, and print a row for each operation."""
     model = model_of(source, common, weights, phase)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from netwright.cli.options import Common
+from netwright.cli.options import CommonOptions
 from netwright.cli.output import Output
 from netwright.cli.results import Result
 from netwright.diagnose.checker import Checker
@@ -12,7 +12,7 @@ from netwright.findings import FindingsError, InputError
 
 
 def check(
-    output: Output, source: Path, weights: Sequence[Path] | None, deep: bool, common: Common
+    output: Output, source: Path, weights: Sequence[Path] | None, deep: bool, common: CommonOptions
 ) -> Result:
     """Print the findings and count them. If any is an error, raise them."""
     checker = Checker(deep, common.engine, common.device)

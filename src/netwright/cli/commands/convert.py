@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from netwright.cli.opening import preprocessing_options
-from netwright.cli.options import Common, Conversion, Images
+from netwright.cli.options import CommonOptions, ConvertOptions, ImageOptions
 from netwright.cli.output import Output
 from netwright.cli.results import Result, inline
 from netwright.export import conversion
@@ -35,9 +35,9 @@ def convert(
     model: Path,
     out: Path,
     weights: Sequence[Path] | None,
-    how: Conversion,
-    images: Images,
-    common: Common,
+    how: ConvertOptions,
+    images: ImageOptions,
+    common: CommonOptions,
 ) -> ConvertResult | Int8Result:
     """Convert a model, and say how the copy compares with it."""
     split = replace(how, inputs=_names(how.inputs), outputs=_names(how.outputs))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from netwright.cli.options import Common, DatasetOptions, sizes
+from netwright.cli.options import CommonOptions, DatasetOptions, sizes
 from netwright.cli.output import Output
 from netwright.cli.results import Result
 from netwright.data.datasets import named
@@ -49,7 +49,7 @@ def pack(
     container: str | None,
     options: DatasetOptions,
     shuffle: bool | None,
-    common: Common,
+    common: CommonOptions,
     *,
     overwrite: bool,
 ) -> PackResult:
@@ -67,7 +67,7 @@ def mean(
     source: str,
     out: Path | None,
     options: DatasetOptions,
-    common: Common,
+    common: CommonOptions,
     *,
     overwrite: bool,
 ) -> MeanResult:
@@ -93,7 +93,7 @@ def get(output: Output, name: str) -> GetResult:
     return GetResult(folder)
 
 
-def _reader(source: str, options: DatasetOptions, common: Common) -> DatasetReader:
+def _reader(source: str, options: DatasetOptions, common: CommonOptions) -> DatasetReader:
     size = None if options.size is None else sizes("--size", options.size)
     if size and len(size) > 3:
         raise input_error("bad-option", "expected SIDE, HxW or CxHxW", Location("--size"))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from netwright.cli.opening import graph_of, model_of, option_files
-from netwright.cli.options import Common
+from netwright.cli.options import CommonOptions
 from netwright.cli.output import Output
 from netwright.cli.results import Result
 from netwright.report.batch_preview import write_preview
@@ -30,7 +30,7 @@ def show_data(
     out: Path,
     phase: Phase | None,
     count: int,
-    common: Common,
+    common: CommonOptions,
     *,
     overwrite: bool,
 ) -> DataShowResult:

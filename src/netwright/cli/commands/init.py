@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from netwright.cli.opening import preprocessing_options
-from netwright.cli.options import Common, Images
+from netwright.cli.options import CommonOptions, ImageOptions
 from netwright.cli.output import Output
 from netwright.cli.results import Result
 from netwright.scaffold.init import write_job
@@ -30,8 +30,8 @@ def init(
     model: Path | None,
     weights: Sequence[Path] | None,
     overwrite: bool,
-    images: Images,
-    common: Common,
+    images: ImageOptions,
+    common: CommonOptions,
 ) -> InitResult:
     """Write the job, and suggest what to do with it."""
     job = write_job(

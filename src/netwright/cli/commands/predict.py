@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from netwright.cli.opening import preprocessing_options
-from netwright.cli.options import Answers, Common, Images
+from netwright.cli.options import CommonOptions, ImageOptions, PredictOptions
 from netwright.cli.output import Output
 from netwright.cli.results import Result, optional
 from netwright.data.images.decoding import decode, images_in
@@ -37,9 +37,9 @@ def predict(
     model: Path,
     paths: Sequence[Path],
     weights: Sequence[Path] | None,
-    answers: Answers,
-    images: Images,
-    common: Common,
+    answers: PredictOptions,
+    images: ImageOptions,
+    common: CommonOptions,
 ) -> PredictResult:
     """Predict on files and folders. An image that cannot be read costs the others nothing."""
     files = [file for path in paths for file in _images_at(path, answers.out)]
@@ -55,7 +55,7 @@ def predict(
     )
     runner = runner_of(net)
     task = task_of(runner.graph, top=answers.top, threshold=answers.threshold)
-    runner.require_weights(runner.graph.between((), task.outputs)[0])
+    runner.require_weights(runner.graph.nodes_between((), task.outputs)[0])
     preprocessor = runner.preprocessor(task.outputs)
     output.say(f"Pre-processing: {preprocessor.describe()}\n", "dim")
     preprocessor.note_if_unstated()
@@ -108,7 +108,9 @@ def _is_drawing(file: Path, out: Path) -> bool:
     return file.name.endswith(Detection.drawing_suffix) and file.parent.resolve() == out.resolve()
 
 
-def _drawings(files: Sequence[Path], suffix: str | None, answers: Answers) -> dict[Path, Path]:
+def _drawings(
+    files: Sequence[Path], suffix: str | None, answers: PredictOptions
+) -> dict[Path, Path]:
     """Choose and check the file of each image's drawing. Images that share a name are numbered."""
     if suffix is None:
         return {}

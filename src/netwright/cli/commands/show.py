@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from netwright.cli.opening import graph_of, model_of
-from netwright.cli.options import Common
+from netwright.cli.options import CommonOptions
 from netwright.cli.output import Output
 from netwright.cli.results import Result, inline
 from netwright.io.memory_limit import size_text
@@ -32,7 +32,7 @@ class ShowResult(Result):
     bytes: Memory
 
 
-def show(output: Output, path: Path, phase: Phase | None, common: Common) -> ShowResult:
+def show(output: Output, path: Path, phase: Phase | None, common: CommonOptions) -> ShowResult:
     """Print a row for each input and layer of a net, and then the totals."""
     graph = graph_of(model_of(path, common, phase=phase), phase)
     net = outline(graph)

@@ -8,7 +8,7 @@ from typing import Any
 
 from netwright.cli.bar import Status
 from netwright.cli.launching import trainer_or_workers
-from netwright.cli.options import Common, Run
+from netwright.cli.options import CommonOptions, TrainOptions
 from netwright.cli.output import Output
 from netwright.cli.progress import Display
 from netwright.cli.results import Result, optional
@@ -40,7 +40,7 @@ class TrainResult(Result):
     """The command that repeats the step at which a fault has ended the run."""
 
 
-def train(output: Output, job: Path, run: Run, common: Common) -> TrainResult:
+def train(output: Output, job: Path, run: TrainOptions, common: CommonOptions) -> TrainResult:
     """Train a job, and write its run folder."""
     output.result = TrainResult()
     settings = ({"cluster.groups": 1} if run.workers else {}) | common.settings | _settings_of(run)
@@ -104,7 +104,7 @@ def run_trainer(output: Output, trainer: Trainer, steps: int | None) -> TrainRes
     return result
 
 
-def _settings_of(run: Run) -> dict[str, Any]:
+def _settings_of(run: TrainOptions) -> dict[str, Any]:
     """Return the settings that the options are short for."""
     settings = {
         "fine_tune": run.fine_tune or None,

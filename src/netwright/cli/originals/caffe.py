@@ -13,7 +13,7 @@ from netwright.cli.commands.bench import BenchResult, bench
 from netwright.cli.commands.test import measured
 from netwright.cli.commands.train import RUNS, TrainResult, run_trainer
 from netwright.cli.launching import trainer_or_workers
-from netwright.cli.options import CaffeFlags, Common
+from netwright.cli.options import CaffeFlags, CommonOptions
 from netwright.cli.output import Output
 from netwright.cli.progress import Display
 from netwright.cli.results import Result, inline
@@ -46,7 +46,7 @@ def train(
     snapshot: Path | None,
     steps: int | None,
     flags: CaffeFlags,
-    common: Common,
+    common: CommonOptions,
     sigint_effect: signals.Effect,
     sighup_effect: signals.Effect,
 ) -> TrainResult:
@@ -66,7 +66,7 @@ def train(
 
 
 def test(
-    output: Output, model: Path, iterations: int, flags: CaffeFlags, common: Common
+    output: Output, model: Path, iterations: int, flags: CaffeFlags, common: CommonOptions
 ) -> OutputsResult:
     """Print the mean of each of the net's outputs over some batches, as `caffe test` does."""
     output.log_prefix = _glog_prefix
@@ -78,7 +78,12 @@ def test(
 
 
 def time_layers(
-    output: Output, model: Path, iterations: int, phase: str, flags: CaffeFlags, common: Common
+    output: Output,
+    model: Path,
+    iterations: int,
+    phase: str,
+    flags: CaffeFlags,
+    common: CommonOptions,
 ) -> BenchResult:
     """Time each layer as `bench` does, and end with the lines of `caffe time`."""
     job = _job(model, flags, common)
@@ -94,7 +99,7 @@ def time_layers(
 
 
 def _trainer(
-    output: Output, solver: Path, snapshot: Path | None, flags: CaffeFlags, common: Common
+    output: Output, solver: Path, snapshot: Path | None, flags: CaffeFlags, common: CommonOptions
 ) -> Trainer:
     if snapshot and flags.weights:
         message = "give --snapshot to resume or --weights to fine-tune, not both"
@@ -113,7 +118,7 @@ def _trainer(
     return trainer
 
 
-def _job(path: Path, flags: CaffeFlags, common: Common) -> Job:
+def _job(path: Path, flags: CaffeFlags, common: CommonOptions) -> Job:
     """Read a solver or a net at the level and the stages that the flags give, on their GPUs."""
     stages = filter(None, flags.stage.split(","))
     document = reader.read(read_job_text(path), path, common.path_map, flags.level, stages)

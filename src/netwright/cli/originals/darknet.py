@@ -7,7 +7,7 @@ import numpy as np
 
 from netwright.cli.commands.test import EvaluationResult, measurement_of, result_of
 from netwright.cli.opening import model_of
-from netwright.cli.options import Common
+from netwright.cli.options import CommonOptions
 from netwright.cli.originals.darknet_flags import DetectorFlags, Flags
 from netwright.cli.output import Output, plain
 from netwright.cli.results import Result
@@ -43,7 +43,7 @@ def line(text: str, end: str = "\n") -> None:
     print(plain(text), end=end, flush=True)
 
 
-def with_flags(common: Common, data: Path, flags: Flags) -> Common:
+def with_flags(common: CommonOptions, data: Path, flags: Flags) -> CommonOptions:
     """Return the common options with the flags turned into settings. Explicit settings win."""
     if common.data:
         raise input_error("bad-option", "the .data file is the first argument", Location("--data"))
@@ -79,7 +79,7 @@ def require_family(graph: Graph, flags: Flags) -> None:
 
 
 def measure_map(
-    output: Output, data: Path, cfg: Path, weights: Path, flags: Flags, common: Common
+    output: Output, data: Path, cfg: Path, weights: Path, flags: Flags, common: CommonOptions
 ) -> EvaluationResult:
     """Print a detector's mAP on the valid list."""
     job, measurement = _evaluate(output, data, cfg, weights, flags, common)
@@ -89,7 +89,7 @@ def measure_map(
 
 
 def measure_accuracy(
-    output: Output, data: Path, cfg: Path, weights: Path, flags: Flags, common: Common
+    output: Output, data: Path, cfg: Path, weights: Path, flags: Flags, common: CommonOptions
 ) -> EvaluationResult:
     """Print a classifier's accuracy on the valid list."""
     job, measurement = _evaluate(output, data, cfg, weights, flags, common)
@@ -98,7 +98,7 @@ def measure_accuracy(
 
 
 def _evaluate(
-    output: Output, data: Path, cfg: Path, weights: Path, flags: Flags, common: Common
+    output: Output, data: Path, cfg: Path, weights: Path, flags: Flags, common: CommonOptions
 ) -> tuple[Job, Measurement]:
     common = with_flags(common, data, flags)
     model = model_of(cfg, common, [weights])
@@ -143,11 +143,11 @@ def top_k(result: Measurement) -> tuple[int, float]:
 def print_accuracy(result: Measurement) -> None:
     """Print the last of the lines that Darknet prints, one for each image."""
     top, accuracy = top_k(result)
-    line(f"{result.records - 1}: top 1: {result.scores['accuracy']:f}, top {top}: {accuracy:f}")
+    line(f"{result.samples - 1}: top 1: {result.scores['accuracy']:f}, top {top}: {accuracy:f}")
 
 
 def calc_anchors(
-    output: Output, data: Path, count: int, width: int, height: int, common: Common
+    output: Output, data: Path, count: int, width: int, height: int, common: CommonOptions
 ) -> AnchorsResult:
     """Fit anchors to the boxes of the train list, and write the two files that Darknet does."""
     stated = data_file.read(data, common.path_map)

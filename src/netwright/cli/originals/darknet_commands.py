@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from netwright.cli.options import Command, Common, Steps, with_groups
+from netwright.cli.options import Command, CommonOptions, Steps, with_groups
 from netwright.cli.originals.darknet_flags import ClassifierFlags, DetectorFlags, Flags
 from netwright.cli.output import Output
 from netwright.cli.results import Result
@@ -60,7 +60,7 @@ def _command(group: typer.Typer, name: str, **details: Any) -> Callable[[Command
 def train(
     output: Output,
     flags: DetectorFlags | ClassifierFlags,
-    common: Common,
+    common: CommonOptions,
     data_file: DataPath,
     cfg: Cfg,
     weights: Starting = None,
@@ -76,7 +76,7 @@ def train(
 def detector_test(
     output: Output,
     flags: DetectorFlags,
-    common: Common,
+    common: CommonOptions,
     data_file: DataPath,
     cfg: Cfg,
     weights: Trained,
@@ -92,7 +92,7 @@ def detector_test(
 def detector_map(
     output: Output,
     flags: DetectorFlags,
-    common: Common,
+    common: CommonOptions,
     data_file: DataPath,
     cfg: Cfg,
     weights: Trained,
@@ -107,7 +107,7 @@ def detector_map(
 def detector_calc_anchors(
     output: Output,
     flags: Flags,
-    common: Common,
+    common: CommonOptions,
     data_file: DataPath,
     width: Annotated[int, Option("-width", min=1, help="The width of the net's input.")],
     height: Annotated[int, Option("-height", min=1, help="The height of the net's input.")],
@@ -125,7 +125,7 @@ def detector_calc_anchors(
 def classifier_predict(
     output: Output,
     flags: ClassifierFlags,
-    common: Common,
+    common: CommonOptions,
     data_file: DataPath,
     cfg: Cfg,
     weights: Trained,
@@ -141,7 +141,7 @@ def classifier_predict(
 def classifier_valid(
     output: Output,
     flags: ClassifierFlags,
-    common: Common,
+    common: CommonOptions,
     data_file: DataPath,
     cfg: Cfg,
     weights: Trained,

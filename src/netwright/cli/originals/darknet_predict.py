@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from netwright.cli.options import Common
+from netwright.cli.options import CommonOptions
 from netwright.cli.originals.darknet import line, require_family, with_flags
 from netwright.cli.originals.darknet_flags import ClassifierFlags, DetectorFlags, Flags
 from netwright.cli.output import Output
@@ -47,7 +47,7 @@ def detect(
     weights: Path,
     image: str | None,
     flags: DetectorFlags,
-    common: Common,
+    common: CommonOptions,
 ) -> ImagesResult:
     """Print the boxes of each image, and draw them."""
     if flags.letter_box:
@@ -87,7 +87,7 @@ def classify(
     weights: Path,
     image: str | None,
     flags: ClassifierFlags,
-    common: Common,
+    common: CommonOptions,
 ) -> ImagesResult:
     """Print the best classes of each image."""
     net = _net(data, cfg, weights, flags, common)
@@ -107,7 +107,7 @@ def classify(
     return result
 
 
-def _net(data: Path, cfg: Path, weights: Path, flags: Flags, common: Common) -> Net:
+def _net(data: Path, cfg: Path, weights: Path, flags: Flags, common: CommonOptions) -> Net:
     """Load the net, and refuse it before any image is read if it cannot do the command's work."""
     common = with_flags(common, data, flags)
     net = load(

@@ -7,7 +7,7 @@ from typing import Any
 
 from netwright.cli.commands.train import RUNS, TrainResult, run_trainer
 from netwright.cli.launching import trainer_or_workers
-from netwright.cli.options import Common
+from netwright.cli.options import CommonOptions
 from netwright.cli.originals.darknet import (
     line,
     print_accuracy,
@@ -44,7 +44,7 @@ def train(
     start: Path | None,
     steps: int | None,
     flags: DetectorFlags | ClassifierFlags,
-    common: Common,
+    common: CommonOptions,
 ) -> TrainResult:
     """Train, and leave weights in the backup folder under Darknet's names."""
     output.result = TrainResult()
@@ -80,7 +80,7 @@ def train(
 def _test_cadence(job: Job, epochs: int) -> dict[str, Any]:
     """Return the cadence of `-map` and `-topk`. The first test waits for the end of the burn-in."""
     source = job.data_sources("train")[0]
-    images = len(open_dataset(source.but(labelled=False), job.classes, job.path_map))
+    images = len(open_dataset(source.with_changes(labelled=False), job.classes, job.path_map))
     steps = epochs * images // (source.batch * job.solver.accumulate)
     every = max(steps, _LEAST_STEPS_BETWEEN_TESTS)
     warmup = job.solver.warmup if isinstance(job.solver.warmup, int) else 0
@@ -112,7 +112,7 @@ class DarknetLog(Display):
         if self._is_detector:
             start = f" {step}: {loss:f}, {average:f} avg loss"
         else:
-            epoch = seen / train_step.provider.records()
+            epoch = seen / train_step.provider.sample_count()
             start = f"{step}, {epoch:.3f}: {loss:f}, {average:f} avg"
         line(
             f"{start}, {train_step.learning_rate(step - 1):f} rate, "

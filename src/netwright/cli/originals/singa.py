@@ -6,7 +6,7 @@ from netwright.cli.commands.test import EvaluationResult
 from netwright.cli.commands.test import test as run_test
 from netwright.cli.commands.train import TrainResult, run_trainer
 from netwright.cli.launching import trainer_or_workers
-from netwright.cli.options import Common
+from netwright.cli.options import CommonOptions
 from netwright.cli.output import Output
 from netwright.cli.progress import Display
 from netwright.findings import Location, note
@@ -23,7 +23,7 @@ from netwright.train.trainer import Trainer
 
 
 def singa(
-    output: Output, conf: Path, resume: bool, test: bool, steps: int | None, common: Common
+    output: Output, conf: Path, resume: bool, test: bool, steps: int | None, common: CommonOptions
 ) -> TrainResult | EvaluationResult:
     """Train a job, or with `test` evaluate it."""
     job = dialects.read_job(conf)

@@ -49,7 +49,7 @@ class ArrayDataset(Dataset):
     def __len__(self) -> int:
         return len(self._values)
 
-    def record(self, index: int) -> tuple[Array, float]:
+    def sample(self, index: int) -> tuple[Array, float]:
         return self._values[index].reshape(self.shape), float(self._labels[index])
 
     def read(self, indices: Array) -> tuple[Array, Array]:

@@ -25,16 +25,16 @@ class Dataset(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def record(self, index: int) -> tuple[Array, float]:
+    def sample(self, index: int) -> tuple[Array, float]:
         """Return a sample's values, channels first, and its label, or 0 if it has none."""
 
     def label(self, index: int) -> float:
         """Return a sample's label, without decoding its values if that can be avoided."""
-        return self.record(index)[1] if self.labels is None else float(self.labels[index])
+        return self.sample(index)[1] if self.labels is None else float(self.labels[index])
 
     def image(self, index: int) -> Array:
         """Return a sample as an H x W x C image, at the size that it is stored in."""
-        return self.as_image(self.record(index)[0])
+        return self.as_image(self.sample(index)[0])
 
     @staticmethod
     def as_image(sample: Array) -> Array:
@@ -48,7 +48,7 @@ class Dataset(ABC):
 
     def read(self, indices: Array) -> tuple[Array, Array]:
         """Return the values and the labels of these samples, each stacked into one array."""
-        values, labels = zip(*map(self.record, indices.tolist()), strict=True)
+        values, labels = zip(*map(self.sample, indices.tolist()), strict=True)
         return np.stack(values), np.array(labels, np.float32)
 
     def locate(self, index: int) -> tuple[Location, str]:
@@ -84,8 +84,8 @@ class Selection(Dataset):
     def __len__(self) -> int:
         return len(self._indices)
 
-    def record(self, index: int) -> tuple[Array, float]:
-        return self._whole.record(self._indices[index])
+    def sample(self, index: int) -> tuple[Array, float]:
+        return self._whole.sample(self._indices[index])
 
     def label(self, index: int) -> float:
         return self._whole.label(self._indices[index])

@@ -74,7 +74,7 @@ class ImageDataset(Dataset):
         self.labels = np.array([numbers[entry.label] for entry in self.entries])
         if data_source.shape is None and self.entries:
             first = first_readable(self.decode, len(self))
-            data_source = data_source.but(shape=as_sample(first, data_source).shape)
+            data_source = data_source.with_changes(shape=as_sample(first, data_source).shape)
         self._data_source = data_source
         self.shape = data_source.shape or ()
         self._samples: dict[int, Array] = {}
@@ -84,7 +84,7 @@ class ImageDataset(Dataset):
     def __len__(self) -> int:
         return len(self.entries)
 
-    def record(self, index: int) -> tuple[Array, float]:
+    def sample(self, index: int) -> tuple[Array, float]:
         if (values := self._samples.get(index)) is None:
             values = as_sample(self.decode(index), self._data_source)
             if len(self) * math.prod(self.shape) * values.itemsize <= CACHE_BYTES:

@@ -83,7 +83,7 @@ def locate(data_source: DataSource) -> tuple[DataSource, tuple[str, ...]]:
         raise input_error("missing-file", message, data_source.at("source"), fix=fix)
     paths = [str(folder / file) for file in DATASETS[name].parts[part]]
     files = dict(zip(("source", "labels"), paths, strict=False))
-    return data_source.but(format="auto", **files), DATASETS[name].classes
+    return data_source.with_changes(format="auto", **files), DATASETS[name].classes
 
 
 def get(name: str, on_download: Callable[[str], None]) -> Path:

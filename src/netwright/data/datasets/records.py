@@ -51,7 +51,7 @@ class KvFileDataset(Dataset):
     def __len__(self) -> int:
         return len(self._file)
 
-    def record(self, index: int) -> tuple[Array, float]:
+    def sample(self, index: int) -> tuple[Array, float]:
         values, label, _ = self._file.read(index)
         return self.reshaped(index, values), label
 
@@ -67,14 +67,14 @@ class DatumDataset(Dataset):
         self._data_source = data_source
         self._database = lmdb.Database(path) if lmdb.recognises(path) else leveldb.Database(path)
         self.shape = data_source.shape or (
-            first_readable(self.record, len(self))[0].shape if len(self) else ()
+            first_readable(self.sample, len(self))[0].shape if len(self) else ()
         )
-        self._data_source = data_source.but(shape=self.shape)
+        self._data_source = data_source.with_changes(shape=self.shape)
 
     def __len__(self) -> int:
         return len(self._database)
 
-    def record(self, index: int) -> tuple[Array, float]:
+    def sample(self, index: int) -> tuple[Array, float]:
         datum = self._datum(index)
         if datum.encoded:
             if (image := decoding.decoded(datum.data, self._data_source.decoding)) is None:
@@ -132,14 +132,14 @@ class RecordIoDataset(Dataset):
                 Location(path),
             )
         self.shape = data_source.shape or (
-            first_readable(self.record, len(self))[0].shape if len(self) else ()
+            first_readable(self.sample, len(self))[0].shape if len(self) else ()
         )
-        self._data_source = data_source.but(shape=self.shape)
+        self._data_source = data_source.with_changes(shape=self.shape)
 
     def __len__(self) -> int:
         return len(self._file)
 
-    def record(self, index: int) -> tuple[Array, float]:
+    def sample(self, index: int) -> tuple[Array, float]:
         data, labels = self._file.image(index)
         if (image := decoding.decoded(data, self._data_source.decoding)) is None:
             raise self._file.damaged(index, "holds no image that can be decoded")
@@ -177,7 +177,7 @@ class Hdf5Dataset(Dataset):
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def record(self, index: int) -> tuple[Array, float]:
+    def sample(self, index: int) -> tuple[Array, float]:
         number, row = self._row(index)
         with hdf5.blamed(file := self._files[number]):
             values, *label = (np.asarray(dataset[row]) for dataset in self._datasets(file))

@@ -12,7 +12,7 @@ _MOST_VALUES = 1 << 26
 """The most samples and values that a quick check looks at, where that takes no decoding."""
 
 
-def spread(count: int, most: int | None) -> list[int]:
+def evenly_spaced(count: int, most: int | None) -> list[int]:
     """Return at most `most` indices, evenly spaced from the first to the last of `count`."""
     positions = np.linspace(0, count - 1, count if most is None else min(most, count))
     return list(map(round, positions.tolist()))

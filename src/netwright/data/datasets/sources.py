@@ -91,7 +91,7 @@ def _opened(
             else _OPENERS[format_](path, data_source)
         )
         if data_source.skip_bad and dataset.labels is None:
-            return Selection(dataset, readable(path, dataset.record, len(dataset), faults))
+            return Selection(dataset, readable(path, dataset.sample, len(dataset), faults))
         return dataset
 
     path_map = {} if format_ == "folder" else path_map

@@ -29,7 +29,7 @@ def pack_kvfile(dataset: Dataset, indices: Iterable[int], path: Path) -> None:
     """Write these samples of a dataset as SINGA's kvfile."""
     with replacing(path) as partial, partial.open("wb") as file:
         for position, index in enumerate(indices):
-            values, label = dataset.record(index)
+            values, label = dataset.sample(index)
             kvfile.append(file, f"{position:08d}", values, int(label), shape=True)
 
 
@@ -37,7 +37,7 @@ def pack_lmdb(dataset: Dataset, indices: Iterable[int], folder: Path) -> None:
     """Write these samples of a dataset as an LMDB of Caffe's Datum records."""
 
     def entry(position: int, index: int) -> tuple[bytes, bytes]:
-        values, label = dataset.record(index)
+        values, label = dataset.sample(index)
         channels, height = (*values.shape, 1, 1)[:2]
         width = math.prod(values.shape[2:])
         datum = Datum(channels=channels, height=height, width=width, label=int(label))
@@ -55,7 +55,7 @@ def pack_recordio(dataset: Dataset, indices: Iterable[int], path: Path) -> None:
     lines = []
     with all_or_none(), replacing(path) as partial, partial.open("wb") as file:
         for position, index in enumerate(indices):
-            values, label = dataset.record(index)
+            values, label = dataset.sample(index)
             if values.dtype != np.uint8 or (shape := image_shape(values.shape)) is None:
                 location, name = dataset.locate(index)
                 raise input_error(

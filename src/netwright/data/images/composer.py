@@ -68,7 +68,7 @@ class Composer:
 
     def __init__(self, dataset: Dataset, source: DataSource) -> None:
         self._dataset = dataset
-        self._source = source.but(crop=None)  # the crop comes later
+        self._source = source.with_changes(crop=None)  # the crop comes later
         self._augment = augment = source.augment or Augment()
         changes = set(augment.document())
         self._turns = bool(changes & _TURNING) and not source.boxes
@@ -119,7 +119,7 @@ class Composer:
         dataset = self._dataset
         augment = self._augment
         if not (self._source.boxes or self._turns or self._has_window):
-            values, number = dataset.record(index)
+            values, number = dataset.sample(index)
             return Sample(dataset.as_image(dataset.reshaped(index, values)), np.array(number))
 
         image = dataset.image(index)

@@ -137,7 +137,7 @@ def _naming_memory(path: Path) -> Iterator[None]:
         raise input_error("out-of-memory", message, Location(path), fix=fix) from None
 
 
-def ends_well(path: Path) -> bool:
+def seems_whole(path: Path) -> bool:
     """Tell quickly whether a file seems whole: it can be read, and ends as its format does."""
     try:
         with path.open("rb") as file:
@@ -148,7 +148,7 @@ def ends_well(path: Path) -> bool:
         return False
 
 
-def is_turned(data: bytes) -> bool:
+def is_rotated_by_exif(data: bytes) -> bool:
     """Tell whether an image file's EXIF data rotates or mirrors it."""
     if not any(mark in data for mark in (b"Exif", b"eXIf", b"EXIF")) or decoded(data) is None:
         return False

@@ -51,7 +51,7 @@ def from_array(array: Array, decoding: Decoding | None) -> Array:
         alpha = (array[..., 3] * (_WHITE / opaque)).clip(0, _WHITE).round().astype(np.uint8)
         array = array[..., :3]
     if not is_deep:
-        decoding = decoding.but(integer_range=(0, _WHITE), float_range=(0, _WHITE))
+        decoding = decoding.with_changes(integer_range=(0, _WHITE), float_range=(0, _WHITE))
     return flattened(Pixels(array, alpha), decoding)
 
 

@@ -59,7 +59,7 @@ def read_values(path: Path) -> Array:
     elif blobs.recognises(start) and not kvfile.recognises(start):
         values = blobs.read_file(path)
     else:
-        values = open_dataset(DataSource(source=str(path), labelled=False)).record(0)[0]
+        values = open_dataset(DataSource(source=str(path), labelled=False)).sample(0)[0]
     if not values.size or values.dtype.kind not in "biuf":
         raise input_error("bad-record", "it should hold numbers", Location(path))
     return np.array(values[0] if values.ndim == 4 else values, np.float32)
@@ -71,7 +71,7 @@ def measure(dataset: Dataset, indices: Iterable[int]) -> tuple[Array, Array, Arr
     squares = np.zeros(dataset.shape)
     count = 0
     for index in indices:
-        values = dataset.reshaped(index, dataset.record(index)[0]).astype(np.float64)
+        values = dataset.reshaped(index, dataset.sample(index)[0]).astype(np.float64)
         total += values
         squares += values * values
         count += 1

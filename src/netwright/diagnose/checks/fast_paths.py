@@ -98,7 +98,7 @@ def _operations(
         )
 
     sources = {value: engine.tensor(trace.values[value].numpy()) for value in graph.sources}
-    outputs = [*graph.ends(scores=False), *(graph.losses if training else ())]
+    outputs = [*graph.outputs(scores=False), *(graph.losses if training else ())]
     # Statistics that training has yet to fill may overflow this pass, which is no fault.
     with torch.set_grad_enabled(training), engine.running(), listening(lambda _: None):
         engine.forward(graph, sources, list(dict.fromkeys(outputs)), Pass(training), probe)

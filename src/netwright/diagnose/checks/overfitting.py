@@ -27,10 +27,13 @@ def check_overfitting(trace: Trace, engine: Engine) -> Iterator[Finding]:
     say.
     """
     job = trace.graph.job
-    layers = [each.but(ratio=0.0) if isinstance(each, Dropout) else each for each in job.layers]
-    graph = Graph(job.but(layers=tuple(layers)), "train")
+    layers = [
+        each.with_changes(ratio=0.0) if isinstance(each, Dropout) else each for each in job.layers
+    ]
+    graph = Graph(job.with_changes(layers=tuple(layers)), "train")
     inputs = {
-        graph.fed(v.name): engine.tensor(trace.values[v].numpy()) for v in trace.graph.sources
+        graph.input_value(v.name): engine.tensor(trace.values[v].numpy())
+        for v in trace.graph.sources
     }
     initial = {name: x.clone() for name, x in trace.tensors.items()}
     tries = []

@@ -12,7 +12,7 @@ from netwright.spec.layers.plugin import Plugin
 def check_losses(trace: Trace) -> Iterator[Finding]:
     """Warn of each loss that training cannot change."""
     for value in (value for value in trace.graph.losses if value not in trace.tracked):
-        nodes, _ = trace.graph.between((), [value])
+        nodes, _ = trace.graph.nodes_between((), [value])
         names = [name for node in nodes for name in node.params.values()]
         learnable = any(trace.graph.parameters[name].slot.learned for name in names)
         # Otherwise a part is frozen on purpose, or the layer that cuts it off is named instead.
@@ -39,7 +39,7 @@ def check_reach(trace: Trace, *, zeros: bool) -> Iterator[Finding]:
             readers[value].append(node)
     # For each node, the readers at which its gradient ends; none if it leads to no loss.
     ends: dict[Node, list[tuple[Node, Value]]] = {}
-    leading = set(trace.graph.between((), trace.graph.losses)[0])
+    leading = set(trace.graph.nodes_between((), trace.graph.losses)[0])
     for node in reversed(trace.nodes):
         dead_ends = []
         for value in node.outputs:

@@ -11,9 +11,9 @@ from netwright.data.datasets.base import Dataset
 from netwright.data.datasets.boxes import BoxDataset
 from netwright.data.datasets.faults import collapsed
 from netwright.data.datasets.images import ImageDataset
-from netwright.data.datasets.sampling import quick_sample_size, spread
+from netwright.data.datasets.sampling import evenly_spaced, quick_sample_size
 from netwright.data.datasets.sources import open_dataset
-from netwright.data.images.decoding import ends_well, is_turned
+from netwright.data.images.decoding import is_rotated_by_exif, seems_whole
 from netwright.data.images.statistics import read_statistic
 from netwright.data.loader import require_fit
 from netwright.findings import Faults, Finding, InputError, finding, input_error, listening
@@ -80,7 +80,7 @@ def check_order(graph: Graph, data_source: DataSource, dataset: Dataset) -> list
     scan = _Scan(graph, data_source, dataset)
     if not scan.is_read_in_order():
         return []
-    indices = spread(len(dataset), min(quick_sample_size(dataset), _ORDER_SAMPLES))
+    indices = evenly_spaced(len(dataset), min(quick_sample_size(dataset), _ORDER_SAMPLES))
     return scan.check_sorting(scan.read_labels(indices))
 
 
@@ -117,8 +117,8 @@ class _Scan:
     def check(self, most: int | None) -> list[Finding]:
         """Return the faults of the labels, and of `most` samples besides any suspect ones."""
         dataset = self._dataset
-        picked = spread(len(dataset), most)
-        surveyed = sorted({*picked, *spread(len(dataset), quick_sample_size(dataset))})
+        picked = evenly_spaced(len(dataset), most)
+        surveyed = sorted({*picked, *evenly_spaced(len(dataset), quick_sample_size(dataset))})
         decoded = sorted({*picked, *_suspects(dataset, surveyed)})
         rotated = self._read_samples(decoded)
         return [
@@ -135,7 +135,7 @@ class _Scan:
         values = {}
         for index in indices:
             with self.unreadable.gathering():
-                sample, _ = self._dataset.record(index)
+                sample, _ = self._dataset.sample(index)
                 with self.invalid.gathering():
                     _require_valid(self._dataset, index, sample, None)
                     values[index] = sample.flat[0]
@@ -162,11 +162,11 @@ class _Scan:
         rotated = []
         for index in tracked(indices, f"reading the {self._graph.phase} data"):
             with self.unreadable.gathering():
-                values, _ = dataset.record(index)
+                values, _ = dataset.sample(index)
                 require_fit(dataset, self._source, index, values.shape)
                 with self.invalid.gathering():
                     _require_valid(dataset, index, values, limit)
-                    if (data := dataset.encoded(index)) and is_turned(data):
+                    if (data := dataset.encoded(index)) and is_rotated_by_exif(data):
                         rotated.append(index)
         return rotated
 
@@ -191,13 +191,13 @@ class _Scan:
 
     def _limit(self, name: str) -> IndexLimit | None:
         """Return the range that the net allows an input, if it uses that input as indices."""
-        return self._limits.get(self._graph.fed(name))
+        return self._limits.get(self._graph.input_value(name))
 
 
 def _suspects(dataset: Dataset, indices: Sequence[int]) -> Iterable[int]:
     """Return the images that are missing or end oddly, or all samples if none needs decoding."""
     if isinstance(dataset, ImageDataset):
-        odd = [index for index in indices if not ends_well(dataset.file(index))]
+        odd = [index for index in indices if not seems_whole(dataset.file(index))]
         missing = [index for index in odd[_ODD_ENDS:] if not exists(dataset.file(index))]
         return odd[:_ODD_ENDS] + missing
     try:

@@ -52,7 +52,7 @@ def _outputs(trace: Trace) -> list[Value]:
         producers[end].inputs[0]
         if end in producers and isinstance(producers[end].layer, Softmax)
         else end
-        for end in trace.graph.ends(scores=False)
+        for end in trace.graph.outputs(scores=False)
     ]
 
 
@@ -109,8 +109,8 @@ def check_inputs(trace: Trace) -> Iterator[Finding]:
     """Warn of data whose first samples are all equal. Labels and other targets may well be."""
     graph = trace.graph
     scored = [v for node in trace.nodes if node.is_score for v in node.inputs[:1]]
-    results = [value for value in scored if value in graph.producers] or graph.ends(scores=False)
-    data = set(graph.between((), results)[1]).difference(index_limits(graph.nodes))
+    results = [value for value in scored if value in graph.producers] or graph.outputs(scores=False)
+    data = set(graph.nodes_between((), results)[1]).difference(index_limits(graph.nodes))
     for value, data_source in graph.sources.items():
         if not data_source or value.name != data_source.name or value not in data:
             continue
@@ -157,10 +157,14 @@ def check_first_loss(trace: Trace, loaded: Collection[str]) -> Iterator[Finding]
         layer = node.layer
         if not isinstance(layer, CrossEntropy) or not node.loss_weights:
             continue
-        head = [each for each in trace.graph.between((), node.inputs[:1])[0] if each.params][-1:]
+        head = [each for each in trace.graph.nodes_between((), node.inputs[:1])[0] if each.params][
+            -1:
+        ]
         if not head or any(name in loaded for name in head[0].params.values()):
             continue
-        mean = Node(layer.but(divisor="counted", ceiling=None), node.inputs, node.outputs, {}, {})
+        mean = Node(
+            layer.with_changes(divisor="counted", ceiling=None), node.inputs, node.outputs, {}, {}
+        )
         with torch.no_grad():
             loss = float(trace.apply(mean, trace.inputs(node), context=Pass())[0])
         classes = layer.class_count(node.inputs[0].shape)

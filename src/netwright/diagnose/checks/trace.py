@@ -93,9 +93,9 @@ class Trace:
         """Return the non-finite values that are inputs, or reach a result, statistic or sign."""
         graph = self.graph
         bad = {v for v, x in self.values.items() if not is_finite(x)}
-        named = graph.ends(scores=False) if bad and graph.job.outputs else []
+        named = graph.outputs(scores=False) if bad and graph.job.outputs else []
         harmful = bad.intersection(
-            [*graph.sources, *graph.losses, *graph.ends(scores=True), *named]
+            [*graph.sources, *graph.losses, *graph.outputs(scores=True), *named]
         )
         for node in reversed(self.nodes):
             takes_signs = isinstance(node.layer, Quantize | Quantized)

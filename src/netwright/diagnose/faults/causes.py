@@ -21,7 +21,12 @@ from netwright.diagnose.tensors import has_non_finite, largest
 from netwright.engine import flags
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
-from netwright.engine.gradients import Outcome, compute_gradients, read_out, samples_in
+from netwright.engine.gradients import (
+    StepResult,
+    batch_size_of,
+    compute_gradients,
+    loss_and_grad_norm,
+)
 from netwright.findings import NOWHERE, Finding, Location, finding, listing
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers import Layer
@@ -78,14 +83,14 @@ class FailedStep:
     detector: DivergenceDetector
     history: History
 
-    def non_finite(self, outcome: Outcome) -> Diagnosis:
+    def non_finite(self, outcome: StepResult) -> Diagnosis:
         """Explain a step whose loss, gradients or new statistics are not finite."""
         try:
             blame = self._non_finite_data() or self._non_finite_weights() or self._replayed(outcome)
         except (MemoryError, torch.OutOfMemoryError):  # a replay keeps every layer's output
             blame = self._unknown(outcome, "there is too little memory to replay the step")
-        if outcome.reading and outcome.reading.spoilt and blame.cause != "data":
-            seen = f"The step's numbers were not finite{outcome.reading.spoilt} alone"
+        if outcome.reduced and outcome.reduced.non_finite_workers and blame.cause != "data":
+            seen = f"The step's numbers were not finite{outcome.reduced.non_finite_workers} alone"
             blame = blame._replace(evidence=f"{blame.evidence}. {seen}")
         return Diagnosis(blame.cause, finding("non-finite", **self._details(blame)))
 
@@ -106,7 +111,9 @@ class FailedStep:
         """Return the loss and the gradient's norm, without mixed precision."""
         engine = engine or self.engine
         context = replace(self.context, statistics={}, mixed=None)
-        return read_out(engine, compute_gradients(engine, self.graph, self.batches, context))
+        return loss_and_grad_norm(
+            engine, compute_gradients(engine, self.graph, self.batches, context)
+        )
 
     def pins(self) -> dict[str, Finding]:
         """Return the layers to keep in fp32 if only half precision fails, each with a warning."""
@@ -114,7 +121,7 @@ class FailedStep:
         pins = {}
         while mixed and (failure := self._replay(self.engine, replace(self.context, mixed=mixed))):
             # A layer in fp32 still hands its gradient to one in half.
-            upstream, _ = self.graph.between(self.batches[0], failure.site.operation.outputs)
+            upstream, _ = self.graph.nodes_between(self.batches[0], failure.site.operation.outputs)
             candidates = [failure.site.node, *reversed(upstream)]
             if (node := next(filter(mixed.allows, candidates), None)) is None:
                 break
@@ -199,7 +206,7 @@ class FailedStep:
                 return _Blame("weights", evidence, fix, parameter.layer)
         return None
 
-    def _replayed(self, outcome: Outcome) -> _Blame:
+    def _replayed(self, outcome: StepResult) -> _Blame:
         """Replay the step on the reference engine, then on its own, and blame what fails."""
         plain = replace(self.context, mixed=None)
         reference = self.engine.reference()
@@ -335,7 +342,7 @@ class FailedStep:
             fix = f"scale the pixels, as with {setting('data.std', 255)}, or {fix}"
         return _Blame("rate", evidence, fix, layer, solver.at("lr"))
 
-    def _unknown(self, outcome: Outcome, why: str) -> _Blame:
+    def _unknown(self, outcome: StepResult, why: str) -> _Blame:
         tensors = outcome.gradients | outcome.statistics
         non_finite = [name for name, x in tensors.items() if has_non_finite(x)]
         if non_finite and not has_non_finite(outcome.loss):
@@ -387,7 +394,7 @@ class FailedStep:
         return f", for sample{'s' * (len(samples) > 1)} {listed} of {count}{holders}"
 
     def _sample_count(self) -> int:
-        return sum(map(samples_in, self.batches))
+        return sum(map(batch_size_of, self.batches))
 
 
 def _non_finite_rows(rows: Tensor) -> list[int]:

@@ -14,6 +14,7 @@ from netwright.engine.engine import Engine
 from netwright.engine.gradients import squared_norms
 from netwright.spec.graph import Graph, Node
 from netwright.spec.layers.scoring import CrossEntropy, LogLoss
+from netwright.spec.solver import OPTIMIZER_STATE
 
 STIRRED, GROWN, BURST = 1.25, 2.0, 10.0
 """Factors on the norm of a layer's weights, since the run was last calm."""
@@ -75,7 +76,7 @@ class DivergenceDetector:
         self._process_group = process_group
         self._layers = {name: p.layer.name for name, p in graph.parameters.items() if p.trainable}
         self._clips = solver.clip_norm is not None or solver.clip_values is not None
-        self._is_plain = solver.optimizer in ("sgd", "nag") and not self._clips
+        self._is_plain = "velocity" in OPTIMIZER_STATE[solver.optimizer] and not self._clips
         losses = [(graph.producers[value], weight) for value, weight in graph.losses.items()]
         self.ceiling = sum(weight * _ceiling(node) for node, weight in losses)
         """The most that the reported loss can be; without a limit NaN, which nothing reaches."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from netwright.diagnose.tensors import backward, has_non_finite, largest
 from netwright.engine.call import Pass
 from netwright.engine.engine import Engine
-from netwright.engine.gradients import samples_in
+from netwright.engine.gradients import batch_size_of
 from netwright.engine.plan.operations import Operation
 from netwright.spec.graph import Graph, Node, Value
 
@@ -128,11 +128,13 @@ class Replay:
                     n: x for n, x in context.statistics.items() if x is not before.statistics.get(n)
                 }
                 trace.append(
-                    _Forward(Site(operation, inputs, before, samples_in(batch)), outputs, updated)
+                    _Forward(
+                        Site(operation, inputs, before, batch_size_of(batch)), outputs, updated
+                    )
                 )
                 values |= dict(zip(operation.outputs, outputs, strict=True)) | dict(batch)
             yield trace
-            context.first_sample += samples_in(batch)
+            context.first_sample += batch_size_of(batch)
 
     def _backward(self, trace: Sequence[_Forward]) -> Iterator[_Backward]:
         graph, step = self._graph, self._context.step

@@ -97,13 +97,13 @@ def batch_norm(
         if (statistics := coefficients.batch_statistics(x)) is None:
             return None
         mean, variance = map(torch.from_numpy, statistics)
-        mean, variance = call.share.moments(mean, variance) if call.share else (mean, variance)
+        mean, variance = call.shard.moments(mean, variance) if call.shard else (mean, variance)
         norm.keep(layer, call, mean, variance * bessel(layer, call, x))
         tensors = mean, variance + layer.epsilon, weight, bias
         coefficients.set_statistics(*(t.numpy(force=True) for t in tensors))
     else:
         coefficients = stored_coefficients(layer, norm, slope)
-    batch = _Batch(channel_size(layer, call, x), call.share) if call.training else None
+    batch = _Batch(channel_size(layer, call, x), call.shard) if call.training else None
     y: Tensor = _BatchNorm.apply(x, shortcut, weight, bias, coefficients, batch)  # type: ignore[no-untyped-call]
     return y
 
@@ -112,15 +112,15 @@ class _Batch(NamedTuple):
     """The batch that the statistics came from: its values per channel, and this worker's shard."""
 
     size: int
-    share: BatchShard | None
+    shard: BatchShard | None
 
     def per_value(self, gradients: Array) -> Array:
         """Return the gradients of the mean and the variance, per value of the whole batch.
 
         Its all-reduce matches that of the backward pass of `BatchShard.moments`.
         """
-        if self.share:
-            gradients = self.share.all_reduce(torch.from_numpy(gradients)).numpy()
+        if self.shard:
+            gradients = self.shard.all_reduce(torch.from_numpy(gradients)).numpy()
         return gradients / self.size
 
 

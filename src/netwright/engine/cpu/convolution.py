@@ -25,9 +25,9 @@ from netwright.kernels.packing import Filters, PackedWeights
 from netwright.spec.layers.linear import Conv
 from netwright.spec.types import Shape
 
-LEAST_MULTIPLY_ADDS = 2_000_000
+MIN_MULTIPLY_ADDS = 2_000_000
 """Less work than this does not make up for packing the weights."""
-LEAST_FILTERS = 12
+MIN_FILTERS = 12
 """With fewer filters in a group, a vector would be mostly empty."""
 _LAYOUTS_KEPT = 3
 """Inputs of different sizes take different methods, each with its own packed weights."""
@@ -45,8 +45,8 @@ class Geometry(NamedTuple):
         """Return the geometry for an input shape, or None if PyTorch's convolution is better."""
         kernel, stride, pad, dilation = layer.geometry(shape)
         groups = layer.groups_of(shape[1])
-        is_large = layer.multiply_adds([shape]) >= LEAST_MULTIPLY_ADDS
-        if dilation != (1, 1) or layer.filters // groups < LEAST_FILTERS or not is_large:
+        is_large = layer.multiply_adds([shape]) >= MIN_MULTIPLY_ADDS
+        if dilation != (1, 1) or layer.filters // groups < MIN_FILTERS or not is_large:
             return None
         return cls(Window(*kernel, *stride, *pad), groups, layer.filters)
 

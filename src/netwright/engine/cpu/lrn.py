@@ -7,7 +7,7 @@ from torch import Tensor
 
 from netwright.engine.cpu.tensors import address, dense, new_map
 from netwright.kernels import lrn as kernels
-from netwright.kernels.jit import parts_of, round_up
+from netwright.kernels.jit import ceil_div, round_up
 from netwright.kernels.simd import LANES
 from netwright.spec.layers.normalization import Lrn
 
@@ -30,7 +30,7 @@ def _run(layer: Lrn, x: Tensor, dy: Tensor | None) -> Tensor:
     pitch = round_up(channels, LANES) + round_up(layer.size, LANES)
     options = layer.size, layer.alpha / layer.size, layer.k
     args = kernels.Args(pixels, channels, pitch, *options, *map(address, (x, result, dy)))
-    kernels.normalise(args, parts_of(pixels, kernels.PIXELS_PER_JOB), 3 * kernels.BLOCK * pitch)
+    kernels.normalise(args, ceil_div(pixels, kernels.PIXELS_PER_JOB), 3 * kernels.BLOCK * pitch)
     return result
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from netwright.kernels import direct, packing, thread_pool, winograd
 from netwright.kernels.feature_maps import Epilogue, FeatureMap, Window
 from netwright.kernels.gemm import TILE_ROWS, panel_width
-from netwright.kernels.jit import parts_of, round_up
+from netwright.kernels.jit import ceil_div, round_up
 from netwright.kernels.packing import Filters, PackedWeights, Packing
 from netwright.kernels.simd import LANES
 from netwright.kernels.threads import scratch_buffers
@@ -44,7 +44,7 @@ def choose(problem: Problem, threads: int, *, packed: bool = False) -> "Method":
     window = problem.window
     methods = [Method(problem, threads)]
     if window.height == window.width and window.stride_y == window.stride_x == 1:
-        methods += [Tiled(problem, threads, side) for side in _TILE_SIDES.get(window.height, ())]
+        methods += [Winograd(problem, threads, side) for side in _TILE_SIDES.get(window.height, ())]
     return min(methods, key=lambda method: method.cost(packed=packed))
 
 
@@ -64,7 +64,7 @@ class Method:
         self._threads = threads
         window = problem.window
         width = panel_width(problem.filters)
-        count = parts_of(problem.filters, width)
+        count = ceil_div(problem.filters, width)
         taps = window.height * window.width
         self._plain = self.layout = PackedWeights(0, count, taps, problem.channels, width)
         """The layout of the packed weights."""
@@ -105,16 +105,16 @@ class Method:
         line = ((width - 1) * window.stride_x + window.width) * channels
         per_row = max(line * window.stride_y, width * self._plain.width)
         max_rows = max(_CACHE_BUDGET // 2 // per_row, 1)
-        per_image = max(parts_of(height, max_rows), parts_of(threads, images * self._plain.panels))
-        band = parts_of(height, per_image)
+        per_image = max(ceil_div(height, max_rows), ceil_div(threads, images * self._plain.panels))
+        band = ceil_div(height, per_image)
         band = round_up(band, TILE_ROWS) if width == 1 else band
         scratch = ((band - 1) * window.stride_y + window.height) * line + LANES
-        return band, images * parts_of(height, band), scratch
+        return band, images * ceil_div(height, band), scratch
 
     def _groups(self, jobs: int) -> int:
         """Return how many groups of panels it takes to give each thread enough jobs."""
         wanted = self._threads * _JOBS_PER_THREAD if self._threads > 1 else 1
-        return min(parts_of(wanted, jobs), self.layout.panels)
+        return min(ceil_div(wanted, jobs), self.layout.panels)
 
     def _accumulators(self, max_chunks: int, purpose: str) -> tuple[PackedWeights, int, int]:
         """Return the accumulators of the weight gradient, and the numbers of groups and chunks.
@@ -122,14 +122,14 @@ class Method:
         Threads split large weights among them, and each sums into its own copy of small ones.
         """
         layout, threads = self.layout, self._threads
-        wanted = max(floats_in(layout) // (2 * _CACHE_BUDGET), parts_of(threads, max_chunks))
+        wanted = max(floats_in(layout) // (2 * _CACHE_BUDGET), ceil_div(threads, max_chunks))
         groups = math.gcd(threads, min(wanted, threads, layout.panels))
         chunks = min(threads // groups, max_chunks)
         data = scratch_buffers.take(purpose, chunks * floats_in(layout))
         return layout._replace(data=data), groups, chunks
 
 
-class Tiled(Method):
+class Winograd(Method):
     """Winograd convolution on input tiles of `side` x `side`."""
 
     def __init__(self, problem: Problem, threads: int, side: int) -> None:
@@ -137,7 +137,7 @@ class Tiled(Method):
         self._side = side
         self._kernel = problem.window.height
         self._step = step = side + 1 - self._kernel
-        self._grid = parts_of(problem.height, step), parts_of(problem.width, step)
+        self._grid = ceil_div(problem.height, step), ceil_div(problem.width, step)
         self._tiles = problem.images * math.prod(self._grid)
         self.name = f"Winograd {step}x{step}"
         self.layout = self._plain._replace(taps=side**2)
@@ -161,8 +161,8 @@ class Tiled(Method):
     def convolve(
         self, x: FeatureMap, y: FeatureMap, weights: PackedWeights, epilogue: Epilogue
     ) -> None:
-        runs = parts_of(self._tiles, self._tiling.run)
-        groups = min(parts_of(self._threads, runs), weights.panels)
+        runs = ceil_div(self._tiles, self._tiling.run)
+        groups = min(ceil_div(self._threads, runs), weights.panels)
         schedule = self._tiling, *self._transforms(transposed=False), groups
         args = winograd.Args(x, y, self._problem.window, weights, epilogue, *schedule)
         winograd.convolve(args, runs * groups, self._scratch_size(groups))
@@ -188,9 +188,9 @@ class Tiled(Method):
         per_tile = layout.taps * (pitch + layout.panels * layout.width)
         weights_fit = floats_in(layout) < 4 * _CACHE_BUDGET
         max_run = max(_CACHE_BUDGET // per_tile, 4 * TILE_ROWS) if weights_fit else 12 * TILE_ROWS
-        runs = parts_of(self._tiles, max_run)
+        runs = ceil_div(self._tiles, max_run)
         runs = round_up(runs, self._threads) if runs > 1 else 1
-        run = round_up(parts_of(self._tiles, runs), TILE_ROWS)
+        run = round_up(ceil_div(self._tiles, runs), TILE_ROWS)
         return winograd.Tiling(self._side, self._step, *self._grid, run, pitch)
 
     def _transforms(self, *, transposed: bool) -> tuple[int, int]:
@@ -199,7 +199,7 @@ class Tiled(Method):
 
     def _scratch_size(self, groups: int) -> int:
         layout, tiling = self.layout, self._tiling
-        per_tile: int = tiling.pitch + parts_of(layout.panels, groups) * layout.width
+        per_tile: int = tiling.pitch + ceil_div(layout.panels, groups) * layout.width
         return winograd.PATCH_FLOATS + layout.taps * (tiling.run * per_tile + 2 * LANES)
 
 

@@ -8,7 +8,7 @@ from netwright.kernels.feature_maps import FeatureMap
 from netwright.kernels.packing import Filters
 from netwright.spec.types import Array
 
-LEAST_VALUES = 30_000
+MIN_VALUES = 30_000
 """A smaller input is not worth a kernel launch."""
 _LARGE_MAP = 2**20
 _CACHE_LINE = 64
@@ -16,7 +16,7 @@ _CACHE_LINE = 64
 
 def is_for_kernels(x: Tensor) -> bool:
     """Return whether `x` is a float32 feature map that is large enough for the kernels."""
-    return x.dtype == torch.float32 and x.ndim == 4 and x.numel() >= LEAST_VALUES
+    return x.dtype == torch.float32 and x.ndim == 4 and x.numel() >= MIN_VALUES
 
 
 def channels_last(x: Tensor) -> Tensor:

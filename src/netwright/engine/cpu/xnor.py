@@ -15,7 +15,7 @@ from netwright.engine.cache import Cache
 from netwright.engine.cpu.tensors import address, channels_last, dense, map_at, new_map
 from netwright.kernels import feature_maps, thread_pool
 from netwright.kernels import xnor as kernels
-from netwright.kernels.jit import parts_of, round_up
+from netwright.kernels.jit import ceil_div, round_up
 from netwright.kernels.threads import UNBOUND
 from netwright.kernels.xnor import BASE, GAIN, LIMIT, SCALE, SLOPE, TERMS, WORD
 from netwright.kernels.xnor_counts import BLOCK, MAX_TERMS, TABLES, Runs, methods, pack_weights
@@ -220,12 +220,12 @@ class Filters:
         axes = zip((height, width), window.pad, window.extent, window.stride, strict=True)
         rows, columns = ((size + 2 * pad - extent) // step + 1 for size, pad, extent, step in axes)
         line = (round_up(columns, 2) - 1) * window.stride[1] + window.extent[1]
-        parts = parts_of(rows * columns, _MAX_BAND)
+        parts = ceil_div(rows * columns, _MAX_BAND)
         if batch * parts < threads and rows * columns >= _MIN_BAND:
-            parts = parts_of(threads, batch)
-        band = parts_of(rows, parts if parts == 1 else round_up(parts, threads))
-        jobs = batch * parts_of(rows, band)
-        groups = min(parts_of(threads, jobs), len(self._weights))
+            parts = ceil_div(threads, batch)
+        band = ceil_div(rows, parts if parts == 1 else round_up(parts, threads))
+        jobs = batch * ceil_div(rows, band)
+        groups = min(ceil_div(threads, jobs), len(self._weights))
 
         offsets = self._offsets(height, width)
         down, across = window.dilation

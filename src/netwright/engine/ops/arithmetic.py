@@ -96,4 +96,4 @@ def reduce(layer: Reduce, call: Call, x: Tensor) -> Tensor:
     elif layer.mode == "square_sum":
         x = x.square()
     fold = torch.mean if layer.mode == "mean" else torch.amax if layer.mode == "max" else torch.sum
-    return layer.factor * fold(x, layer.folded(x.shape), layer.keep)
+    return layer.factor * fold(x, layer.reduced_axes(x.shape), layer.keep)

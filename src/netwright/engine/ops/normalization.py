@@ -49,7 +49,7 @@ class Norm:
 def channel_size(layer: BatchNorm, call: Call, x: Tensor) -> int:
     """Return the number of values per channel in the whole batch, of which `x` may be a shard."""
     count = x.numel() // x.shape[layer.axis]
-    return count // len(x) * call.share.total if call.share else count
+    return count // len(x) * call.shard.total if call.shard else count
 
 
 def bessel(layer: BatchNorm, call: Call, x: Tensor) -> float:
@@ -65,7 +65,7 @@ def batch_norm(layer: BatchNorm, call: Call, x: Tensor, **stored: Tensor) -> Ten
     wide = x.double().movedim(layer.axis, -1)
     if call.training:
         variance, mean = torch.var_mean(wide.flatten(0, -2), 0, correction=0)
-        mean, variance = call.share.moments(mean, variance) if call.share else (mean, variance)
+        mean, variance = call.shard.moments(mean, variance) if call.shard else (mean, variance)
         norm.keep(layer, call, mean, variance * bessel(layer, call, x))
     else:
         mean, variance = norm.statistics()

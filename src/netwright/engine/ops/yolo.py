@@ -14,7 +14,7 @@ from netwright.spec.layers.yolo import GridBoxes, Head, YoloBoxes, YoloMap
 
 def as_slots(layer: Head, x: Tensor) -> Tensor:
     """Reshape a head's NCHW feature map as slots."""
-    return x.movedim(1, -1).reshape(len(x), *x.shape[2:], len(layer.used), -1)
+    return x.movedim(1, -1).reshape(len(x), *x.shape[2:], len(layer.anchor_indices), -1)
 
 
 def as_map(slots: Tensor) -> Tensor:
@@ -60,7 +60,9 @@ def decoded(layer: Head, y: Tensor, image: Tensor) -> Tensor:
     offsets = offsets.sigmoid() if layer.coding == "region" else offsets
     sizes = 4 * sizes.square() if layer.coding == "square" else sizes.exp()
     centres = (grid(rows, columns, y) + offsets) / y.new_tensor([columns, rows])
-    return torch.cat([centres, sizes * relative_anchors(layer, y, image)[list(layer.used)]], -1)
+    return torch.cat(
+        [centres, sizes * relative_anchors(layer, y, image)[list(layer.anchor_indices)]], -1
+    )
 
 
 def _with_corners(boxes: Tensor, scores: Tensor) -> Tensor:

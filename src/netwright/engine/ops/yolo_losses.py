@@ -27,12 +27,12 @@ class _Head:
         y = activated(layer, slots)
         labels = labels.detach().to(slots.dtype)
         self.shape = y.shape
-        self.count = len(layer.used)
+        self.count = len(layer.anchor_indices)
         self.y = y.flatten(1, 3)
         self.boxes = decoded(layer, y, image).flatten(1, 3)
         self.cells = y.new_tensor([y.shape[2], y.shape[1]])
         self.anchors = relative_anchors(layer, y, image)
-        self.used_anchors = self.anchors[list(layer.used)]
+        self.used_anchors = self.anchors[list(layer.anchor_indices)]
 
         self._nan_if_non_finite = 0 * labels.sum()  # or a box with a NaN would pass for padding
         real = (labels[..., 0] != 0).cumprod(1).bool()
@@ -118,7 +118,7 @@ def yolo_loss(layer: YoloLoss, call: Call, x: Tensor, labels: Tensor, image: Ten
         cost = cost + boxes.square().sum()
     else:
         gaps = (1 - pairs.measure("giou" if layer.box_loss == "giou" else "iou")) * matches.real
-        count = call.share.all_reduce(matches.real.sum()) if call.share else matches.real.sum()
+        count = call.shard.all_reduce(matches.real.sum()) if call.shard else matches.real.sum()
         mean_gap = gaps.sum() / count.clamp(min=1)
         cost = layer.object_weight * cost + layer.box_weight * mean_gap
     return head.loss(layer, x, torch.cat([boxes, objectness, classes], -1), cost)
@@ -127,7 +127,7 @@ def yolo_loss(layer: YoloLoss, call: Call, x: Tensor, labels: Tensor, image: Ten
 def _yolo_matches(layer: YoloLoss, head: _Head) -> _Matches:
     """Match each true box with its best anchor, and with others above the IoU thresholds."""
     sizes = BoxPairs(centred(head.anchors), centred(head.truths[:, :, None, 2:]))
-    used = head.first_slots.new_tensor(layer.used)
+    used = head.first_slots.new_tensor(layer.anchor_indices)
     chosen = sizes.iou.argmax(-1, keepdim=True) == used
     if layer.anchors_above < 1:
         chosen |= sizes.measure(layer.anchor_overlap)[..., used] > layer.anchors_above
@@ -192,7 +192,7 @@ def region_loss(layer: RegionLoss, call: Call, x: Tensor, labels: Tensor, image:
     p = head.y[..., 4:5]
     is_background = head.best_iou[..., None] <= layer.ignore_above
     objectness = -layer.background_weight * p * p * (1 - p) * is_background
-    batch = call.share.total if call.share else len(x)
+    batch = call.shard.total if call.shard else len(x)
     is_settling = call.context.seen + call.context.first_sample + batch < layer.settling
     boxes = _region_box(head.y, 0.5, 0) * (_SETTLING_WEIGHT * is_settling)
     deltas = F.pad(torch.cat([boxes, objectness], -1), (0, layer.classes))

@@ -32,7 +32,7 @@ class LRScheduler:
         """Return the steps in a span, which is a number of steps or a text such as `2 epochs`."""
         return span if isinstance(span, int) else self._epochs(float(span.partition("epoch")[0]))
 
-    def rate(self, step: int) -> float:
+    def learning_rate(self, step: int) -> float:
         """Return the learning rate of the update after `step` updates, warm-up included."""
         solver = self._solver
         warmup = self.steps(solver.warmup)

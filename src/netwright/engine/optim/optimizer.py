@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from netwright.engine.engine import Engine, as_array
-from netwright.engine.gradients import Outcome
+from netwright.engine.gradients import StepResult
 from netwright.engine.optim.algorithms import ALGORITHMS, Tensors, Update
 from netwright.kernels import update as kernels
-from netwright.kernels.jit import parts_of
+from netwright.kernels.jit import ceil_div
 from netwright.kernels.threads import Kernel
 from netwright.spec.graph import Graph
 from netwright.spec.solver import OPTIMIZER_STATE, Solver
@@ -57,8 +57,8 @@ class Optimizer:
             self.state[name].copy_(self._engine.tensor(array))
 
     @torch.no_grad()
-    def apply(self, outcome: Outcome, rate: float, count: int, step: int = 0) -> None:
-        """Make one update at the learning rate `rate`, and store the new running statistics.
+    def apply(self, outcome: StepResult, lr: float, count: int, step: int = 0) -> None:
+        """Make one update at the learning rate `lr`, and store the new running statistics.
 
         `count` is the number of updates since the state was 0, and `step` that since the job's
         start; both include this one.
@@ -70,7 +70,7 @@ class Optimizer:
             for (lr_scale, decay_scale), names in self._groups.items():
                 decay = self._solver.weight_decay * decay_scale
                 self._update(
-                    Update(self._solver, rate * lr_scale, decay, count),
+                    Update(self._solver, lr * lr_scale, decay, count),
                     [engine.tensors[name] for name in names],
                     [gradients[name] for name in names],
                     [[self.state[f"{slot}/{name}"] for name in names] for slot in self.slots],
@@ -116,7 +116,7 @@ class Optimizer:
             kernel, task_type, options = _FUSED[optimizer](update)
             for tensors in zip(w, g, *state, strict=True):
                 task = task_type(tensors[0].numel(), *map(Tensor.data_ptr, tensors), *options)
-                kernel(task, parts_of(task.count, kernels.JOB))
+                kernel(task, ceil_div(task.count, kernels.FLOATS_PER_JOB))
             return
         if update.decay and optimizer != "adamw":
             g = list(torch._foreach_add(g, w, alpha=update.decay))
@@ -166,7 +166,7 @@ class EarlyUpdate:
         return [*self._engine.tensors.values(), *self._optimizer.state.values()]
 
     @torch.no_grad()
-    def apply(self, outcome: Outcome, lr: float, count: int, step: int) -> None:
+    def apply(self, outcome: StepResult, lr: float, count: int, step: int) -> None:
         """Make the update as `Optimizer.apply` does, pending a `commit` or an `undo`."""
         self._copies = self._copies or list(map(torch.empty_like, self._tensors))
         if self._copies:

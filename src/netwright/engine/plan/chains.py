@@ -124,7 +124,7 @@ class Chain:
     ) -> Tensor:
         """Run a batch norm with its shortcut and ReLU on PyTorch, which on CUDA is cuDNN."""
         norm = Norm(**stored)
-        if call.training and call.share:
+        if call.training and call.shard:
             y = _sync_batch_norm(layer, call, x, norm)
         elif not layer.epsilon or (call.training and x.numel() == x.shape[1]):
             y = normalization.batch_norm(layer, call, x, **stored)
@@ -201,7 +201,7 @@ class Chain:
                 shift = shift * factor + offset
             weight = weight * gain.float().view(-1, *[1] * (weight.ndim - 1))
             bias = torch.as_tensor(shift).float()
-        return flushed(weight), bias
+        return flush_negligible(weight), bias
 
 
 def _sync_batch_norm(layer: BatchNorm, call: Call, x: Tensor, norm: Norm) -> Tensor:
@@ -209,10 +209,10 @@ def _sync_batch_norm(layer: BatchNorm, call: Call, x: Tensor, norm: Norm) -> Ten
 
     Only the per-channel statistics are float64, which is how every worker sends them.
     """
-    assert call.share
+    assert call.shard
     wide = widened(x).movedim(1, -1)
     variance, mean = torch.var_mean(wide, tuple(range(x.ndim - 1)), correction=0)
-    mean, variance = call.share.moments(mean.double(), variance.double())
+    mean, variance = call.shard.moments(mean.double(), variance.double())
     norm.keep(layer, call, mean, variance * bessel(layer, call, x))
     weight, bias = norm.affine(layer)
     gain = weight * (variance + layer.epsilon).rsqrt()
@@ -232,7 +232,7 @@ def _as_affine(layer: Layer, stored: Mapping[str, Tensor]) -> tuple[Tensor, Tens
     return gain, bias - mean * gain
 
 
-def flushed(weight: Tensor) -> Tensor:
+def flush_negligible(weight: Tensor) -> Tensor:
     """Return the weights with those flushed to zero that are negligible beside the largest."""
     magnitudes = weight.abs()
     is_tiny = (magnitudes > 0) & (magnitudes < _NEGLIGIBLE * magnitudes.max().nan_to_num(0, 0))

@@ -30,15 +30,15 @@ from netwright.spec.layers.pooling import AvgPool, MaxPool
 
 
 def tuned_operations(
-    nodes: Sequence[Node], kept: Collection[Value], *, own_kernels: bool, infers: bool
+    nodes: Sequence[Node], kept: Collection[Value], *, own_kernels: bool, inference: bool
 ) -> list[Operation]:
     """Return the tuned plan for these nodes, in execution order.
 
     The `kept` values are the caller's inputs and outputs, so nothing is fused across them. With
-    `own_kernels` the CPU kernels are used, and with `infers` no gradients are needed.
+    `own_kernels` the CPU kernels are used, and with `inference` no gradients are needed.
     """
     consumers = Consumers(nodes, kept)
-    packed = packed_signs.operations(nodes, consumers) if own_kernels and infers else []
+    packed = packed_signs.operations(nodes, consumers) if own_kernels and inference else []
     assigned = {node: operation for operation in packed for node in operation.nodes}
 
     def following(node: Node) -> Node | None:
@@ -50,7 +50,7 @@ def tuned_operations(
         if node.layer.detach:
             operation = plain(node)
         else:
-            operation = fusion.on_kernels(infers=infers) if own_kernels else fusion.on_torch()
+            operation = fusion.on_kernels(inference=inference) if own_kernels else fusion.on_torch()
         assigned.update(dict.fromkeys(operation.nodes, operation))
     # An operation runs where its last node stood, when all of its inputs exist.
     return [assigned[node] for node in nodes if assigned[node].nodes[-1] is node]
@@ -73,24 +73,24 @@ class _Fusion:
             return self._operation(self._with_relu_and_pool(Chain(first)).plain, "torch, in place")
         return plain(first)
 
-    def on_kernels(self, *, infers: bool) -> Operation:
+    def on_kernels(self, *, inference: bool) -> Operation:
         """Return the operation that starts at the first node, on the CPU kernels if they pay."""
         first = self._first
         layer = self._first.layer
         is_large = _has_large_map(self._first)
         if type(layer) is Conv and len(first.inputs) == 1:
-            return self._conv(infers=infers)
+            return self._conv(inference=inference)
         if is_batch_norm(first):
             chain = self._batch_norm_chain()
             kernel = "fused batch norm" if is_large else "torch"
-            if not infers or layer.acts_as == "train":
+            if not inference or layer.acts_as == "train":
                 return self._operation(chain.batch_norm, kernel)
             chain = replace(chain, pool=None if chain.add else self._take(is_plain_max_pool))
             return replace(self._operation(None, kernel), prepare=chain.frozen_batch_norm)
         if is_plain_max_pool(first) or (isinstance(layer, AvgPool) and _has_no_empty_window(layer)):
             chain = Chain(first, slope=self._take_relu())
             return self._operation(chain.pooling, "fused pooling" if is_large else "torch")
-        if type(layer) is Dense and not infers and _has_many_weights(first):
+        if type(layer) is Dense and not inference and _has_many_weights(first):
             return self._operation(Chain(first, slope=self._take_relu()).linear, "torch, reusing")
         if isinstance(layer, Lrn) and lrn.supports(layer):
             return self._operation(Chain(first).lrn, "fused LRN" if is_large else "torch")
@@ -98,12 +98,12 @@ class _Fusion:
             return self._operation(partial(binary.binary, fast=xnor.product), "XNOR")
         return self.on_torch()
 
-    def _conv(self, *, infers: bool) -> Operation:
+    def _conv(self, *, inference: bool) -> Operation:
         chain = Chain(self._first)
         shape = self._first.inputs[0].shape
         geometry = chain.geometry(shape)
-        kernel = geometry.method(shape, packed=infers).name if geometry else "torch"
-        if not infers:
+        kernel = geometry.method(shape, packed=inference).name if geometry else "torch"
+        if not inference:
             return self._operation(self._with_relu_and_pool(chain).conv, kernel)
         norm = self._take(is_frozen_norm)
         norms = tuple(filter(None, (norm, self._take(scales_channels))))
@@ -155,7 +155,7 @@ def _xnor_pays(node: Node) -> bool:
 
 def _has_large_map(node: Node) -> bool:
     shape = node.inputs[0].shape if node.inputs else ()
-    return len(shape) == 4 and math.prod(shape) >= tensors.LEAST_VALUES
+    return len(shape) == 4 and math.prod(shape) >= tensors.MIN_VALUES
 
 
 def _has_many_weights(node: Node) -> bool:

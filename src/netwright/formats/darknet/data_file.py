@@ -107,7 +107,7 @@ def with_data(job: Job, data: DataFile) -> Job:
         top |= {"from": loss.inputs, "phases": ["val", "test"]}
         document["layers"].append(as_document(top, data.options.at("top")))
     if data.valid and exists(Path(data.valid)) and solver.test == Evaluation():
-        document["solver"] = solver.but(test=Evaluation(every=_EPOCHS_PER_TEST)).document()
+        document["solver"] = solver.with_changes(test=Evaluation(every=_EPOCHS_PER_TEST)).document()
     return validate(Job, document)
 
 

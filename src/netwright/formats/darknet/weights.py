@@ -89,8 +89,12 @@ def load(contents: Contents, layout: Layout) -> Stored:
         if (stop := start + math.prod(shape)) > len(floats):
             break
         is_dense = isinstance(parameter.layer, Dense) and parameter.role == "weight"
-        is_turned = parameter.settings.unnamed == "transposed" or (is_dense and is_transposed)
-        values = floats[start:stop].reshape(-1, shape[0]).T if is_turned else floats[start:stop]
+        is_rotated_by_exif = parameter.settings.unnamed == "transposed" or (
+            is_dense and is_transposed
+        )
+        values = (
+            floats[start:stop].reshape(-1, shape[0]).T if is_rotated_by_exif else floats[start:stop]
+        )
         stored.arrays[parameter.name] = np.array(values.reshape(shape))
         start = stop
     return stored
@@ -202,7 +206,7 @@ def _class_layers(layout: Layout) -> tuple[int, list[tuple[Node, int]]]:
         if isinstance(layer, Conv | Dense):
             node = layout.nodes[layer.name]
             classes = head.classes if isinstance(head, Head) else node.slots["weight"].shape[0]
-            filters[node] = len(head.used) if isinstance(head, Head) else 1
+            filters[node] = len(head.anchor_indices) if isinstance(head, Head) else 1
     return classes, list(filters.items())
 
 

@@ -71,7 +71,7 @@ def with_variables(contents: Contents, job: Job) -> Job:
         for name, shape in shapes.items()
     ]
     inputs = {name: shape for name, shape in job.inputs.items() if name not in shapes}
-    return job.but(inputs=inputs, layers=(*layers, *job.layers))
+    return job.with_changes(inputs=inputs, layers=(*layers, *job.layers))
 
 
 def write(path: Path, arrays: Arrays, layout: Layout) -> None:

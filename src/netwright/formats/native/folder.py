@@ -1,9 +1,7 @@
 """The layout of a run folder."""
 
 import json
-import os
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +14,6 @@ from netwright.io.files import (
     exists,
     read_job_text,
     read_text,
-    write_text,
 )
 
 _CHECKPOINT = re.compile(r"step-(\d+)(-interim)?\.safetensors")
@@ -134,23 +131,6 @@ class RunFolder:
         document = yaml.parse(read_job_text(self.job), self.job)
         value = document.get(name) if isinstance(document, dict) else None
         return value if isinstance(value, type(default)) else default
-
-    def write_origin(self, file: Path) -> None:
-        """Record the job file by two paths, so that the project or the run alone can be moved."""
-        paths = [str(file.resolve())]
-        with suppress(ValueError):  # on Windows no relative path leads to another drive
-            paths.insert(0, Path(os.path.relpath(paths[0], self.path.resolve())).as_posix())
-        write_text(self.origin, json.dumps({"job": paths}) + "\n")
-
-    def read_origin(self) -> Path | None:
-        """Return the job file that the run was started from, if it is known and still there."""
-        if not exists(self.origin):
-            return None
-        try:
-            paths = [self.path / path for path in json.loads(read_text(self.origin))["job"]]
-        except (LookupError, RecursionError, TypeError, ValueError) as error:
-            raise damaged(self.origin, "the origin of a run", repr(error)) from None
-        return next((path.resolve() for path in paths if exists(path)), None)
 
     def partial_files(self) -> list[Path]:
         """Return the files that interrupted writes have left."""

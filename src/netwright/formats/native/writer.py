@@ -26,21 +26,6 @@ def write(path: Path, job: Job) -> None:
     write_text(path, _text(document))
 
 
-def written_document(text: str, path: Path) -> dict[str, Any] | None:
-    """Return the document in a text, if that is laid out to the letter as `write` does it."""
-    if not text.startswith("netwright: ") or "\nname: " not in text:
-        return None
-    document = yaml.parse(text, path)
-    if not isinstance(document, dict) or not isinstance(layers := document.get("layers"), list):
-        return None
-    return document if all(map(_is_named, layers)) and _text(document) == text else None
-
-
-def _is_named(layer: Any) -> bool:
-    options = layer.values() if isinstance(layer, dict) else [None]
-    return all(isinstance(each, dict) and "name" in each for each in options)
-
-
 def _text(document: dict[str, Any]) -> str:
     levels = {"solver": 2}
     parts = (yaml.dump({k: v}, indented_levels=levels.get(k, 3)) for k, v in document.items())

@@ -177,7 +177,7 @@ class Writer:
             for value, x in zip(
                 node.outputs, [outputs] if isinstance(outputs, str) else outputs, strict=True
             ):
-                is_last = self._graph.asked(value.name) is value
+                is_last = self._graph.output_value(value.name) is value
                 name = value.name if is_last else f"{value.name}@{layer.name}"
                 name = value.name if value in self._keeping_names else b.fresh(name)
                 self._names[value] = [b.named(x, name, first)]

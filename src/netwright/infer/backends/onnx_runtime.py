@@ -108,7 +108,7 @@ class OnnxRuntimeBackend:
     def _export(
         self, graph: Graph, inputs: Sequence[Value], outputs: Sequence[Value]
     ) -> Partition | None:
-        nodes, _ = graph.between(inputs, outputs)
+        nodes, _ = graph.nodes_between(inputs, outputs)
         exported = _exportable_prefix(nodes, inputs)
         if not (results := needed_beyond(exported, nodes, outputs)):
             return None

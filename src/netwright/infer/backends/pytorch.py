@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from netwright.engine.cpu.convolution import Geometry
-from netwright.engine.cpu.methods import Tiled
+from netwright.engine.cpu.methods import Winograd
 from netwright.engine.devices import choose_device
 from netwright.engine.engine import Engine
 from netwright.engine.ops.detection import decoded
 from netwright.model.memory import Device, require_memory_for_weights
-from netwright.model.opening import Model
+from netwright.model.model import Model
 from netwright.model.weights import InitialWeights
 from netwright.spec.graph import Graph, Parameter
 from netwright.spec.layers.binary import Quantized
@@ -62,7 +62,7 @@ def loses_to_onnx_runtime(graph: Graph) -> bool:
     for conv, shape in convs:
         total += (multiply_adds := conv.multiply_adds([shape]))
         geometry = Geometry.of(conv, shape)
-        if geometry and isinstance(geometry.method(shape, packed=True), Tiled):
+        if geometry and isinstance(geometry.method(shape, packed=True), Winograd):
             in_winograd += multiply_adds
     has_lrn = any(isinstance(layer, Lrn) for layer in layers)
     has_small_layers = total < _SMALL_LAYER * len(convs)

@@ -259,7 +259,7 @@ class Softmax(Layer):
         rows = self.samples(inputs[0])
         count = rows[1] if self.axis is None else inputs[0][self.axis_of(inputs[0], self.axis)]
         if count % self.groups:
-            raise self.misfit(f"{self.groups} groups do not divide {count} values", "groups")
+            raise self.shape_error(f"{self.groups} groups do not divide {count} values", "groups")
         return [rows if self.flatten else inputs[0]]
 
     def mixes_samples(self, inputs: Sequence[Shape]) -> bool:

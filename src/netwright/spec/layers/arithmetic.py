@@ -26,7 +26,7 @@ class Joining(Layer):
         if self.broadcast or len(set(inputs)) == 1:
             with contextlib.suppress(ValueError):
                 return [np.broadcast_shapes(*inputs)]
-        raise self.misfit(f"it needs equal shapes, but gets {self.listing(inputs)}", "from")
+        raise self.shape_error(f"it needs equal shapes, but gets {self.listing(inputs)}", "from")
 
 
 class Add(Joining):
@@ -41,7 +41,7 @@ class Add(Joining):
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         if len(self.factors) not in (0, len(inputs)):
             message = f"it has {len(self.factors)} factors for {len(inputs)} inputs"
-            raise self.misfit(message, "factors")
+            raise self.shape_error(message, "factors")
         return super().shapes(inputs)
 
 
@@ -75,7 +75,7 @@ class Overlay(Layer):
             ratios = [max(a, b) // min(a, b) for a, b in zip(first[2:], other[2:], strict=True)]
             crossed = (first[2] - other[2]) * (first[3] - other[3]) < 0
             if first[0] != other[0] or ratios[0] != ratios[1] or crossed:
-                raise self.misfit(f"it cannot line up {self.listing(inputs)}", "from")
+                raise self.shape_error(f"it cannot line up {self.listing(inputs)}", "from")
         return [first]
 
     def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
@@ -126,7 +126,7 @@ class Broadcasting(Layer):
             return inputs[1]
         rest = inputs[0][self.axis_of(inputs[0], self.axis) :] if self.axes else ()
         if self.axes > len(rest):
-            raise self.misfit(f"its input of {shape_text(inputs[0])} has too few axes", "axes")
+            raise self.shape_error(f"its input of {shape_text(inputs[0])} has too few axes", "axes")
         return rest if self.axes < 0 else rest[: self.axes]
 
     def trailing(self, rank: int, operand_rank: int) -> int:
@@ -138,7 +138,9 @@ class Broadcasting(Layer):
         rest = inputs[0][self.axis_of(inputs[0], self.axis) :] if operand else ()
         fitting = (size in (1, length) for size, length in zip(operand, rest, strict=False))
         if len(operand) > len(rest) or not all(fitting):
-            raise self.misfit(f"{self.listing(inputs)} do not agree from axis {self.axis}", "from")
+            raise self.shape_error(
+                f"{self.listing(inputs)} do not agree from axis {self.axis}", "from"
+            )
         return [inputs[0]]
 
 
@@ -193,17 +195,17 @@ class Reduce(Layer):
     factor: float = 1.0
     """The factor on the result."""
 
-    def folded(self, shape: Sequence[int]) -> list[int]:
+    def reduced_axes(self, shape: Sequence[int]) -> list[int]:
         """Return the axes that are reduced, for an input of this shape."""
         if self.axes:
             named = [self.axis_of(tuple(shape), axis) for axis in self.axes]
         else:
             named = list(range(self.axis_of(tuple(shape), self.axis), len(shape)))
         if not (axes := [axis for axis in range(len(shape)) if (axis in named) != self.exclude]):
-            raise self.misfit(f"it excludes every axis of {shape_text(tuple(shape))}", "axes")
+            raise self.shape_error(f"it excludes every axis of {shape_text(tuple(shape))}", "axes")
         return axes
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
-        axes = self.folded(inputs[0])
+        axes = self.reduced_axes(inputs[0])
         sizes = enumerate(inputs[0])
         return [tuple(1 if i in axes else n for i, n in sizes if self.keep or i not in axes)]

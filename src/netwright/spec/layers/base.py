@@ -137,7 +137,7 @@ class Layer(Spec):
         """Return an input error that points at this layer, or at one of its fields."""
         return input_error(code, message, self.at(field), layer=self.name, fix=fix)
 
-    def misfit(self, message: str, field: str | None = None) -> InputError:
+    def shape_error(self, message: str, field: str | None = None) -> InputError:
         """Return an input error for shapes that do not fit."""
         return self.fault("shape-mismatch", message, field)
 
@@ -149,17 +149,19 @@ class Layer(Spec):
     def images(self, shape: Shape) -> tuple[int, int, int, int]:
         """Return a shape as batch, channels, height and width, or refuse it."""
         if len(shape) != 4:
-            raise self.misfit(f"it needs an input of N x C x H x W, but gets {shape_text(shape)}")
+            raise self.shape_error(
+                f"it needs an input of N x C x H x W, but gets {shape_text(shape)}"
+            )
         return shape[0], shape[1], shape[2], shape[3]
 
     def samples(self, shape: Shape) -> tuple[int, int]:
         """Return a shape as the batch size and the number of values in each sample."""
         if not shape:
-            raise self.misfit("it needs a batch, but gets a scalar")
+            raise self.shape_error("it needs a batch, but gets a scalar")
         return shape[0], math.prod(shape[1:])
 
     def axis_of(self, shape: Shape, axis: int) -> int:
         """Return an axis as a non-negative index, or refuse it if the shape has no such axis."""
         if not -len(shape) <= axis < len(shape):
-            raise self.misfit(f"its input of {shape_text(shape)} has no axis {axis}", "axis")
+            raise self.shape_error(f"its input of {shape_text(shape)} has no axis {axis}", "axis")
         return axis % len(shape)

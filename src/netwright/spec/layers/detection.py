@@ -119,7 +119,7 @@ class Detections(Suppression):
         boxes = math.prod(inputs[2]) // 8  # each prior has four coordinates and four variances
         sets = 1 if self.shared_boxes else self.classes
         if offsets != 4 * boxes * sets or scores != (batch, boxes * self.classes):
-            raise self.misfit(
+            raise self.shape_error(
                 f"{boxes} priors and {self.classes} classes need {4 * boxes * sets} offsets and "
                 f"{boxes * self.classes} scores, but it gets {self.listing(inputs)}",
                 "classes",
@@ -153,5 +153,5 @@ class Suppress(Suppression):
         forms = {(len(shape), shape[:1], shape[2:]) for shape in inputs}
         if len(forms) > 1 or len(inputs[0]) != 3 or inputs[0][2] < 5:
             message = f"it needs N x boxes x (4 + classes), but gets {self.listing(inputs)}"
-            raise self.misfit(message, "from")
+            raise self.shape_error(message, "from")
         return [(1, 1, 1, ROW)]

@@ -44,12 +44,14 @@ class Sliding(Layer):
         axes = len(shape) - 2
         text = shape_text(tuple(shape))
         if not 1 <= axes <= 3:
-            raise self.misfit(f"it needs an input such as N x C x H x W, but gets {text}")
+            raise self.shape_error(f"it needs an input such as N x C x H x W, but gets {text}")
         sizes = []
         for name in Window._fields:
             size = (0,) if getattr(self, name) == "same" else getattr(self, name)
             if len(size) not in (1, axes):
-                raise self.misfit(f"its {name} has {len(size)} sizes for an input of {text}", name)
+                raise self.shape_error(
+                    f"its {name} has {len(size)} sizes for an input of {text}", name
+                )
             sizes.append(size * (axes // len(size)))
         window = Window(*sizes)
         half = tuple(extent // 2 for extent in window.extent)
@@ -63,7 +65,7 @@ class Sliding(Layer):
         if min(counts) < 1:
             kernel = shape_text(window.extent)
             message = f"its {kernel} kernel is larger than its input of {shape_text(shape)}"
-            raise self.misfit(message, "kernel")
+            raise self.shape_error(message, "kernel")
         return counts
 
 
@@ -71,7 +73,7 @@ def _stored_slots(layer: Layer, slots: dict[str, Slot], inputs: Sequence[Shape])
     """Drop the weight from the slots if a second input supplies it, after checking its shape."""
     if len(inputs) > 1 and (shape := slots.pop("weight").shape) != inputs[1]:
         message = f"it needs a weight of {shape_text(shape)}, but gets {layer.listing(inputs)}"
-        raise layer.misfit(message, "from")
+        raise layer.shape_error(message, "from")
     return slots
 
 
@@ -92,7 +94,7 @@ class Filtering(Sliding):
         """Return the number of groups for an input with this many channels."""
         if channels % self.groups or self.filters % self.groups:
             counts = f"{channels} channels and {self.filters} filters"
-            raise self.misfit(f"{self.groups} groups do not divide {counts}", "groups")
+            raise self.shape_error(f"{self.groups} groups do not divide {counts}", "groups")
         return self.groups
 
     def _slots(self, shape: Shape) -> dict[str, Slot]:
@@ -118,7 +120,9 @@ class Conv(Filtering):
     """Allow cuDNN on a GPU. False keeps it out of both the forward and the backward pass."""
 
     def groups_of(self, channels: int) -> int:
-        return Filtering.groups_of(self.but(groups=channels) if self.depthwise else self, channels)
+        return Filtering.groups_of(
+            self.with_changes(groups=channels) if self.depthwise else self, channels
+        )
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         return [(*inputs[0][:1], self.filters, *self.positions(inputs[0]))]
@@ -156,12 +160,14 @@ class Deconv(Filtering):
         pads = self.geometry(shape).pad
         whole = self._uncropped_size(shape)
         if len(self.size) not in (0, len(pads)) or len(self.extra) not in (1, len(pads)):
-            raise self.misfit(f"its size and extra do not fit {shape_text(tuple(shape))}", "size")
+            raise self.shape_error(
+                f"its size and extra do not fit {shape_text(tuple(shape))}", "size"
+            )
         if not self.size:
             return [(pad, pad - extra) for pad, extra in zip(pads, cycle(self.extra))]
         spare = [length - wanted for length, wanted in zip(whole, self.size, strict=True)]
         if min(spare) < 0:
-            raise self.misfit(f"it gives {shape_text(tuple(whole))} at most", "size")
+            raise self.shape_error(f"it gives {shape_text(tuple(whole))} at most", "size")
         return [((each + 1) // 2, each // 2) for each in spare]
 
     def _uncropped_size(self, shape: Sequence[int]) -> list[int]:
@@ -173,7 +179,7 @@ class Deconv(Filtering):
         axes = zip(self._uncropped_size(inputs[0]), self.margins(inputs[0]), strict=True)
         sizes = [whole - sum(margins) for whole, margins in axes]
         if min(sizes) < 1:
-            raise self.misfit(f"its pad leaves nothing of {shape_text(inputs[0])}", "pad")
+            raise self.shape_error(f"its pad leaves nothing of {shape_text(inputs[0])}", "pad")
         return [(inputs[0][0], self.filters, *sizes)]
 
     def slots(self, inputs: Sequence[Shape]) -> dict[str, Slot]:
@@ -277,7 +283,9 @@ class Lookup(Layer):
     def kept(self, shape: Sequence[int]) -> Shape:
         """Return the leading axes of the output, before that of the rows."""
         if self.flatten and self.samples(tuple(shape))[1] != 1:
-            raise self.misfit(f"it needs one index per sample, but gets {shape_text(tuple(shape))}")
+            raise self.shape_error(
+                f"it needs one index per sample, but gets {shape_text(tuple(shape))}"
+            )
         return tuple(shape[:1] if self.flatten else shape)
 
 
@@ -331,10 +339,10 @@ class Variable(Layer):
         if 0 not in self.shape:
             return [self.shape]
         if not inputs or len(inputs[0]) < 2:
-            raise self.misfit("its shape has a 0, and no input tells what that is", "shape")
+            raise self.shape_error("its shape has a 0, and no input tells what that is", "shape")
         width = math.prod(inputs[0][1:]) if len(self.shape) == 2 else inputs[0][1] // self.groups
         if not width:
-            raise self.misfit(
+            raise self.shape_error(
                 f"{self.groups} groups do not divide {inputs[0][1]} channels", "groups"
             )
         return [tuple(size or width for size in self.shape)]

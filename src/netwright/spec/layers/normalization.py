@@ -15,7 +15,7 @@ class Normalization(Layer):
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         if len(inputs[0]) < 2:
-            raise self.misfit(f"its input of {shape_text(inputs[0])} has no channels")
+            raise self.shape_error(f"its input of {shape_text(inputs[0])} has no channels")
         return [inputs[0]]
 
 

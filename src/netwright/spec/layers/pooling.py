@@ -82,7 +82,7 @@ class Pool(Layer):
         for length, extent, step, pad, end in axes:
             if end >= extent and not self.allows_empty_windows:
                 message = f"with a pad of {end}, its {kernel} kernel has windows of padding alone"
-                raise self.misfit(message, "pad")
+                raise self.shape_error(message, "pad")
             steps, remainder = divmod(length + pad + end - extent, step)
             count = steps + 1
             overhangs = self.rounding == "ceil" and remainder > 0
@@ -94,7 +94,7 @@ class Pool(Layer):
             windows.append(count + (overhangs and (starts_inside or self.outside == "keep")))
         if min(windows) < 1:
             message = f"its {kernel} kernel is larger than its input of {shape_text(inputs[0])}"
-            raise self.misfit(message, "kernel")
+            raise self.shape_error(message, "kernel")
         return [(batch, channels, *windows)]
 
 

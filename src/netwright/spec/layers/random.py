@@ -46,7 +46,7 @@ class Crop(Layer):
         size = self.size or (height, width)
         if size[0] > height or size[1] > width:
             message = f"it cannot cut {shape_text(size)} out of {shape_text(inputs[0])}"
-            raise self.misfit(message, "size")
+            raise self.shape_error(message, "size")
         return [(batch, channels, *size)]
 
 

@@ -17,7 +17,7 @@ class Ranking(Layer):
 
     def _require(self, values: int) -> None:
         if self.top > values:
-            raise self.misfit(f"it cannot rank the best {self.top} of {values} values", "top")
+            raise self.shape_error(f"it cannot rank the best {self.top} of {values} values", "top")
 
 
 class TopClasses(Ranking):

@@ -32,7 +32,9 @@ class Flatten(Layer):
             return 1, 1
         first, last = self.axis_of(shape, self.axis), self.axis_of(shape, self.end_axis)
         if last < first:
-            raise self.misfit(f"in {shape_text(shape)} its end_axis is before its axis", "end_axis")
+            raise self.shape_error(
+                f"in {shape_text(shape)} its end_axis is before its axis", "end_axis"
+            )
         return first, last + 1
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
@@ -83,7 +85,7 @@ class Reshape(Layer):
         except (IndexError, StopIteration):
             start = -1
         if not 0 <= start <= stop <= len(shape):
-            raise self.misfit(f"its input of {shape_text(shape)} has too few axes", "shape")
+            raise self.shape_error(f"its input of {shape_text(shape)} has too few axes", "shape")
         kept = [Size((axis,)) for axis in range(len(shape))]
         return [*kept[:start], *new[::direction], *kept[stop:]]
 
@@ -96,7 +98,9 @@ class Reshape(Layer):
         if sizes.count(-1) == 1 and 0 not in sizes:
             sizes[sizes.index(-1)] = math.prod(shape) // -math.prod(sizes)
         if min(sizes, default=1) < 1 or math.prod(sizes) != math.prod(shape):
-            raise self.misfit(f"it cannot make {list(self.shape)} of {shape_text(shape)}", "shape")
+            raise self.shape_error(
+                f"it cannot make {list(self.shape)} of {shape_text(shape)}", "shape"
+            )
         return [tuple(sizes)]
 
 
@@ -140,7 +144,7 @@ class Permute(Layer):
         order = self.full_order(len(shape))
         if sorted(order) != list(range(len(shape))):
             message = f"{order} is not a permutation of the axes of {shape_text(shape)}"
-            raise self.misfit(message, "order")
+            raise self.shape_error(message, "order")
         return [tuple(shape[axis] for axis in order)]
 
 
@@ -174,7 +178,9 @@ class Shuffle(Layer):
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         if (channels := self.images(inputs[0])[1]) % self.groups:
-            raise self.misfit(f"{self.groups} groups do not divide {channels} channels", "groups")
+            raise self.shape_error(
+                f"{self.groups} groups do not divide {channels} channels", "groups"
+            )
         return [inputs[0]]
 
 
@@ -195,7 +201,9 @@ class SpaceToDepth(Layer):
         batch, channels, height, width = self.images(inputs[0])
         block = self.block
         if height % block or width % block or (self.scrambled and channels % block**2):
-            raise self.misfit(f"blocks of {block} do not divide {shape_text(inputs[0])}", "block")
+            raise self.shape_error(
+                f"blocks of {block} do not divide {shape_text(inputs[0])}", "block"
+            )
         return [(batch, channels * block**2, height // block, width // block)]
 
 
@@ -234,7 +242,7 @@ class CropLike(Layer):
         fits = all(end <= size for end, size in zip(ends, shape[axis:], strict=False))
         if not (fits and len(like) == len(shape) == axis + len(offsets)):
             message = f"it cannot cut at {list(offsets)}, given {self.listing(inputs)}"
-            raise self.misfit(message, "offset")
+            raise self.shape_error(message, "offset")
         return [(*shape[:axis], *like[axis:])]
 
 
@@ -255,7 +263,7 @@ class Narrow(Layer):
     def slices(self, shape: Sequence[int]) -> tuple[slice, ...]:
         """Return a slice for every axis of an input of this shape."""
         if not len(self.axes) == len(self.starts) == len(self.stops):
-            raise self.misfit("it needs a start and a stop for each axis", "axes")
+            raise self.shape_error("it needs a start and a stop for each axis", "axes")
         axes = (self.axis_of(tuple(shape), axis) for axis in self.axes)
         cuts = dict(zip(axes, map(slice, self.starts, self.stops), strict=True))
         return tuple(cuts.get(axis, slice(None)) for axis in range(len(shape)))
@@ -264,7 +272,7 @@ class Narrow(Layer):
         pairs = list(zip(inputs[0], self.slices(inputs[0]), strict=True))
         sizes = tuple(len(range(size)[cut]) for size, cut in pairs)
         if 0 in sizes or any((cut.stop or 0) > size for size, cut in pairs):
-            raise self.misfit(f"its part does not lie within {shape_text(inputs[0])}", "stops")
+            raise self.shape_error(f"its part does not lie within {shape_text(inputs[0])}", "stops")
         return [sizes]
 
 
@@ -288,7 +296,9 @@ class Pad(Layer):
         axes = list(zip(shape[2:], self.before, self.after, strict=False))
         too_wide = self.mode == "reflect" and any(max(both) >= size for size, *both in axes)
         if too_wide or not 0 < len(shape) - 2 == len(self.before) == len(self.after):
-            raise self.misfit(f"its margins do not fit an input of {shape_text(shape)}", "before")
+            raise self.shape_error(
+                f"its margins do not fit an input of {shape_text(shape)}", "before"
+            )
         return [(*shape[:2], *map(sum, axes))]
 
 
@@ -308,7 +318,9 @@ class Upsample(Layer):
         scaled = height * self.factor, width * self.factor
         size = self.images(inputs[1])[2:] if inputs[1:] else scaled
         if size[0] % height or size[1] % width:
-            raise self.misfit(f"it needs a whole factor, but gets {self.listing(inputs)}", "from")
+            raise self.shape_error(
+                f"it needs a whole factor, but gets {self.listing(inputs)}", "from"
+            )
         return [(batch, channels, *size)]
 
 
@@ -332,7 +344,7 @@ class Resize(Layer):
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         batch, channels, *size = self.images(inputs[0])
         if min(size) <= sum(self.trim):
-            raise self.misfit(f"its trim leaves nothing of {shape_text(inputs[0])}", "trim")
+            raise self.shape_error(f"its trim leaves nothing of {shape_text(inputs[0])}", "trim")
         scaled = [(length - sum(self.trim) - 1) // self.shrink * self.zoom + 1 for length in size]
         new = self.images(inputs[1])[2:] if len(inputs) > 1 else self.size or scaled
         return [(batch, channels, *new)]

@@ -56,7 +56,7 @@ class Concat(Layer):
         first = inputs[0]
         axis = self.axis_of(first, self.axis)
         if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in inputs}) > 1:
-            raise self.misfit(f"it cannot join {self.listing(inputs)} on axis {axis}", "from")
+            raise self.shape_error(f"it cannot join {self.listing(inputs)} on axis {axis}", "from")
         return [(*first[:axis], sum(shape[axis] for shape in inputs), *first[axis + 1 :])]
 
 
@@ -83,7 +83,9 @@ class Slice(Layer):
             sizes = [shape[axis] // parts] * parts
         if min(sizes) < 1 or sum(sizes) != shape[axis]:
             wanted = f"cuts at {list(self.points)}" if self.points else f"{parts} equal parts"
-            raise self.misfit(f"axis {axis} of {shape_text(shape)} allows no {wanted}", "points")
+            raise self.shape_error(
+                f"axis {axis} of {shape_text(shape)} allows no {wanted}", "points"
+            )
         return [(*shape[:axis], size, *shape[axis + 1 :]) for size in sizes]
 
 
@@ -96,7 +98,7 @@ class Gather(Layer):
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         if not inputs[0] or len(inputs[1]) != 1:
-            raise self.misfit(
+            raise self.shape_error(
                 f"it needs a batch and a list, but gets {self.listing(inputs)}", "from"
             )
         return [(*inputs[1], *inputs[0][1:])]
@@ -123,5 +125,5 @@ class Write(Terminal):
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         if len({self.samples(shape)[0] for shape in inputs}) > 1:
-            raise self.misfit(f"it cannot pair {self.listing(inputs)}", "from")
+            raise self.shape_error(f"it cannot pair {self.listing(inputs)}", "from")
         return []

@@ -56,7 +56,7 @@ class ClassScore(Score):
         scores, labels = inputs[:2]
         if math.prod(labels) != (wanted := math.prod(scores) // self.class_count(scores)):
             actual = f"scores of {shape_text(scores)} and labels of {shape_text(labels)}"
-            raise self.misfit(f"it needs {wanted} labels, but gets {actual}", "from")
+            raise self.shape_error(f"it needs {wanted} labels, but gets {actual}", "from")
         return [()]
 
 
@@ -130,7 +130,7 @@ class Infogain(ClassLoss):
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         count = math.prod(inputs[2]) if len(inputs) > 2 else len(self.gains)
         if count != (classes := self.class_count(inputs[0])) ** 2:
-            raise self.misfit(f"it needs {classes}x{classes} gains, but has {count}", "gains")
+            raise self.shape_error(f"it needs {classes}x{classes} gains, but has {count}", "gains")
         return super().shapes(inputs)
 
 
@@ -154,7 +154,7 @@ class Comparison(Loss):
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         self.samples(inputs[0])
         if math.prod(inputs[0]) != math.prod(inputs[1]):
-            raise self.misfit(f"it cannot compare {self.listing(inputs)}", "from")
+            raise self.shape_error(f"it cannot compare {self.listing(inputs)}", "from")
         return [()]
 
     def averages_samples(self, inputs: Sequence[Shape]) -> bool:
@@ -206,7 +206,7 @@ class Contrastive(Comparison):
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         if math.prod(inputs[2]) != self.samples(inputs[0])[0]:
-            raise self.misfit(
+            raise self.shape_error(
                 f"it needs one label per pair, but gets {self.listing(inputs)}", "from"
             )
         return super().shapes(inputs)

@@ -51,14 +51,14 @@ class Head(Layer):
         return self
 
     @property
-    def used(self) -> tuple[int, ...]:
+    def anchor_indices(self) -> tuple[int, ...]:
         """The positions of this head's anchors, with the default filled in."""
         return self.mask or tuple(range(len(self.anchors)))
 
     @property
     def own_anchors(self) -> list[tuple[float, float]]:
         """The width and height of each of this head's anchors."""
-        return [self.anchors[position] for position in self.used]
+        return [self.anchors[position] for position in self.anchor_indices]
 
     @property
     def box_entries(self) -> int:
@@ -68,19 +68,21 @@ class Head(Layer):
     @property
     def channels(self) -> int:
         """The number of channels that the feature map must have."""
-        return len(self.used) * (self.box_entries + self.classes)
+        return len(self.anchor_indices) * (self.box_entries + self.classes)
 
     @property
     def channels_text(self) -> str:
         """That number of channels with its derivation, for a message."""
-        return f"{self.channels} = {len(self.used)} x ({self.classes} + {self.box_entries})"
+        return (
+            f"{self.channels} = {len(self.anchor_indices)} x ({self.classes} + {self.box_entries})"
+        )
 
     def cells(self, inputs: Sequence[Shape]) -> tuple[int, int, int]:
         """Return the feature map's batch size, rows and columns, after checking its channels."""
         batch, channels, rows, columns = self.images(inputs[0])
         if channels != self.channels:
             message = f"its input has {channels} channels, and should have {self.channels_text}"
-            raise self.misfit(message, "classes")
+            raise self.shape_error(message, "classes")
         return batch, rows, columns
 
 
@@ -111,7 +113,7 @@ class YoloBoxes(Head):
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         batch, rows, columns = self.cells(inputs)
         self.images(inputs[1])
-        return [(batch, rows * columns * len(self.used), 4 + self.classes)]
+        return [(batch, rows * columns * len(self.anchor_indices), 4 + self.classes)]
 
 
 class GridBoxes(Layer):
@@ -133,7 +135,7 @@ class GridBoxes(Layer):
         cells = self.side**2
         if values != (wanted := cells * (self.classes + 5 * self.boxes)):
             sum_text = f"{wanted} = {cells} x ({self.classes} + 5 x {self.boxes})"
-            raise self.misfit(f"its input has {values} values, and should have {sum_text}")
+            raise self.shape_error(f"its input has {values} values, and should have {sum_text}")
         return [(batch, cells * self.boxes, 4 + self.classes)]
 
 

@@ -99,7 +99,7 @@ def shift(layer: Shift, b: Builder, x: str, *operands: str) -> str:
 
 @exports(Reduce)
 def reduce(layer: Reduce, b: Builder, x: str) -> str:
-    axes = layer.folded(b.shape())
+    axes = layer.reduced_axes(b.shape())
     keep = int(layer.keep)
     if layer.mode == "sum":
         return b.times(b("ReduceSum", x, b.ints(axes), keepdims=keep), layer.factor)

@@ -12,7 +12,9 @@ def _entries(b: Builder, x: str, start: int, stop: int = END) -> str:
 
 def _activated(layer: Head, b: Builder, x: str) -> list[str]:
     """Return a slot's activated entries: each one before the classes, and then the classes."""
-    slots = b.reshape(b("Transpose", x, perm=[0, 2, 3, 1]), [0, 0, 0, len(layer.used), -1])
+    slots = b.reshape(
+        b("Transpose", x, perm=[0, 2, 3, 1]), [0, 0, 0, len(layer.anchor_indices), -1]
+    )
     parts = [_entries(b, slots, at, at + 1) for at in range(layer.box_entries)]
     parts.append(_entries(b, slots, layer.box_entries))
     if layer.coding == "region":
