@@ -6,11 +6,14 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from netwright.findings import InputError, input_error
 from netwright.infer.backends.base import Backend
+from netwright.infer.backends.choice import start_backend
 from netwright.infer.batch_provider import BatchProvider
 from netwright.infer.sinks import Sinks
 from netwright.io.progress import tracked
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_memory
+from netwright.model.model import Model
+from netwright.model.weights import InitialWeights
 from netwright.spec.graph import Graph, Value
 from netwright.spec.job import Job
 from netwright.spec.types import Array, Phase
@@ -68,6 +71,17 @@ def test_phase(job: Job) -> Phase:
         return "val"
     fix = f"add data.test, or give it with {setting('data.test.source', 'PATH')}"
     raise input_error("missing-data", "the job has no test data", job.at(), fix=fix)
+
+
+def evaluate(
+    model: Model, engine: str, device: str, sinks: Sinks, on_progress: OnProgress | None = None
+) -> Measurement:
+    """Measure a model on its test data. Every layer has to have weights from a file."""
+    graph = model.graph(test_phase(model.job))
+    weights = InitialWeights.of(model)
+    weights.require(weights.fresh(graph.nodes))
+    backend = start_backend(weights, engine, device, graph.phase)
+    return Evaluator(graph, backend, sinks).measure(on_progress)
 
 
 class Evaluator:

@@ -14,8 +14,9 @@ from netwright.findings import Faults, InputError, Location, input_error
 from netwright.io.files import exists
 from netwright.io.progress import tracked
 from netwright.model import output_kinds
+from netwright.model.opening import Weights
 from netwright.model.overwriting import Destination, require_writable
-from netwright.net import load, runner_of
+from netwright.net import Net, load, runner_of
 from netwright.report.drawing import write_boxes
 from netwright.tasks.base import Task
 from netwright.tasks.detection import Detection
@@ -43,17 +44,7 @@ def predict(
 ) -> PredictResult:
     """Predict on files and folders. An image that cannot be read costs the others nothing."""
     files = [file for path in paths for file in _images_at(path, answers.out)]
-    net = load(
-        model,
-        weights,
-        settings=common.settings,
-        shapes=common.shapes,
-        engine=common.engine,
-        device=common.device,
-        strict=True,
-        **vars(preprocessing_options(images)),
-    )
-    runner = runner_of(net)
+    runner = runner_of(load_net(model, weights, common, images))
     task = task_of(runner.graph, top=answers.top, threshold=answers.threshold)
     runner.require_weights(runner.graph.nodes_between((), task.outputs)[0])
     preprocessor = runner.preprocessor(task.outputs)
@@ -80,6 +71,22 @@ def predict(
         faults.add(error)
     faults.raise_any()
     return result
+
+
+def load_net(
+    model: Path, weights: Weights, common: CommonOptions, images: ImageOptions | None = None
+) -> Net:
+    """Load a net as the options say. No layer of it will run on its initial values."""
+    return load(
+        model,
+        weights,
+        settings=common.settings,
+        shapes=common.shapes,
+        engine=common.engine,
+        device=common.device,
+        strict=True,
+        **vars(preprocessing_options(images or ImageOptions())),
+    )
 
 
 def _print(output: Output, task: Task[Any], files: Sequence[Path], predictions: list[Any]) -> None:

@@ -10,12 +10,10 @@ from netwright.cli.options import CommonOptions
 from netwright.cli.output import Output
 from netwright.cli.progress import Display, scores_text
 from netwright.cli.results import Result, inline, optional
-from netwright.infer.backends.choice import start_backend
-from netwright.infer.evaluation import Evaluator, test_phase
+from netwright.infer.evaluation import evaluate
 from netwright.infer.sinks import Sinks
 from netwright.model.model import Model
 from netwright.model.opening import Source
-from netwright.model.weights import InitialWeights
 from netwright.spec.job import Job
 from netwright.tasks.base import Measurement
 from netwright.tasks.classes import name_of
@@ -62,21 +60,13 @@ def result_of(measurement: Measurement, job: Job) -> EvaluationResult:
     return EvaluationResult(measurement.scores, counts, classes, precision.coco or None)
 
 
-def measured(
-    output: Output, job: Source, weights: Sequence[Path] | None, common: CommonOptions
-) -> Measurement:
-    return measurement_of(output, model_of(job, common, weights), common)
-
-
 def measurement_of(
     output: Output, model: Model, common: CommonOptions, *, overwrite: bool = False
 ) -> Measurement:
-    graph, start = model.graph(test_phase(model.job)), InitialWeights.of(model)
-    start.require(start.fresh(graph.nodes))
-    engine = start_backend(start, common.engine, common.device, graph.phase)
+    """Evaluate a model as the options say, and show how far that is."""
+    sinks = Sinks(enabled=True, moved=common.path_map, overwrite=overwrite)
     with Display(output) as display:
-        sinks = Sinks(enabled=True, moved=common.path_map, overwrite=overwrite)
-        return Evaluator(graph, engine, sinks).measure(display.show_evaluation)
+        return evaluate(model, common.engine, common.device, sinks, display.show_evaluation)
 
 
 def _print_precision(output: Output, precision: Precision, job: Job) -> None:

@@ -10,9 +10,10 @@ from pathlib import Path
 import torch
 
 from netwright.cli.commands.bench import BenchResult, bench
-from netwright.cli.commands.test import measured
+from netwright.cli.commands.test import measurement_of
 from netwright.cli.commands.train import RUNS, TrainResult, run_trainer
 from netwright.cli.launching import trainer_or_workers
+from netwright.cli.opening import model_of
 from netwright.cli.options import CaffeFlags, CommonOptions
 from netwright.cli.output import Output
 from netwright.cli.progress import Display
@@ -71,7 +72,8 @@ def test(
     """Print the mean of each of the net's outputs over some batches, as `caffe test` does."""
     output.log_prefix = _glog_prefix
     common = replace(common, changes=[f"solver.test.batches={iterations}", *(common.changes or ())])
-    measurement = measured(output, _job(model, flags, common), _weights(flags), common)
+    opened = model_of(_job(model, flags, common), common, _weights(flags))
+    measurement = measurement_of(output, opened, common)
     for name, value in measurement.outputs.items():
         output.say(f"{name} = {value:g}")
     return OutputsResult(measurement.scores, measurement.outputs)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from netwright.cli.commands.predict import load_net
 from netwright.cli.options import CommonOptions
 from netwright.cli.originals.darknet import line, require_family, with_flags
 from netwright.cli.originals.darknet_flags import ClassifierFlags, DetectorFlags, Flags
@@ -21,7 +22,7 @@ from netwright.formats.darknet import data_file
 from netwright.formats.darknet.labels import label_paths
 from netwright.io.files import exists, write_text
 from netwright.model.overwriting import require_apart
-from netwright.net import Net, load, runner_of
+from netwright.net import Net, runner_of
 from netwright.report.drawing import write_boxes
 from netwright.spec.types import Array
 from netwright.tasks.boxes import Box
@@ -109,16 +110,7 @@ def classify(
 
 def _net(data: Path, cfg: Path, weights: Path, flags: Flags, common: CommonOptions) -> Net:
     """Load the net, and refuse it before any image is read if it cannot do the command's work."""
-    common = with_flags(common, data, flags)
-    net = load(
-        cfg,
-        weights,
-        settings=common.settings,
-        shapes=common.shapes,
-        engine=common.engine,
-        device=common.device,
-        strict=True,
-    )
+    net = load_net(cfg, weights, with_flags(common, data, flags))
     runner = runner_of(net)
     require_family(runner.graph, flags)
     runner.require_weights(runner.graph.nodes)
