@@ -12,7 +12,7 @@ import torch
 from harness import Options, Row, time_interleaved
 
 import netwright
-from netwright.engine.call import Pass
+from netwright.engine.context import PassContext
 from netwright.export.onnx import Export
 from netwright.infer.backends.choice import start_engine
 from netwright.model.opening import open_model
@@ -113,7 +113,11 @@ def layer(channels: int, side: int, *, binary: bool) -> Callable[[], object]:
         )
     with engine.running():
         return partial(
-            engine.forward, graph, {graph.input_value("x"): x}, graph.outputs(scores=False), Pass()
+            engine.forward,
+            graph,
+            {graph.input_value("x"): x},
+            graph.outputs(scores=False),
+            PassContext(),
         )
 
 

@@ -24,7 +24,7 @@ from random_nets import random_job
 import netwright
 from netwright.engine.engine import Engine
 from netwright.export.onnx import Export
-from netwright.findings import listening
+from netwright.findings import redirect_findings
 from netwright.infer.backends.sessions import open_session
 from netwright.model.opening import open_model
 from netwright.model.random_inputs import random_inputs
@@ -206,7 +206,7 @@ def _check_seed(seed):
     faulthandler.dump_traceback_later(_SECONDS_PER_NET, exit=True)
     torch.set_num_threads(1 + (seed % 3 == 0))
     try:
-        with listening(lambda finding: None), np.errstate(all="ignore"):
+        with redirect_findings(lambda finding: None), np.errstate(all="ignore"):
             case = Case(seed)
             case.check()
     except Exception:

@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from netwright.cli.main import run
 from netwright.engine.cpu import convolution, tensors
-from netwright.findings import listening
+from netwright.findings import redirect_findings
 from netwright.kernels import jit
 
 UNDER_XDIST = "PYTEST_XDIST_WORKER" in os.environ
@@ -54,7 +54,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def said():
     """Collect the notes and warnings that are emitted during the test."""
     findings = []
-    with listening(findings.append):
+    with redirect_findings(findings.append):
         yield findings
 
 

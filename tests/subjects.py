@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import error
 
-from netwright.engine.call import Pass
+from netwright.engine.context import PassContext
 from netwright.engine.devices import choose_device
 from netwright.engine.engine import Engine
 from netwright.model.opening import open_model
@@ -38,7 +38,7 @@ class Subject:
     def run(self, kind, training, point=None, device="cpu", dtype=torch.float64):
         """Return the loss, its gradients, and the outputs together with the new statistics."""
         point = point or self.point
-        context = Pass(training, seed=3)
+        context = PassContext(training, seed=3)
         chosen = choose_device(device, self.model.job.cluster)
         engine = Engine(self.model.parameters, point, kind, chosen, dtype)
         inputs = {

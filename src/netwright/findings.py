@@ -192,7 +192,7 @@ _listener: ContextVar[Callable[[Finding], None]] = ContextVar("listener", defaul
 
 
 @contextmanager
-def listening(listener: Callable[[Finding], None]) -> Iterator[None]:
+def redirect_findings(listener: Callable[[Finding], None]) -> Iterator[None]:
     """Send notes and warnings to `listener`, instead of Python's logging and warnings."""
     token = _listener.set(listener)
     try:
@@ -207,7 +207,7 @@ def emit(found: Finding) -> None:
 
 
 @contextmanager
-def overhearing(listener: Callable[[Finding], None]) -> Iterator[None]:
+def tee_findings(listener: Callable[[Finding], None]) -> Iterator[None]:
     """Send notes and warnings to `listener` as well as to the current listener."""
     outer = _listener.get()
 
@@ -215,7 +215,7 @@ def overhearing(listener: Callable[[Finding], None]) -> Iterator[None]:
         listener(found)
         outer(found)
 
-    with listening(both):
+    with redirect_findings(both):
         yield
 
 

@@ -147,7 +147,7 @@ class Net:
         runner: Runner | Callable[[Shapes], Runner],
         unshaped_weights: Callable[[], Arrays | None] | None = None,
     ) -> None:
-        """A net whose shapes are not known yet has a function that builds its runner from them."""
+        """Wrap a runner, or a function that builds one once the inputs' shapes are known."""
         self._source, self._unshaped_weights = runner, unshaped_weights
 
     @property
@@ -215,18 +215,18 @@ class Net:
             batches.append(arrays)
         if not batches:
             return {value.name: np.empty((0, *value.shape[1:]), np.float32) for value in values}
-        joined = map(np.concatenate, zip(*batches, strict=True))
-        return dict(zip((value.name for value in values), joined, strict=True))
+        concatenated = map(np.concatenate, zip(*batches, strict=True))
+        return dict(zip((value.name for value in values), concatenated, strict=True))
 
     def classify(
         self, pictures: Images, top: int = 5, *, on_error: OnError | None = None
     ) -> list[list[Answer]]:
         """Return each image's best classes, as `{label, name, score}`.
 
-        An image is a file, or an array of H x W or H x W x 3 in RGB with values up to 255. It is
-        resized and normalised as the job states. One that cannot be read raises InputError, unless
-        `on_error` is given: that is called with the image and the error, and the image is left
-        out of the result.
+        `pictures` is one image or several. An image is a file, one of Pillow's, or an array of
+        H x W or H x W x 3 in RGB with values up to 255. It is resized and normalised as the job
+        states. One that cannot be read raises InputError, unless `on_error` is given: that is
+        called with the image and the error, and the image is left out of the result.
 
         A score is a probability where the job shows how to get one, and otherwise the raw value.
         """

@@ -250,8 +250,10 @@ def test_top_1_and_top_k_differ(cli, classifier):
 
 @needs_corpus
 def test_the_images_of_bccd_give_darknets_map(cli, monkeypatch):
-    judge, calls = detection.judge, []
-    monkeypatch.setattr(detection, "judge", lambda *given: calls.append(given) or judge(*given))
+    score, calls = detection.mean_average_precision, []
+    monkeypatch.setattr(
+        detection, "mean_average_precision", lambda *given: calls.append(given) or score(*given)
+    )
     folder = CORPUS / "bccd" / "map"
     files = folder / "bccd-fastest.cfg", "--weights", folder / "bccd-fastest.weights"
     measured = cli("test --json --data", folder.parent / "bccd.data", *files).json["map"]
@@ -260,4 +262,4 @@ def test_the_images_of_bccd_give_darknets_map(cli, monkeypatch):
     assert measured == pytest.approx(runs[0]["mAP"], abs=0.002)
     for run in runs:
         own = rules.with_changes(overlap=run["iou_thresh"], points=run["points"])
-        assert judge(scenes, labels, own).map == pytest.approx(run["mAP"], abs=0.002)
+        assert score(scenes, labels, own).map == pytest.approx(run["mAP"], abs=0.002)

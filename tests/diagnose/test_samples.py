@@ -81,7 +81,7 @@ def boxed(*texts):
 
 def names(found, index):
     return found.line == index + 1 or any(
-        f"{w} {index} " in found.message for w in ("record", "row")
+        f"{w} {index} " in found.message for w in ("record", "row", "sample")
     )
 
 

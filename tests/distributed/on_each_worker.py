@@ -285,7 +285,7 @@ def test_an_overflowing_layer_is_pinned_on_all(said):
     trainer = netwright.Trainer(small_job(precision="fp16"))
     trainer.net.set_weights({"conv1.weight": 1e5 * trainer.net.weights()["conv1.weight"]})
     assert np.isfinite(trainer.step())
-    assert "conv1" in trainer.train_step.state.guard.pinned
+    assert "conv1" in trainer.train_step.state.guard.fp32_layers
 
 
 def test_the_guard_names_the_worker_of_a_bad_sample():

@@ -9,10 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from netwright import Trainer
-from netwright.distributed.collectives import Shard
 from netwright.distributed.process_group import ProcessGroup
+from netwright.distributed.shard import Shard
 from netwright.engine import devices
-from netwright.engine.call import Call, Pass
+from netwright.engine.context import LayerContext, PassContext
 from netwright.engine.engine import Engine
 from netwright.engine.ops import normalization, pooling
 from netwright.engine.plan.chains import Chain
@@ -129,8 +129,8 @@ def test_shared_batch_norm_keeps_its_activations_in_float32(shape):
     x = torch.from_numpy(3 + noise(*shape)).requires_grad_()
 
     def run(batch_norm):
-        context = Pass(True, shards={node: Shard(TwoWorkers(), (len(x), 3))})
-        y = batch_norm(node.layer, Call(node, context, CPU, torch.float32), x, **stored)
+        context = PassContext(True, shards={node: Shard(TwoWorkers(), (len(x), 3))})
+        y = batch_norm(node.layer, LayerContext(node, context, CPU, torch.float32), x, **stored)
         leaves = x, stored["weight"], stored["bias"]
         gradients = torch.autograd.grad(y, leaves, torch.from_numpy(noise(*shape, seed=1)))
         return y.detach(), *gradients, *context.statistics.values()

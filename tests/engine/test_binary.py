@@ -11,7 +11,7 @@ from helpers import error, noise, same_arrays
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import netwright
-from netwright.engine.call import Pass
+from netwright.engine.context import PassContext
 from netwright.engine.cpu import xnor
 from netwright.kernels.xnor_counts import methods
 from netwright.spec.layers.linear import Window
@@ -81,7 +81,7 @@ def kernels_of(net, x):
             graph,
             fed,
             graph.outputs(scores=False),
-            Pass(),
+            PassContext(),
             lambda each, _: seen.append(each.kernel),
         )
     return [kernel.partition(",")[0] for kernel in seen]

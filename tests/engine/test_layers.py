@@ -12,7 +12,7 @@ from helpers import error, noise, refused
 from subjects import INPUTS, Subject, check
 
 import netwright
-from netwright.engine.call import Pass
+from netwright.engine.context import PassContext
 from netwright.engine.engine import Engine
 from netwright.engine.plan.operations import plain
 from netwright.engine.precision import MixedPrecision
@@ -284,7 +284,9 @@ def test_export(layers):
     graph, path = subject.model.graph("test"), Path("net.onnx")
     subgraph = Subgraph.of(graph, None, [value.name for value in graph.outputs(scores=True)])
     arrays = {name: np.float32(subject.point[name]) for name in graph.parameters}
-    if any(node.is_score or node.layer.kind in ("noise", "plugin") for node in subgraph.nodes):
+    if any(
+        node.is_loss_or_metric or node.layer.kind in ("noise", "plugin") for node in subgraph.nodes
+    ):
         assert refused(Export, subgraph, arrays)[0].code == "not-exportable"
         return
     export = Export(subgraph, arrays)
@@ -317,9 +319,9 @@ def test_a_kind_that_declares_half_works_in_it(kind):
     node = next(node for node in graph.nodes if node.layer.kind == kind)
     engine = Engine(graph.parameters, subject.point, "reference", torch.device("cpu"))
     inputs = [torch.from_numpy(noise(*value.shape)).bfloat16() for value in node.inputs]
-    in_half = Pass(True, mixed=MixedPrecision(torch.bfloat16, emulated=False))
+    in_half = PassContext(True, mixed=MixedPrecision(torch.bfloat16, emulated=False))
     got = engine.run(plain(node), inputs, in_half)[0]
-    want = engine.run(plain(node), [x.float() for x in inputs], Pass(True))[0]
+    want = engine.run(plain(node), [x.float() for x in inputs], PassContext(True))[0]
     assert got.dtype == torch.bfloat16
     assert error(got.detach().float(), want.detach()) < 2 * torch.finfo(torch.bfloat16).eps
 

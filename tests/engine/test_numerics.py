@@ -6,7 +6,7 @@ import torch
 from helpers import error, noise
 
 import netwright
-from netwright.engine.call import Pass
+from netwright.engine.context import PassContext
 from netwright.infer.backends.choice import start_engine
 from netwright.model.opening import open_model
 from netwright.model.weights import InitialWeights
@@ -114,7 +114,10 @@ def test_caffes_batch_norm_in_training_agrees_with_float64(engine, x):
     given, dy = ours.tensor(x).requires_grad_(), torch.from_numpy(noise(*x.shape, seed=1))
     with ours.running():
         (y,) = ours.forward(
-            graph, {graph.input_value("x"): given}, [graph.output_value("scale1")], Pass(True)
+            graph,
+            {graph.input_value("x"): given},
+            [graph.output_value("scale1")],
+            PassContext(True),
         )
         got = y, *torch.autograd.grad(y, [given, ours.tensors["scale1.weight"]], dy)
 

@@ -8,7 +8,7 @@ from helpers import error, noise, same_arrays, small_job
 import netwright
 from netwright import Trainer
 from netwright.engine import precision
-from netwright.engine.call import Pass
+from netwright.engine.context import PassContext
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import compute_gradients
 from netwright.engine.precision import HALF_DTYPES, LossScale, MixedPrecision
@@ -75,7 +75,7 @@ class Subject:
         engine, seen = Engine(self.model.parameters, arrays, kind, torch.device(device)), {}
         given = {"x": noise(2, 2, 4, 4), "label": [0, 2]}
         fed = {graph.input_value(name): engine.tensor(x) for name, x in given.items()}
-        output, context = graph.nodes[1].outputs[0], Pass(True, mixed=mixed)
+        output, context = graph.nodes[1].outputs[0], PassContext(True, mixed=mixed)
         outcome = compute_gradients(
             engine, graph, [fed], context, scale=64, watched=[output], watch=seen.update
         )
@@ -108,7 +108,7 @@ def test_a_product_rounds_its_operands_and_result_and_sums_in_fp32(half):
     engine = Engine(model.parameters, {"dense1.weight": weight}, "tuned", torch.device("cpu"))
     fed, context = (
         {graph.input_value("x"): engine.tensor(x)},
-        Pass(True, mixed=MixedPrecision(HALF_DTYPES[half])),
+        PassContext(True, mixed=MixedPrecision(HALF_DTYPES[half])),
     )
     (got,) = engine.forward(graph, fed, [graph.output_value("dense1")], context)
     x, weight = (torch.from_numpy(array).to(HALF_DTYPES[half]).double() for array in (x, weight))

@@ -179,7 +179,7 @@ def test_a_finished_model_points_to_fine_tuning():
     trainer.step(batch())
     trainer.net.save("net.weights")
     (fault,) = refused(netwright.Trainer("net.cfg", weights="net.weights").run)
-    assert (fault.code, "--fine-tune" in fault.fix) == ("nothing-to-train", True)
+    assert (fault.code, '"fine_tune": True' in fault.fix) == ("nothing-to-train", True)
 
 
 def test_a_net_that_darknet_cannot_hold_is_not_written():

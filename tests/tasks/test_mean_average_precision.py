@@ -5,8 +5,11 @@ import pytest
 from helpers import CORPUS, needs_corpus, refused
 
 from netwright.spec.solver import MeanPrecision
-from netwright.tasks import mean_average_precision
-from netwright.tasks.mean_average_precision import ImageBoxes, average_precision, judge
+from netwright.tasks.mean_average_precision import (
+    ImageBoxes,
+    average_precision,
+    mean_average_precision,
+)
 
 A, B = [0, 0, 10, 10], [20, 0, 30, 10]
 
@@ -16,7 +19,7 @@ def scene(found=(), truths=(), difficult=()):
 
 
 def judged(*scenes, labels=(0,), **rules):
-    return judge(scenes, labels, MeanPrecision(**rules))
+    return mean_average_precision(scenes, labels, MeanPrecision(**rules))
 
 
 @pytest.mark.parametrize(
@@ -30,7 +33,7 @@ def test_each_recall_has_the_best_precision_at_or_beyond_it(points, expected):
 def test_the_higher_score_wins_a_truth_whatever_the_order():
     result = judged(scene([[0, 0.1, *A], [0, 0.9, 0, 0, 10, 8], [0, 0.5, *A]], [[0, *A], [0, *B]]))
     assert (result.map, result.boxes) == (0.5, 3)
-    assert result.counts.figures() == pytest.approx(
+    assert result.counts.metrics() == pytest.approx(
         {"tp": 1, "fp": 1, "fn": 1, "precision": 0.5, "recall": 0.5, "f1": 0.5, "average_iou": 0.4}
     )
 
@@ -76,7 +79,7 @@ def test_coco_averages_over_ten_overlaps(capsys):
 
 
 def test_the_extra_is_named_where_it_is_missing(monkeypatch):
-    monkeypatch.setattr(mean_average_precision, "find_spec", lambda name: None)
+    monkeypatch.setattr("netwright.tasks.mean_average_precision.find_spec", lambda name: None)
     (found,) = refused(mean_average_precision.require_coco, MeanPrecision(coco=True))
     assert "netwright[coco]" in found.fix
 

@@ -99,11 +99,11 @@ def test_the_loss_scale_and_the_pinned_layers_are_resumed(said):
     trainer.net.set_weights({"conv1.weight": 1e5 * trainer.net.weights()["conv1.weight"]})
     trainer.step()
     trainer.save("saved")
-    again, pins = Trainer("saved"), list(said)
+    again, new_fp32_layers = Trainer("saved"), list(said)
     assert [again.step() for _ in range(3)] == [trainer.step() for _ in range(3)]
     assert again.train_step.state == trainer.train_step.state
-    assert pins == said
-    assert pins[0].layer == "conv1"
+    assert new_fp32_layers == said
+    assert new_fp32_layers[0].layer == "conv1"
 
 
 def test_a_resumed_run_rolls_back_as_an_unbroken_one_does(cli, monkeypatch):

@@ -23,7 +23,7 @@ from netwright.findings import (
     InputError,
     finding,
     is_shared,
-    listening,
+    redirect_findings,
 )
 from netwright.io.environment import WorkerEnv
 from netwright.io.progress import tracking
@@ -60,7 +60,7 @@ def run(arguments: Sequence[str]) -> int:
             worker.attach_to_supervisor(output, worker_env)
         with (
             on_command_line(),
-            listening(output.report),
+            redirect_findings(output.report),
             tracking(output.bar.track),
             output.bar.showing(None),
         ):

@@ -18,8 +18,8 @@ from netwright.findings import (
     InputError,
     Location,
     input_error,
-    listening,
     note,
+    redirect_findings,
 )
 from netwright.io.files import impostor, require
 from netwright.model.destinations import destination
@@ -111,7 +111,7 @@ class Checker:
     ) -> "Checker":
         """Run all stages on a job, and return this object with their results."""
         job = model = initial = None
-        with listening(self._findings.append):
+        with redirect_findings(self._findings.append):
             self.looked_at.append("the config")
             with self._stage():
                 job = open_job(source, None, settings, shapes)

@@ -195,7 +195,7 @@ def synthetic_samples(graph: Graph, count: int) -> Tensors:
     shapes = {v: (count, *v.shape[1:]) if is_resizable else v.shape for v in graph.sources}
     random = np.random.default_rng(0)
     limits = index_limits(graph.nodes, shapes)
-    data = {v for n in graph.nodes for v in (n.inputs[:1] if n.is_score else n.inputs)}
+    data = {v for n in graph.nodes for v in (n.inputs[:1] if n.is_loss_or_metric else n.inputs)}
     arrays = {
         value: random.integers(limits[value].entries, size=shape)
         if value in limits

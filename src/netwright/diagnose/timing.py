@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from netwright.engine import devices
-from netwright.engine.call import Pass
+from netwright.engine.context import PassContext
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.plan.operations import Operation
 from netwright.infer.backends.base import Backend
@@ -50,7 +50,7 @@ class Stopwatch:
 
         def run() -> Sequence[Tensor]:
             return self._engine.forward(
-                self._graph, self._inputs, self._outputs, Pass(self._training)
+                self._graph, self._inputs, self._outputs, PassContext(self._training)
             )
 
         return Timing([], "", *self._time(run, list(self._engine.tensors.values())))
@@ -75,7 +75,8 @@ class Stopwatch:
                 self._engine.tensors[n] for node in operation.nodes for n in node.params.values()
             ]
             times = self._time(
-                lambda: self._engine.run(operation, inputs, Pass(self._training)), inputs + stored
+                lambda: self._engine.run(operation, inputs, PassContext(self._training)),
+                inputs + stored,
             )
             names = [node.layer.name for node in operation.nodes]
             work = _multiply_adds(operation.nodes)
@@ -86,7 +87,7 @@ class Stopwatch:
 
         with self._engine.running(), torch.set_grad_enabled(self._training):
             self._engine.forward(
-                self._graph, self._inputs, self._outputs, Pass(self._training), probe
+                self._graph, self._inputs, self._outputs, PassContext(self._training), probe
             )
         return timings
 

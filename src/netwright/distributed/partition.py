@@ -11,9 +11,9 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from netwright.distributed.collectives import Shard
 from netwright.distributed.process_group import ProcessGroup
-from netwright.engine.call import Call
+from netwright.distributed.shard import Shard
+from netwright.engine.context import LayerContext
 from netwright.engine.ops.registry import op
 from netwright.findings import input_error, note
 from netwright.spec.graph import Graph, Node, Value
@@ -44,7 +44,7 @@ class Exchange(Identity):
 
 
 @op(Exchange)
-def exchange(layer: Exchange, call: Call, x: Tensor) -> Tensor:
+def exchange(layer: Exchange, call: LayerContext, x: Tensor) -> Tensor:
     return layer.move(x)
 
 
@@ -159,7 +159,7 @@ class PartitionPlan:
             is_mean = layer.averages_samples([self._shapes[value] for value in node.inputs])
             reads = self._by_sample
             writes = Placement("mean" if is_mean else "sharded", self.samples)
-        elif self._by_sample in arriving and not node.is_score:
+        elif self._by_sample in arriving and not node.is_loss_or_metric:
             message = "it may mix the samples of a batch, so each worker runs it on all of them"
             note("not-divided", message, layer.at(), layer=layer.name)
 
@@ -198,4 +198,4 @@ class PartitionPlan:
 
     def _treats_samples_apart(self, node: Node) -> bool:
         is_batch = all(map(self._is_batch, node.inputs))
-        return is_batch and node.treats_samples_apart(self._shapes, self.samples.sizes)
+        return is_batch and node.is_per_sample(self._shapes, self.samples.sizes)

@@ -19,9 +19,10 @@ from netwright.findings import (
     emit,
     finding,
     is_shared,
-    listening,
+    listing,
     mark_shared,
-    overhearing,
+    redirect_findings,
+    tee_findings,
 )
 
 T = TypeVar("T")
@@ -69,7 +70,7 @@ class ProcessGroup:
         return total.to(x.dtype)
 
     def all_reduce_bucketed(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """All-reduce many tensors in buckets. This is the gradient all-reduce of a training step.
+        """All-reduce many tensors, such as a step's gradients, in buckets.
 
         The tensors have to be dense and of one dtype. Each sum has the strides of its tensor.
         """
@@ -137,7 +138,9 @@ class ProcessGroup:
         held_back: list[Finding] = []
         emitted: list[Finding] = []
         collecting = (
-            overhearing(emitted.append) if self.is_rank_zero else listening(held_back.append)
+            tee_findings(emitted.append)
+            if self.is_rank_zero
+            else redirect_findings(held_back.append)
         )
         error = None
         try:
@@ -192,6 +195,11 @@ def detecting_lost_workers(timeout: float) -> Iterator[None]:
         message = f"another worker has ended, or was silent for {timeout:g} s ({cause:.200})"
         fix = "see that worker's own messages; if it was only slow, raise cluster.timeout"
         raise TrainingFault(finding("worker-lost", message, fix=fix)) from error
+
+
+def on_workers(ranks: Sequence[int]) -> str:
+    """Return " on workers 0, 2" for these ranks, to append to a message."""
+    return f" on worker{'s' * (len(ranks) > 1)} {listing(map(str, ranks))}"
 
 
 def _flat_view(x: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from netwright.distributed.collectives import Shard
 from netwright.distributed.process_group import ProcessGroup
+from netwright.distributed.shard import Shard
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import StepResult
 from netwright.engine.optim.optimizer import Optimizer
@@ -18,7 +18,7 @@ from netwright.spec.types import Arrays
 def local_engine(engine: Engine, rows: Mapping[str, Shard]) -> Engine:
     """Return an engine on the same memory that sees only this worker's rows of some tensors."""
     parts = {name: shard.cut(engine.tensors[name].detach()) for name, shard in rows.items()}
-    return engine.seeing(
+    return engine.with_tensors(
         {name: x.requires_grad_(engine.tensors[name].requires_grad) for name, x in parts.items()}
     )
 
@@ -58,11 +58,11 @@ class ShardedOptimizer(Optimizer):
         self._arrays: Arrays | None = None
         super().__init__(local_engine(engine, self._shards), graph, graph.job.solver)
 
-    def apply(self, outcome: StepResult, lr: float, count: int, step: int = 0) -> None:
-        gradients = self._local_rows(outcome.gradients)
-        statistics = self._local_rows(outcome.statistics)
-        local = replace(outcome, gradients=gradients, statistics=statistics)
-        super().apply(local, lr, count, step)
+    def apply(self, result: StepResult, lr: float, updates: int, step: int = 0) -> None:
+        gradients = self._local_rows(result.gradients)
+        statistics = self._local_rows(result.statistics)
+        local = replace(result, gradients=gradients, statistics=statistics)
+        super().apply(local, lr, updates, step)
         self._broadcast_rows(self._server_shards)
         self._changing.update(statistics)
         self._is_stale = True

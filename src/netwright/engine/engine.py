@@ -12,7 +12,7 @@ from torch import Tensor
 
 from netwright.engine import devices
 from netwright.engine.cache import Cache
-from netwright.engine.call import Call, Pass
+from netwright.engine.context import LayerContext, PassContext
 from netwright.engine.plan.fusion import tuned_operations
 from netwright.engine.plan.operations import Operation, plain, schedule
 from netwright.engine.precision import widened
@@ -47,14 +47,14 @@ class Engine:
         self.parameters = parameters
         self.device = torch.device(device)
         self.dtype = dtype
-        self.tuned = self.channels_last = kind != "reference"
+        self.tuned = kind != "reference"
         self.own_kernels = self.tuned and self.device.type == "cpu"
         self.tensors = {
             name: self.tensor(np.array(arrays[name])).requires_grad_(parameter.trainable)
             for name, parameter in parameters.items()
         }
         self._plans: Cache[list[Operation]] = Cache(_PLANS_KEPT)
-        self.forget_prepared()
+        self.invalidate_weight_cache()
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the caches out, and give the tensors as arrays.
@@ -70,9 +70,9 @@ class Engine:
             name: self.tensor(array).requires_grad_(trainable)
             for name, (array, trainable) in state["tensors"].items()
         }
-        self.forget_prepared()
+        self.invalidate_weight_cache()
 
-    def forget_prepared(self) -> None:
+    def invalidate_weight_cache(self) -> None:
         """Drop what was derived from the weights. It is called once they have changed.
 
         A thread that is still preparing from the old weights stores into the table that is dropped.
@@ -92,7 +92,7 @@ class Engine:
         """Do the part of `tensor` that a loader's thread can do: type, layout and pinning."""
         dtype = np.float64 if self.dtype == torch.float64 else np.float32
         values = np.require(array, dtype, ["C", "W", "A", "E"])
-        if self.channels_last and values.ndim == 4:
+        if self.tuned and values.ndim == 4:
             # In NumPy, because PyTorch would start a pool of its own for each loader thread.
             tensor = _as_tensor(_channels_last(values)).permute(0, 3, 1, 2)
         else:
@@ -113,7 +113,7 @@ class Engine:
         """Overwrite some of the weights."""
         for name, value in values.items():
             self.tensors[name].copy_(self.tensor(value).reshape(self.tensors[name].shape))
-        self.forget_prepared()
+        self.invalidate_weight_cache()
 
     def reference(self, dtype: torch.dtype | None = None) -> "Engine":
         """Return the reference engine on these very tensors, or on copies in another type."""
@@ -125,11 +125,11 @@ class Engine:
         }
         return twin
 
-    def seeing(self, tensors: Mapping[str, Tensor]) -> "Engine":
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Engine":
         """Return this engine with views in the place of some of its tensors."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), tensors={**self.tensors, **tensors})
-        twin.forget_prepared()
+        twin.invalidate_weight_cache()
         return twin
 
     def running(self, *, tf32: bool = False) -> AbstractContextManager[None]:
@@ -141,7 +141,7 @@ class Engine:
         graph: Graph,
         inputs: Mapping[Value, Tensor],
         outputs: Sequence[Value],
-        context: Pass,
+        context: PassContext,
         probe: Probe | None = None,
     ) -> list[Tensor]:
         """Run the operations between the inputs and the outputs, freeing values on the way."""
@@ -168,14 +168,14 @@ class Engine:
         first_sample: int = 0,
     ) -> list[Array]:
         """Run a forward pass without gradients, from arrays to new float32 arrays."""
-        context = Pass(training, graph.job.solver.seed, step, first_sample)
+        context = PassContext(training, graph.job.solver.seed, step, first_sample)
         with torch.no_grad(), self.running(), _without_autocast(self.device):
             tensors = {value: self.tensor(array) for value, array in inputs.items()}
             results = self.forward(graph, tensors, outputs, context)
         return [as_array(x.float()) for x in results]
 
     def run(
-        self, operation: Operation, inputs: Sequence[Tensor], context: Pass
+        self, operation: Operation, inputs: Sequence[Tensor], context: PassContext
     ) -> Sequence[Tensor]:
         """Run one operation, in half precision if the context and its layers say so."""
         if operation.prepare:
@@ -195,12 +195,12 @@ class Engine:
             half = mixed.half
         elif mixed:
             inputs = list(map(widened, inputs))
-        call = Call(nodes[0], context, self.device, self.dtype)
+        call = LayerContext(nodes[0], context, self.device, self.dtype)
         made = operation.run(nodes[0].layer, call, *inputs, **stored)
         outputs = (made,) if isinstance(made, Tensor) else made
         return [y.to(half) if y.is_floating_point() else y for y in outputs] if half else outputs
 
-    def stored(self, node: Node, context: Pass | None = None) -> dict[str, Tensor]:
+    def stored(self, node: Node, context: PassContext | None = None) -> dict[str, Tensor]:
         """Return a node's tensors by role, with statistics as the step's last batch left them."""
         stored = {}
         for role, name in node.params.items():
@@ -213,10 +213,14 @@ class Engine:
 
     def formula(self, node: Node, *inputs: Tensor) -> Tensor:
         """Run one layer by its plain formula, as in the test phase."""
-        return self.run(plain(node), inputs, Pass())[0]
+        return self.run(plain(node), inputs, PassContext())[0]
 
     def plan(
-        self, graph: Graph, inputs: Mapping[Value, Tensor], outputs: Sequence[Value], context: Pass
+        self,
+        graph: Graph,
+        inputs: Mapping[Value, Tensor],
+        outputs: Sequence[Value],
+        context: PassContext,
     ) -> list[Operation]:
         """Return the operations between the inputs and the outputs, in the order to run them."""
         inference = (

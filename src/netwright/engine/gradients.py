@@ -11,14 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from netwright.engine.call import Pass
+from netwright.engine.context import PassContext
 from netwright.engine.engine import Engine
 from netwright.kernels import norms
 from netwright.spec.graph import Graph, Value
 
 
 class ReducedMetrics(NamedTuple):
-    """The loss and the gradient norm that the workers agreed on. None need hold all gradients."""
+    """The loss and the gradient norm, reduced over all workers."""
 
     loss: float
     norm: float
@@ -54,7 +54,7 @@ def compute_gradients(
     engine: Engine,
     graph: Graph,
     batches: Iterable[Mapping[Value, Tensor]],
-    context: Pass,
+    context: PassContext,
     *,
     scale: float = 1.0,
     watched: Sequence[Value] = (),
@@ -107,16 +107,16 @@ def _laid_out_as(weight: Tensor, gradient: Tensor | None) -> Tensor:
     return torch.empty_like(weight).copy_(gradient)
 
 
-def loss_and_grad_norm(engine: Engine, outcome: StepResult) -> tuple[float, float]:
+def loss_and_grad_norm(engine: Engine, result: StepResult) -> tuple[float, float]:
     """Return the loss and the gradient norm, in one read from the device.
 
     The norm is NaN if a gradient or a new statistic holds a value that is not finite.
     """
-    if outcome.reduced:
-        return outcome.reduced.loss, outcome.reduced.norm
-    count = len(outcome.gradients)
-    tensors = [*outcome.gradients.values(), *(x.contiguous() for x in outcome.statistics.values())]
-    loss, squares = squared_norms(engine, tensors, outcome.loss)
+    if result.reduced:
+        return result.reduced.loss, result.reduced.norm
+    count = len(result.gradients)
+    tensors = [*result.gradients.values(), *(x.contiguous() for x in result.statistics.values())]
+    loss, squares = squared_norms(engine, tensors, result.loss)
     return loss, math.sqrt(sum(squares[:count])) if math.isfinite(sum(squares)) else math.nan
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from netwright.engine.call import Call, Pass
+from netwright.engine.context import LayerContext, PassContext
 from netwright.engine.plan.operations import formula_of
 from netwright.spec.graph import Graph, Value
 from netwright.spec.types import Arrays
@@ -39,14 +39,16 @@ class NetModule(nn.Module):
             raise TypeError(f"the net takes the inputs {', '.join(names)}")
         values = {value: by_name[value.name] for value in self._inputs}
         reference = next(self.parameters(), next(iter(by_name.values()), torch.zeros(())))
-        context = Pass(self.training, seed=int(torch.randint(2**31, ())) if self.training else 0)
+        context = PassContext(
+            self.training, seed=int(torch.randint(2**31, ())) if self.training else 0
+        )
 
         for node in self._nodes:
             stored = {
                 role: self._tensor(name).reshape(node.slots[role].shape)
                 for role, name in node.params.items()
             }
-            call = Call(node, context, reference.device, reference.dtype)
+            call = LayerContext(node, context, reference.device, reference.dtype)
             result = formula_of(node)(node.layer, call, *(values[v] for v in node.inputs), **stored)
             results = (result,) if isinstance(result, Tensor) else result
             values.update(zip(node.outputs, results, strict=True))

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from netwright.engine.call import Call
+from netwright.engine.context import LayerContext
 from netwright.engine.ops.registry import op
 from netwright.findings import FindingsError, Location, input_error
 from netwright.spec.layers import Layer
@@ -173,13 +173,15 @@ def _as_tuple(outputs: object) -> tuple[Tensor, ...]:
 
 
 @op(Plugin)
-def plugin(spec: Plugin, call: Call, /, *inputs: Tensor, **stored: Tensor) -> tuple[Tensor, ...]:
+def plugin(
+    spec: Plugin, call: LayerContext, /, *inputs: Tensor, **stored: Tensor
+) -> tuple[Tensor, ...]:
     with _lock:
         return _forward(spec, call, inputs, stored)
 
 
 def _forward(
-    spec: Plugin, call: Call, inputs: tuple[Tensor, ...], stored: dict[str, Tensor]
+    spec: Plugin, call: LayerContext, inputs: tuple[Tensor, ...], stored: dict[str, Tensor]
 ) -> tuple[Tensor, ...]:
     """Run a plugin on the engine's tensors, and record the buffers that it updates."""
     registered = PLUGINS[spec.module]

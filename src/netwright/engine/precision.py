@@ -25,23 +25,23 @@ class MixedPrecision:
     """A mixed-precision policy."""
 
     half: torch.dtype
-    pinned: frozenset[str] = frozenset()
+    fp32_layers: frozenset[str] = frozenset()
     """The layers that stay in fp32, besides those that say so themselves."""
     emulated: bool = True
     """Whether to compute in fp32 on the rounded values."""
 
     @classmethod
     def of(
-        cls, solver: Solver, device: torch.device, pinned: Sequence[str] = ()
+        cls, solver: Solver, device: torch.device, fp32_layers: Sequence[str] = ()
     ) -> "MixedPrecision | None":
         """Return the solver's policy on a device, or None if it does not use half precision."""
         half = HALF_DTYPES.get(solver.precision)
-        return None if half is None else cls(half, frozenset(pinned), device.type == "cpu")
+        return None if half is None else cls(half, frozenset(fp32_layers), device.type == "cpu")
 
     def allows(self, node: Node) -> bool:
         """Return whether the node can run in half."""
         layer = node.layer
-        if layer.precision or layer.name in self.pinned or node.is_score:
+        if layer.precision or layer.name in self.fp32_layers or node.is_loss_or_metric:
             return False
         if isinstance(layer, MaxPool):  # half cannot hold indices or an empty window's value
             return len(node.outputs) == 1 and not layer.may_be_empty

@@ -101,8 +101,8 @@ class OnnxVerifier:
             layer_errors |= self._errors({value: exported[value] for value in node.outputs}, inputs)
             if (error := max(layer_errors[value] for value in node.outputs)) > TOLERANCE:
                 raise mismatch(node, error, outcome)
-            can_tip = node.layer.jumps or isinstance(node.layer, Sigmoid)
-            if can_tip or sensitive.intersection(node.inputs):
+            is_rounding_sensitive = node.layer.is_discontinuous or isinstance(node.layer, Sigmoid)
+            if is_rounding_sensitive or sensitive.intersection(node.inputs):
                 sensitive.update(node.outputs)
 
         total_errors = self._errors(exported, self._inputs) | output_errors
@@ -112,7 +112,7 @@ class OnnxVerifier:
             raise mismatch(node, total_errors[first], outcome)
         if not isinstance(node.layer, Sigmoid):
             message = (
-                "rounding tips its choice among near-equal values, "
+                "rounding changes which of several near-equal values it selects, "
                 "so it is verified on equal inputs"
             )
             note("near-ties", message, node.layer.at(), layer=node.layer.name)

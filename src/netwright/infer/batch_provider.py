@@ -93,15 +93,15 @@ class BatchProvider:
         position: int,
         end: int | None = None,
         *,
-        part: range | None = None,
+        shard: range | None = None,
     ) -> dict[Value, Any]:
-        """Return the batch that starts at a position, cut short at `end`, or a `part` of it."""
+        """Return the batch that starts at a position, cut short at `end`, or a `shard` of it."""
         taken, batches = {}, {}
         for value in inputs:
             source = self._source_of(value)
             if source.name not in batches:
                 span = self._span(source, position, end)
-                batches[source.name] = self._loader(source).take(*span, part, self._stride)
+                batches[source.name] = self._loader(source).take(*span, shard, self._stride)
             batch = batches[source.name]
             values = batch.values if value.name == source.name else batch.labels
             self._check_indices(value, values, batch, source)

@@ -20,6 +20,6 @@ def chunk_size(nodes: Sequence[Node], shapes: Mapping[Value, Shape]) -> int | No
         return None
     sizes = size, batch % size or size
     samples_are_independent = all(
-        node.layer.acts_as != "train" and node.treats_samples_apart(shapes, sizes) for node in nodes
+        node.layer.acts_as != "train" and node.is_per_sample(shapes, sizes) for node in nodes
     )
     return size if samples_are_independent else None

@@ -123,7 +123,11 @@ class Runner:
     @functools.cached_property
     def _outputs_and_scores(self) -> list[Value]:
         graph = self.graph
-        scores = (value for value in graph.outputs(scores=True) if graph.producers[value].is_score)
+        scores = (
+            value
+            for value in graph.outputs(scores=True)
+            if graph.producers[value].is_loss_or_metric
+        )
         return list(dict.fromkeys([*graph.outputs(scores=False), *scores]))
 
     @functools.cached_property

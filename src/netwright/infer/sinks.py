@@ -17,7 +17,7 @@ from netwright.spec.types import PHASES
 class Sinks:
     """The open files of a job's `write` layers. Layers of any phases that name one file share it.
 
-    All workers need the values, but only one `writes`. `moved` is the caller's own path map, and
+    All workers need the values, but only one is the writer. `path_map` is the caller's own, and
     `overwrite` lets a layer replace a file that is no earlier output.
     """
 
@@ -25,12 +25,12 @@ class Sinks:
         self,
         *,
         enabled: bool,
-        writes: bool = True,
-        moved: Mapping[str, str] = {},
+        is_writer: bool = True,
+        path_map: Mapping[str, str] = {},
         overwrite: bool = False,
     ) -> None:
-        self._enabled, self._writes = enabled, writes
-        self._moved, self._overwrite = moved, overwrite
+        self._enabled, self._is_writer = enabled, is_writer
+        self._path_map, self._overwrite = path_map, overwrite
         self._files: dict[Path, Sink] = {}
         self._named: dict[str, Sink] = {}
         """The same sinks, by each path that a layer states."""
@@ -51,7 +51,7 @@ class Sinks:
 
     def add(self, graph: Graph, values: Mapping[Value, Any]) -> None:
         """Write a batch, of arrays or of tensors."""
-        for node, sink in self._sinks(graph).items() if self._writes else ():
+        for node, sink in self._sinks(graph).items() if self._is_writer else ():
             sink.add(*(as_floats(value.name, values[value]) for value in node.inputs))
 
     def counts(self) -> dict[str, int]:
@@ -60,11 +60,11 @@ class Sinks:
 
     def counts_in_files(self) -> dict[str, int]:
         """Return how many samples each file holds now."""
-        return {path: sink.stored() for path, sink in self._named.items() if self._writes}
+        return {path: sink.stored() for path, sink in self._named.items() if self._is_writer}
 
     def rewind(self, counts: Mapping[str, int]) -> None:
         """Go on from an earlier `counts`. The samples after those give way to the next batch."""
-        for path, sink in self._named.items() if self._writes else ():
+        for path, sink in self._named.items() if self._is_writer else ():
             sink.rewind(counts.get(path, 0))
 
     def _sinks(self, graph: Graph) -> dict[Node, Sink]:
@@ -78,7 +78,7 @@ class Sinks:
 
     def _sink(self, layer: Write, job: Job) -> Sink:
         if layer.path not in self._named:
-            may_replace = self._overwrite or not self._writes
-            path = destination(layer, job, self._moved, overwrite=may_replace)
+            may_replace = self._overwrite or not self._is_writer
+            path = destination(layer, job, self._path_map, overwrite=may_replace)
             self._named[layer.path] = self._files.setdefault(real_path(path), Sink(layer, path))
         return self._named[layer.path]

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable
 
-from netwright.findings import Faults, Finding, listening
+from netwright.findings import Faults, Finding, redirect_findings
 from netwright.formats import typos
 from netwright.spec.document import overlooking_unknown_fields
 from netwright.spec.job import Job
@@ -25,7 +25,7 @@ def refuse_with_hidden_faults(
     for leniency in (contextlib.nullcontext, overlooking_unknown_fields):
         job = None
         attempt = Faults()
-        with listening(lambda _: None), attempt.gathering(), leniency():
+        with redirect_findings(lambda _: None), attempt.gathering(), leniency():
             job = read(mendable)
             # The job can be read now, so its other faults were caused by the typos.
             reported = [fault for fault in reported if fault not in others]

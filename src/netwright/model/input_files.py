@@ -10,7 +10,7 @@ from netwright.data.datasets.boxes import BoxDataset
 from netwright.data.datasets.images import ImageDataset
 from netwright.data.datasets.records import Hdf5Dataset
 from netwright.data.datasets.sources import open_dataset
-from netwright.findings import InputError, listening
+from netwright.findings import InputError, redirect_findings
 from netwright.io import hdf5
 from netwright.io.files import read_lines
 from netwright.io.paths import Finder
@@ -62,6 +62,6 @@ def _data_sources(job: Job) -> list[DataSource]:
 
 def _opened(source: DataSource, job: Job) -> Dataset | None:
     """Open a dataset in silence: whoever reads its samples reports what is wrong with it."""
-    with suppress(InputError), listening(lambda _: None):
+    with suppress(InputError), redirect_findings(lambda _: None):
         return open_dataset(source.with_changes(skip_bad=False), job.classes, job.path_map, [])
     return None

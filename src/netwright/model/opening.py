@@ -152,6 +152,7 @@ def _find_paths(job: Job, request: _Request) -> Job:
 
 
 def _add_shapes_and_classes(job: Job, _: _Request) -> Job:
+    """Take what the job leaves unstated from the datasets that are here."""
     if not job.data_sources("test"):
         return job
     from netwright.data import completion  # OpenCV is slow to import
@@ -160,6 +161,7 @@ def _add_shapes_and_classes(job: Job, _: _Request) -> Job:
 
 
 def _apply_shapes(job: Job, request: _Request) -> Job:
+    """Apply the caller's shapes, which win over the job's and the data's."""
     phase = request.phase or job.main_phase
     inputs = {*job.inputs, *(name for source in job.data_sources(phase) for name in source.names)}
     inner_values = {name for layer in job.layers for name in layer.output_names} - inputs
@@ -173,6 +175,7 @@ def _apply_preprocess(job: Job, request: _Request) -> Job:
 
 
 def _add_shapes_of_data(job: Job, _: _Request) -> Job:
+    """Require a shape of every data source, now that the caller has had a say."""
     if not job.data_sources("test"):
         return job
     from netwright.data import completion
@@ -199,7 +202,7 @@ def _run_passes(job: Job, request: _Request) -> Job:
 
 
 def as_path_map(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Return the settings' path map unchecked, since reading the job to check it by needs it."""
+    """Return the setting `path_map` unvalidated, because the job cannot be read without it."""
     path_map = settings.get("path_map")
     if not isinstance(path_map, Mapping):
         return {}

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from netwright.findings import Faults, InputError, Location, input_error, listening
+from netwright.findings import Faults, InputError, Location, input_error, redirect_findings
 from netwright.formats.native.folder import RunFolder
 from netwright.io.files import exists
 from netwright.spelling import option
@@ -133,7 +133,7 @@ def _is_of_kind(destination: Destination) -> bool:
     path, kind = destination
     path = real_path(path.parent) / path.name  # a link keeps its name, which a job may state
     try:
-        with listening(lambda _: None):
+        with redirect_findings(lambda _: None):
             return kind.recognises(path)
     except InputError:
         return False

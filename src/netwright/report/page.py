@@ -16,7 +16,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from pydantic import TypeAdapter
 
-from netwright.findings import Finding, InputError, Location, listening, warn
+from netwright.findings import Finding, InputError, Location, redirect_findings, warn
 from netwright.formats import dialects
 from netwright.formats.native.folder import RunFolder
 from netwright.io.files import damaged, exists, read_bytes, read_text
@@ -61,7 +61,7 @@ class Image(NamedTuple):
 def render(folder: RunFolder) -> str:
     """Return a run's page. An unreadable file is left out, with a warning on the page too."""
     problems: list[Finding] = []
-    with listening(problems.append):
+    with redirect_findings(problems.append):
         net = _net(folder)
         image = _image(folder.samples)
         order = {row.name: index for index, row in enumerate(net.rows)} if net else {}
@@ -128,7 +128,7 @@ def _net(folder: RunFolder) -> Net | None:
     try:
         if exists(folder.net):
             return _stored_net(folder.net)
-        with listening(lambda _: None):
+        with redirect_findings(lambda _: None):
             return _as_net(outline(Graph(dialects.read_job(folder.job), "train")))
     except InputError as error:
         cause = error.findings[0]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from netwright.data.datasets.base import Dataset
-from netwright.findings import FindingsError, listening
+from netwright.findings import FindingsError, redirect_findings
 from netwright.formats.native.folder import RunFolder
 from netwright.io.files import write_text
 from netwright.report.outline import outline
@@ -28,7 +28,7 @@ def write_net_and_samples(
     write_text(folder.net, json.dumps(outline(graph)) + "\n")
     is_large = any(side > _LARGE_SIDE for value in graph.sources for side in value.shape[2:])
     # The run reads the same samples, and says in its own time what is wrong with them.
-    with suppress(FindingsError), listening(lambda _: None):
+    with suppress(FindingsError), redirect_findings(lambda _: None):
         count = _LARGE_SAMPLES if is_large else _SAMPLES
         write_first_batch(graph, folder.samples, count, first_batch(graph, count, datasets))
 

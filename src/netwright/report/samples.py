@@ -8,7 +8,7 @@ import torch
 
 from netwright.data.datasets.base import Dataset
 from netwright.data.images.resizing import image_shape
-from netwright.engine.call import Pass
+from netwright.engine.context import PassContext
 from netwright.engine.engine import Engine, as_array
 from netwright.infer.batch_provider import BatchProvider
 from netwright.report.drawing import Mark
@@ -40,7 +40,9 @@ def first_batch(
     for position in range(
         0, min(max(count, 1), provider.batch * solver.accumulate), provider.batch
     ):
-        context = Pass(training=graph.phase == "train", seed=solver.seed, first_sample=position)
+        context = PassContext(
+            training=graph.phase == "train", seed=solver.seed, first_sample=position
+        )
         inputs = provider.take(sources, position, position + provider.batch)
         batches.append(list(map(as_array, engine.forward(graph, inputs, outputs, context))))
     values, *labels = map(np.concatenate, zip(*batches, strict=True))

@@ -75,7 +75,7 @@ class Node:
     """The name of the parameter that fills each slot."""
 
     @property
-    def is_score(self) -> bool:
+    def is_loss_or_metric(self) -> bool:
         """Whether the node evaluates the net, as a loss or an accuracy does."""
         return isinstance(self.layer, Score) or self._is_loss
 
@@ -85,7 +85,7 @@ class Node:
         weights = zip(self.outputs, self.layer.loss_weight or [self._is_loss], strict=False)
         return {value: float(weight) for value, weight in weights if weight}
 
-    def treats_samples_apart(self, shapes: Mapping[Value, Shape], sizes: Iterable[int]) -> bool:
+    def is_per_sample(self, shapes: Mapping[Value, Shape], sizes: Iterable[int]) -> bool:
         """Return whether the node can run on chunks of these `sizes`, in a batch of these `shapes`.
 
         Most ways to mix samples show in the shape rule. The rule is tried on a larger batch too,
@@ -212,7 +212,7 @@ class Graph:
         """
         if self.job.outputs and not scores:
             return list(map(self.output_value, self.job.outputs))
-        nodes = [node for node in self.nodes if scores or not node.is_score]
+        nodes = [node for node in self.nodes if scores or not node.is_loss_or_metric]
         nodes = [node for node in nodes if not isinstance(node.layer, Write)]
         read = {value for node in nodes for value in node.inputs}
         return [value for node in nodes for value in node.outputs if value not in read]

@@ -7,7 +7,7 @@ from netwright.data.datasets.base import Dataset
 from netwright.data.images.resizing import Frame
 from netwright.spec.graph import Value
 from netwright.spec.types import Array, Shape
-from netwright.tasks.mean_average_precision import Precision
+from netwright.tasks.mean_average_precision import DetectionMetrics
 
 Prediction = TypeVar("Prediction")
 Scores = dict[str, float]
@@ -33,7 +33,7 @@ class Measurement(NamedTuple):
     """The net's own single-number outputs, by their names."""
     samples: int = 0
     """The number of samples that were read."""
-    precision: Precision | None = None
+    precision: DetectionMetrics | None = None
     """A detector's figures in full."""
 
 

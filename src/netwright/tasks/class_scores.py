@@ -158,8 +158,8 @@ def _scoring(graph: Graph, value: Value) -> Iterator[Layer]:
     """Yield the losses and accuracies that read a value, in any phase of the job."""
     for layer in graph.job.layers:
         is_guess = isinstance(layer, CrossEntropy) and layer.assumed and not graph.job.data.train
-        is_score = isinstance(layer, Score) or _is_custom_loss(graph, layer)
-        if is_score and value.name in layer.inputs and not is_guess:
+        is_loss_or_metric = isinstance(layer, Score) or _is_custom_loss(graph, layer)
+        if is_loss_or_metric and value.name in layer.inputs and not is_guess:
             yield layer
 
 
@@ -167,7 +167,7 @@ def _is_custom_loss(graph: Graph, layer: Layer) -> bool:
     """Whether a layer is a plugin that gives a loss, or that this net leaves to training."""
     if not isinstance(layer, Plugin):
         return False
-    is_loss = any(node.layer is layer and node.is_score for node in graph.nodes)
+    is_loss = any(node.layer is layer and node.is_loss_or_metric for node in graph.nodes)
     return is_loss or graph.phase not in layer.phases
 
 
@@ -177,7 +177,7 @@ def _losses(graph: Graph, value: Value) -> Iterator[Layer]:
 
 def _targets(graph: Graph, value: Value) -> list[Value]:
     """Return what this net's losses compare a value with."""
-    nodes = (node for node in graph.nodes if node.is_score and value in node.inputs)
+    nodes = (node for node in graph.nodes if node.is_loss_or_metric and value in node.inputs)
     return [other for node in nodes for other in node.inputs if other is not value]
 
 

@@ -45,4 +45,5 @@ class Classification:
         return []
 
     def metric(self, samples: Samples) -> Metric:
+        """Return the metric of the net's own losses, which includes the accuracy."""
         return LossMetric(self._graph)

@@ -16,7 +16,7 @@ from netwright.tasks.base import ImageView, Mark, Measurement, Metric, Samples
 from netwright.tasks.boxes import Box, boxes_value
 from netwright.tasks.classes import name_of
 from netwright.tasks.loss_metric import LossMetric
-from netwright.tasks.mean_average_precision import ImageBoxes, judge, require_coco
+from netwright.tasks.mean_average_precision import ImageBoxes, mean_average_precision, require_coco
 from netwright.tasks.suppression import survivors
 
 
@@ -100,12 +100,12 @@ class MeanAveragePrecision:
 
     def __init__(self, graph: Graph, samples: Samples) -> None:
         self._samples = samples
-        self._rules = graph.job.solver.map
+        self._settings = graph.job.solver.map
         self._data_source = graph.job.data_sources(graph.phase)[0]
-        self._task = Detection(graph, self._rules.least_score)
+        self._task = Detection(graph, self._settings.least_score)
         self._labels = _labels_of(self._task.node)
         self.outputs = self._task.outputs
-        require_coco(self._rules)
+        require_coco(self._settings)
 
     def check_labels(self) -> None:
         for file in self._dataset().label_files.values():
@@ -130,8 +130,8 @@ class MeanAveragePrecision:
         ]
 
     def combine(self, batches: Sequence[tuple[list[ImageBoxes], int]]) -> Measurement:
-        scenes = [scene for batch, _ in batches for scene in batch]
-        precision = judge(scenes, self._labels, self._rules)
+        images = [image_boxes for batch, _ in batches for image_boxes in batch]
+        precision = mean_average_precision(images, self._labels, self._settings)
         return Measurement(precision.scores(), {}, precision=precision)
 
     def _dataset(self) -> BoxDataset:

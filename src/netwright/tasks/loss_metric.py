@@ -22,7 +22,7 @@ class LossMetric:
         self._numbers = {
             value.name: value
             for value in graph.outputs(scores=True)
-            if not value.shape or graph.producers[value].is_score
+            if not value.shape or graph.producers[value].is_loss_or_metric
         }
         self._further_scores = dict(self._name_further_scores())
         scores_and_labels = self._main.inputs[:2] if self._main else ()

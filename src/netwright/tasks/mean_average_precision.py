@@ -38,7 +38,7 @@ class Counts(NamedTuple):
     iou_sum: float
     """The sum of the true positives' IoUs."""
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         """Return the counts with precision, recall, F1 and the mean IoU."""
         tp, fp, fn, iou_sum = self
         return {
@@ -50,7 +50,7 @@ class Counts(NamedTuple):
         }
 
 
-class ClassPrecision(NamedTuple):
+class ClassMetrics(NamedTuple):
     """The average precision and the counts of one class."""
 
     label: int
@@ -58,10 +58,10 @@ class ClassPrecision(NamedTuple):
     counts: Counts
 
 
-class Precision(NamedTuple):
+class DetectionMetrics(NamedTuple):
     """A detector's results on a dataset."""
 
-    classes: list[ClassPrecision]
+    classes: list[ClassMetrics]
     boxes: int
     """The number of detections that were judged, those below the threshold included."""
     coco: dict[str, float | None]
@@ -81,22 +81,24 @@ class Precision(NamedTuple):
         return {"map": self.map} | {name: x for name, x in coco.items() if x is not None}
 
 
-def judge(scenes: Sequence[ImageBoxes], labels: Sequence[int], rules: MeanPrecision) -> Precision:
+def mean_average_precision(
+    images: Sequence[ImageBoxes], labels: Sequence[int], settings: MeanPrecision
+) -> DetectionMetrics:
     """Compute the mAP over these classes. A class without a true box counts as 0."""
-    classes, scores, ious = np.concatenate([_matches(s, rules.overlap) for s in scenes]).T
-    true_classes = np.concatenate([scene.truths[:, 0] for scene in scenes])
+    classes, scores, ious = np.concatenate([_matches(s, settings.overlap) for s in images]).T
+    true_classes = np.concatenate([image_boxes.truths[:, 0] for image_boxes in images])
     # Of equal scores the false come first, so that the order of the images has no say.
     order = np.lexsort((ious, -scores))
     results = []
     for label in labels:
         ranked = order[classes[order] == label]
         truths = int(np.sum(true_classes == label))
-        sure = ious[ranked[scores[ranked] > rules.threshold]]
+        sure = ious[ranked[scores[ranked] > settings.threshold]]
         tp = int(np.count_nonzero(sure))
         counts = Counts(tp, len(sure) - tp, truths - tp, float(sure.sum()))
-        ap = average_precision(ious[ranked] > 0, truths, rules.points)
-        results.append(ClassPrecision(label, ap, counts))
-    return Precision(results, len(scores), _coco(scenes, labels) if rules.coco else {})
+        ap = average_precision(ious[ranked] > 0, truths, settings.points)
+        results.append(ClassMetrics(label, ap, counts))
+    return DetectionMetrics(results, len(scores), _coco(images, labels) if settings.coco else {})
 
 
 def average_precision(hits: Array, truths: int, points: int) -> float:
@@ -116,19 +118,19 @@ def average_precision(hits: Array, truths: int, points: int) -> float:
     return float(np.append(best, 0)[reached].mean())
 
 
-def _matches(scene: ImageBoxes, least: float) -> Array:
+def _matches(image_boxes: ImageBoxes, iou_threshold: float) -> Array:
     """Return rows of class, score and the IoU with the truth that the box wins, or else 0.
 
     A box is matched to the truth with which its IoU is highest, and never falls back on another.
     """
-    found = scene.found[np.argsort(-scene.found[:, 1], kind="stable")]
-    truth, iou = _nearest(found, scene.truths)
-    is_matched = iou > least
+    found = image_boxes.found[np.argsort(-image_boxes.found[:, 1], kind="stable")]
+    truth, iou = _nearest(found, image_boxes.truths)
+    is_matched = iou > iou_threshold
     matched = np.flatnonzero(is_matched)
     won = np.zeros(len(found))
     winners = matched[np.unique(truth[matched], return_index=True)[1]]
     won[winners] = iou[winners]
-    counted = is_matched | (_nearest(found, scene.difficult)[1] <= least)
+    counted = is_matched | (_nearest(found, image_boxes.difficult)[1] <= iou_threshold)
     return np.asarray(np.column_stack([found[:, :2], won])[counted])
 
 
@@ -149,15 +151,15 @@ def _area(corners: Array) -> Array:
     return np.asarray((corners[..., 2:] - corners[..., :2]).prod(-1))
 
 
-def require_coco(rules: MeanPrecision) -> None:
+def require_coco(settings: MeanPrecision) -> None:
     """Refuse to start an evaluation whose COCO figures could not be computed."""
-    if rules.coco and not find_spec("pycocotools"):
+    if settings.coco and not find_spec("pycocotools"):
         message = "COCO's figures need pycocotools"
         fix = "pip install 'netwright[coco]'"
-        raise input_error("missing-extra", message, rules.at("coco"), fix=fix)
+        raise input_error("missing-extra", message, settings.at("coco"), fix=fix)
 
 
-def _coco(scenes: Sequence[ImageBoxes], labels: Sequence[int]) -> dict[str, float | None]:
+def _coco(images: Sequence[ImageBoxes], labels: Sequence[int]) -> dict[str, float | None]:
     """Compute COCO's figures by its own code, with difficult objects as crowds."""
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
@@ -173,7 +175,7 @@ def _coco(scenes: Sequence[ImageBoxes], labels: Sequence[int]) -> dict[str, floa
     def collection(boxes: list[dict[str, Any]]) -> Any:
         made = COCO()
         made.dataset = {
-            "images": [{"id": image} for image in range(len(scenes))],
+            "images": [{"id": image} for image in range(len(images))],
             "categories": [{"id": label} for label in labels],
             "annotations": [box | {"id": number} for number, box in enumerate(boxes, start=1)],
         }
@@ -181,10 +183,10 @@ def _coco(scenes: Sequence[ImageBoxes], labels: Sequence[int]) -> dict[str, floa
         return made
 
     truths, found = [], []
-    for image, scene in enumerate(scenes):
-        truths += annotations(image, scene.truths)
-        truths += annotations(image, scene.difficult, crowd=True)
-        found += annotations(image, scene.found)
+    for image, image_boxes in enumerate(images):
+        truths += annotations(image, image_boxes.truths)
+        truths += annotations(image, image_boxes.difficult, crowd=True)
+        found += annotations(image, image_boxes.found)
     with redirect_stdout(io.StringIO()):
         evaluation = COCOeval(collection(truths), collection(found), "bbox")
         evaluation.evaluate()

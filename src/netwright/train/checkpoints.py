@@ -35,7 +35,7 @@ KEYS: dict[type, dict[str, str]] = {
         "skipped": "skipped",
         "written": "written",
     },
-    GuardState: {"history": "memory", "loss_scale": "loss_scale", "pinned": "pinned"},
+    GuardState: {"history": "memory", "loss_scale": "loss_scale", "fp32_layers": "pinned"},
     History: {
         "steps": "steps",
         "first_loss": "first_loss",

@@ -1,6 +1,5 @@
-"""The training step on several workers, with the all-reduce of its gradients."""
+"""The training step on several workers."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -9,17 +8,18 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from netwright.diagnose.monitor import Statistic, StepStatistics
+from netwright.distributed.gradient_all_reduce import all_reduce_gradients
 from netwright.distributed.partition import PartitionPlan, feature_rows
 from netwright.distributed.rendezvous import Topology
 from netwright.distributed.sharded_optimizer import ShardedOptimizer, local_engine
-from netwright.engine.call import Pass
+from netwright.engine.context import PassContext
 from netwright.engine.engine import Engine, Tensors, as_array
-from netwright.engine.gradients import ReducedMetrics, StepResult, compute_gradients, squared_norms
+from netwright.engine.gradients import StepResult, compute_gradients
 from netwright.findings import input_error
 from netwright.infer.sinks import Sinks
 from netwright.model.model import Model
 from netwright.spec.graph import Value
-from netwright.train.inputs import StepInputs, on_workers
+from netwright.train.inputs import StepInputs
 from netwright.train.state import Snapshot
 from netwright.train.step import TrainStep
 
@@ -42,8 +42,11 @@ class DistributedTrainStep(TrainStep):
         topology: Topology,
     ) -> None:
         graph = model.graph("train")
+        self._topology = topology
         self._group = topology.group
+        """The workers that share each batch with this one. `process_group` has all workers."""
         self._peers = topology.peers
+        """The workers that have this one's place in each of the groups."""
         self._shards = feature_rows(graph, topology.group)
         """This worker's rows of each tensor whose layer is partitioned by feature."""
         optimizer = ShardedOptimizer(engine, graph, topology.group, self._shards)
@@ -75,7 +78,7 @@ class DistributedTrainStep(TrainStep):
 
     def prepare_snapshot(self) -> None:
         self.synchronize()
-        self.optimizer.arrays()
+        self.optimizer.arrays()  # all-gathers and keeps the state, so rank 0 can snapshot alone
 
     def snapshot(self) -> Snapshot:
         self.synchronize()
@@ -93,7 +96,11 @@ class DistributedTrainStep(TrainStep):
         return replace(inputs, workers=workers, ranks=ranks)
 
     def _gradients(
-        self, inputs: StepInputs, context: Pass, scale: float, step_stats: StepStatistics | None
+        self,
+        inputs: StepInputs,
+        context: PassContext,
+        scale: float,
+        step_stats: StepStatistics | None,
     ) -> tuple[StepResult, list[Tensors]]:
         plan = self._plan(inputs)
         sink_batches: list[Tensors] = []
@@ -121,18 +128,21 @@ class DistributedTrainStep(TrainStep):
         local = compute_gradients(
             engine, plan.graph, batches, local_context, scale=scale, watched=watched, watch=watch
         )
-        outcome = self._all_reduce_gradients(local, plan)
+        weight = plan.samples.fraction if self._cluster.batch_norm == "worker" else None
+        result = all_reduce_gradients(
+            local, self._sharded_engine, self._topology, self._shards, weight
+        )
         if step_stats:
             self.gather()
             whole = {
                 name: self._shards[name].all_gather(x) if name in self._shards else x
-                for name, x in outcome.gradients.items()
+                for name, x in result.gradients.items()
             }
             step_stats.add_weights(self.engine.tensors, whole)
-        return outcome, sink_batches
+        return result, sink_batches
 
-    def _update(self, outcome: StepResult, lr: float) -> None:
-        super()._update(outcome, lr)
+    def _update(self, result: StepResult, lr: float) -> None:
+        super()._update(result, lr)
         self._replicas_differ = self.groups > 1
         if (self.state.step + 1) % self._cluster.sync_every == 0:
             self._average_replicas()
@@ -153,7 +163,7 @@ class DistributedTrainStep(TrainStep):
             for name, parameter in self.graph.parameters.items()
             if parameter.trainable and not parameter.gets_gradient(step)
         )
-        return engine.seeing({name: engine.tensors[name].detach() for name in idle})
+        return engine.with_tensors({name: engine.tensors[name].detach() for name in idle})
 
     def _plan(self, inputs: StepInputs) -> PartitionPlan:
         shapes = {value: parts[0].shape for value, parts in inputs.given.items()}
@@ -179,44 +189,9 @@ class DistributedTrainStep(TrainStep):
                 batch[value] = self.engine.tensor(array)
             position = inputs.position + (index * self.groups + self._peers.rank) * provider.batch
             with self.process_group.sharing_findings():
-                batch |= provider.take(sharded, position, part=shard)
+                batch |= provider.take(sharded, position, shard=shard)
                 batch |= provider.take(replicated, position)
             yield batch
-
-    def _all_reduce_gradients(self, local: StepResult, plan: PartitionPlan) -> StepResult:
-        """Return the group's outcome, with a loss and a norm that are the same on all workers."""
-        replicated = {name: x for name, x in local.gradients.items() if name not in self._shards}
-        sharded = {name: x for name, x in local.gradients.items() if name in self._shards}
-        local_loss = float(local.loss)
-        of_sharded = self._sum_of_squares(sharded)
-        is_finite = math.isfinite(local_loss + of_sharded + self._sum_of_squares(replicated))
-
-        statistics = {name: x.contiguous() for name, x in local.statistics.items()}
-        if self._cluster.batch_norm == "worker":
-            fraction = plan.samples.fraction
-            statistics = self._all_reduce({name: x * fraction for name, x in statistics.items()})
-        replicated = self._all_reduce(replicated)
-        of_replicated = self._sum_of_squares(replicated) if self._group.is_rank_zero else 0.0
-        of_statistics = 0 * self._sum_of_squares(statistics)  # NaN, unless they are finite
-
-        row = [local_loss, of_replicated + of_sharded + of_statistics, not is_finite]
-        table = self.process_group.all_gather(torch.tensor([row], dtype=torch.float64))
-        loss, square, _ = table.sum(0) / self.groups
-        failing = table[:, 2].nonzero().flatten().tolist()
-        where = on_workers(failing) if 0 < len(failing) < self.process_group.size else ""
-        reading = ReducedMetrics(float(loss), float(square.sqrt()), where)
-        return StepResult(loss, local.gradients | replicated, statistics, reading)
-
-    def _all_reduce(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return dict(
-            zip(tensors, self._group.all_reduce_bucketed(list(tensors.values())), strict=True)
-        )
-
-    def _sum_of_squares(self, tensors: Mapping[str, Tensor]) -> float:
-        if not tensors:
-            return 0.0
-        _, squares = squared_norms(self._sharded_engine, list(tensors.values()))
-        return sum(squares)
 
     def _gather_sink_values(
         self, plan: PartitionPlan, values: Mapping[Value, Tensor]

@@ -9,7 +9,7 @@ from netwright.diagnose.faults.causes import Cause, Diagnosis, FailedStep
 from netwright.diagnose.faults.divergence import DivergenceDetector, History
 from netwright.diagnose.faults.nan_replay import Batches
 from netwright.distributed.process_group import ProcessGroup
-from netwright.engine.call import Pass
+from netwright.engine.context import PassContext
 from netwright.engine.engine import Engine
 from netwright.engine.gradients import StepResult, loss_and_grad_norm
 from netwright.findings import Finding, TrainingFault
@@ -21,9 +21,9 @@ class Attempt(NamedTuple):
     """One forward and backward pass over the batches of a step."""
 
     inputs: StepInputs
-    context: Pass
+    context: PassContext
     lr: float
-    outcome: StepResult
+    result: StepResult
     loss: float
     gradient_norm: float
 
@@ -46,7 +46,7 @@ class Verdict(NamedTuple):
     """The history to go on with."""
     rejection: RejectedStep | None = None
     """The error to raise, if the step must not be made."""
-    pins: Mapping[str, Finding] = {}
+    new_fp32_layers: Mapping[str, Finding] = {}
     """The layers to keep in fp32 from the next attempt on, each with its warning."""
 
 
@@ -63,10 +63,10 @@ class Guard:
         self._detector = DivergenceDetector(engine, graph, process_group)
         self._has_numbers = engine.device.type != "meta"  # that device has shapes alone
 
-    def loss_and_grad_norm(self, outcome: StepResult) -> tuple[float, float]:
+    def loss_and_grad_norm(self, result: StepResult) -> tuple[float, float]:
         """Return the loss and the gradient's norm. On a GPU this waits for the device."""
         return (
-            loss_and_grad_norm(self._engine, outcome) if self._has_numbers else (math.nan, math.nan)
+            loss_and_grad_norm(self._engine, result) if self._has_numbers else (math.nan, math.nan)
         )
 
     def is_non_finite(self, attempt: Attempt) -> bool:
@@ -113,9 +113,9 @@ class Guard:
                 verdict = self.judge(attempt._replace(loss=loss, gradient_norm=norm), history)
                 if verdict.rejection:
                     return verdict
-                if pins := failed.pins():
-                    return Verdict(history, pins=pins)
-        return _rejecting(failed, failed.non_finite(attempt.outcome))
+                if new_fp32_layers := failed.new_fp32_layers():
+                    return Verdict(history, new_fp32_layers=new_fp32_layers)
+        return _rejecting(failed, failed.non_finite(attempt.result))
 
     def _failed_step(
         self, attempt: Attempt, history: History, *, in_fp32: bool = False

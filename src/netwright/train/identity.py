@@ -13,7 +13,7 @@ import numpy as np
 
 from netwright.data.datasets.base import Dataset
 from netwright.data.datasets.sources import open_dataset
-from netwright.findings import FindingsError, InputError, listening
+from netwright.findings import FindingsError, InputError, redirect_findings
 from netwright.formats import dialects
 from netwright.formats.native.folder import RunFolder
 from netwright.io.files import damaged, exists, read_text, write_text
@@ -75,7 +75,7 @@ class JobIdentity:
         settings = run.read_settings()
         if self.path_map:
             settings["path_map"] = self.path_map
-        with listening(lambda _: None):
+        with redirect_findings(lambda _: None):
             try:
                 job = Model(open_job(file, "train", settings, self.shapes), "train").job
                 recorded = _contents(dialects.read_job(run.job))
@@ -129,7 +129,7 @@ def fingerprint(datasets: Iterable[Dataset]) -> str | None:
 
 def _sample_bytes(dataset: Dataset, index: int) -> bytes:
     # A bad sample is reported when training reaches it.
-    with suppress(InputError), listening(lambda _: None):
+    with suppress(InputError), redirect_findings(lambda _: None):
         return dataset.encoded(index) or dataset.sample(index)[0].tobytes()
     return b""
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from netwright.distributed.process_group import on_workers
 from netwright.engine.engine import Engine, Tensors
-from netwright.findings import NOWHERE, Location, listing
+from netwright.findings import NOWHERE, Location
 from netwright.infer.batch_provider import BatchProvider
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.types import Array
@@ -54,8 +55,3 @@ class StepInputs:
             return ""
         ranks = sorted({self.ranks[sample % len(self.ranks)] for sample in samples})
         return " on every worker" if len(ranks) == self.workers else on_workers(ranks)
-
-
-def on_workers(ranks: Sequence[int]) -> str:
-    """Return the end of a phrase such as " on workers 0, 2"."""
-    return f" on worker{'s' * (len(ranks) > 1)} {listing(map(str, ranks))}"

@@ -16,7 +16,7 @@ from netwright.findings import (
     Location,
     TrainingFault,
     emit,
-    overhearing,
+    tee_findings,
     warn,
 )
 from netwright.infer.evaluation import Evaluator, makes_own_data
@@ -30,7 +30,7 @@ from netwright.train.run_writer import RunWriter
 from netwright.train.step import TrainStep
 
 _FLAT_STEPS = 25
-"""The steps at the loss of guessing before the net is first probed; then twice as many, etc."""
+"""The steps at a chance-level loss before the net is first probed; then twice as many, etc."""
 
 
 class Loop:
@@ -73,7 +73,7 @@ class Loop:
         The `loaded` tensors came from files. The `findings` of setting up are logged with the run.
         """
         findings = list(findings)
-        with overhearing(findings.append):
+        with tee_findings(findings.append):
             self._prepare(last_step, loaded)
         deferring = signals.deferred(self._process_group.all_reduce_max, self._save_on_request)
         with deferring as poll, self._ending_together(), ExitStack() as stack:
@@ -106,7 +106,7 @@ class Loop:
             self._open_evaluators()
             if self._writer:
                 self._writer.require_free()
-                self._writer.require_no_setback(last_step)
+                self._writer.require_no_earlier_weights(last_step)
         # Each machine has its own copy of the data.
         sizes = {phase: evaluator.sizes for phase, evaluator in self._evaluators.items()}
         sizes["train"] = list(map(len, self._train_step.datasets()))
@@ -141,7 +141,7 @@ class Loop:
             self._writer.save_weights()
         for phase, evaluator in self._evaluators.items():
             if phase not in self._scores_now:
-                turn = self._scheduler.turn(evaluator.cadence, self._step) or 0
+                turn = self._scheduler.occurrence(evaluator.cadence, self._step) or 0
                 self._evaluate(phase, poll, turn, writing=False)
             self.final_scores = self._scores_now[phase]
         self._callbacks.call("on_train_end", self._step)
@@ -203,8 +203,8 @@ class Loop:
                 self._reported.add((found.code, found.layer))
                 emit(found)
         if errors := [found for found in findings if found.severity == "error"]:
-            way_on = f"to train all the same, add {setting('solver.check', False)}"
-            fix = "; ".join(filter(None, [errors[-1].fix, way_on]))
+            hint = f"to train all the same, add {setting('solver.check', False)}"
+            fix = "; ".join(filter(None, [errors[-1].fix, hint]))
             raise TrainingFault(*errors[:-1], replace(errors[-1], fix=fix))
 
     def _probe_due(self) -> None:
@@ -215,7 +215,7 @@ class Loop:
             self._process_group.on_rank_zero(partial(self._probe, flat_steps))
 
     def _probe(self, flat_steps: int) -> None:
-        """Look for the cause of a loss that stays at that of guessing."""
+        """Look for the cause of a loss that stays at chance level."""
         train_step = self._train_step
         findings = run_checks.probe_live(
             train_step.model,
@@ -223,11 +223,11 @@ class Loop:
             train_step.provider,
             position=train_step.state.position,
         )
-        sign = f"at step {self._step} the loss has been that of guessing for {flat_steps} steps"
+        symptom = f"at step {self._step} the loss has been that of guessing for {flat_steps} steps"
         for found in findings:
             if (found.code, found.layer) not in self._reported:
                 self._reported.add((found.code, found.layer))
-                emit(replace(found, message=f"{sign}: {found.message}"))
+                emit(replace(found, message=f"{symptom}: {found.message}"))
 
     # Evaluation
 
@@ -257,7 +257,7 @@ class Loop:
 
     def _evaluate_due(self, poll: signals.Poll) -> None:
         for phase, evaluator in self._evaluators.items():
-            if (turn := self._scheduler.turn(evaluator.cadence, self._step)) is not None:
+            if (turn := self._scheduler.occurrence(evaluator.cadence, self._step)) is not None:
                 self._evaluate(phase, poll, turn, writing=True)
 
     def _evaluate(self, phase: Phase, poll: signals.Poll, turn: int, *, writing: bool) -> None:

@@ -85,7 +85,7 @@ def checkpoint_of(run: RunFolder) -> Path | None:
     return None
 
 
-def require_no_setback(run: RunFolder, step: int, last_step: int) -> None:
+def require_no_earlier_weights(run: RunFolder, step: int, last_step: int) -> None:
     """Refuse to replace the final weights with earlier ones, as after checkpoints were deleted."""
     if max(step, last_step) < (trained := _steps_of_weights(run)):
         message = (

@@ -18,7 +18,7 @@ from netwright.findings import (
     FindingsError,
     Location,
     input_error,
-    overhearing,
+    tee_findings,
     warn,
 )
 from netwright.formats.native import tensors, writer
@@ -75,10 +75,10 @@ class RunWriter:
     def _old_files(self) -> list[Path]:
         return [*Reproducer(self.folder).files(), *self.folder.files()]
 
-    def require_no_setback(self, last_step: int) -> None:
+    def require_no_earlier_weights(self, last_step: int) -> None:
         """Refuse to go on with the run in the folder, if that would set its weights back."""
         if self._is_ours:
-            resuming.require_no_setback(self.folder, self._train_step.state.step, last_step)
+            resuming.require_no_earlier_weights(self.folder, self._train_step.state.step, last_step)
 
     def require_free(self) -> None:
         """Refuse a folder that holds anything but this run, or one that may be replaced."""
@@ -97,7 +97,7 @@ class RunWriter:
 
     def save(self) -> None:
         """Write a checkpoint and the weights, whether or not a run has the folder open."""
-        self.require_no_setback(self._train_step.state.step)
+        self.require_no_earlier_weights(self._train_step.state.step)
         with nullcontext() if self._is_open else self._opened():
             self.checkpoint()
             self.save_weights()
@@ -149,7 +149,7 @@ class RunWriter:
             for found in findings:
                 self._log_finding(found)
             try:
-                with overhearing(self._log_finding):
+                with tee_findings(self._log_finding):
                     yield
             except FindingsError as error:
                 with _harmless("the fault's record"):

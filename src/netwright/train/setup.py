@@ -10,7 +10,7 @@ import torch
 from netwright.diagnose.monitor import Statistic
 from netwright.distributed.rendezvous import init_distributed, require_identical
 from netwright.engine.devices import choose_device
-from netwright.findings import Finding, overhearing
+from netwright.findings import Finding, tee_findings
 from netwright.formats import dialects
 from netwright.formats.native.folder import RunFolder
 from netwright.formats.stored import Stored
@@ -71,7 +71,7 @@ def plan_run(
     A run folder as the job resumes too, unless `weights` are given.
     """
     findings: list[Finding] = []
-    with overhearing(findings.append):
+    with tee_findings(findings.append):
         settings = dict(settings or {})
         source_run = run_folder(source)
         run, checkpoint = _resume_point(resume, None if weights else source_run)
@@ -105,8 +105,8 @@ def build_train_step(
 ) -> tuple[TrainStep, set[str]]:
     """Join the other workers, load the weights and restore the checkpoint.
 
-    `writes` says whether `write` layers may, and with `overwrite` they replace files that are no
-    earlier output. `statistic` is for the monitor. The set names the tensors that came from files.
+    `writes` lets `write` layers create files, and `overwrite` lets them replace any file.
+    `statistic` is for the monitor. The set names the tensors that came from files.
     """
     job = plan.job
     topology = init_distributed(job.cluster, device)
@@ -119,8 +119,8 @@ def build_train_step(
         initial, stored = _initial_weights(model, plan.checkpoint)
         sinks = Sinks(
             enabled=writes,
-            writes=topology.world.is_rank_zero,
-            moved=plan.path_map,
+            is_writer=topology.world.is_rank_zero,
+            path_map=plan.path_map,
             overwrite=overwrite,
         )
         sinks.prepare_run(job)

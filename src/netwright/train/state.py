@@ -15,7 +15,7 @@ class GuardState:
     history: History = field(default_factory=History)
     loss_scale: LossScale | None = None
     """It is None unless the run trains in fp16."""
-    pinned: tuple[str, ...] = ()
+    fp32_layers: tuple[str, ...] = ()
     """The layers that overflowed in half precision, and have run in fp32 since."""
 
 

@@ -12,7 +12,7 @@ from netwright.data.datasets.base import Dataset
 from netwright.diagnose.monitor import Monitor, MonitorRow, Statistic, StepStatistics
 from netwright.distributed.process_group import ProcessGroup
 from netwright.engine import devices
-from netwright.engine.call import Pass
+from netwright.engine.context import PassContext
 from netwright.engine.engine import Engine, Tensors
 from netwright.engine.gradients import StepResult, compute_gradients
 from netwright.engine.optim.optimizer import EarlyUpdate, Optimizer
@@ -81,19 +81,19 @@ class TrainStep:
         inputs = self._inputs(batch or {})
         lr = self.learning_rate(state.step)
         step_stats = self._monitor.for_step(state.step, inputs.nodes)
-        history, pinned = state.guard.history, state.guard.pinned
+        history, fp32_layers = state.guard.history, state.guard.fp32_layers
         scale = self._loss_scale()
         warnings: list[Finding] = []
 
         try:
             while True:
                 # Gradients.
-                context = self._context(pinned)
+                context = self._context(fp32_layers)
                 factor = scale.factor if scale else 1.0
-                outcome, sink_batches = self._gradients(inputs, context, factor, step_stats)
+                result, sink_batches = self._gradients(inputs, context, factor, step_stats)
                 if self.updates_early:
-                    self._early_update.apply(outcome, lr, state.updates + 1, state.step + 1)
-                attempt = Attempt(inputs, context, lr, outcome, *guard.loss_and_grad_norm(outcome))
+                    self._early_update.apply(result, lr, state.updates + 1, state.step + 1)
+                attempt = Attempt(inputs, context, lr, result, *guard.loss_and_grad_norm(result))
 
                 # Retry on overflow, with a lower loss scale.
                 is_non_finite = guard.is_non_finite(attempt)
@@ -110,10 +110,10 @@ class TrainStep:
                 if verdict.rejection:
                     self.monitored = step_stats.rows() if step_stats else []
                     raise mark_shared(verdict.rejection)
-                if not verdict.pins:
+                if not verdict.new_fp32_layers:
                     break
-                pinned = (*pinned, *verdict.pins)
-                warnings += verdict.pins.values()
+                fp32_layers = (*fp32_layers, *verdict.new_fp32_layers)
+                warnings += verdict.new_fp32_layers.values()
                 scale = self._loss_scale()
 
             for warning in warnings:
@@ -126,7 +126,7 @@ class TrainStep:
 
         # Update.
         if not self._early_update.commit():
-            self._update(outcome, lr)
+            self._update(result, lr)
         self.state = replace(
             state,
             step=state.step + 1,
@@ -135,7 +135,7 @@ class TrainStep:
             loss=attempt.loss,
             unlogged_loss=state.unlogged_loss + attempt.loss,
             unlogged_steps=state.unlogged_steps + 1,
-            guard=GuardState(verdict.history, scale and scale.after_step(), pinned),
+            guard=GuardState(verdict.history, scale and scale.after_step(), fp32_layers),
             written=self.sinks.counts(),
         )
         self._count_seen()
@@ -171,7 +171,7 @@ class TrainStep:
 
     @property
     def is_synchronized(self) -> bool:
-        """Whether `synchronize` would leave the course of the run as it is."""
+        """Whether all replicas hold the same weights already."""
         return True
 
     def prepare_snapshot(self) -> None:
@@ -226,13 +226,19 @@ class TrainStep:
             return None
         return self.state.guard.loss_scale or LossScale(self.solver.loss_scale or INITIAL_SCALE)
 
-    def _context(self, pinned: tuple[str, ...]) -> Pass:
+    def _context(self, fp32_layers: tuple[str, ...]) -> PassContext:
         step = self.state.step
-        mixed = MixedPrecision.of(self.solver, self.engine.device, pinned)
-        return Pass(True, self.solver.seed, step, seen=step * self.samples_per_step, mixed=mixed)
+        mixed = MixedPrecision.of(self.solver, self.engine.device, fp32_layers)
+        return PassContext(
+            True, self.solver.seed, step, seen=step * self.samples_per_step, mixed=mixed
+        )
 
     def _gradients(
-        self, inputs: StepInputs, context: Pass, scale: float, step_stats: StepStatistics | None
+        self,
+        inputs: StepInputs,
+        context: PassContext,
+        scale: float,
+        step_stats: StepStatistics | None,
     ) -> tuple[StepResult, list[Tensors]]:
         """Go forward and backward. Also return each batch's values for the `write` layers."""
         sink_batches: list[Tensors] = []
@@ -248,15 +254,15 @@ class TrainStep:
                 step_stats.add_batch(values, scale * self.solver.accumulate)
 
         engine, batches = self.engine, inputs.batches()
-        outcome = compute_gradients(
+        result = compute_gradients(
             engine, self.graph, batches, context, scale=scale, watched=watched, watch=watch
         )
         if step_stats:
-            step_stats.add_weights(engine.tensors, outcome.gradients)
-        return outcome, sink_batches
+            step_stats.add_weights(engine.tensors, result.gradients)
+        return result, sink_batches
 
-    def _update(self, outcome: StepResult, lr: float) -> None:
-        self.optimizer.apply(outcome, lr, self.state.updates + 1, self.state.step + 1)
+    def _update(self, result: StepResult, lr: float) -> None:
+        self.optimizer.apply(result, lr, self.state.updates + 1, self.state.step + 1)
 
     def _count_seen(self) -> None:
         """Update the count of samples seen, which Darknet's weight files hold."""

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from netwright.diagnose.monitor import MonitorRow
-from netwright.findings import InputError, Location, input_error, note, overhearing, warn
+from netwright.findings import InputError, Location, input_error, note, tee_findings, warn
 from netwright.formats.native.folder import RunFolder
 from netwright.infer.evaluation import Evaluator, test_phase
 from netwright.infer.runner import Runner
@@ -224,7 +224,7 @@ class Trainer:
     def _set_up(self, plan: RunPlan) -> None:
         self.plan = plan
         self._findings = list(plan.findings)
-        with overhearing(self._findings.append):
+        with tee_findings(self._findings.append):
             self.train_step, self._loaded = self._build_train_step(plan)
         self._first_step = self.train_step.state.step
         self.writer = self._writer_for(self._out, overwrite=self._overwrite) if self._out else None

@@ -17,7 +17,7 @@ from netwright.model.opening import Source
 from netwright.spec.job import Job
 from netwright.tasks.base import Measurement
 from netwright.tasks.classes import name_of
-from netwright.tasks.mean_average_precision import Counts, Precision
+from netwright.tasks.mean_average_precision import Counts, DetectionMetrics
 
 
 @dataclass
@@ -53,10 +53,10 @@ def result_of(measurement: Measurement, job: Job) -> EvaluationResult:
     if not (precision := measurement.precision):
         return EvaluationResult(measurement.scores)
     classes = [
-        {"label": label, "name": name_of(label, job.classes), "ap": ap} | counts.figures()
+        {"label": label, "name": name_of(label, job.classes), "ap": ap} | counts.metrics()
         for label, ap, counts in precision.classes
     ]
-    counts = precision.counts.figures()
+    counts = precision.counts.metrics()
     return EvaluationResult(measurement.scores, counts, classes, precision.coco or None)
 
 
@@ -64,14 +64,14 @@ def measurement_of(
     output: Output, model: Model, common: CommonOptions, *, overwrite: bool = False
 ) -> Measurement:
     """Evaluate a model as the options say, and show how far that is."""
-    sinks = Sinks(enabled=True, moved=common.path_map, overwrite=overwrite)
+    sinks = Sinks(enabled=True, path_map=common.path_map, overwrite=overwrite)
     with Display(output) as display:
         return evaluate(model, common.engine, common.device, sinks, display.show_evaluation)
 
 
-def _print_precision(output: Output, precision: Precision, job: Job) -> None:
+def _print_precision(output: Output, precision: DetectionMetrics, job: Job) -> None:
     def row(label: str, name: str, ap: float, counts: Counts) -> list[str]:
-        figures = counts.figures()
+        figures = counts.metrics()
         shares = (f"{figures[key]:.2%}" for key in ("precision", "recall", "f1", "average_iou"))
         return [label, name, f"{ap:.2%}", *(f"{count:,}" for count in counts[:3]), *shares]
 

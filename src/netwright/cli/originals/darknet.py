@@ -23,7 +23,7 @@ from netwright.tasks.anchors import fit_anchors, mean_iou
 from netwright.tasks.base import Measurement
 from netwright.tasks.boxes import boxes_value
 from netwright.tasks.classes import name_of
-from netwright.tasks.mean_average_precision import Precision
+from netwright.tasks.mean_average_precision import DetectionMetrics
 
 _LARGEST_GRID = 32
 """A width up to this is taken for that of a [region]'s grid, whose anchors need decimals."""
@@ -109,7 +109,7 @@ def _evaluate(
     return model.job, measurement_of(output, model, common)
 
 
-def print_precision(precision: Precision, job: Job) -> None:
+def print_precision(precision: DetectionMetrics, job: Job) -> None:
     """Print a detector's figures in the lines of `darknet detector map`."""
     rules = job.solver.map
     total = precision.counts
@@ -118,7 +118,7 @@ def print_precision(precision: Precision, job: Job) -> None:
         name = name_of(label, job.classes)
         line(f"class_id = {label}, name = {name}, ap = {ap:.2%}   \t (TP = {tp}, FP = {fp}) ")
     start = f" for conf_thresh = {rules.threshold:.2f},"
-    figures = total.figures()
+    figures = total.metrics()
     line(
         f"\n{start} precision = {figures['precision']:.2f}, recall = {figures['recall']:.2f}, "
         f"F1-score = {figures['f1']:.2f} \n"

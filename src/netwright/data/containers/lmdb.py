@@ -1,7 +1,7 @@
 """LMDB databases, read by position in the order of their keys.
 
 The library trusts every page, and a damaged one ends the process, so this reads the file itself.
-It is a B+ tree of pages. The first two name its root, and the one that was written later holds.
+It is a B+ tree of pages. The first two are meta pages, and the newer one gives the root.
 """
 
 import bisect

@@ -37,7 +37,9 @@ def check_derivatives(trace: Trace, *, built_in: bool) -> Iterator[Finding]:
     kinds = {
         node.layer.kind: node
         for node in sorted(trace.nodes, key=_cost, reverse=True)
-        if not (node.is_score or node.layer.states_gradient or isinstance(node.layer, Plugin))
+        if not (
+            node.is_loss_or_metric or node.layer.states_gradient or isinstance(node.layer, Plugin)
+        )
     }
     varying = varying_values(trace)
     for node in trace.nodes:

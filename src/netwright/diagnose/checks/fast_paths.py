@@ -20,12 +20,12 @@ from netwright.diagnose.tensors import (
     seeded,
 )
 from netwright.engine import flags
-from netwright.engine.call import Pass
+from netwright.engine.context import PassContext
 from netwright.engine.cpu import xnor
 from netwright.engine.engine import Engine
 from netwright.engine.ops.binary import quantized
 from netwright.engine.plan.operations import Operation
-from netwright.findings import Finding, finding, listening
+from netwright.findings import Finding, finding, redirect_findings
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers.activation import Relu
 from netwright.spec.layers.binary import Quantized
@@ -70,7 +70,7 @@ def gaps(trace: Trace, engine: Engine) -> Iterator[tuple[Operation, Gap]]:
             comparison = _Comparison(trace, engine, operation, varying, training)
             if isinstance(node.layer, Plugin):
                 gap = comparison.plugin_gap()
-            elif is_plain or node.is_score or _makes_choices(node):
+            elif is_plain or node.is_loss_or_metric or _makes_choices(node):
                 continue
             else:
                 gap = comparison.gap(inputs)
@@ -81,7 +81,7 @@ def gaps(trace: Trace, engine: Engine) -> Iterator[tuple[Operation, Gap]]:
 
 def _makes_choices(node: Node) -> bool:
     """Return whether rounding could tip a node's choice. Signs are exact, and are compared."""
-    return node.layer.jumps and not node.layer.states_gradient
+    return node.layer.is_discontinuous and not node.layer.states_gradient
 
 
 def _operations(
@@ -100,8 +100,8 @@ def _operations(
     sources = {value: engine.tensor(trace.values[value].numpy()) for value in graph.sources}
     outputs = [*graph.outputs(scores=False), *(graph.losses if training else ())]
     # Statistics that training has yet to fill may overflow this pass, which is no fault.
-    with torch.set_grad_enabled(training), engine.running(), listening(lambda _: None):
-        engine.forward(graph, sources, list(dict.fromkeys(outputs)), Pass(training), probe)
+    with torch.set_grad_enabled(training), engine.running(), redirect_findings(lambda _: None):
+        engine.forward(graph, sources, list(dict.fromkeys(outputs)), PassContext(training), probe)
     return operations
 
 
@@ -176,7 +176,7 @@ class _Comparison:
             with _libraries(self._dtype == torch.float32):
                 values = self._formulas(operation.nodes, plain, tensors)
             with engine.running():
-                outputs = engine.run(operation, fast, Pass(self._training))
+                outputs = engine.run(operation, fast, PassContext(self._training))
             measured = [
                 self._output_gap(value, y, values[value])
                 for value, y in zip(operation.outputs, outputs, strict=True)
@@ -229,7 +229,9 @@ class _Comparison:
             stored = {
                 r: tensors[name].reshape(node.slots[r].shape) for r, name in node.params.items()
             }
-            outputs = self._trace.apply(node, inputs, stored, Pass(self._training), self._dtype)
+            outputs = self._trace.apply(
+                node, inputs, stored, PassContext(self._training), self._dtype
+            )
             values.update(zip(node.outputs, outputs, strict=True))
         return values
 

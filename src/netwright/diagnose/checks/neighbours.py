@@ -8,7 +8,7 @@ from torch import Tensor
 
 from netwright.diagnose.checks.trace import Trace
 from netwright.diagnose.tensors import distance, rms, seeded, spread
-from netwright.engine.call import Pass
+from netwright.engine.context import PassContext
 from netwright.findings import Finding, InputError, finding
 from netwright.spec.graph import Node
 from netwright.spec.layers.activation import Softmax
@@ -23,7 +23,11 @@ _FIX = "look at how it indexes and reshapes: axis 0 holds the samples"
 def check_neighbours(trace: Trace) -> Iterator[Finding]:
     """Check the plugins and softmax. Other layers keep samples apart, or mix them on purpose."""
     for node in trace.nodes:
-        if node.is_score or not isinstance(node.layer, Plugin | Softmax) or trace.batch < 2:
+        if (
+            node.is_loss_or_metric
+            or not isinstance(node.layer, Plugin | Softmax)
+            or trace.batch < 2
+        ):
             continue
         differ = any(trace.is_batch(v) and spread(trace.values[v]) for v in node.inputs)
         for index, value in enumerate(node.outputs):
@@ -147,7 +151,7 @@ class _OutputCheck:
     ) -> Tensor:
         """Return the output for the samples in this order, each multiplied by `factor`."""
         trace = self._trace
-        context = Pass(self._training if training is None else training, step=step)
+        context = PassContext(self._training if training is None else training, step=step)
         inputs = [
             factor * trace.values[value][order] if trace.is_batch(value) else trace.values[value]
             for value in self._node.inputs

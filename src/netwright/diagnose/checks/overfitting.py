@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from netwright.diagnose.checks.trace import Trace
-from netwright.engine.call import Pass
+from netwright.engine.context import PassContext
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import total_loss
 from netwright.findings import Finding, finding
@@ -71,7 +71,7 @@ def _losses_if_stuck(
         optimizer.zero_grad()
         with engine.running(), torch.enable_grad():
             values = dict(
-                zip(outputs, engine.forward(graph, inputs, outputs, Pass(True)), strict=True)
+                zip(outputs, engine.forward(graph, inputs, outputs, PassContext(True)), strict=True)
             )
             loss = total_loss(graph, values)
             loss.backward()

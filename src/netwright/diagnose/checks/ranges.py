@@ -79,7 +79,9 @@ def _count_non_finite(x: Tensor) -> str:
 def check_half(trace: Trace) -> Iterator[Finding]:
     """Report values beyond fp16's range: as warnings for a job in fp16, and otherwise as notes."""
     in_half = trace.graph.job.solver.precision == "fp16"
-    nodes = [node for node in trace.nodes if not node.is_score and not node.layer.precision]
+    nodes = [
+        node for node in trace.nodes if not node.is_loss_or_metric and not node.layer.precision
+    ]
     peaks = {node: _peak([trace.values[value] for value in node.outputs]) for node in nodes}
     if large := [node for node in nodes if peaks[node] > _FP16_MAX / 2]:
         what = f"its outputs reach {peaks[large[0]]:.3g}, and fp16 ends at 65,504"

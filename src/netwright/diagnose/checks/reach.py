@@ -66,7 +66,7 @@ def check_reach(trace: Trace, *, zeros: bool) -> Iterator[Finding]:
 
 def _is_muted(node: Node) -> bool:
     """Return whether a node is a loss whose weight is 0."""
-    return node.is_score and bool(node.layer.loss_weight) and not node.loss_weights
+    return node.is_loss_or_metric and bool(node.layer.loss_weight) and not node.loss_weights
 
 
 def _is_intended(trace: Trace, node: Node, value: Value) -> bool:
@@ -80,7 +80,9 @@ def _is_intended(trace: Trace, node: Node, value: Value) -> bool:
     factors += [trace.values[other] for other in node.inputs if other is not value]
     has_zeros = any(not factor.any() for factor in factors)
     # A loss may be content with these samples, and a gate shut for them.
-    return has_zeros or ((node.is_score or len(node.inputs) > 1) and not isinstance(layer, Plugin))
+    return has_zeros or (
+        (node.is_loss_or_metric or len(node.inputs) > 1) and not isinstance(layer, Plugin)
+    )
 
 
 def _no_gradient(cause: Node | None, nodes: list[Node]) -> Finding:

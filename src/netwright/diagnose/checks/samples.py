@@ -16,7 +16,7 @@ from netwright.data.datasets.sources import open_dataset
 from netwright.data.images.decoding import is_rotated_by_exif, seems_whole
 from netwright.data.images.statistics import read_statistic
 from netwright.data.loader import require_fit
-from netwright.findings import Faults, Finding, InputError, finding, input_error, listening
+from netwright.findings import Faults, Finding, InputError, finding, input_error, redirect_findings
 from netwright.io.files import exists
 from netwright.io.progress import tracked
 from netwright.spec.data_source import DataSource
@@ -53,7 +53,7 @@ def check_samples(graph: Graph, *, most: int | None) -> DataCheck:
     job = graph.job
     findings: list[Finding] = []
     invalid: set[Finding] = set()
-    with listening(findings.append):
+    with redirect_findings(findings.append):
         for data_source in job.data.of(graph.phase):
             faults = Faults()
             for name in ("mean", "std"):
@@ -186,7 +186,7 @@ class _Scan:
     def _holds_labels(self) -> bool:
         """Return whether the samples are themselves labels, as an HDF5 layer's second top is."""
         limit = self._limit(self._source.name)
-        is_class = limit is not None and limit.reader.is_score
+        is_class = limit is not None and limit.reader.is_loss_or_metric
         return is_class and not self._source.labelled and math.prod(self._dataset.shape) == 1
 
     def _limit(self, name: str) -> IndexLimit | None:

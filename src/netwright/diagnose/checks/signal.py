@@ -7,7 +7,7 @@ import torch
 
 from netwright.diagnose.checks.trace import Trace
 from netwright.diagnose.tensors import rms, spread
-from netwright.engine.call import Pass
+from netwright.engine.context import PassContext
 from netwright.findings import Finding, finding
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers.activation import Relu, Softmax
@@ -108,7 +108,7 @@ def _lost_signal(trace: Trace, node: Node) -> Finding:
 def check_inputs(trace: Trace) -> Iterator[Finding]:
     """Warn of data whose first samples are all equal. Labels and other targets may well be."""
     graph = trace.graph
-    scored = [v for node in trace.nodes if node.is_score for v in node.inputs[:1]]
+    scored = [v for node in trace.nodes if node.is_loss_or_metric for v in node.inputs[:1]]
     results = [value for value in scored if value in graph.producers] or graph.outputs(scores=False)
     data = set(graph.nodes_between((), results)[1]).difference(index_limits(graph.nodes))
     for value, data_source in graph.sources.items():
@@ -166,7 +166,7 @@ def check_first_loss(trace: Trace, loaded: Collection[str]) -> Iterator[Finding]
             layer.with_changes(divisor="counted", ceiling=None), node.inputs, node.outputs, {}, {}
         )
         with torch.no_grad():
-            loss = float(trace.apply(mean, trace.inputs(node), context=Pass())[0])
+            loss = float(trace.apply(mean, trace.inputs(node), context=PassContext())[0])
         classes = layer.class_count(node.inputs[0].shape)
         if loss > math.log(classes) + _EXCESS_LOSS:
             source = next(iter(trace.graph.sources), node.inputs[0])

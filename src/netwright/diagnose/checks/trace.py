@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from netwright.diagnose.tensors import CPU, is_finite, plain_copy
-from netwright.engine.call import Call, Pass
+from netwright.engine.context import LayerContext, PassContext
 from netwright.engine.gradients import total_loss
 from netwright.engine.plan.operations import formula_of
 from netwright.spec.graph import Graph, Node, Value
@@ -70,13 +70,15 @@ class Trace:
         node: Node,
         inputs: Sequence[Tensor],
         stored: Mapping[str, Tensor] | None = None,
-        context: Pass | None = None,
+        context: PassContext | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> tuple[Tensor, ...]:
         """Run a node's formula, by default with the stored tensors and the mode of the trace."""
         context = context or self._pass(node)
         stored = self.stored(node) if stored is None else stored
-        outputs = formula_of(node)(node.layer, Call(node, context, CPU, dtype), *inputs, **stored)
+        outputs = formula_of(node)(
+            node.layer, LayerContext(node, context, CPU, dtype), *inputs, **stored
+        )
         return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
 
     def is_batch(self, value: Value) -> bool:
@@ -110,7 +112,7 @@ class Trace:
     def is_random(self, node: Node, training: bool) -> bool:
         """Return whether a node gives different outputs for the same inputs in two steps."""
         first, second = (
-            self.apply(node, self.inputs(node), context=Pass(training, step=step))
+            self.apply(node, self.inputs(node), context=PassContext(training, step=step))
             for step in (0, 1)
         )
         return not all(map(torch.equal, first, second))
@@ -118,8 +120,8 @@ class Trace:
     def plugins(self) -> Iterator[Node]:
         return (node for node in self.nodes if isinstance(node.layer, Plugin))
 
-    def _pass(self, node: Node) -> Pass:
-        return Pass(self.training and not node.layer.draws)
+    def _pass(self, node: Node) -> PassContext:
+        return PassContext(self.training and not node.layer.draws)
 
     def _run(self) -> None:
         for name in self.learned:

@@ -19,7 +19,7 @@ from netwright.diagnose.faults.divergence import (
 from netwright.diagnose.faults.nan_replay import Batches, Failure, Replay, fails_alone
 from netwright.diagnose.tensors import has_non_finite, largest
 from netwright.engine import flags
-from netwright.engine.call import Pass
+from netwright.engine.context import PassContext
 from netwright.engine.engine import Engine
 from netwright.engine.gradients import (
     StepResult,
@@ -78,19 +78,19 @@ class FailedStep:
     graph: Graph
     batches: Batches
     origins: SampleOrigins
-    context: Pass
+    context: PassContext
     lr: float
     detector: DivergenceDetector
     history: History
 
-    def non_finite(self, outcome: StepResult) -> Diagnosis:
+    def non_finite(self, result: StepResult) -> Diagnosis:
         """Explain a step whose loss, gradients or new statistics are not finite."""
         try:
-            blame = self._non_finite_data() or self._non_finite_weights() or self._replayed(outcome)
+            blame = self._non_finite_data() or self._non_finite_weights() or self._replayed(result)
         except (MemoryError, torch.OutOfMemoryError):  # a replay keeps every layer's output
-            blame = self._unknown(outcome, "there is too little memory to replay the step")
-        if outcome.reduced and outcome.reduced.non_finite_workers and blame.cause != "data":
-            seen = f"The step's numbers were not finite{outcome.reduced.non_finite_workers} alone"
+            blame = self._unknown(result, "there is too little memory to replay the step")
+        if result.reduced and result.reduced.non_finite_workers and blame.cause != "data":
+            seen = f"The step's numbers were not finite{result.reduced.non_finite_workers} alone"
             blame = blame._replace(evidence=f"{blame.evidence}. {seen}")
         return Diagnosis(blame.cause, finding("non-finite", **self._details(blame)))
 
@@ -115,21 +115,21 @@ class FailedStep:
             engine, compute_gradients(engine, self.graph, self.batches, context)
         )
 
-    def pins(self) -> dict[str, Finding]:
+    def new_fp32_layers(self) -> dict[str, Finding]:
         """Return the layers to keep in fp32 if only half precision fails, each with a warning."""
         mixed = self.context.mixed
-        pins = {}
+        new_fp32_layers = {}
         while mixed and (failure := self._replay(self.engine, replace(self.context, mixed=mixed))):
             # A layer in fp32 still hands its gradient to one in half.
             upstream, _ = self.graph.nodes_between(self.batches[0], failure.site.operation.outputs)
             candidates = [failure.site.node, *reversed(upstream)]
             if (node := next(filter(mixed.allows, candidates), None)) is None:
                 break
-            mixed = replace(mixed, pinned=mixed.pinned | {node.layer.name})
-            pins[node.layer.name] = self._pin_warning(node, failure)
-        return pins
+            mixed = replace(mixed, fp32_layers=mixed.fp32_layers | {node.layer.name})
+            new_fp32_layers[node.layer.name] = self._fp32_warning(node, failure)
+        return new_fp32_layers
 
-    def _pin_warning(self, node: Node, failure: Failure) -> Finding:
+    def _fp32_warning(self, node: Node, failure: Failure) -> Finding:
         layer, half = node.layer, self.graph.job.solver.precision
         where = "" if node is failure.site.node else f" at layer {failure.site.node.layer.name},"
         message = (
@@ -206,7 +206,7 @@ class FailedStep:
                 return _Blame("weights", evidence, fix, parameter.layer)
         return None
 
-    def _replayed(self, outcome: StepResult) -> _Blame:
+    def _replayed(self, result: StepResult) -> _Blame:
         """Replay the step on the reference engine, then on its own, and blame what fails."""
         plain = replace(self.context, mixed=None)
         reference = self.engine.reference()
@@ -216,7 +216,7 @@ class FailedStep:
             loss, gradient = self.in_fp32(reference)
         failure = self._replay(self.engine, plain) or self._replay(self.engine, self.context)
         if not failure:
-            return self._unknown(outcome, "no layer goes wrong when the step is replayed")
+            return self._unknown(result, "no layer goes wrong when the step is replayed")
         _, symptom = self.detector.read(self.history, self.context.step, loss, gradient, self.lr)
         if symptom:
             if blame := self._outlier(self._sign(failure, named=True)):
@@ -241,10 +241,12 @@ class FailedStep:
             true_loss, true_gradient = self.in_fp32(reference)
             if not (abs(loss) > _ASTRAY * abs(true_loss) or gradient > _ASTRAY * true_gradient):
                 return None
-            for key, size, _ in Replay(reference, self.graph, self.batches, plain).sizes():
+            for key, size, _ in Replay(reference, self.graph, self.batches, plain).max_magnitudes():
                 # Some weights' gradients are rounding alone, as a bias's before batch norm is.
                 usual[key] = max(size, usual.get(key, true_gradient if isinstance(key, str) else 0))
-        for key, size, failure in Replay(self.engine, self.graph, self.batches, plain).sizes():
+        for key, size, failure in Replay(
+            self.engine, self.graph, self.batches, plain
+        ).max_magnitudes():
             if size > _ASTRAY * usual.get(key, math.inf) > 0:
                 which = "backward" if failure.is_backward else "forward"
                 sign = f"{sign}: {failure.what} reaches {size:.3g} in the {which} pass"
@@ -303,7 +305,9 @@ class FailedStep:
     def _steep(self, sign: str) -> _Blame | None:
         """Blame a layer whose backward pass makes the gradient explode."""
         plain = replace(self.context, mixed=None)
-        gain, failure = Replay(self.engine.reference(), self.graph, self.batches, plain).steepest()
+        gain, failure = Replay(
+            self.engine.reference(), self.graph, self.batches, plain
+        ).largest_gradient_gain()
         if failure is None or gain < _STEEP:
             return None
         sizes = failure.tensor.reshape(len(failure.tensor), -1).abs().amax(1)
@@ -342,20 +346,20 @@ class FailedStep:
             fix = f"scale the pixels, as with {setting('data.std', 255)}, or {fix}"
         return _Blame("rate", evidence, fix, layer, solver.at("lr"))
 
-    def _unknown(self, outcome: StepResult, why: str) -> _Blame:
-        tensors = outcome.gradients | outcome.statistics
+    def _unknown(self, result: StepResult, why: str) -> _Blame:
+        tensors = result.gradients | result.statistics
         non_finite = [name for name, x in tensors.items() if has_non_finite(x)]
-        if non_finite and not has_non_finite(outcome.loss):
-            what = "gradient" if non_finite[-1] in outcome.gradients else "new value"
+        if non_finite and not has_non_finite(result.loss):
+            what = "gradient" if non_finite[-1] in result.gradients else "new value"
             sign = f"the {what} of {non_finite[-1]} holds {_kind(tensors[non_finite[-1]])}"
             layer = self.graph.parameters[non_finite[-1]].layer
         else:
-            sign = f"the loss is {float(outcome.loss)}"
+            sign = f"the loss is {float(result.loss)}"
             layer = None
         fix = f"run with {option('monitor', 1)}; suspect a plugin with state, or failing hardware"
         return _Blame("unknown", f"{sign}, and {why}", fix, layer)
 
-    def _replay(self, engine: Engine, context: Pass) -> Failure | None:
+    def _replay(self, engine: Engine, context: PassContext) -> Failure | None:
         return Replay(engine, self.graph, self.batches, context).first_failure()
 
     def _growth(self, least: float) -> Growth | None:
@@ -374,7 +378,7 @@ class FailedStep:
         samples = []
         if failure.by_sample and tensor.ndim and len(tensor) == site.batch:
             samples = _non_finite_rows(tensor.reshape(site.batch, -1))
-        elif site.node.is_score:
+        elif site.node.is_loss_or_metric:
             samples = [i for i in range(site.batch) if fails_alone(self.engine, site, i)]
         which = "backward" if failure.is_backward else "forward"
         among = self._among(failure, samples)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from netwright.diagnose.tensors import backward, has_non_finite, largest
-from netwright.engine.call import Pass
+from netwright.engine.context import PassContext
 from netwright.engine.engine import Engine
 from netwright.engine.gradients import batch_size_of
 from netwright.engine.plan.operations import Operation
@@ -23,7 +23,7 @@ class Site:
 
     operation: Operation
     inputs: Sequence[Tensor]
-    context: Pass
+    context: PassContext
     batch: int
     incoming: Sequence[Tensor | None] = ()
     """The gradients of its outputs, in the backward pass."""
@@ -67,7 +67,9 @@ class _Backward(NamedTuple):
 class Replay:
     """Runs the batches of a step again, and changes nothing. `context` is as the step began."""
 
-    def __init__(self, engine: Engine, graph: Graph, batches: Batches, context: Pass) -> None:
+    def __init__(
+        self, engine: Engine, graph: Graph, batches: Batches, context: PassContext
+    ) -> None:
         self._engine = engine
         self._graph = graph
         self._batches = batches
@@ -83,18 +85,22 @@ class Replay:
             failure = (self._failure_in(trace) for trace in self._traces())
             return next(filter(None, failure), None)
 
-    def steepest(self) -> tuple[float, Failure | None]:
+    def largest_gradient_gain(self) -> tuple[float, Failure | None]:
         """Return the most that an operation's backward pass enlarges the gradient, and where."""
         gains: list[tuple[float, Failure | None]] = []
         with self._engine.running(), torch.enable_grad():
             for site, inputs, _ in (back for t in self._traces() for back in self._backward(t)):
-                if (arrived := largest(site.incoming)) and inputs and not site.node.is_score:
+                if (
+                    (arrived := largest(site.incoming))
+                    and inputs
+                    and not site.node.is_loss_or_metric
+                ):
                     value, dx = max(inputs.items(), key=lambda item: largest(item[1:]))
                     failure = Failure(site, f"the gradient of its input {value.name}", dx, True)
                     gains.append((largest([dx]) / arrived, failure))
         return max(gains, key=lambda pair: pair[0], default=(0.0, None))
 
-    def sizes(self) -> list[tuple[object, float, Failure]]:
+    def max_magnitudes(self) -> list[tuple[object, float, Failure]]:
         """Return the largest magnitude of each output and gradient, in the order of their making.
 
         Each has a key that is the same on both engines.

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from netwright.engine.call import BatchShard, Call
+from netwright.engine.context import BatchShard, LayerContext
 from netwright.engine.cpu.tensors import address, as_map, channels_last, dense, is_even, new_map
 from netwright.engine.ops.normalization import Norm, bessel, channel_size
 from netwright.kernels import batch_norm as kernels
@@ -87,7 +87,12 @@ def stored_coefficients(layer: BatchNorm, norm: Norm, slope: float) -> Coefficie
 
 
 def batch_norm(
-    layer: BatchNorm, call: Call, x: Tensor, shortcut: Tensor | None, norm: Norm, slope: float
+    layer: BatchNorm,
+    call: LayerContext,
+    x: Tensor,
+    shortcut: Tensor | None,
+    norm: Norm,
+    slope: float,
 ) -> Tensor | None:
     """Return `leaky_relu(batch_norm(x) + shortcut)`, or None if the statistics need float64."""
     x = dense(x)

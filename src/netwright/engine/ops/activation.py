@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from netwright.engine.call import Call
+from netwright.engine.context import LayerContext
 from netwright.engine.ops.registry import op
 from netwright.spec.layers.activation import (
     Abs,
@@ -35,89 +35,89 @@ from netwright.spec.layers.activation import (
 
 
 @op(Relu)
-def relu(layer: Relu, call: Call, x: Tensor) -> Tensor:
+def relu(layer: Relu, call: LayerContext, x: Tensor) -> Tensor:
     return F.leaky_relu(x, layer.slope) if layer.slope else F.relu(x)
 
 
 @op(Prelu)
-def prelu(layer: Prelu, call: Call, x: Tensor, *, weight: Tensor) -> Tensor:
+def prelu(layer: Prelu, call: LayerContext, x: Tensor, *, weight: Tensor) -> Tensor:
     return F.prelu(x, weight.reshape(-1))
 
 
 @op(Elu)
-def elu(layer: Elu, call: Call, x: Tensor) -> Tensor:
+def elu(layer: Elu, call: LayerContext, x: Tensor) -> Tensor:
     return F.elu(x, layer.alpha)
 
 
 @op(Selu)
-def selu(layer: Selu, call: Call, x: Tensor) -> Tensor:
+def selu(layer: Selu, call: LayerContext, x: Tensor) -> Tensor:
     return F.selu(x)
 
 
 @op(Softsign)
-def softsign(layer: Softsign, call: Call, x: Tensor) -> Tensor:
+def softsign(layer: Softsign, call: LayerContext, x: Tensor) -> Tensor:
     return x / (1 + x.abs())
 
 
 @op(Clip)
-def clip(layer: Clip, call: Call, x: Tensor) -> Tensor:
+def clip(layer: Clip, call: LayerContext, x: Tensor) -> Tensor:
     return x.clamp(layer.low, layer.high)
 
 
 @op(Softplus)
-def softplus(layer: Softplus, call: Call, x: Tensor) -> Tensor:
+def softplus(layer: Softplus, call: LayerContext, x: Tensor) -> Tensor:
     return F.softplus(x)
 
 
 @op(Abs)
-def abs_(layer: Abs, call: Call, x: Tensor) -> Tensor:
+def abs_(layer: Abs, call: LayerContext, x: Tensor) -> Tensor:
     return x.abs()
 
 
 @op(Threshold)
-def threshold(layer: Threshold, call: Call, x: Tensor) -> Tensor:
+def threshold(layer: Threshold, call: LayerContext, x: Tensor) -> Tensor:
     return (x > layer.level).to(x.dtype)
 
 
 @op(Sigmoid)
-def sigmoid(layer: Sigmoid, call: Call, x: Tensor) -> Tensor:
+def sigmoid(layer: Sigmoid, call: LayerContext, x: Tensor) -> Tensor:
     return torch.sigmoid(x)
 
 
 @op(Tanh)
-def tanh(layer: Tanh, call: Call, x: Tensor) -> Tensor:
+def tanh(layer: Tanh, call: LayerContext, x: Tensor) -> Tensor:
     return layer.gain * torch.tanh(layer.slope * x)
 
 
 @op(Silu)
-def silu(layer: Silu, call: Call, x: Tensor) -> Tensor:
+def silu(layer: Silu, call: LayerContext, x: Tensor) -> Tensor:
     return F.silu(x) if layer.slope == 1 else x * torch.sigmoid(layer.slope * x)
 
 
 @op(Gelu)
-def gelu(layer: Gelu, call: Call, x: Tensor) -> Tensor:
+def gelu(layer: Gelu, call: LayerContext, x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh" if layer.approximate else "none")
 
 
 @op(Mish)
-def mish(layer: Mish, call: Call, x: Tensor) -> Tensor:
+def mish(layer: Mish, call: LayerContext, x: Tensor) -> Tensor:
     return x * (x / 2 + 1).clamp(0, 1) if layer.hard else F.mish(x)
 
 
 @op(LeakyClip)
-def leaky_clip(layer: LeakyClip, call: Call, x: Tensor) -> Tensor:
+def leaky_clip(layer: LeakyClip, call: LayerContext, x: Tensor) -> Tensor:
     clipped = x.clamp(layer.low, layer.high)
     return layer.slope * clipped + layer.outer_slope * (x - clipped) + layer.shift
 
 
 @op(Stair)
-def stair(layer: Stair, call: Call, x: Tensor) -> Tensor:
+def stair(layer: Stair, call: LayerContext, x: Tensor) -> Tensor:
     level = (x / 2).floor()
     return level + (x - 2 * level - 1).relu()
 
 
 @op(Shares)
-def shares(layer: Shares, call: Call, x: Tensor) -> Tensor:
+def shares(layer: Shares, call: LayerContext, x: Tensor) -> Tensor:
     if layer.of == "exp":  # a softmax with the epsilon as one more channel, which cannot overflow
         rest = torch.full_like(x[:, :1], math.log(layer.epsilon))
         return torch.cat([x, rest], 1).softmax(1)[:, :-1]
@@ -126,17 +126,17 @@ def shares(layer: Shares, call: Call, x: Tensor) -> Tensor:
 
 
 @op(Power)
-def power(layer: Power, call: Call, x: Tensor) -> Tensor:
+def power(layer: Power, call: LayerContext, x: Tensor) -> Tensor:
     return _affine(layer, x) if layer.power == 1 else _affine(layer, x).pow(layer.power)
 
 
 @op(Exp)
-def exp(layer: Exp, call: Call, x: Tensor) -> Tensor:
+def exp(layer: Exp, call: LayerContext, x: Tensor) -> Tensor:
     return torch.exp(_affine(layer, x) * math.log(layer.base or math.e))
 
 
 @op(Log)
-def log(layer: Log, call: Call, x: Tensor) -> Tensor:
+def log(layer: Log, call: LayerContext, x: Tensor) -> Tensor:
     return torch.log(_affine(layer, x)) / math.log(layer.base or math.e)
 
 
@@ -145,7 +145,7 @@ def _affine(layer: Affine, x: Tensor) -> Tensor:
 
 
 @op(Softmax)
-def softmax(layer: Softmax, call: Call, x: Tensor) -> Tensor:
+def softmax(layer: Softmax, call: LayerContext, x: Tensor) -> Tensor:
     rows = x.reshape(len(x), -1) if layer.axis is None else x.movedim(layer.axis, -1)
     y: Tensor = rows.unflatten(-1, (layer.groups, -1)).softmax(-1).flatten(-2)
     y = y.reshape(x.shape) if layer.axis is None else y.movedim(-1, layer.axis)

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from netwright.engine.call import Call
+from netwright.engine.context import LayerContext
 from netwright.engine.ops.registry import op
 from netwright.spec.layers.arithmetic import (
     Add,
@@ -21,14 +21,16 @@ from netwright.spec.layers.arithmetic import (
 
 
 @op(Add)
-def add(layer: Add, call: Call, *terms: Tensor) -> Tensor:
+def add(layer: Add, call: LayerContext, *terms: Tensor) -> Tensor:
     if layer.factors:
         terms = tuple(factor * x for factor, x in zip(layer.factors, terms, strict=True))
     return functools.reduce(torch.add, terms)
 
 
 @op(Overlay)
-def overlay(layer: Overlay, call: Call, *terms: Tensor, weight: Tensor | None = None) -> Tensor:
+def overlay(
+    layer: Overlay, call: LayerContext, *terms: Tensor, weight: Tensor | None = None
+) -> Tensor:
     first, *others = terms
     if weight is None:
         weight = first.new_ones(len(terms), 1)
@@ -48,17 +50,19 @@ def overlay(layer: Overlay, call: Call, *terms: Tensor, weight: Tensor | None = 
 
 
 @op(Product)
-def product(layer: Product, call: Call, *factors: Tensor) -> Tensor:
+def product(layer: Product, call: LayerContext, *factors: Tensor) -> Tensor:
     return functools.reduce(torch.mul, factors)
 
 
 @op(Quotient)
-def quotient(layer: Quotient, call: Call, x: Tensor, divisor: Tensor) -> Tensor:
+def quotient(layer: Quotient, call: LayerContext, x: Tensor, divisor: Tensor) -> Tensor:
     return x / divisor
 
 
 @op(Maximum)
-def maximum(layer: Maximum, call: Call, first: Tensor, best: Tensor, *others: Tensor) -> Tensor:
+def maximum(
+    layer: Maximum, call: LayerContext, first: Tensor, best: Tensor, *others: Tensor
+) -> Tensor:
     for x in (first, *others):
         best = torch.where((x > best) | x.isnan(), x, best)
     return best
@@ -67,7 +71,7 @@ def maximum(layer: Maximum, call: Call, first: Tensor, best: Tensor, *others: Te
 @op(Scale)
 def scale(
     layer: Scale,
-    call: Call,
+    call: LayerContext,
     x: Tensor,
     *operands: Tensor,
     weight: Tensor | None = None,
@@ -79,7 +83,7 @@ def scale(
 
 @op(Shift)
 def shift(
-    layer: Shift, call: Call, x: Tensor, *operands: Tensor, bias: Tensor | None = None
+    layer: Shift, call: LayerContext, x: Tensor, *operands: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     return x + _aligned(layer, x, operands[0] if bias is None else bias)
 
@@ -90,7 +94,7 @@ def _aligned(layer: Broadcasting, x: Tensor, operand: Tensor) -> Tensor:
 
 
 @op(Reduce)
-def reduce(layer: Reduce, call: Call, x: Tensor) -> Tensor:
+def reduce(layer: Reduce, call: LayerContext, x: Tensor) -> Tensor:
     if layer.mode == "abs_sum":
         x = x.abs()
     elif layer.mode == "square_sum":

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from netwright.engine.call import Call
+from netwright.engine.context import LayerContext
 from netwright.engine.convolution import Operands, convolve
 from netwright.engine.ops.registry import op
 from netwright.findings import warn
@@ -68,7 +68,7 @@ def _rounded(x: Tensor) -> Tensor:
     return whole + (2 * (x - whole)).trunc()
 
 
-def _report_nan(x: Tensor, call: Call) -> None:
+def _report_nan(x: Tensor, call: LayerContext) -> None:
     """Warn of a NaN at inference. In training, the step's own check catches it."""
     checks = not call.context.training and call.device.type != "meta"
     if checks and x.sum().isnan() and x.isnan().any():
@@ -78,7 +78,7 @@ def _report_nan(x: Tensor, call: Call) -> None:
 
 
 @op(Quantize)
-def quantize(layer: Quantize, call: Call, x: Tensor) -> Tensor:
+def quantize(layer: Quantize, call: LayerContext, x: Tensor) -> Tensor:
     def slope(x: Tensor) -> Tensor | None:
         mask = _clip_mask(layer.window, layer.bits)(x)
         if not layer.tent:
@@ -92,7 +92,7 @@ def quantize(layer: Quantize, call: Call, x: Tensor) -> Tensor:
 
 
 @op(Round)
-def round_(layer: Round, call: Call, x: Tensor) -> Tensor:
+def round_(layer: Round, call: LayerContext, x: Tensor) -> Tensor:
     return _straight_through(x, _rounded(x.detach()))
 
 
@@ -133,7 +133,7 @@ def as_convolution(
 @op(BinaryConv, BinaryDense)
 def binary(
     layer: Binary,
-    call: Call,
+    call: LayerContext,
     x: Tensor,
     *,
     weight: Tensor,

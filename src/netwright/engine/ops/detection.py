@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from netwright.engine.call import Call
+from netwright.engine.context import LayerContext
 from netwright.engine.ops.registry import op
 from netwright.spec.layers.detection import ROW, Detections, PriorBoxes, Suppress
 from netwright.spec.types import Array
@@ -12,7 +12,7 @@ from netwright.tasks.suppression import suppress, survivors
 
 
 @op(PriorBoxes)
-def prior_boxes(layer: PriorBoxes, call: Call, cells: Tensor, image: Tensor) -> Tensor:
+def prior_boxes(layer: PriorBoxes, call: LayerContext, cells: Tensor, image: Tensor) -> Tensor:
     rows, columns = cells.shape[2:]
     height, width = layer.picture or image.shape[2:]
     step_y, step_x = layer.step or (height / rows, width / columns)
@@ -27,7 +27,7 @@ def prior_boxes(layer: PriorBoxes, call: Call, cells: Tensor, image: Tensor) -> 
 
 @op(Detections)
 def detections(
-    layer: Detections, call: Call, offsets: Tensor, scores: Tensor, priors: Tensor
+    layer: Detections, call: LayerContext, offsets: Tensor, scores: Tensor, priors: Tensor
 ) -> Tensor:
     boxes = decoded(layer, offsets.detach(), priors.detach())
     if call.device.type == "meta":
@@ -38,14 +38,14 @@ def detections(
 
 
 @op(Suppress)
-def suppress_(layer: Suppress, call: Call, *heads: Tensor) -> Tensor:
+def suppress_(layer: Suppress, call: LayerContext, *heads: Tensor) -> Tensor:
     if call.device.type == "meta":
         return heads[0].new_empty(1, 1, 1, ROW)
     images = torch.cat(heads, 1).numpy(force=True)
     return _as_output([survivors(layer, boxes) for boxes in images], call)
 
 
-def _as_output(images: list[Array], call: Call) -> Tensor:
+def _as_output(images: list[Array], call: LayerContext) -> Tensor:
     """Join the images' detections as 1 x 1 x rows x `ROW`, with the image's index in front.
 
     If there are none at all, each image gets one row that is -1 apart from that index.

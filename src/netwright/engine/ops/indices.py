@@ -2,11 +2,13 @@
 
 from torch import Tensor
 
-from netwright.engine.call import Call
+from netwright.engine.context import LayerContext
 from netwright.findings import TrainingFault, finding
 
 
-def as_indices(values: Tensor, entries: int, call: Call, counted: Tensor | None = None) -> Tensor:
+def as_indices(
+    values: Tensor, entries: int, call: LayerContext, counted: Tensor | None = None
+) -> Tensor:
     """Truncate floats to indices below `entries`, with 0 where `counted` is false.
 
     Labels from a dataset or a caller were checked on their way in, where the sample can be named.

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from netwright.engine.call import Call
+from netwright.engine.context import LayerContext
 from netwright.engine.convolution import Operands, convolve, subsampled
 from netwright.engine.ops.indices import as_indices
 from netwright.engine.ops.registry import op
@@ -21,7 +21,9 @@ from netwright.spec.layers.linear import (
 
 
 @op(Conv)
-def conv(layer: Conv, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def conv(
+    layer: Conv, call: LayerContext, x: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
     if layer.cudnn:
         return torch_conv(layer, x, weight, bias)
     window = layer.geometry(x.shape)
@@ -41,7 +43,7 @@ def torch_conv(layer: Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> T
 
 @op(Deconv)
 def deconv(
-    layer: Deconv, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None
+    layer: Deconv, call: LayerContext, x: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     _, stride, _, dilation = layer.geometry(x.shape)
     margins = layer.margins(x.shape)
@@ -60,13 +62,13 @@ def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
 
 
 @op(Unfold)
-def unfold(layer: Unfold, call: Call, x: Tensor) -> Tensor:
+def unfold(layer: Unfold, call: LayerContext, x: Tensor) -> Tensor:
     kernel, stride, pad, dilation = layer.geometry(x.shape)
     return F.unfold(x, kernel, dilation, pad, stride).reshape(layer.shapes([tuple(x.shape)])[0])
 
 
 @op(Local)
-def local(layer: Local, call: Call, x: Tensor, *, weight: Tensor, bias: Tensor) -> Tensor:
+def local(layer: Local, call: LayerContext, x: Tensor, *, weight: Tensor, bias: Tensor) -> Tensor:
     kernel, stride, pad, dilation = layer.geometry(x.shape)
     y = torch.einsum("ntp,pft->nfp", F.unfold(x, kernel, dilation, pad, stride), weight) + bias
     return y.reshape(layer.shapes([tuple(x.shape)])[0])
@@ -74,7 +76,7 @@ def local(layer: Local, call: Call, x: Tensor, *, weight: Tensor, bias: Tensor) 
 
 @op(Dense)
 def dense(
-    layer: Dense, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None
+    layer: Dense, call: LayerContext, x: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     rows = x.reshape(*layer.kept(x.shape), -1)
     return F.linear(rows, weight.T if layer.transpose else weight, bias)
@@ -82,7 +84,12 @@ def dense(
 
 @op(Embedding)
 def embedding(
-    layer: Embedding, call: Call, indices: Tensor, *, weight: Tensor, bias: Tensor | None = None
+    layer: Embedding,
+    call: LayerContext,
+    indices: Tensor,
+    *,
+    weight: Tensor,
+    bias: Tensor | None = None,
 ) -> Tensor:
     indices = as_indices(indices.reshape(layer.kept(indices.shape)), layer.entries, call)
     rows = F.embedding(indices, weight)
@@ -90,11 +97,11 @@ def embedding(
 
 
 @op(OneHot)
-def one_hot(layer: OneHot, call: Call, indices: Tensor) -> Tensor:
+def one_hot(layer: OneHot, call: LayerContext, indices: Tensor) -> Tensor:
     entries = torch.arange(layer.entries, device=call.device)
     return (indices.reshape(*layer.kept(indices.shape), 1).long() == entries).to(call.dtype)
 
 
 @op(Variable)
-def variable(layer: Variable, call: Call, *like: Tensor, weight: Tensor) -> Tensor:
+def variable(layer: Variable, call: LayerContext, *like: Tensor, weight: Tensor) -> Tensor:
     return weight.clone()

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from netwright.engine.call import Call
+from netwright.engine.context import LayerContext
 from netwright.engine.ops.registry import op
 from netwright.spec.layers.normalization import BatchNorm, L2Norm, Lrn, Standardize
 
@@ -35,7 +35,7 @@ class Norm:
         factor = self.count.reciprocal().where(self.count != 0, 0)
         return self.mean * factor, self.variance * factor
 
-    def keep(self, layer: BatchNorm, call: Call, mean: Tensor, variance: Tensor) -> None:
+    def keep(self, layer: BatchNorm, call: LayerContext, mean: Tensor, variance: Tensor) -> None:
         """Record the running statistics, moved towards those of a batch."""
         new_weight = 1 if layer.summed else layer.momentum
         largest = torch.finfo(self.mean.dtype).max
@@ -46,20 +46,20 @@ class Norm:
             call.keep("count", (1 - layer.momentum) * self.count + 1)
 
 
-def channel_size(layer: BatchNorm, call: Call, x: Tensor) -> int:
+def channel_size(layer: BatchNorm, call: LayerContext, x: Tensor) -> int:
     """Return the number of values per channel in the whole batch, of which `x` may be a shard."""
     count = x.numel() // x.shape[layer.axis]
     return count // len(x) * call.shard.total if call.shard else count
 
 
-def bessel(layer: BatchNorm, call: Call, x: Tensor) -> float:
+def bessel(layer: BatchNorm, call: LayerContext, x: Tensor) -> float:
     """Return Bessel's correction if the layer stores the unbiased variance, and else 1."""
     count = channel_size(layer, call, x)
     return count / max(count - 1, 1) if layer.unbiased else 1
 
 
 @op(BatchNorm)
-def batch_norm(layer: BatchNorm, call: Call, x: Tensor, **stored: Tensor) -> Tensor:
+def batch_norm(layer: BatchNorm, call: LayerContext, x: Tensor, **stored: Tensor) -> Tensor:
     """Normalise in float64, where no square or difference of float32 values overflows."""
     norm = Norm(**stored)
     wide = x.double().movedim(layer.axis, -1)
@@ -75,7 +75,7 @@ def batch_norm(layer: BatchNorm, call: Call, x: Tensor, **stored: Tensor) -> Ten
 
 
 @op(Standardize)
-def standardize(layer: Standardize, call: Call, x: Tensor) -> Tensor:
+def standardize(layer: Standardize, call: LayerContext, x: Tensor) -> Tensor:
     rows = x.double().reshape(*x.shape[: 1 if layer.across_channels else 2], -1)
     y = rows - rows.mean(-1, keepdim=True)
     if layer.divide:  # by the norm, whose gradient at 0 is finite where a root's is not
@@ -85,13 +85,13 @@ def standardize(layer: Standardize, call: Call, x: Tensor) -> Tensor:
 
 
 @op(L2Norm)
-def l2_norm(layer: L2Norm, call: Call, x: Tensor, weight: Tensor | None = None) -> Tensor:
+def l2_norm(layer: L2Norm, call: LayerContext, x: Tensor, weight: Tensor | None = None) -> Tensor:
     y = x * (x.square().sum(layer.axes(x.ndim), keepdim=True) + layer.epsilon).rsqrt()
     return y if weight is None else y * weight.reshape(-1, *[1] * (x.ndim - 2))
 
 
 @op(Lrn)
-def lrn(layer: Lrn, call: Call, x: Tensor) -> Tensor:
+def lrn(layer: Lrn, call: LayerContext, x: Tensor) -> Tensor:
     margin = layer.size // 2
     if layer.within_channel:
         # Padded here, since the pooling's own padding has a wrong gradient on CUDA.

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from netwright.engine.call import Call
+from netwright.engine.context import LayerContext
 from netwright.engine.ops.registry import op
 from netwright.spec.layers.pooling import (
     AvgPool,
@@ -24,7 +24,7 @@ from netwright.spec.types import FLOAT32_MAX
 
 
 @op(MaxPool)
-def max_pool(layer: MaxPool, call: Call, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+def max_pool(layer: MaxPool, call: LayerContext, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
     if len(layer.output_names) > 1:
         y, taps = _windows(layer, x, -FLOAT32_MAX if layer.may_be_empty else -math.inf).max(-1)
         indices = torch.arange(x[0, 0].numel(), device=x.device).view(1, 1, *x.shape[2:])
@@ -38,7 +38,7 @@ def max_pool(layer: MaxPool, call: Call, x: Tensor) -> Tensor | tuple[Tensor, Te
 
 
 @op(StochasticPool)
-def stochastic_pool(layer: StochasticPool, call: Call, x: Tensor) -> Tensor:
+def stochastic_pool(layer: StochasticPool, call: LayerContext, x: Tensor) -> Tensor:
     windows = _windows(layer, x, fill=0)
     if not call.training:
         return windows.square().sum(-1) / (windows.sum(-1) + torch.finfo(torch.float32).tiny)
@@ -48,7 +48,7 @@ def stochastic_pool(layer: StochasticPool, call: Call, x: Tensor) -> Tensor:
 
 
 @op(AvgPool)
-def avg_pool(layer: AvgPool, call: Call, x: Tensor) -> Tensor:
+def avg_pool(layer: AvgPool, call: LayerContext, x: Tensor) -> Tensor:
     if layer.may_be_empty:
         counts = _windows(
             layer, torch.ones_like(x[:1, :1]), fill=0, margin=int(layer.count_padding)
@@ -66,23 +66,23 @@ def avg_pool(layer: AvgPool, call: Call, x: Tensor) -> Tensor:
 
 
 @op(SumPool)
-def sum_pool(layer: SumPool, call: Call, x: Tensor) -> Tensor:
+def sum_pool(layer: SumPool, call: LayerContext, x: Tensor) -> Tensor:
     return _windows(layer, x, fill=0).sum(-1)
 
 
 @op(Blur)
-def blur(layer: Blur, call: Call, x: Tensor) -> Tensor:
+def blur(layer: Blur, call: LayerContext, x: Tensor) -> Tensor:
     filters = torch.from_numpy(layer.filters(x.shape[1])).to(x)
     return F.conv2d(x, filters, None, layer.stride, layer.margin, groups=x.shape[1])
 
 
 @op(GlobalPool)
-def global_pool(layer: GlobalPool, call: Call, x: Tensor) -> Tensor:
+def global_pool(layer: GlobalPool, call: LayerContext, x: Tensor) -> Tensor:
     return x.mean((2, 3), keepdim=True) if layer.mode == "avg" else F.max_pool2d(x, x.shape[2:])
 
 
 @op(PyramidPool)
-def pyramid_pool(layer: PyramidPool, call: Call, x: Tensor) -> Tensor:
+def pyramid_pool(layer: PyramidPool, call: LayerContext, x: Tensor) -> Tensor:
     pooled: Callable[..., Any] = max_pool if layer.mode == "max" else avg_pool
     levels: list[Tensor] = [pooled(pool, call, x) for pool in layer.pools(x.shape)]
     return levels[0] if layer.levels == 1 else torch.cat([y.flatten(1) for y in levels], 1)

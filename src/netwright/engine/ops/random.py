@@ -4,20 +4,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from netwright.engine.call import Call
+from netwright.engine.context import LayerContext
 from netwright.engine.ops.registry import op
 from netwright.spec.layers.random import Crop, Dropout, Fill, Noise
 
 
 @op(Dropout)
-def dropout(layer: Dropout, call: Call, x: Tensor) -> Tensor:
+def dropout(layer: Dropout, call: LayerContext, x: Tensor) -> Tensor:
     if not call.training or not layer.ratio:
         return x
     return x * ((call.uniform(*x.shape) >= layer.ratio).to(x.dtype) / (1 - layer.ratio))
 
 
 @op(Crop)
-def crop(layer: Crop, call: Call, x: Tensor) -> Tensor:
+def crop(layer: Crop, call: LayerContext, x: Tensor) -> Tensor:
     height, width = layer.size or x.shape[2:]
     spare_rows = x.shape[2] - height
     spare_columns = x.shape[3] - width
@@ -35,11 +35,11 @@ def crop(layer: Crop, call: Call, x: Tensor) -> Tensor:
 
 
 @op(Noise)
-def noise(layer: Noise, call: Call) -> Tensor:
+def noise(layer: Noise, call: LayerContext) -> Tensor:
     return call.uniform(*layer.shape)
 
 
 @op(Fill)
-def fill(layer: Fill, call: Call) -> Tensor:
+def fill(layer: Fill, call: LayerContext) -> Tensor:
     random = np.random.default_rng([call.key(), call.context.first_sample])
     return torch.from_numpy(layer.init.draw(layer.shape, random)).to(call.device, call.dtype)

@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
-from netwright.engine.call import Call
+from netwright.engine.context import LayerContext
 from netwright.engine.ops.registry import op
 from netwright.spec.layers.ranking import ArgMax, TopClasses
 
 
 @op(TopClasses)
-def top_classes(layer: TopClasses, call: Call, scores: Tensor) -> Tensor:
+def top_classes(layer: TopClasses, call: LayerContext, scores: Tensor) -> Tensor:
     return _top_k(scores.reshape(len(scores), -1), 1, layer.top)[0]
 
 
 @op(ArgMax)
-def arg_max(layer: ArgMax, call: Call, x: Tensor) -> Tensor:
+def arg_max(layer: ArgMax, call: LayerContext, x: Tensor) -> Tensor:
     if layer.axis is not None:
         return _top_k(x, layer.axis, layer.top)[layer.values]
     indices_and_values = _top_k(x.reshape(len(x), -1), 1, layer.top)

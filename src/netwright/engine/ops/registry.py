@@ -8,7 +8,7 @@ from netwright.spec.layers import Layer
 from netwright.spec.registry import Registry
 
 Op = Callable[..., Tensor | Sequence[Tensor]]
-"""A formula, called with the layer, its `Call`, its inputs, and its tensors as keywords."""
+"""A formula, called with the layer, its `LayerContext`, its inputs, and its tensors as keywords."""
 
 OPS: Registry[type[Layer], Op] = Registry()
 op = OPS.register

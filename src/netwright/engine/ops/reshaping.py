@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from netwright.engine.call import Call
+from netwright.engine.context import LayerContext
 from netwright.engine.ops.registry import op
 from netwright.spec.layers.reshaping import (
     CropLike,
@@ -22,29 +22,29 @@ from netwright.spec.layers.reshaping import (
 
 
 @op(Flatten, Reshape)
-def reshape(layer: Flatten | Reshape, call: Call, x: Tensor) -> Tensor:
+def reshape(layer: Flatten | Reshape, call: LayerContext, x: Tensor) -> Tensor:
     return x.reshape(layer.shapes([tuple(x.shape)])[0])
 
 
 @op(Permute)
-def permute(layer: Permute, call: Call, x: Tensor) -> Tensor:
+def permute(layer: Permute, call: LayerContext, x: Tensor) -> Tensor:
     return x.permute(layer.full_order(x.ndim))
 
 
 @op(Tile)
-def tile(layer: Tile, call: Call, x: Tensor) -> Tensor:
+def tile(layer: Tile, call: LayerContext, x: Tensor) -> Tensor:
     return torch.cat([x] * layer.times, layer.axis)
 
 
 @op(Shuffle)
-def shuffle(layer: Shuffle, call: Call, x: Tensor) -> Tensor:
+def shuffle(layer: Shuffle, call: LayerContext, x: Tensor) -> Tensor:
     # With the channels last, which is how the tuned engine keeps them.
     groups = x.movedim(1, -1).reshape(len(x), *x.shape[2:], layer.groups, -1)
     return groups.mT.flatten(-2).movedim(-1, 1)
 
 
 @op(SpaceToDepth)
-def space_to_depth(layer: SpaceToDepth, call: Call, x: Tensor) -> Tensor:
+def space_to_depth(layer: SpaceToDepth, call: LayerContext, x: Tensor) -> Tensor:
     shape = layer.shapes([tuple(x.shape)])[0]
     block = layer.block
     rows, columns = x.shape[2:] if layer.scrambled else shape[2:]
@@ -53,14 +53,14 @@ def space_to_depth(layer: SpaceToDepth, call: Call, x: Tensor) -> Tensor:
 
 
 @op(CropLike)
-def crop_like(layer: CropLike, call: Call, x: Tensor, like: Tensor) -> Tensor:
+def crop_like(layer: CropLike, call: LayerContext, x: Tensor, like: Tensor) -> Tensor:
     for axis, start in enumerate(layer.offsets(x.shape, like.shape), layer.axis % x.ndim):
         x = x.narrow(axis, start, like.shape[axis])
     return x
 
 
 @op(Narrow)
-def narrow(layer: Narrow, call: Call, x: Tensor) -> Tensor:
+def narrow(layer: Narrow, call: LayerContext, x: Tensor) -> Tensor:
     slices = layer.slices(x.shape)
     if x.ndim == 4 and x.stride(1) == 1:  # so that the gradient has its channels last too
         return x.movedim(1, -1)[slices[0], slices[2], slices[3], slices[1]].movedim(-1, 1)
@@ -68,7 +68,7 @@ def narrow(layer: Narrow, call: Call, x: Tensor) -> Tensor:
 
 
 @op(Pad)
-def pad(layer: Pad, call: Call, x: Tensor) -> Tensor:
+def pad(layer: Pad, call: LayerContext, x: Tensor) -> Tensor:
     margins = [n for both in zip(layer.before[::-1], layer.after[::-1], strict=True) for n in both]
     if layer.mode == "constant":
         return F.pad(x, margins, value=layer.value)
@@ -76,14 +76,14 @@ def pad(layer: Pad, call: Call, x: Tensor) -> Tensor:
 
 
 @op(Upsample)
-def upsample(layer: Upsample, call: Call, x: Tensor, *like: Tensor) -> Tensor:
+def upsample(layer: Upsample, call: LayerContext, x: Tensor, *like: Tensor) -> Tensor:
     *_, height, width = layer.shapes([tuple(each.shape) for each in (x, *like)])[0]
     pixels = x.movedim(1, -1).repeat_interleave(width // x.shape[3], 2)
     return pixels.repeat_interleave(height // x.shape[2], 1).movedim(-1, 1)
 
 
 @op(Resize)
-def resize(layer: Resize, call: Call, x: Tensor, *like: Tensor) -> Tensor:
+def resize(layer: Resize, call: LayerContext, x: Tensor, *like: Tensor) -> Tensor:
     size = layer.shapes([tuple(each.shape) for each in (x, *like)])[0][2:]
     start, end = layer.trim
     kept = x[:, :, start : x.shape[2] - end, start : x.shape[3] - end]

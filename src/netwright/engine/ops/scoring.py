@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from netwright.engine.call import Call
+from netwright.engine.context import LayerContext
 from netwright.engine.ops.indices import as_indices
 from netwright.engine.ops.registry import op
 from netwright.spec.layers.scoring import (
@@ -31,7 +31,9 @@ _MIN_PROBABILITY = 1e-20
 class _LabelledScores:
     """Class scores as a float64 matrix with one row for each label."""
 
-    def __init__(self, layer: ClassScore, call: Call, scores: Tensor, labels: Tensor) -> None:
+    def __init__(
+        self, layer: ClassScore, call: LayerContext, scores: Tensor, labels: Tensor
+    ) -> None:
         axis = 1 if layer.axis is None else layer.axis % scores.ndim
         moved = scores if layer.axis is None else scores.movedim(axis, -1)
         self.rows = moved.reshape(labels.numel(), -1).double()
@@ -57,7 +59,7 @@ class _LabelledScores:
 
 @op(CrossEntropy)
 def cross_entropy(
-    layer: CrossEntropy, call: Call, scores: Tensor, labels: Tensor, *batch: Tensor
+    layer: CrossEntropy, call: LayerContext, scores: Tensor, labels: Tensor, *batch: Tensor
 ) -> Tensor:
     labelled = _LabelledScores(layer, call, scores, labels)
     smoothing = layer.label_smoothing
@@ -75,7 +77,7 @@ def cross_entropy(
 
 
 @op(LogLoss)
-def log_loss(layer: LogLoss, call: Call, probabilities: Tensor, labels: Tensor) -> Tensor:
+def log_loss(layer: LogLoss, call: LayerContext, probabilities: Tensor, labels: Tensor) -> Tensor:
     labelled = _LabelledScores(layer, call, probabilities, labels)
     p = labelled.at_labels(labelled.rows)
     floored = p.detach().clamp(min=_MIN_PROBABILITY) + (p - p.detach())
@@ -84,7 +86,7 @@ def log_loss(layer: LogLoss, call: Call, probabilities: Tensor, labels: Tensor) 
 
 @op(Infogain)
 def infogain(
-    layer: Infogain, call: Call, scores: Tensor, labels: Tensor, *matrices: Tensor
+    layer: Infogain, call: LayerContext, scores: Tensor, labels: Tensor, *matrices: Tensor
 ) -> Tensor:
     labelled = _LabelledScores(layer, call, scores, labels)
     matrix = matrices[0].detach() if matrices else labelled.rows.new_tensor(layer.gains)
@@ -95,7 +97,7 @@ def infogain(
 
 
 @op(Hinge)
-def hinge(layer: Hinge, call: Call, scores: Tensor, labels: Tensor) -> Tensor:
+def hinge(layer: Hinge, call: LayerContext, scores: Tensor, labels: Tensor) -> Tensor:
     labelled = _LabelledScores(layer, call, scores, labels)
     is_label = torch.arange(labelled.rows.shape[1], device=call.device) == labelled.labels[:, None]
     margins = (1 + torch.where(is_label, -labelled.rows, labelled.rows)).relu()
@@ -103,7 +105,7 @@ def hinge(layer: Hinge, call: Call, scores: Tensor, labels: Tensor) -> Tensor:
 
 
 @op(SquaredError)
-def squared_error(layer: SquaredError, call: Call, x: Tensor, target: Tensor) -> Tensor:
+def squared_error(layer: SquaredError, call: LayerContext, x: Tensor, target: Tensor) -> Tensor:
     target = target if layer.target_gradient else target.detach()
     loss = layer.factor * (x.double() - target.reshape(x.shape)).square().sum() / len(x)
     return _reported(layer, loss, loss)
@@ -111,7 +113,7 @@ def squared_error(layer: SquaredError, call: Call, x: Tensor, target: Tensor) ->
 
 @op(BinaryCrossEntropy)
 def binary_cross_entropy(
-    layer: BinaryCrossEntropy, call: Call, x: Tensor, target: Tensor
+    layer: BinaryCrossEntropy, call: LayerContext, x: Tensor, target: Tensor
 ) -> Tensor:
     target = target.reshape(x.shape).double()
     losses = F.binary_cross_entropy_with_logits(x.double(), target, reduction="none")
@@ -121,7 +123,9 @@ def binary_cross_entropy(
 
 
 @op(Contrastive)
-def contrastive(layer: Contrastive, call: Call, a: Tensor, b: Tensor, same: Tensor) -> Tensor:
+def contrastive(
+    layer: Contrastive, call: LayerContext, a: Tensor, b: Tensor, same: Tensor
+) -> Tensor:
     squares = (a.double() - b.reshape(a.shape)).reshape(len(a), -1).square().sum(1)
     if layer.squared_distance:
         apart = shown = (layer.margin - squares).relu()
@@ -136,7 +140,7 @@ def contrastive(layer: Contrastive, call: Call, a: Tensor, b: Tensor, same: Tens
 
 
 @op(Accuracy)
-def accuracy(layer: Accuracy, call: Call, scores: Tensor, labels: Tensor) -> list[Tensor]:
+def accuracy(layer: Accuracy, call: LayerContext, scores: Tensor, labels: Tensor) -> list[Tensor]:
     labelled = _LabelledScores(layer, call, scores, labels)
     rows = labelled.rows
     targets = labelled.labels[:, None]

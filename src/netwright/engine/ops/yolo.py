@@ -7,7 +7,7 @@ entries.
 import torch
 from torch import Tensor
 
-from netwright.engine.call import Call
+from netwright.engine.context import LayerContext
 from netwright.engine.ops.registry import op
 from netwright.spec.layers.yolo import GridBoxes, Head, YoloBoxes, YoloMap
 
@@ -73,12 +73,12 @@ def _with_corners(boxes: Tensor, scores: Tensor) -> Tensor:
 
 
 @op(YoloMap)
-def yolo_map(layer: YoloMap, call: Call, x: Tensor) -> Tensor:
+def yolo_map(layer: YoloMap, call: LayerContext, x: Tensor) -> Tensor:
     return as_map(activated(layer, as_slots(layer, x)))
 
 
 @op(YoloBoxes)
-def yolo_boxes(layer: YoloBoxes, call: Call, x: Tensor, image: Tensor) -> Tensor:
+def yolo_boxes(layer: YoloBoxes, call: LayerContext, x: Tensor, image: Tensor) -> Tensor:
     y = activated(layer, as_slots(layer, x))
     first_class = layer.box_entries
     scores = y[..., first_class - 1 : first_class] * y[..., first_class:]
@@ -88,7 +88,7 @@ def yolo_boxes(layer: YoloBoxes, call: Call, x: Tensor, image: Tensor) -> Tensor
 
 
 @op(GridBoxes)
-def grid_boxes(layer: GridBoxes, call: Call, x: Tensor) -> Tensor:
+def grid_boxes(layer: GridBoxes, call: LayerContext, x: Tensor) -> Tensor:
     side, count = layer.side, layer.boxes
     parts = x.reshape(len(x), -1).split([side**2 * n for n in (layer.classes, count, 4 * count)], 1)
     classes, confidences, boxes = (

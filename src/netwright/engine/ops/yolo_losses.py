@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from netwright.engine.call import Call
+from netwright.engine.context import LayerContext
 from netwright.engine.ops.iou import BoxPairs, centred
 from netwright.engine.ops.registry import op
 from netwright.engine.ops.yolo import activated, as_map, as_slots, decoded, relative_anchors
@@ -101,7 +101,9 @@ def _one_hot(labels: Tensor, classes: int) -> Tensor:
 
 
 @op(YoloLoss)
-def yolo_loss(layer: YoloLoss, call: Call, x: Tensor, labels: Tensor, image: Tensor) -> Tensor:
+def yolo_loss(
+    layer: YoloLoss, call: LayerContext, x: Tensor, labels: Tensor, image: Tensor
+) -> Tensor:
     head = _Head(layer, x, labels, image)
     matches = _yolo_matches(layer, head)
     factors = matches.y.new_tensor(layer.class_weights or [1] * layer.classes)[matches.labels, None]
@@ -187,7 +189,9 @@ def _class_deltas(layer: YoloLoss, matches: _Matches, factors: Tensor) -> Tensor
 
 
 @op(RegionLoss)
-def region_loss(layer: RegionLoss, call: Call, x: Tensor, labels: Tensor, image: Tensor) -> Tensor:
+def region_loss(
+    layer: RegionLoss, call: LayerContext, x: Tensor, labels: Tensor, image: Tensor
+) -> Tensor:
     head = _Head(layer, x, labels, image)
     p = head.y[..., 4:5]
     is_background = head.best_iou[..., None] <= layer.ignore_above

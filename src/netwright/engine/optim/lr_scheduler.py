@@ -1,4 +1,7 @@
-"""The learning-rate scheduler. It also knows a run's length, and when its cadences fall due."""
+"""The learning-rate scheduler. It also knows a run's length, and when its cadences fall due.
+
+The schedules' formulas are in `spec/schedules.py`.
+"""
 
 import functools
 import math
@@ -47,14 +50,14 @@ class LRScheduler:
             return solver.schedule.rate(solver.lr, step + 1, length)
         return solver.schedule.rate(solver.lr, step - warmup, length - warmup)
 
-    def turn(self, cadence: Cadence, step: int) -> int | None:
+    def occurrence(self, cadence: Cadence, step: int) -> int | None:
         """Return how often a cadence has fallen due before, or None if it is not due now."""
         every = self.steps(cadence.every)
         since = step - (every if cadence.after is None else cadence.after)
         return since // every if every and since >= 0 and since % every == 0 else None
 
     def due(self, cadence: Cadence, step: int) -> bool:
-        return self.turn(cadence, step) is not None
+        return self.occurrence(cadence, step) is not None
 
     def _epochs(self, epochs: float) -> int:
         return math.ceil(round(epochs * self.steps_per_epoch, 6))

@@ -31,7 +31,7 @@ class Optimizer:
         self.slots = OPTIMIZER_STATE[solver.optimizer]
         """The names of what the algorithm keeps for each trainable tensor."""
         users = Counter(name for node in graph.nodes for name in node.params.values())
-        self._averaged = users if solver.shared_gradients == "mean" else Counter()
+        self._use_counts = users if solver.shared_gradients == "mean" else Counter()
         self._groups: dict[tuple[float, float], list[str]] = defaultdict(list)
         """The trainable tensors, by their factors on the learning rate and on the decay."""
         self.state: dict[str, Tensor] = {}
@@ -57,30 +57,30 @@ class Optimizer:
             self.state[name].copy_(self._engine.tensor(array))
 
     @torch.no_grad()
-    def apply(self, outcome: StepResult, lr: float, count: int, step: int = 0) -> None:
+    def apply(self, result: StepResult, lr: float, updates: int, step: int = 0) -> None:
         """Make one update at the learning rate `lr`, and store the new running statistics.
 
-        `count` is the number of updates since the state was 0, and `step` that since the job's
+        `updates` is their number since the state was 0, and `step` that since the job's
         start; both include this one.
         """
         engine = self._engine
-        gradients = self._clipped(outcome.gradients)
-        engine.assign(outcome.statistics)  # first, since a layer may have rewritten its weights
+        gradients = self._clipped(result.gradients)
+        engine.assign(result.statistics)  # first, since a layer may have rewritten its weights
         with engine.running():
             for (lr_scale, decay_scale), names in self._groups.items():
                 decay = self._solver.weight_decay * decay_scale
                 self._update(
-                    Update(self._solver, lr * lr_scale, decay, count),
+                    Update(self._solver, lr * lr_scale, decay, updates),
                     [engine.tensors[name] for name in names],
                     [gradients[name] for name in names],
                     [[self.state[f"{slot}/{name}"] for name in names] for slot in self.slots],
                 )
             for name, limit in self._limits.items():
                 engine.tensors[name].clamp_(-limit, limit)
-        self._average(step)
-        engine.forget_prepared()
+        self._update_ema(step)
+        engine.invalidate_weight_cache()
 
-    def _average(self, step: int) -> None:
+    def _update_ema(self, step: int) -> None:
         """Keep the running average of the weights, which replaces them at its last step."""
         if (averaging := self._solver.averaging) and averaging.start <= step <= averaging.end:
             for name in (name for names in self._groups.values() for name in names):
@@ -92,7 +92,7 @@ class Optimizer:
     def _clipped(self, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
         if limits := self._solver.clip_values:
             gradients = {name: gradient.clamp(*limits) for name, gradient in gradients.items()}
-        shared = {name: users for name, users in self._averaged.items() if users > 1}
+        shared = {name: users for name, users in self._use_counts.items() if users > 1}
         gradients = {
             name: g / shared[name] if name in shared else g for name, g in gradients.items()
         }
@@ -166,13 +166,13 @@ class EarlyUpdate:
         return [*self._engine.tensors.values(), *self._optimizer.state.values()]
 
     @torch.no_grad()
-    def apply(self, outcome: StepResult, lr: float, count: int, step: int) -> None:
+    def apply(self, result: StepResult, lr: float, updates: int, step: int) -> None:
         """Make the update as `Optimizer.apply` does, pending a `commit` or an `undo`."""
         self._copies = self._copies or list(map(torch.empty_like, self._tensors))
         if self._copies:
             torch._foreach_copy_(self._copies, self._tensors)
         self._is_pending = True
-        self._optimizer.apply(outcome, lr, count, step)
+        self._optimizer.apply(result, lr, updates, step)
 
     def commit(self) -> bool:
         """Let the pending update stand, and return whether there was one."""

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from netwright.engine.cache import Cache
-from netwright.engine.call import Call
+from netwright.engine.context import LayerContext
 from netwright.engine.cpu import batch_norm, dense, lrn
 from netwright.engine.cpu.convolution import FrozenConv, Geometry, convolve
 from netwright.engine.cpu.pooling import Pooling
@@ -68,7 +68,7 @@ class Chain:
             return y
         return F.leaky_relu_(y, self.slope) if self.slope else y.relu_()
 
-    def plain(self, layer: Layer, call: Call, *inputs: Tensor, **stored: Tensor) -> Tensor:
+    def plain(self, layer: Layer, call: LayerContext, *inputs: Tensor, **stored: Tensor) -> Tensor:
         """Run the layer's formula, the pooling and the ReLU on PyTorch."""
         y = OPS[type(layer)](layer, call, *inputs, **stored)
         y = OPS[MaxPool](self.pool.layer, call, y) if self.pool else y
@@ -76,7 +76,13 @@ class Chain:
         return self._relu_(y)
 
     def conv(
-        self, layer: Conv, call: Call, x: Tensor, *, weight: Tensor, bias: Tensor | None = None
+        self,
+        layer: Conv,
+        call: LayerContext,
+        x: Tensor,
+        *,
+        weight: Tensor,
+        bias: Tensor | None = None,
     ) -> Tensor:
         """Run a convolution with its bias, ReLU and pooling on the CPU kernels."""
         if x.dtype != torch.float32 or not (geometry := self.geometry(x.shape)):
@@ -90,7 +96,7 @@ class Chain:
     def _gradient_buffer(self) -> dense.GradientBuffer:
         return dense.GradientBuffer()
 
-    def linear(self, layer: Dense, call: Call, x: Tensor, **stored: Tensor) -> Tensor:
+    def linear(self, layer: Dense, call: LayerContext, x: Tensor, **stored: Tensor) -> Tensor:
         """Run a large dense layer and its ReLU, reusing the memory of its weight gradient."""
         if x.dtype != torch.float32 or layer.transpose or len(layer.kept(x.shape)) != 1:
             return self.plain(layer, call, x, **stored)
@@ -98,18 +104,18 @@ class Chain:
         y = dense.linear(rows, stored["weight"], stored.get("bias"), self._gradient_buffer)
         return self._relu_(y)
 
-    def pooling(self, layer: MaxPool | AvgPool, call: Call, x: Tensor) -> Tensor:
+    def pooling(self, layer: MaxPool | AvgPool, call: LayerContext, x: Tensor) -> Tensor:
         """Run a pooling and its ReLU on the CPU kernels."""
         if is_for_kernels(x):
             return self._pooling(x, None, self.slope)
         return self.plain(layer, call, x)
 
-    def lrn(self, layer: Lrn, call: Call, x: Tensor) -> Tensor:
+    def lrn(self, layer: Lrn, call: LayerContext, x: Tensor) -> Tensor:
         """Run local response normalisation on the CPU kernel."""
         return lrn.normalise(layer, x) if is_for_kernels(x) else self.plain(layer, call, x)
 
     def batch_norm(
-        self, layer: BatchNorm, call: Call, x: Tensor, *shortcut: Tensor, **stored: Tensor
+        self, layer: BatchNorm, call: LayerContext, x: Tensor, *shortcut: Tensor, **stored: Tensor
     ) -> Tensor:
         """Run a batch norm with its shortcut and ReLU on the CPU kernels."""
         if is_for_kernels(x):
@@ -120,7 +126,7 @@ class Chain:
         return self._relu_(sum(shortcut, normalization.batch_norm(layer, call, x, **stored)))
 
     def library_batch_norm(
-        self, layer: BatchNorm, call: Call, x: Tensor, *shortcut: Tensor, **stored: Tensor
+        self, layer: BatchNorm, call: LayerContext, x: Tensor, *shortcut: Tensor, **stored: Tensor
     ) -> Tensor:
         """Run a batch norm with its shortcut and ReLU on PyTorch, which on CUDA is cuDNN."""
         norm = Norm(**stored)
@@ -204,7 +210,7 @@ class Chain:
         return flush_negligible(weight), bias
 
 
-def _sync_batch_norm(layer: BatchNorm, call: Call, x: Tensor, norm: Norm) -> Tensor:
+def _sync_batch_norm(layer: BatchNorm, call: LayerContext, x: Tensor, norm: Norm) -> Tensor:
     """Normalise by the statistics of all workers' samples, in float32.
 
     Only the per-channel statistics are float64, which is how every worker sends them.

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from netwright.engine.call import Call
+from netwright.engine.context import LayerContext
 from netwright.engine.ops import OPS, Op
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers import Layer
@@ -50,7 +50,7 @@ def formula_of(node: Node) -> Op:
     detached = node.layer.detach
 
     def run(
-        layer: Layer, call: Call, /, *inputs: Tensor, **stored: Tensor
+        layer: Layer, call: LayerContext, /, *inputs: Tensor, **stored: Tensor
     ) -> Tensor | Sequence[Tensor]:
         operands = (x.detach() if position in detached else x for position, x in enumerate(inputs))
         return formula(layer, call, *operands, **stored)

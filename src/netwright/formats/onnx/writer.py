@@ -161,7 +161,7 @@ class Writer:
         inputs = [self._names[value][0] for value in node.inputs]
         if isinstance(layer, Plugin):
             raise b.refuse(f"it is the plugin {layer.module}")
-        if node.is_score:
+        if node.is_loss_or_metric:
             raise b.refuse("it is a loss or an accuracy")
         if type(layer) not in EXPORTERS:
             raise b.refuse("it draws random numbers" if layer.draws else "its kind has no exporter")

@@ -29,11 +29,6 @@ def plain_name(name: str) -> str:
     return name.removeprefix("0#")
 
 
-def read(path: Path, parameters: Mapping[str, Parameter]) -> Stored:
-    """Return the tensors in a file, as `load` does."""
-    return load(Contents(path), parameters)
-
-
 def load(contents: Contents, parameters: Mapping[str, Parameter]) -> Stored:
     """Return a checkpoint's tensors by parameter name.
 

@@ -101,7 +101,7 @@ class Threshold(Elementwise):
 
     kind = "threshold"
     shorthand = "level"
-    jumps = True
+    is_discontinuous = True
 
     level: float = 0.0
     """The value that an input must exceed."""

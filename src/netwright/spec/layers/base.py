@@ -30,7 +30,7 @@ class Layer(Spec):
     their operands and sum in fp32; `follows` means whenever all of its inputs are half."""
     draws: ClassVar[bool] = False
     """Whether it draws random numbers, at least in training."""
-    jumps: ClassVar[bool] = False
+    is_discontinuous: ClassVar[bool] = False
     """Whether its output can jump when rounding moves its input."""
     states_gradient: ClassVar[bool] = False
     """Whether its gradient is a separate formula, and not the derivative of its output."""

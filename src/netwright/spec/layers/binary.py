@@ -21,7 +21,7 @@ class Quantize(Layer):
 
     kind = "quantize"
     shorthand = "bits"
-    jumps = True
+    is_discontinuous = True
     states_gradient = True
 
     bits: Bits = 1
@@ -39,14 +39,14 @@ class Round(Layer):
     """Rounds to the nearest integer, with halves away from 0. The gradient passes unchanged."""
 
     kind = "round"
-    jumps = True
+    is_discontinuous = True
     states_gradient = True
 
 
 class Quantized(Layer):
     """A product of quantized inputs and quantized weights. The stored weights are real numbers."""
 
-    jumps = True
+    is_discontinuous = True
     states_gradient = True
 
     input_bits: Bits = 1

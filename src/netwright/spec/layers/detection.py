@@ -74,7 +74,7 @@ class PriorBoxes(Layer):
 class Suppression(Layer):
     """A layer that gives a detector's final boxes, as 1 x 1 x rows x 7."""
 
-    jumps = True
+    is_discontinuous = True
 
 
 class Detections(Suppression):

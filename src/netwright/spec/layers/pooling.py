@@ -122,7 +122,7 @@ class StochasticPool(Pool):
 
     kind = "stochastic_pool"
     draws = True
-    jumps = True
+    is_discontinuous = True
 
 
 class AvgPool(Pool):

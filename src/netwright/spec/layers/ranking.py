@@ -10,7 +10,7 @@ class Ranking(Layer):
     """A layer that picks the largest values. In a tie, the higher index comes first."""
 
     shorthand = "top"
-    jumps = True
+    is_discontinuous = True
 
     top: Count = 1
     """The number of values to pick."""

@@ -32,7 +32,7 @@ class BatchShard(Protocol):
 
 
 @dataclass
-class Pass:
+class PassContext:
     """The state of one batch's pass through the net."""
 
     training: bool = False
@@ -53,11 +53,11 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Call:
+class LayerContext:
     """The context of one layer in one pass."""
 
     node: Node
-    context: Pass
+    context: PassContext
     device: torch.device
     dtype: torch.dtype
 
