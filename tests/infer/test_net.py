@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import error, noise, refused, same_arrays, save_image, small_job, stripes
+from helpers import ROOT, error, noise, refused, same_arrays, save_image, small_job, stripes
 from PIL import Image
 
 import netwright
@@ -271,3 +271,20 @@ def test_the_callers_pytorch_modes_change_nothing(net):
     with torch.autocast("cpu"):
         got = twin.predict(inputs)
     assert same_arrays(got, net.predict(inputs))
+
+
+@pytest.mark.parametrize("call", [netwright.load, netwright.Trainer])
+@pytest.mark.parametrize("mistake", [{"settings": ["solver.lr=1"]}, {"shapes": (1, 1, 8, 8)}])
+def test_an_argument_of_the_wrong_type_gets_an_example(call, mistake):
+    (fault,) = refused(call, small_job(), **mistake)
+    assert fault.file == f"{next(iter(mistake))}=" and "a dict such as" in fault.message
+
+
+def test_a_loaded_net_is_no_model_file(net):
+    assert "net.save" in refused(netwright.convert, net, "net.onnx")[0].fix
+
+
+def test_a_detector_does_not_classify():
+    net = netwright.load(ROOT / "tests/stored/model-1-detector/net.yaml")
+    (fault,) = refused(net.classify, np.zeros((8, 8, 3)))
+    assert (fault.code, fault.fix) == ("no-classes", "use net.detect")

@@ -100,3 +100,24 @@ def test_a_misspelt_hook_is_warned_of(said):
     Trainer(small_job(), callbacks=[Misspelt()])
     (found,) = said
     assert "on_step_end'" in found.fix
+
+
+def test_a_hook_that_raises_costs_no_training():
+    class Broken:
+        def on_step_end(self, trainer, step, loss):
+            if step == 3:
+                raise ValueError("a bug of the caller's")
+
+    with pytest.raises(ValueError, match="caller"):
+        Trainer(small_job(steps=5), callbacks=[Broken()], out="run").run()
+    resumed, unbroken = Trainer("run"), Trainer(small_job(steps=5))
+    assert resumed.summary["steps"] == 3
+    assert resumed.run() == unbroken.run()
+
+
+def test_a_hook_with_other_arguments_is_refused_before_the_run():
+    class Late(Callback):
+        def on_train_end(self, trainer): ...
+
+    (fault,) = refused(Trainer, small_job(), callbacks=[Late()])
+    assert fault.fix == "define it as on_train_end(self, trainer, step)"

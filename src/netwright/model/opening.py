@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from netwright.findings import Finding, InputError, Location, input_error, suggestion
 from netwright.formats import dialects, typos
@@ -90,8 +90,8 @@ def open_job(
     request = _Request(
         _folder_of(source),
         phase,
-        settings or {},
-        shapes or {},
+        as_dict("settings", settings),
+        as_dict("shapes", shapes),
         input_shapes or {},
         preprocess or {},
     )
@@ -201,6 +201,15 @@ def _run_passes(job: Job, request: _Request) -> Job:
     return job
 
 
+def as_dict(name: Literal["settings", "shapes"], argument: object) -> dict[str, Any]:
+    """Return a copy of a caller's `settings` or `shapes`, and refuse any other type."""
+    if argument is None or isinstance(argument, Mapping):
+        return dict(argument or {})
+    example = {"settings": '{"solver.lr": 0.1}', "shapes": '{"data": (1, 3, 224, 224)}'}[name]
+    message = f"expected a dict such as {example}, not {argument!r:.60}"
+    raise input_error("bad-option", message, Location(f"{name}="))
+
+
 def as_path_map(settings: Mapping[str, Any]) -> dict[str, str]:
     """Return the setting `path_map` unvalidated, because the job cannot be read without it."""
     path_map = settings.get("path_map")
@@ -213,6 +222,9 @@ def run_folder(source: Source) -> RunFolder | None:
     """Return the run folder that `source` names, or None if it is no folder. Refuse any other."""
     if isinstance(source, Mapping | Job):
         return None
+    if not isinstance(source, str | os.PathLike):
+        message = f"expected a file, a run folder or a job as a dict, not a {type(source).__name__}"
+        raise input_error("bad-option", message, fix="write a loaded net with net.save")
     path = Path(source)
     if not (exists(path) and path.is_dir()):
         return None

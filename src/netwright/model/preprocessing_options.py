@@ -13,7 +13,15 @@ from netwright.formats import dialects
 from netwright.io.files import read_lines, require
 from netwright.io.paths import with_found_paths
 from netwright.model.model import Model
-from netwright.model.opening import PathLike, Shapes, Source, Weights, as_path_map, open_model
+from netwright.model.opening import (
+    PathLike,
+    Shapes,
+    Source,
+    Weights,
+    as_dict,
+    as_path_map,
+    open_model,
+)
 from netwright.spec.types import Phase
 from netwright.spelling import option
 
@@ -53,7 +61,7 @@ class PreprocessingOptions:
         input_shapes: Shapes | None = None,
     ) -> Model:
         """Open a model with these options applied."""
-        settings = dict(settings or {})
+        settings = as_dict("settings", settings)
         changes = self._changes(as_path_map(settings))
         if (classes := self.class_names()) is not None:
             settings["classes"] = classes
@@ -122,7 +130,7 @@ def _preprocessing_of(path: Path, path_map: Mapping[str, str]) -> dict[str, Any]
 def _numbers(name: str, value: Numbers) -> list[float]:
     numbers = [float(number) for number in _vector(value, kinds="iuf")]
     if not numbers or not np.isfinite(numbers).all():
-        raise _bad_option(name, f"expected a finite number, or one per channel, not {value!r}")
+        raise _bad_option(name, f"expected a finite number, or one per channel, not {value!r:.60}")
     return numbers
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from netwright.findings import Location, input_error
+from netwright.findings import Location, input_error, warn
 from netwright.io.files import exists
 from netwright.model.opening import PathLike, Shapes, Source, Weights
 from netwright.model.overwriting import require_apart
@@ -113,6 +113,9 @@ def write_job(
     if pretrained and boxes_value(pretrained.model.graph("test")):
         draft = draft_detector(folder, files, pretrained, preprocessing.names)
     else:
+        if preprocessing.names is not None:
+            message = "a classifier's classes are the names of its folders"
+            warn("no-effect", message, Location(option("names")))
         draft = draft_classifier(folder, files, pretrained, preprocessing.image_size())
     draft.write(files)
     return NewJob(

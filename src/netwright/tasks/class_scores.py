@@ -27,6 +27,7 @@ from netwright.spec.layers.scoring import (
     Score,
 )
 from netwright.spec.types import Array, shape_text
+from netwright.tasks.boxes import boxes_value
 from netwright.tasks.classes import main_score, name_of
 
 ScoreKind = Literal["softmax", "sigmoid", "logits", "binary_logits", "raw"]
@@ -79,7 +80,11 @@ def require_class_scores(graph: Graph) -> ClassScores:
 
     Where the job says nothing either way, they are the raw values of its last output.
     """
-    scores, ends = class_scores(graph), graph.outputs(scores=False)
+    if boxes_value(graph):
+        message = "the net gives boxes, not a score per class"
+        raise input_error("no-classes", message, graph.job.at(), fix="use net.detect")
+    scores = class_scores(graph)
+    ends = graph.outputs(scores=False)
     if scores is None and not ends:
         raise input_error("no-classes", "the net has no output with class scores", graph.job.at())
     if scores is None and (loss := next(_losses(graph, ends[-1]), None)):

@@ -40,7 +40,7 @@ class Regression:
     def footnote(self, predictions: Sequence[Outputs]) -> str:
         return (
             "These are the raw outputs, since nothing shows that they are class scores. "
-            f"If they are, give the classes with {option('names')}."
+            f"If they are, give {option('names')} with one class name for each value."
         )
 
     def marks(self, prediction: Outputs) -> list[Mark]:

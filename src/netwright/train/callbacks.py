@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -62,6 +63,8 @@ class CallbackList:
     def __init__(self, trainer: netwright.Trainer, callbacks: Iterable[object]) -> None:
         self._trainer = trainer
         self._callbacks = list(callbacks)
+        self.error: Exception | None = None
+        """The last exception that a hook has raised."""
         for callback in self._callbacks:
             _check(callback)
 
@@ -69,7 +72,11 @@ class CallbackList:
         """Call the method of this name, with the trainer as its first argument."""
         for callback in self._callbacks:
             if method := getattr(callback, hook, None):
-                method(self._trainer, *arguments)
+                try:
+                    method(self._trainer, *arguments)
+                except Exception as error:
+                    self.error = error
+                    raise
 
 
 def _check(callback: object) -> None:
@@ -80,7 +87,22 @@ def _check(callback: object) -> None:
     if not any(hasattr(callback, hook) for hook in HOOKS):
         message = f"the callback {callback!r:.60} has no hook"
         raise input_error("bad-value", message, fix=f"give it one of {', '.join(HOOKS)}")
+    for hook in HOOKS:
+        _check_signature(callback, hook)
     for name in dir(callback):
         if name.startswith("on_") and name not in HOOKS and callable(getattr(callback, name)):
             message = f"{type(callback).__name__}.{name} is no hook, and is never called"
             warn("no-effect", message, fix=suggestion(name, HOOKS))
+
+
+def _check_signature(callback: object, hook: str) -> None:
+    """Refuse a hook that cannot take its arguments, which might show only at the run's end."""
+    _, *names = inspect.signature(getattr(Callback, hook)).parameters
+    if not inspect.ismethod(method := getattr(callback, hook, None)):
+        return
+    try:
+        inspect.signature(method).bind(*names)
+    except TypeError:
+        message = f"{type(callback).__name__}.{hook} cannot take the hook's arguments"
+        fix = f"define it as {hook}(self, {', '.join(names)})"
+        raise input_error("bad-value", message, fix=fix) from None

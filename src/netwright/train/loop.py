@@ -173,6 +173,11 @@ class Loop:
                 if not _blames_weights(error):
                     self._save_on_request()
             raise
+        except Exception as error:
+            # Hooks run between steps, when the state is whole. Other workers would not join in.
+            if error is self._callbacks.error and self._process_group.size == 1:
+                self._save_on_request()
+            raise
 
     @contextmanager
     def _ending_together(self) -> Iterator[None]:

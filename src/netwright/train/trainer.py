@@ -21,6 +21,7 @@ from netwright.model.opening import (
     Shapes,
     Source,
     Weights,
+    as_dict,
     run_folder,
     unshaped_weights,
 )
@@ -84,20 +85,20 @@ class Trainer:
         settings: Mapping[str, Any] | None = None,
         shapes: Shapes | None = None,
         monitor: MonitorOption = None,
-        callbacks: Iterable[object] = (),
+        callbacks: Iterable[object] | None = (),
         engine: str = "auto",
         device: str | torch.device = "auto",
         out: PathLike | None = None,
         overwrite: bool = False,
     ) -> None:
         monitor_settings, statistic = parse_monitor(monitor)
-        if not isinstance(callbacks, Iterable):
+        if not isinstance(callbacks or (), Iterable):
             raise input_error("bad-value", "callbacks= takes a list", fix="give [callback]")
         self._monitored = _MonitoredRows()
-        self._callbacks = CallbackList(self, [self._monitored, *callbacks])
+        self._callbacks = CallbackList(self, [self._monitored, *(callbacks or ())])
         self._out = None if out is None else Path(out)
         self._overwrite = overwrite
-        self._shapes = dict(shapes or {})
+        self._shapes = as_dict("shapes", shapes)
         self._writers: dict[Path, RunWriter] = {}
         self._loop: Loop | None = None
         self._is_running = False
@@ -121,7 +122,7 @@ class Trainer:
             job,
             weights=weights,
             resume=_run_in(out, job) if resume is True else resume or None,
-            settings={**(settings or {}), **monitor_settings},
+            settings={**as_dict("settings", settings), **monitor_settings},
         )
         self._unshaped_weights = functools.partial(unshaped_weights, job, weights)
         try:
