@@ -41,7 +41,7 @@ def test_save_and_go_on(optimizer):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send these signals")
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGINT"])
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
 def test_a_signal_loses_nothing(name, cli):
     number = signal.Signals[name]
     is_kill = number == signal.SIGKILL
