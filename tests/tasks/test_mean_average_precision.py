@@ -9,6 +9,7 @@ from netwright.tasks.mean_average_precision import (
     ImageBoxes,
     average_precision,
     mean_average_precision,
+    require_coco,
 )
 
 A, B = [0, 0, 10, 10], [20, 0, 30, 10]
@@ -80,7 +81,7 @@ def test_coco_averages_over_ten_overlaps(capsys):
 
 def test_the_extra_is_named_where_it_is_missing(monkeypatch):
     monkeypatch.setattr("netwright.tasks.mean_average_precision.find_spec", lambda name: None)
-    (found,) = refused(mean_average_precision.require_coco, MeanPrecision(coco=True))
+    (found,) = refused(require_coco, MeanPrecision(coco=True))
     assert "netwright[coco]" in found.fix
 
 
