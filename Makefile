@@ -28,7 +28,7 @@ slow: venv
 
 # The tests, with each dependency at the oldest version that pyproject.toml admits.
 floors: floors-venv
-	$(FLOORS_VENV)/bin/pytest --numprocesses 2 --dist worksteal
+	$(FLOORS_VENV)/bin/pytest --numprocesses 2 --dist worksteal -m 'not slow and not pinned'
 
 floors-venv:
 	$(PYTHON) -m venv $(FLOORS_VENV)

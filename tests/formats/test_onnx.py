@@ -142,7 +142,8 @@ def test_opencv_gives_the_last_output_unless_an_order_is_stated():
     net.save("net.onnx")
     opencv = cv2.dnn.readNetFromONNX("net.onnx")
     opencv.setInput(x)
-    assert error(opencv.forward(), net.predict({"x": x})["c"]) < 1e-6
+    default = "b" if cv2.__version__.startswith("4.") else "c"  # OpenCV 4 gives the last listed
+    assert error(opencv.forward(), net.predict({"x": x})[default]) < 1e-6
 
 
 def export_of(layers, shape):

@@ -14,6 +14,7 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 TWINS = runpy.run_path(ROOT / "benchmarks" / "twins.py")["TWINS"]
 
 
+@pytest.mark.pinned
 def test_the_generated_pages_are_current():
     for name, text in runpy.run_path(ROOT / "docs" / "generate.py")["pages"]().items():
         assert (ROOT / "docs" / name).read_text() == text, "run `make docs`"

@@ -23,6 +23,7 @@ def each(folders):
     return pytest.mark.parametrize("folder", folders, ids=lambda folder: folder.name)
 
 
+@pytest.mark.pinned
 def test_the_interface_only_grows():
     assert interface.breaks(json.loads(interface.PINNED.read_text()), interface.current()) == []
 

@@ -92,6 +92,7 @@ def output_of(*command, **variables):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="lays an environment out as POSIX does")
 @pytest.mark.parametrize("can_cache", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.pinned
 def test_the_wheel_installs_under_the_constraints_and_trains(wheel, can_cache, tmp_path):
     packages, programs = environment_for(wheel, tmp_path / "env"), tmp_path / "env" / "bin"
     pip = sys.executable, "-m", "pip", "--python", programs / "python"

@@ -5,6 +5,8 @@ It is a B+ tree of pages. The first two are meta pages, and the newer one gives 
 """
 
 import bisect
+import errno
+import os
 import struct
 import threading
 import weakref
@@ -201,8 +203,10 @@ def write(folder: Path, records: Iterable[tuple[bytes, bytes]]) -> None:
                         _commit(environment, pending, size)
                 _commit(environment, pending, size)
         except lmdb.Error as error:
-            code = getattr(error, "code", 0)  # the system's own are positive
-            raise (OSError(code, str(error)) if code > 0 else OSError(str(error))) from error
+            # Before its version 3, the library gives the system's error only in words.
+            codes = (code for code in errno.errorcode if str(error).endswith(os.strerror(code)))
+            code = next(codes, None)
+            raise (OSError(code, str(error)) if code else OSError(str(error))) from error
 
 
 def _commit(environment: lmdb.Environment, records: list[tuple[bytes, bytes]], size: int) -> None:
