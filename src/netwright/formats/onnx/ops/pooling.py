@@ -26,8 +26,10 @@ def _pooled(
     """Add a pooling. Rounding up becomes more padding at the end, which runtimes read alike."""
     before = list(layer.pad)
     after = np.add(layer.end_pad, layer.overhang).tolist()
-    if zeros_count and any(layer.end_pad):
+    if zeros_count and any(layer.end_pad):  # OpenCV 4 ignores `count_include_pad`
         x = b("Pad", x, b.ints([0, 0, *before, 0, 0, *layer.end_pad]))
+        if any(np.greater_equal(after, layer.kernel)):
+            x = _unfused(b, x)
         before, after = [0, 0], list(layer.overhang)
     window = {"kernel_shape": layer.kernel, "strides": layer.step, "pads": before + after}
     return b.several(outputs, operator, x, **window)
@@ -44,8 +46,12 @@ def _over_padded(
         fill if margin is None else margin,
     )
     x = b("Pad", x, b.ints([0] * 6 + list(layer.overhang)), fill)
-    # ONNX Runtime would fold a padding of zeros into the pooling, which then refuses it.
-    return b(operator, b("Max", x, -math.inf), kernel_shape=layer.kernel, strides=layer.step)
+    return b(operator, _unfused(b, x), kernel_shape=layer.kernel, strides=layer.step)
+
+
+def _unfused(b: Builder, padded: str) -> str:
+    """Keep ONNX Runtime from folding a wide padding into the pooling, which would refuse it."""
+    return b("Max", padded, -math.inf)
 
 
 @exports(SumPool)
