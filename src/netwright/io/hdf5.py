@@ -56,7 +56,7 @@ def read(path: Path) -> Arrays:
     datasets: dict[str, Any] = {}
 
     def add(name: str | bytes, item: Any) -> None:
-        if hasattr(item, "dtype"):
+        if hasattr(item, "shape"):  # a group or a named type has none
             datasets[os.fsdecode(name)] = item
             require_few(path, len(datasets))
 

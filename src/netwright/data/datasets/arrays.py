@@ -32,6 +32,9 @@ class ArrayDataset(Dataset):
         self._lines = lines
         if values.ndim == 0 or values.dtype.kind not in "biuf":
             raise input_error("bad-record", "it should hold rows of numbers", Location(path))
+        if 0 in values.shape[1:]:
+            message = f"its samples are {shape_text(values.shape[1:])}, and so hold no values"
+            raise input_error("bad-record", message, Location(path))
         self._labels = np.zeros(len(values), np.float32) if labels is None else labels.reshape(-1)
         if len(self._labels) != len(values) or self._labels.dtype.kind not in "biuf":
             actual = f"{shape_text(self._labels.shape)} {self._labels.dtype}"

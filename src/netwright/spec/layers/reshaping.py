@@ -270,7 +270,8 @@ class Narrow(Layer):
 
     def shapes(self, inputs: Sequence[Shape]) -> list[Shape]:
         pairs = list(zip(inputs[0], self.slices(inputs[0]), strict=True))
-        sizes = tuple(len(range(size)[cut]) for size, cut in pairs)
+        bounds = (cut.indices(size) for size, cut in pairs)  # len() fails on an absurd size
+        sizes = tuple(max(stop - start, 0) for start, stop, _ in bounds)
         if 0 in sizes or any((cut.stop or 0) > size for size, cut in pairs):
             raise self.shape_error(f"its part does not lie within {shape_text(inputs[0])}", "stops")
         return [sizes]
