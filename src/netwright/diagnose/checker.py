@@ -3,7 +3,6 @@
 PyTorch is loaded only for the last stage, which probes the net.
 """
 
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,6 +32,7 @@ from netwright.model.opening import (
     as_path_map,
     open_job,
     run_folder,
+    weights_paths,
     with_weights,
 )
 from netwright.model.weights import InitialWeights
@@ -187,8 +187,7 @@ class Checker:
 
     def _check_weight_files(self, weights: Weights) -> None:
         """Check what can be checked of weights files without a net to fit them to."""
-        files = [weights] if isinstance(weights, str | os.PathLike) else weights or ()
-        for file in map(Path, files):
+        for file in map(Path, weights_paths(weights)):
             with self._stage():
                 if require(file).is_file() and (cause := impostor(file)):
                     message = f"cannot be read as weights: {cause}"

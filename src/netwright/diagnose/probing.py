@@ -144,8 +144,7 @@ def _has_data(graph: Graph) -> bool:
 
 def float32_copy(engine: Engine) -> Engine:
     """Return a copy of an engine that computes in float32 and has its own plans."""
-    kind = "tuned" if engine.tuned else "reference"
-    return Engine(engine.parameters, engine.arrays(), kind, engine.device)
+    return Engine(engine.parameters, engine.arrays(), engine.name, engine.device)
 
 
 def array_reader(engine: Engine) -> Callable[[str], Array]:
@@ -159,7 +158,7 @@ def sample_count(graph: Graph, *, quick: bool = False) -> int:
     values = sum(math.prod(value.shape) for node in graph.nodes for value in node.outputs)
     count = min(SAMPLES, _MAX_VALUES * batch // max(values, 1))
     if quick:
-        work = sum(n.layer.multiply_adds([value.shape for value in n.inputs]) for n in graph.nodes)
+        work = sum(node.multiply_adds for node in graph.nodes)
         count = min(count, _QUICK_MULTIPLY_ADDS * batch // max(work, 1))
     count = max(count, 2)
     return count if _accepts_batch(graph, count) else batch
@@ -220,9 +219,11 @@ def probe(
     in for absent ones. `explained` says that a fault is already known which would also cut the
     signal off.
     """
-    findings = [] if trace.is_finite() else list(ranges.check_finite(trace))
-    if trace.harmful_non_finite():
-        return findings
+    findings: list[Finding] = []
+    if not trace.is_finite():
+        findings += ranges.check_finite(trace)
+        if trace.harmful_non_finite():
+            return findings
     findings += neighbours.check_neighbours(trace)
     if real_weights:
         explained = explained or any(each.code == "samples-lost" for each in findings)

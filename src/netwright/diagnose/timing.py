@@ -15,7 +15,7 @@ from netwright.engine.engine import Engine, as_array
 from netwright.engine.plan.operations import Operation
 from netwright.infer.backends.base import Backend
 from netwright.model.random_inputs import random_inputs
-from netwright.spec.graph import Graph, Node
+from netwright.spec.graph import Graph
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Stopwatch:
                 inputs + stored,
             )
             names = [node.layer.name for node in operation.nodes]
-            work = _multiply_adds(operation.nodes)
+            work = sum(node.multiply_adds for node in operation.nodes)
             # The gradients of the inputs and of the weights each cost as much as the forward pass.
             gradients = sum(any(x.requires_grad for x in xs) for xs in (inputs, stored))
             passes = 1 + gradients if self._training else 1
@@ -125,7 +125,3 @@ class Stopwatch:
         if self._engine.device.type == "cuda":
             torch.cuda.synchronize(self._engine.device)
         return 1000 * time.perf_counter()
-
-
-def _multiply_adds(nodes: Sequence[Node]) -> int:
-    return sum(node.layer.multiply_adds([value.shape for value in node.inputs]) for node in nodes)

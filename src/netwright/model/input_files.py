@@ -29,7 +29,7 @@ def config_files(job: Job) -> Iterator[Path]:
 
 def named_files(job: Job) -> Iterator[Path]:
     """Yield the files that the job names: its weights, datasets, lists and statistics."""
-    specs = job.preprocess, *_data_sources(job)
+    specs = job.preprocess, *data_sources(job)
     named = (getattr(spec, name) for spec in specs for name in spec.path_fields)
     return (Path(file) for file in (*job.weights, *named) if file and isinstance(file, str))
 
@@ -38,7 +38,7 @@ def all_files(job: Job) -> Iterator[Path]:
     """Yield every file that training reads, down to each image. This opens the datasets."""
     yield from config_files(job)
     yield from named_files(job)
-    for source in _data_sources(job):
+    for source in data_sources(job):
         if dataset := _opened(source, job):
             yield from dataset_files(dataset, Finder(job.path_map, dataset.path.parent))
 
@@ -56,7 +56,8 @@ def dataset_files(dataset: Dataset, finder: Finder) -> Iterator[Path]:
         yield from (finder.find(line) for _, line in read_lines(dataset.path))
 
 
-def _data_sources(job: Job) -> list[DataSource]:
+def data_sources(job: Job) -> list[DataSource]:
+    """Return the data sources that the job states, of all phases."""
     return [source for phase in PHASES for source in job.data.of(phase)]
 
 

@@ -237,10 +237,15 @@ def run_folder(source: Source) -> RunFolder | None:
     return folder
 
 
+def weights_paths(weights: Weights) -> Sequence[PathLike]:
+    """Return a caller's `weights` as a sequence, whether they are one path, several or None."""
+    return [weights] if isinstance(weights, str | os.PathLike) else weights or ()
+
+
 def with_weights(job: Job, weights: Weights) -> Job:
     """Return the job with other files to start from. A run folder stands for its newest weights."""
     files = []
-    for path in [weights] if isinstance(weights, str | os.PathLike) else weights or ():
+    for path in weights_paths(weights):
         run = run_folder(path)
         file = run.newest_weights() if run else Path(path)
         if file is None or not exists(file):

@@ -28,6 +28,7 @@ from netwright.io import hdf5
 from netwright.io.files import exists, read_bytes, read_job_text
 from netwright.io.memory_limit import file_size
 from netwright.model.overwriting import Kind
+from netwright.model.weights import fits
 from netwright.spec.graph import as_matrix
 from netwright.spec.types import Shape, shape_text
 
@@ -149,8 +150,7 @@ def _holds_tensors(path: Path, layout: Layout, *, may_lack: bool) -> bool:
 
 def _are_alike(first: Shape, second: Shape) -> bool:
     """Compare two shapes, which a format may have flattened or padded with ones."""
-    squeezed = {tuple(size for size in shape if size != 1) for shape in (first, second)}
-    return len(squeezed) == 1 or as_matrix(first) == as_matrix(second)
+    return fits(first, second) or as_matrix(first) == as_matrix(second)
 
 
 def _is_packed_lmdb(folder: Path) -> bool:

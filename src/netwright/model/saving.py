@@ -14,7 +14,7 @@ from netwright.model.model import Model
 from netwright.model.overwriting import Destination, first_among, require_writable
 from netwright.spec.data_source import P
 from netwright.spec.job import Job
-from netwright.spec.types import PHASES, Arrays
+from netwright.spec.types import Arrays
 
 JOB_SUFFIXES = (".yaml", ".yml")
 NATIVE_SUFFIXES = (*JOB_SUFFIXES, ".safetensors")
@@ -112,8 +112,7 @@ def write_sealed_job(path: Path, job: Job) -> None:
 def _statistics_to_copy(job: Job, path: Path) -> dict[str, Path]:
     """Map the job's mean and std files to their copies beside `path`, unless they lie there."""
     copies: dict[str, Path] = {}
-    sources = [source for phase in PHASES for source in job.data.of(phase)]
-    for spec in (*sources, job.preprocess):
+    for spec in (*input_files.data_sources(job), job.preprocess):
         for name in _STATISTICS:
             if isinstance(file := getattr(spec, name), str) and exists(Path(file)):
                 copies.setdefault(file, path.with_suffix(f".{name}{len(copies) or ''}.npy"))

@@ -85,5 +85,5 @@ def _facts(node: Node, graph: Graph) -> LayerFacts:
         "from": [value.name for value in node.inputs],
         "outputs": {value.name: value.shape for value in node.outputs},
         "parameters": sum(math.prod(each.shape) for each in owned if each.layer is layer),
-        "multiply_adds": layer.multiply_adds([value.shape for value in node.inputs]),
+        "multiply_adds": node.multiply_adds,
     }

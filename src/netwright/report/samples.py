@@ -50,15 +50,12 @@ def first_batch(
 
 
 def write_first_batch(
-    graph: Graph, path: Path, count: int, batch: tuple[Array, Array | None] | None = None
-) -> bool:
-    """Draw up to `count` samples with their labels or boxes. Return False if they are no images.
-
-    `batch` is what `first_batch` gave, for a caller who has it already.
-    """
-    values, labels = batch or first_batch(graph, count)
+    graph: Graph, path: Path, count: int, batch: tuple[Array, Array | None]
+) -> None:
+    """Draw up to `count` samples of what `first_batch` gave, unless they are no images."""
+    values, labels = batch
     if (shape := image_shape(values.shape[1:])) is None:
-        return False
+        return
     data_source = graph.job.data_sources(graph.phase)[0]
     names = dict(enumerate(graph.job.classes))
     images = values[:count].reshape(-1, *shape)
@@ -71,7 +68,6 @@ def write_first_batch(
     if data_source.channel_order == "bgr":
         images = images[:, ::-1]
     write_sheet(path, images, captions, boxes)
-    return True
 
 
 def _marks(rows: list[list[float]], names: dict[int, str]) -> list[Mark]:

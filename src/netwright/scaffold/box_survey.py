@@ -128,6 +128,7 @@ def _stated_split(folder: Path, path_map: Mapping[str, str]) -> tuple[list[Path]
     """
     parts: dict[str, list[Path]] = {}
     files = [Path(entry.path) for entry in bare_entries(folder)]
+    splits = {file: _splits_in_path(file, folder) for file in files}
     for name in ("train", *VALIDATION_NAMES):
         listed = folder / f"{name}.txt"
         label_files = (file.with_suffix(".txt") for file in files)
@@ -138,7 +139,7 @@ def _stated_split(folder: Path, path_map: Mapping[str, str]) -> tuple[list[Path]
                 for entry in bare_entries(listed)
             ]
         else:
-            parts[name] = [file for file in files if name in _splits_in_path(file, folder)]
+            parts[name] = [file for file in files if name in splits[file]]
     train, *others = parts.values()
     val = next(filter(None, others), [])
     if not train:

@@ -8,7 +8,7 @@ from typing import Any
 
 from netwright.findings import Location, input_error, warn
 from netwright.io.files import exists
-from netwright.model.opening import PathLike, Shapes, Source, Weights
+from netwright.model.opening import PathLike, Shapes, Source, Weights, weights_paths
 from netwright.model.overwriting import require_apart
 from netwright.model.preprocessing_options import Names, Numbers, PreprocessingOptions, Size
 from netwright.model.weights import InitialWeights
@@ -138,5 +138,5 @@ def _require_free(files: JobFiles) -> None:
 
 
 def _model_files(model: Source, weights: Weights) -> list[Path]:
-    listed = [weights] if isinstance(weights, str | os.PathLike) else weights or []
+    listed = weights_paths(weights)
     return [Path(file) for file in (model, *listed) if isinstance(file, str | os.PathLike)]

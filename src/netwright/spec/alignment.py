@@ -70,10 +70,10 @@ def with_aligned_crops(job: Job, phase: Phase) -> Job:
 
 def _graphs(job: Job, phase: Phase) -> Iterator[Graph]:
     """Yield the graph of this phase, and then that of every phase which can be built."""
-    yield Graph(job, phase)
+    yield (first := Graph(job, phase))
     for other in PHASES:
         with contextlib.suppress(InputError):
-            yield Graph(job, other)
+            yield first if other == phase else Graph(job, other)
 
 
 def _require_sign_of_fork(graph: Graph, crop: CropLike, offset: Shape) -> None:

@@ -75,6 +75,11 @@ class Node:
     """The name of the parameter that fills each slot."""
 
     @property
+    def multiply_adds(self) -> int:
+        """The multiply-adds of one forward pass, at the declared shapes."""
+        return self.layer.multiply_adds([value.shape for value in self.inputs])
+
+    @property
     def is_loss_or_metric(self) -> bool:
         """Whether the node evaluates the net, as a loss or an accuracy does."""
         return isinstance(self.layer, Score) or self._is_loss

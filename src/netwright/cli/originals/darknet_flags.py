@@ -13,7 +13,10 @@ def _ignored(name: str) -> Any:
 
 @dataclass(frozen=True)
 class Flags:
-    """As in Darknet, a command takes all flags of its family, and heeds those that concern it."""
+    """The flags that Darknet's detector and classifier commands share.
+
+    As in Darknet, every command accepts all of them, and ignores those that do not concern it.
+    """
 
     clear: Annotated[
         bool, Option("-clear", "--fine-tune", help="train: ignore the weights' counter.")
