@@ -5,12 +5,10 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from filelock import FileLock
 
 from netwright.cli.main import run
-from netwright.engine.cpu import convolution, tensors
+from netwright.engine.plan import regions
 from netwright.findings import redirect_findings
-from netwright.kernels import jit
 
 UNDER_XDIST = "PYTEST_XDIST_WORKER" in os.environ
 if UNDER_XDIST:  # threads that wait for a busy core slow all workers down
@@ -29,22 +27,6 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
-@pytest.fixture(autouse=True, scope="session")
-def kernels_compiled_once(tmp_path_factory):
-    """A worker waits for a kernel that another is compiling, and then finds it in the cache."""
-    base = tmp_path_factory.getbasetemp()
-    c_function = jit.c_function
-    common = base.parent if UNDER_XDIST else base
-
-    def in_turn(function, signature):
-        with FileLock(common / f"{function.__qualname__}.lock"):
-            return c_function(function, signature)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jit, "c_function", in_turn)
-        yield
-
-
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -61,9 +43,7 @@ def said():
 @pytest.fixture
 def any_size(monkeypatch):
     """Make the kernels take inputs that are too small to be worth them."""
-    monkeypatch.setattr(tensors, "MIN_VALUES", 0)
-    monkeypatch.setattr(convolution, "MIN_MULTIPLY_ADDS", 0)
-    monkeypatch.setattr(convolution, "MIN_FILTERS", 0)
+    monkeypatch.setattr(regions, "MIN_WORK", 0)
 
 
 @dataclass

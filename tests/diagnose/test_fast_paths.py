@@ -8,11 +8,13 @@ from checked_jobs import alarms, filled, job_of
 from netwright.diagnose import probing
 from netwright.diagnose.checks import fast_paths
 from netwright.diagnose.checks.trace import Trace
-from netwright.engine.cpu import lrn, xnor
+from netwright.engine.cpu import xnor
+from netwright.engine.cpu.region import Region
 from netwright.engine.engine import Engine
-from netwright.engine.plan import chains
+from netwright.kernels.expressions import PRIMITIVES, Primitive
 from netwright.model.opening import open_model
 from netwright.model.weights import InitialWeights
+from netwright.spec.layers.linear import Conv
 
 FLOAT_AND_BINARY = [
     *({"conv": 64}, "batch_norm", "relu", "max_pool"),
@@ -20,7 +22,7 @@ FLOAT_AND_BINARY = [
 ]
 
 
-def test_a_kernel_that_is_wrong_only_with_padding(monkeypatch):
+def test_a_kernel_that_is_wrong_only_with_padding(monkeypatch, any_size):
     product = xnor.product
     monkeypatch.setattr(xnor, "pays", lambda *_: True)
     monkeypatch.setattr(xnor, "product", lambda *terms: product(*terms[:-1], -1))
@@ -33,13 +35,10 @@ def test_a_kernel_that_is_wrong_only_with_padding(monkeypatch):
 
 
 def test_a_kernel_that_is_wrong_only_in_its_gradient(monkeypatch, any_size):
-    def normalise(layer, x, right=lrn.normalise):
-        y = right(layer, x)
-        return y + 0.01 * (y - y.detach())
-
-    monkeypatch.setattr(lrn, "normalise", normalise)
-    (found,) = alarms(job_of({"conv": 8}, "lrn"))
-    assert (found.code, found.layer) == ("fast-path-differs", "lrn1")
+    wrong = Primitive(PRIMITIVES["tanh"].function, lambda g, y, x: [g * (1.01 - y * y)])
+    monkeypatch.setitem(PRIMITIVES, "tanh", wrong)
+    (found,) = alarms(job_of({"conv": 8}, "lrn", "tanh"))
+    assert (found.code, found.layer) == ("fast-path-differs", "tanh1")
     assert "gradient of its input" in found.message
 
 
@@ -47,11 +46,13 @@ def test_a_kernel_that_is_wrong_only_in_its_gradient(monkeypatch, any_size):
 def test_ties_that_rounding_flips_are_no_fault_and_hide_none(fault, monkeypatch, any_size):
     """Whole numbers tie all over, and a kernel's rounding breaks each tie at random."""
 
-    def convolve(geometry, x, weight, bias, slope=1.0):
-        y = F.leaky_relu(F.conv2d(x, weight, bias, padding=1), slope)
-        return y + fault * (y - y.detach()) + 1e-5 * torch.randn(y.shape)
+    def run(region, stage, inputs, context, right=Region.__call__):
+        if not isinstance(region.nodes[0].layer, Conv):
+            return right(region, stage, inputs, context)
+        y = F.conv2d(*inputs, **stage.stored(region.nodes[0]), padding=1)
+        return [(y + fault * (y - y.detach()) + 1e-5 * torch.randn(y.shape)).relu()]
 
-    monkeypatch.setattr(chains, "convolve", convolve)
+    monkeypatch.setattr(Region, "__call__", run)
     layers = [filled("conv", 4, weight=1), "relu", "max_pool", {"dense": 3}, "cross_entropy"]
     model = open_model({"inputs": {"data": [8, 2, 8, 8], "label": [8]}, "layers": layers}, "train")
     graph = model.graph("train")

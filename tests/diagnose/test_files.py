@@ -326,7 +326,7 @@ def test_files_are_refused_without_pytorch():
     job = TWINS["caffe"].written()
     program = (
         "import sys; from netwright.cli.main import run;"
-        "assert run(sys.argv[1:]) == 2; assert not {'torch', 'numba'} & sys.modules.keys()"
+        "assert run(sys.argv[1:]) == 2; assert not {'torch', 'llvmlite'} & sys.modules.keys()"
     )
     arguments = "check", job, "--weights", write("w.caffemodel", "<html>")
     assert subprocess.run([sys.executable, "-c", program, *arguments]).returncode == 0

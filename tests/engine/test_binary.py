@@ -16,6 +16,8 @@ from netwright.engine.cpu import xnor
 from netwright.kernels.xnor_counts import methods
 from netwright.spec.layers.linear import Window
 
+pytestmark = pytest.mark.usefixtures("any_size")
+
 
 def signs(x):
     return torch.where(x < 0, -1.0, 1.0)

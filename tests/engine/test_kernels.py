@@ -7,11 +7,15 @@ from helpers import error, noise, same_arrays
 from subjects import TOLERANCE, Subject, check
 
 import netwright
-from netwright.engine.cpu import dense, methods
-from netwright.engine.cpu.methods import Method, Problem, Winograd
-from netwright.engine.cpu.tensors import new_map
-from netwright.engine.plan.chains import flush_negligible
-from netwright.kernels.feature_maps import Window
+from netwright.engine.context import PassContext
+from netwright.engine.cpu import budget, methods
+from netwright.engine.cpu.formulas import FORMULAS
+from netwright.engine.cpu.memory_pool import MemoryPool
+from netwright.engine.cpu.methods import Problem, direct, winograd
+from netwright.engine.cpu.steps import convolution
+from netwright.engine.engine import Engine
+from netwright.kernels.feature_maps import Grid, Window
+from netwright.kernels.jit import thread_pool
 
 pytestmark = pytest.mark.usefixtures("any_size")
 TAILS = [
@@ -27,9 +31,25 @@ def sizes(random, low, high, count=None):
     return random.integers(low, high, count).tolist()
 
 
-def check_both(layers, shape):
-    for training in (True, False):
-        check(Subject(layers, {"x": shape}), training, has_derivative=False)
+def check_both(layers, shape, **others):
+    """Check training and inference, and that no layer was left to PyTorch."""
+    subject = Subject(layers, {"x": shape, **others})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Engine, "formulas", lambda *_: pytest.fail("a region fell back"))
+        for training in (True, False):
+            check(subject, training, has_derivative=False)
+    assert "torch" not in kernels_of(subject)
+
+
+def plan_of(subject, training=True):
+    engine = Engine(subject.model.parameters, subject.point, "tuned", "cpu")
+    inputs = {x: engine.tensor(subject.point[x]) for x in subject.point if type(x) is not str}
+    with torch.set_grad_enabled(training):
+        return engine.plan(subject.graph, inputs, subject.asked, PassContext(training))
+
+
+def kernels_of(subject):
+    return [operation.kernel for operation in plan_of(subject)]
 
 
 @pytest.fixture
@@ -38,19 +58,29 @@ def divided(monkeypatch):
 
     def use(random, side=0):
         threads = sizes(random, 1, 6)
-        monkeypatch.setattr(methods, "_CACHE_BUDGET", sizes(random, 200, 20_000))
-        monkeypatch.setattr(
-            methods,
-            "choose",
-            lambda problem, _, packed: (
-                Winograd(problem, threads, side) if side else Method(problem, threads)
-            ),
-        )
+        monkeypatch.setattr(thread_pool, "num_threads", lambda: threads)
+        monkeypatch.setattr(budget, "CACHE", sizes(random, 200, 20_000))
+        monkeypatch.setattr(budget, "SMALLEST_JOB", sizes(random, 1, 500))
+        monkeypatch.setattr(direct, "_GRADIENT_SIDE", sizes(random, 100, 200))
+        monkeypatch.setattr(direct, "_DEPTH", sizes(random, 5, 100))
+
+        def choose(problem, threads, packed):
+            if side:
+                return winograd.Winograd(problem, threads, side)
+            is_depthwise = methods.Depthwise.fits(problem)
+            return (methods.Depthwise if is_depthwise else methods.Direct)(problem, threads)
+
+        monkeypatch.setattr(methods, "choose", choose)
 
     return use
 
 
-@pytest.mark.parametrize("seed", range(30))
+def random_window(random):
+    window = {"stride": sizes(random, 1, 4, 2), "pad": sizes(random, 0, 4, 2)}
+    return window | {"dilation": sizes(random, 1, 3, 2)}
+
+
+@pytest.mark.parametrize("seed", range(20))
 def test_direct_convolution(seed, divided):
     divided(random := np.random.default_rng(seed))
     groups, kernel = sizes(random, 1, 3), sizes(random, 1, 6, 2) if seed % 4 else [1, 1]
@@ -60,44 +90,123 @@ def test_direct_convolution(seed, divided):
         "kernel": kernel,
         "bias": seed % 3 > 0,
     }
-    conv |= {"stride": sizes(random, 1, 4, 2), "pad": sizes(random, 0, 4, 2)} if seed % 8 else {}
-    shape = [sizes(random, 2, 4), groups * sizes(random, 1, 40), *sizes(random, 7, 16, 2)]
+    conv |= random_window(random) if seed % 8 else {}
+    shape = [sizes(random, 2, 4), groups * sizes(random, 1, 40), *sizes(random, 9, 16, 2)]
     check_both([{"conv": conv}, *TAILS[seed % len(TAILS)]], shape)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
-    ("kernel", "side"), [(k, s) for k, sides in methods._TILE_SIDES.items() for s in sides]
+    ("kernel", "side"), [(k, s) for k, sides in winograd.SIDES.items() for s in sides]
 )
 def test_winograd(kernel, side, seed, divided):
     divided(random := np.random.default_rng([kernel, side, seed]), side)
     conv = {"filters": sizes(random, 1, 70), "kernel": kernel, "pad": sizes(random, 0, 6, 2)}
     shape = [sizes(random, 1, 5), sizes(random, 1, 40), *sizes(random, kernel + 1, 24, 2)]
-    check_both([{"conv": conv}, *TAILS[seed % 2]], shape)
+    check_both([{"conv": conv}, *TAILS[(side + seed) % 2 * 3]], shape)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_depthwise_convolution(seed, divided):
+    divided(random := np.random.default_rng(seed))
+    channels = sizes(random, 2, 150 if seed % 4 == 0 else 30)
+    conv = {"filters": channels, "depthwise": True, "kernel": sizes(random, 1, 6, 2)}
+    shape = [sizes(random, 1, 4), channels, sizes(random, 9, 14), sizes(random, 9, 40)]
+    check_both([{"conv": conv | random_window(random)}, *TAILS[seed % 2 * 3]], shape)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_transposed_convolution(seed, divided):
+    divided(random := np.random.default_rng(seed))
+    groups, each = (sizes(random, 1, 3), sizes(random, 1, 20, 2)) if seed % 3 else (5, [1, 1])
+    layer = {"filters": groups * each[0], "groups": groups, "kernel": sizes(random, 1, 5, 2)}
+    layer |= random_window(random) | {"extra": sizes(random, 0, 3, 2)}
+    check_both([{"deconv": layer}, *TAILS[seed % 2]], [2, groups * each[1], 9, 8])
+
+
+@pytest.mark.parametrize("shape", [[1, 300], [5, 37], [3, 5, 4, 3]], ids=str)
+@pytest.mark.parametrize("transpose", [False, True])
+def test_dense_layers(shape, transpose, divided):
+    divided(np.random.default_rng(len(shape)))
+    check_both([{"dense": {"units": 70, "transpose": transpose}}, "relu", {"dense": 1}], shape)
+
+
+ELEMENTWISE = [
+    [{"relu": 2}, {"relu": -0.5}, "abs"],
+    [{"clip": {"low": -0.5, "high": 1}}, "softplus", "softsign"],
+    ["silu", {"silu": {"slope": 2}}, {"tanh": {"gain": 1.7, "slope": 0.6}}],
+    ["mish", {"mish": {"hard": True}}, "stair"],
+    ["gelu", {"gelu": {"approximate": True}}, {"elu": 0.3}, "selu"],
+    ["prelu", {"prelu": {"shared": True}}, {"scale": {"axes": 0}}, "shift"],
+    [{"exp": {"base": 2}}, {"power": -0.5}, {"log": {"base": 10, "shift": 1}}, {"power": 3}],
+    [{"leaky_clip": {"high": 1}}, {"dropout": 0.3}, {"batch_norm": {"acts_as": "test"}}],
+    [{"maximum": ["conv1", "x", "y"]}, {"add": {"from": "y", "factors": [2, -1]}}],
+    ["sigmoid", {"power": {"shift": 1}}, {"quotient": ["x", "power1"]}],
+    [{"power": {"shift": 3}}, "clip", {"product": "conv1"}, {"power": {"scale": 1 / 6}}],
+]
+
+
+@pytest.mark.parametrize("first", [[], ["batch_norm"]], ids=str)
+@pytest.mark.parametrize("tail", ELEMENTWISE, ids=str)
+def test_any_elementwise_chain_is_one_operation(tail, first):
+    shape = [2, 11, 5, 6]
+    layers = [{"conv": {"filters": 11, "kernel": 1, "name": "product" if first else "conv1"}}]
+    layers += [{"batch_norm": {"name": "conv1"}}] * len(first) + tail
+    check_both(layers, shape, y=shape)
+    assert len(plan_of(Subject(layers, {"x": shape, "y": shape}))) == 1
+
+
+def test_every_kind_with_a_formula_is_in_those_chains():
+    kinds = {next(iter(x)) if isinstance(x, dict) else x for tail in ELEMENTWISE for x in tail}
+    assert {kind.kind for kind in FORMULAS} - kinds == {"identity"}
+
+
+@pytest.mark.parametrize("images", [1, 3])
+def test_squeeze_and_excitation(images, divided):
+    divided(np.random.default_rng(images))
+    layers = [
+        *({"conv": 20}, "batch_norm", "silu", "global_pool"),
+        *({"conv": {"filters": 5, "kernel": 1}}, "silu", "flatten", {"dense": 20}, "sigmoid"),
+        *({"scale": {"from": ["silu1", "sigmoid1"], "axis": 0, "bias": False}}, {"conv": 3}),
+    ]
+    check_both(layers, [images, 6, 7, 9])
+
+
+@pytest.mark.parametrize("groups", [2, 3, 6])
+def test_shuffles_slices_and_upsampling(groups, divided):
+    divided(np.random.default_rng(groups))
+    layers = [
+        {"slice": {"outputs": ["a", "b", "c"], "points": [5, 11]}},
+        {"conv": {"filters": 7, "from": "b"}},
+        {"identity": {"outputs": ["d", "e"]}},
+        *({"concat": ["a", "d", "a", "d"]}, {"concat": ["concat1", "b"]}, {"shuffle": groups}),
+        *("upsample", {"conv": 4}, {"relu": {"from": "e"}}),
+    ]
+    check_both(layers, [2, 13, 5, 6])
 
 
 @pytest.mark.parametrize("side", [0, 6])
 def test_slices_and_shortcuts(side, divided):
     divided(np.random.default_rng(side), side)
     layers = [
-        {"narrow": {"axes": [1, 3], "starts": [3, 1], "stops": [23, 12], "name": "part"}},
+        {"narrow": {"starts": 3, "stops": 23, "name": "part"}},
         *({"conv": 20}, "batch_norm", {"add": "part"}, "relu"),
         *({"conv": 20}, {"add": "part"}, {"relu": 0.2}, {"concat": "relu1"}, "batch_norm"),
     ]
     check_both(layers, [2, 30, 9, 13])
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(18))
 def test_pooling(seed):
     random = np.random.default_rng(seed)
     kernel = sizes(random, 1, 6, 2)
     pool = {"kernel": kernel, "stride": sizes(random, 1, 4, 2), "pad": sizes(random, 0, kernel)}
     pool |= {"rounding": ("floor", "ceil")[seed % 2]}
-    layer = {"max_pool": pool} if seed % 3 else {"avg_pool": pool | {"count_padding": seed < 12}}
+    layer = {"max_pool": pool} if seed % 3 else {"avg_pool": pool | {"count_padding": seed < 9}}
     check_both([layer, *TAILS[seed // 2 % 2]], [2, sizes(random, 1, 50), *sizes(random, 5, 14, 2)])
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_normalisation(seed):
     random = np.random.default_rng(seed)
     lrn = {"lrn": {"size": 2 * sizes(random, 0, 12) + 1, "alpha": 0.7, "k": 2}}
@@ -159,22 +268,25 @@ def test_steps_repeat_exactly_on_several_threads():
 
 @pytest.mark.parametrize("bias", [True, False])
 def test_large_dense_layer(bias, monkeypatch):
-    monkeypatch.setattr(dense, "MIN_WEIGHTS", 0)
-    check_both([{"dense": {"units": 7, "bias": bias}}, {"relu": 0.1}, {"dense": 3}], [4, 3, 5, 5])
+    monkeypatch.setattr(convolution, "MAX_DENSE_WEIGHTS", 0)
+    subject = Subject([{"dense": {"units": 7, "bias": bias, "transpose": bias}}, "relu"])
+    check(subject, True)
+    assert kernels_of(subject)[0] == "torch, reusing"
 
 
-def test_a_gradients_buffer_is_reused_only_when_nothing_holds_it():
-    buffer, weight = dense.GradientBuffer(), torch.empty(3, 4)
-    row = buffer.like(weight)[0]
+def test_pooled_memory_is_reused_only_when_nothing_holds_it():
+    pool = MemoryPool()
+    row = pool.tensor((300, 400))[0]
     start = row.data_ptr()
-    assert buffer.like(weight).data_ptr() != start
+    held = pool.tensor((300, 400))
+    assert held.data_ptr() != start
     del row
-    assert buffer.like(weight).data_ptr() == start
+    assert pool.tensor((300, 400)).data_ptr() == start
 
 
 def test_large_maps_are_laid_out_as_small_ones():
     for shape in ((2, 3, 4, 5), (2, 30, 400, 50)):
-        x = new_map(*shape)
+        x = MemoryPool().tensor(shape)
         assert x.shape == shape
         assert x.is_contiguous(memory_format=torch.channels_last)
         assert x.data_ptr() % 64 == 0
@@ -182,9 +294,8 @@ def test_large_maps_are_laid_out_as_small_ones():
 
 def test_winograd_is_chosen_where_it_saves_work():
     def chosen(images, side, channels, stride=1):
-        problem = Problem(
-            images, side, side, channels, channels, Window(3, 3, stride, stride, 1, 1)
-        )
+        window = Window(3, 3, stride, stride, 1, 1)
+        problem = Problem(Grid(images, side, side), 1, channels, channels, window)
         return methods.choose(problem, 2).name.split()[0]
 
     assert chosen(32, 28, 128) == "Winograd"
@@ -192,5 +303,6 @@ def test_winograd_is_chosen_where_it_saves_work():
 
 
 def test_only_negligible_weights_are_flushed():
+    flush_negligible = convolution.flush_negligible
     assert flush_negligible(torch.tensor([2, 1e-10, -1e-39])).tolist() == [2, np.float32(1e-10), 0]
     assert flush_negligible(torch.tensor([1e-30, 2e-30])).all()

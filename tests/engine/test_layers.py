@@ -277,6 +277,16 @@ def test_value_and_gradient_on_the_kernels(layers, training, any_size):
     check(Subject(layers), training, has_derivative=False)
 
 
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    "layers", [x for x in NETS if re.search("relu|batch_norm", str(x))], ids=str
+)
+def test_value_and_gradient_in_the_plan_of_a_gpu(layers, training, monkeypatch):
+    never = property(lambda engine: False, lambda engine, value: None)
+    monkeypatch.setattr(Engine, "own_kernels", never, raising=False)
+    check(Subject(layers), training, has_derivative=False)
+
+
 @pytest.mark.parametrize("layers", NETS, ids=str)
 def test_export(layers):
     """It is proved at the declared size, then held to the engine at any other that it claims."""

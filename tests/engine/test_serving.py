@@ -18,10 +18,13 @@ from helpers import error, noise
 import netwright
 from netwright.engine import flags
 from netwright.engine.cache import Cache
-from netwright.engine.cpu.convolution import Geometry
+from netwright.engine.cpu import methods
 from netwright.engine.engine import Engine
+from netwright.kernels.feature_maps import Grid, Window
 from netwright.model.opening import open_model
 from netwright.model.weights import InitialWeights
+
+pytestmark = pytest.mark.usefixtures("any_size")
 
 
 @netwright.layer("Gain")
@@ -79,16 +82,16 @@ def test_threads_at_any_mix_of_sizes_get_the_answers_of_one(name):
 
 
 def test_those_sizes_take_several_layouts_of_the_weights():
-    layer = Served(NETS["float"]).graph.nodes[0].layer
-    shapes = [(1, 64, side, side + 1) for side in SIDES]
-    assert len({Geometry.of(layer, x).method(x, packed=True).layout for x in shapes}) > 1
+    grids = (Grid(1, side, side + 1) for side in SIDES)
+    problems = (methods.Problem(grid, 1, 64, 64, Window(3, 3, 1, 1, 1, 1)) for grid in grids)
+    assert len({methods.choose(problem, 1, packed=True).layout for problem in problems}) > 1
 
 
 def test_weights_that_are_set_while_a_thread_prepares_the_old_ones_hold(monkeypatch):
     served, x = Served([{"conv": {"filters": 16, "bias": False}}, "batch_norm"]), noise(1, 64, 9, 9)
     stored, has_read, is_set = served.engine.stored, threading.Event(), threading.Event()
 
-    def slow_stored(node):
+    def slow_stored(node, context=None):
         tensors = {role: tensor.clone() for role, tensor in stored(node).items()}
         has_read.set()
         is_set.wait()
@@ -188,11 +191,10 @@ def test_no_flag_of_the_process_is_set_on_a_cpu(precision, monkeypatch):
 HOST = """
 import multiprocessing, os, signal
 from concurrent.futures import ThreadPoolExecutor
-import numba, numpy as np, torch
+import numpy as np, torch
 
 def settings():
-    of_numba = {name: x for name, x in vars(numba.config).items() if name.isupper()}
-    return repr(of_numba), torch.get_num_threads(), multiprocessing.get_start_method(True)
+    return torch.get_num_threads(), multiprocessing.get_start_method(True)
 
 torch.set_num_threads(3)
 before = settings()
@@ -214,14 +216,10 @@ if hasattr(os, "fork"):
         os._exit(not (is_right() and torch.get_num_threads() == 3))
     assert os.waitpid(child, 0)[1] == 0
 assert is_right() and settings() == before
-try:
-    raise SystemExit(f"Numba's {numba.threading_layer()} pool was started")
-except ValueError:
-    pass
 """
 
 
 def test_a_host_on_several_threads_can_fork_and_keeps_its_settings():
-    environment = os.environ | {"NUMBA_THREADING_LAYER": "workqueue", "OMP_WAIT_POLICY": "passive"}
+    environment = os.environ | {"OMP_WAIT_POLICY": "passive"}
     done = subprocess.run([sys.executable, "-c", HOST], env=environment, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()

@@ -51,7 +51,7 @@ def test_a_package_imports_only_those_before_it(layer):
 @pytest.mark.parametrize("layer", WITHOUT_PYTORCH)
 def test_a_package_has_no_pytorch_of_its_own(layer):
     names = {name.split(".")[0] for file in files_of(layer) for name in imports(file)}
-    assert not names & {"torch", "numba"}
+    assert not names & {"torch", "llvmlite"}
 
 
 def test_no_modules_import_each_other_in_a_ring():
@@ -121,7 +121,7 @@ CASE = CASES / "singa" / "fashion_lenet"
 def test_pytorch_is_not_loaded(arguments):
     program = (
         "import sys; from netwright.cli.main import run;"
-        "assert run(sys.argv[1:]) == 0; assert not {'torch', 'numba'} & sys.modules.keys()"
+        "assert run(sys.argv[1:]) == 0; assert not {'torch', 'llvmlite'} & sys.modules.keys()"
     )
     assert subprocess.run([sys.executable, "-c", program, *arguments]).returncode == 0
 

@@ -102,7 +102,7 @@ def graph_of(job):
 def test_an_old_folder_gets_its_curves_and_its_net_without_pytorch(run):
     program = (
         "import sys; from netwright.cli.main import run;"
-        "assert run(['report', 'run']) == 0; assert not {'torch', 'numba'} & sys.modules.keys()"
+        "assert run(['report', 'run']) == 0; assert not {'torch', 'llvmlite'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
     page = Page(run.report)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from netwright.engine import devices
 from netwright.engine.context import PassContext
 from netwright.engine.engine import Engine, as_array
 from netwright.engine.plan.operations import Operation
@@ -42,8 +41,6 @@ class Stopwatch:
         self._outputs = losses or graph.outputs(scores=False)
         inputs = random_inputs(graph, graph.nodes_between((), self._outputs)[1])
         self._inputs = {value: engine.tensor(array) for value, array in inputs.items()}
-        if engine.own_kernels:
-            devices.keep_freed_memory()
 
     def whole(self) -> Timing:
         """Time the net from its inputs to its outputs."""

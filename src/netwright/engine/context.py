@@ -50,6 +50,8 @@ class PassContext:
     """The nodes that get only this worker's shard of the batch."""
     stride: int | None = None
     """The distance between consecutive batches' first samples, if it is not the input's size."""
+    bucket_size: int | None = None
+    """The number of weights in a bucket of gradients, or None if this worker sends none."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,11 @@ class LayerContext:
         """This worker's shard of the batch, or None if the layer sees the whole batch."""
         return self.context.shards.get(self.node)
 
+    @property
+    def first_sample(self) -> int:
+        """The index of the layer's first sample among all those of the step."""
+        return self.context.first_sample + (self.shard.indices.start if self.shard else 0)
+
     def keep(self, role: str, statistic: Tensor) -> None:
         """Record a new value for one of the layer's tensors, to be stored after the step."""
         self.context.statistics[self.node.params[role]] = statistic.detach().to(self.dtype)
@@ -87,7 +94,7 @@ class LayerContext:
         Each is a hash of the key, the sample's index and the element's. So they are the same on
         every engine and device, and however a step is split into batches.
         """
-        first = self.context.first_sample + (self.shard.indices.start if self.shard else 0)
+        first = self.first_sample
         key = self.key()
         samples = torch.arange(first, first + shape[0], dtype=torch.int32, device=self.device)
         elements = torch.arange(math.prod(shape[1:]), dtype=torch.int32, device=self.device)

@@ -1,9 +1,5 @@
 """Choosing the device, and setting it up for a pass."""
 
-import ctypes
-import functools
-import os
-import platform
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -15,8 +11,6 @@ from netwright.engine import flags
 from netwright.findings import Location, input_error, note
 from netwright.spec.job import Cluster
 from netwright.spelling import option
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def choose_device(wanted: str | torch.device, cluster: Cluster) -> torch.device:
@@ -85,18 +79,3 @@ def running_on(device: torch.device, *, autotune: bool, tf32: bool) -> Iterator[
     libraries = nullcontext() if device.type == "cpu" else flags.cuda(autotune=autotune, tf32=tf32)
     with libraries, np.errstate(all="ignore"):  # what is not finite is reported after the step
         yield
-
-
-@functools.cache
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks, instead of handing each back to the kernel when it is freed.
-
-    A step frees and allocates the same buffers as the one before, and faulting their pages in anew
-    can take longer than the arithmetic on them. This holds for the whole process, so it is left
-    out where the user has tuned the allocator through the environment.
-    """
-    tuned = any(name.startswith("MALLOC_") and name.endswith("_") for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not tuned:
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)

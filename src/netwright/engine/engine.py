@@ -1,8 +1,9 @@
 """The engine: a net's stored tensors on a device, and passes over its graphs."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,7 +14,8 @@ from torch import Tensor
 from netwright.engine import devices
 from netwright.engine.cache import Cache
 from netwright.engine.context import LayerContext, PassContext
-from netwright.engine.plan.fusion import tuned_operations
+from netwright.engine.cpu.memory_pool import MemoryPool
+from netwright.engine.plan import fusion, regions
 from netwright.engine.plan.operations import Operation, plain, schedule
 from netwright.engine.precision import widened
 from netwright.io.memory_limit import MemoryLimit
@@ -26,6 +28,12 @@ Tensors = dict[Value, Tensor]
 Probe = Callable[[Operation, Sequence[Tensor]], None]
 """A function that sees each operation with its inputs, before it runs."""
 _PLANS_KEPT = 16
+
+
+class _Plan(NamedTuple):
+    operations: list[Operation]
+    joined: list[Operation]
+    """The same, with the consecutive ones that run on our kernels as one."""
 
 
 class Engine:
@@ -53,7 +61,8 @@ class Engine:
             name: self.tensor(np.array(arrays[name])).requires_grad_(parameter.trainable)
             for name, parameter in parameters.items()
         }
-        self._plans: Cache[list[Operation]] = Cache(_PLANS_KEPT)
+        self.memory = MemoryPool()
+        self._plans: Cache[_Plan] = Cache(_PLANS_KEPT)
         self.invalidate_weight_cache()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -62,7 +71,7 @@ class Engine:
         `multiprocessing` would move a tensor into shared memory, under the kernels' feet.
         """
         tensors = {name: (as_array(x), x.requires_grad) for name, x in self.tensors.items()}
-        return vars(self) | {"tensors": tensors, "_prepared": None}
+        return vars(self) | {"tensors": tensors, "_frozen": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -76,9 +85,13 @@ class Engine:
         """Drop what was derived from the weights. It is called once they have changed.
 
         A thread that is still preparing from the old weights stores into the table that is dropped.
-        An operation's entry also goes with its plan.
+        A region's entry also goes with its plan.
         """
-        self._prepared: WeakKeyDictionary[Operation, Callable[..., Tensor]] = WeakKeyDictionary()
+        self._frozen: WeakKeyDictionary[object, dict[Hashable, Any]] = WeakKeyDictionary()
+
+    def frozen(self, region: object) -> dict[Hashable, Any]:
+        """Return a region's own table for what holds until the weights change."""
+        return self._frozen.setdefault(region, {})
 
     @property
     def name(self) -> str:
@@ -90,14 +103,17 @@ class Engine:
 
     def stage(self, array: ArrayLike) -> Tensor:
         """Do the part of `tensor` that a loader's thread can do: type, layout and pinning."""
-        dtype = np.float64 if self.dtype == torch.float64 else np.float32
-        values = np.require(array, dtype, ["C", "W", "A", "E"])
+        values = self._required(array)
         if self.tuned and values.ndim == 4:
             # In NumPy, because PyTorch would start a pool of its own for each loader thread.
             tensor = _as_tensor(_channels_last(values)).permute(0, 3, 1, 2)
         else:
             tensor = _as_tensor(values)
         return tensor.pin_memory() if self.device.type == "cuda" else tensor
+
+    def _required(self, array: ArrayLike) -> Array:
+        dtype = np.float64 if self.dtype == torch.float64 else np.float32
+        return np.require(array, dtype, ["C", "W", "A", "E"])
 
     def tensor(self, values: ArrayLike | Tensor) -> Tensor:
         """Return an array or a staged tensor on the device, in the engine's type and layout."""
@@ -146,7 +162,9 @@ class Engine:
     ) -> list[Tensor]:
         """Run the operations between the inputs and the outputs, freeing values on the way."""
         values = dict(inputs)
-        for operation in self.plan(graph, inputs, outputs, context):
+        plan = self._plan(graph, inputs, outputs, context)
+        self.memory.start_pass()
+        for operation in plan.operations if probe else plan.joined:
             operands = [values[value] for value in operation.inputs]
             if probe:
                 probe(operation, operands)
@@ -170,7 +188,11 @@ class Engine:
         """Run a forward pass without gradients, from arrays to new float32 arrays."""
         context = PassContext(training, graph.job.solver.seed, step, first_sample)
         with torch.no_grad(), self.running(), _without_autocast(self.device):
-            tensors = {value: self.tensor(array) for value, array in inputs.items()}
+            # Our kernels change the layout of an input faster than NumPy does.
+            tensors = {
+                value: _as_tensor(self._required(x)) if self.own_kernels else self.tensor(x)
+                for value, x in inputs.items()
+            }
             results = self.forward(graph, tensors, outputs, context)
         return [as_array(x.float()) for x in results]
 
@@ -178,11 +200,8 @@ class Engine:
         self, operation: Operation, inputs: Sequence[Tensor], context: PassContext
     ) -> Sequence[Tensor]:
         """Run one operation, in half precision if the context and its layers say so."""
-        if operation.prepare:
-            prepared = self._prepared
-            if (function := prepared.get(operation)) is None:
-                function = prepared[operation] = operation.prepare(self)
-            return (function(*inputs),)
+        if operation.region:
+            return operation.region(self, inputs, context)
         assert operation.run
         nodes = operation.nodes
         mixed = context.mixed
@@ -211,6 +230,12 @@ class Engine:
             stored[role] = tensor if tensor.shape == shape else tensor.reshape(shape)
         return stored
 
+    def formulas(self, nodes: Sequence[Node], values: Tensors, context: PassContext) -> None:
+        """Run some layers by their plain formulas, and add their outputs to the values."""
+        for node in nodes:
+            outputs = self.run(plain(node), [values[value] for value in node.inputs], context)
+            values.update(zip(node.outputs, outputs, strict=True))
+
     def formula(self, node: Node, *inputs: Tensor) -> Tensor:
         """Run one layer by its plain formula, as in the test phase."""
         return self.run(plain(node), inputs, PassContext())[0]
@@ -223,22 +248,45 @@ class Engine:
         context: PassContext,
     ) -> list[Operation]:
         """Return the operations between the inputs and the outputs, in the order to run them."""
-        inference = (
-            not context.training and not torch.is_grad_enabled() and self.dtype == torch.float32
-        )
-        key = graph, frozenset(inputs), frozenset(outputs), inference
+        return self._plan(graph, inputs, outputs, context).operations
+
+    def _plan(
+        self,
+        graph: Graph,
+        inputs: Mapping[Value, Tensor],
+        outputs: Sequence[Value],
+        context: PassContext,
+    ) -> _Plan:
+        mode = None
+        if self.own_kernels and self.dtype == torch.float32 and not context.mixed:
+            # Workers whose shards differ in size must still make their collectives in one order.
+            growth = max(
+                (x.numel() / max(math.prod(v.shape), 1) for v, x in inputs.items()), default=1
+            )
+            if context.shards or regions.pays(graph, growth):
+                is_frozen = not context.training and not torch.is_grad_enabled()
+                mode = regions.Mode(context.training, is_frozen, context.bucket_size)
+        key = graph, frozenset(inputs), frozenset(outputs), mode, context.mixed is None
         return self._plans.get(key, self._new_plan, *key)
 
     def _new_plan(
-        self, graph: Graph, inputs: frozenset[Value], outputs: frozenset[Value], inference: bool
-    ) -> list[Operation]:
+        self,
+        graph: Graph,
+        inputs: frozenset[Value],
+        outputs: frozenset[Value],
+        mode: regions.Mode | None,
+        is_full_precision: bool,
+    ) -> _Plan:
         nodes, _ = graph.nodes_between(inputs, outputs)
-        if not self.tuned:
-            return schedule(list(map(plain, nodes)), outputs)
-        fused = tuned_operations(
-            nodes, inputs | outputs, own_kernels=self.own_kernels, inference=inference
-        )
-        return schedule(fused, outputs)
+        if mode:
+            operations = regions.operations(nodes, inputs, outputs, mode, self.memory)
+            joined = regions.joined(operations, outputs, mode)
+            return _Plan(schedule(operations, outputs), schedule(joined, outputs))
+        if self.tuned and not (self.own_kernels and is_full_precision):
+            operations = fusion.operations(nodes, inputs | outputs)
+        else:
+            operations = list(map(plain, nodes))
+        return _Plan(*[schedule(operations, outputs)] * 2)
 
 
 def _without_autocast(device: torch.device) -> AbstractContextManager[None]:

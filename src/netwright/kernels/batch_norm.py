@@ -1,136 +1,153 @@
-"""Batch normalisation, fused with the addition of a shortcut and with a leaky ReLU.
+"""The per-channel arithmetic of batch norm in training, in float64.
 
-Values are shifted by an origin near each channel's mean, so that a large mean cancels no digits.
+The passes over the feature map are epilogues, which read a table of float32 coefficients. Forward,
+`y = (x - origin) * gain + bias`. Backward, `dx = dy * gain + (x - origin) * slope + offset`. The
+origin is the mean, rounded, so that a large mean cancels no digits.
+
+A job is `SPAN` channels. Sums, moments and their gradients are two rows of float64 each.
 """
 
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
-import numpy as np
+from netwright.kernels.feature_maps import FeatureMap
+from netwright.kernels.jit.ir import Variable, loop, minimum, when
+from netwright.kernels.jit.kernel import Job
+from netwright.kernels.jit.vectors import Pointer, Vector, splat, where
 
-from netwright.kernels.feature_maps import fill_zeros, leaky_relu, leaky_select
-from netwright.kernels.jit import inlined
-from netwright.kernels.simd import (
-    LANES,
-    FloatPtr,
-    load,
-    load_masked,
-    multiply_add,
-    splat,
-    store,
-    store_masked,
-)
-from netwright.kernels.threads import Kernel
-
-CHUNKS = 32
-"""Sums are split into this many chunks, so that they do not depend on the number of threads."""
+SPAN = 32
 TERMS = ORIGIN, GAIN, BIAS, SLOPE, OFFSET = range(5)
-"""The rows of the table of per-channel coefficients. Forward, `y = (x - origin) * gain + bias`.
-Backward, `dx = g * gain + (x - origin) * slope + offset`, where `g` is the gradient before the
-ReLU."""
-_BLOCK_FLOATS = 2048
-"""The size of a block of pixels, which stays in the cache while its channels are summed."""
+"""The rows of the table."""
+_MAX_CANCELLATION = 64
+"""The factor by which a float32 mean square may exceed the variance."""
+_FLOAT32_MAX = (2 - 2.0**-23) * 2.0**127
 
 
-class Args(NamedTuple):
-    """The arguments of both kernels.
+class Norm(NamedTuple):
+    """One batch norm's memory."""
 
-    Feature maps are contiguous, as pixels x channels, except that `dy` has a pixel stride of its
-    own. An address of 0 means that the operand is absent.
-    """
-
-    pixels: int
     channels: int
-    pitch: int
-    """The row stride of `terms` and `sums`."""
-    terms: FloatPtr
-    leak: float
-    """The negative slope of the ReLU, or 1 for no ReLU."""
-    x: FloatPtr
-    y: FloatPtr
-    """The output. The backward pass needs it only if a shortcut was added."""
-    shortcut: FloatPtr = 0
-    """Holds the shortcut in the forward pass, and receives its gradient in the backward pass."""
-    sums: FloatPtr = 0
-    """Receives the partial sums, as chunks x 2 x `pitch`."""
-    dy: FloatPtr = 0
-    dy_stride: int = 0
-    dx: FloatPtr = 0
+    epsilon: float
+    moments: Pointer
+    """The batch's mean and variance."""
+    table: Pointer
+
+    def channel_loop(self, job: Job) -> Iterator[int]:
+        return loop(job.number * SPAN, minimum((job.number + 1) * SPAN, self.channels))
+
+    def term(self, row: int, channel: int) -> Pointer:
+        return self.table + (row * self.channels + channel)
+
+    def residue_and_scale(self, channel: int) -> tuple[Vector, Vector]:
+        """Return what the origin lacks of the mean, and the reciprocal of the deviation."""
+        mean, variance = _load_pair(self.moments, self.channels, channel)
+        return mean - mean.to("float").to("double"), 1 / (variance + self.epsilon).apply("sqrt")
 
 
-@inlined
-def _chunk_bounds(args: Args, chunk: int) -> tuple[int, int, int]:
-    """Return a chunk's first pixel, the end of its pixels, and the number of pixels in a block."""
-    first, end = chunk * args.pixels // CHUNKS, (chunk + 1) * args.pixels // CHUNKS
-    return first, end, max(_BLOCK_FLOATS // args.channels, 4)
+class Running(NamedTuple):
+    """The running statistics: the old mean, variance and count, and where the new ones go."""
+
+    old: tuple[Pointer, ...]
+    new: tuple[Pointer, ...]
+    memory: float
+    mean_weight: float
+    variance_weight: float
 
 
-@inlined
-def _term(args: Args, row: int, channel: int) -> Any:
-    return load(args.terms, row * args.pitch + channel, LANES)
+def _load(data: Pointer) -> Vector:
+    return data.load().to("double")
 
 
-@inlined
-def _read(args: Args, data: FloatPtr, pixel: int, channel: int) -> Any:
-    return load_masked(data, pixel * args.channels + channel, LANES, args.channels - channel)
+def _load_pair(rows: Pointer, pitch: int, channel: int) -> tuple[Vector, Vector]:
+    first = rows.of("double") + channel
+    return first.load(), (first + pitch).load()
 
 
-@inlined
-def _write(args: Args, data: FloatPtr, pixel: int, channel: int, value: Any) -> None:
-    store_masked(data, pixel * args.channels + channel, value, args.channels - channel)
+def _store_pair(rows: Pointer, pitch: int, channel: int, pair: tuple[Vector, Vector]) -> None:
+    first = rows.of("double") + channel
+    first.store(pair[0])
+    (first + pitch).store(pair[1])
 
 
-@inlined
-def _relu_gradient(args: Args, pixel: int, channel: int, normalised: Any) -> Any:
-    """Return `g`, the gradient before the ReLU, for one vector of channels."""
-    g = load_masked(args.dy, pixel * args.dy_stride + channel, LANES, args.channels - channel)
-    if args.leak == 1:
-        return g
-    y = _read(args, args.y, pixel, channel) if args.y else normalised
-    return leaky_select(g, y, splat(np.float32(args.leak), LANES), splat(np.float32(0), LANES))
+def moments(
+    job: Job, norm: Norm, x: FeatureMap, sums: Pointer, pitch: int, shift: Pointer | None
+) -> None:
+    """Find the moments from the sums of `x - shift` and of its square.
 
-
-@Kernel
-def partial_sums(args: Args, chunk: int, scratch: FloatPtr) -> None:
-    """Sum `g` and `g * (x - origin)` for each channel, over one chunk of the pixels.
-
-    Without a `dy`, `g` is `x - origin` too, which gives the first two moments of the batch.
+    A channel whose sums have overflowed, or have lost the variance's digits, is read again.
     """
-    first, end, block = _chunk_bounds(args, chunk)
-    partial = args.sums + 8 * chunk * args.pitch
-    fill_zeros(partial, 2 * args.pitch)
-    for start in range(first, end, block):
-        for i in range(0, args.channels, LANES):
-            origin = _term(args, ORIGIN, i)
-            gain = _term(args, GAIN, i)
-            bias = _term(args, BIAS, i)
-            total = products = splat(np.float32(0), LANES)
-            for pixel in range(start, min(start + block, end)):
-                g = x = _read(args, args.x, pixel, i) - origin
-                if args.dy:
-                    g = _relu_gradient(args, pixel, i, multiply_add(x, gain, bias))
-                    if args.shortcut:
-                        _write(args, args.shortcut, pixel, i, g)
-                total += g
-                products = multiply_add(g, x, products)
-            store(partial, i, load(partial, i, LANES) + total)
-            store(partial, args.pitch + i, load(partial, args.pitch + i, LANES) + products)
+    count = splat(x.grid.size, 1, "double")
+    for channel in norm.channel_loop(job):
+        offset, square = (total / count for total in _load_pair(sums, pitch, channel))
+        mean = Variable(offset if shift is None else offset + _load(shift + channel))
+        variance = Variable(square - offset * offset)
+        is_sound = (square <= _MAX_CANCELLATION * variance.value) & (square < math.inf)
+        with when((is_sound ^ 1).any()):
+            mean.value = _sum_over(x, channel, None) / count
+            variance.value = _sum_over(x, channel, mean.value) / count
+        _store_pair(norm.moments, norm.channels, channel, (mean.value, variance.value))
 
 
-@Kernel
-def normalise(args: Args, chunk: int, scratch: FloatPtr) -> None:
-    """Write `y` for one chunk of the pixels, or `dx` if there is a `dy`."""
-    first, end, _ = _chunk_bounds(args, chunk)
-    zeros = splat(np.float32(0), LANES)
-    leak = splat(np.float32(args.leak), LANES)
-    for pixel in range(first, end):
-        for i in range(0, args.channels, LANES):
-            x = _read(args, args.x, pixel, i) - _term(args, ORIGIN, i)
-            gain = _term(args, GAIN, i)
-            y = multiply_add(x, gain, _term(args, BIAS, i))
-            if args.dy:
-                rest = multiply_add(x, _term(args, SLOPE, i), _term(args, OFFSET, i))
-                g = _relu_gradient(args, pixel, i, y)
-                _write(args, args.dx, pixel, i, multiply_add(g, gain, rest))
-            else:
-                y = y + _read(args, args.shortcut, pixel, i) if args.shortcut else y
-                _write(args, args.y, pixel, i, y if args.leak == 1 else leaky_relu(y, leak, zeros))
+def _sum_over(x: FeatureMap, channel: int, mean: Vector | None) -> Vector:
+    """Sum a channel's values, or their squared distances from a mean."""
+    total = Variable(splat(0, 1, "double"))
+    for _, pixel in x.grid.pixels(0, x.grid.size):
+        value = _load(x.at(*pixel) + channel)
+        total.value += value if mean is None else (value - mean) * (value - mean)
+    return total.value
+
+
+def coefficients(
+    job: Job, norm: Norm, weight: Pointer | None, bias: Pointer | None, running: Running
+) -> None:
+    """Write the coefficients of the forward pass, and the new running statistics."""
+    for channel in norm.channel_loop(job):
+        mean, variance = _load_pair(norm.moments, norm.channels, channel)
+        residue, scale = norm.residue_and_scale(channel)
+        gain = scale if weight is None else scale * _load(weight + channel)
+        norm.term(ORIGIN, channel).store(mean)
+        norm.term(GAIN, channel).store(gain)
+        norm.term(BIAS, channel).store(
+            (0 if bias is None else _load(bias + channel)) - residue * gain
+        )
+        batch = mean * running.mean_weight, variance * running.variance_weight
+        for old, new, term in zip(running.old, running.new, batch, strict=False):
+            moved = _load(old + channel) * running.memory + term
+            moved = where(moved > _FLOAT32_MAX, _FLOAT32_MAX, moved)
+            (new + channel).store(where(moved < -_FLOAT32_MAX, -_FLOAT32_MAX, moved))
+    for old, new in zip(running.old[2:], running.new[2:], strict=True):
+        with when(job.number == 0):
+            new.store(old.load() * running.memory + 1)
+
+
+def gradients(
+    job: Job,
+    norm: Norm,
+    sums: Pointer,
+    pitch: int,
+    d_weight: Pointer | None,
+    d_bias: Pointer | None,
+    d_moments: Pointer,
+) -> None:
+    """Find the gradients of the parameters and the moments from the sums of `dy` and of its
+    product with `x - origin`."""
+    for channel in norm.channel_loop(job):
+        total, products = _load_pair(sums, pitch, channel)
+        residue, scale = norm.residue_and_scale(channel)
+        weighted = (products - residue * total) * scale
+        for gradient, value in ((d_weight, weighted), (d_bias, total)):
+            if gradient is not None:
+                (gradient + channel).store(value)
+        gain = _load(norm.term(GAIN, channel))
+        pair = -gain * total, -0.5 * gain * weighted * scale
+        _store_pair(d_moments, norm.channels, channel, pair)
+
+
+def backward_coefficients(job: Job, norm: Norm, d_moments: Pointer, count: float) -> None:
+    """Write the coefficients of the backward pass, for a batch of `count` values per channel."""
+    for channel in norm.channel_loop(job):
+        d_mean, d_variance = (x / count for x in _load_pair(d_moments, norm.channels, channel))
+        residue, _ = norm.residue_and_scale(channel)
+        norm.term(SLOPE, channel).store(2 * d_variance)
+        norm.term(OFFSET, channel).store(d_mean - 2 * d_variance * residue)

@@ -1,146 +1,212 @@
-"""Direct convolution and its weight gradient, as an implicit GEMM.
+"""Direct convolution and its weight gradient, as implicit matrix products.
 
-The micro-kernel reads each window from the NHWC input through strides, so no im2col matrix is
-built. The work is blocked into bands of output rows, which stay in the cache.
+Windows are read from the input through strides, so no im2col matrix is built. The input has its
+padding already.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from netwright.kernels.feature_maps import (
-    Epilogue,
-    FeatureMap,
-    Window,
-    advanced,
-    copy_padded,
-    fill_zeros,
-    offset_of,
-)
-from netwright.kernels.gemm import Panel, Reduction, Rows, gemm
-from netwright.kernels.jit import ceil_div, inlined
-from netwright.kernels.packing import PackedWeights, panel_size
-from netwright.kernels.simd import LANES, FloatPtr, load_masked, store
-from netwright.kernels.threads import Kernel
-
-_MAX_PREFETCH_FLOATS = 50_000
+from netwright.kernels.epilogue import Epilogue, Writer
+from netwright.kernels.feature_maps import FeatureMap, Grid, Pixel
+from netwright.kernels.gemm import Tile, accumulate, multiply, pieces, run_of
+from netwright.kernels.jit import target
+from netwright.kernels.jit.ir import ceil_div, loop, minimum, select, when
+from netwright.kernels.jit.kernel import Job
+from netwright.kernels.jit.vectors import Pointer, vectors
 
 
-class Args(NamedTuple):
-    """The arguments of both kernels."""
+class Runs(NamedTuple):
+    """The layout of a window in memory, as `rows` x `columns` runs of `length` floats."""
 
-    x: FeatureMap
-    y: FeatureMap
-    window: Window
-    weights: PackedWeights
-    epilogue: Epilogue
+    rows: int
+    row_stride: int
+    columns: int
+    column_stride: int
+    length: int
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns * self.length
+
+
+class Product(NamedTuple):
+    """A convolution as one product for each group: (pixels x window) by (window x filters)."""
+
+    windows: FeatureMap
+    """The corner of each output pixel's window, with the channels of one group."""
+    runs: Runs
+    filters: int
+    """The number of filters in one group."""
+    tile: Tile
+
+
+class Blocks(NamedTuple):
+    """How a convolution is cut into jobs, each a band of tiles by a block of one group's panels."""
+
+    tiles: int
     band: int
-    """The number of output rows in a band."""
+    bands: int
+    block: int
+    blocks: int
+    """The number of blocks in one group."""
     groups: int
-    """The number of groups of panels, which is above 1 if the threads have too few bands."""
-    chunks: int = 1
-    """For the gradient: the number of chunks of bands. Each sums into its own copy of `weights`."""
+    wraps: bool
+    """Whether a tile goes on from the end of one row of pixels to the next."""
+    unroll: int
+    panels_first: bool
+    """Whether each panel meets all the band's tiles in turn, or each tile all the panels."""
+    bands_first: bool
+    """Whether consecutive jobs, and so a thread's share, have the same band or the same block."""
 
 
-@inlined
-def _band_input(
-    args: Args, image: int, row: int, rows: int, scratch: FloatPtr
-) -> tuple[FloatPtr, int]:
-    """Return the address and the row stride of the input that some output rows need.
+def convolve(job: Job, product: Product, weights: Pointer, cut: Blocks, epilogue: Epilogue) -> None:
+    """Compute a convolution. The weights are groups x panels x window x the tile's width.
 
-    It is read in place if it is contiguous and needs no padding, and otherwise copied to `scratch`.
+    A band is a part of the epilogue's sums.
     """
-    x, window = args.x, args.window
-    top = row * window.stride_y - window.pad_top
-    height = (rows - 1) * window.stride_y + window.height
-    width = (args.y.width - 1) * window.stride_x + window.width
-    is_inside = top >= 0 and top + height <= x.height and 0 <= -window.pad_left <= x.width - width
-    if is_inside and x.pixel_stride == x.channels:
-        return x.data + 4 * offset_of(x, image, top, -window.pad_left), x.row_stride
-    copy_padded(x, image, top, -window.pad_left, height, width, scratch)
-    return scratch, width * x.channels
+    windows, runs, filters, tile = product
+    if cut.bands_first:
+        band, block = divmod(job.number, cut.groups * cut.blocks)
+    else:
+        block, band = divmod(job.number, cut.bands)
+    group, block = divmod(block, cut.blocks)
+    count = ceil_div(filters, tile.width)
+    panel_size = runs.size * tile.width
+    weights += group * count * panel_size
+    first, stop = band * cut.band, minimum((band + 1) * cut.band, cut.tiles)
+    x = windows._replace(data=windows.data + group * windows.channels)
+
+    def panels() -> Iterator[tuple[int, int]]:
+        return tile.panels(block * cut.block, minimum((block + 1) * cut.block, count), filters)
+
+    def compute(
+        pixels: list[Pixel], real: int, panel: int, columns: int, ahead: tuple[Pointer, int] | None
+    ) -> None:
+        rows = [x.at(*pixel) for pixel in pixels]
+        data = weights + panel * panel_size
+        sums = multiply(rows, _offsets(runs, cut.unroll), data, columns, tile.width, ahead)
+        channel = group * filters + panel * tile.width
+        writers = [Writer(epilogue, channel + at, lanes) for at, lanes in pieces(columns)]
+        for index, (pixel, results) in enumerate(zip(pixels, sums, strict=True)):
+            with when(index == 0 or index < real):
+                for writer, result in zip(writers, results, strict=True):
+                    writer.put(result, pixel)
+        for writer in writers:
+            writer.close(band)
+
+    if cut.panels_first:
+        # While a panel is used, the next one is fetched from memory.
+        advance = ceil_div(4 * tile.width, stop - first)
+        for panel, columns in panels():
+            following = (weights + (panel + 1) * panel_size).of("i8")
+            for number in loop(first, stop):
+                ahead = following + (number - first) * runs.size * advance, advance
+                compute(*_pixels(x.grid, number, tile.rows, cut.wraps), panel, columns, ahead)
+    else:
+        for number in loop(first, stop):
+            pixels, real = _pixels(x.grid, number, tile.rows, cut.wraps)
+            for panel, columns in panels():
+                compute(pixels, real, panel, columns, None)
 
 
-@inlined
-def _prefetch_count(weights: PackedWeights, panel: int) -> int:
-    """Return the size of the next panel, or 0 if there is none or it would evict this one."""
-    size = panel_size(weights)
-    return size if panel + 1 < weights.panels and size <= _MAX_PREFETCH_FLOATS else 0
+def _offsets(runs: Runs, unroll: int) -> Iterator[int]:
+    """Loop over the offsets of a window's elements."""
+    for row in loop(runs.rows):
+        for column in loop(runs.columns):
+            start = row * runs.row_stride + column * runs.column_stride
+            for at in run_of(runs.length, 1, unroll):
+                yield start + at
 
 
-@Kernel
-def convolve(args: Args, job: int, scratch: FloatPtr) -> None:
-    """Compute `y = epilogue(conv(x, weights))`. A job is one group of panels on one band.
+def _pixels(grid: Grid, number: int, rows: int, wraps: bool) -> tuple[list[Pixel], int]:
+    """Return a tile's pixels, and how many of them exist. The rest repeat the last that does."""
+    if wraps:
+        real = grid.size - number * rows
+        pixels = [grid.pixel(number * rows)]
+        for index in range(1, rows):
+            pixels.append(grid.after(pixels[-1], select(index < real, 1, 0)))
+        return pixels, real
+    if grid.is_one_row:
+        image, row, first = 0, 0, number * rows
+    else:
+        line, across = divmod(number, ceil_div(grid.width, rows))
+        (image, row), first = divmod(line, grid.height), across * rows
+    columns = (minimum(first + index, grid.width - 1) for index in range(rows))
+    return [Pixel(image, row, column) for column in columns], grid.width - first
 
-    The GEMM is (pixels x window) by (window x filters), where a window is taps x channels.
-    `scratch` holds the band's padded input.
+
+class GradientBlocks(NamedTuple):
+    """How a weight gradient is cut into jobs, each a block of its matrix on a chunk of pixels.
+
+    A block's rows are some whole runs of the window, or a span of one run.
     """
-    y, window, weights, epilogue = args.y, args.window, args.weights, args.epilogue
-    bands = ceil_div(y.height, args.band)
-    band = job // args.groups
-    group = job % args.groups
-    image, row = band // bands, band % bands * args.band
-    rows = min(args.band, y.height - row)
-    data, row_stride = _band_input(args, image, row, rows, scratch)
-    pixels = Rows(data, y.width, window.stride_x * weights.channels, window.stride_y * row_stride)
-    reduction = Reduction(window.height, window.width * weights.channels, 1, row_stride)
-    start, stop = group * weights.panels // args.groups, (group + 1) * weights.panels // args.groups
-    for panel in range(start, stop):
-        first = panel * weights.width
-        at = offset_of(y, image, row, 0) + first
-        results = Rows(y.data + 4 * at, y.width, y.pixel_stride, y.row_stride)
-        fused = Epilogue(
-            advanced(epilogue.bias, first), advanced(epilogue.shortcut, at), epilogue.slope
-        )
-        data = weights.data + 4 * panel * panel_size(weights)
-        prefetch_count = panel_size(weights) * (panel + 1 < weights.panels)
-        operand = Panel(data, weights.width, data + 4 * panel_size(weights), prefetch_count)
-        gemm(pixels, rows * y.width, reduction, operand, results, y.channels - first, fused)
+
+    runs: int
+    span: int
+    tail: int
+    """The floats that are left of a run after its whole vectors."""
+    row_blocks: int
+    panels: int
+    column_blocks: int
+    groups: int
+    chunks: int
+    depth: int
+    """The number of pixels that are packed at a time."""
+    pitch: int
+    """The stride between the packed windows."""
 
 
-@Kernel
-def weight_gradient(args: Args, job: int, scratch: FloatPtr) -> None:
-    """Compute the gradient of the weights, in their packed layout. `y` holds the output's gradient.
-
-    The GEMM is (window x pixels) by (pixels x filters). A job is one group of panels on one chunk
-    of the bands. `scratch` holds one panel of the output's gradient, and then the band's padded
-    input.
-    """
-    dy, window, weights = args.y, args.window, args.weights
-    chunk = job // args.groups
-    group = job % args.groups
-    bands = ceil_div(dy.height, args.band)
-    start, stop = group * weights.panels // args.groups, (group + 1) * weights.panels // args.groups
-    sums = weights.data + 4 * chunk * weights.panels * panel_size(weights)
-    total = dy.images * bands
-    fill_zeros(sums + 4 * start * panel_size(weights), (stop - start) * panel_size(weights))
-    input_scratch = scratch + 4 * args.band * dy.width * weights.width
-    count = weights.taps * weights.channels
-    for band in range(chunk * total // args.chunks, (chunk + 1) * total // args.chunks):
-        image, row = band // bands, band % bands * args.band
-        rows = min(args.band, dy.height - row)
-        data, row_stride = _band_input(args, image, row, rows, input_scratch)
-        taps = Rows(data, window.width * weights.channels, 1, row_stride)
-        pixels = Reduction(
-            rows, dy.width, window.stride_x * weights.channels, window.stride_y * row_stride
-        )
-        for panel in range(start, stop):
-            band_start = offset_of(dy, image, row, 0)
-            _pack_gradient(dy, band_start, rows, panel * weights.width, weights.width, scratch)
-            panel_sums = sums + 4 * panel * panel_size(weights)
-            results = Rows(panel_sums, 1, weights.width, weights.width)
-            accumulate = Epilogue(0, panel_sums, 1.0)
-            next_sums = panel_sums + 4 * panel_size(weights)
-            gradient = Panel(scratch, weights.width, next_sums, _prefetch_count(weights, panel))
-            gemm(taps, count, pixels, gradient, results, weights.width, accumulate)
-
-
-@inlined
-def _pack_gradient(
-    dy: FeatureMap, start: int, rows: int, first: int, width: int, panel: FloatPtr
+def weight_gradient(
+    job: Job, product: Product, dy: FeatureMap, cut: GradientBlocks, sums: Pointer
 ) -> None:
-    """Pack `width` channels of some rows of `dy`, from channel `first` on, as pixels x `width`."""
-    for row in range(rows):
-        for column in range(dy.width):
-            source = start + row * dy.row_stride + column * dy.pixel_stride + first
-            for i in range(0, width, LANES):
-                value = load_masked(dy.data, source + i, LANES, dy.channels - first - i)
-                store(panel, (row * dy.width + column) * width + i, value)
+    """Multiply (window x pixels) by (pixels x filters), into chunks x groups x window x filters.
+
+    Both operands are copied to the scratch buffer some pixels at a time, where their strides suit
+    the cache: first the windows, and then the gradient in panels.
+    """
+    windows, runs, filters, tile = product
+    rest, column_block = divmod(job.number, cut.column_blocks)
+    matrix, row_block = divmod(rest, cut.row_blocks)
+    chunk, group = divmod(matrix, cut.groups)
+    run_block, piece = divmod(row_block, ceil_div(runs.length, cut.span))
+    first_run, start = run_block * cut.runs, piece * cut.span
+    run_count = minimum(cut.runs, runs.rows * runs.columns - first_run)
+    length = minimum(cut.span, runs.length - start)
+    height = run_count * length
+    first_panel = column_block * cut.panels
+    stop_panel = minimum(first_panel + cut.panels, ceil_div(filters, tile.width))
+    sums += (matrix * runs.size + first_run * runs.length + start) * filters
+    packed_x = job.scratch
+    packed_dy = job.scratch + cut.depth * cut.pitch
+    panel_size = (cut.depth + 1) * tile.width
+
+    def panel_at(panel: int) -> Pointer:
+        return packed_dy + (panel - first_panel) * panel_size
+
+    begin, end = (share * dy.grid.size // cut.chunks for share in (chunk, chunk + 1))
+    for first in loop(begin, end, cut.depth):
+        count = minimum(cut.depth, end - first)
+        for run in loop(run_count):
+            row, column = divmod(first_run + run, runs.columns)
+            offset = row * runs.row_stride + column * runs.column_stride + start
+            offset += group * windows.channels
+            for index, pixel in dy.grid.pixels(first, count):
+                source = windows.at(*pixel) + offset
+                packed = packed_x + (index * cut.pitch + run * length)
+                for at, lanes in vectors(0, length, cut.tail):
+                    (packed + at).store((source + at).load(lanes))
+        for index, pixel in dy.grid.pixels(first, count):
+            source = dy.at(*pixel) + group * filters
+            for panel, columns in tile.panels(first_panel, stop_panel, filters):
+                for at, lanes in pieces(columns):
+                    value = (source + (panel * tile.width + at)).load(lanes)
+                    packed = panel_at(panel) + (index * tile.width + at)
+                    packed.store(value.resized(target.lanes()))
+        for top in loop(0, height, tile.rows):
+            rows = [packed_x + top + index for index in range(tile.rows)]
+            for panel, columns in tile.panels(first_panel, stop_panel, filters):
+                steps = run_of(count, cut.pitch)
+                products = multiply(rows, steps, panel_at(panel), columns, tile.width)
+                corner = sums + (top * filters + panel * tile.width)
+                accumulate(products, corner, filters, height - top, columns, first - begin)

@@ -1,17 +1,71 @@
-"""Channels-last feature maps, convolution windows, and the epilogue that is fused into a store."""
+"""Strided views of channels-last feature maps, and the windows that slide over them."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import numpy as np
+from netwright.kernels.jit.ir import Variable, loop, select, word
+from netwright.kernels.jit.memory import allocate
+from netwright.kernels.jit.vectors import Pointer
 
-from netwright.kernels.jit import inlined, outlined
-from netwright.kernels.simd import LANES, FloatPtr, load_masked, splat, store, store_masked, where
+
+class Pixel(NamedTuple):
+    """A position in a batch of feature maps."""
+
+    image: int
+    row: int
+    column: int
+
+
+class Grid(NamedTuple):
+    """The pixels of a batch of feature maps, which are numbered row by row."""
+
+    images: int
+    height: int
+    width: int
+
+    @property
+    def size(self) -> int:
+        return self.images * self.height * self.width
+
+    @property
+    def is_one_row(self) -> bool:
+        """Whether a kernel's code can rely on there being one row."""
+        return all(isinstance(size, int) and size == 1 for size in (self.images, self.height))
+
+    def pixel(self, number: int) -> Pixel:
+        if self.is_one_row:
+            return Pixel(0, 0, number)
+        line, column = divmod(word(number), self.width)
+        return Pixel(*divmod(line, self.height), column)
+
+    def after(self, pixel: Pixel, step: int = 1) -> Pixel:
+        """Return the next pixel, or this one again if `step` is 0."""
+        wraps = pixel.column + step == self.width
+        row = pixel.row + select(wraps, 1, 0)
+        turns = row == self.height
+        column = select(wraps, 0, pixel.column + step)
+        return Pixel(pixel.image + select(turns, 1, 0), select(turns, 0, row), column)
+
+    def pixels(self, first: int, count: int) -> Iterator[tuple[int, Pixel]]:
+        """Loop over `count` pixels from the number `first` on, counting them from 0."""
+        if self.is_one_row:
+            yield from ((index, Pixel(0, 0, first + index)) for index in loop(count))
+            return
+        position = [Variable(x) for x in self.pixel(first)]
+        for index in loop(count):
+            pixel = Pixel(*(x.value for x in position))
+            yield index, pixel
+            for variable, value in zip(position, self.after(pixel), strict=True):
+                variable.value = value
 
 
 class FeatureMap(NamedTuple):
-    """A strided NHWC view, which may be a slice of a larger map. The channel stride is always 1."""
+    """A strided NHWC view, whose channel stride is 1.
 
-    data: FloatPtr
+    As an operand of an expression, it is repeated along any axis of length 1.
+    """
+
+    data: Pointer
     images: int
     height: int
     width: int
@@ -20,83 +74,93 @@ class FeatureMap(NamedTuple):
     row_stride: int
     pixel_stride: int
 
+    @classmethod
+    def dense(cls, data: Pointer, grid: Sequence[int], channels: int) -> "FeatureMap":
+        images, height, width = grid
+        row = width * channels
+        return cls(data, images, height, width, channels, height * row, row, channels)
+
+    @classmethod
+    def new(cls, grid: Grid, channels: int) -> "FeatureMap":
+        """Return a feature map in a new buffer of the arena."""
+        return cls.dense(allocate(grid.size * channels), grid, channels)
+
+    @classmethod
+    def vector(cls, data: Pointer, channels: int) -> "FeatureMap":
+        """Return a view of one value for each channel."""
+        return cls.dense(data, (1, 1, 1), channels)
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.images, self.height, self.width)
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return (*self.grid, self.channels)
+
+    @property
+    def strides(self) -> tuple[int, int, int]:
+        return self.image_stride, self.row_stride, self.pixel_stride
+
+    def at(self, image: int, row: int, column: int) -> Pointer:
+        """Return the address of a pixel's first channel."""
+        offset = image * self.image_stride + row * self.row_stride + column * self.pixel_stride
+        return self.data + offset
+
+    def channel_slice(self, first: int, count: int) -> "FeatureMap":
+        return self._replace(data=self.data + first, channels=count)
+
+    def sliced(self, rows: range, columns: range) -> "FeatureMap":
+        """Return a view of some rows and columns."""
+        return self._replace(
+            data=self.at(0, rows.start, columns.start),
+            height=len(rows),
+            width=len(columns),
+            row_stride=self.row_stride * rows.step,
+            pixel_stride=self.pixel_stride * columns.step,
+        )
+
+    def broadcast(self, grid: Grid) -> "FeatureMap":
+        """Return the view on a larger grid, with a stride of 0 along the axes of length 1."""
+        strides = (
+            stride * (size > 1) for size, stride in zip(self.grid, self.strides, strict=True)
+        )
+        return FeatureMap(self.data, *grid, self.channels, *strides)
+
+    def merged(self, axes: int) -> "FeatureMap | None":
+        """Return the view with its last two or three axes as one row, if the strides allow it."""
+        kept = 3 - axes
+        moving = [
+            (n, x) for n, x in zip(self.grid[kept:], self.strides[kept:], strict=True) if n > 1
+        ]
+        stride, length = moving[-1][1] if moving else 0, 1
+        for size, step in reversed(moving):
+            if step != stride * length:
+                return None
+            length *= size
+        images = self.images if kept else 1
+        return FeatureMap(self.data, images, 1, length, self.channels, self.image_stride, 0, stride)
+
 
 class Window(NamedTuple):
-    """A sliding window: its size, its strides, and the padding above and to the left."""
+    """A sliding window: its size, strides and dilations, and the padding above and to the left."""
 
     height: int
     width: int
-    stride_y: int
-    stride_x: int
-    pad_top: int
-    pad_left: int
+    stride_y: int = 1
+    stride_x: int = 1
+    pad_top: int = 0
+    pad_left: int = 0
+    dilation_y: int = 1
+    dilation_x: int = 1
 
+    @property
+    def taps(self) -> int:
+        return self.height * self.width
 
-class Epilogue(NamedTuple):
-    """What is applied to a sum as it is stored: `leaky_relu(sum + bias + shortcut)`.
-
-    An address of 0 means that the operand is absent, and a slope of 1 that there is no ReLU.
-    """
-
-    bias: FloatPtr = 0
-    shortcut: FloatPtr = 0
-    """The residual input, in the layout of the output."""
-    slope: float = 1.0
-
-
-@inlined
-def offset_of(x: FeatureMap, image: int, row: int, column: int) -> int:
-    """Return the offset of a pixel's first channel, in floats."""
-    return image * x.image_stride + row * x.row_stride + column * x.pixel_stride
-
-
-@inlined
-def advanced(data: FloatPtr, count: int) -> FloatPtr:
-    """Return the address `count` floats further on. A null address stays null."""
-    return data + 4 * count if data else 0
-
-
-@inlined
-def leaky_select(value: Any, sign: Any, slope: Any, zeros: Any) -> Any:
-    """Return `value`, times `slope` where `sign <= 0`. A slope of 0 turns even a NaN to 0."""
-    return where(sign, "<=", zeros, where(slope, "==", zeros, zeros, value * slope), value)
-
-
-@inlined
-def leaky_relu(value: Any, slope: Any, zeros: Any) -> Any:
-    return leaky_select(value, value, slope, zeros)
-
-
-@outlined
-def fill_zeros(data: FloatPtr, count: int) -> None:
-    for at in range(0, count, LANES):
-        store_masked(data, at, splat(np.float32(0), LANES), count - at)
-
-
-@outlined
-def copy_padded(
-    x: FeatureMap, image: int, top: int, left: int, rows: int, columns: int, scratch: FloatPtr
-) -> None:
-    """Copy a region of an image to `scratch` as rows x columns x channels, padding it with zeros.
-
-    It may write up to one vector past the end.
-    """
-    first, last = min(max(-left, 0), columns), max(min(x.width - left, columns), 0)
-    is_contiguous = x.pixel_stride == x.channels
-    zeros = splat(np.float32(0), LANES)
-    length = (last - first) * x.channels if is_contiguous else x.channels
-    for row in range(rows):
-        at = row * columns * x.channels
-        end = (row + 1) * columns * x.channels
-        if 0 <= top + row < x.height and first < last:
-            for i in range(0, first * x.channels, LANES):
-                store(scratch, at + i, zeros)
-            at += first * x.channels
-            start = offset_of(x, image, top + row, left + first)
-            for _ in range(1 if is_contiguous else last - first):
-                for i in range(0, length, LANES):
-                    store(scratch, at + i, load_masked(x.data, start + i, LANES, length - i))
-                at += length
-                start += x.pixel_stride
-        for i in range(at, end, LANES):
-            store(scratch, i, zeros)
+    def reach(self, grid: Grid) -> tuple[int, int]:
+        """Return the rows and the columns, padding included, that these outputs read."""
+        return (
+            (grid.height - 1) * self.stride_y + (self.height - 1) * self.dilation_y + 1,
+            (grid.width - 1) * self.stride_x + (self.width - 1) * self.dilation_x + 1,
+        )

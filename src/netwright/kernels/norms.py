@@ -1,66 +1,56 @@
 """The squared norms of many tensors, in one call and one pass over memory."""
 
-from typing import Any, NamedTuple
+import functools
+import itertools
+from collections.abc import Sequence
 
 import numpy as np
-from llvmlite import ir
-from numba import types
 
-from netwright.kernels.jit import Array, inlined, instruction
-from netwright.kernels.simd import LANES, FloatPtr, load, load_masked, multiply_add, splat, store
-from netwright.kernels.threads import Kernel
+from netwright.kernels.jit import target, thread_pool
+from netwright.kernels.jit.ir import Variable, ceil_div, loop, minimum
+from netwright.kernels.jit.kernel import Job
+from netwright.kernels.jit.memory import Address, Array, Slot
+from netwright.kernels.jit.program import Program, Recorder
+from netwright.kernels.jit.vectors import Pointer, multiply_add, splat
 
-_CHUNKS = 16
-"""Sums are split into this many chunks, so that they do not depend on the number of threads."""
-
-
-class _Args(NamedTuple):
-    tensors: int
-    spans: int
-    """The address of a table with two int64 values for each tensor: its address and its length."""
-    sums: FloatPtr
-    """Receives the partial sums, as chunks x tensors x lanes."""
+_FLOATS_PER_JOB = 32_768
+_STREAMS = 4
+"""A core fetches several streams side by side from memory faster than one."""
 
 
-@instruction
-def _int64_at(typing: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(builder.inttoptr(arguments[0], ir.IntType(64).as_pointer()))
-
-    return types.int64(address), emit
-
-
-@inlined
-def _sum_of_squares(data: FloatPtr, count: int) -> Any:
-    """Sum four streams side by side, which a core fetches from memory faster than one."""
-    quarter = count // (4 * LANES) * LANES
-    total = splat(np.float32(0), LANES)
-    for at in range(0, quarter, LANES):
-        a, b = load(data, at, LANES), load(data, at + quarter, LANES)
-        c, d = load(data, at + 2 * quarter, LANES), load(data, at + 3 * quarter, LANES)
-        total += multiply_add(a, a, b * b) + multiply_add(c, c, d * d)
-    for at in range(4 * quarter, count, LANES):
-        rest = load_masked(data, at, LANES, count - at)
-        total = multiply_add(rest, rest, total)
-    return total
+def _sum_of_squares(job: Job, data: Pointer, size: int, sums: Pointer) -> None:
+    """Store one vector of partial sums for each job."""
+    lanes = target.lanes()
+    start = job.number * _FLOATS_PER_JOB
+    count = minimum(_FLOATS_PER_JOB, size - start)
+    length = count // (_STREAMS * lanes) * lanes
+    totals = [Variable(splat(0, lanes)) for _ in range(_STREAMS)]
+    for at in loop(length, step=lanes):
+        for stream, total in enumerate(totals):
+            x = (data + (start + stream * length + at)).load(lanes)
+            total.value = multiply_add(x, x, total.value)
+    for at in loop(_STREAMS * length, count):
+        x = (data + (start + at)).load().resized(lanes)
+        totals[0].value = multiply_add(x, x, totals[0].value)
+    (sums + job.number * lanes).store(sum(total.value for total in totals[1:]) + totals[0].value)
 
 
-@Kernel
-def _partial_sums(args: _Args, chunk: int, scratch: FloatPtr) -> None:
-    """Sum the squares in one chunk of every tensor."""
-    for tensor in range(args.tensors):
-        span = args.spans + 16 * tensor
-        data = _int64_at(span)
-        count = _int64_at(span + 8)
-        start, stop = chunk * count // _CHUNKS, (chunk + 1) * count // _CHUNKS
-        total = _sum_of_squares(data + 4 * start, stop - start)
-        store(args.sums, (chunk * args.tensors + tensor) * LANES, total)
+@functools.lru_cache(16)
+def _program(sizes: tuple[int, ...], threads: int, lanes: int) -> tuple[Program, list[int]]:
+    """Return the program, and where each tensor's partial sums start. The last entry is the end."""
+    jobs = [max(ceil_div(size, _FLOATS_PER_JOB), 1) for size in sizes]
+    starts = list(itertools.accumulate((count * lanes for count in jobs), initial=0))
+    recorder = Recorder(threads)
+    for index, size in enumerate(sizes):
+        places = Address(Slot(1 + index)), size, Address(Slot(0), starts[index])
+        recorder.launch(_sum_of_squares, jobs[index])(*places)
+    return recorder.finish(), starts
 
 
-def squared_norms(spans: list[tuple[int, int]]) -> Array:
-    """Return the sum of squares of each float32 tensor, given by its address and its length."""
-    table = np.array(spans, np.int64)
-    sums = np.empty((_CHUNKS, len(spans), LANES), np.float32)
-    _partial_sums(_Args(len(spans), table.ctypes.data, sums.ctypes.data), _CHUNKS)
-    totals: Array = sums.sum((0, 2), np.float64)
+def squared_norms(addresses: Sequence[int], sizes: tuple[int, ...]) -> Array:
+    """Return the sum of squares of each float32 tensor, given by its address and its size."""
+    program, starts = _program(sizes, thread_pool.num_threads(), target.lanes())
+    sums = np.empty(starts[-1], np.float32)
+    program.run([sums.ctypes.data, *addresses])
+    totals: Array = np.add.reduceat(sums, starts[:-1], dtype=np.float64) if sizes else sums
     return totals

@@ -1,98 +1,109 @@
-"""Winograd's transforms, each JIT-compiled with its matrix as constants in the code.
+"""Winograd's transforms, with their matrices as constants in the code.
 
 A tile of a convolution's output is `Aᵀ[(G w Gᵀ) ⊙ (Bᵀ x B)]A` (Lavin and Gray, 2016). These are the
 Toom-Cook matrices, which evaluate polynomials at fixed points and interpolate.
 """
 
 import functools
-from typing import Any, Literal
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Literal
 
-import llvmlite.binding as llvm
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils
 
-from netwright.kernels.jit import Array, cpu_features
-from netwright.kernels.simd import LANES
+from netwright.kernels.jit import target
+from netwright.kernels.jit.ir import loop
+from netwright.kernels.jit.memory import Array
+from netwright.kernels.jit.vectors import Pointer, Vector, multiply_add, vectors
 
-LARGEST_TILE = 8
 Operand = Literal["inputs", "filters", "outputs"]
+BLOCK = 64
+"""The most channels that are transformed at a time, which keeps the first pass's result in L1."""
+SCRATCH = 8 * 8 * BLOCK
+"""The number of floats in that result, for the largest tile."""
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # and infinity
-_WORD, _VECTOR = ir.IntType(64), ir.VectorType(ir.FloatType(), LANES)
-_engines: list[Any] = []
-"""Keeps the compiled code alive."""
-
-
-def _matrix(operand: Operand, tile: int, kernel: int) -> Array:
-    """Return `Bᵀ`, `G` or `Aᵀ`, for input tiles and kernels with these sides."""
-
-    def evaluation(terms: int) -> Array:
-        powers = np.vander(_POINTS[: tile - 1], terms, increasing=True)
-        return np.vstack([powers, np.eye(terms)[-1]])
-
-    if operand == "inputs":
-        return np.linalg.inv(evaluation(tile)).T.round(14)
-    return evaluation(kernel) if operand == "filters" else evaluation(tile + 1 - kernel).T
 
 
 @functools.cache
-def transform(operand: Operand, tile: int, kernel: int, *, transposed: bool = False) -> int:
-    """Return the address of a C function that computes `M X Mᵀ`, for a square `X` of vectors.
+def matrix(operand: Operand, side: int, kernel: int) -> Array:
+    """Return `Bᵀ`, `G` or `Aᵀ`, for input tiles and kernels with these sides."""
 
-    It takes the address, the row stride and the column stride of `X`, and then those of the result.
+    def evaluation(terms: int) -> Array:
+        powers = np.vander(_POINTS[: side - 1], terms, increasing=True)
+        return np.vstack([powers, np.eye(terms)[-1]])
+
+    if operand == "outputs":
+        return evaluation(side + 1 - kernel).T
+    # Each row of Bᵀ is scaled to end in 1, which saves a multiplication, and G makes up for it.
+    inputs = np.linalg.inv(evaluation(side)).T
+    scales = np.array([[row[np.abs(row) > 1e-9][-1]] for row in inputs])
+    scaled: Array = inputs / scales if operand == "inputs" else evaluation(kernel) * scales
+    return scaled.round(12)
+
+
+def transform(
+    factors: Array,
+    channels: int,
+    tail: int,
+    scratch: Pointer,
+    source: Callable[[int], list[Pointer]],
+    sink: Callable[[int, int, int, list[Vector]], None],
+    rows: int | None = None,
+) -> None:
+    """Compute `M X Mᵀ` for each of at most `BLOCK` channels, or only its first `rows` rows.
+
+    `source(column)` gives the addresses of a column of `X`. `sink(row, channel, lanes, values)`
+    takes a row of the result, in whole vectors of which `lanes` hold channels and the rest 0.
     """
-    matrix = _matrix(operand, tile, kernel)
-    module = _module(matrix.T if transposed else matrix)
-    features = ",".join(f"+{name}" for name in cpu_features())
-    machine = llvm.Target.from_default_triple().create_target_machine(features=features, jit=True)
-    _engines.append(engine := llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), machine))
-    engine.finalize_object()
-    return int(engine.get_function_address("transform"))
+    height, width = factors.shape
+    whole = target.lanes()
+    for column in loop(width):
+        pointers = source(column)
+        for channel, lanes in vectors(0, channels, tail):
+            values = [(each + channel).load(lanes).resized(whole) for each in pointers]
+            for row, value in enumerate(_product(factors, values)):
+                (scratch + ((row * width + column) * BLOCK + channel)).store(value)
+    for row in loop(height if rows is None else rows):
+        line = scratch + row * width * BLOCK
+        for channel, lanes in vectors(0, channels, tail):
+            values = [(line + channel + column * BLOCK).load(whole) for column in range(width)]
+            sink(row, channel, lanes, _product(factors, values))
 
 
-def _module(matrix: Array) -> Any:
-    """Build the LLVM module of `transform`, which multiplies the columns and then the rows."""
-    module = ir.Module()
-    rows, columns = matrix.shape
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_WORD] * 6), "transform")
-    builder = ir.IRBuilder(function.append_basic_block())
-    source, row_stride, column_stride, *target = function.args
-    intermediate = builder.alloca(_VECTOR, rows * columns)
-    intermediate.align = 64
-    middle = builder.ptrtoint(intermediate, _WORD)
-    line = _WORD(columns * LANES)
-    one = _WORD(LANES)
+def _product(factors: Array, values: Sequence[Vector]) -> list[Vector]:
+    """Multiply a matrix by a column of vectors.
 
-    source_columns = source, column_stride, row_stride
-    _emit_products(builder, matrix, columns, source_columns, (middle, one, line))
-    _emit_products(builder, matrix, rows, (middle, line, one), target)
-    builder.ret_void()
-    return module
-
-
-def _emit_products(builder: Any, matrix: Array, lines: int, source: Any, target: Any) -> None:
-    """Emit a loop that multiplies each of `lines` lines of vectors by the matrix.
-
-    `source` and `target` are each an address, a stride between lines and a stride between vectors.
+    The points come in pairs of opposite sign. So do the columns or the rows, which share work.
     """
-    fused_type = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
-    fused = cgutils.get_or_insert_function(builder.module, fused_type, f"llvm.fmuladd.v{LANES}f32")
-    with cgutils.for_range(builder, _WORD(lines)) as loop:
+    factors, values = factors.copy(), list(values)
+    for a, b in _mirrored(factors.T):
+        same = factors[:, a] == factors[:, b]
+        values[a], values[b] = values[a] + values[b], values[a] - values[b]
+        factors[:, a], factors[:, b] = factors[:, a] * same, factors[:, a] * ~same
+    results: dict[int, Vector] = {}
+    for a, b in _mirrored(factors):
+        same = factors[a] == factors[b]
+        even, odd = (_dot(factors[a] * mask, values) for mask in (same, ~same))
+        results |= {a: even + odd, b: even - odd}
+    return [results[i] if i in results else _dot(row, values) for i, row in enumerate(factors)]
 
-        def pointer(side: Any, position: int) -> Any:
-            at = builder.add(
-                builder.mul(loop.index, side[1]), builder.mul(_WORD(position), side[2])
-            )
-            address = builder.add(side[0], builder.mul(at, _WORD(4)))
-            return builder.inttoptr(address, _VECTOR.as_pointer())
 
-        values = [builder.load(pointer(source, i), align=4) for i in range(matrix.shape[1])]
-        for position, row in enumerate(matrix.tolist()):
-            total = None
-            for factor, x in sorted(zip(row, values, strict=True), key=lambda term: term[0] != 1):
-                constant = _VECTOR([factor] * LANES)
-                if factor and total is None:
-                    total = x if factor == 1 else builder.fmul(x, constant)
-                elif factor:
-                    total = builder.call(fused, [x, constant, total])
-            builder.store(total, pointer(target, position), align=4)
+def _mirrored(rows: Array) -> list[tuple[int, int]]:
+    """Return the pairs of neighbouring rows that differ only in some, but not all, signs."""
+    return [
+        (index, index + 1)
+        for index, (a, b) in enumerate(itertools.pairwise(rows))
+        if index % 2 and (abs(a) == abs(b)).all() and (a != b).any() and (a != -b).any()
+    ]
+
+
+def _dot(factors: Array, values: Sequence[Vector]) -> Vector:
+    terms = [(x, value) for x, value in zip(factors.tolist(), values, strict=True) if x]
+    (factor, total), *others = sorted(terms, key=lambda term: term[0] != 1)
+    total = total if factor == 1 else total * factor
+    for factor, value in others:
+        if abs(factor) == 1:
+            total = total + value if factor > 0 else total - value
+        else:
+            total = multiply_add(value, factor, total)
+    return total

@@ -1,110 +1,81 @@
-"""Fused optimizer steps, each in one pass over memory.
+"""Fused optimizer steps, each in one pass over memory, and one call for all tensors.
 
 A weight, its gradient and its state share one dense layout, and are treated as flat arrays.
 """
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from netwright.kernels.jit import inlined
-from netwright.kernels.simd import (
-    LANES,
-    FloatPtr,
-    load_masked,
-    multiply_add,
-    splat,
-    square_root,
-    store_masked,
-)
-from netwright.kernels.threads import Kernel
+from netwright.kernels.jit import target, thread_pool
+from netwright.kernels.jit.ir import ceil_div, minimum
+from netwright.kernels.jit.kernel import Job
+from netwright.kernels.jit.memory import Address, Slot
+from netwright.kernels.jit.program import Program, Recorder
+from netwright.kernels.jit.vectors import Pointer, Vector, multiply_add, splat, vectors_then_scalars
 
-FLOATS_PER_JOB = 16_384
-"""The number of floats that one job updates."""
+Rule = Callable[..., Sequence[Vector]]
+"""Takes the gradient, the weights, their state and the settings, and gives the new weights and
+state."""
+_FLOATS_PER_JOB = 16_384
 
 
-class Momentum(NamedTuple):
-    """The arguments of `momentum`."""
-
-    count: int  # type: ignore[assignment]
-    weights: FloatPtr
-    gradient: FloatPtr
-    velocity: FloatPtr
-    weight_decay: float
-    momentum: float
-    inner_lr: float
-    outer_lr: float
-    """The learning rate is applied before the momentum (`inner_lr`) or after it (`outer_lr`)."""
-    nesterov: int
+def momentum(
+    g: Vector, w: Vector, v: Vector, decay: Vector, keep: Vector, inner: Vector, outer: Vector
+) -> Sequence[Vector]:
+    """SGD with momentum. The learning rate applies before it (`inner`) or after it (`outer`)."""
+    v = multiply_add(keep, v, multiply_add(decay, w, g) * inner)
+    return multiply_add(-outer, v, w), v
 
 
-class Adam(NamedTuple):
-    """The arguments of `adam`."""
-
-    count: int  # type: ignore[assignment]
-    weights: FloatPtr
-    gradient: FloatPtr
-    exp_avg: FloatPtr
-    exp_avg_sq: FloatPtr
-    weight_decay: float
-    shrink: float
-    lr: float
-    one_minus_beta1: float
-    one_minus_beta2: float
-    bias_correction: float
-    inner_epsilon: float
-    outer_epsilon: float
+def nesterov(
+    g: Vector, w: Vector, v: Vector, decay: Vector, keep: Vector, inner: Vector, outer: Vector
+) -> Sequence[Vector]:
+    """SGD with Nesterov's momentum, and the settings of `momentum`."""
+    g = multiply_add(decay, w, g) * inner
+    v = multiply_add(keep, v, g)
+    return multiply_add(-outer, multiply_add(keep, v, g), w), v
 
 
-@inlined
-def _splat(number: float) -> Any:
-    return splat(np.float32(number), LANES)
+def adam(g: Vector, w: Vector, m: Vector, v: Vector, *settings: Vector) -> Sequence[Vector]:
+    """Adam, or with a `shrink` below 1 AdamW."""
+    decay, shrink, lr, rate1, rate2, correction, inner_epsilon, outer_epsilon = settings
+    g = multiply_add(decay, w, g)
+    m = multiply_add(rate1, g - m, m)
+    v = multiply_add(rate2, g * g - v, v)
+    denominator = multiply_add(v, correction, inner_epsilon).apply("sqrt") + outer_epsilon
+    return shrink * w - lr * m / denominator, m, v
 
 
-@Kernel
-def momentum(args: Momentum, job: int, scratch: FloatPtr) -> None:
-    """Take a step of SGD with momentum, in place.
-
-    g = (gradient + weight_decay * w) * inner_lr
-    v = momentum * v + g
-    w -= outer_lr * (momentum * v + g if nesterov else v)
-    """
-    for at in range(
-        job * FLOATS_PER_JOB, min(job * FLOATS_PER_JOB + FLOATS_PER_JOB, args.count), LANES
-    ):
-        lanes = args.count - at
-        w = load_masked(args.weights, at, LANES, lanes)
-        g = load_masked(args.gradient, at, LANES, lanes)
-        g = multiply_add(_splat(args.weight_decay), w, g) * _splat(args.inner_lr)
-        v = multiply_add(_splat(args.momentum), load_masked(args.velocity, at, LANES, lanes), g)
-        step = multiply_add(_splat(args.momentum), v, g) if args.nesterov else v
-        store_masked(args.velocity, at, v, lanes)
-        store_masked(args.weights, at, multiply_add(_splat(-args.outer_lr), step, w), lanes)
+def _step(
+    job: Job, rule: Rule, size: int, tensors: tuple[Pointer, ...], settings: tuple[Pointer, ...]
+) -> None:
+    numbers = [each.load() for each in settings]
+    start = job.number * _FLOATS_PER_JOB
+    for at, lanes in vectors_then_scalars(start, minimum(start + _FLOATS_PER_JOB, size)):
+        operands = [(x + at).load(lanes) for x in tensors] + [splat(x, lanes) for x in numbers]
+        for x, value in zip(tensors[1:], rule(*operands), strict=True):
+            (x + at).store(value)
 
 
-@Kernel
-def adam(args: Adam, job: int, scratch: FloatPtr) -> None:
-    """Take a step of Adam or AdamW, in place.
+@functools.lru_cache(64)
+def _program(
+    rule: Rule, sizes: tuple[int, ...], roles: int, settings: int, threads: int, cpu: target.Target
+) -> Program:
+    recorder = Recorder(threads)
+    numbers = tuple(Address(Slot(0), index) for index in range(settings))
+    for index, size in enumerate(sizes):
+        tensors = tuple(Address(Slot(1 + role * len(sizes) + index)) for role in range(roles))
+        recorder.launch(_step, ceil_div(size, _FLOATS_PER_JOB))(rule, size, tensors, numbers)
+    return recorder.finish()
 
-    g = gradient + weight_decay * w
-    m += one_minus_beta1 * (g - m)
-    v += one_minus_beta2 * (g * g - v)
-    w = shrink * w - lr * m / (sqrt(v * bias_correction + inner_epsilon) + outer_epsilon)
-    """
-    for at in range(
-        job * FLOATS_PER_JOB, min(job * FLOATS_PER_JOB + FLOATS_PER_JOB, args.count), LANES
-    ):
-        lanes = args.count - at
-        w = load_masked(args.weights, at, LANES, lanes)
-        g = load_masked(args.gradient, at, LANES, lanes)
-        m = load_masked(args.exp_avg, at, LANES, lanes)
-        v = load_masked(args.exp_avg_sq, at, LANES, lanes)
-        g = multiply_add(_splat(args.weight_decay), w, g)
-        m = multiply_add(_splat(args.one_minus_beta1), g - m, m)
-        v = multiply_add(_splat(args.one_minus_beta2), g * g - v, v)
-        variance = multiply_add(v, _splat(args.bias_correction), _splat(args.inner_epsilon))
-        denominator = square_root(variance) + _splat(args.outer_epsilon)
-        store_masked(args.exp_avg, at, m, lanes)
-        store_masked(args.exp_avg_sq, at, v, lanes)
-        w = _splat(args.shrink) * w - _splat(args.lr) * m / denominator
-        store_masked(args.weights, at, w, lanes)
+
+def apply(
+    rule: Rule, sizes: tuple[int, ...], addresses: Sequence[int], settings: Sequence[float]
+) -> None:
+    """Update some tensors in place. The addresses are of all gradients, all weights, and so on."""
+    numbers = np.array(settings, np.float32)
+    roles = len(addresses) // len(sizes)
+    program = _program(rule, sizes, roles, len(numbers), thread_pool.num_threads(), target.host())
+    program.run([numbers.ctypes.data, *addresses])

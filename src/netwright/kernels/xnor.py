@@ -4,27 +4,27 @@ A pixel's signs are packed along its channels into 32-bit words, with 1 for +1 a
 bits, so a packed feature map is N x H x W x words. `xnor_counts` has the micro-kernels.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from netwright.kernels import xnor_counts
-from netwright.kernels.feature_maps import FeatureMap, Window, offset_of
-from netwright.kernels.jit import Array, ceil_div, inlined, outlined
-from netwright.kernels.simd import (
-    FloatPtr,
-    as_floats,
-    as_pointer,
-    greater_equal_bits,
-    load,
-    load_masked,
-    load_scalar,
-    splat,
-    store,
-    store_masked,
+from netwright.kernels.feature_maps import FeatureMap, Window
+from netwright.kernels.jit.ir import (
+    Variable,
+    ceil_div,
+    loop,
+    maximum,
+    minimum,
+    round_up,
+    select,
+    when,
 )
-from netwright.kernels.threads import Kernel
-from netwright.kernels.xnor_counts import BLOCK, PIXELS, Runs
+from netwright.kernels.jit.kernel import Job
+from netwright.kernels.jit.memory import Array
+from netwright.kernels.jit.vectors import Pointer, Vector, splat, vectors
+from netwright.kernels.xnor_counts import BLOCK, PIXELS, Method, Runs
 
 WORD = 32
 SLACK = 64
@@ -41,25 +41,16 @@ def pack_bits(signs: Array) -> Array:
 
 
 class Signs(NamedTuple):
-    """How floats are binarised: to the bit `(x >= limit) != flip`, for each channel.
+    """How floats are binarised: to the bit `(x >= limit) != flip`, for each channel."""
 
-    If `limits` is 0, the feature map is packed already.
-    """
-
-    limits: FloatPtr
+    limits: Pointer
     """The thresholds, padded with infinity to a whole word."""
-    flips: int
-    """The address of the packed flips."""
-    non_finite: FloatPtr
-    """The address of a flag, which is set to 1 if a sum of inputs is not finite."""
-
-
-class Packing(NamedTuple):
-    """The arguments of `pack`."""
-
-    x: FeatureMap
-    signs: Signs
-    words: int
+    flips: Pointer
+    """The packed flips."""
+    tail: int
+    """The number of channels in the last word, if that is not full."""
+    non_finite: Pointer
+    """A flag, which is set to 1 if a sum of inputs is not finite."""
 
 
 class Layer(NamedTuple):
@@ -69,19 +60,21 @@ class Layer(NamedTuple):
     number of differing bits. `y` is stored as floats, or binarised and packed.
     """
 
-    weights: int
+    method: Method
+    weights: Pointer
     block_size: int
     """The size in bytes of the weights of one block of filters."""
     filters: int
-    terms: FloatPtr
+    tail: int
+    terms: Pointer
     """A row for each of `TERMS`, padded to whole blocks of filters."""
-    is_scaled: int
-    flips: int
-    """The address of the output's packed flips, or 0 for an output of floats."""
-    border: int
-    """The address of the packed pixel that pads the input."""
-    tables: int
-    """The address of `xnor_counts.TABLES`."""
+    is_scaled: bool
+    flips: Pointer | None
+    """The output's packed flips, or None for an output of floats."""
+    border: Pointer
+    """The packed pixel that pads the input."""
+    tables: Pointer
+    """`xnor_counts.TABLES`."""
 
 
 class Bands(NamedTuple):
@@ -102,221 +95,217 @@ class Bands(NamedTuple):
     """The number of input rows that a window spans."""
     row_dilation: int
     column_dilation: int
-    offsets: FloatPtr
-    """If not 0, the corrections for zero padding, as output pixels x filters (in whole blocks)."""
+    offsets: Pointer | None
+    """The corrections for zero padding, as output pixels x filters (in whole blocks)."""
 
 
-class Args(NamedTuple):
-    """The arguments of the kernels in `CONVOLUTIONS`. `y` and `shortcut` are contiguous NHWC."""
-
-    x: FeatureMap
-    signs: Signs
-    window: Window
-    layer: Layer
-    bands: Bands
-    runs: Runs
-    shortcut: FloatPtr
-    y: int
+def _bits(values: Vector, limits: Pointer, flips: Pointer, first: int) -> Vector:
+    """Return the word of the 32 channels from `first` on."""
+    signs = (values.resized(WORD) >= (limits + first).load(WORD)).bits_as("i32")
+    return signs ^ (flips.of("i32") + first // WORD).load()
 
 
-@inlined
-def _sign_word(x: FeatureMap, signs: Signs, at: int, word: int, sums: Any) -> tuple[Any, Any]:
-    """Return one word of the pixel at `at`, and `sums` plus its values, to catch NaN and inf."""
-    if not signs.limits:
-        return load_scalar(as_pointer(x.data, np.uint32), at + word), sums
-    values = load_masked(x.data, at + word * WORD, 32, x.channels - word * WORD)
-    bits = greater_equal_bits(values, load(signs.limits, word * WORD, 32))
-    return np.uint32(bits ^ load_scalar(as_pointer(signs.flips, np.uint32), word)), sums + values
+class _Packer:
+    """Reads a pixel as words. Floats are binarised, and are summed to catch a NaN or infinity."""
+
+    def __init__(self, x: FeatureMap, signs: Signs | None) -> None:
+        self._x = x
+        self._signs = signs
+        self._sums = Variable(splat(0, WORD))
+
+    def words(self, image: int, row: int, column: int) -> Iterator[tuple[int, Vector]]:
+        pixel = self._x.at(image, row, column)
+        if self._signs is None:
+            yield from ((i, (pixel.of("i32") + i).load()) for i in loop(self._x.channels))
+            return
+        limits, flips, tail, _ = self._signs
+        for channel, lanes in vectors(0, self._x.channels, tail, WORD):
+            values = (pixel + channel).load(lanes).resized(WORD)
+            self._sums.value += values
+            yield channel // WORD, _bits(values, limits, flips, channel)
+
+    def report(self) -> None:
+        if self._signs is not None:
+            with when((self._sums.value * 0 != 0).any()):
+                self._signs.non_finite.store(splat(1, 1))
 
 
-@inlined
-def _flag_non_finite(signs: Signs, sums: Any) -> None:
-    zeros = splat(np.float32(0), 32)
-    if greater_equal_bits(sums * zeros, zeros) != 0xFFFFFFFF:
-        store(signs.non_finite, 0, splat(np.float32(1), 1))
-
-
-@Kernel
-def pack(args: Packing, line: int, scratch: FloatPtr) -> None:
-    """Binarise `x` into `words`, as N x H x W x words. A job is one row of an image."""
-    x = args.x
-    sums = splat(np.float32(0), 32)
-    depth = ceil_div(args.x.channels, WORD)
-    start = offset_of(x, line // x.height, line % x.height, 0)
-    for column in range(x.width):
-        for word in range(depth):
-            bits, sums = _sign_word(x, args.signs, start + column * x.pixel_stride, word, sums)
-            at = (line * x.width + column) * depth + word
-            store(as_pointer(args.words, np.uint32), at, splat(bits, 1))
-    _flag_non_finite(args.signs, sums)
+def pack(job: Job, x: FeatureMap, signs: Signs, words: FeatureMap) -> None:
+    """Binarise `x` into `words`. A job is one row of an image."""
+    image, row = divmod(job.number, x.height)
+    packer = _Packer(x, signs)
+    for column in loop(x.width):
+        for index, word in packer.words(image, row, column):
+            (words.at(image, row, column).of("i32") + index).store(word)
+    packer.report()
 
 
 class _Scratch(NamedTuple):
-    """The addresses of the sections of a scratch buffer."""
+    """The sections of a scratch buffer."""
 
-    counts: int
-    bits: int
-    table_offsets: int
-    parities: int
+    counts: Pointer
+    bits: Pointer
+    table_offsets: Pointer
+    parities: Pointer
     """The number of odd-parity nibbles in each pixel, and later in its window."""
+
+
+def _counts_size(bands: Bands) -> int:
+    return 2 * BLOCK * (bands.band * (bands.width + 1) + PIXELS)
 
 
 def scratch_size(bands: Bands, window: Window) -> int:
     """Return the number of floats in the scratch buffer that a job needs."""
     pixels = ((bands.band - 1) * window.stride_y + bands.extent) * bands.columns
-    counts = 2 * BLOCK * (bands.band * (bands.width + 1) + PIXELS)
-    return int(ceil_div(counts + pixels * (5 * bands.depth + 4) + 5 * SLACK, 4))
+    return ceil_div(_counts_size(bands) + pixels * (5 * bands.depth + 4) + 5 * SLACK, 4)
 
 
-@inlined
-def _split_scratch(scratch: FloatPtr, bands: Bands, input_rows: int) -> _Scratch:
-    size = input_rows * bands.columns * bands.depth
-    bits = scratch + 2 * BLOCK * (bands.band * (bands.width + 1) + PIXELS)
-    return _Scratch(scratch, bits, bits + size + SLACK, bits + 5 * size + 3 * SLACK)
+def _split_scratch(scratch: Pointer, bands: Bands, pixels: int) -> _Scratch:
+    size = pixels * bands.depth
+    bits = scratch.of("i8") + _counts_size(bands)
+    offsets, parities = bits + (size + SLACK), bits + (5 * size + 3 * SLACK)
+    return _Scratch(scratch.of("i16"), bits, offsets.of("i16"), parities.of("i32"))
 
 
-@outlined
-def _pack_band(args: Args, image: int, top: int, rows: int, scratch: _Scratch) -> None:
-    """Copy a band's input rows to `scratch.bits`, packed and padded."""
-    x = args.x
-    bands = args.bands
-    left = args.window.pad_left
-    sums = splat(np.float32(0), 32)
-    for row in range(rows):
-        start = offset_of(x, image, top + row, -left)
-        end = min(x.width + left, bands.columns)
-        first = min(left, end) if 0 <= top + row < x.height else end
-        # Backwards, since a pixel's last word may reach into the next pixel's first.
-        for word in range(ceil_div(x.channels, WORD) - 1, -1, -1):
-            line = scratch.bits + row * bands.columns * bands.depth + 4 * word
-            border = load_scalar(as_pointer(args.layer.border, np.uint32), word)
-            for column in range(bands.columns):
-                bits = border
-                if first <= column < end:
-                    at = start + column * x.pixel_stride
-                    bits, sums = _sign_word(x, args.signs, at, word, sums)
-                store(as_pointer(line + column * bands.depth, np.uint32), 0, splat(bits, 1))
-    _flag_non_finite(args.signs, sums)
+def convolve(
+    job: Job,
+    x: FeatureMap,
+    signs: Signs | None,
+    window: Window,
+    layer: Layer,
+    bands: Bands,
+    runs: Runs,
+    shortcut: FeatureMap | None,
+    y: FeatureMap,
+) -> None:
+    """Pack a band's input, count, and apply the epilogue. A job is one group of blocks on a band.
+
+    Without `signs`, the input is packed already.
+    """
+    band, group = divmod(job.number, bands.groups)
+    image, within = divmod(band, ceil_div(bands.height, bands.band))
+    top = within * bands.band
+    rows = minimum(bands.band, bands.height - top)
+    input_rows = (rows - 1) * window.stride_y + bands.extent
+    pixels = input_rows * bands.columns
+    scratch = _split_scratch(job.scratch, bands, pixels)
+
+    # A pixel's last word may reach into the next pixel, which is written after it.
+    packer = _Packer(x, signs)
+    for index in loop(input_rows):
+        row = top * window.stride_y - window.pad_top + index
+        line = scratch.bits + index * bands.columns * bands.depth
+        end = minimum(x.width + window.pad_left, bands.columns)
+        first = select((row >= 0) & (row < x.height), minimum(window.pad_left, end), end)
+        _pad(line, 0, first, bands.depth, layer.border)
+        for column in loop(first, end):
+            for at, word in packer.words(image, row, column - window.pad_left):
+                ((line + column * bands.depth).of("i32") + at).store(word)
+        _pad(line, end, bands.columns, bands.depth, layer.border)
+    packer.report()
+    if layer.method == "avx2":
+        _count_odd_nibbles(window, bands, pixels, scratch)
+        distance = window.stride_x * bands.depth
+        size = pixels * bands.depth + 4
+        xnor_counts.select_tables(scratch.bits, size, distance, scratch.table_offsets)
+
+    blocks = ceil_div(layer.filters, BLOCK)
+    for block in loop(group * blocks // bands.groups, (group + 1) * blocks // bands.groups):
+        weights = layer.weights.of("i8") + block * layer.block_size
+        _count(window, layer, bands, runs, rows, weights, scratch)
+        stop = minimum((block + 1) * BLOCK, layer.filters)
+        for channel, lanes in vectors(block * BLOCK, stop, layer.tail, WORD):
+            counts = scratch.counts + channel % BLOCK
+            for index in loop(rows):
+                line = counts + index * round_up(bands.width, 2) * BLOCK
+                for column in loop(bands.width):
+                    pixel = image, top + index, column
+                    count = (line + column * BLOCK).load(WORD)
+                    _finish(layer, bands, count, pixel, channel, lanes, shortcut, y)
 
 
-@outlined
-def _count_odd_nibbles(args: Args, pixels: int, scratch: _Scratch) -> None:
+def _pad(line: Pointer, first: int, stop: int, depth: int, border: Pointer) -> None:
+    for column in loop(first, stop):
+        for at in loop(0, depth, 4):
+            (line + (column * depth + at)).store((border.of("i8") + at).load(4))
+
+
+def _count_odd_nibbles(window: Window, bands: Bands, pixels: int, scratch: _Scratch) -> None:
     """Write the number of odd-parity nibbles in each window to `scratch.parities`."""
-    bands = args.bands
-    parities = as_pointer(scratch.parities, np.uint32)
-    for pixel in range(pixels):
-        total = splat(np.uint32(0), 1)
-        start = scratch.bits + pixel * bands.depth
-        for at in range(0, bands.depth, 8):
-            word = load_scalar(as_pointer(start + at, np.uint64), 0)
-            total += xnor_counts.odd_nibbles(word << np.uint64(8 * max(at + 8 - bands.depth, 0)))
-        store(parities, pixel, total)
-    reach = (args.window.height - 1) * bands.row_dilation * bands.columns
-    for first in range(0, pixels - reach - (args.window.width - 1) * bands.column_dilation, 16):
-        sums = splat(np.uint32(0), 16)
-        for row in range(0, reach + 1, bands.row_dilation * bands.columns):
-            for column in range(args.window.width):
-                sums += load(parities, first + row + column * bands.column_dilation, 16)
-        store(parities, first, sums)
+    for pixel in loop(pixels):
+        total = Variable(splat(0, 1, "i32"))
+        for at in loop(0, bands.depth, 8):
+            word = (scratch.bits + (pixel * bands.depth + at)).of("i64").load()
+            total.value += xnor_counts.odd_nibbles(word << 8 * maximum(at + 8 - bands.depth, 0))
+        (scratch.parities + pixel).store(total.value)
+    row_step = bands.row_dilation * bands.columns
+    reach = (window.height - 1) * row_step + (window.width - 1) * bands.column_dilation
+    for first in loop(0, pixels - reach, 16):
+        sums = Variable(splat(0, 16, "i32"))
+        for row in loop(window.height):
+            for column in loop(window.width):
+                at = first + row * row_step + column * bands.column_dilation
+                sums.value += (scratch.parities + at).load(16)
+        (scratch.parities + first).store(sums.value)
 
 
-@outlined
-def _epilogue(args: Args, image: int, top: int, rows: int, at: int, counts: Any) -> None:
-    """Turn a band's counts into outputs and store them, for the 32 filters from `at` on."""
-    layer = args.layer
-    bands = args.bands
-    pitch = ceil_div(args.layer.filters, BLOCK) * BLOCK
-    terms = layer.terms + 4 * at
-    lanes = layer.filters - at
-    depth = ceil_div(layer.filters, WORD)
-    base = load(terms, BASE * pitch, 32)
-    slope = splat(load_scalar(terms, SLOPE * pitch), 32)
-    for row in range(rows):
-        in_image = (top + row) * bands.width
-        row_start = row * ceil_div(bands.width, 2) * 2
-        first = image * bands.height * bands.width + in_image
-        for x in range(bands.width):
-            value = base + slope * as_floats(load(counts, (row_start + x) * BLOCK + at % BLOCK, 32))
-            if bands.offsets:
-                value += load(bands.offsets, (in_image + x) * pitch + at, 32)
-            if layer.is_scaled:
-                value = value * load(terms, SCALE * pitch, 32) + load(terms, BIAS * pitch, 32)
-                value = value * load(terms, GAIN * pitch, 32)
-            if args.shortcut:
-                value += load_masked(args.shortcut, (first + x) * layer.filters + at, 32, lanes)
-            if layer.flips:
-                bits = greater_equal_bits(value, load(terms, LIMIT * pitch, 32))
-                bits = np.uint32(bits ^ load_scalar(as_pointer(layer.flips, np.uint32), at // WORD))
-                word = (first + x) * depth + at // WORD
-                store(as_pointer(args.y, np.uint32), word, splat(bits, 1))
-            else:
-                store_masked(args.y, (first + x) * layer.filters + at, value, lanes)
+def _count(
+    window: Window,
+    layer: Layer,
+    bands: Bands,
+    runs: Runs,
+    rows: int,
+    weights: Pointer,
+    scratch: _Scratch,
+) -> None:
+    """Run the micro-kernel over a band for one block, on two pairs of pixels at a time."""
+    per_row = ceil_div(bands.width, 2)
+    for first in loop(0, rows * per_row, 2):
+        pairs = (divmod(minimum(first + i, rows * per_row - 1), per_row) for i in (0, 1))
+        starts = [
+            row * window.stride_y * bands.columns + 2 * pair * window.stride_x
+            for row, pair in pairs
+        ]
+        corners = [start + step for start in starts for step in (0, window.stride_x)]
+        counts = scratch.counts + first * 2 * BLOCK
+        if layer.method == "avx2":
+            for pixel, corner in enumerate(corners):
+                odd = (scratch.parities + corner).load()
+                (counts + pixel * BLOCK).store(splat(odd, BLOCK, "i16"))
+            offsets = [scratch.table_offsets + 2 * start * bands.depth for start in starts]
+            xnor_counts.count_by_tables(offsets, runs, layer.tables, weights, counts)
+        else:
+            bits = [scratch.bits + corner * bands.depth for corner in corners]
+            xnor_counts.count_by_words(bits, runs, weights, counts)
 
 
-def _convolution(by_tables: bool) -> Kernel[Args]:
-    """Build the kernel of one counting method. Each compiles apart, so a CPU only meets its own."""
+def _finish(
+    layer: Layer,
+    bands: Bands,
+    count: Vector,
+    pixel: tuple[int, int, int],
+    channel: int,
+    lanes: int,
+    shortcut: FeatureMap | None,
+    y: FeatureMap,
+) -> None:
+    """Turn one pixel's counts for 32 filters into outputs, and store them."""
+    pitch = round_up(layer.filters, BLOCK)
 
-    @outlined
-    def count(args: Args, rows: int, weights: int, scratch: _Scratch) -> None:
-        """Run the micro-kernel over a band for one block, on two pairs of pixels at a time."""
-        depth = args.bands.depth
-        stride = args.window.stride_x
-        width = args.bands.width
-        line = args.window.stride_y * args.bands.columns
-        row = 0
-        column = 0
-        target = scratch.counts
-        while row < rows:
-            a = row * line + column * stride
-            row, column = _next_pair(row, column, width)
-            b = row * line + column * stride if row < rows else a
-            row, column = _next_pair(row, column, width)
-            counts = as_pointer(target, np.uint16)
-            target += 2 * PIXELS * BLOCK
-            if by_tables:
-                for pixel, corner in enumerate((a, a + stride, b, b + stride)):
-                    odd = np.uint16(load_scalar(as_pointer(scratch.parities, np.uint32), corner))
-                    store(counts, pixel * BLOCK, splat(odd, 64))
-                a = scratch.table_offsets + 4 * a * depth
-                b = scratch.table_offsets + 4 * b * depth
-                xnor_counts.count_by_tables(a, b, args.runs, args.layer.tables, weights, counts)
-            else:
-                a = scratch.bits + a * depth
-                b = scratch.bits + b * depth
-                distance = stride * depth
-                starts = a, a + distance, b, b + distance
-                xnor_counts.count_by_words(starts, args.runs, weights, counts)
+    def term(row: int) -> Vector:
+        return (layer.terms + (row * pitch + channel)).load(WORD)
 
-    def convolve(args: Args, job: int, buffer: FloatPtr) -> None:
-        """Pack a band's input, count, and apply the epilogue. A job is one group of blocks."""
-        bands, window, layer = args.bands, args.window, args.layer
-        per_image = ceil_div(bands.height, bands.band)
-        band, group = divmod(job, bands.groups)
-        image, top = band // per_image, band % per_image * bands.band
-        rows = min(bands.band, bands.height - top)
-        blocks = ceil_div(layer.filters, BLOCK)
-        input_rows = (rows - 1) * window.stride_y + bands.extent
-        scratch = _split_scratch(buffer, bands, input_rows)
-        pixels = input_rows * bands.columns
-        _pack_band(args, image, top * window.stride_y - window.pad_top, input_rows, scratch)
-        if by_tables:
-            _count_odd_nibbles(args, pixels, scratch)
-            distance = window.stride_x * bands.depth
-            xnor_counts.select_tables(
-                scratch.bits, pixels * bands.depth + 4, distance, scratch.table_offsets
-            )
-        for block in range(group * blocks // bands.groups, (group + 1) * blocks // bands.groups):
-            count(args, rows, layer.weights + block * layer.block_size, scratch)
-            for at in range(block * BLOCK, min(block * BLOCK + BLOCK, layer.filters), WORD):
-                _epilogue(args, image, top, rows, at, as_pointer(scratch.counts, np.uint16))
-
-    convolve.__name__ += "_by_tables" * by_tables  # the name is the key in the disk cache
-    return Kernel(convolve)
-
-
-@inlined
-def _next_pair(row: int, column: int, width: int) -> tuple[int, int]:
-    return (row, column + 2) if column + 2 < width else (row + 1, 0)
-
-
-CONVOLUTIONS = {"avx2": _convolution(True), "portable": _convolution(False)}
+    value = term(BASE) + term(SLOPE) * count.to("i32").to("float")
+    if bands.offsets is not None:
+        _, row, column = pixel
+        value += (bands.offsets + ((row * bands.width + column) * pitch + channel)).load(WORD)
+    if layer.is_scaled:
+        value = (value * term(SCALE) + term(BIAS)) * term(GAIN)
+    value = value.resized(lanes)
+    if shortcut is not None:
+        value += (shortcut.at(*pixel) + channel).load(lanes)
+    if layer.flips is None:
+        (y.at(*pixel) + channel).store(value)
+    else:
+        word = _bits(value, layer.terms + LIMIT * pitch, layer.flips, channel)
+        (y.at(*pixel).of("i32") + channel // WORD).store(word)

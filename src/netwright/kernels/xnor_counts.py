@@ -9,23 +9,15 @@ need only hold `(distance - parity(input) + parity(weight)) / 2`, which is at mo
 fit in half a byte. The parities are summed apart: once per pixel, and once and for all per filter.
 """
 
-import functools
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from netwright.kernels.jit import Array, cpu_features, inlined
-from netwright.kernels.simd import (
-    as_pointer,
-    cast_unsigned,
-    load,
-    load_scalar,
-    popcount,
-    shift_right_16,
-    shuffle_bytes,
-    splat,
-    store,
-)
+from netwright.kernels.jit import target
+from netwright.kernels.jit.ir import Variable, intrinsic, loop, when
+from netwright.kernels.jit.memory import Array
+from netwright.kernels.jit.vectors import Pointer, Vector, splat
 
 Method = Literal["avx2", "portable"]
 BLOCK, PIXELS = 64, 4
@@ -48,11 +40,16 @@ class Runs(NamedTuple):
     stride: int
     length: int
 
+    def starts(self) -> Iterator[int]:
+        """Loop over the offsets of the runs."""
+        for row in loop(self.rows):
+            for run in loop(self.per_row):
+                yield row * self.row_stride + run * self.stride
 
-@functools.cache
+
 def methods() -> tuple[Method, ...]:
     """Return the counting methods that this CPU can run, fastest first."""
-    features = cpu_features()
+    features = target.host().features
     if "avx2" not in features:
         return ("portable",)
     return ("portable", "avx2") if "avx512vpopcntdq" in features else ("avx2", "portable")
@@ -76,112 +73,101 @@ def pack_weights(runs: Array, method: Method) -> tuple[Array, Array]:
     return np.ascontiguousarray(filters.reshape(-1, BLOCK, filters.shape[1]).swapaxes(1, 2)), excess
 
 
-@inlined
-def count_by_words(starts: tuple[int, ...], runs: Runs, weights: int, counts: Any) -> None:
+def count_by_words(
+    starts: Sequence[Pointer], runs: Runs, weights: Pointer, counts: Pointer
+) -> None:
     """Store a tile's distances in `counts`, as 4 x 64 uint16, by XOR and popcount.
 
-    `starts` holds the address of each pixel's window.
+    `starts` holds the address of each pixel's window, as bytes.
     """
-    for first in range(0, BLOCK, 16):
-        sum_a = sum_b = sum_c = sum_d = splat(np.uint32(0), 16)
-        step = first
-        for row in range(runs.rows):
-            for run in range(runs.per_row):
-                start = row * runs.row_stride + run * runs.stride
-                for at in range(start, start + runs.length, 4):
-                    w = load(as_pointer(weights, np.uint32), step, 16)
-                    step += BLOCK
-                    sum_a += _differing(w, starts[0] + at)
-                    sum_b += _differing(w, starts[1] + at)
-                    sum_c += _differing(w, starts[2] + at)
-                    sum_d += _differing(w, starts[3] + at)
-        for pixel, total in enumerate((sum_a, sum_b, sum_c, sum_d)):
-            store(counts, pixel * BLOCK + first, cast_unsigned(total, np.uint16))
+    for first in loop(0, BLOCK, 16):
+        sums = [Variable(splat(0, 16, "i32")) for _ in starts]
+        cursor = Variable(weights.of("i32") + first)
+        for run in runs.starts():
+            for at in loop(run, run + runs.length, 4):
+                words = cursor.value.load(16)
+                cursor.value += BLOCK
+                for start, total in zip(starts, sums, strict=True):
+                    bits = splat((start + at).of("i32").load(), 16, "i32")
+                    total.value += (words ^ bits).apply("ctpop")
+        for pixel, total in enumerate(sums):
+            (counts + (pixel * BLOCK + first)).store(total.value)
 
 
-@inlined
-def _differing(weights: Any, address: int) -> Any:
-    return popcount(weights ^ splat(load_scalar(as_pointer(address, np.uint32), 0), 16))
-
-
-@inlined
-def odd_nibbles(word: Any) -> Any:
+def odd_nibbles(word: Vector) -> Vector:
     """Return the number of nibbles with odd parity in a 64-bit word."""
-    halves = word ^ word >> np.uint64(2)
-    ones = (halves ^ halves >> np.uint64(1)) & np.uint64(0x1111111111111111)
-    return cast_unsigned(popcount(splat(ones, 1)), np.uint32)
+    halves = word ^ word >> 2
+    return ((halves ^ halves >> 1) & 0x1111111111111111).apply("ctpop").to("i32")
 
 
-@inlined
-def select_tables(bits: int, count: int, distance: int, table_offsets: int) -> None:
+def select_tables(bits: Pointer, count: int, distance: int, table_offsets: Pointer) -> None:
     """Write a uint16 offset into `TABLES` for each nibble of `count` bytes.
 
     It selects the table for that nibble and the one `distance` bytes on, in the pair's other pixel.
     """
-    low, high = splat(np.uint32(0x0F), 16), splat(np.uint32(0xF0), 16)
-    by_4 = splat(np.uint32(4), 16)
-    by_8 = splat(np.uint32(8), 16)
-    by_16 = splat(np.uint32(16), 16)
-    by_20 = splat(np.uint32(20), 16)
-    for at in range(0, count, 16):
-        a = cast_unsigned(load(as_pointer(bits, np.uint8), at, 16), np.uint32)
-        b = cast_unsigned(load(as_pointer(bits, np.uint8), at + distance, 16), np.uint32)
-        both = (a & low) << by_4 | (b & low) << by_8 | (a & high) << by_16 | (b & high) << by_20
-        store(as_pointer(table_offsets, np.uint32), at, both)
+    for at in loop(0, count, 16):
+        a, b = ((bits + offset).load(16).to("i32") for offset in (at, at + distance))
+        both = (a & 0x0F) << 4 | (b & 0x0F) << 8 | (a & 0xF0) << 16 | (b & 0xF0) << 20
+        (table_offsets.of("i32") + at).store(both)
 
 
-@inlined
 def count_by_tables(
-    first: int, second: int, runs: Runs, tables: int, weights: int, counts: Any
+    pairs: Sequence[Pointer], runs: Runs, tables: Pointer, weights: Pointer, counts: Pointer
 ) -> None:
     """Add a tile's distances to `counts`, which is 4 x 64 uint16, by table lookups.
 
-    `first` and `second` are the addresses of the table offsets of the two pairs' windows.
+    `pairs` has the addresses of the table offsets of the two pairs' windows.
     """
-    zeros = splat(np.uint8(0), 64)
-    nibbles = as_pointer(weights, np.uint8)
-    groups = 0
-    entries = as_pointer(tables, np.uint8)
-    sums = shifted_sums = other_sums = other_shifted = zeros
-    step = 0
-    for row in range(runs.rows):
-        for run in range(runs.per_row):
-            start = 2 * (row * runs.row_stride + run * runs.stride)
-            for at in range(start, start + 2 * runs.length, _GROUP):
-                both = others = zeros
-                for i in range(_GROUP):
-                    w = load(nibbles, step + i * BLOCK, 64)
-                    table = load(entries, load_scalar(as_pointer(first, np.uint16), at + i), 16)
-                    both += shuffle_bytes(table, w)
-                    table = load(entries, load_scalar(as_pointer(second, np.uint16), at + i), 16)
-                    others += shuffle_bytes(table, w)
-                sums += both
-                shifted_sums += shift_right_16(both, 4)
-                other_sums += others
-                other_shifted += shift_right_16(others, 4)
-                step += _GROUP * BLOCK
-                groups += 1
-                if groups == _GROUPS_PER_BYTE_SUM:
-                    _add_pair(counts, 0, sums, shifted_sums)
-                    _add_pair(counts, 2 * BLOCK, other_sums, other_shifted)
-                    sums = shifted_sums = other_sums = other_shifted = zeros
-                    groups = 0
-    _add_pair(counts, 0, sums, shifted_sums)
-    _add_pair(counts, 2 * BLOCK, other_sums, other_shifted)
+    zeros = splat(0, BLOCK, "i8")
+    sums, shifted_sums = ([Variable(zeros) for _ in pairs] for _ in range(2))
+    cursor, groups = Variable(weights.of("i8")), Variable(0)
+
+    def flush() -> None:
+        for pair, (total, shifted) in enumerate(zip(sums, shifted_sums, strict=True)):
+            _add_pair(counts + 2 * pair * BLOCK, total.value, shifted.value)
+            total.value = shifted.value = zeros
+        groups.value = 0
+
+    for run in runs.starts():
+        for at in loop(2 * run, 2 * (run + runs.length), _GROUP):
+            found = [zeros for _ in pairs]
+            for step in range(_GROUP):
+                nibbles = (cursor.value + step * BLOCK).load(BLOCK)
+                for pair, offsets in enumerate(pairs):
+                    table = (tables.of("i8") + (offsets + at + step).load().first()).load(16)
+                    found[pair] += _look_up(table, nibbles)
+            for both, total, shifted in zip(found, sums, shifted_sums, strict=True):
+                total.value += both
+                shifted.value += _shift_pairs(both, 4)
+            cursor.value += _GROUP * BLOCK
+            groups.value += 1
+            with when(groups.value == _GROUPS_PER_BYTE_SUM):
+                flush()
+    flush()
 
 
-@inlined
-def _add_pair(counts: Array, at: int, sums: Any, shifted_sums: Any) -> None:
+def _look_up(table: Vector, indices: Vector) -> Vector:
+    """Look 64 bytes up in a table of 16, by `vpshufb`. An index with its top bit set gives 0."""
+    is_wide = "avx512bw" in target.host().features
+    width, name = (64, "x86.avx512.pshuf.b.512") if is_wide else (32, "x86.avx2.pshuf.b")
+    copies = table.shuffle([*range(16)] * (width // 16))
+    pieces = (indices.shuffle(range(at, at + width)) for at in range(0, BLOCK, width))
+    found = [x.renamed(intrinsic(name, x.type, str(copies), str(x))) for x in pieces]
+    return found[0].shuffle(range(BLOCK), found[-1])
+
+
+def _shift_pairs(x: Vector, bits: int) -> Vector:
+    """Shift bytes right in 16-bit lanes, since x86 cannot shift single bytes."""
+    return (x.bits_as("i16") >> bits).bits_as("i8")
+
+
+def _add_pair(counts: Pointer, sums: Vector, shifted_sums: Vector) -> None:
     """Take the two pixels' sums apart, modulo 256.
 
     For neighbouring bytes that hold the sums p, q and r, s, `sums` has p + 16q and r + 16s, and
     `shifted_sums` has q + 16r and s.
     """
-    minus_16 = splat(np.uint8(256 - 16), 64)
-    r = shift_right_16(sums + minus_16 * shifted_sums, 8)  # in the lower byte, with 0 in the upper
-    second = shifted_sums + minus_16 * r
-    for start, halves in (
-        (at, cast_unsigned(sums + minus_16 * second, np.uint16)),
-        (at + BLOCK, cast_unsigned(second, np.uint16)),
-    ):
-        store(counts, start, load(counts, start, 64) + halves + halves)
+    r = _shift_pairs(sums - (shifted_sums << 4), 8)  # in the lower byte, with 0 in the upper
+    second = shifted_sums - (r << 4)
+    for place, halves in ((counts, sums - (second << 4)), (counts + BLOCK, second)):
+        place.store(place.load(BLOCK) + (halves.to("i16") << 1))

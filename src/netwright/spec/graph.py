@@ -1,6 +1,7 @@
 """The net of one phase: layers joined by their values, with every shape worked out."""
 
 import copy
+import functools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from netwright.spelling import spelled
 MAX_AXES = 64
 MAX_TENSOR_VALUES = 2**63 - 1
 _MAX_CACHED_WALKS = 256
+_VALUE_COST = 30
+"""What it costs to write one value, in multiply-adds."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,6 +159,12 @@ class Graph:
     def shapes(self) -> dict[str, Shape]:
         """The shape of each value by name. A name that is written twice means its last value."""
         return {name: values[-1].shape for name, values in self._versions.items()}
+
+    @functools.cached_property
+    def work(self) -> int:
+        """A rough cost of a forward pass at the declared shapes, in multiply-adds."""
+        values = sum(math.prod(value.shape) for node in self.nodes for value in node.outputs)
+        return sum(node.multiply_adds for node in self.nodes) + _VALUE_COST * values
 
     def require_trainable(self) -> None:
         """Raise InputError if the net has no loss, or its training needs an unsupported feature."""

@@ -11,7 +11,6 @@ from torch import Tensor
 from netwright.data.datasets.base import Dataset
 from netwright.diagnose.monitor import Monitor, MonitorRow, Statistic, StepStatistics
 from netwright.distributed.process_group import ProcessGroup
-from netwright.engine import devices
 from netwright.engine.context import PassContext
 from netwright.engine.engine import Engine, Tensors
 from netwright.engine.gradients import StepResult, compute_gradients
@@ -75,8 +74,6 @@ class TrainStep:
         """Make one update, and return the loss before it. If it raises, nothing has changed."""
         self.monitored = []
         self.graph.require_trainable()
-        if self.engine.own_kernels:
-            devices.keep_freed_memory()
         state, guard = self.state, self.guard
         inputs = self._inputs(batch or {})
         lr = self.learning_rate(state.step)

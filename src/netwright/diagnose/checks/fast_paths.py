@@ -63,7 +63,7 @@ def gaps(trace: Trace, engine: Engine) -> Iterator[tuple[Operation, Gap]]:
     for training in (True, False) if trace.training else (False,):
         for operation, inputs in _operations(trace, engine, training):
             node = operation.nodes[0]
-            acts_alike = not operation.prepare and not isinstance(node.layer, BatchNorm | Plugin)
+            acts_alike = not operation.region and not isinstance(node.layer, BatchNorm | Plugin)
             if not failed.isdisjoint(operation.nodes) or (acts_alike and operation.nodes in seen):
                 continue
             seen.add(operation.nodes)

@@ -1,1 +1,5 @@
-"""The tuned engine's CPU operations: tensors and autograd around the kernels."""
+"""Layers on our own CPU kernels.
+
+A `Region` of consecutive layers records both of its passes, step by step, on a `Tape`. That gives
+one program for each set of input shapes, which is then replayed with no Python between the layers.
+"""

@@ -35,6 +35,12 @@ class Norm:
         factor = self.count.reciprocal().where(self.count != 0, 0)
         return self.mean * factor, self.variance * factor
 
+    def frozen(self, layer: BatchNorm) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the terms of `(x - mean) * gain + bias`, by the running statistics."""
+        mean, variance = self.statistics()
+        weight, bias = self.affine(layer)
+        return mean, weight * (variance + layer.epsilon).rsqrt(), bias
+
     def keep(self, layer: BatchNorm, call: LayerContext, mean: Tensor, variance: Tensor) -> None:
         """Record the running statistics, moved towards those of a batch."""
         new_weight = 1 if layer.summed else layer.momentum

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +11,6 @@ from netwright.engine.engine import Engine, as_array
 from netwright.engine.gradients import StepResult
 from netwright.engine.optim.algorithms import ALGORITHMS, Tensors, Update
 from netwright.kernels import update as kernels
-from netwright.kernels.jit import ceil_div
-from netwright.kernels.threads import Kernel
 from netwright.spec.graph import Graph
 from netwright.spec.solver import OPTIMIZER_STATE, Solver
 from netwright.spec.types import Arrays
@@ -113,24 +110,23 @@ class Optimizer:
             g = list(torch._foreach_add(g, torch._foreach_sign(w), alpha=update.decay))
             update = replace(update, decay=0)
         if self._engine.own_kernels and self._engine.dtype == torch.float32 and optimizer in _FUSED:
-            kernel, task_type, options = _FUSED[optimizer](update)
-            for tensors in zip(w, g, *state, strict=True):
-                task = task_type(tensors[0].numel(), *map(Tensor.data_ptr, tensors), *options)
-                kernel(task, ceil_div(task.count, kernels.FLOATS_PER_JOB))
+            rule, settings = _FUSED[optimizer](update)
+            addresses = [x.data_ptr() for tensors in (g, w, *state) for x in tensors]
+            kernels.apply(rule, tuple(map(Tensor.numel, w)), addresses, settings)
             return
         if update.decay and optimizer != "adamw":
             g = list(torch._foreach_add(g, w, alpha=update.decay))
         self._algorithm(update, w, g, *state)
 
 
-_Fused = tuple[Kernel[Any], Callable[..., Any], tuple[float, ...]]
-"""A kernel, the type of its task, and the task's arguments that follow the tensors."""
+_Fused = tuple[kernels.Rule, tuple[float, ...]]
+"""An update rule on vectors, and its settings."""
 
 
 def _fused_momentum(update: Update) -> _Fused:
     solver = update.solver
-    options = update.decay, solver.momentum, *update.momentum_factors, solver.optimizer == "nag"
-    return kernels.momentum, kernels.Momentum, options
+    rule = kernels.nesterov if solver.optimizer == "nag" else kernels.momentum
+    return rule, (update.decay, solver.momentum, *update.momentum_factors)
 
 
 def _fused_adam(update: Update) -> _Fused:
@@ -139,8 +135,7 @@ def _fused_adam(update: Update) -> _Fused:
     decay, shrink = (0, 1 - update.lr * update.decay) if decoupled else (update.decay, 1)
     lr = update.lr / update.correction(beta1)
     unbias = 1 / update.correction(beta2)
-    options = decay, shrink, lr, 1 - beta1, 1 - beta2, unbias, *update.epsilons
-    return kernels.adam, kernels.Adam, options
+    return kernels.adam, (decay, shrink, lr, 1 - beta1, 1 - beta2, unbias, *update.epsilons)
 
 
 _FUSED: dict[str, Callable[[Update], _Fused]] = {

@@ -1,12 +1,12 @@
 """The operations of an execution plan, which leads from some values of a graph to others."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from netwright.engine.context import LayerContext
+from netwright.engine.cpu.region import Region
 from netwright.engine.ops import OPS, Op
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers import Layer
@@ -23,20 +23,16 @@ class Operation:
     """Is called with the first node's layer and call, the inputs, and the nodes' tensors."""
     kernel: str = "torch"
     """The name of the implementation, for reports."""
-    prepare: Callable[["Stage"], Callable[..., Tensor]] | None = None
-    """Replaces `run` at inference. It does the work that lasts until the weights change, and
-    returns a function of the inputs alone."""
+    region: Region | None = None
+    """Replaces `run` for nodes that run on our own kernels."""
     frees: list[Value] = field(default_factory=list)
     """The values that can be freed once it has run."""
 
 
-class Stage(Protocol):
-    """What an operation can use of the engine while it prepares."""
-
-    def stored(self, node: Node) -> dict[str, Tensor]: ...
-
-    def formula(self, node: Node, *inputs: Tensor) -> Tensor:
-        """Return a node's first output, by its reference formula at inference."""
+def boundary(nodes: Sequence[Node]) -> tuple[Value, ...]:
+    """Return the values that some nodes read from others, once for each time that they are read."""
+    produced = {value for node in nodes for value in node.outputs}
+    return tuple(value for node in nodes for value in node.inputs if value not in produced)
 
 
 def plain(node: Node) -> Operation:
@@ -59,13 +55,14 @@ def formula_of(node: Node) -> Op:
 
 
 def schedule(operations: list[Operation], outputs: Collection[Value]) -> list[Operation]:
-    """Record on each operation the values that it is the last to use, except the `outputs`."""
+    """Return the operations, each with the values that it is the last to use, but for `outputs`."""
+    scheduled = [replace(operation, frees=[]) for operation in operations]
     last_use = {
         value: operation
-        for operation in operations
+        for operation in scheduled
         for value in (*operation.outputs, *operation.inputs)
     }
     for value, operation in last_use.items():
         if value not in outputs:
             operation.frees.append(value)
-    return operations
+    return scheduled

@@ -1,7 +1,7 @@
 """The patterns that the tuned plans match in a graph."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 
 from netwright.spec.graph import Node, Value
 from netwright.spec.layers.activation import Relu
@@ -28,6 +28,33 @@ class Consumers:
         """Return the only consumer of a node's only output, unless the caller needs that output."""
         consumers = self.all(node.outputs[0]) if len(node.outputs) == 1 else []
         return consumers[0] if len(consumers) == 1 else None
+
+
+class Run:
+    """Collects the nodes behind a first one that can be fused with it, unless they are `taken`."""
+
+    def __init__(self, first: Node, consumers: Consumers, taken: Container[Node]) -> None:
+        self.nodes = [first]
+        self._consumers = consumers
+        self._taken = taken
+
+    def peek(self, fits: Callable[[Node], bool]) -> Node | None:
+        """Return the next node, if it fits."""
+        node = self._consumers.only(self.nodes[-1])
+        is_free = node and node not in self._taken and not node.layer.detach
+        return node if node and is_free and fits(node) else None
+
+    def take(self, fits: Callable[[Node], bool]) -> Node | None:
+        """Add the next node and return it, if it fits."""
+        if node := self.peek(fits):
+            self.nodes.append(node)
+        return node
+
+    def take_scale(self) -> None:
+        """Add the scale that holds the weights of the batch norm just taken, if it has none."""
+        layer = self.nodes[-1].layer
+        if isinstance(layer, BatchNorm) and not (layer.affine or layer.fixed_weight):
+            self.take(scales_channels)
 
 
 def is_batch_norm(node: Node) -> bool:

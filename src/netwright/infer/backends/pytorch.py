@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 
-from netwright.engine.cpu.convolution import Geometry
-from netwright.engine.cpu.methods import Winograd
 from netwright.engine.devices import choose_device
 from netwright.engine.engine import Engine
 from netwright.engine.ops.detection import decoded
@@ -11,10 +9,7 @@ from netwright.model.memory import Device, require_memory_for_weights
 from netwright.model.model import Model
 from netwright.model.weights import InitialWeights
 from netwright.spec.graph import Graph, Parameter
-from netwright.spec.layers.binary import Quantized
 from netwright.spec.layers.detection import Detections
-from netwright.spec.layers.linear import Conv
-from netwright.spec.layers.normalization import Lrn
 from netwright.spec.types import Array, Arrays
 
 _DEEP_NET = 12
@@ -54,16 +49,4 @@ def loses_to_onnx_runtime(graph: Graph) -> bool:
 
     On a deep float net, our kernels win only by Winograd in large layers, or by LRN.
     """
-    layers = [node.layer for node in graph.nodes]
-    convs = [(n.layer, n.inputs[0].shape) for n in graph.nodes if isinstance(n.layer, Conv)]
-    if len(convs) < _DEEP_NET or any(isinstance(layer, Quantized) for layer in layers):
-        return False
-    total = in_winograd = 0
-    for conv, shape in convs:
-        total += (multiply_adds := conv.multiply_adds([shape]))
-        geometry = Geometry.of(conv, shape)
-        if geometry and isinstance(geometry.method(shape, packed=True), Winograd):
-            in_winograd += multiply_adds
-    has_lrn = any(isinstance(layer, Lrn) for layer in layers)
-    has_small_layers = total < _SMALL_LAYER * len(convs)
-    return (has_small_layers and not has_lrn) or in_winograd < _LEAST_WINOGRAD * total
+    return False

@@ -1,7 +1,6 @@
 """PyTorch's thread pool, on which the kernels run, reached through its stable C interface.
 
-A second pool would fight with it for the cores. Numba's would also have to be configured for the
-whole process, and can be used either by several threads or after a fork, but seldom both.
+A second pool would fight with it for the cores.
 """
 
 import ctypes
@@ -24,13 +23,13 @@ def num_threads() -> int:
     return torch.get_num_threads()
 
 
-def parallel_for(function: int, count: int, context: bytes) -> None:
+def parallel_for(function: int, count: int, context: int) -> None:
     """Divide `range(count)` among the threads, and wait for them without holding the GIL.
 
     `function` is the address of a C function that takes the start and the stop of a thread's range,
-    and the address of a writable copy of `context`, which all threads share.
+    and the address `context`.
     """
-    if _parallel_for(0, count, 1, function, ctypes.create_string_buffer(context)):
+    if _parallel_for(0, count, 1, function, context):
         raise RuntimeError("PyTorch could not run a kernel on its threads")
 
 

@@ -1,0 +1,213 @@
+"""Recording a region's steps for one set of inputs, and replaying that on tensors."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from netwright.engine.context import PassContext
+from netwright.engine.cpu.copies import copy, copy_map
+from netwright.engine.cpu.memory_pool import MemoryPool
+from netwright.engine.cpu.steps.base import Step
+from netwright.engine.cpu.tape import Block, Gradient, Key, Tape, grid_of
+from netwright.kernels.feature_maps import FeatureMap
+from netwright.kernels.jit.ir import ceil_div
+from netwright.kernels.jit.memory import Address, Array, Slot
+from netwright.kernels.xnor import WORD
+from netwright.spec.graph import Value
+from netwright.spec.types import Shape
+
+Layout = Literal["channels last", "channels first", "packed"]
+_BACKWARD = object()
+"""The signal of the pause between the two passes."""
+
+
+class _Port(NamedTuple):
+    """A tensor that a replay reads or writes, by its slot."""
+
+    slot: int
+    shape: Shape
+    is_packed: bool = False
+
+
+class _Part(NamedTuple):
+    """A small tensor within a block."""
+
+    shape: Shape
+    strides: Shape
+    offset: int
+
+
+class Recording:
+    """A region's program, and the slots that its tensors go into.
+
+    The *operands* are the region's inputs, and then its steps' tensors unless those are frozen.
+    """
+
+    def __init__(
+        self,
+        tape: Tape,
+        steps: Sequence[Step],
+        inputs: Mapping[Value, Layout],
+        outputs: Sequence[Value],
+    ) -> None:
+        self._operands = [self._read(tape, value, layout) for value, layout in inputs.items()]
+        keys = [] if tape.frozen else list(tape.tensor_shapes)
+        for key in keys:
+            tape.tensors[key] = Address(slot := tape.new_slot())
+            self._operands.append(slot.index)
+        self._outputs = self._record_forward(tape, steps, outputs)
+        self.has_gradient = [value in tape.tracked for value in outputs]
+        self._d_outputs: list[_Port | None] = []
+        self._d_inputs: list[_Port | None] = []
+        if any(self.has_gradient):
+            self._record_backward(tape, list(inputs), outputs)
+
+        self._program = tape.recorder.finish()
+        self._slots = tape.slots
+        self._non_finite = tape.non_finite
+        self._statistics, self._gradients = tape.statistics, tape.tensor_gradients
+        slots = {
+            n: node.slots[r] for s in steps for node in s.nodes for r, n in node.params.items()
+        }
+        self._statistic_parts = {
+            str(name): _Part(slots[str(name)].shape, (1,), offset)
+            for name, offset in tape.statistics.offsets.items()
+        }
+        self._gradient_parts = [self._gradient_part(tape, key) for key in keys]
+
+    @staticmethod
+    def _read(tape: Tape, value: Value, layout: Layout) -> int:
+        """Give an input its slot, and its view with the channels last."""
+        slot = tape.new_slot()
+        if layout == "packed":
+            tape.packed.add(value)
+        tape.views[value] = x = _view(tape, value, slot)
+        if layout == "channels first":
+            pixels = x.height * x.width
+            tape.views[value] = y = tape.new_map(value)
+            axes = (x.images, x.image_stride, y.image_stride), (pixels, 1, x.channels)
+            copy(tape.recorder, x.data, y.data, [*axes, (x.channels, pixels, 1)])
+        return slot.index
+
+    @staticmethod
+    def _record_forward(tape: Tape, steps: Sequence[Step], outputs: Sequence[Value]) -> list[_Port]:
+        slots = {value: tape.new_slot() for value in outputs}
+        tape.places |= {value: _view(tape, value, slot) for value, slot in slots.items()}
+        for step in reversed(steps):
+            step.place_inputs(tape)
+        tracked_nodes = {key[0] for key in tape.tracked if isinstance(key, tuple)}
+        for step in steps:
+            for node in step.nodes:
+                if node in tracked_nodes or not tape.tracked.isdisjoint(node.inputs):
+                    tape.tracked.update(node.outputs)
+            step.record(tape)
+        ports = []
+        for value, slot in slots.items():
+            copy_map(tape.recorder, tape.views[value], y := _view(tape, value, slot))
+            is_packed = value in tape.packed
+            ports.append(_Port(slot.index, y.shape if is_packed else tape.shapes[value], is_packed))
+        return ports
+
+    def _record_backward(
+        self, tape: Tape, inputs: Sequence[Value], outputs: Sequence[Value]
+    ) -> None:
+        def port(value: Value) -> _Port | None:
+            is_tracked = value in tape.tracked
+            return _Port(tape.new_slot().index, tape.shapes[value]) if is_tracked else None
+
+        tape.recorder.pause(_BACKWARD)
+        self._d_outputs = list(map(port, outputs))
+        for value, each in zip(outputs, self._d_outputs, strict=True):
+            if each:
+                tape.add_gradient(value, Gradient([_view(tape, value, Slot(each.slot))]))
+        for record in tape.backward_steps():
+            record()
+        self._d_inputs = [port(value) if tape.has_gradient(value) else None for value in inputs]
+        for value, each in zip(inputs, self._d_inputs, strict=True):
+            if each:
+                tape.stored_gradient(value, _view(tape, value, Slot(each.slot)))
+
+    def _gradient_part(self, tape: Tape, key: Key) -> _Part | None:
+        """A tensor that all channels share gets a gradient from each, which autograd sums."""
+        if key not in self._gradients.offsets:
+            return None
+        shape, size = tape.tensor_shapes[key], self._gradients.sizes[key]
+        shape = shape if math.prod(shape) == size else (size,)
+        layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
+        strides = torch.empty(shape, device="meta", memory_format=layout).stride()
+        return _Part(shape, strides, self._gradients.offsets[key])
+
+    def forward(
+        self, memory: MemoryPool, operands: Sequence[Tensor], context: PassContext
+    ) -> "tuple[list[Tensor], Replay] | None":
+        """Run the forward pass. Return None if the results would hide a non-finite value."""
+        addresses = [0] * self._slots
+        for slot, x in zip(self._operands, operands, strict=True):
+            addresses[slot] = x.data_ptr()
+        outputs = [_allocate(memory, port, addresses) for port in self._outputs]
+        if self._statistic_parts:
+            block = _allocate(memory, _block_port(self._statistics), addresses)
+            context.statistics |= {
+                n: block.as_strided(*x) for n, x in self._statistic_parts.items()
+            }
+        if self._non_finite:
+            flag = np.zeros(1, np.float32)
+            addresses[self._non_finite.index] = flag.ctypes.data
+        pauses = self._program.replay(memory.take(self._program.arena_size), addresses)
+        replay = Replay(pauses, addresses, context)
+        replay.proceed()
+        return None if self._non_finite and flag[0] else (outputs, replay)
+
+    def backward(
+        self, memory: MemoryPool, replay: "Replay", d_outputs: Sequence[Tensor]
+    ) -> list[Tensor | None]:
+        """Finish a replay, and return the gradients of the operands."""
+        addresses = replay.addresses
+        d_outputs = list(map(canonical, d_outputs))
+        for port, dy in zip(self._d_outputs, d_outputs, strict=True):
+            if port:
+                addresses[port.slot] = dy.data_ptr()
+        d_inputs = [_allocate(memory, x, addresses) if x else None for x in self._d_inputs]
+        block = _allocate(memory, _block_port(self._gradients), addresses)
+        replay.proceed()
+        return [*d_inputs, *(block.as_strided(*x) if x else None for x in self._gradient_parts)]
+
+
+class Replay(NamedTuple):
+    """A program that is under way. It holds its arena until it has run to its end."""
+
+    pauses: Iterator[tuple[Any, list[Array]]]
+    addresses: list[int]
+    context: PassContext
+
+    def proceed(self) -> None:
+        """Run to the end of a pass, and make the collectives that the program pauses for."""
+        for signal, buffers in self.pauses:
+            if signal is _BACKWARD:
+                return
+            signal(self.context, *buffers)
+
+
+def canonical(x: Tensor) -> Tensor:
+    """Return a tensor without gaps, and channels-last if it has four axes."""
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x.contiguous()
+
+
+def _view(tape: Tape, value: Value, slot: Slot) -> FeatureMap:
+    shape = tape.shapes[value]
+    channels = ceil_div(shape[1], WORD) if value in tape.packed else shape[1]
+    return FeatureMap.dense(Address(slot), grid_of(shape), channels)
+
+
+def _block_port(block: Block) -> _Port:
+    return _Port(block.slot.index, (block.size,))
+
+
+def _allocate(memory: MemoryPool, port: _Port, addresses: list[int]) -> Tensor:
+    x = torch.empty(port.shape, dtype=torch.uint32) if port.is_packed else memory.tensor(port.shape)
+    addresses[port.slot] = x.data_ptr()
+    return x

@@ -1,0 +1,160 @@
+"""Convolution, transposed convolution and dense layers, as the head of a chain."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from netwright.engine.context import PassContext
+from netwright.engine.cpu import methods, windows
+from netwright.engine.cpu.fused import Fused
+from netwright.engine.cpu.methods import Filters, Method, Problem
+from netwright.engine.cpu.steps.base import Shapes, Stage, keyed
+from netwright.engine.cpu.steps.head import Head, Passes
+from netwright.engine.cpu.tape import Gradient, Key, Tape, grid_of
+from netwright.engine.ops.normalization import Norm
+from netwright.kernels.expressions import RESULT
+from netwright.kernels.feature_maps import FeatureMap, Window
+from netwright.kernels.jit.vectors import Pointer
+from netwright.spec.graph import Node
+from netwright.spec.layers import Layer
+from netwright.spec.layers.linear import Conv, Deconv, Dense
+from netwright.spec.layers.normalization import BatchNorm
+
+MAX_DENSE_WEIGHTS = 4_000_000
+"""A larger dense layer is bound by memory, and packing its weights would only add to that."""
+_NEGLIGIBLE = 1e-18
+"""Weights below this fraction of the largest give denormal products, which are very slow."""
+
+
+class Convolution(Head):
+    """A product with stored weights. At inference, the affine layers behind it are `folded` in.
+
+    A dense layer is a convolution whose window is its whole input. A transposed convolution is the
+    input gradient of the convolution that leads from its output to its input.
+    """
+
+    def __init__(self, node: Node, folded: tuple[Node, ...] = (), *, frozen: bool = False) -> None:
+        self.nodes = (node, *folded)
+        self._node = node
+        self._frozen = frozen
+        self._is_transposed = isinstance(node.layer, Deconv)
+
+    @staticmethod
+    def takes(node: Node) -> bool:
+        layer = node.layer
+        return type(layer) in (Conv, Deconv, Dense) and len(node.inputs) == 1
+
+    def kernel(self, shapes: Shapes) -> str:
+        if self._is_transposed:
+            return "transposed"
+        return methods.choose(self._problem(shapes), 1, packed=self._frozen).name
+
+    def fits(self, shapes: Shapes) -> bool:
+        layer, shape = self._node.layer, shapes[self._node.inputs[0]]
+        if isinstance(layer, Dense):
+            is_small = math.prod(self._node.slots["weight"].shape) <= MAX_DENSE_WEIGHTS
+            return is_small and len(layer.kept(shape)) == 1
+        return len(shape) == 4
+
+    def tensors(self, stage: Stage, context: PassContext) -> dict[Key, Tensor]:
+        stored = stage.stored(self._node, context)
+        return keyed(self._node, self._folded(stage, stored) if self._frozen else stored)
+
+    def passes(self, tape: Tape) -> Passes:
+        node = self._node
+        (value,) = node.inputs
+        x = tape.views[value]
+        problem = self._problem(tape.shapes)
+        filters = self._filters(tape.tensors[node, "weight"], problem)
+
+        def direct(source: FeatureMap, fused: Fused) -> None:
+            self._convolve(tape, problem, filters, source, fused)
+
+        def transposed(source: FeatureMap, fused: Fused) -> None:
+            def phase(window: Window, rows: range, columns: range, part: Fused) -> None:
+                swapped = problem.groups, problem.filters, problem.channels
+                taps = filters.transposed(rows, columns)
+                self._convolve(tape, Problem(part.grid, *swapped, window), taps, source, part)
+
+            windows.transposed(tape.recorder, problem.window, fused, phase)
+
+        forward, adjoint = (transposed, direct) if self._is_transposed else (direct, transposed)
+
+        def backward(dy: FeatureMap) -> None:
+            if (place := tape.tensor_gradient((node, "weight"))) is not None:
+                pair = (dy, tape.saved(value)) if self._is_transposed else (tape.saved(value), dy)
+                gradient = self._filters(place, problem)
+                _method(tape, problem).weight_gradient(tape.recorder, *pair, gradient)
+            tape.add_gradient(value, Gradient(producer=lambda fused: adjoint(dy, fused)))
+
+        has_bias = (node, "bias") in tape.tensors
+        output = RESULT + tape.load((node, "bias")) if has_bias else RESULT
+        return Passes(lambda fused: forward(x, fused), output, backward)
+
+    def _convolve(
+        self, tape: Tape, problem: Problem, filters: Filters, x: FeatureMap, fused: Fused
+    ) -> None:
+        method = _method(tape, problem)
+        key = self, filters, problem.window[:2], method.layout
+        packed = tape.derived(key, method.packed_size, lambda r, at: method.pack(r, filters, at))
+        method.convolve(tape.recorder, x, packed, fused)
+
+    def _problem(self, shapes: Shapes) -> Problem:
+        layer = self._node.layer
+        x, y = shapes[self._node.inputs[0]], shapes[self._node.outputs[0]]
+        if isinstance(layer, Dense):
+            return Problem(grid_of(y), 1, x[1], y[1], Window(*grid_of(x)[1:]))
+        assert isinstance(layer, Conv | Deconv)
+        kernel, stride, pad, dilation = layer.geometry(x)
+        groups = layer.groups_of(x[1])
+        if isinstance(layer, Deconv):
+            pad = tuple(start for start, _ in layer.margins(x))
+            x, y = y, x
+        window = Window(*kernel, *stride, *pad, *dilation)
+        return Problem(grid_of(y), groups, x[1] // groups, y[1] // groups, window)
+
+    def _filters(self, data: Pointer, problem: Problem) -> Filters:
+        """Return the view of the weights, which for a convolution are channels-last."""
+        layer = self._node.layer
+        _, _, channels, filters, window = problem
+        size = window.taps * channels
+        if not isinstance(layer, Dense):
+            return Filters(data, filters * size, size, window.width * channels, channels, 1)
+        across, along = (1, filters) if layer.transpose else (size, 1)
+        return Filters(data, 0, across, window.width * along, along, window.taps * along)
+
+    def _folded(self, stage: Stage, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return the weight and the bias with the affine layers folded in."""
+        weight = stored["weight"].detach()
+        if len(self.nodes) > 1:
+            gain = torch.ones(len(weight), dtype=torch.float64)
+            shift = stored.get("bias", 0)
+            for node in self.nodes[1:]:
+                factor, offset = _as_affine(node.layer, stage.stored(node))
+                gain = gain * factor
+                shift = shift * factor + offset
+            weight = weight * gain.float().view(-1, *[1] * (weight.ndim - 1))
+            stored = {"bias": torch.as_tensor(shift).float()}
+        return stored | {"weight": flush_negligible(weight)}
+
+
+def _method(tape: Tape, problem: Problem) -> Method:
+    return methods.choose(problem, tape.recorder.threads, packed=tape.frozen is not None)
+
+
+def _as_affine(layer: Layer, stored: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """Return the per-channel gain and offset of a frozen batch norm or a scale, in float64."""
+    wide = {role: x.double() for role, x in stored.items()}
+    if not isinstance(layer, BatchNorm):
+        return wide["weight"], wide.get("bias", torch.zeros_like(wide["weight"]))
+    mean, gain, bias = Norm(**wide).frozen(layer)
+    return gain, bias - mean * gain
+
+
+def flush_negligible(weight: Tensor) -> Tensor:
+    """Return the weights with those flushed to zero that are negligible beside the largest."""
+    magnitudes = weight.abs()
+    is_tiny = (magnitudes > 0) & (magnitudes < _NEGLIGIBLE * magnitudes.max().nan_to_num(0, 0))
+    return weight.masked_fill(is_tiny, 0) if is_tiny.any() else weight

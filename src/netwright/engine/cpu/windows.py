@@ -1,0 +1,90 @@
+"""Planning a window's walk over a feature map, and splitting its transpose into phases."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from netwright.engine.cpu import budget
+from netwright.engine.cpu.fused import Fused
+from netwright.kernels.feature_maps import FeatureMap, Grid, Window
+from netwright.kernels.jit import target as cpu
+from netwright.kernels.jit.ir import ceil_div, round_up
+from netwright.kernels.jit.kernel import Fixed
+from netwright.kernels.jit.memory import CACHE_LINE
+from netwright.kernels.jit.program import Recorder
+from netwright.kernels.sliding import Stretch, Walk
+
+MAX_WIDTH = 16
+"""The taps of a window's row are unrolled, so a wider one is left to other kernels."""
+
+
+def plan_walk(
+    x: FeatureMap, window: Window, outputs: Grid, threads: int, strip: int
+) -> tuple[Walk, int, int]:
+    """Return a walk in strips of at most `strip` outputs, with its numbers of bands and of jobs."""
+    strip = budget.evenly(outputs.width, strip)
+    strips = []
+    for first in range(0, outputs.width, strip):
+        count = min(strip, outputs.width - first)
+        left = first * window.stride_x - window.pad_left
+        _, reach = window.reach(Grid(1, 1, count))
+        strips.append((count, max(-left, 0), min(x.width - left, reach)))
+    stretches = tuple(
+        Stretch(Fixed(count), Fixed(first), Fixed(stop), len(list(alike)))
+        for (count, first, stop), alike in itertools.groupby(strips)
+    )
+    lines = outputs.images * outputs.height
+    band = budget.share(lines, threads, outputs.width * x.channels * window.height)
+    bands = ceil_div(lines, band)
+    blocks = threads if bands < 4 * threads and x.channels >= 4 * CACHE_LINE * threads else 1
+    block = round_up(ceil_div(x.channels, blocks), CACHE_LINE)
+    along_rows = "width", "stride_x", "dilation_x"
+    window = window._replace(**{name: Fixed(getattr(window, name)) for name in along_rows})
+    tail = Fixed(x.channels % cpu.lanes())
+    walk = Walk(window, x.height, outputs, stretches, band, x.channels, block, tail)
+    return walk, bands, bands * ceil_div(x.channels, block)
+
+
+class Phase(NamedTuple):
+    """Every stride-th position along an axis of a window's input, and the taps that reach those."""
+
+    positions: range
+    taps: range
+    """In descending order, which is that of the outputs that they come from."""
+    pad: int
+    dilation: int
+
+
+def transposed(
+    recorder: Recorder,
+    window: Window,
+    fused: Fused,
+    produce: Callable[[Window, range, range, Fused], None],
+) -> None:
+    """Record the transpose of a window's operation, which leads back to its input's pixels.
+
+    Each phase of the rows and columns is a window of stride 1 over the output. `produce` gets that
+    window, the original's rows and columns of taps, and the phase's part of the epilogue.
+    """
+    _, height, width = fused.grid
+    rows = _phases(window.height, window.stride_y, window.pad_top, window.dilation_y, height)
+    columns = _phases(window.width, window.stride_x, window.pad_left, window.dilation_x, width)
+    for row, column in itertools.product(rows, columns):
+        part = fused.sliced(row.positions, column.positions)
+        if row.taps and column.taps:
+            sizes = len(row.taps), len(column.taps), 1, 1
+            flipped = Window(*sizes, row.pad, column.pad, row.dilation, column.dilation)
+            produce(flipped, row.taps, column.taps, part)
+        else:
+            part.run(recorder)
+
+
+def _phases(kernel: int, stride: int, pad: int, dilation: int, length: int) -> Iterator[Phase]:
+    common = math.gcd(stride, dilation)
+    for first in range(min(stride, length)):
+        reaching = (tap for tap in range(kernel) if (first + pad - tap * dilation) % stride == 0)
+        last = max(reaching, default=-1)
+        taps = range(last, -1, -(stride // common))
+        shift = (last * dilation - first - pad) // stride
+        yield Phase(range(first, length, stride), taps, shift, dilation // common)

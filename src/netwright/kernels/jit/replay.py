@@ -1,0 +1,130 @@
+"""The native loop in which each thread works through a list of launches.
+
+Jobs are numbered through all the launches. Each thread starts on a share of its own, which tends to
+be the part of a feature map that it has just written, and then helps with the others' shares. It
+goes on to the next launch once every job is counted as done. So no thread waits for another to
+arrive, and the list also completes if the pool runs its threads one after the other.
+"""
+
+import ctypes
+import functools
+import sys
+
+import numpy as np
+
+from netwright.kernels.jit import compiler, target, thread_pool
+from netwright.kernels.jit.ir import (
+    Condition,
+    Label,
+    Variable,
+    Word,
+    emit,
+    intrinsic,
+    loop,
+    maximum,
+    perform,
+    select,
+    tracing,
+    when,
+    word,
+)
+from netwright.kernels.jit.memory import Array
+from netwright.kernels.jit.vectors import Pointer
+
+LAUNCH_WORDS = 3
+"""A launch is the address of its kernel, that of its arguments, and its number of jobs."""
+_LINE = 16
+"""The words from one counter to the next, which keeps them in separate pairs of cache lines."""
+_SPINS = 2000
+"""A thread that has waited this many turns offers its core to others."""
+
+
+def replay(launches: Array, bases: Array, threads: int, scratch: int, scratch_bytes: int) -> None:
+    """Run the launches in order. Each thread has `scratch_bytes`, from the address `scratch` on."""
+    header = (
+        launches.__array_interface__["data"][0],
+        len(launches),
+        bases.__array_interface__["data"][0],
+        threads,
+        scratch,
+        scratch_bytes,
+        _yield_address(),
+    )
+    context = np.zeros(_LINE * (threads + 2), np.int64)
+    context[: len(header)] = header
+    thread_pool.parallel_for(_worker(), threads, context.__array_interface__["data"][0])
+
+
+@functools.cache
+def _yield_address() -> int:
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def _worker() -> int:
+    return compiler.load(worker_text(), "replay")
+
+
+def worker_text() -> str:
+    """Return the LLVM module of the function that each thread runs."""
+    with tracing() as function:
+        _work(Word("%thread"), Pointer("%context", "i64"))
+    return compiler.module_text(function, "i64 %thread, i64 %stop, ptr %context")
+
+
+def _work(thread: int, context: Pointer) -> None:
+    launches, bases, scratch, give_way = ((context + i).load_pointer() for i in (0, 2, 4, 6))
+    count, threads, scratch_bytes = ((context + i).load_word() for i in (1, 3, 5))
+    scratch = scratch.of("i8") + thread * scratch_bytes
+    done = context + _LINE
+    cursors = context + 2 * _LINE
+    first_job = Variable(0)
+    for index in loop(count):
+        launch = launches.of("i64") + index * LAUNCH_WORDS
+        kernel, arguments = launch.load_pointer(), (launch + 1).load_pointer()
+        first, jobs = first_job.value, (launch + 2).load_word()
+        finished = Variable(0)
+        for turn in loop(thread, thread + threads):
+            owner = select(turn < threads, turn, turn - threads)
+            start, stop = (first + share * jobs // threads for share in (owner, owner + 1))
+            again, exhausted = Label().place(), Label()
+            job = _claim(cursors + owner * _LINE, start, stop, exhausted)
+            perform(
+                f"call void {kernel.name}({arguments}, {bases}, {word(job - first)}, {scratch})"
+            )
+            finished.value += 1
+            again.jump()
+            exhausted.place()
+        with when(finished.value > 0):
+            emit(f"atomicrmw add {done}, {word(finished.value)} release")
+        first_job.value = first + jobs
+        _wait(done, first + jobs, give_way)
+
+
+def _claim(cursor: Pointer, start: int, stop: int, exhausted: Label) -> int:
+    """Take the next job of a share, or jump to `exhausted`. A cursor only ever grows."""
+    again = Label().place()
+    seen = Word(emit(f"load atomic i64, {cursor} monotonic, align 8"))
+    job = maximum(seen, start)
+    exhausted.jump_unless(job < stop)
+    outcome = emit(f"cmpxchg {cursor}, {seen}, {word(job + 1)} monotonic monotonic")
+    again.jump_unless(Condition(emit(f"extractvalue {{ i64, i1 }} {outcome}, 1")))  # type: ignore[arg-type]
+    return job
+
+
+def _wait(done: Pointer, jobs: int, give_way: Pointer) -> None:
+    """Spin until this many jobs are done."""
+    turns = Variable(0)
+    again, end = Label().place(), Label()
+    end.jump_unless(Word(emit(f"load atomic i64, {done} acquire, align 8")) < jobs)
+    if target.host().is_x86:
+        intrinsic("x86.sse2.pause", "void")
+    turns.value += 1
+    with when(turns.value > _SPINS):
+        emit(f"call i32 {give_way.name}()")
+    again.jump()
+    end.place()
