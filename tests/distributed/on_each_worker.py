@@ -9,6 +9,7 @@ import conform
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from engine.test_layers import NETS
 from helpers import (
     CASES,
@@ -24,6 +25,9 @@ from helpers import (
 from subjects import INPUTS, Subject
 
 import netwright
+from netwright.distributed.bucket_accumulator import BucketAccumulator
+from netwright.distributed.buckets import GradientBuckets
+from netwright.distributed.partition import PartitionPlan
 from netwright.engine.engine import Engine
 from netwright.io.environment import WorkerEnv
 
@@ -37,6 +41,27 @@ ANCHORS = {"classes": 2, "anchors": [[3, 4], [8, 6]]}
 class Centre(torch.nn.Module):
     def forward(self, x):
         return x - x.mean(0) + torch.rand_like(x)
+
+
+class Tapped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, dy):
+        Tap.on_backward()
+        return dy
+
+
+@netwright.layer("Tap")
+class Tap(torch.nn.Module):
+    """Calls `on_backward` when the backward pass comes by."""
+
+    on_backward = staticmethod(lambda: None)
+
+    def forward(self, x):
+        return Tapped.apply(x)
 
 
 def alone(*arguments, **keywords):
@@ -72,6 +97,38 @@ def float64(monkeypatch):
     )
 
 
+@pytest.fixture(autouse=True)
+def small_buckets(monkeypatch):
+    """Give even these small nets several buckets."""
+    monkeypatch.setattr("netwright.distributed.buckets.BUCKET_SIZE", 16)
+
+
+@pytest.fixture(autouse=True)
+def taps_by_sample(monkeypatch):
+    """Spare a Tap the exchanges that surround any other plugin."""
+    apart = PartitionPlan._treats_samples_apart
+    monkeypatch.setattr(
+        PartitionPlan,
+        "_treats_samples_apart",
+        lambda plan, node: node.layer.name.startswith("Tap") or apart(plan, node),
+    )
+
+
+@pytest.fixture
+def events(monkeypatch):
+    """Record each bucket, each blocking all-reduce of floats, and each backward pass of a Tap."""
+    recorded, all_reduce = [], dist.all_reduce
+
+    def recording(x, *arguments, **options):
+        if x.is_floating_point():
+            recorded.append("bucket" if options.get("async_op") else "blocking")
+        return all_reduce(x, *arguments, **options)
+
+    monkeypatch.setattr(dist, "all_reduce", recording)
+    monkeypatch.setattr(Tap, "on_backward", lambda: recorded.append("tap"))
+    return recorded
+
+
 @pytest.fixture
 def shared(request):
     """A folder that all workers see."""
@@ -104,7 +161,30 @@ def detector(head, filters):
     return {"data": data, "layers": [*trunk, head, "suppress"], "solver": solver}
 
 
+def tapped(*middle, **changes):
+    """Return a net whose first layer's gradient is still missing when the Tap is passed."""
+    return with_layers({"conv": 4}, "Tap", {"conv": 4}, *middle, {"dense": 8}, *HEAD, **changes)
+
+
+def with_idle_weights(**changes):
+    """Return a net whose last weights get no gradient: some not yet, and others never."""
+    late = {"gradient_from": 1}
+    job = tapped(**changes)
+    job["layers"][-2] = {"dense": {"units": 3, "params": {"weight": late, "bias": late}}}
+    job["layers"].append({"dense": {"units": 9, "from": "dense1"}})
+    return job
+
+
+def with_shared_weights(**changes):
+    def twin(owner):
+        return {"conv": {"filters": 4, "params": {"weight": {"share": f"{owner}.weight"}}}}
+
+    return tapped(twin("conv4"), {"conv": 4}, "relu", twin("conv2"), **changes)
+
+
 JOBS = {
+    "idle weights": lambda: with_idle_weights(accumulate=2),
+    "shared weights": lambda: with_shared_weights(accumulate=3),
     "batch norm and dropout": small_job,
     "binary": lambda: with_layers(
         *({"conv": 16}, "batch_norm", {"binary_conv": 16}, "batch_norm", {"binary_dense": 8}),
@@ -166,6 +246,133 @@ def test_workers_on_the_kernel_and_on_the_formula_share_batch_norm(monkeypatch, 
     job, late = small_job(), {"gradient_from": first}
     job["layers"][0] = {"conv": {"filters": 4, "params": {"weight": late, "bias": late}}}
     assert_alike(*both(job), 2, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        tapped,
+        with_idle_weights,
+        with_shared_weights,
+        partial(tapped, "batch_norm", {"conv": 4}, "batch_norm"),
+        partial(tapped, {"conv": {"filters": 5, **BY_FEATURE}}),
+        partial(tapped, precision="fp16", loss_scale=8),
+    ],
+    ids=["plain", "idle", "shared", "batch norm", "by feature", "loss scale"],
+)
+def test_buckets_start_before_the_backward_pass_ends(job, events):
+    netwright.Trainer(job()).step()
+    assert events.index("bucket") < events.index("tap") < len(events) - 1
+    assert events[-1] == "bucket"
+
+
+def test_buckets_start_between_batch_norms(events):
+    job = tapped("batch_norm")
+    job["layers"].insert(1, "batch_norm")
+    netwright.Trainer(job).step()
+    assert events.index("bucket") < events.index("tap")
+    assert "blocking" in events[events.index("tap") :]
+
+
+def test_only_the_last_batch_sends(events):
+    netwright.Trainer(tapped(accumulate=3)).step()
+    assert events[:3] == ["tap", "tap", "bucket"]
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_the_plan_counts_the_all_reduces_of_a_backward_pass(name, events, any_size, monkeypatch):
+    grad, counts = torch.autograd.grad, []
+
+    def counting(*arguments, **options):
+        events.clear()
+        gradients = grad(*arguments, **options)
+        counts.append(events.count("blocking"))
+        return gradients
+
+    trainer = netwright.Trainer(JOBS[name]())
+    monkeypatch.setattr(torch.autograd, "grad", counting)
+    trainer.step()
+    (plan,) = trainer.train_step._plans.values()
+    assert counts[-1] == plan.backward_all_reduces
+    replicas = trainer.train_step.process_group.all_gather_object(flat(trainer))
+    assert np.array_equal(replicas[0], replicas[-1])
+
+
+class Summed(torch.autograd.Function):
+    """Makes a blocking all-reduce in its backward pass, as batch norm does."""
+
+    @staticmethod
+    def forward(ctx, x, group):
+        ctx.group = group
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, dy):
+        ctx.group.all_reduce(dy)
+        return dy, None
+
+
+@pytest.mark.parametrize("blocking", [0, 3])
+@pytest.mark.parametrize("own", ["abcd", "dcba", "bdac", "ca", ""])
+def test_gradients_may_arrive_in_any_order_or_never(own, blocking, events):
+    """Rank 0 uses the weights in the order `own`, and the others in their proper order."""
+    topology = netwright.Trainer(small_job()).train_step._topology
+    weights = {name: torch.ones(16 + i, requires_grad=True) for i, name in enumerate("abcd")}
+    buckets = GradientBuckets(weights, topology)
+    order = "abcd" if WORKER_ENV.rank else own
+    loss = torch.zeros((), requires_grad=True)
+    root = {"root": loss} if blocking else {}
+    for index in range(4):
+        if index < len(order):
+            loss = loss + weights[order[index]].sum()
+        if index < blocking:
+            loss = Summed.apply(loss, topology.group)
+    BucketAccumulator(buckets, 1, 1, blocking).backward(loss, weights | root)
+    buckets.wait()
+    for name, gradient in buckets.gradients.items():
+        assert gradient.unique().tolist() == [WORKER_ENV.world_size - (name not in own)]
+    assert topology.world.all_gather_object(events) == [events] * WORKER_ENV.world_size
+
+
+def test_a_nested_backward_pass_is_not_taken_for_the_gradient(monkeypatch, float64):
+    several, one = both(tapped())
+    weight = several.train_step.engine.tensors["conv1.weight"]
+    nested = torch.enable_grad()(lambda: torch.autograd.grad(weight.sum(), weight))
+    monkeypatch.setattr(Tap, "on_backward", nested)
+    assert_alike(several, one, 1, 1e-9)
+
+
+def test_the_buckets_are_reused_and_the_engine_knows_their_size(monkeypatch):
+    trainer, seen, forward = netwright.Trainer(tapped()), [], Engine.forward
+    results, apply = [], trainer.train_step.optimizer.apply
+    monkeypatch.setattr(Engine, "forward", lambda *a: seen.append(a[4].bucket_size) or forward(*a))
+    monkeypatch.setattr(
+        trainer.train_step.optimizer, "apply", lambda *a: results.append(a[0]) or apply(*a)
+    )
+    trainer.step(), trainer.step(), alone(tapped()).step()
+    assert seen == [16, 16, None]
+    first, second = ([x.data_ptr() for x in each.gradients.values()] for each in results)
+    assert first == second
+
+
+@pytest.mark.parametrize("first", ["relu", "batch_norm"])
+def test_workers_go_on_after_all_fail_in_the_backward_pass(first, monkeypatch, float64):
+    job = tapped("batch_norm")
+    job["layers"].insert(1, first)
+    several, one = both(job)
+    with monkeypatch.context() as patch:
+        patch.setattr(Tap, "on_backward", lambda: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            several.step()
+    assert_alike(several, one, 2, 1e-9)
+
+
+def test_the_guard_names_a_worker_whose_gradient_alone_is_not_finite():
+    trainer = netwright.Trainer(tapped())
+    if WORKER_ENV.rank == 1:
+        trainer.train_step.engine.tensors["dense1.weight"].register_hook(lambda x: x * np.nan)
+    with pytest.raises(netwright.TrainingFault, match="not finite on worker 1 alone"):
+        trainer.step()
 
 
 def test_draws_follow_the_largest_of_several_inputs(float64):

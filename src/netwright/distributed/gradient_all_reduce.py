@@ -1,4 +1,4 @@
-"""The gradient all-reduce of a training step, with the loss and the norm that go with it."""
+"""The end of a step's gradient all-reduce, with the loss and the norm that go with it."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -6,20 +6,22 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
+from netwright.distributed.buckets import GradientBuckets
 from netwright.distributed.process_group import ProcessGroup, on_workers
 from netwright.distributed.rendezvous import Topology
 from netwright.engine.engine import Engine
 from netwright.engine.gradients import ReducedMetrics, StepResult, squared_norms
 
 
-def all_reduce_gradients(
+def finish_all_reduce(
     local: StepResult,
+    buckets: GradientBuckets,
     engine: Engine,
     topology: Topology,
     sharded_names: Collection[str],
     statistics_weight: float | None,
 ) -> StepResult:
-    """Sum a worker's gradients over its group, with a loss and a norm that all workers share.
+    """Wait for the buckets, and return the group's gradients with a loss and a norm for all.
 
     The gradients in `sharded_names` are of this worker's own rows, and are complete already.
     `statistics_weight` is this worker's fraction of the batch, if batch norm took its running
@@ -30,15 +32,16 @@ def all_reduce_gradients(
     sharded = {name: x for name, x in local.gradients.items() if name in sharded_names}
     local_loss = float(local.loss)
     sharded_squares = _sum_of_squares(engine, sharded)
-    is_finite = math.isfinite(local_loss + sharded_squares + _sum_of_squares(engine, replicated))
+    buckets.wait()
+    replicated_squares = _sum_of_squares(engine, replicated) if group.is_rank_zero else 0.0
+    own_squares = sharded_squares + (replicated_squares if group.size == 1 else 0.0)
+    is_finite = math.isfinite(local_loss + own_squares) and buckets.were_finite()
 
     statistics = {name: x.contiguous() for name, x in local.statistics.items()}
     if statistics_weight is not None:
         statistics = _all_reduce(group, {n: x * statistics_weight for n, x in statistics.items()})
-    replicated = _all_reduce(group, replicated)
 
     # Each square counts once in the norm, and non-finite statistics make it NaN.
-    replicated_squares = _sum_of_squares(engine, replicated) if group.is_rank_zero else 0.0
     squares = replicated_squares + sharded_squares + 0 * _sum_of_squares(engine, statistics)
     row = [local_loss, squares, not is_finite]
     table = world.all_gather(torch.tensor([row], dtype=torch.float64))
@@ -46,7 +49,7 @@ def all_reduce_gradients(
     failing = table[:, 2].nonzero().flatten().tolist()
     non_finite_workers = on_workers(failing) if 0 < len(failing) < world.size else ""
     reduced = ReducedMetrics(float(loss), float(squared_norm.sqrt()), non_finite_workers)
-    return StepResult(loss, local.gradients | replicated, statistics, reduced)
+    return StepResult(loss, local.gradients, statistics, reduced)
 
 
 def _all_reduce(group: ProcessGroup, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -113,6 +113,10 @@ class PartitionPlan:
         """The placement in which each value is produced."""
         self.shards: dict[Node, Shard] = {}
         """The nodes that run on a shard of the batch, and should act as if on all of it."""
+        self.backward_all_reduces = 0
+        """The most all-reduces that a backward pass makes: one for each gather or batch norm."""
+        self._trainable = {name for name, p in graph.parameters.items() if p.trainable}
+        self._differentiable: set[Value] = set()
         self._has_local_batch_norm = graph.job.cluster.batch_norm == "worker"
         self._nodes: list[Node] = []
         self._copies: dict[tuple[Value, Placement], Value] = {}
@@ -163,6 +167,9 @@ class PartitionPlan:
             message = "it may mix the samples of a batch, so each worker runs it on all of them"
             note("not-divided", message, layer.at(), layer=layer.name)
 
+        has_input_gradient = not self._differentiable.isdisjoint(node.inputs)
+        if has_input_gradient or not self._trainable.isdisjoint(node.params.values()):
+            self._differentiable.update(node.outputs)
         node = replace(node, inputs=tuple(self._placed(value, reads) for value in node.inputs))
         self._nodes.append(node)
         for value in node.outputs:
@@ -170,6 +177,8 @@ class PartitionPlan:
         is_local = isinstance(layer, BatchNorm) and self._has_local_batch_norm
         if reads == self._by_sample and not is_local:
             self.shards[node] = self.samples
+            if isinstance(layer, BatchNorm) and layer.acts_as != "test" and has_input_gradient:
+                self.backward_all_reduces += 1
 
     def _narrowed(self, node: Node, rows: Shard) -> Node:
         """Return a node that computes only this worker's features."""
@@ -191,6 +200,8 @@ class PartitionPlan:
             copy = self._copies[value, placement] = Value(value.name, value.shape)
             layer = Exchange(name=f"{value.name}/exchange", move=move)
             self._nodes.append(Node(layer, (value,), (copy,), {}, {}))
+            if value in self._differentiable and self.placements[value].shard:
+                self.backward_all_reduces += 1
         return self._copies[value, placement]
 
     def _is_batch(self, value: Value) -> bool:

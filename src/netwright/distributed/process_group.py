@@ -40,13 +40,19 @@ class ProcessGroup:
     def __init__(self, group: Any = None, timeout: float = 0.0) -> None:
         self._group = group
         self._timeout = timeout
+        self._after_all_reduce: Callable[[], None] | None = None
         self.rank = 0 if group is None else dist.get_rank(group)
         self.size = 1 if group is None else dist.get_world_size(group)
 
     @classmethod
     @functools.cache
-    def of(cls, partition: tuple[range, ...], backend: str, timeout: float) -> "ProcessGroup":
-        """Split the workers into groups of these ranks, and return the group of this worker."""
+    def of(
+        cls, partition: tuple[range, ...], backend: str, timeout: float, purpose: str = ""
+    ) -> "ProcessGroup":
+        """Split the workers into groups of these ranks, and return the group of this worker.
+
+        Each `purpose` gets connections of its own, whose collectives queue behind no others.
+        """
         if len(partition[0]) == 1:
             return cls()
         with detecting_lost_workers(timeout):
@@ -67,10 +73,35 @@ class ProcessGroup:
         wide = torch.promote_types(x.dtype, torch.float32)
         total = x.detach().to(wide, memory_format=torch.contiguous_format, copy=True)
         self._collective(dist.all_reduce, total)
+        if self._after_all_reduce:
+            self._after_all_reduce()
         return total.to(x.dtype)
 
+    @contextmanager
+    def after_each_all_reduce(self, callback: Callable[[], None]) -> Iterator[None]:
+        """Have `all_reduce` end with a call of `callback`, within this block."""
+        self._after_all_reduce = callback
+        try:
+            yield
+        finally:
+            self._after_all_reduce = None
+
+    def start_all_reduce(self, x: Tensor) -> Callable[[], None]:
+        """Start to all-reduce a contiguous tensor in place, and return a function that waits.
+
+        The tensor must be left alone until that function has returned.
+        """
+        work = self._collective(dist.all_reduce, x, async_op=True)
+
+        def wait() -> None:
+            if work is not None:
+                with detecting_lost_workers(self._timeout):
+                    work.wait()
+
+        return wait
+
     def all_reduce_bucketed(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """All-reduce many tensors, such as a step's gradients, in buckets.
+        """All-reduce many tensors, such as a replica's weights, in buckets.
 
         The tensors have to be dense and of one dtype. Each sum has the strides of its tensor.
         """
@@ -177,10 +208,11 @@ class ProcessGroup:
         finally:
             self._group = group
 
-    def _collective(self, collective: Callable[..., Any], *arguments: Any, **options: Any) -> None:
-        if self._group is not None:
-            with detecting_lost_workers(self._timeout):
-                collective(*arguments, group=self._group, **options)
+    def _collective(self, collective: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        if self._group is None:
+            return None
+        with detecting_lost_workers(self._timeout):
+            return collective(*arguments, group=self._group, **options)
 
 
 @contextmanager

@@ -23,6 +23,8 @@ class Topology:
     """All workers. They take their common decisions through it, on the CPU."""
     group: ProcessGroup = field(default_factory=ProcessGroup)
     """The workers that share this one's batch."""
+    bucket_group: ProcessGroup = field(default_factory=ProcessGroup)
+    """The same workers, for the gradients alone, so that batch norm never queues behind those."""
     peers: ProcessGroup = field(default_factory=ProcessGroup)
     """The workers that have this one's rank in each group."""
     device: torch.device | None = None
@@ -69,6 +71,7 @@ def init_distributed(cluster: Cluster, device: str | torch.device) -> Topology:
     return Topology(
         world,
         ProcessGroup.of(groups, backend, timeout),
+        ProcessGroup.of(groups, backend, timeout, "buckets"),
         ProcessGroup.of(peers, backend, timeout),
         local_device,
     )

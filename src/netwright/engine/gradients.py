@@ -50,6 +50,34 @@ def batch_size_of(inputs: Mapping[Value, Tensor]) -> int:
     return max((len(x) for x in inputs.values() if x.ndim), default=1)
 
 
+def gradients_of(loss: Tensor, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Go backward, and return the gradients of those weights that the loss depends on."""
+    if not (loss.requires_grad and weights):
+        return {}
+    gradients = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
+    return {name: x for name, x in zip(weights, gradients, strict=True) if x is not None}
+
+
+class GradientAccumulator:
+    """Sums the gradients of a step's batches."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, Tensor] = {}
+
+    def backward(self, loss: Tensor, weights: Mapping[str, Tensor]) -> None:
+        """Go backward from one batch's loss, and add the weights' gradients to their sums."""
+        for name, gradient in gradients_of(loss, weights).items():
+            self._add(name, gradient)
+
+    def mean(self, name: str, weight: Tensor, divisor: float) -> Tensor:
+        """Take a weight's sum out, and return it divided and in the weight's memory layout."""
+        gradient = _laid_out_as(weight, self._sums.pop(name, None))
+        return gradient if divisor == 1 else gradient / divisor
+
+    def _add(self, name: str, gradient: Tensor) -> None:
+        self._sums[name] = self._sums[name] + gradient if name in self._sums else gradient
+
+
 def compute_gradients(
     engine: Engine,
     graph: Graph,
@@ -59,16 +87,18 @@ def compute_gradients(
     scale: float = 1.0,
     watched: Sequence[Value] = (),
     watch: Callable[[dict[Value, Tensor]], None] | None = None,
+    accumulator: GradientAccumulator | None = None,
 ) -> StepResult:
     """Return the loss and its gradients, averaged over the batches.
 
     `watch` gets each batch's `watched` values before its backward pass. `scale` is the loss scale:
-    it applies during the backward pass, and is divided out of the result.
+    it applies during the backward pass, and is divided out of the result. Several workers pass an
+    `accumulator` that also sends the gradients.
     """
     outputs = [*graph.losses, *watched]
     names = [name for name, p in graph.parameters.items() if p.gets_gradient(context.step)]
-    weights = [engine.tensors[name] for name in names]
-    sums: dict[str, Tensor] = {}
+    weights = {name: engine.tensors[name] for name in names}
+    accumulator = accumulator or GradientAccumulator()
     reported = []
     with engine.running(tf32=graph.job.solver.precision == "tf32"), torch.enable_grad():
         for inputs in batches:
@@ -77,20 +107,16 @@ def compute_gradients(
             loss = total_loss(graph, values)
             if watch:
                 watch(values)
-            if loss.requires_grad and weights:
-                scaled = loss if scale == 1 else loss * scale
-                gradients_of_batch = torch.autograd.grad(scaled, weights, allow_unused=True)
-                for name, batch_gradient in zip(names, gradients_of_batch, strict=True):
-                    if batch_gradient is not None:
-                        sums[name] = sums[name] + batch_gradient if name in sums else batch_gradient
+            accumulator.backward(loss if scale == 1 else loss * scale, weights)
             reported.append(loss.detach())
             context.first_sample += context.stride or batch_size_of(inputs)
 
     divisor = len(reported) * scale
-    gradients = {}
-    for name in (name for name, parameter in graph.parameters.items() if parameter.trainable):
-        gradient = _laid_out_as(engine.tensors[name], sums.pop(name, None))
-        gradients[name] = gradient if divisor == 1 else gradient / divisor
+    gradients = {
+        name: accumulator.mean(name, engine.tensors[name], divisor)
+        for name, parameter in graph.parameters.items()
+        if parameter.trainable
+    }
     loss = reported[0] if len(reported) == 1 else torch.stack(reported).mean()
     return StepResult(loss, gradients, context.statistics)
 

@@ -1,14 +1,16 @@
 """The training step on several workers."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
 
 from netwright.diagnose.monitor import Statistic, StepStatistics
-from netwright.distributed.gradient_all_reduce import all_reduce_gradients
+from netwright.distributed.bucket_accumulator import BucketAccumulator
+from netwright.distributed.buckets import GradientBuckets
+from netwright.distributed.gradient_all_reduce import finish_all_reduce
 from netwright.distributed.partition import PartitionPlan, feature_rows
 from netwright.distributed.rendezvous import Topology
 from netwright.distributed.sharded_optimizer import ShardedOptimizer, local_engine
@@ -18,10 +20,10 @@ from netwright.engine.gradients import StepResult, compute_gradients
 from netwright.findings import input_error
 from netwright.infer.sinks import Sinks
 from netwright.model.model import Model
-from netwright.spec.graph import Value
 from netwright.train.inputs import StepInputs
 from netwright.train.state import Snapshot
 from netwright.train.step import TrainStep
+from netwright.train.watcher import Watcher
 
 
 class DistributedTrainStep(TrainStep):
@@ -55,6 +57,14 @@ class DistributedTrainStep(TrainStep):
         )
         self.updates_early = False
         self._sharded_engine = local_engine(engine, self._shards)
+        # A shared tensor's gradient is complete at the first layer that uses it.
+        by_first_use = (name for node in graph.nodes for name in node.params.values())
+        replicated = {
+            name: engine.tensors[name]
+            for name in (*by_first_use, *graph.parameters)
+            if graph.parameters[name].trainable and name not in self._shards
+        }
+        self._buckets = GradientBuckets(replicated if self._group.size > 1 else {}, topology)
         self._cluster = model.job.cluster
         self._plans: dict[object, PartitionPlan] = {}
         self._replicas_differ = False
@@ -103,34 +113,33 @@ class DistributedTrainStep(TrainStep):
         step_stats: StepStatistics | None,
     ) -> tuple[StepResult, list[Tensors]]:
         plan = self._plan(inputs)
-        sink_batches: list[Tensors] = []
-        watched = self._sink_values
-        if step_stats:
-            step_stats.restart()
-            watched = [*watched, *step_stats.values]
-
-        def watch(values: dict[Value, Tensor]) -> None:
-            if self._sink_values:
-                sink_batches.extend(self._gather_sink_values(plan, values))
-            if step_stats:
-                divisor = scale * self.solver.accumulate
-                step_stats.add_batch(values, divisor, plan.whole, plan.whole_gradient)
-
+        count = self.solver.accumulate
+        watcher = Watcher(
+            self._sink_values, step_stats, scale * count, plan.whole, plan.whole_gradient
+        )
+        # The monitor gathers gradients at any point of the backward pass.
+        blocking_all_reduces = math.inf if step_stats else plan.backward_all_reduces
         local_context = replace(
             context,
             first_sample=self._peers.rank * plan.stride,
             stride=self.groups * plan.stride,
             shards=plan.shards,
             statistics={},
+            bucket_size=self._buckets.size,
         )
-        engine = self._engine_for(context.step)
-        batches = self._local_batches(inputs, plan)
         local = compute_gradients(
-            engine, plan.graph, batches, local_context, scale=scale, watched=watched, watch=watch
+            self._engine_for(context.step),
+            plan.graph,
+            self._local_batches(inputs, plan),
+            local_context,
+            scale=scale,
+            watched=watcher.values,
+            watch=watcher.add_batch,
+            accumulator=BucketAccumulator(self._buckets, count, scale, blocking_all_reduces),
         )
         weight = plan.samples.fraction if self._cluster.batch_norm == "worker" else None
-        result = all_reduce_gradients(
-            local, self._sharded_engine, self._topology, self._shards, weight
+        result = finish_all_reduce(
+            local, self._buckets, self._sharded_engine, self._topology, self._shards, weight
         )
         if step_stats:
             self.gather()
@@ -139,7 +148,7 @@ class DistributedTrainStep(TrainStep):
                 for name, x in result.gradients.items()
             }
             step_stats.add_weights(self.engine.tensors, whole)
-        return result, sink_batches
+        return result, [each for own in watcher.sink_batches for each in self._of_all_groups(own)]
 
     def _update(self, result: StepResult, lr: float) -> None:
         super()._update(result, lr)
@@ -193,11 +202,9 @@ class DistributedTrainStep(TrainStep):
                 batch |= provider.take(replicated, position)
             yield batch
 
-    def _gather_sink_values(
-        self, plan: PartitionPlan, values: Mapping[Value, Tensor]
-    ) -> list[Tensors]:
-        """Return the whole values for the `write` layers, as one batch for each group."""
-        arrays = [as_array(plan.whole(value, values[value])) for value in self._sink_values]
+    def _of_all_groups(self, sink_batch: Tensors) -> list[Tensors]:
+        """Return each group's values for the `write` layers, given those of this group."""
+        arrays = [as_array(sink_batch[value]) for value in self._sink_values]
         gathered = self.process_group.all_gather_object(arrays if self._group.is_rank_zero else [])
         return [
             dict(zip(self._sink_values, map(torch.from_numpy, batch), strict=True))

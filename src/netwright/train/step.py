@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
-from torch import Tensor
 
 from netwright.data.datasets.base import Dataset
 from netwright.diagnose.monitor import Monitor, MonitorRow, Statistic, StepStatistics
@@ -29,6 +28,7 @@ from netwright.tasks.classes import index_limits
 from netwright.train.guard import Attempt, Guard
 from netwright.train.inputs import StepInputs
 from netwright.train.state import GuardState, Snapshot, TrainState
+from netwright.train.watcher import Watcher
 
 
 class TrainStep:
@@ -238,25 +238,19 @@ class TrainStep:
         step_stats: StepStatistics | None,
     ) -> tuple[StepResult, list[Tensors]]:
         """Go forward and backward. Also return each batch's values for the `write` layers."""
-        sink_batches: list[Tensors] = []
-        watched = self._sink_values
-        if step_stats:
-            step_stats.restart()
-            watched = [*watched, *step_stats.values]
-
-        def watch(values: dict[Value, Tensor]) -> None:
-            if self._sink_values:
-                sink_batches.append({value: values[value].detach() for value in self._sink_values})
-            if step_stats:
-                step_stats.add_batch(values, scale * self.solver.accumulate)
-
-        engine, batches = self.engine, inputs.batches()
+        watcher = Watcher(self._sink_values, step_stats, scale * self.solver.accumulate)
         result = compute_gradients(
-            engine, self.graph, batches, context, scale=scale, watched=watched, watch=watch
+            self.engine,
+            self.graph,
+            inputs.batches(),
+            context,
+            scale=scale,
+            watched=watcher.values,
+            watch=watcher.add_batch,
         )
         if step_stats:
-            step_stats.add_weights(engine.tensors, result.gradients)
-        return result, sink_batches
+            step_stats.add_weights(self.engine.tensors, result.gradients)
+        return result, watcher.sink_batches
 
     def _update(self, result: StepResult, lr: float) -> None:
         self.optimizer.apply(result, lr, self.state.updates + 1, self.state.step + 1)
