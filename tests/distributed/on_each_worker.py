@@ -183,8 +183,8 @@ def with_shared_weights(**changes):
 
 
 JOBS = {
-    "idle weights": lambda: with_idle_weights(accumulate=2),
-    "shared weights": lambda: with_shared_weights(accumulate=3),
+    "idle weights": lambda: with_idle_weights(accumulate=2, lr=0.002),
+    "shared weights": lambda: with_shared_weights(accumulate=3, lr=0.002),
     "batch norm and dropout": small_job,
     "binary": lambda: with_layers(
         *({"conv": 16}, "batch_norm", {"binary_conv": 16}, "batch_norm", {"binary_dense": 8}),
