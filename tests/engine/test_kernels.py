@@ -306,3 +306,20 @@ def test_only_negligible_weights_are_flushed():
     flush_negligible = convolution.flush_negligible
     assert flush_negligible(torch.tensor([2, 1e-10, -1e-39])).tolist() == [2, np.float32(1e-10), 0]
     assert flush_negligible(torch.tensor([1e-30, 2e-30])).all()
+
+
+def test_a_second_backward_pass_gives_the_same_gradients():
+    subject = Subject([{"conv": 9}, "batch_norm", "silu", "dropout", {"conv": 4}])
+    engine = Engine(subject.model.parameters, subject.point, "tuned", "cpu")
+    inputs = {x: engine.tensor(subject.point[x]) for x in subject.point if type(x) is not str}
+    (y,) = engine.forward(subject.graph, inputs, subject.asked, PassContext(True))
+    weights = [x for x in engine.tensors.values() if x.requires_grad]
+    first, second = (torch.autograd.grad(y, weights, y.detach(), True) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+
+
+def test_shared_weights_and_statistics():
+    shared = {role: {"share": f"batch_norm1.{role}"} for role in ("weight", "mean", "variance")}
+    conv = {"filters": 6, "params": {"weight": {"share": "conv1.weight"}}}
+    layers = [{"conv": 6}, "batch_norm", {"conv": conv}, {"batch_norm": {"params": shared}}]
+    check_both(layers, [3, 6, 7, 9])

@@ -271,7 +271,9 @@ def test_value_and_gradient_on_cuda(layers, training, cudnn, monkeypatch):
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(
-    "layers", [net for net in NETS if re.search("conv|pool|norm|lrn", str(net))], ids=str
+    "layers",
+    [net for net in NETS if re.search("conv|pool|norm|lrn|dense|scale|slice", str(net))],
+    ids=str,
 )
 def test_value_and_gradient_on_the_kernels(layers, training, any_size):
     check(Subject(layers), training, has_derivative=False)

@@ -219,7 +219,7 @@ def joined(plan: Sequence[Operation], outputs: Collection[Value], mode: Mode) ->
     """Return the plan with each run of steps as one region."""
     last_reader = {value: index for index, each in enumerate(plan) for value in each.inputs}
     result = []
-    for run in _runs(plan, outputs, mode):
+    for run in reversed(list(_runs(plan, outputs, mode))):
         members = [plan[index] for index in run]
         steps = [step for each in members if each.region for step in each.region.steps]
         if len(steps) < 2:
@@ -235,17 +235,19 @@ def joined(plan: Sequence[Operation], outputs: Collection[Value], mode: Mode) ->
 
 
 def _runs(plan: Sequence[Operation], outputs: Collection[Value], mode: Mode) -> Iterator[range]:
-    """Yield the positions of the operations that run together.
+    """Yield the positions of the operations that run together, from the last to the first.
 
     Where there are gradients, a run ends at a value that the caller wants, so that autograd sees
-    all of that value's gradient.
+    all of that value's gradient. It starts where the backward pass will have filled a bucket.
     """
-    start = weights = 0
-    for stop, operation in enumerate(plan, 1):
+    stop, weights = len(plan), 0
+    for start, operation in reversed(list(enumerate(plan))):
         slots = (slot for node in operation.nodes for slot in node.slots.values())
-        weights += sum(math.prod(slot.shape) for slot in slots)
-        goes_on = operation.region and stop < len(plan) and plan[stop].region
-        is_watched = not mode.is_frozen and any(value in outputs for value in operation.outputs)
-        if not goes_on or is_watched or weights >= (mode.bucket_size or math.inf):
+        weights += sum(math.prod(slot.shape) for slot in slots if slot.learned)
+        is_full = weights >= (mode.bucket_size or math.inf)
+        weights *= not is_full
+        before = plan[start - 1]
+        is_watched = not mode.is_frozen and any(value in outputs for value in before.outputs)
+        if is_full or is_watched or not (start and operation.region and before.region):
             yield range(start, stop)
-            start, weights = stop, 0
+            stop = start
