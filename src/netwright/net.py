@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from netwright.export.conversion import write_onnx
+from netwright.export.onnx import Export
 from netwright.findings import Finding, InputError, finding, input_error, listing, suggestion, warn
 from netwright.infer.backends.choice import start_backend
 from netwright.infer.inputs import as_floats
@@ -64,7 +65,7 @@ def load(
         shapes: The shapes of inputs or of a data layer's output by name, in place of the file's.
         phase: `test`, `val` or `train`: which layers the net has, and how dropout and batch norm
             behave.
-        engine: `auto`, `tuned`, `reference` or `onnxruntime`.
+        engine: `tuned`, `reference` or `onnxruntime`. `auto` means `tuned`.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
         strict: Never run a layer on its initial values, even if no weights file is given.
         mean: What to subtract from the pixels, in the net's channel order, or a mean image's file.
@@ -274,8 +275,6 @@ class Net:
             runner.model.job, path, is_whole=is_whole, overwrite=overwrite, layout=saved.layout
         )
         if saving.suffix_of(path) == saving.ONNX_SUFFIX:
-            from netwright.export.onnx import Export  # onnx is slow to import
-
             subgraph = Subgraph.exported(runner.graph, inputs, outputs)
             runner.require_weights(subgraph.nodes)
             write_onnx(Export(subgraph, self.weights()), path, verify=verify)

@@ -31,20 +31,28 @@ class Twice(torch.nn.Module):
         return 2 * x
 
 
-def test_auto_takes_it_for_many_small_layers_at_inference():
-    assert netwright.load(DEEP, device="cpu")._runner().backend.name == "onnxruntime"
+def test_auto_is_the_tuned_engine_from_python():
+    assert netwright.load(DEEP, device="cpu")._runner().backend.name == "tuned"
     assert netwright.load(DEEP, phase="train")._runner().backend.name == "tuned"
-    assert netwright.load(small_job())._runner().backend.name == "tuned"
-    assert (
-        "does not train" in refused(netwright.Trainer, small_job(), engine="onnxruntime")[0].message
-    )
 
 
-@pytest.mark.parametrize(("kernel", "engine"), [(3, "tuned"), (1, "onnxruntime")])
-def test_auto_keeps_large_layers_that_winograd_helps(kernel, engine):
-    layers = [{"conv": {"filters": 64, "kernel": kernel}}] * 12
-    job = {"inputs": {"x": [1, 64, 160, 160]}, "layers": layers}
-    assert netwright.load(job, device="cpu")._runner().backend.name == engine
+def test_it_does_not_train():
+    (fault,) = refused(netwright.Trainer, small_job(), engine="onnxruntime")
+    assert "does not train" in fault.message
+
+
+def test_large_weights_reach_a_session_as_arrays_and_stay_as_they_were():
+    layers = [{"conv": 32}, "batch_norm", "relu", "global_pool", {"dense": 200}]
+    job = {"inputs": {"x": [1, 32, 6, 6]}, "layers": layers}
+    net, reference = (netwright.load(job, engine=name) for name in ("onnxruntime", "reference"))
+    for each in (net, reference):
+        each.set_weights({"batch_norm1.variance": np.full(32, 4)})
+    batch = {"x": noise(2, 32, 6, 6)}
+    for name in ("dense1", "relu1"):
+        assert (
+            error(net.predict(batch, [name])[name], reference.predict(batch, [name])[name]) < 1e-5
+        )
+    assert same_arrays(net.weights(), reference.weights())
 
 
 @pytest.mark.parametrize("last", ["Twice", {"crop": 4}], ids=str)
@@ -103,8 +111,8 @@ def opened(monkeypatch):
     """Weak references to the sessions that the engine opens."""
     references = []
 
-    def open_session(model):
-        session = sessions.open_session(model)
+    def open_session(*arguments):
+        session = sessions.open_session(*arguments)
         references.append(weakref.ref(session))
         return session
 
@@ -183,7 +191,8 @@ assert not {"torch", "numba"} & sys.modules.keys()
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-def test_bench_times_the_backend_that_would_run(cli, opened):
-    timed = cli("bench --repeats 1 --json", write("deep.yaml", json.dumps(DEEP))).json
+def test_bench_times_the_backend_that_is_named(cli, opened):
+    job = write("deep.yaml", json.dumps(DEEP))
+    timed = cli("bench --repeats 1 --engine onnxruntime --json", job).json
     assert timed["engine"] == "onnxruntime" and len(opened) == 1
     assert timed["forward"] > 0 and timed["operations"]

@@ -1,6 +1,6 @@
 """`netwright.convert`: writing a model in another format, and verifying what was written.
 
-onnx and PyTorch are slow to import, so each is imported only by the steps that need it.
+ONNX Runtime and PyTorch are slow to import, so each is imported only by the steps that need it.
 """
 
 from collections.abc import Mapping, Sequence

@@ -11,6 +11,7 @@ import onnx
 from netwright.data.completion import has_dataset
 from netwright.export.onnx import Export
 from netwright.findings import input_error
+from netwright.formats.onnx.wire import Message
 from netwright.infer.backends.onnx_runtime import needed_beyond
 from netwright.infer.backends.sessions import fold_constants
 from netwright.infer.batch_provider import BatchProvider
@@ -81,7 +82,7 @@ class Int8:
         """Return a calibration batch as the exported model takes it."""
         return {value.name: self.export.as_input(value.name, x) for value, x in batch.items()}
 
-    def _quantize(self, model: onnx.ModelProto) -> onnx.ModelProto:
+    def _quantize(self, model: Message) -> onnx.ModelProto:
         with tempfile.TemporaryDirectory() as folder, _quietly():
             folded, result = Path(folder, "folded.onnx"), Path(folder, "int8.onnx")
             fold_constants(model.SerializeToString(), folded)

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import onnx
 
 from netwright.data.images.resizing import image_shape
 from netwright.data.images.statistics import read_statistic
 from netwright.findings import input_error
+from netwright.formats.onnx.wire import Message
 from netwright.formats.onnx.writer import Options, Prelude, Writer
 from netwright.infer.preprocessing import steps_for
 from netwright.io.files import exists, replacing
@@ -54,7 +54,7 @@ class Export:
         with replacing(path) as partial:
             partial.write_bytes(data)
 
-    def model(self, more_outputs: Sequence[Value] = ()) -> onnx.ModelProto:
+    def model(self, more_outputs: Sequence[Value] = ()) -> Message:
         """Build the model, with further outputs after its own if any are given."""
         outputs = list(dict.fromkeys([*self.subgraph.outputs, *more_outputs]))
         return self.writer.model(outputs, self._metadata())

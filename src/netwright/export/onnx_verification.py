@@ -15,7 +15,6 @@ from netwright.export.verification import (
     trial_inputs,
 )
 from netwright.findings import Location, TrainingFault, finding, note
-from netwright.infer.backends.pytorch import decode_boxes
 from netwright.infer.backends.sessions import open_session
 from netwright.model.footprint import Footprint
 from netwright.model.memory import require_memory
@@ -24,6 +23,7 @@ from netwright.spec.graph import Value
 from netwright.spec.layers.activation import Sigmoid
 from netwright.spec.layers.detection import Detections, Suppression
 from netwright.spec.types import Array
+from netwright.tasks.final_boxes import decode_boxes
 
 _SIGMOID_FLOOR = 0.01
 """Below this, a sigmoid's error is taken as absolute. Runtimes approximate it within 1e-7."""

@@ -22,7 +22,7 @@ class Reference:
 
     def __init__(self, graph: Graph, weights: Arrays) -> None:
         self._graph = graph
-        self._engine = pytorch.on_cpu(graph.parameters, weights, "reference")
+        self._engine = pytorch.reference_on_cpu(graph.parameters, weights)
 
     def __call__(self, inputs: Mapping[Value, Array], outputs: Sequence[Value]) -> Values:
         return dict(zip(outputs, self._engine.infer(self._graph, inputs, outputs), strict=True))

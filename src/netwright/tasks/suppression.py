@@ -16,7 +16,7 @@ def survivors(layer: Suppress, boxes: Array, units: tuple[float, float] = (1, 1)
     rows = rows[np.argsort(-rows[:, 1], kind="stable")[: layer.candidates]]
     kept = [rows[:0]]
     with np.errstate(invalid="ignore", over="ignore"):  # an untrained net's sizes may be infinite
-        for of_class in (rows[rows[:, 0] == label] for label in np.unique(rows[:, 0])):
+        for of_class in (rows[rows[:, 0] == label] for label in sorted(set(rows[:, 0]))):
             corners = of_class[:, 2:] * np.tile(units, 2)
             kept.append(of_class[suppress(corners, layer.overlap, 1, layer.distance_power)])
     return np.concatenate(kept)

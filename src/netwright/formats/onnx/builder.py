@@ -4,11 +4,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 from numpy.typing import ArrayLike
-from onnx import helper, numpy_helper
 
 from netwright.findings import InputError
+from netwright.formats.onnx import wire
 from netwright.spec.graph import Node
 from netwright.spec.layers import Layer
 from netwright.spec.registry import Registry
@@ -34,7 +33,7 @@ class Builder:
     """The node that is being exported."""
 
     def __init__(self, arrays: Arrays, reserved: Collection[str]) -> None:
-        self.nodes: list[onnx.NodeProto] = []
+        self.nodes: list[wire.Message] = []
         self.constants: dict[str, Array] = {}
         self.scope = ""
         """What the names of new nodes and values start with."""
@@ -54,7 +53,7 @@ class Builder:
         names = [x if isinstance(x, str) else self.floats(x) for x in inputs]
         outputs = [_fresh(f"{self.scope}/{operator}", self._taken) for _ in range(count)]
         name = _fresh(f"{self.scope}/{operator}", self._node_names)
-        self.nodes.append(helper.make_node(operator, names, outputs, name, **attributes))
+        self.nodes.append(wire.node(operator, names, outputs, name, attributes))
         return outputs
 
     def floats(self, values: ArrayLike, name: str = "constant") -> str:
@@ -110,10 +109,10 @@ class Builder:
         return x if factor == 1 else self("Mul", x, factor)
 
     def as_floats(self, x: str) -> str:
-        return self("Cast", x, to=onnx.TensorProto.FLOAT)
+        return self("Cast", x, to=wire.FLOAT)
 
     def as_ints(self, x: str) -> str:
-        return self("Cast", x, to=onnx.TensorProto.INT64)
+        return self("Cast", x, to=wire.INT64)
 
     def named(self, x: str, name: str, first_node: int) -> str:
         """Give a value its name: by renaming, if the nodes since `first_node` made it."""
@@ -129,11 +128,8 @@ class Builder:
         """Reserve and return a name for a value, with a number added if it is taken."""
         return _fresh(name, self._taken)
 
-    def name_node(self, node: onnx.NodeProto, name: str) -> None:
+    def name_node(self, node: wire.Message, name: str) -> None:
         node.name = _fresh(name, self._node_names)
-
-    def initializers(self) -> list[onnx.TensorProto]:
-        return [numpy_helper.from_array(array, name) for name, array in self.constants.items()]
 
     def refuse(self, reason: str) -> InputError:
         """Return the error for a layer that cannot be exported."""

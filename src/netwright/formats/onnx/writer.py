@@ -1,15 +1,14 @@
 """Writing a subgraph of a net as an ONNX model of standard operators."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 
 import numpy as np
-import onnx
-from onnx import helper
 
 from netwright.findings import Faults, InputError, input_error
+from netwright.formats.onnx import wire
 from netwright.formats.onnx.builder import EXPORTERS, Builder
 from netwright.formats.onnx.ops import detection
 from netwright.formats.onnx.sizes import Sizes, free_sizes
@@ -22,6 +21,8 @@ from netwright.spec.types import Array, Arrays
 OPSET, IR_VERSION = 17, 8
 MAX_BYTES = 2**31 - 2**24
 """The most bytes of weights: what one protocol buffer can hold, less a margin for the graph."""
+_LARGE = 4096
+"""The number of values from which a constant is large. Shapes and axes stay far below it."""
 _SELECTING = {"GlobalMaxPool", "MaxPool", "ReduceMax", "TopK"}
 """Operators that may pass over a NaN, or give a finite maximum of values that are all -inf."""
 
@@ -94,22 +95,37 @@ class Writer:
         """Return a value's name, or two for the boxes and scores of an unsuppressed detection."""
         return self._names[value]
 
-    def model(self, outputs: Sequence[Value], metadata: Mapping[str, str]) -> onnx.ModelProto:
-        """Return the ONNX model that computes these outputs."""
+    def large_constants(self) -> Arrays:
+        """Return the constants that a runtime had better take as arrays than parse from a model."""
+        b = self._builder
+        read = {name for node in b.nodes for name in node.input}
+        return {name: x for name, x in b.constants.items() if x.size >= _LARGE and name in read}
+
+    def model(
+        self, outputs: Sequence[Value], metadata: Mapping[str, str], external: Collection[str] = ()
+    ) -> wire.Message:
+        """Return the ONNX model that computes these outputs, less the `external` constants."""
         b = self._builder
         if (size := sum(array.nbytes for array in b.constants.values())) > MAX_BYTES:
             message = f"its weights take {size:,} bytes, and an ONNX file holds 2 GB"
             raise input_error("too-large", message)
-        inputs = [_info(value.name, self._sizes[value]) for value in self._inputs]
-        declared = [info for value in outputs for info in self._declared(value)]
-        graph = helper.make_graph(b.nodes, self._graph.job.name, inputs, declared, b.initializers())
-        producer = {"producer_name": "netwright", "producer_version": version("netwright")}
-        opsets = [helper.make_opsetid("", OPSET)]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, **producer)
-        helper.set_model_props(model, dict(metadata))
+        model = wire.Model(
+            ir_version=IR_VERSION,
+            producer_name="netwright",
+            producer_version=version("netwright"),
+            opset_import=[{"domain": "", "version": OPSET}],
+            metadata_props=[{"key": key, "value": text} for key, text in metadata.items()],
+        )
+        graph = model.graph  # it is filled in place, so that the weights are not copied again
+        graph.name = self._graph.job.name
+        graph.node.extend(b.nodes)
+        graph.input.extend(_info(value.name, self._sizes[value]) for value in self._inputs)
+        graph.output.extend(info for value in outputs for info in self._declared(value))
+        for name, array in b.constants.items():
+            wire.add_initializer(graph, name, array, is_external=name in external)
         return model
 
-    def add_sentinels(self, model: onnx.ModelProto) -> list[str]:
+    def add_sentinels(self, model: wire.Message) -> list[str]:
         """Add outputs that show the non-finite values which its operators could hide.
 
         Each is a mean of one such operator's input. Returns their names.
@@ -119,12 +135,12 @@ class Writer:
             name = self._builder.fresh(f"{value.name}/sentinel")
             # Unlike a reduction, pooling reads a runtime's blocked layout without reordering it.
             operator = "GlobalAveragePool" if len(value.shape) == 4 else "ReduceMean"
-            model.graph.node.append(helper.make_node(operator, self._names[value], [name]))
+            model.graph.node.append(wire.node(operator, self._names[value], [name]))
             model.graph.output.add(name=name)
             names.append(name)
         return names
 
-    def _declared(self, value: Value) -> list[onnx.ValueInfoProto]:
+    def _declared(self, value: Value) -> list[wire.Message]:
         names = self._names[value]
         producer = self._graph.producers.get(value)
         if value in self._inputs or not producer or not isinstance(producer.layer, Suppression):
@@ -186,5 +202,5 @@ class Writer:
             self._selected_from += node.inputs
 
 
-def _info(name: str, sizes: Sequence[int | str]) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, sizes)
+def _info(name: str, sizes: Sequence[int | str]) -> wire.Message:
+    return wire.value_info(name, wire.FLOAT, sizes)

@@ -1,6 +1,6 @@
-"""Starting the backend that is asked for, or the one that suits a net.
+"""Starting the backend that is asked for, and choosing one for a one-off prediction.
 
-Each is imported only once it is chosen, since PyTorch and onnx are slow to import.
+Each is imported only once it is chosen, since PyTorch and ONNX Runtime are slow to import.
 """
 
 from typing import TYPE_CHECKING
@@ -16,29 +16,36 @@ if TYPE_CHECKING:
     from netwright.engine.engine import Engine
 
 ENGINES = ("auto", "tuned", "reference", "onnxruntime")
+ONE_OFF_IMAGES = 16
+"""The most images that count as a one-off prediction."""
+
+
+def engine_for_images(name: str, device: str, count: int) -> str:
+    """Return the engine for a process that predicts on this many images and then ends.
+
+    On a few images, the tuned engine cannot win back the seconds that it takes to import PyTorch
+    and to compile its kernels. So `auto` then means ONNX Runtime, unless a GPU is named.
+    """
+    is_one_off = name == "auto" and count <= ONE_OFF_IMAGES and _allows_cpu(device)
+    return "onnxruntime" if is_one_off else name
 
 
 def start_backend(
     weights: InitialWeights, name: str, device: str | Device, phase: Phase
 ) -> Backend:
-    """Start a backend for inference. `phase` is that of the net which it will mostly run."""
-    _require_engine(name, phase)
-    model = weights.model
+    """Start a backend for inference on the net of a phase. `auto` means the tuned engine."""
     if name != "onnxruntime":
-        from netwright.infer.backends import pytorch
-
-        chosen = pytorch.device_for(model, device)
-        is_free = name == "auto" and phase != "train" and chosen.type == "cpu"
-        if not (is_free and pytorch.loses_to_onnx_runtime(model.graph(phase))):
-            return pytorch.start(weights, name, chosen)
-    elif str(device).partition(":")[0] not in ("auto", "cpu"):
+        return start_engine(weights, name, device, phase)
+    _require_engine(name, phase)
+    if not _allows_cpu(device):
         message = f"ONNX Runtime is used on the CPU only, and not on '{device}'"
         raise input_error("bad-value", message, Location(option("engine")))
 
     from netwright.infer.backends.onnx_runtime import OnnxRuntimeBackend
 
-    require_memory_for_weights(model.parameters.values(), copies=2)
-    return OnnxRuntimeBackend(model.parameters, weights.arrays())
+    parameters = weights.model.parameters
+    require_memory_for_weights(parameters.values(), copies=2)
+    return OnnxRuntimeBackend(parameters, weights.arrays())
 
 
 def start_engine(
@@ -49,6 +56,10 @@ def start_engine(
 
     _require_engine(name, phase)
     return pytorch.start(weights, name, pytorch.device_for(weights.model, device))
+
+
+def _allows_cpu(device: str | Device) -> bool:
+    return str(device).partition(":")[0] in ("auto", "cpu")
 
 
 def _require_engine(name: str, phase: Phase) -> None:

@@ -1,4 +1,8 @@
-"""ONNX Runtime as a backend. It runs what can be exported, and the tuned engine runs the rest."""
+"""ONNX Runtime as a backend, which never compiles a kernel.
+
+It runs what can be exported. A detector's suppression then runs on NumPy, and only what is left
+after that needs PyTorch, for the reference engine.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -13,15 +17,19 @@ from netwright.spec.graph import Graph, Node, Parameter, Value
 from netwright.spec.layers.detection import Suppression
 from netwright.spec.layers.random import Fill
 from netwright.spec.types import Array, Arrays
+from netwright.tasks.final_boxes import final_boxes
 
 _NEGLIGIBLE = 1e-18
 """A weight below this fraction of its tensor's largest gives denormal products, which are slow."""
+_BLOCK = 1 << 16
+"""How many weights are searched for those at a time, so that the search stays in the cache."""
 
 
 class Partition:
     """A session that computes some values of a net. Each value maps to its name in the session.
 
     `sentinels` are further outputs, which are non-finite when the others cannot be trusted.
+    `external` has the constants that the model only declares.
     """
 
     def __init__(
@@ -30,8 +38,9 @@ class Partition:
         inputs: Mapping[Value, str],
         outputs: Mapping[Value, str],
         sentinels: Sequence[str] = (),
+        external: Mapping[str, Array] = {},
     ) -> None:
-        self._session = open_session(model)
+        self._session = open_session(model, external)
         self._inputs, self._outputs = inputs, outputs
         self._sentinels = sentinels
         self._declared = {each.name: each.shape for each in self._session.get_inputs()}
@@ -84,9 +93,10 @@ class OnnxRuntimeBackend:
         first_sample: int = 0,
     ) -> list[Array]:
         computed = {} if training else self.run_exportable(graph, inputs, outputs)
+        computed |= _run_suppressions(graph, {**inputs, **computed}, outputs)
         if all(value in computed for value in outputs):
             return [computed[value] for value in outputs]
-        engine = self._fallback.get("tuned", self._start_tuned_engine)
+        engine = self._fallback.get("reference", self._start_reference_engine)
         known = {**inputs, **computed}
         return engine.infer(
             graph, known, outputs, training=training, step=step, first_sample=first_sample
@@ -100,10 +110,10 @@ class OnnxRuntimeBackend:
         partition = self._partitions.get(key, lambda: self._export(graph, list(inputs), outputs))
         return partition.run(inputs) if partition and partition.accepts(inputs) else {}
 
-    def _start_tuned_engine(self) -> Backend:
+    def _start_reference_engine(self) -> Backend:
         from netwright.infer.backends import pytorch
 
-        return pytorch.on_cpu(self._parameters, self._weights, "tuned")
+        return pytorch.reference_on_cpu(self._parameters, self._weights)
 
     def _export(
         self, graph: Graph, inputs: Sequence[Value], outputs: Sequence[Value]
@@ -116,14 +126,17 @@ class OnnxRuntimeBackend:
         weights = {name: _without_denormals(array) for name, array in self._weights.items()}
         try:
             writer = Writer(graph, exported, used, weights, Options(), [])
-            model = writer.model(results, {})
+            external = writer.large_constants()
+            model = writer.model(results, {}, external)
             sentinels = writer.add_sentinels(model)
             input_names = {value: writer.names(value)[0] for value in used}
             output_names = {value: writer.names(value)[0] for value in results}
-            return Partition(model.SerializeToString(), input_names, output_names, sentinels)
+            data = model.SerializeToString()
+            return Partition(data, input_names, output_names, sentinels, external)
         except Exception as error:  # ONNX Runtime's exceptions have no base class of their own
             cause = error.findings[0].message if isinstance(error, InputError) else str(error)
-            note("engine-changed", f"the tuned engine runs in place of ONNX Runtime: {cause:.200}")
+            message = f"the reference engine runs in place of ONNX Runtime: {cause:.200}"
+            note("engine-changed", message)
             return None
 
 
@@ -134,6 +147,18 @@ def needed_beyond(
     inside = set(part)
     wanted = {value for node in nodes if node not in inside for value in node.inputs}.union(outputs)
     return [value for node in part for value in node.outputs if value in wanted]
+
+
+def _run_suppressions(
+    graph: Graph, known: Mapping[Value, Array], outputs: Sequence[Value]
+) -> dict[Value, Array]:
+    """Return the final boxes that the outputs need, wherever the layer's inputs are known."""
+    nodes, _ = graph.nodes_between(known, outputs)
+    return {
+        node.outputs[0]: final_boxes(node.layer, *(known[x] for x in node.inputs)).astype("f4")
+        for node in nodes
+        if isinstance(node.layer, Suppression) and all(x in known for x in node.inputs)
+    }
 
 
 def _exportable_prefix(nodes: Sequence[Node], inputs: Sequence[Value]) -> list[Node]:
@@ -166,7 +191,11 @@ def _fits(shape: Sequence[int], declared: Sequence[int | str]) -> bool:
 
 
 def _without_denormals(weights: Array) -> Array:
-    sizes = np.abs(weights)
-    largest = np.nan_to_num(sizes.max(), nan=0, posinf=0)
-    is_tiny = (sizes > 0) & (sizes < _NEGLIGIBLE * largest)
-    return np.where(is_tiny, np.float32(0), weights) if is_tiny.any() else weights
+    """Return the weights with the negligible ones set to 0. Most have none, and are not copied."""
+    largest = max(weights.max(), -weights.min())
+    limit = _NEGLIGIBLE * largest if np.isfinite(largest) else 0
+    values = weights.reshape(-1)
+    blocks = (np.abs(values[at : at + _BLOCK]) for at in range(0, len(values), _BLOCK))
+    if not any(((sizes > 0) & (sizes < limit)).any() for sizes in blocks):
+        return weights
+    return np.where(np.abs(weights) < limit, np.float32(0), weights)

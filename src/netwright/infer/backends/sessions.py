@@ -5,10 +5,14 @@ import os
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
+
+import numpy as np
+
+from netwright.spec.types import Array
 
 # Importing ONNX Runtime starts a thread that uploads usage data, and for which a forked child waits
 # for ever when it exits. Other modules import ONNX Runtime only after this one.
@@ -21,16 +25,21 @@ T = TypeVar("T")
 MAX_SESSIONS = 8
 """The most sessions that one cache keeps. Each has a thread pool and a copy of its weights."""
 
-_sessions: WeakSet[onnxruntime.InferenceSession] = WeakSet()
+_sessions: WeakKeyDictionary[onnxruntime.InferenceSession, list[object]] = WeakKeyDictionary()
+"""The open sessions, each with the external constants that have to live as long as it does."""
 
 
-def open_session(model: bytes) -> onnxruntime.InferenceSession:
-    """Open a serialized model on the CPU."""
+def open_session(model: bytes, external: Mapping[str, Array] = {}) -> onnxruntime.InferenceSession:
+    """Open a serialized model on the CPU. `external` has the constants that it only declares."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # its errors come as exceptions too
     options.intra_op_num_threads = _thread_count()
+    arrays = [np.require(array, requirements=["C", "A"]) for array in external.values()]
+    values = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, arrays))
+    if values:
+        options.add_external_initializers(list(external), values)
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-    _sessions.add(session)
+    _sessions[session] = [*arrays, *values]
     return session
 
 

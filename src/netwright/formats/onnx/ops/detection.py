@@ -1,8 +1,8 @@
 """Exporters of the detection layers."""
 
 import numpy as np
-from onnx import TensorProto, helper
 
+from netwright.formats.onnx import wire
 from netwright.formats.onnx.builder import END, Builder, exports
 from netwright.spec.layers.detection import ROW, Detections, PriorBoxes, Suppress, Suppression
 
@@ -152,11 +152,11 @@ def _greedy_survivors(b: Builder, matrix: str) -> str:
     goes_on = b("Greater", b("ReduceL1", b("Sub", after, before), keepdims=0), 0)
     nodes, b.nodes[first:] = b.nodes[first:], []
 
-    declared = helper.make_tensor_value_info
-    inputs = [declared(turn, TensorProto.INT64, []), declared(going, TensorProto.BOOL, [])]
-    inputs += [declared(before, TensorProto.FLOAT, [None])]
-    outputs = [declared(goes_on, TensorProto.BOOL, []), declared(after, TensorProto.FLOAT, [None])]
-    body = helper.make_graph(nodes, f"{b.scope}/round", inputs, outputs)
+    declared = wire.value_info
+    inputs = [declared(turn, wire.INT64, []), declared(going, wire.BOOL, [])]
+    inputs += [declared(before, wire.FLOAT, [None])]
+    outputs = [declared(goes_on, wire.BOOL, []), declared(after, wire.FLOAT, [None])]
+    body = wire.Graph(node=nodes, name=f"{b.scope}/round", input=inputs, output=outputs)
     everyone = b("Expand", 1, b.sizes(matrix, 0, 1))
     always = b("Greater", 1, 0)
     return b("Greater", b("Loop", "", always, everyone, body=body), 0.5)
