@@ -5,12 +5,11 @@ import errno
 import io
 import os
 import random
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-
-import chardet
 
 from netwright.findings import NOWHERE, InputError, Location, input_error
 from netwright.spelling import option, setting, spelled
@@ -20,6 +19,7 @@ MAX_JOB_BYTES = 16 << 20
 """The largest size of a job or a net, in any dialect."""
 PARTIAL_SUFFIX = ".partial"
 _DISK_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 _waiting: ContextVar[dict[Path, Path] | None] = ContextVar("waiting", default=None)
 """The files that the current `all_or_none` will replace, each with its temporary file."""
 
@@ -65,7 +65,7 @@ def read_bytes(path: Path, limit: int = -1) -> bytes:
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """Return a file's text, in the encoding that chardet finds, with `\\n` for every line end."""
+    """Return a file's text, in the encoding that is detected, with `\\n` for every line end."""
     with reading(path), path.open("rb") as file:
         if (size := path.stat().st_size) > limit:
             message = f"it has {size:,} bytes, and such a file may have {limit:,}"
@@ -76,8 +76,7 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 
 def decode_text(data: bytes, path: Path) -> str:
     """Return bytes as text, as `read_text` does. `path` is only for messages."""
-    era = chardet.EncodingEra.MODERN_WEB
-    encoding = chardet.detect(data, max_bytes=len(data) or 1, encoding_era=era)["encoding"]
+    encoding = _encoding_of(data)
     try:
         text = io.TextIOWrapper(io.BytesIO(data), encoding).read() if encoding else None
     except UnicodeDecodeError as error:
@@ -89,6 +88,22 @@ def decode_text(data: bytes, path: Path) -> str:
         )
     # Files that were joined have a byte-order mark where each began.
     return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
+
+
+def _encoding_of(data: bytes) -> str | None:
+    """Return the encoding of some bytes, or None if they are no text.
+
+    Control characters may be those of UTF-16, ISO-2022 or a binary file, all of which can be valid
+    UTF-8 too.
+    """
+    if not _CONTROL_BYTE.search(data):
+        with suppress(UnicodeDecodeError):
+            data.decode()
+            return "utf-8"
+    import chardet  # slow to import and to run, and seldom needed
+
+    era = chardet.EncodingEra.MODERN_WEB
+    return chardet.detect(data, max_bytes=len(data), encoding_era=era)["encoding"]
 
 
 def read_job_text(path: Path) -> str:

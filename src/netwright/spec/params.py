@@ -1,5 +1,6 @@
 """How a layer's stored tensors are initialised, trained and shared."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import ClassVar, Literal
@@ -108,9 +109,15 @@ class Slot:
 
 def constant(shape: Shape, value: float, *, learned: bool = True) -> Slot:
     """Return a slot that starts with this value everywhere, and has no weight decay."""
-    return Slot(shape, Init(value=value), learned)
+    return Slot(shape, _init("constant", value=value), learned)
 
 
 def matrix(shape: Shape, std: float) -> Slot:
     """Return a slot that starts with normal values, and has weight decay."""
-    return Slot(shape, Init(type="normal", std=std), decays=True)
+    return Slot(shape, _init("normal", std=std), decays=True)
+
+
+@functools.lru_cache(maxsize=256)
+def _init(type: Literal["constant", "normal"], *, value: float = 1, std: float = 1) -> Init:
+    """Return an initialiser. They are shared, since every check of a net's shapes asks for them."""
+    return Init(type=type, value=value, std=std)

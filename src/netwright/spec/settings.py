@@ -24,7 +24,11 @@ def apply_settings(job: Job, settings: Mapping[str, Any]) -> Job:
     """
     if not settings:
         return job
-    document = job.document()
+    if any(key.partition(".")[0] == "layers" for key in settings):
+        document = job.document()
+    else:  # the layers stay as they are, since validating them again takes most of the time
+        document = job.with_changes(layers=()).document()
+        document.put("layers", list(job.layers), job.at("layers"))
     for key, value in settings.items():
         location = Location(setting(key), is_setting=True)
         if key == "path_map" and isinstance(value, Mapping):

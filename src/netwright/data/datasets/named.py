@@ -1,9 +1,7 @@
 """Datasets that a job can name, as in `dataset:fashion-mnist/train`."""
 
 import hashlib
-import http.client
 import os
-import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import resources
@@ -105,6 +103,9 @@ def get(name: str, on_download: Callable[[str], None]) -> Path:
 
 
 def _download(url: str) -> bytes:
+    import http.client  # both are slow to import, and seldom needed
+    import urllib.request
+
     try:
         with urllib.request.urlopen(url, timeout=60) as response:
             return bytes(response.read())

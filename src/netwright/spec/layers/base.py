@@ -1,5 +1,6 @@
 """The base class of all layer kinds, and what a kind can declare about itself."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
@@ -16,6 +17,11 @@ Saved = Literal["input", "mask"] | None
 
 KINDS: dict[str, type["Layer"]] = {}
 """Every subclass of `Layer` that declares a `kind`, by that name."""
+
+
+@functools.cache
+def _default_settings() -> Param:
+    return Param()
 
 
 class Layer(Spec):
@@ -116,7 +122,7 @@ class Layer(Spec):
 
     def settings_for(self, roles: Sequence[str]) -> dict[str, Param]:
         """Return the settings of each of these tensors, whether given by role or by position."""
-        settings = dict.fromkeys(roles, Param())
+        settings = dict.fromkeys(roles, _default_settings())
         by_position = {str(position): role for position, role in enumerate(roles)}
         for key, param in self.params.items():
             role = by_position.get(key, key)
