@@ -1,5 +1,6 @@
 """The program: it runs a command, and turns whatever ends it into findings and an exit status."""
 
+import copy
 import functools
 import gc
 import os
@@ -13,7 +14,6 @@ from pathlib import Path
 
 import typer
 
-from netwright.cli import worker
 from netwright.cli.app import app
 from netwright.cli.output import Output
 from netwright.cli.streams import tolerant_streams
@@ -32,13 +32,16 @@ from netwright.train.signals import Stopped
 
 DONE, FAULT, REFUSED = 0, 1, 2
 _OBJECTS_PER_COLLECTION = 50_000
-_OPENCV_SETTINGS = {"OPENCV_LOG_LEVEL": "SILENT", "OPENCV_FOR_THREADS_NUM": "1"}
-"""We name bad files ourselves, and OpenCV's threads would spin against the training step's."""
+_LIBRARY_SETTINGS = {
+    "OPENCV_LOG_LEVEL": "SILENT",  # we name bad files ourselves
+    "OPENCV_FOR_THREADS_NUM": "1",  # its threads would spin against the training step's
+    "PYDANTIC_DISABLE_PLUGINS": "__all__",  # it would search every installed package for them
+}
 
 
 def main() -> None:
     """Run the process's command line, and exit with its status."""
-    for name, value in _OPENCV_SETTINGS.items():
+    for name, value in _LIBRARY_SETTINGS.items():
         os.environ.setdefault(name, value)
     warnings.filterwarnings("ignore", module=r"PIL\.")  # they are about metadata that we do not use
     # The collector would walk through all that the imports have made, several times and at exit.
@@ -57,6 +60,8 @@ def run(arguments: Sequence[str]) -> int:
     with redirect_stdout(sys.stderr) if wants_json else nullcontext():
         output = Output(arguments)
         if worker_env and worker_env.rendezvous_dir:
+            from netwright.cli import worker  # its file lock is slow to import
+
             worker.attach_to_supervisor(output, worker_env)
         with (
             on_command_line(),
@@ -76,15 +81,28 @@ def run(arguments: Sequence[str]) -> int:
 
 
 @functools.cache
-def _program() -> Callable[..., int | None]:
-    """Build the parser once. Typer would on each call, which takes longer than some commands."""
-    return typer.main.get_command(app)
+def _program(first_argument: str | None) -> Callable[..., int | None]:
+    """Build the parser, for one command alone if the first argument names one.
+
+    Typer would build every command's on each call, which takes longer than some commands.
+    """
+    part = copy.copy(app)
+    commands = [
+        each
+        for each in app.registered_commands
+        if each.callback and (each.name or each.callback.__name__) == first_argument
+    ]
+    groups = [each for each in app.registered_groups if each.name == first_argument]
+    if commands or groups:
+        part.registered_commands, part.registered_groups = commands, groups
+    return typer.main.get_command(part)
 
 
 def _status_of(arguments: Sequence[str], output: Output) -> int:
     """Run the command, report any exception that ends it, and return the exit status."""
     try:
-        return _program()(list(arguments), "netwright", standalone_mode=False, obj=output) or DONE
+        program = _program(next(iter(arguments), None))
+        return program(list(arguments), "netwright", standalone_mode=False, obj=output) or DONE
     except FindingsError as error:
         for fault in error.findings:
             output.report(fault)
