@@ -198,7 +198,7 @@ def test(
     return test(output, job, weights, common, overwrite=overwrite)
 
 
-@command(doing="predicting")
+@command(doing="predicting", sets_threads=True)
 def predict(
     output: Output,
     answers: PredictOptions,

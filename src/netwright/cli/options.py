@@ -3,7 +3,9 @@
 import copy
 import functools
 import inspect
+import os
 import re
+import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
@@ -113,11 +115,16 @@ class CommonOptions:
             for path in self.plugin:
                 import_plugin(path)
 
-    def set_threads(self) -> None:
-        if self.threads:
+    def set_threads(self, *, needs_pytorch: bool = True) -> None:
+        """Apply `--threads`. PyTorch is imported for that only if the command needs it anyway."""
+        if not self.threads:
+            return
+        if needs_pytorch or "torch" in sys.modules:
             import torch
 
             torch.set_num_threads(self.threads)
+        else:  # ONNX Runtime's sessions follow this variable, and so does a later import of PyTorch
+            os.environ["OMP_NUM_THREADS"] = str(self.threads)
 
 
 @dataclass(frozen=True)
@@ -300,7 +307,11 @@ def _setting_value(key: str, text: str) -> Any:
 
 
 def with_groups(
-    command: Command, doing: str = "", hidden: Collection[str] = (), **chosen: type
+    command: Command,
+    doing: str = "",
+    hidden: Collection[str] = (),
+    sets_threads: bool = False,
+    **chosen: type,
 ) -> Callable[..., None]:
     """Wrap a command so that Typer sees each field of its dataclass parameters as an option.
 
@@ -310,6 +321,7 @@ def with_groups(
         command: A function with the parameters `output` and `common`, among others.
         doing: The status that a terminal shows while the command runs.
         hidden: The fields that do not concern the command, and are left out of its help.
+        sets_threads: Whether the command applies `--threads` itself, once it knows its engine.
         chosen: The dataclass of each parameter whose annotation is a union of several.
     """
     declared = inspect.signature(command).parameters.values()
@@ -329,7 +341,8 @@ def with_groups(
             values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
         output = context.ensure_object(Output)
         with output.bar.showing(Status(doing) if doing else None):
-            values["common"].set_threads()
+            if not sets_threads:
+                values["common"].set_threads()
             values["common"].load_plugins()
             output.result = command(output=output, **values)
 

@@ -11,6 +11,7 @@ from netwright.cli.output import Output
 from netwright.cli.results import Result, optional
 from netwright.data.images.decoding import decode, images_in
 from netwright.findings import Faults, InputError, Location, input_error
+from netwright.infer.backends.choice import engine_for_images
 from netwright.io.files import exists
 from netwright.io.progress import tracked
 from netwright.model import output_kinds
@@ -44,7 +45,7 @@ def predict(
 ) -> PredictResult:
     """Predict on files and folders. An image that cannot be read costs the others nothing."""
     files = [file for path in paths for file in _images_at(path, answers.out)]
-    runner = runner_of(load_net(model, weights, common, images))
+    runner = runner_of(load_net(model, weights, common, images, len(files)))
     task = task_of(runner.graph, top=answers.top, threshold=answers.threshold)
     runner.require_weights(runner.graph.nodes_between((), task.outputs)[0])
     preprocessor = runner.preprocessor(task.outputs)
@@ -74,15 +75,24 @@ def predict(
 
 
 def load_net(
-    model: Path, weights: Weights, common: CommonOptions, images: ImageOptions | None = None
+    model: Path,
+    weights: Weights,
+    common: CommonOptions,
+    images: ImageOptions | None = None,
+    count: int | None = None,
 ) -> Net:
-    """Load a net as the options say. No layer of it will run on its initial values."""
+    """Load a net as the options say. No layer of it will run on its initial values.
+
+    `count` is the number of images that the command will predict on, if that is known.
+    """
+    engine = engine_for_images(common.engine, common.device, count) if count else common.engine
+    common.set_threads(needs_pytorch=engine != "onnxruntime")
     return load(
         model,
         weights,
         settings=common.settings,
         shapes=common.shapes,
-        engine=common.engine,
+        engine=engine,
         device=common.device,
         strict=True,
         **vars(preprocessing_options(images or ImageOptions())),

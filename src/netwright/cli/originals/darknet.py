@@ -53,9 +53,9 @@ def with_flags(common: CommonOptions, data: Path, flags: Flags) -> CommonOptions
             note("no-effect", message, Location(f"-{name}"))
     changes = []
     device = common.device
-    if flags.nogpu or (flags.gpu or 0) < 0:
+    if flags.wants_cpu:
         device = "cpu" if device == "auto" else device
-    elif gpus := flags.gpus or ("" if flags.gpu is None else str(flags.gpu)):
+    elif gpus := flags.named_gpus:
         if not all(map(str.isdecimal, numbers := gpus.split(","))):
             message = f"expected numbers as in 0,1, not '{gpus}'"
             raise input_error("bad-option", message, Location("-gpus"))

@@ -72,7 +72,7 @@ def train(
     return train(output, data_file, cfg, weights, steps, flags, common)
 
 
-@_command(detector_app, "test")
+@_command(detector_app, "test", sets_threads=True)
 def detector_test(
     output: Output,
     flags: DetectorFlags,
@@ -121,7 +121,7 @@ def detector_calc_anchors(
     return calc_anchors(output, data_file, count, width, height, common)
 
 
-@_command(classifier_app, "predict")
+@_command(classifier_app, "predict", sets_threads=True)
 def classifier_predict(
     output: Output,
     flags: ClassifierFlags,

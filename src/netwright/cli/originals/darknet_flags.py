@@ -30,6 +30,15 @@ class Flags:
     mjpeg_port: Annotated[int | None, _ignored("-mjpeg_port")] = None
     chart: Annotated[str | None, _ignored("-chart")] = None
 
+    @property
+    def wants_cpu(self) -> bool:
+        return self.nogpu or (self.gpu or 0) < 0
+
+    @property
+    def named_gpus(self) -> str:
+        """The numbers of the GPUs that `-gpus` or `-i` asks for, as they were typed."""
+        return "" if self.wants_cpu else self.gpus or ("" if self.gpu is None else str(self.gpu))
+
 
 @dataclass(frozen=True)
 class DetectorFlags(Flags):

@@ -55,7 +55,7 @@ def detect(
         common = replace(common, changes=["data.test.resize=letterbox", *(common.changes or ())])
     written = [DRAWN, *filter(None, [flags.out])]
     require_apart(written, [data, cfg, weights])
-    net = _net(data, cfg, weights, flags, common)
+    net = _net(data, cfg, weights, image, flags, common)
     faults = Faults()
     frames: list[dict[str, Any]] = []
     output.result = result = ImagesResult()
@@ -91,7 +91,7 @@ def classify(
     common: CommonOptions,
 ) -> ImagesResult:
     """Print the best classes of each image."""
-    net = _net(data, cfg, weights, flags, common)
+    net = _net(data, cfg, weights, image, flags, common)
     faults = Faults()
     top = flags.top or data_file.read(data, common.path_map).top or 1
     output.result = result = ImagesResult()
@@ -108,9 +108,12 @@ def classify(
     return result
 
 
-def _net(data: Path, cfg: Path, weights: Path, flags: Flags, common: CommonOptions) -> Net:
+def _net(
+    data: Path, cfg: Path, weights: Path, image: str | None, flags: Flags, common: CommonOptions
+) -> Net:
     """Load the net, and refuse it before any image is read if it cannot do the command's work."""
-    net = load_net(cfg, weights, with_flags(common, data, flags))
+    is_one_off = image is not None and not flags.named_gpus
+    net = load_net(cfg, weights, with_flags(common, data, flags), count=1 if is_one_off else None)
     runner = runner_of(net)
     require_family(runner.graph, flags)
     runner.require_weights(runner.graph.nodes)
