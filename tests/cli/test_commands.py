@@ -124,10 +124,7 @@ def test_show(cli):
 
 def test_bench_names_the_kernels(cli, any_size):
     timed = cli("bench --repeats 1 --device cpu --json", small_job_file()).json["operations"]
-    assert (timed[1]["layers"], timed[1]["kernel"]) == (
-        ["batch_norm1", "relu1"],
-        "fused batch norm",
-    )
+    assert timed[0]["layers"] == ["conv1", "batch_norm1", "relu1"]
     assert (timed[0]["kernel"], timed[0]["multiply_adds"]) == ("direct", 2 * 8 * 64 * 4 * 9)
     assert all(each["forward"] > 0 and each["backward"] > 0 for each in timed)
 

@@ -116,10 +116,10 @@ def test_a_plugin_falls_back_without_compiling():
     write("job.yaml", json.dumps(job))
     prelude = """
 import runpy, netwright
-from netwright.kernels import jit
+from netwright.kernels.jit import compiler
 def refuse(*arguments):
     raise SystemExit("a kernel is compiled")
-jit.c_function = refuse
+compiler.load = refuse
 runpy.run_path("plugin.py")
 netwright.load("job.yaml", engine="reference").save("net.yaml")
 """

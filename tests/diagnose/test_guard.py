@@ -5,7 +5,6 @@ import math
 import os
 import shlex
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,8 @@ from helpers import ROOT, metrics, noise, same_arrays, small_job, small_job_file
 
 import netwright
 from netwright import Trainer, TrainingFault
-from netwright.engine import engine as engines
+from netwright.engine.cpu.region import Region
+from netwright.engine.engine import Engine
 from netwright.engine.gradients import squared_norms
 from netwright.spec.layers.scoring import FLOAT32_CEILING
 
@@ -238,16 +238,12 @@ def test_nan_never_scores_as_correct():
 
 
 @pytest.mark.parametrize("factor", [math.nan, 1e6])
-def test_a_fault_of_the_fast_path(factor, monkeypatch):
-    def planned(*arguments, tuned=engines.tuned_operations, **options):
-        first, *rest = tuned(*arguments, **options)
+def test_a_fault_of_the_fast_path(factor, monkeypatch, any_size):
+    def run(region, stage, inputs, context, right=Region.__call__):
+        error = factor**context.step if region.nodes[0].layer.name == "conv1" else 1
+        return [y * error for y in right(region, stage, inputs, context)]
 
-        def run(layer, call, *inputs, **stored):
-            return first.run(layer, call, *inputs, **stored) * factor**call.context.step
-
-        return [replace(first, run=run), *rest]
-
-    monkeypatch.setattr(engines, "tuned_operations", planned)
+    monkeypatch.setattr(Region, "__call__", run)
     trainer = Trainer(plain_job())
     trainer.step()
     found = fault(trainer.step)
@@ -423,7 +419,7 @@ def test_no_alarm_for_a_yolo_head_without_objects_or_with_other_sizes(said):
 
 
 def test_the_norms_kernel_against_numpy():
-    engine = engines.Engine({}, {}, "tuned", torch.device("cpu"))
+    engine = Engine({}, {}, "tuned", torch.device("cpu"))
     arrays = [noise(*shape) for shape in [(0,), (1,), (15,), (3, 5, 7, 2), (100_003,)]]
     for more in ([], [np.full(40, 1e30, np.float32)]):  # whose squares overflow
         _, got = squared_norms(engine, list(map(engine.tensor, arrays + more)))

@@ -242,7 +242,8 @@ def test_every_kind_of_layer(layers, float64):
 
 @pytest.mark.parametrize("first", [0, 1])
 def test_workers_on_the_kernel_and_on_the_formula_share_batch_norm(monkeypatch, first):
-    monkeypatch.setattr("netwright.engine.cpu.tensors.MIN_VALUES", WORKER_ENV.rank * 10**9)
+    if WORKER_ENV.rank:
+        monkeypatch.setattr("netwright.engine.cpu.region._layout", lambda x: None)
     job, late = small_job(), {"gradient_from": first}
     job["layers"][0] = {"conv": {"filters": 4, "params": {"weight": late, "bias": late}}}
     assert_alike(*both(job), 2, 1e-5)

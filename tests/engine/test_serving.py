@@ -27,7 +27,7 @@ from netwright.model.weights import InitialWeights
 pytestmark = pytest.mark.usefixtures("any_size")
 
 
-@netwright.layer("Gain")
+@netwright.layer("ServedGain")
 class Gain(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -43,7 +43,7 @@ BINARY = {"binary_conv": {"filters": 32, "pad_value": 0}}
 NETS = {
     "float": [{"conv": 64}, "batch_norm", "relu", POOL, {"conv": 32}, "lrn"],
     "binary": ["batch_norm", BINARY, "batch_norm", "max_pool", BINARY],
-    "plugin": ["Gain"],
+    "plugin": ["ServedGain"],
 }
 
 

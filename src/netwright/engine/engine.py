@@ -1,6 +1,5 @@
 """The engine: a net's stored tensors on a device, and passes over its graphs."""
 
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -258,14 +257,11 @@ class Engine:
         context: PassContext,
     ) -> _Plan:
         mode = None
-        if self.own_kernels and self.dtype == torch.float32 and not context.mixed:
-            # Workers whose shards differ in size must still make their collectives in one order.
-            growth = max(
-                (x.numel() / max(math.prod(v.shape), 1) for v, x in inputs.items()), default=1
-            )
-            if context.shards or regions.pays(graph, growth):
-                is_frozen = not context.training and not torch.is_grad_enabled()
-                mode = regions.Mode(context.training, is_frozen, context.bucket_size)
+        can_use_kernels = self.own_kernels and self.dtype == torch.float32 and not context.mixed
+        # Workers whose shards differ in size must still make their collectives in one order.
+        if can_use_kernels and (context.shards or regions.pays(graph, inputs)):
+            is_frozen = not context.training and not torch.is_grad_enabled()
+            mode = regions.Mode(context.training, is_frozen, context.bucket_size)
         key = graph, frozenset(inputs), frozenset(outputs), mode, context.mixed is None
         return self._plans.get(key, self._new_plan, *key)
 

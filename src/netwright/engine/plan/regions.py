@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -56,8 +56,9 @@ class Mode(NamedTuple):
     """The weights after which a region ends, so that their gradients can be sent meanwhile."""
 
 
-def pays(graph: Graph, growth: float) -> bool:
-    """Return whether a net is worth the kernels, on inputs of `growth` times the declared size."""
+def pays(graph: Graph, inputs: Mapping[Value, Tensor]) -> bool:
+    """Return whether a net is worth the kernels, at its declared size or at that of its inputs."""
+    growth = max([1, *(x.numel() / max(math.prod(v.shape), 1) for v, x in inputs.items())])
     return graph.work * growth >= MIN_WORK
 
 
