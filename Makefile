@@ -49,12 +49,14 @@ docs: venv
 pin: venv
 	$(BIN)/python tests/interface.py
 
-# Needs a machine that is doing nothing else.
-benchmark: venv .venv/opencv4
-	$(BIN)/python benchmarks/targets.py --chart docs/performance.svg
+# Needs a machine that is doing nothing else. Pass options as in ARGS='--publish table.md'.
+benchmark: venv .venv/rivals
+	$(BIN)/python benchmarks/targets.py --chart docs/performance.svg $(ARGS)
 
-.venv/opencv4: | .venv/installed
-	$(BIN)/pip install --no-deps --target $@ 'opencv-python-headless<5'
+# Without their dependencies, which leaves out their telemetry. Delete the folder to change a pin.
+.venv/rivals: | .venv/installed
+	$(BIN)/pip install --no-deps --target $@ mnn==3.6.1 ncnn==1.0.20261020 pnnx==20261020 \
+		opencv-python-headless==4.14.0.94 openvino==2026.5.1
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

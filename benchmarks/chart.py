@@ -1,39 +1,35 @@
-"""Draw the table of speed targets as a bar chart in SVG."""
+"""Draw the benchmark's speed-ups as a bar chart in SVG."""
 
+import math
 from collections.abc import Sequence
 from xml.sax.saxutils import escape
 
-from harness import Row
+from rows import Row
 
-_LEFT, _BARS, _LINE = 390, 330, 20
-_MET, _MISSED = "#2f7d6d", "#c0563b"
+_LEFT, _BARS, _LINE = 410, 330, 20
+_FASTER, _SLOWER = "#2f7d6d", "#c0563b"
 
 
 def chart(rows: Sequence[Row]) -> str:
-    """Return the SVG. A square-root scale keeps small ratios apart beside large ones."""
-    largest = max(max(row.ratio, row.target or 0) for row in rows)
+    """Return the SVG, with a bar for each row that compares speeds."""
+    rows = [row for row in rows if not row.is_cost and math.isfinite(row.ratio)]
+    largest = max([1, *(row.ratio for row in rows)])
     height = _LINE * (len(rows) + 2)
 
-    def x(ratio: float) -> float:
-        return _LEFT + _BARS * (ratio / largest) ** 0.5
-
-    parts = [f'<path d="M{x(1):.1f} 6V{height - _LINE - 4}" stroke="#999"/>']
+    parts = []
     for line, row in enumerate(rows):
         y = 10 + line * _LINE
-        colour = _MET if row.ratio >= (row.target or 0) else _MISSED
-        text = escape(f"{row.label} / {row.peer}")
-        bar = x(row.ratio) - _LEFT
-        end = x(max(row.ratio, row.target or 0)) + 6
+        colour = _FASTER if row.ratio >= 1 else _SLOWER
+        text = escape(f"{row.label} / {row.baseline}")
+        bar = _BARS * row.ratio / largest
+        end = _LEFT + _BARS * max(row.ratio, 1) / largest + 6
         parts += [
             f'<text x="{_LEFT - 8}" y="{y + 11}" text-anchor="end">{text}</text>',
             f'<rect x="{_LEFT}" y="{y}" width="{bar:.1f}" height="14" fill="{colour}"/>',
             f'<text x="{end:.1f}" y="{y + 11}">{row.ratio:.2f}</text>',
         ]
-        if row.target:
-            parts.append(
-                f'<path d="M{x(row.target):.1f} {y - 2}v18" stroke="#111" stroke-width="2"/>'
-            )
-    caption = "Times as fast as the peer. The grey line is 1, and a black mark is the target."
+    parts.append(f'<path d="M{_LEFT + _BARS / largest:.1f} 6V{height - _LINE - 4}" stroke="#999"/>')
+    caption = "How many times as fast netwright is as the baseline. The grey line is 1."
     parts.append(f'<text x="{_LEFT - 120}" y="{height - 8}" fill="#666">{caption}</text>')
     width = _LEFT + _BARS + 50
     return (

@@ -136,7 +136,7 @@ def report(results: list[Result], machine: str) -> None:
 
 def _speeds(table: list[str]) -> str:
     rows = [line for line in table if line.startswith("| training")]
-    return f"{len(rows)} rows, of which {sum('missed' in row for row in rows)} miss their target"
+    return f"{len(rows)} rows, of which {sum('MISSED' in row for row in rows)} miss their target"
 
 
 def main() -> int:

@@ -1,73 +1,104 @@
-"""Print the table of speed targets, with the ratios of one run.
+"""Print the table of speed targets, with the ratios and verdicts of one run.
 
-    python benchmarks/targets.py [PART...] [--net NAME] [--device cuda] [--chart FILE.svg]
+    python benchmarks/targets.py [PART...] [--net NAME] [--chart FILE.svg] [--publish FILE.md]
 
 docs/performance.md has the method. The parts that time published models read their configs from
-`--corpus`, and are left out, with a message, if that folder is missing.
+`--corpus`, and are left out, with a message, if that folder is missing. The exit status is 1 if
+something could not be measured. A missed target does not change it.
 """
 
 import argparse
 import importlib
+import math
+import subprocess
 import sys
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
+import table
 from chart import chart
-from harness import Options, Row
+from harness import ContenderError, Options
+from rows import Row
 
-# Imported when they run, so that a contender's process loads only what it needs.
 PARTS = {
     "training": "training.steps",
-    "loading": "overheads.loading",
-    "memory": "training.memory",
+    "memory": "memory.peaks",
     "inference": "inference.float_nets",
-    "binary-layers": "inference.binary_layers",
-    "binary-nets": "inference.binary_nets",
-    "guard": "overheads.guard",
-    "starting": "overheads.starting",
+    "binary": "binary.resnet18",
+    "guard": "guard.cost",
+    "demo": "startup.demo",
+    "predict": "startup.predict",
+    "held-out": "held_out.nets",
 }
-NEED_CORPUS = {"loading", "inference", "binary-nets", "starting"}
+NEED_CORPUS = {"inference", "binary", "predict"}
 ON_ANY_DEVICE = {"training", "guard"}
 
 
-def markdown_row(row: Row) -> str:
-    """Format a row of the table, with a mark if it misses its target."""
-    figures = (
-        f"{x:,.{2 if x < 10 else 1 if x < 100 else 0}f} {row.unit}" if row.unit else ""
-        for x in (row.theirs, row.ours)
-    )
-    verdict = (
-        "" if row.target is None else f"{row.target:.2f}" + " **missed**" * (row.ratio < row.target)
-    )
-    return f"| {' | '.join([row.label, row.peer, *figures, f'{row.ratio:.2f}', verdict])} |"
-
-
-def main() -> None:
+def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
-    parser.add_argument("--net", action="append", default=[], help="only this net")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
-    parser.add_argument("--corpus", type=Path, default=Path(__file__).parents[2] / "shared/corpus")
-    parser.add_argument("--chart", type=Path)
+    add = parser.add_argument
+    add("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
+    add("--net", action="append", default=[], help="only this net; may be repeated")
+    add("--rounds", type=int, help="a fixed number of rounds, in place of 11 to 31")
+    add("--device", default="cpu")
+    add("--no-compile", action="store_true", help="leave torch.compile out")
+    add("--against", type=Path, metavar="SRC", help="also time the src folder of another checkout")
+    add("--corpus", type=Path, default=Path(__file__).resolve().parents[2] / "shared/corpus")
+    add("--chart", type=Path, metavar="FILE", help="draw the speed-ups as SVG, without targets")
+    add("--publish", type=Path, metavar="FILE", help="write the table in Markdown, without targets")
     args = parser.parse_args()
-    options = Options(args.rounds, args.device, not args.no_compile, args.corpus, args.net)
-    rows = []
+    if unknown := [part for part in args.parts if part not in PARTS]:
+        parser.error(f"there is no part '{unknown[0]}'; the parts are {', '.join(PARTS)}")
+    if args.against and not (args.against / "netwright" / "__init__.py").is_file():
+        parser.error(f"{args.against} does not hold the netwright package")
+    if args.rounds is not None and args.rounds < 1:
+        parser.error("--rounds should be at least 1")
+    return args
 
-    print("| what | peer | peer's | ours | ratio | must be |\n|---|---|--:|--:|--:|--:|")
+
+def _measure(part: str, options: Options) -> Iterator[Row]:
+    """Yield a part's rows. A failure becomes a row too, so that the other parts still run."""
+    if part in NEED_CORPUS and not options.corpus.is_dir():
+        print(f"{part} is left out: {options.corpus} is missing", file=sys.stderr)
+    elif options.device != "cpu" and part not in ON_ANY_DEVICE:
+        print(f"{part} is left out: it is for the CPU", file=sys.stderr)
+    else:
+        module, function = PARTS[part].split(".")
+        try:
+            yield from getattr(importlib.import_module(module), function)(options)
+        except ContenderError as error:
+            yield Row(part, "", math.nan, notes=[f"FAILED ({error})"])
+        except subprocess.CalledProcessError as error:
+            print(error.stderr.decode(errors="replace"), file=sys.stderr)
+            yield Row(part, "", math.nan, notes=[f"FAILED (exit status {error.returncode})"])
+
+
+def main() -> int:
+    args = _parse_arguments()
+    options = Options(
+        args.rounds, args.device, not args.no_compile, args.corpus, args.net, args.against
+    )
+    start = time.monotonic()
+    rows = []
+    print(table.header(targets=True), flush=True)
     for part in args.parts:
-        if part in NEED_CORPUS and not args.corpus.is_dir():
-            print(f"{part} is left out: {args.corpus} is missing", file=sys.stderr)
-        elif args.device != "cpu" and part not in ON_ANY_DEVICE:
-            print(f"{part} is left out: it is for the CPU", file=sys.stderr)
-        else:
-            module, function = PARTS[part].split(".")
-            for row in getattr(importlib.import_module(module), function)(options):
-                rows.append(row)
-                print(markdown_row(row), flush=True)
+        for row in _measure(part, options):
+            rows.append(row)
+            print(table.line(row, targets=True), flush=True)
+    if not rows:
+        print("Nothing was measured.", file=sys.stderr)
+        return 1
+
+    verdicts = [row.reaches(row.target.must) for row in rows if row.target]
+    minutes = (time.monotonic() - start) / 60
+    print(f"\n{sum(verdicts)} of {len(verdicts)} targets are met. It took {minutes:.1f} minutes.")
     if args.chart:
-        args.chart.write_text(chart([row for row in rows if not row.label.startswith("the guard")]))
+        args.chart.write_text(chart(rows))
+    if args.publish:
+        args.publish.write_text(table.published(rows))
+    return int(any(math.isnan(row.ratio) for row in rows))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

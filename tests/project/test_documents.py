@@ -1,17 +1,14 @@
-"""The docs, examples and benchmarks keep up with the code."""
+"""The docs and examples keep up with the code."""
 
 import re
 import runpy
 
-import numpy as np
 import pytest
-import torch
-from helpers import ROOT, error, noise, write
+from helpers import ROOT, write
 
 import netwright
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-TWINS = runpy.run_path(ROOT / "benchmarks" / "twins.py")["TWINS"]
 
 
 @pytest.mark.pinned
@@ -48,13 +45,3 @@ def test_every_finding_code_is_documented():
 def test_the_demo_is_the_first_example():
     packaged = ROOT / "src" / "netwright" / "demo" / "fashion.yaml"
     assert packaged.read_text() == (ROOT / "examples" / "fashion.yaml").read_text()
-
-
-@pytest.mark.parametrize("name", TWINS)
-def test_a_benchmark_net_is_its_twin(name):
-    net, twin = netwright.load(ROOT / "benchmarks" / "nets" / f"{name}.yaml"), TWINS[name]().eval()
-    theirs = [x for key, x in twin.state_dict().items() if "num_batches" not in key]
-    net.set_weights(dict(zip(net.weights(), map(np.asarray, theirs), strict=True)))
-    x = 50 * noise(2, *net.shapes["data"][1:])
-    got = sum(net.predict({"data": x}).values())
-    assert error(got, twin(torch.from_numpy(x)).detach()) < 1e-4

@@ -1,0 +1,41 @@
+# ResNet-50 (He et al., 2016), with each stage's stride on its first 3x3 convolution.
+inputs: {data: [8, 3, 160, 160], label: [8]}
+
+blocks:
+  normed:
+    defaults: {kernel: 1, stride: 1}
+    layers:
+      - conv: {filters: $filters, kernel: $kernel, stride: $stride, bias: false}
+      - batch_norm
+  branch:
+    - normed: {filters: $width}
+    - relu
+    - normed: {filters: $width, kernel: 3, stride: $stride}
+    - relu
+    - normed: {filters: $filters}
+  bottleneck:
+    - residual:
+        - branch: {width: $width, filters: $filters, stride: 1}
+    - relu
+  stage:
+    - residual:
+        layers:
+          - branch: {width: $width, filters: $filters, stride: $stride}
+        shortcut:
+          - normed: {filters: $filters, stride: $stride}
+    - relu
+    - bottleneck: {width: $width, filters: $filters, repeat: $more}
+
+layers:
+  - normed: {filters: 64, kernel: 7, stride: 2}
+  - relu
+  - max_pool: {kernel: 3, stride: 2, pad: 1}
+  - stage: {width: 64, filters: 256, stride: 1, more: 2}
+  - stage: {width: 128, filters: 512, stride: 2, more: 3}
+  - stage: {width: 256, filters: 1024, stride: 2, more: 5}
+  - stage: {width: 512, filters: 2048, stride: 2, more: 2}
+  - global_pool
+  - dense: 1000
+  - cross_entropy
+
+solver: {optimizer: sgd, lr: 0.001, momentum: 0.9, weight_decay: 0.0005}
