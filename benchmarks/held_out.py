@@ -17,5 +17,5 @@ def nets(options: Options) -> Iterator[Row]:
         yield speedup(f"training, {label}", timings, training.EAGER)
         if options.against:
             yield speedup(f"training, {label}", timings, [BEFORE])
-        model = inference.Model(NETS / f"{name}.yaml", 224, ["dense1"])
+        model = inference.Model(NETS / f"{name}.yaml", 224, ["dense1"], has_labels=True)
         yield from inference.against_runtimes(model, label, options, None)

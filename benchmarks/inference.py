@@ -25,10 +25,12 @@ class Model(NamedTuple):
     source: Path | str
     side: int
     outputs: list[str]
+    has_labels: bool = False
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"data": (1, 3, self.side, self.side)}
+        labels = {"label": (1,)} if self.has_labels else {}
+        return {"data": (1, 3, self.side, self.side), **labels}
 
     def image(self) -> np.ndarray:
         """Return the input, which is the same in every process."""
