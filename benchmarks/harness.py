@@ -27,7 +27,7 @@ OURS, BEFORE = "netwright", "netwright before"
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
 """The settings of glibc's allocator that spare a rival from page faults."""
 _TURN_SECONDS = 0.1
-_MIN_ROUNDS, _MAX_ROUNDS, _ENOUGH_SECONDS = 11, 31, 15
+_MIN_ROUNDS, _MAX_ROUNDS, _ENOUGH_SECONDS = 9, 31, 15
 """Between these numbers of rounds, a comparison ends once it has taken this long."""
 
 

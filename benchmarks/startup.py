@@ -16,7 +16,7 @@ from rows import Row, Target
 from runtimes import RIVALS
 
 _HERE = Path(__file__).resolve().parent
-_DEMO_ROUNDS, _PREDICT_ROUNDS = 3, 11
+_DEMO_ROUNDS, _PREDICT_ROUNDS = 3, 9
 
 
 class _Shell:

@@ -40,7 +40,7 @@ def _parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
     add("--net", action="append", default=[], help="only this net; may be repeated")
-    add("--rounds", type=int, help="a fixed number of rounds, in place of 11 to 31")
+    add("--rounds", type=int, help="a fixed number of rounds, in place of 9 to 31")
     add("--device", default="cpu")
     add("--no-compile", action="store_true", help="leave torch.compile out")
     add("--against", type=Path, metavar="SRC", help="also time the src folder of another checkout")

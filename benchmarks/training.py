@@ -23,8 +23,8 @@ PLAIN, CHANNELS_LAST, COMPILED = "plain PyTorch", "PyTorch, channels-last", "tor
 VARIANTS = {PLAIN: {}, CHANNELS_LAST: {"tuned": True}, COMPILED: {"tuned": True, "compiled": True}}
 EAGER = [PLAIN, CHANNELS_LAST]
 MODERN_NETS = ["mobilenet-v2", "efficientnet-b0", "resnet50", "yolo-fastest", "yolov4", "unet"]
-CLASSIC_NETS = {"lenet": 1, "cifar10": 1, "resnet20": 1, "alexnet": 1, "yolov4-tiny": 1}
-"""The speed-ups over plain PyTorch that release 0.2.0 had on two AVX2 cores (AMD Zen 3).
+CLASSIC_NETS = {"lenet": 1.9, "cifar10": 3.1, "resnet20": 1.7, "alexnet": 2.3, "yolov4-tiny": 1.8}
+"""The speed-ups over plain PyTorch of release 0.2.0 on two AMD Zen 3 cores, rounded down.
 
 They hold for that machine alone. On another, compare the two versions with `--against`.
 """
