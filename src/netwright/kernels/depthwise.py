@@ -20,6 +20,7 @@ def convolve(job: Job, x: FeatureMap, weights: Pointer, walk: Walk, epilogue: Ep
     """Convolve each channel with its own filter."""
     whole = target.lanes()
     for strip in strips(job, walk):
+        strip.prefetch(x)
         sums = [Variable(splat(0, whole)) for _ in range(strip.stretch.outputs)]
         for row in strip.rows():
             taps = [tap.load(whole) for tap in _taps(weights, strip, row)]
@@ -35,7 +36,11 @@ def weight_gradient(job: Job, x: FeatureMap, dy: FeatureMap, sums: Pointer, walk
     whole = target.lanes()
     size = round_up(walk.channels, whole) * walk.window.taps
     for strip in strips(job, walk):
-        places = (dy.at(*pixel) + strip.channel for pixel in strip.pixels)
+        strip.prefetch(x)
+        places = [dy.at(*pixel) + strip.channel for pixel in strip.pixels]
+        if walk.lookahead is not None:
+            for place in places:
+                (place + walk.lookahead * dy.pixel_stride).prefetch()
         gradients = [place.load(strip.lanes).resized(whole) for place in places]
         for row in strip.rows():
             taps = _taps(sums + strip.band * size, strip, row)

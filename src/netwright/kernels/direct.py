@@ -11,8 +11,9 @@ from netwright.kernels.epilogue import Epilogue, Writer
 from netwright.kernels.feature_maps import FeatureMap, Grid, Pixel
 from netwright.kernels.gemm import Tile, accumulate, multiply, pieces, run_of
 from netwright.kernels.jit import target
-from netwright.kernels.jit.ir import ceil_div, loop, minimum, select, when
+from netwright.kernels.jit.ir import ceil_div, loop, minimum, share, when
 from netwright.kernels.jit.kernel import Job
+from netwright.kernels.jit.memory import CACHE_LINE
 from netwright.kernels.jit.vectors import Pointer, vectors
 
 
@@ -45,9 +46,7 @@ class Blocks(NamedTuple):
     """How a convolution is cut into jobs, each a band of tiles by a block of one group's panels."""
 
     tiles: int
-    band: int
     bands: int
-    block: int
     blocks: int
     """The number of blocks in one group."""
     groups: int
@@ -74,22 +73,22 @@ def convolve(job: Job, product: Product, weights: Pointer, cut: Blocks, epilogue
     count = ceil_div(filters, tile.width)
     panel_size = runs.size * tile.width
     weights += group * count * panel_size
-    first, stop = band * cut.band, minimum((band + 1) * cut.band, cut.tiles)
+    first, stop = share(band, cut.bands, cut.tiles)
     x = windows._replace(data=windows.data + group * windows.channels)
 
     def panels() -> Iterator[tuple[int, int]]:
-        return tile.panels(block * cut.block, minimum((block + 1) * cut.block, count), filters)
+        return tile.panels(*share(block, cut.blocks, count), filters)
 
     def compute(
-        pixels: list[Pixel], real: int, panel: int, columns: int, ahead: tuple[Pointer, int] | None
+        pixels: list[Pixel], repeated: int, panel: int, columns: int, ahead: tuple[Pointer, int] | None
     ) -> None:
         rows = [x.at(*pixel) for pixel in pixels]
         data = weights + panel * panel_size
         sums = multiply(rows, _offsets(runs, cut.unroll), data, columns, tile.width, ahead)
         channel = group * filters + panel * tile.width
-        writers = [Writer(epilogue, channel + at, lanes) for at, lanes in pieces(columns)]
+        writers = [Writer(epilogue, channel + at, lanes, at % CACHE_LINE == 0) for at, lanes in pieces(columns)]
         for index, (pixel, results) in enumerate(zip(pixels, sums, strict=True)):
-            with when(index == 0 or index < real):
+            with when(not epilogue.code.sums or index == tile.rows - 1 or index >= repeated):
                 for writer, result in zip(writers, results, strict=True):
                     writer.put(result, pixel)
         for writer in writers:
@@ -105,9 +104,9 @@ def convolve(job: Job, product: Product, weights: Pointer, cut: Blocks, epilogue
                 compute(*_pixels(x.grid, number, tile.rows, cut.wraps), panel, columns, ahead)
     else:
         for number in loop(first, stop):
-            pixels, real = _pixels(x.grid, number, tile.rows, cut.wraps)
+            pixels, repeated = _pixels(x.grid, number, tile.rows, cut.wraps)
             for panel, columns in panels():
-                compute(pixels, real, panel, columns, None)
+                compute(pixels, repeated, panel, columns, None)
 
 
 def _offsets(runs: Runs, unroll: int) -> Iterator[int]:
@@ -120,20 +119,22 @@ def _offsets(runs: Runs, unroll: int) -> Iterator[int]:
 
 
 def _pixels(grid: Grid, number: int, rows: int, wraps: bool) -> tuple[list[Pixel], int]:
-    """Return a tile's pixels, and how many of them exist. The rest repeat the last that does."""
+    """Return a tile's pixels, and how many of the first of them the tile before has too.
+
+    A last tile moves back until it is full. The grid, or without `wraps` a row, has to fill one.
+    """
     if wraps:
-        real = grid.size - number * rows
-        pixels = [grid.pixel(number * rows)]
-        for index in range(1, rows):
-            pixels.append(grid.after(pixels[-1], select(index < real, 1, 0)))
-        return pixels, real
-    if grid.is_one_row:
-        image, row, first = 0, 0, number * rows
-    else:
+        first = minimum(number * rows, grid.size - rows)
+        pixels = [grid.pixel(first)]
+        for _ in range(1, rows):
+            pixels.append(grid.after(pixels[-1]))
+        return pixels, number * rows - first
+    image, row, across = 0, 0, number
+    if not grid.is_one_row:
         line, across = divmod(number, ceil_div(grid.width, rows))
-        (image, row), first = divmod(line, grid.height), across * rows
-    columns = (minimum(first + index, grid.width - 1) for index in range(rows))
-    return [Pixel(image, row, column) for column in columns], grid.width - first
+        image, row = divmod(line, grid.height)
+    first = minimum(across * rows, grid.width - rows)
+    return [Pixel(image, row, first + index) for index in range(rows)], across * rows - first
 
 
 class GradientBlocks(NamedTuple):
@@ -184,7 +185,7 @@ def weight_gradient(
     def panel_at(panel: int) -> Pointer:
         return packed_dy + (panel - first_panel) * panel_size
 
-    begin, end = (share * dy.grid.size // cut.chunks for share in (chunk, chunk + 1))
+    begin, end = share(chunk, cut.chunks, dy.grid.size)
     for first in loop(begin, end, cut.depth):
         count = minimum(cut.depth, end - first)
         for run in loop(run_count):

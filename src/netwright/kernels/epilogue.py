@@ -38,6 +38,13 @@ class Epilogue(NamedTuple):
     partial_sums: Pointer | None
     """Parts x sums x `pitch`, all 0 at first. No two jobs add to one channel of the same part."""
     pitch: int
+    lookahead: int | None
+    """For maps that come from far away: how many pixels ahead to prefetch them."""
+
+
+def _is_repeated(x: FeatureMap) -> bool:
+    """Return whether the code can rely on a map being the same for all pixels."""
+    return all(isinstance(stride, int) and stride == 0 for stride in x.strides)
 
 
 class Writer:
@@ -46,8 +53,8 @@ class Writer:
     What does not depend on the pixel, such as a bias, is loaded once, when the writer is made.
     """
 
-    def __init__(self, epilogue: Epilogue, channel: int, lanes: int) -> None:
-        self._epilogue = epilogue
+    def __init__(self, epilogue: Epilogue, channel: int, lanes: int, prefetches: bool = True) -> None:
+        self._epilogue = epilogue if prefetches else epilogue._replace(lookahead=None)
         self._channel = channel
         self._lanes = lanes
         self._sums = [Variable(splat(0, lanes)) for _ in epilogue.code.sums]
@@ -60,6 +67,10 @@ class Writer:
     def put(self, result: Vector, pixel: Pixel) -> None:
         """Take the kernel's result at one pixel. Lanes beyond the channels are dropped."""
         code = self._epilogue.code
+        if (ahead := self._epilogue.lookahead) is not None:
+            for x in (*self._epilogue.inputs, *self._epilogue.outputs):
+                if not _is_repeated(x):
+                    (x.at(*pixel) + self._channel + ahead * x.pixel_stride).prefetch()
         values = dict(self._invariants)
         for position, instruction in enumerate(code.instructions):
             if instruction.op == "variable":
@@ -82,7 +93,7 @@ class Writer:
 
     def _is_invariant(self, instruction: Instruction) -> bool:
         if instruction.op == "load":
-            return all(isinstance(x, int) and x == 0 for x in self._input(instruction).strides)
+            return _is_repeated(self._input(instruction))
         return instruction.op != "variable" and all(
             operand in self._invariants for operand in instruction.operands
         )

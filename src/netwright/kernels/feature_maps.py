@@ -38,12 +38,12 @@ class Grid(NamedTuple):
         line, column = divmod(word(number), self.width)
         return Pixel(*divmod(line, self.height), column)
 
-    def after(self, pixel: Pixel, step: int = 1) -> Pixel:
-        """Return the next pixel, or this one again if `step` is 0."""
-        wraps = pixel.column + step == self.width
+    def after(self, pixel: Pixel) -> Pixel:
+        """Return the next pixel."""
+        wraps = pixel.column + 1 == self.width
         row = pixel.row + select(wraps, 1, 0)
         turns = row == self.height
-        column = select(wraps, 0, pixel.column + step)
+        column = select(wraps, 0, pixel.column + 1)
         return Pixel(pixel.image + select(turns, 1, 0), select(turns, 0, row), column)
 
     def pixels(self, first: int, count: int) -> Iterator[tuple[int, Pixel]]:

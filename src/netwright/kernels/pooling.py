@@ -35,6 +35,7 @@ def pool(
     """Combine the values of each window. `argmax` gets the first tap of each maximum, in bytes."""
     width = walk.window.width
     for strip in strips(job, walk):
+        strip.prefetch(x)
         outputs = range(strip.stretch.outputs)
         totals = [Variable(splat(-math.inf if mode == "max" else 0, strip.lanes)) for _ in outputs]
         first_taps = {i: tap for _, readers in strip.columns()[::-1] for i, tap in readers}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from netwright.kernels.epilogue import Epilogue, Writer
 from netwright.kernels.feature_maps import FeatureMap, Grid, Pixel, Window
-from netwright.kernels.jit.ir import ceil_div, loop, maximum, minimum
+from netwright.kernels.jit.ir import ceil_div, loop, maximum, minimum, share
 from netwright.kernels.jit.kernel import Job
 from netwright.kernels.jit.vectors import Pointer, Vector, vectors
 
@@ -35,10 +35,11 @@ class Walk(NamedTuple):
     """The height of the input."""
     outputs: Grid
     stretches: tuple[Stretch, ...]
-    band: int
+    bands: int
     channels: int
     block: int
     tail: int
+    lookahead: int | None
 
 
 class Strip(NamedTuple):
@@ -78,8 +79,18 @@ class Strip(NamedTuple):
 
     def input_at(self, x: FeatureMap, tap_row: int, column: int) -> Pointer:
         image, top, left = self.corner
-        row = top + tap_row * self.walk.window.dilation_y
-        return x.at(image, row, left) + self.channel + column * x.pixel_stride
+        line = x.at(image, top, left) + self.channel
+        line += tap_row * (self.walk.window.dilation_y * x.row_stride)
+        return line + column * x.pixel_stride
+
+    def prefetch(self, x: FeatureMap) -> None:
+        """Prefetch further along the rows of the input that the last row of windows did not read."""
+        window, ahead = self.walk.window, self.walk.lookahead
+        if ahead is not None:
+            for row in loop(maximum(window.height - window.stride_y, 0), window.height):
+                start = self.input_at(x, row, 0) + ahead * window.stride_x * x.pixel_stride
+                for column in range(self.stretch.outputs * window.stride_x):
+                    (start + column * x.pixel_stride).prefetch()
 
     def finish(self, epilogue: Epilogue, results: list[Vector]) -> None:
         """Hand the results to the epilogue. A band is a part of its sums."""
@@ -93,9 +104,9 @@ def strips(job: Job, walk: Walk) -> Iterator[Strip]:
     """Loop over a job's strips."""
     window, outputs = walk.window, walk.outputs
     lines = outputs.images * outputs.height
-    block, band = divmod(job.number, ceil_div(lines, walk.band))
+    block, band = divmod(job.number, walk.bands)
     channels = block * walk.block, minimum((block + 1) * walk.block, walk.channels)
-    for line in loop(band * walk.band, minimum((band + 1) * walk.band, lines)):
+    for line in loop(*share(band, walk.bands, lines)):
         image, row = divmod(line, outputs.height)
         top = row * window.stride_y - window.pad_top
         first, stop = (ceil_div(maximum(x - top, 0), window.dilation_y) for x in (0, walk.rows))

@@ -110,3 +110,23 @@ def padded(recorder: Recorder, x: FeatureMap, window: Window, outputs: Grid) -> 
         copy_map(recorder, None, result.sliced(rows, margin))
     copy_map(recorder, inside, result.sliced(rows, columns))
     return result
+
+
+def flatten(recorder: Recorder, x: FeatureMap) -> FeatureMap:
+    """Return each image as one pixel, whose channels are its values in NCHW order."""
+    if x.height * x.width == 1:
+        return x
+    flat = FeatureMap.new(Grid(x.images, 1, 1), math.prod(x.shape[1:]))
+    axes = zip(x.shape, (*x.strides, 1), _planar_strides(x, flat), strict=True)
+    copy(recorder, x.data, flat.data, list(axes))
+    return flat
+
+
+def unflatten(recorder: Recorder, flat: FeatureMap, x: FeatureMap) -> None:
+    """Undo `flatten`, into `x`."""
+    axes = zip(x.shape, _planar_strides(x, flat), (*x.strides, 1), strict=True)
+    copy(recorder, flat.data, x.data, list(axes))
+
+
+def _planar_strides(x: FeatureMap, flat: FeatureMap) -> tuple[int, ...]:
+    return flat.image_stride, x.width, 1, x.height * x.width

@@ -108,8 +108,9 @@ class Fused:
     def epilogue(self, recorder: Recorder, parts: int) -> Epilogue:
         """Return the argument of a launch whose sums have this many parts."""
         sums = self.sums.reserve(recorder, parts) if self.code.sums else None
+        ahead = budget.lookahead(self.grid.size, self.channels)
         inputs = tuple(map(self._specialised, self.inputs))
-        return Epilogue(self.code, inputs, self.outputs, sums, self.sums.pitch)
+        return Epilogue(self.code, inputs, self.outputs, sums, self.sums.pitch, ahead)
 
     def run(self, recorder: Recorder, *, per_image: bool = False) -> None:
         """Run as a pass of its own. With `per_image`, each image has its own parts of the sums."""

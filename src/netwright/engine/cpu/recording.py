@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from netwright.engine.context import PassContext
-from netwright.engine.cpu.copies import copy, copy_map
+from netwright.engine.cpu.copies import copy_map, unflatten
 from netwright.engine.cpu.memory_pool import MemoryPool
 from netwright.engine.cpu.steps.base import Step
 from netwright.engine.cpu.tape import Block, Gradient, Key, Tape, grid_of
@@ -87,10 +87,8 @@ class Recording:
             tape.packed.add(value)
         tape.views[value] = x = _view(tape, value, slot)
         if layout == "channels first":
-            pixels = x.height * x.width
-            tape.views[value] = y = tape.new_map(value)
-            axes = (x.images, x.image_stride, y.image_stride), (pixels, 1, x.channels)
-            copy(tape.recorder, x.data, y.data, [*axes, (x.channels, pixels, 1)])
+            tape.views[value] = tape.new_map(value)
+            unflatten(tape.recorder, x, tape.views[value])
         return slot.index
 
     @staticmethod

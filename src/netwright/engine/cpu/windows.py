@@ -35,14 +35,14 @@ def plan_walk(
         for (count, first, stop), alike in itertools.groupby(strips)
     )
     lines = outputs.images * outputs.height
-    band = budget.share(lines, threads, outputs.width * x.channels * window.height)
-    bands = ceil_div(lines, band)
-    blocks = threads if bands < 4 * threads and x.channels >= 4 * CACHE_LINE * threads else 1
+    bands = budget.jobs(lines, threads, outputs.width * x.channels * window.height)
+    blocks = threads if lines < 4 * threads and x.channels >= 4 * CACHE_LINE * threads else 1
     block = round_up(ceil_div(x.channels, blocks), CACHE_LINE)
     along_rows = "width", "stride_x", "dilation_x"
     window = window._replace(**{name: Fixed(getattr(window, name)) for name in along_rows})
     tail = Fixed(x.channels % cpu.lanes())
-    walk = Walk(window, x.height, outputs, stretches, band, x.channels, block, tail)
+    ahead = budget.lookahead(x.grid.size, x.channels)
+    walk = Walk(window, x.height, outputs, stretches, bands, x.channels, block, tail, ahead)
     return walk, bands, bands * ceil_div(x.channels, block)
 
 

@@ -36,8 +36,8 @@ _LONGEST_CHAIN = 16
 """A kernel has a copy of its epilogue for each register of its tile."""
 _MOVES: dict[type[Layer], Callable[[Node], Step]] = {
     Identity: moves.Alias,
-    Flatten: moves.Alias,
-    Reshape: moves.Alias,
+    Flatten: moves.Flattening,
+    Reshape: moves.Flattening,
     Concat: moves.Concatenation,
     Slice: moves.ChannelSlices,
     Narrow: moves.ChannelSlices,

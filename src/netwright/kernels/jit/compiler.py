@@ -51,17 +51,16 @@ def load(text: str, name: str) -> int:
 
 
 def object_code(text: str, cpu: Target) -> bytes:
-    """Compile a module. Kernels come vectorised and unrolled, so few passes are needed."""
+    """Compile a module. Kernels come vectorised and unrolled, so LLVM is to do neither."""
     machine = _machine(cpu)
     module = llvm.parse_assembly(text)
     module.triple = cpu.triple
     module.data_layout = str(machine.target_data)
     module.verify()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_instruction_combine_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
+    options = llvm.create_pipeline_tuning_options(2)
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
     return bytes(machine.emit_object(module))
 
 

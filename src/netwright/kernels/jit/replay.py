@@ -24,6 +24,7 @@ from netwright.kernels.jit.ir import (
     maximum,
     perform,
     select,
+    share,
     tracing,
     when,
     word,
@@ -90,7 +91,7 @@ def _work(thread: int, context: Pointer) -> None:
         finished = Variable(0)
         for turn in loop(thread, thread + threads):
             owner = select(turn < threads, turn, turn - threads)
-            start, stop = (first + share * jobs // threads for share in (owner, owner + 1))
+            start, stop = (first + end for end in share(owner, threads, jobs))
             again, exhausted = Label().place(), Label()
             job = _claim(cursors + owner * _LINE, start, stop, exhausted)
             perform(

@@ -68,7 +68,7 @@ class Direct(Method):
         grid = windows.grid
         # Tiles that stay within a row find their addresses faster, which matters to a short window.
         waste = round_up(grid.width, rows) / grid.width - 1
-        wraps = grid.size > grid.width and waste * runs.size > 8
+        wraps = grid.size > grid.width and (waste * runs.size > 8 or grid.width < rows)
         across = ceil_div(grid.size if wraps else grid.width, rows)
         tiles = across if wraps else across * grid.images * grid.height
         cut = self._blocks(tiles, wraps, unroll_for(runs.length))
@@ -102,17 +102,15 @@ class Direct(Method):
         weights = self.packed_size // groups
         panels_first = weights > budget.CACHE // 2 or tiles < 2 * threads
         if panels_first:
-            band = budget.evenly(tiles, min(budget.CACHE // 2 // per_tile, _LONGEST_SUM))
+            fitting = budget.CACHE // 2 // per_tile
         else:
-            fitting = budget.CACHE // (per_tile * groups) if groups > 1 else tiles
-            band = budget.evenly(tiles, min(ceil_div(tiles, wanted), fitting, _LONGEST_SUM))
-        bands = ceil_div(tiles, band)
-        blocks = ceil_div(wanted, bands * groups) if panels_first else 1
-        block = max(self._panels // blocks, 1)
-        blocks = ceil_div(self._panels, block)
+            fitting = min(ceil_div(tiles, wanted), budget.CACHE // (per_tile * groups))
+        bands = ceil_div(tiles, min(max(fitting, 1), _LONGEST_SUM))
+        bands = min(round_up(bands, threads), tiles) if bands > 1 else 1
+        blocks = min(ceil_div(wanted, bands * groups), self._panels) if panels_first else 1
         bands_first = self.packed_size < tiles * per_tile * groups or not panels_first
         order = wraps, unroll, panels_first, bands_first
-        return Blocks(tiles, band, bands, block, blocks, groups, *order)
+        return Blocks(tiles, bands, blocks, groups, *order)
 
     def weight_gradient(
         self, recorder: Recorder, x: FeatureMap, dy: FeatureMap, gradient: Filters

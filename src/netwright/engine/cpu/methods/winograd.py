@@ -30,7 +30,8 @@ SIDES = {3: (4, 6, 7, 8), 5: (6, 7, 8)}
 """The sides of the input tiles to consider, for each size of kernel."""
 _TRANSFORM_CYCLES = 7
 """The cost of transforming one vector of a tile."""
-_FILTER_CYCLES, _PACKED_FILTER_CYCLES = 3.0, 0.8
+_NOT_HIDDEN = 0.3
+_FILTER_CYCLES, _READING_CYCLES = 3.0, 0.9
 """The cost of one transformed weight, if it has to be computed or only read."""
 
 
@@ -70,8 +71,10 @@ class Winograd(Method):
         per_position = (
             self._cycles * (channels + 4) + _TRANSFORM_CYCLES * self._tiles.size * vectors
         )
-        weights = self.packed_size * (_PACKED_FILTER_CYCLES if packed else _FILTER_CYCLES)
-        return self._side**2 * per_position + weights
+        work, reading = self._side**2 * per_position, self.packed_size * _READING_CYCLES
+        if packed:  # the weights are prefetched while others are used
+            return max(work, reading) + _NOT_HIDDEN * min(work, reading)
+        return work + self.packed_size * _FILTER_CYCLES
 
     def pack(self, recorder: Recorder, filters: Filters, packed: Pointer) -> None:
         size = self.problem.window.taps * self._tap_size

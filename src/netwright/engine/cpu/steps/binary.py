@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from netwright.engine.cpu import xnor
-from netwright.engine.cpu.copies import copy
+from netwright.engine.cpu.copies import flatten
 from netwright.engine.cpu.fused import Fused
 from netwright.engine.cpu.steps.base import Shapes, Stage, Step
 from netwright.engine.cpu.steps.pooling import pool, window_of
@@ -136,23 +136,10 @@ class BinaryLayer(Step):
         filters: xnor.Filters = _frozen(tape, self)
         x = tape.views[source]
         if isinstance(self._layer, BinaryDense):
-            x = _flattened(tape, x)
+            x = flatten(tape.recorder, x)
         signs = None
         if source not in tape.packed:
             plain = xnor.Signs.plain(filters.channels, self._layer.zero_sign)
             signs = plain.for_kernels(tape.non_finite_flag())
         y = _packed_output(tape, value) if self._chain else tape.output(value)
         filters.convolve(tape.recorder, x, signs, y, *(tape.views[x] for x in self._shortcuts))
-
-
-def _flattened(tape: Tape, x: FeatureMap) -> FeatureMap:
-    """Return each image as one pixel, whose channels are its values in NCHW order."""
-    pixels = x.height * x.width
-    if pixels == 1:
-        return x
-    flat = FeatureMap.new(Grid(x.images, 1, 1), pixels * x.channels)
-    strides = flat.image_stride, x.width, 1, pixels
-    copy(
-        tape.recorder, x.data, flat.data, list(zip(x.shape, (*x.strides, 1), strides, strict=True))
-    )
-    return flat

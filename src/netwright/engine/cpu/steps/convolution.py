@@ -8,6 +8,7 @@ from torch import Tensor
 
 from netwright.engine.context import PassContext
 from netwright.engine.cpu import methods, windows
+from netwright.engine.cpu.copies import flatten, unflatten
 from netwright.engine.cpu.fused import Fused
 from netwright.engine.cpu.methods import Filters, Method, Problem
 from netwright.engine.cpu.steps.base import Shapes, Stage, keyed
@@ -31,7 +32,7 @@ _NEGLIGIBLE = 1e-18
 class Convolution(Head):
     """A product with stored weights. At inference, the affine layers behind it are `folded` in.
 
-    A dense layer is a convolution whose window is its whole input. A transposed convolution is the
+    A dense layer is a 1x1 convolution of its flattened input. A transposed convolution is the
     input gradient of the convolution that leads from its output to its input.
     """
 
@@ -66,6 +67,8 @@ class Convolution(Head):
         node = self._node
         (value,) = node.inputs
         x = tape.views[value]
+        is_flattened = isinstance(node.layer, Dense) and x.height * x.width > 1
+        x = flatten(tape.recorder, x) if is_flattened else x
         problem = self._problem(tape.shapes)
         filters = self._filters(tape.tensors[node, "weight"], problem)
 
@@ -84,10 +87,16 @@ class Convolution(Head):
 
         def backward(dy: FeatureMap) -> None:
             if (place := tape.tensor_gradient((node, "weight"))) is not None:
-                pair = (dy, tape.saved(value)) if self._is_transposed else (tape.saved(value), dy)
+                saved = x if is_flattened else tape.saved(value)
+                pair = (dy, saved) if self._is_transposed else (saved, dy)
                 gradient = self._filters(place, problem)
                 _method(tape, problem).weight_gradient(tape.recorder, *pair, gradient)
-            tape.add_gradient(value, Gradient(producer=lambda fused: adjoint(dy, fused)))
+            if not is_flattened:
+                tape.add_gradient(value, Gradient(producer=lambda fused: adjoint(dy, fused)))
+            elif value in tape.tracked:
+                adjoint(dy, Fused.storing(flat := FeatureMap.new(x.grid, x.channels)))
+                unflatten(tape.recorder, flat, dx := tape.new_map(value))
+                tape.add_gradient(value, Gradient([dx]))
 
         has_bias = (node, "bias") in tape.tensors
         output = RESULT + tape.load((node, "bias")) if has_bias else RESULT
@@ -105,13 +114,15 @@ class Convolution(Head):
         layer = self._node.layer
         x, y = shapes[self._node.inputs[0]], shapes[self._node.outputs[0]]
         if isinstance(layer, Dense):
-            return Problem(grid_of(y), 1, x[1], y[1], Window(*grid_of(x)[1:]))
+            return Problem(grid_of(y), 1, math.prod(x[1:]), y[1], Window(1, 1))
         assert isinstance(layer, Conv | Deconv)
         kernel, stride, pad, dilation = layer.geometry(x)
         groups = layer.groups_of(x[1])
         if isinstance(layer, Deconv):
             pad = tuple(start for start, _ in layer.margins(x))
             x, y = y, x
+        # With one output the stride is free, and this one spares the transpose most of its taps.
+        stride = tuple(k if n == 1 else s for k, n, s in zip(kernel, y[2:], stride, strict=True))
         window = Window(*kernel, *stride, *pad, *dilation)
         return Problem(grid_of(y), groups, x[1] // groups, y[1] // groups, window)
 
@@ -120,10 +131,9 @@ class Convolution(Head):
         layer = self._node.layer
         _, _, channels, filters, window = problem
         size = window.taps * channels
-        if not isinstance(layer, Dense):
-            return Filters(data, filters * size, size, window.width * channels, channels, 1)
-        across, along = (1, filters) if layer.transpose else (size, 1)
-        return Filters(data, 0, across, window.width * along, along, window.taps * along)
+        if isinstance(layer, Dense) and layer.transpose:
+            return Filters(data, 0, 1, 0, 0, filters)
+        return Filters(data, filters * size, size, window.width * channels, channels, 1)
 
     def _folded(self, stage: Stage, stored: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return the weight and the bias with the affine layers folded in."""

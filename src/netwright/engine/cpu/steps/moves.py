@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import accumulate
 
-from netwright.engine.cpu.copies import copy, copy_map
+from netwright.engine.cpu.copies import copy, copy_map, flatten, unflatten
 from netwright.engine.cpu.fused import Fused
 from netwright.engine.cpu.steps.base import Shapes, Step
 from netwright.engine.cpu.steps.pooling import pool
@@ -26,14 +26,10 @@ class _Move(Step):
 
 
 class Alias(_Move):
-    """A layer whose outputs are its input, perhaps with axes of length 1 added or dropped."""
+    """A layer whose outputs are its input."""
 
     def kernel(self, shapes: Shapes) -> str:
         return "view"
-
-    def fits(self, shapes: Shapes) -> bool:
-        pair = shapes[self._input], shapes[self._output]
-        return super().fits(shapes) and len({(grid_of(x), x[1]) for x in pair}) == 1
 
     def place_inputs(self, tape: Tape) -> None:
         if self._output in tape.places:
@@ -45,6 +41,24 @@ class Alias(_Move):
         def backward() -> None:
             for value in self._node.outputs:
                 tape.add_gradient(self._input, tape.take_gradient(value))
+
+        tape.on_backward(backward)
+
+
+class Flattening(_Move):
+    """A reshaping of each image into one row."""
+
+    def fits(self, shapes: Shapes) -> bool:
+        return super().fits(shapes) and grid_of(shapes[self._output]) == (shapes[self._input][0], 1, 1)
+
+    def record(self, tape: Tape) -> None:
+        tape.views[self._output] = flatten(tape.recorder, tape.views[self._input])
+
+        def backward() -> None:
+            if tape.has_gradient(self._output):
+                dy, dx = tape.stored_gradient(self._output), tape.new_map(self._input)
+                unflatten(tape.recorder, dy, dx)
+                tape.add_gradient(self._input, Gradient([dx]))
 
         tape.on_backward(backward)
 
