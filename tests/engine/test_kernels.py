@@ -323,3 +323,28 @@ def test_shared_weights_and_statistics():
     conv = {"filters": 6, "params": {"weight": {"share": "conv1.weight"}}}
     layers = [{"conv": 6}, "batch_norm", {"conv": conv}, {"batch_norm": {"params": shared}}]
     check_both(layers, [3, 6, 7, 9])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_block_runs_band_by_band(seed, divided, monkeypatch):
+    divided(random := np.random.default_rng(seed))
+    monkeypatch.setattr(budget, "CACHE", sizes(random, 100, 700))
+    window = random_window(random) if seed % 2 else {}
+    layers = [
+        *({"conv": {"filters": 20, "kernel": 1}}, "batch_norm", "clip"),
+        {"conv": {"filters": 20, "depthwise": True, "kernel": 3 + seed // 4 * 2, **window}},
+        *("silu", {"conv": {"filters": 5, "kernel": 1}}, *([] if window else [{"add": "x"}])),
+    ]
+    subject = Subject(layers, {"x": [1 + seed % 3, 5, 23, 9]})
+    check(subject, False, has_derivative=False)
+    assert plan_of(subject, training=False)[0].kernel.startswith("direct + depthwise")
+
+
+@pytest.mark.parametrize("shape", [[3, 1000], [2, 3, 5, 4], [2, 21, 1, 1]], ids=str)
+def test_softmax(shape):
+    job, x = {"inputs": {"x": shape}, "layers": ["softmax"]}, 30 * noise(*shape)
+    x[0, 1], x[-1, 0] = -np.inf, np.nan
+    nets = (netwright.load(job, engine=engine) for engine in ("tuned", "reference"))
+    got, want = (net.predict({"x": x})["softmax1"] for net in nets)
+    np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-37)
+    assert plan_of(Subject(["softmax"], {"x": shape}), training=False)[0].kernel == "softmax"

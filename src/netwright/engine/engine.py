@@ -1,6 +1,6 @@
 """The engine: a net's stored tensors on a device, and passes over its graphs."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -185,15 +185,34 @@ class Engine:
         first_sample: int = 0,
     ) -> list[Array]:
         """Run a forward pass without gradients, from arrays to new float32 arrays."""
+        arrays = {value: self._required(x) for value, x in inputs.items()}
+        if not training and (answers := self._infer_in_one_call(graph, arrays, outputs)):
+            return answers
         context = PassContext(training, graph.job.solver.seed, step, first_sample)
         with torch.no_grad(), self.running(), _without_autocast(self.device):
             # Our kernels change the layout of an input faster than NumPy does.
-            tensors = {
-                value: _as_tensor(self._required(x)) if self.own_kernels else self.tensor(x)
-                for value, x in inputs.items()
-            }
+            convert = _as_tensor if self.own_kernels else self.tensor
+            tensors = {value: convert(x) for value, x in arrays.items()}
             results = self.forward(graph, tensors, outputs, context)
         return [as_array(x.float()) for x in results]
+
+    def _infer_in_one_call(
+        self, graph: Graph, inputs: Mapping[Value, Array], outputs: Sequence[Value]
+    ) -> list[Array] | None:
+        """Return the outputs if one region gives them all.
+
+        Once the kernels have swept the caches, PyTorch's wrapping would take a tenth of a small
+        net's time.
+        """
+        if not (self._can_use_kernels and regions.pays(graph, inputs)):
+            return None
+        operations = self._plan_for(graph, inputs, outputs, regions.INFERENCE, False).joined
+        region = operations[0].region if len(operations) == 1 else None
+        if not region or not all(value in region.outputs for value in outputs):
+            return None
+        self.memory.start_pass()
+        results = region.infer(self, [inputs[value] for value in region.inputs])
+        return results and [results[region.outputs.index(value)] for value in outputs]
 
     def run(
         self, operation: Operation, inputs: Sequence[Tensor], context: PassContext
@@ -257,13 +276,27 @@ class Engine:
         context: PassContext,
     ) -> _Plan:
         mode = None
-        can_use_kernels = self.own_kernels and self.dtype == torch.float32 and not context.mixed
         # Workers whose shards differ in size must still make their collectives in one order.
-        if can_use_kernels and (context.shards or regions.pays(graph, inputs)):
+        pays = context.shards or regions.pays(graph, inputs)
+        if self._can_use_kernels and pays and not context.mixed:
             is_frozen = not context.training and not torch.is_grad_enabled()
             mode = regions.Mode(context.training, is_frozen, context.bucket_size)
-        key = graph, frozenset(inputs), frozenset(outputs), mode, context.mixed is None
+        return self._plan_for(graph, inputs, outputs, mode, context.mixed is not None)
+
+    def _plan_for(
+        self,
+        graph: Graph,
+        inputs: Iterable[Value],
+        outputs: Iterable[Value],
+        mode: regions.Mode | None,
+        is_mixed: bool,
+    ) -> _Plan:
+        key = graph, frozenset(inputs), frozenset(outputs), mode, is_mixed
         return self._plans.get(key, self._new_plan, *key)
+
+    @property
+    def _can_use_kernels(self) -> bool:
+        return self.own_kernels and self.dtype == torch.float32
 
     def _new_plan(
         self,
@@ -271,14 +304,14 @@ class Engine:
         inputs: frozenset[Value],
         outputs: frozenset[Value],
         mode: regions.Mode | None,
-        is_full_precision: bool,
+        is_mixed: bool,
     ) -> _Plan:
         nodes, _ = graph.nodes_between(inputs, outputs)
         if mode:
             operations = regions.operations(nodes, inputs, outputs, mode, self.memory)
             joined = regions.joined(operations, outputs, mode)
             return _Plan(schedule(operations, outputs), schedule(joined, outputs))
-        if self.tuned and not (self.own_kernels and is_full_precision):
+        if self.tuned and (is_mixed or not self.own_kernels):
             operations = fusion.operations(nodes, inputs | outputs)
         else:
             operations = list(map(plain, nodes))

@@ -80,13 +80,20 @@ def convolve(job: Job, product: Product, weights: Pointer, cut: Blocks, epilogue
         return tile.panels(*share(block, cut.blocks, count), filters)
 
     def compute(
-        pixels: list[Pixel], repeated: int, panel: int, columns: int, ahead: tuple[Pointer, int] | None
+        pixels: list[Pixel],
+        repeated: int,
+        panel: int,
+        columns: int,
+        ahead: tuple[Pointer, int] | None,
     ) -> None:
         rows = [x.at(*pixel) for pixel in pixels]
         data = weights + panel * panel_size
         sums = multiply(rows, _offsets(runs, cut.unroll), data, columns, tile.width, ahead)
         channel = group * filters + panel * tile.width
-        writers = [Writer(epilogue, channel + at, lanes, at % CACHE_LINE == 0) for at, lanes in pieces(columns)]
+        writers = [
+            Writer(epilogue, channel + at, lanes, at % CACHE_LINE == 0)
+            for at, lanes in pieces(columns)
+        ]
         for index, (pixel, results) in enumerate(zip(pixels, sums, strict=True)):
             with when(not epilogue.code.sums or index == tile.rows - 1 or index >= repeated):
                 for writer, result in zip(writers, results, strict=True):

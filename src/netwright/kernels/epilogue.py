@@ -53,7 +53,9 @@ class Writer:
     What does not depend on the pixel, such as a bias, is loaded once, when the writer is made.
     """
 
-    def __init__(self, epilogue: Epilogue, channel: int, lanes: int, prefetches: bool = True) -> None:
+    def __init__(
+        self, epilogue: Epilogue, channel: int, lanes: int, prefetches: bool = True
+    ) -> None:
         self._epilogue = epilogue if prefetches else epilogue._replace(lookahead=None)
         self._channel = channel
         self._lanes = lanes

@@ -110,6 +110,9 @@ class FeatureMap(NamedTuple):
     def channel_slice(self, first: int, count: int) -> "FeatureMap":
         return self._replace(data=self.data + first, channels=count)
 
+    def image(self, index: int) -> "FeatureMap":
+        return self._replace(data=self.at(index, 0, 0), images=1)
+
     def sliced(self, rows: range, columns: range) -> "FeatureMap":
         """Return a view of some rows and columns."""
         return self._replace(

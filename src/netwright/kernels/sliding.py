@@ -84,7 +84,7 @@ class Strip(NamedTuple):
         return line + column * x.pixel_stride
 
     def prefetch(self, x: FeatureMap) -> None:
-        """Prefetch further along the rows of the input that the last row of windows did not read."""
+        """Prefetch further along those rows of the input that earlier windows have not read."""
         window, ahead = self.walk.window, self.walk.lookahead
         if ahead is not None:
             for row in loop(maximum(window.height - window.stride_y, 0), window.height):

@@ -7,7 +7,7 @@ CACHE = 100_000
 JOBS_PER_THREAD = 8
 SMALLEST_JOB = 4096
 """The number of floats below which it is not worth waking another thread."""
-FAR = 200_000
+FAR = 500_000
 """The number of floats from which a feature map is not expected in a core's private cache."""
 _PREFETCH_DISTANCE = 512
 """In floats, but at least `_PREFETCH_PIXELS` pixels."""
@@ -31,5 +31,7 @@ def evenly(count: int, most: int, multiple: int = 1) -> int:
 
 
 def lookahead(pixels: int, channels: int) -> int | None:
-    """Return how many pixels ahead to prefetch a feature map, or None if it is likely to be near."""
-    return max(_PREFETCH_DISTANCE // channels, _PREFETCH_PIXELS) if pixels * channels >= FAR else None
+    """Return how many pixels ahead to prefetch a feature map, or None if it is likely cached."""
+    return (
+        max(_PREFETCH_DISTANCE // channels, _PREFETCH_PIXELS) if pixels * channels >= FAR else None
+    )

@@ -10,6 +10,7 @@ from netwright.kernels.feature_maps import FeatureMap, Grid, Window
 from netwright.kernels.jit import target as cpu
 from netwright.kernels.jit.ir import ceil_div
 from netwright.kernels.jit.kernel import Fixed
+from netwright.kernels.jit.memory import allocate
 from netwright.kernels.jit.program import Recorder
 from netwright.kernels.jit.vectors import Pointer
 
@@ -112,11 +113,13 @@ def padded(recorder: Recorder, x: FeatureMap, window: Window, outputs: Grid) -> 
     return result
 
 
-def flatten(recorder: Recorder, x: FeatureMap) -> FeatureMap:
+def flatten(recorder: Recorder, x: FeatureMap, place: Pointer | None = None) -> FeatureMap:
     """Return each image as one pixel, whose channels are its values in NCHW order."""
-    if x.height * x.width == 1:
+    if x.height * x.width == 1 and place is None:
         return x
-    flat = FeatureMap.new(Grid(x.images, 1, 1), math.prod(x.shape[1:]))
+    size = math.prod(x.shape[1:])
+    data = allocate(x.images * size) if place is None else place
+    flat = FeatureMap.dense(data, (x.images, 1, 1), size)
     axes = zip(x.shape, (*x.strides, 1), _planar_strides(x, flat), strict=True)
     copy(recorder, x.data, flat.data, list(axes))
     return flat

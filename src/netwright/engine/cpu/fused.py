@@ -94,6 +94,11 @@ class Fused:
         grid = Grid(self.grid.images, len(rows), len(columns))
         return replace(self, grid=grid, inputs=inputs, outputs=outputs)
 
+    def image(self, index: int) -> "Fused":
+        """Return the same expressions on one image."""
+        inputs, outputs = (tuple(x.image(index) for x in xs) for xs in (self.inputs, self.outputs))
+        return replace(self, grid=self.grid._replace(images=1), inputs=inputs, outputs=outputs)
+
     def merged(self, axes: int) -> "Fused | None":
         """Return the same with the last two or three axes as one row, if all strides allow it."""
         maps = [x.merged(axes) for x in (*self.inputs, *self.outputs)]

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from netwright.engine.context import PassContext
-from netwright.engine.cpu.copies import copy_map, unflatten
+from netwright.engine.cpu.copies import copy_map, flatten, unflatten
 from netwright.engine.cpu.memory_pool import MemoryPool
 from netwright.engine.cpu.steps.base import Step
 from netwright.engine.cpu.tape import Block, Gradient, Key, Tape, grid_of
 from netwright.kernels.feature_maps import FeatureMap
 from netwright.kernels.jit.ir import ceil_div
-from netwright.kernels.jit.memory import Address, Array, Slot
+from netwright.kernels.jit.memory import Address, Array, Slot, address_of
 from netwright.kernels.xnor import WORD
 from netwright.spec.graph import Value
 from netwright.spec.types import Shape
@@ -53,13 +53,14 @@ class Recording:
         steps: Sequence[Step],
         inputs: Mapping[Value, Layout],
         outputs: Sequence[Value],
+        output_layout: Layout,
     ) -> None:
         self._operands = [self._read(tape, value, layout) for value, layout in inputs.items()]
         keys = [] if tape.frozen else list(tape.tensor_shapes)
         for key in keys:
             tape.tensors[key] = Address(slot := tape.new_slot())
             self._operands.append(slot.index)
-        self._outputs = self._record_forward(tape, steps, outputs)
+        self._outputs = self._record_forward(tape, steps, outputs, output_layout)
         self.has_gradient = [value in tape.tracked for value in outputs]
         self._d_outputs: list[_Port | None] = []
         self._d_inputs: list[_Port | None] = []
@@ -92,9 +93,12 @@ class Recording:
         return slot.index
 
     @staticmethod
-    def _record_forward(tape: Tape, steps: Sequence[Step], outputs: Sequence[Value]) -> list[_Port]:
+    def _record_forward(
+        tape: Tape, steps: Sequence[Step], outputs: Sequence[Value], layout: Layout
+    ) -> list[_Port]:
         slots = {value: tape.new_slot() for value in outputs}
-        tape.places |= {value: _view(tape, value, slot) for value, slot in slots.items()}
+        if layout == "channels last":
+            tape.places |= {value: _view(tape, value, slot) for value, slot in slots.items()}
         for step in reversed(steps):
             step.place_inputs(tape)
         tracked_nodes = {key[0] for key in tape.tracked if isinstance(key, tuple)}
@@ -105,7 +109,11 @@ class Recording:
             step.record(tape)
         ports = []
         for value, slot in slots.items():
-            copy_map(tape.recorder, tape.views[value], y := _view(tape, value, slot))
+            y = _view(tape, value, slot)
+            if layout == "channels last":
+                copy_map(tape.recorder, tape.views[value], y)
+            else:
+                flatten(tape.recorder, tape.views[value], y.data)
             is_packed = value in tape.packed
             ports.append(_Port(slot.index, y.shape if is_packed else tape.shapes[value], is_packed))
         return ports
@@ -152,13 +160,28 @@ class Recording:
             context.statistics |= {
                 n: block.as_strided(*x) for n, x in self._statistic_parts.items()
             }
+        replay = self._start(memory, addresses, context)
+        return (outputs, replay) if replay else None
+
+    def infer(self, memory: MemoryPool, inputs: Sequence[Array]) -> list[Array] | None:
+        """Run a frozen region from contiguous arrays to new ones, as `forward` does on tensors."""
+        addresses = [0] * self._slots
+        outputs = [np.empty(port.shape, np.float32) for port in self._outputs]
+        slots = *self._operands, *(port.slot for port in self._outputs)
+        for slot, x in zip(slots, (*inputs, *outputs), strict=True):
+            addresses[slot] = address_of(x)
+        return outputs if self._start(memory, addresses, None) else None
+
+    def _start(
+        self, memory: MemoryPool, addresses: list[int], context: PassContext | None
+    ) -> "Replay | None":
+        flag = None
         if self._non_finite:
-            flag = np.zeros(1, np.float32)
-            addresses[self._non_finite.index] = flag.ctypes.data
+            addresses[self._non_finite.index] = address_of(flag := np.zeros(1, np.float32))
         pauses = self._program.replay(memory.take(self._program.arena_size), addresses)
         replay = Replay(pauses, addresses, context)
         replay.proceed()
-        return None if self._non_finite and flag[0] else (outputs, replay)
+        return None if flag is not None and flag[0] else replay
 
     def backward(
         self, memory: MemoryPool, replay: "Replay", d_outputs: Sequence[Tensor]
@@ -180,7 +203,7 @@ class Replay(NamedTuple):
 
     pauses: Iterator[tuple[Any, list[Array]]]
     addresses: list[int]
-    context: PassContext
+    context: PassContext | None
 
     def proceed(self) -> None:
         """Run to the end of a pass, and make the collectives that the program pauses for."""

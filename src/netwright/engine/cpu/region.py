@@ -1,10 +1,11 @@
 """A region: consecutive steps that run as one program, and are one node to autograd."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
@@ -19,10 +20,12 @@ from netwright.engine.cpu.tape import Frozen, Key, Tape, Unfit
 from netwright.kernels.jit import thread_pool
 from netwright.kernels.jit.memory import constant
 from netwright.spec.graph import Value
-from netwright.spec.types import Shape
+from netwright.spec.types import Array, Shape
 
 _SHAPES_KEPT = 12
 """The number of recordings that a region keeps. They are small, since they own no arena."""
+_Forms = tuple[tuple[Shape, Layout], ...]
+"""The shape and the layout of each input."""
 
 
 class _Weights(NamedTuple):
@@ -63,9 +66,9 @@ class Region:
         if None not in layouts:
             pairs = zip(inputs, layouts, strict=True)
             operands = [canonical(x) if layout == "channels last" else x for x, layout in pairs]
-            key = layouts, *(x.shape for x in inputs), thread_pool.num_threads()
+            forms: Any = tuple(zip((x.shape for x in inputs), layouts, strict=True))
             run = self._infer if self.is_frozen else self._train
-            if (outputs := run(stage, operands, key, context)) is not None:
+            if (outputs := run(stage, operands, forms, context)) is not None:
                 return outputs
         values = {
             value: xnor.unpacked(x.numpy(), value.shape[1]) if layout == "packed" else x
@@ -74,21 +77,39 @@ class Region:
         stage.formulas(self.nodes, values, context)
         return [values[value] for value in self.outputs]
 
+    def infer(self, stage: Stage, inputs: Sequence[Array]) -> list[Array] | None:
+        """Run a frozen region from contiguous arrays to new ones, with no call of PyTorch.
+
+        Return None if the kernels cannot give the answer.
+        """
+        layouts: list[Layout] = [
+            "channels first" if x.ndim == 4 else "channels last" for x in inputs
+        ]
+        forms = tuple(zip((x.shape for x in inputs), layouts, strict=True))
+        recording = self._frozen_recording(stage, forms, "channels first")
+        return recording.infer(stage.memory, inputs) if recording else None
+
     def _infer(
-        self, stage: Stage, inputs: list[Tensor], key: Hashable, context: PassContext
+        self, stage: Stage, inputs: list[Tensor], forms: _Forms, context: PassContext
     ) -> Sequence[Tensor] | None:
-        table = stage.frozen(self)
-        weights: _Weights = table.get(_Weights) or table.setdefault(_Weights, self._freeze(stage))
-        if weights.frozen is None:
-            return None
-
-        def record() -> Recording | None:
-            return self._record(inputs, weights.shapes, [], context, weights.frozen)
-
-        recording = weights.recordings.get(key, record)
+        recording = self._frozen_recording(stage, forms, "channels last")
         result = recording and recording.forward(stage.memory, inputs, context)
         return result[0] if result else None
 
+    def _frozen_recording(self, stage: Stage, forms: _Forms, layout: Layout) -> Recording | None:
+        table = stage.frozen(self)
+        weights: _Weights = table.get(_Weights) or table.setdefault(_Weights, self._freeze(stage))
+
+        def record() -> Recording | None:
+            if not (weights.frozen and (shapes := self._shapes(forms))):
+                return None
+            tape = Tape(shapes, weights.shapes, [], {}, weights.frozen)
+            return self._record(tape, forms, layout)
+
+        return weights.recordings.get((forms, layout, thread_pool.num_threads()), record)
+
+    @torch.no_grad()
+    @np.errstate(all="ignore")
     def _freeze(self, stage: Stage) -> _Weights:
         tensors = self._tensors(stage, PassContext())
         addresses = {key: constant(x.detach().numpy()) for key, x in tensors.items()}
@@ -99,7 +120,7 @@ class Region:
         return _Weights(frozen, _shapes_of(tensors), Cache(_SHAPES_KEPT))
 
     def _train(
-        self, stage: Stage, inputs: list[Tensor], key: Hashable, context: PassContext
+        self, stage: Stage, inputs: list[Tensor], forms: _Forms, context: PassContext
     ) -> Sequence[Tensor] | None:
         tensors = self._tensors(stage, context)
         operands = [*inputs, *tensors.values()]
@@ -109,9 +130,13 @@ class Region:
         def record() -> Recording | None:
             sources: list[Value | Key] = [*self.inputs, *tensors]
             tracked = list(itertools.compress(sources, wanted))
-            return self._record(inputs, _shapes_of(tensors), tracked, context, None)
+            if not (shapes := self._shapes(forms)):
+                return None
+            tape = Tape(shapes, _shapes_of(tensors), tracked, context.shards)
+            return self._record(tape, forms, "channels last")
 
-        if (recording := self._recordings.get((key, wanted, totals), record)) is None:
+        key = forms, wanted, totals, thread_pool.num_threads()
+        if (recording := self._recordings.get(key, record)) is None:
             return None
         outputs: Sequence[Tensor] = _Program.apply(recording, stage.memory, context, *operands)  # type: ignore[no-untyped-call]
         return outputs
@@ -120,21 +145,16 @@ class Region:
         pairs = (pair for step in self.steps for pair in step.tensors(stage, context).items())
         return {key: canonical(x) for key, x in pairs}
 
-    def _record(
-        self,
-        inputs: Sequence[Tensor],
-        tensor_shapes: dict[Key, Shape],
-        tracked: Sequence[Value | Key],
-        context: PassContext,
-        frozen: Frozen | None,
-    ) -> Recording | None:
-        """Return the recording for these inputs, or None if a step does not fit their shapes."""
-        shapes: dict[Value, Shape] = {}
-        layouts: dict[Value, Layout] = {}
-        for value, x in zip(self.inputs, inputs, strict=True):
-            layouts[value] = _layout(x) or "channels last"
-            is_packed = layouts[value] == "packed"
-            shapes[value] = (len(x), value.shape[1], *x.shape[1:3]) if is_packed else tuple(x.shape)
+    def _record(self, tape: Tape, forms: _Forms, output_layout: Layout) -> Recording:
+        layouts = {value: layout for value, (_, layout) in zip(self.inputs, forms, strict=True)}
+        return Recording(tape, self.steps, layouts, self.outputs, output_layout)
+
+    def _shapes(self, forms: _Forms) -> dict[Value, Shape] | None:
+        """Return the shape of every value, or None if a step does not fit those."""
+        shapes = {
+            value: (size[0], value.shape[1], *size[1:3]) if layout == "packed" else tuple(size)
+            for value, (size, layout) in zip(self.inputs, forms, strict=True)
+        }
         for node in self.nodes:
             sizes = [shapes[value] for value in node.inputs]
             shapes.update(zip(node.outputs, node.layer.shapes(sizes), strict=True))
@@ -142,10 +162,7 @@ class Region:
             slots = node.layer.slots(sizes)
             if any(slots[role].shape != slot.shape for role, slot in node.slots.items()):
                 return None
-        if not all(step.fits(shapes) for step in self.steps):
-            return None
-        tape = Tape(shapes, tensor_shapes, tracked, context.shards, frozen)
-        return Recording(tape, self.steps, layouts, self.outputs)
+        return shapes if all(step.fits(shapes) for step in self.steps) else None
 
 
 def _layout(x: Tensor) -> Layout | None:

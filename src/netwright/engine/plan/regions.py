@@ -17,18 +17,22 @@ from netwright.engine.cpu.steps.chain import Chain
 from netwright.engine.cpu.steps.convolution import Convolution
 from netwright.engine.cpu.steps.head import Head
 from netwright.engine.cpu.steps.lrn import ResponseNorm
+from netwright.engine.cpu.steps.pipeline import Pipeline
 from netwright.engine.cpu.steps.pooling import GlobalAverage, Pooling
+from netwright.engine.cpu.steps.softmax import ChannelSoftmax
 from netwright.engine.ops import binary
 from netwright.engine.plan import packed_signs
 from netwright.engine.plan.operations import Operation, boundary, plain
 from netwright.engine.plan.patterns import Consumers, Run, is_batch_norm, scales_channels
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers import Layer
+from netwright.spec.layers.activation import Softmax
 from netwright.spec.layers.binary import Quantized
 from netwright.spec.layers.linear import Conv, Dense
 from netwright.spec.layers.random import Dropout
 from netwright.spec.layers.reshaping import Flatten, Narrow, Reshape, Shuffle, Upsample
 from netwright.spec.layers.routing import Concat, Identity, Slice
+from netwright.spec.types import Array
 
 MIN_WORK = 3_000_000
 """A net with less work than this gains too little from the kernels to be worth compiling them."""
@@ -56,10 +60,13 @@ class Mode(NamedTuple):
     """The weights after which a region ends, so that their gradients can be sent meanwhile."""
 
 
-def pays(graph: Graph, inputs: Mapping[Value, Tensor]) -> bool:
+INFERENCE = Mode(training=False, is_frozen=True, bucket_size=None)
+
+
+def pays(graph: Graph, inputs: Mapping[Value, Tensor | Array]) -> bool:
     """Return whether a net is worth the kernels, at its declared size or at that of its inputs."""
-    growth = max([1, *(x.numel() / max(math.prod(v.shape), 1) for v, x in inputs.items())])
-    return graph.work * growth >= MIN_WORK
+    growths = (math.prod(x.shape) / max(math.prod(v.shape), 1) for v, x in inputs.items())
+    return graph.work >= MIN_WORK or graph.work * max(growths, default=1) >= MIN_WORK
 
 
 def operations(
@@ -120,8 +127,24 @@ class _Fusion:
         self._mode = mode
 
     def step_from(self, node: Node) -> Step | None:
+        steps = [self._single_step(node)]
+        while self._mode.is_frozen and (following := self._next_in_pipeline(steps[-1])):
+            steps.append(following)
+        return Pipeline([x for x in steps if isinstance(x, Chain)]) if steps[1:] else steps[0]
+
+    def _next_in_pipeline(self, step: Step | None) -> Step | None:
+        shapes = self._shapes
+        if not (step and Pipeline.takes(step, shapes) and Pipeline.pays_after(step, shapes)):
+            return None
+        node = Run(step.nodes[-1], self._consumers, self._taken).peek(Convolution.takes)
+        following = self._single_step(node) if node else None
+        return following if Pipeline.takes(following, shapes) else None
+
+    def _single_step(self, node: Node) -> Step | None:
         step: Step | None
-        if isinstance(node.layer, Dropout) and not self._acts_as_training(node):
+        if isinstance(node.layer, Softmax) and self._mode.is_frozen:
+            step = ChannelSoftmax(node)
+        elif isinstance(node.layer, Dropout) and not self._acts_as_training(node):
             step = moves.Alias(node)
         elif move := _MOVES.get(type(node.layer)):
             step = move(node)

@@ -18,6 +18,8 @@ from netwright.kernels.jit.target import Target
 from netwright.kernels.jit.vectors import Pointer
 
 _PARAMETERS = "ptr %words, ptr %bases, i64 %job, ptr %scratch"
+BASES = Pointer("%bases", "i64")
+"""A kernel's table of base addresses."""
 
 
 class Fixed(int):
@@ -76,7 +78,7 @@ def _stand_in(signature: Any, words: Iterator[Pointer]) -> Any:
     if signature is float:
         return next(words).of("double").load()
     if signature is Address:
-        base = (Pointer("%bases", "i64") + next(words).load_word()).load_pointer()
+        base = (BASES + next(words).load_word()).load_pointer()
         return (base.of("i8") + next(words).load_word()).of("float")
     kind, content = signature
     if kind is None:

@@ -62,6 +62,12 @@ def constant(array: Array) -> Address:
     return Address(Constant(array))
 
 
+def address_of(array: Array) -> int:
+    """Return the address of an array's first element, faster than its `ctypes` does."""
+    address: int = array.__array_interface__["data"][0]
+    return address
+
+
 def aligned(size: int) -> Array:
     """Return `size` uninitialised floats that start at a cache line."""
     array = np.empty(size + CACHE_LINE, np.float32)

@@ -1,6 +1,6 @@
 """Programs: recorded lists of kernel launches over one arena, which are replayed natively."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
@@ -16,10 +16,12 @@ from netwright.kernels.jit.memory import (
     Buffer,
     Constant,
     Slot,
+    address_of,
     aligned,
+    constant,
     plan_arena,
 )
-from netwright.kernels.jit.replay import LAUNCH_WORDS, replay
+from netwright.kernels.jit.replay import LAUNCH_WORDS, replay, run_task
 
 P = ParamSpec("P")
 _ABSOLUTE, _ARENA, _FIRST_SLOT = range(3)
@@ -30,11 +32,33 @@ class _Launch(NamedTuple):
     function: int
     jobs: int
     values: list[int | Address]
+    tasks: "_Table | None" = None
+
+
+class _Table(NamedTuple):
+    """Launches, and the array that is to describe them to the native loop."""
+
+    launches: list[_Launch]
+    rows: Array
+
+    @classmethod
+    def of(cls, entries: Iterable[object]) -> "_Table":
+        launches = [entry for entry in entries if isinstance(entry, _Launch)]
+        return cls(launches, np.zeros((len(launches), LAUNCH_WORDS), np.int64))
 
 
 class _Pause(NamedTuple):
     signal: Any
     values: list[Address]
+
+
+class Stop(NamedTuple):
+    """A pause in a finished program."""
+
+    launches: int
+    """The number of launches before it."""
+    signal: Any
+    spans: list[slice]
 
 
 class Recorder:
@@ -61,6 +85,15 @@ class Recorder:
 
         return record  # type: ignore[return-value]
 
+    def launch_tasks(self, tasks: Sequence["Recorder"]) -> None:
+        """Record one launch whose jobs are other recordings, each for one thread to run alone."""
+        table = _Table.of(entry for task in tasks for entry in task._entries)
+        starts = np.cumsum([0, *(len(task._entries) for task in tasks)], dtype=np.int64)
+        values: list[int | Address] = []
+        function = entry_point(run_task, flatten((constant(table.rows), constant(starts)), values))
+        self._entries.append(_Launch(function, len(tasks), values, table))
+        self._scratch = max(self._scratch, *(task._scratch for task in tasks))
+
     def pause(self, signal: Any, *shown: Address) -> None:
         """Have the replay return to Python here, with a signal and some buffers of the arena."""
         self._entries.append(_Pause(signal, list(shown)))
@@ -69,42 +102,51 @@ class Recorder:
         """Place the buffers in an arena, and return the program."""
         lifetimes: dict[Buffer, tuple[int, int]] = {}
         constants = set()
+        tables = [_Table.of(self._entries)]
         for time, entry in enumerate(self._entries):
-            for memory in (x.memory for x in entry.values if isinstance(x, Address)):
+            values: list[int | Address] = list(entry.values)
+            if isinstance(entry, _Launch) and entry.tasks:
+                tables.append(entry.tasks)
+                values += (x for launch in entry.tasks.launches for x in launch.values)
+            for memory in (x.memory for x in values if isinstance(x, Address)):
                 if isinstance(memory, Buffer):
                     lifetimes[memory] = lifetimes.get(memory, (time,))[0], time
                 elif isinstance(memory, Constant):
                     constants.add(memory)
         offsets, size = plan_arena(lifetimes)
 
-        words: list[int] = []
-        rows: list[tuple[int, int, int]] = []
-        pauses = []
-        for entry in self._entries:
+        pauses: list[Stop] = []
+        for position, entry in enumerate(self._entries):
             if isinstance(entry, _Pause):
-                spans = [(_in_arena(x, offsets), x.memory.size) for x in entry.values]  # type: ignore[union-attr]
-                pauses.append((len(rows), entry.signal, spans))
-                continue
-            rows.append((entry.function, 8 * len(words), entry.jobs))
-            for value in entry.values:
-                words += _resolved(value, offsets) if isinstance(value, Address) else (value,)
-        arguments = np.array(words, np.int64)
-        launches = np.array(rows, np.int64).reshape(-1, LAUNCH_WORDS)
-        launches[:, 1] += arguments.ctypes.data
-        kept = arguments, constants
-        return Program(launches, pauses, self.threads, size, self._scratch, kept)
+                spans = [_span(address, offsets) for address in entry.values]
+                pauses.append(Stop(position - len(pauses), entry.signal, spans))
+        kept = [_fill(table, offsets) for table in tables], constants
+        return Program(tables[0].rows, pauses, self.threads, size, self._scratch, kept)
 
 
-def _in_arena(address: Address, offsets: dict[Buffer, int]) -> int:
+def _fill(table: _Table, offsets: dict[Buffer, int]) -> Array:
+    """Write a table's rows, and return the array of arguments that they point into."""
+    words: list[int] = []
+    for row, launch in zip(table.rows, table.launches, strict=True):
+        row[:] = launch.function, 8 * len(words), launch.jobs
+        for value in launch.values:
+            words += _resolved(value, offsets) if isinstance(value, Address) else (value,)
+    arguments = np.array(words, np.int64)
+    table.rows[:, 1] += arguments.ctypes.data
+    return arguments
+
+
+def _span(address: Address, offsets: dict[Buffer, int]) -> slice:
     assert isinstance(address.memory, Buffer)
-    return offsets[address.memory] + address.offset
+    start = offsets[address.memory]
+    return slice(start + address.offset, start + address.memory.size)
 
 
 def _resolved(address: Address, offsets: dict[Buffer, int]) -> tuple[int, int]:
     """Return an address as a position in the table of bases, and an offset in bytes."""
     memory = address.memory
     if isinstance(memory, Buffer):
-        return _ARENA, 4 * _in_arena(address, offsets)
+        return _ARENA, 4 * (offsets[memory] + address.offset)
     if isinstance(memory, Slot):
         return _FIRST_SLOT + memory.index, 4 * address.offset
     return _ABSOLUTE, memory.array.ctypes.data + 4 * address.offset
@@ -115,8 +157,7 @@ class Program:
     """A list of launches. It never changes, so threads can replay it at once, each in its arena."""
 
     launches: Array
-    pauses: list[tuple[int, Any, list[tuple[int, int]]]]
-    """Each has the number of launches before it, its signal, and the spans that it shows."""
+    pauses: list[Stop]
     threads: int
     buffers_size: int
     scratch_size: int
@@ -136,7 +177,7 @@ class Program:
         start = 0
         for stop, signal, spans in self.pauses:
             self._run(start, stop, arena, slots)
-            yield signal, [arena[offset : offset + size] for offset, size in spans]
+            yield signal, [arena[span] for span in spans]
             start = stop
         self._run(start, len(self.launches), arena, slots)
 
@@ -146,7 +187,7 @@ class Program:
 
     def _run(self, start: int, stop: int, arena: Array, slots: Sequence[int]) -> None:
         if start < stop:
-            base = arena.__array_interface__["data"][0]
+            base = address_of(arena)
             bases = np.array([0, base, *slots], np.int64)
             scratch = base + 4 * self.buffers_size, 4 * self.scratch_size
             replay(self.launches[start:stop], bases, self.threads, *scratch)

@@ -9,6 +9,7 @@ arrive, and the list also completes if the pool runs its threads one after the o
 import ctypes
 import functools
 import sys
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,7 +30,8 @@ from netwright.kernels.jit.ir import (
     when,
     word,
 )
-from netwright.kernels.jit.memory import Array
+from netwright.kernels.jit.kernel import BASES, Job
+from netwright.kernels.jit.memory import Array, address_of
 from netwright.kernels.jit.vectors import Pointer
 
 LAUNCH_WORDS = 3
@@ -43,9 +45,9 @@ _SPINS = 2000
 def replay(launches: Array, bases: Array, threads: int, scratch: int, scratch_bytes: int) -> None:
     """Run the launches in order. Each thread has `scratch_bytes`, from the address `scratch` on."""
     header = (
-        launches.__array_interface__["data"][0],
+        address_of(launches),
         len(launches),
-        bases.__array_interface__["data"][0],
+        address_of(bases),
         threads,
         scratch,
         scratch_bytes,
@@ -53,7 +55,7 @@ def replay(launches: Array, bases: Array, threads: int, scratch: int, scratch_by
     )
     context = np.zeros(_LINE * (threads + 2), np.int64)
     context[: len(header)] = header
-    thread_pool.parallel_for(_worker(), threads, context.__array_interface__["data"][0])
+    thread_pool.parallel_for(_worker(), threads, address_of(context))
 
 
 @functools.cache
@@ -77,6 +79,20 @@ def worker_text() -> str:
     return compiler.module_text(function, "i64 %thread, i64 %stop, ptr %context")
 
 
+class _Launch(NamedTuple):
+    kernel: Pointer
+    arguments: Pointer
+    jobs: int
+
+    @classmethod
+    def at(cls, launches: Pointer, index: int) -> "_Launch":
+        row = launches.of("i64") + index * LAUNCH_WORDS
+        return cls(row.load_pointer(), (row + 1).load_pointer(), (row + 2).load_word())
+
+    def run(self, job: int, bases: Pointer, scratch: Pointer) -> None:
+        perform(f"call void {self.kernel.name}({self.arguments}, {bases}, {word(job)}, {scratch})")
+
+
 def _work(thread: int, context: Pointer) -> None:
     launches, bases, scratch, give_way = ((context + i).load_pointer() for i in (0, 2, 4, 6))
     count, threads, scratch_bytes = ((context + i).load_word() for i in (1, 3, 5))
@@ -85,18 +101,15 @@ def _work(thread: int, context: Pointer) -> None:
     cursors = context + 2 * _LINE
     first_job = Variable(0)
     for index in loop(count):
-        launch = launches.of("i64") + index * LAUNCH_WORDS
-        kernel, arguments = launch.load_pointer(), (launch + 1).load_pointer()
-        first, jobs = first_job.value, (launch + 2).load_word()
+        launch = _Launch.at(launches, index)
+        first, jobs = first_job.value, launch.jobs
         finished = Variable(0)
         for turn in loop(thread, thread + threads):
             owner = select(turn < threads, turn, turn - threads)
             start, stop = (first + end for end in share(owner, threads, jobs))
             again, exhausted = Label().place(), Label()
             job = _claim(cursors + owner * _LINE, start, stop, exhausted)
-            perform(
-                f"call void {kernel.name}({arguments}, {bases}, {word(job - first)}, {scratch})"
-            )
+            launch.run(job - first, bases, scratch)
             finished.value += 1
             again.jump()
             exhausted.place()
@@ -129,3 +142,12 @@ def _wait(done: Pointer, jobs: int, give_way: Pointer) -> None:
         emit(f"call i32 {give_way.name}()")
     again.jump()
     end.place()
+
+
+def run_task(job: Job, launches: Pointer, starts: Pointer) -> None:
+    """The kernel whose job is to run some launches from beginning to end."""
+    first = starts.of("i64") + job.number
+    for index in loop(first.load_word(), (first + 1).load_word()):
+        launch = _Launch.at(launches, index)
+        for number in loop(launch.jobs):
+            launch.run(number, BASES, job.scratch)

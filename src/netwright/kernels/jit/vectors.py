@@ -102,6 +102,13 @@ class Vector(Traced):
             return self
         return self.shuffle((min(lane, self.lanes) for lane in range(lanes)), self.like(0))
 
+    def reduce(self, combine: "Callable[[Vector, Vector], Vector]") -> "Vector":
+        """Combine the lanes, whose number is a power of two, into one."""
+        if self.lanes == 1:
+            return self
+        low, high = (self.shuffle(range(at, at + self.lanes // 2)) for at in (0, self.lanes // 2))
+        return combine(low, high).reduce(combine)
+
     def first(self) -> int:
         """Return the first lane of a vector of integers."""
         return Word(emit(f"extractelement {self.resized(1).to('i64')}, i32 0"))

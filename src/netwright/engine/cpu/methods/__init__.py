@@ -10,7 +10,7 @@ from netwright.engine.cpu.methods.depthwise import Depthwise
 from netwright.engine.cpu.methods.direct import Direct
 from netwright.engine.cpu.methods.winograd import Winograd
 
-__all__ = ["Filters", "Method", "Problem", "choose"]
+__all__ = ["Depthwise", "Filters", "Method", "Problem", "choose"]
 
 
 @functools.lru_cache(maxsize=4096)

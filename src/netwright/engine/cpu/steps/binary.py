@@ -17,7 +17,7 @@ from netwright.engine.cpu.steps.pooling import pool, window_of
 from netwright.engine.cpu.tape import Tape, Unfit, grid_of
 from netwright.engine.ops import binary
 from netwright.kernels import xnor as kernels
-from netwright.kernels.feature_maps import FeatureMap, Grid
+from netwright.kernels.feature_maps import FeatureMap
 from netwright.kernels.jit.ir import ceil_div
 from netwright.kernels.xnor_counts import methods
 from netwright.spec.graph import Node, Value

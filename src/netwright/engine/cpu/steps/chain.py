@@ -65,10 +65,18 @@ class Chain(Step):
         else:
             self._record_in_one(tape, head)
 
+    def epilogue(self, tape: Tape) -> Fused:
+        """Return what follows the head at inference, for a caller that launches the head itself."""
+        y = self._output(tape, self.head.passes(tape) if self.head else None)
+        return Fused.storing(tape.output(self.nodes[-1].outputs[0]), y)
+
+    def _output(self, tape: Tape, head: Passes | None) -> Expr:
+        known = {self.head.nodes[-1].outputs[0]: head.output} if self.head and head else {}
+        return self._expression(tape, known)
+
     def _record_in_one(self, tape: Tape, head: Passes | None) -> None:
         value = self.nodes[-1].outputs[0]
-        known = {self.head.nodes[-1].outputs[0]: head.output} if self.head and head else {}
-        y = self._expression(tape, known)
+        y = self._output(tape, head)
         place = tape.output(value)
         stores = [(y, place)]
         adjoint = Adjoint(tape, y, RESULT if head and self._is_head_tracked(tape) else None)

@@ -10,13 +10,14 @@ from netwright.engine.context import PassContext
 from netwright.engine.cpu import methods, windows
 from netwright.engine.cpu.copies import flatten, unflatten
 from netwright.engine.cpu.fused import Fused
-from netwright.engine.cpu.methods import Filters, Method, Problem
+from netwright.engine.cpu.methods import Filters, Problem
 from netwright.engine.cpu.steps.base import Shapes, Stage, keyed
 from netwright.engine.cpu.steps.head import Head, Passes
 from netwright.engine.cpu.tape import Gradient, Key, Tape, grid_of
 from netwright.engine.ops.normalization import Norm
 from netwright.kernels.expressions import RESULT
 from netwright.kernels.feature_maps import FeatureMap, Window
+from netwright.kernels.jit.program import Recorder
 from netwright.kernels.jit.vectors import Pointer
 from netwright.spec.graph import Node
 from netwright.spec.layers import Layer
@@ -50,7 +51,7 @@ class Convolution(Head):
     def kernel(self, shapes: Shapes) -> str:
         if self._is_transposed:
             return "transposed"
-        return methods.choose(self._problem(shapes), 1, packed=self._frozen).name
+        return methods.choose(self.problem(shapes), 1, packed=self._frozen).name
 
     def fits(self, shapes: Shapes) -> bool:
         layer, shape = self._node.layer, shapes[self._node.inputs[0]]
@@ -69,17 +70,18 @@ class Convolution(Head):
         x = tape.views[value]
         is_flattened = isinstance(node.layer, Dense) and x.height * x.width > 1
         x = flatten(tape.recorder, x) if is_flattened else x
-        problem = self._problem(tape.shapes)
+        problem = self.problem(tape.shapes)
         filters = self._filters(tape.tensors[node, "weight"], problem)
 
         def direct(source: FeatureMap, fused: Fused) -> None:
-            self._convolve(tape, problem, filters, source, fused)
+            self.convolve(tape, tape.recorder, problem, source, fused)
 
         def transposed(source: FeatureMap, fused: Fused) -> None:
             def phase(window: Window, rows: range, columns: range, part: Fused) -> None:
                 swapped = problem.groups, problem.filters, problem.channels
                 taps = filters.transposed(rows, columns)
-                self._convolve(tape, Problem(part.grid, *swapped, window), taps, source, part)
+                sizes = Problem(part.grid, *swapped, window)
+                self.convolve(tape, tape.recorder, sizes, source, part, taps)
 
             windows.transposed(tape.recorder, problem.window, fused, phase)
 
@@ -90,7 +92,8 @@ class Convolution(Head):
                 saved = x if is_flattened else tape.saved(value)
                 pair = (dy, saved) if self._is_transposed else (saved, dy)
                 gradient = self._filters(place, problem)
-                _method(tape, problem).weight_gradient(tape.recorder, *pair, gradient)
+                method = methods.choose(problem, tape.recorder.threads, packed=False)
+                method.weight_gradient(tape.recorder, *pair, gradient)
             if not is_flattened:
                 tape.add_gradient(value, Gradient(producer=lambda fused: adjoint(dy, fused)))
             elif value in tape.tracked:
@@ -102,15 +105,24 @@ class Convolution(Head):
         output = RESULT + tape.load((node, "bias")) if has_bias else RESULT
         return Passes(lambda fused: forward(x, fused), output, backward)
 
-    def _convolve(
-        self, tape: Tape, problem: Problem, filters: Filters, x: FeatureMap, fused: Fused
+    def convolve(
+        self,
+        tape: Tape,
+        recorder: Recorder,
+        problem: Problem,
+        x: FeatureMap,
+        fused: Fused,
+        filters: Filters | None = None,
     ) -> None:
-        method = _method(tape, problem)
+        """Record a convolution with the layer's weights, or with another view of them."""
+        filters = filters or self._filters(tape.tensors[self._node, "weight"], problem)
+        method = methods.choose(problem, recorder.threads, packed=self._frozen)
         key = self, filters, problem.window[:2], method.layout
         packed = tape.derived(key, method.packed_size, lambda r, at: method.pack(r, filters, at))
-        method.convolve(tape.recorder, x, packed, fused)
+        method.convolve(recorder, x, packed, fused)
 
-    def _problem(self, shapes: Shapes) -> Problem:
+    def problem(self, shapes: Shapes) -> Problem:
+        """Return the convolution's sizes, or for a transposed one those of its transpose."""
         layer = self._node.layer
         x, y = shapes[self._node.inputs[0]], shapes[self._node.outputs[0]]
         if isinstance(layer, Dense):
@@ -148,10 +160,6 @@ class Convolution(Head):
             weight = weight * gain.float().view(-1, *[1] * (weight.ndim - 1))
             stored = {"bias": torch.as_tensor(shift).float()}
         return stored | {"weight": flush_negligible(weight)}
-
-
-def _method(tape: Tape, problem: Problem) -> Method:
-    return methods.choose(problem, tape.recorder.threads, packed=tape.frozen is not None)
 
 
 def _as_affine(layer: Layer, stored: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:

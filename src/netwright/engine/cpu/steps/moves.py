@@ -49,7 +49,11 @@ class Flattening(_Move):
     """A reshaping of each image into one row."""
 
     def fits(self, shapes: Shapes) -> bool:
-        return super().fits(shapes) and grid_of(shapes[self._output]) == (shapes[self._input][0], 1, 1)
+        return super().fits(shapes) and grid_of(shapes[self._output]) == (
+            shapes[self._input][0],
+            1,
+            1,
+        )
 
     def record(self, tape: Tape) -> None:
         tape.views[self._output] = flatten(tape.recorder, tape.views[self._input])
