@@ -348,3 +348,19 @@ def test_softmax(shape):
     got, want = (net.predict({"x": x})["softmax1"] for net in nets)
     np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-37)
     assert plan_of(Subject(["softmax"], {"x": shape}), training=False)[0].kernel == "softmax"
+
+
+def test_residual_blocks_whose_outputs_are_computed_again():
+    block = {"residual": {"layers": [{"conv": 6}, "batch_norm", "silu", {"conv": 6}, "batch_norm"]}}
+    check_both([{"conv": 6}, "batch_norm", *[block, "relu"] * 5, {"conv": 2}], [3, 6, 5, 4])
+
+
+def test_steps_reuse_one_arena_also_with_several_batches():
+    layers = [*[{"conv": 32}, "batch_norm", "relu"] * 4, "global_pool", {"dense": 3}]
+    job = {"inputs": {"x": [2, 8, 24, 24], "label": [2]}, "layers": [*layers, "cross_entropy"]}
+    trainer = netwright.Trainer(job | {"solver": {"accumulate": 3}})
+    blocks = set()
+    for _ in range(3):
+        trainer.step({"x": noise(6, 8, 24, 24), "label": np.arange(6) % 3})
+        blocks |= trainer.train_step.engine.memory._idle.keys()
+    assert len(blocks) == 1

@@ -69,6 +69,10 @@ class GradientAccumulator:
         for name, gradient in gradients_of(loss, weights).items():
             self._add(name, gradient)
 
+    def copy_sums(self) -> None:
+        """Give the sums memory of their own. A gradient may lie in an arena, and keep it in use."""
+        self._sums = {name: x.clone() for name, x in self._sums.items()}
+
     def mean(self, name: str, weight: Tensor, divisor: float) -> Tensor:
         """Take a weight's sum out, and return it divided and in the weight's memory layout."""
         gradient = _laid_out_as(weight, self._sums.pop(name, None))
@@ -99,9 +103,11 @@ def compute_gradients(
     names = [name for name, p in graph.parameters.items() if p.gets_gradient(context.step)]
     weights = {name: engine.tensors[name] for name in names}
     accumulator = accumulator or GradientAccumulator()
-    reported = []
+    reported: list[Tensor] = []
     with engine.running(tf32=graph.job.solver.precision == "tf32"), torch.enable_grad():
         for inputs in batches:
+            if len(reported) == 1:
+                accumulator.copy_sums()
             results = engine.forward(graph, inputs, outputs, context)
             values = dict(zip(outputs, results, strict=True))
             loss = total_loss(graph, values)

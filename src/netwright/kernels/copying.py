@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from netwright.kernels.jit.ir import loop, minimum
 from netwright.kernels.jit.kernel import Job
+from netwright.kernels.jit.memory import CACHE_LINE
 from netwright.kernels.jit.vectors import Pointer, Vector, splat, vectors
 
 SIDE = 4
@@ -62,13 +63,16 @@ def transpose(
 ) -> None:
     """Transpose matrices. `columns` is contiguous in the source, and `rows` in the target."""
     for source_at, target_at in _offsets(job, batch):
-        for row, height in vectors(0, rows.size, tails[0], SIDE):
+        # A cache line's worth of rows at a time, so that each line of the target is written whole.
+        for first in loop(0, rows.size, CACHE_LINE):
+            stop = minimum(first + CACHE_LINE, rows.size)
             for column, width in vectors(0, columns.size, tails[1], SIDE):
-                start = source + (source_at + row * rows.source + column)
-                square = [(start + i * rows.source).load(width) for i in range(height)]
-                start = target + (target_at + column * columns.target + row)
-                for i, vector in enumerate(_transposed(square)[:width]):
-                    (start + i * columns.target).store(vector.resized(height))
+                for row, height in vectors(first, stop, tails[0], SIDE):
+                    start = source + (source_at + row * rows.source + column)
+                    square = [(start + i * rows.source).load(width) for i in range(height)]
+                    start = target + (target_at + column * columns.target + row)
+                    for i, vector in enumerate(_transposed(square)[:width]):
+                        (start + i * columns.target).store(vector.resized(height))
 
 
 def _transposed(rows: Sequence[Vector]) -> list[Vector]:

@@ -26,9 +26,9 @@ class Adjoint:
         self._gradients = gradients(y, _SEED, [*leaves, *filter(None, [inner])])
         self._private: set[FeatureMap] = set()
 
-    def replace(self, node: Expr, stored: FeatureMap) -> None:
+    def replace(self, node: Expr, stored: Expr) -> None:
         """Have the backward pass read a node's value, and not compute it again."""
-        self._substitute({node: load(stored)})
+        self._substitute({node: stored})
 
     def needs(self, node: Expr) -> bool:
         return node in nodes_of(self._gradients.values())

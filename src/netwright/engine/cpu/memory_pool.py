@@ -57,10 +57,7 @@ class MemoryPool:
 
     def tensor(self, shape: Sequence[int]) -> Tensor:
         """Return an uninitialised float32 tensor, channels-last if it has four axes."""
-        floats = self.take(math.prod(shape))
-        if len(shape) != 4:
-            return torch.from_numpy(floats.reshape(shape))
-        return torch.from_numpy(floats.reshape(shape[0], *shape[2:], -1).transpose(0, 3, 1, 2))
+        return as_tensor(self.take(math.prod(shape)), shape)
 
     def _reuse(self, size: int) -> Array | None:
         sizes = sorted((len(block), key) for key, (block, _) in self._idle.copy().items())
@@ -68,3 +65,10 @@ class MemoryPool:
             if size <= length <= _MOST_WASTE * size and (entry := self._idle.pop(key, None)):
                 return entry[0]
         return None
+
+
+def as_tensor(floats: Array, shape: Sequence[int]) -> Tensor:
+    """View some floats as a tensor, which is channels-last if it has four axes."""
+    if len(shape) != 4:
+        return torch.from_numpy(floats.reshape(shape))
+    return torch.from_numpy(floats.reshape(shape[0], *shape[2:], -1).transpose(0, 3, 1, 2))

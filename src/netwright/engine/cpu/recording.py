@@ -10,9 +10,9 @@ from torch import Tensor
 
 from netwright.engine.context import PassContext
 from netwright.engine.cpu.copies import copy_map, flatten, unflatten
-from netwright.engine.cpu.memory_pool import MemoryPool
+from netwright.engine.cpu.memory_pool import MemoryPool, as_tensor
 from netwright.engine.cpu.steps.base import Step
-from netwright.engine.cpu.tape import Block, Gradient, Key, Tape, grid_of
+from netwright.engine.cpu.tape import Gradient, Tape, grid_of
 from netwright.kernels.feature_maps import FeatureMap
 from netwright.kernels.jit.ir import ceil_div
 from netwright.kernels.jit.memory import Address, Array, Slot, address_of
@@ -21,8 +21,8 @@ from netwright.spec.graph import Value
 from netwright.spec.types import Shape
 
 Layout = Literal["channels last", "channels first", "packed"]
-_BACKWARD = object()
-"""The signal of the pause between the two passes."""
+_END_OF_PASS = object()
+"""The signal of the pause after each pass of a program that has two."""
 
 
 class _Port(NamedTuple):
@@ -31,14 +31,6 @@ class _Port(NamedTuple):
     slot: int
     shape: Shape
     is_packed: bool = False
-
-
-class _Part(NamedTuple):
-    """A small tensor within a block."""
-
-    shape: Shape
-    strides: Shape
-    offset: int
 
 
 class Recording:
@@ -70,15 +62,13 @@ class Recording:
         self._program = tape.recorder.finish()
         self._slots = tape.slots
         self._non_finite = tape.non_finite
-        self._statistics, self._gradients = tape.statistics, tape.tensor_gradients
-        slots = {
-            n: node.slots[r] for s in steps for node in s.nodes for r, n in node.params.items()
-        }
-        self._statistic_parts = {
-            str(name): _Part(slots[str(name)].shape, (1,), offset)
-            for name, offset in tape.statistics.offsets.items()
-        }
-        self._gradient_parts = [self._gradient_part(tape, key) for key in keys]
+        self._statistics = _Port(tape.statistics.slot.index, (tape.statistics.size,))
+        nodes = (node for step in steps for node in step.nodes)
+        shapes = {name: x.slots[role].shape for x in nodes for role, name in x.params.items()}
+        offsets = tape.statistics.offsets
+        self._statistic_views = {name: (shapes[name], (1,), at) for name, at in offsets.items()}
+        self._tensor_shapes = {key: tape.tensor_shapes[key] for key in keys}
+        self._differentiated = list(tape.tensor_gradients)
 
     @staticmethod
     def _read(tape: Tape, value: Value, layout: Layout) -> int:
@@ -125,7 +115,7 @@ class Recording:
             is_tracked = value in tape.tracked
             return _Port(tape.new_slot().index, tape.shapes[value]) if is_tracked else None
 
-        tape.recorder.pause(_BACKWARD)
+        tape.recorder.pause(_END_OF_PASS)
         self._d_outputs = list(map(port, outputs))
         for value, each in zip(outputs, self._d_outputs, strict=True):
             if each:
@@ -136,16 +126,7 @@ class Recording:
         for value, each in zip(inputs, self._d_inputs, strict=True):
             if each:
                 tape.stored_gradient(value, _view(tape, value, Slot(each.slot)))
-
-    def _gradient_part(self, tape: Tape, key: Key) -> _Part | None:
-        """A tensor that all channels share gets a gradient from each, which autograd sums."""
-        if key not in self._gradients.offsets:
-            return None
-        shape, size = tape.tensor_shapes[key], self._gradients.sizes[key]
-        shape = shape if math.prod(shape) == size else (size,)
-        layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
-        strides = torch.empty(shape, device="meta", memory_format=layout).stride()
-        return _Part(shape, strides, self._gradients.offsets[key])
+        tape.recorder.pause(_END_OF_PASS, *tape.tensor_gradients.values())
 
     def forward(
         self, memory: MemoryPool, operands: Sequence[Tensor], context: PassContext
@@ -155,11 +136,9 @@ class Recording:
         for slot, x in zip(self._operands, operands, strict=True):
             addresses[slot] = x.data_ptr()
         outputs = [_allocate(memory, port, addresses) for port in self._outputs]
-        if self._statistic_parts:
-            block = _allocate(memory, _block_port(self._statistics), addresses)
-            context.statistics |= {
-                n: block.as_strided(*x) for n, x in self._statistic_parts.items()
-            }
+        if views := self._statistic_views:
+            block = _allocate(memory, self._statistics, addresses)
+            context.statistics |= {name: block.as_strided(*view) for name, view in views.items()}
         replay = self._start(memory, addresses, context)
         return (outputs, replay) if replay else None
 
@@ -186,31 +165,38 @@ class Recording:
     def backward(
         self, memory: MemoryPool, replay: "Replay", d_outputs: Sequence[Tensor]
     ) -> list[Tensor | None]:
-        """Finish a replay, and return the gradients of the operands."""
+        """Finish a replay, and return the gradients of the operands.
+
+        Those of the tensors lie in the arena, where they have taken the place of feature maps.
+        """
         addresses = replay.addresses
         d_outputs = list(map(canonical, d_outputs))
         for port, dy in zip(self._d_outputs, d_outputs, strict=True):
             if port:
                 addresses[port.slot] = dy.data_ptr()
         d_inputs = [_allocate(memory, x, addresses) if x else None for x in self._d_inputs]
-        block = _allocate(memory, _block_port(self._gradients), addresses)
-        replay.proceed()
-        return [*d_inputs, *(block.as_strided(*x) if x else None for x in self._gradient_parts)]
+        found = dict(zip(self._differentiated, replay.proceed(), strict=True))
+        shapes = self._tensor_shapes.items()
+        return [
+            *d_inputs,
+            *(_shaped(found[k], shape) if k in found else None for k, shape in shapes),
+        ]
 
 
 class Replay(NamedTuple):
-    """A program that is under way. It holds its arena until it has run to its end."""
+    """A program that is under way. It holds its arena."""
 
     pauses: Iterator[tuple[Any, list[Array]]]
     addresses: list[int]
     context: PassContext | None
 
-    def proceed(self) -> None:
-        """Run to the end of a pass, and make the collectives that the program pauses for."""
+    def proceed(self) -> list[Array]:
+        """Run to the end of a pass, with any collectives, and return the buffers shown there."""
         for signal, buffers in self.pauses:
-            if signal is _BACKWARD:
-                return
+            if signal is _END_OF_PASS:
+                return buffers
             signal(self.context, *buffers)
+        return []
 
 
 def canonical(x: Tensor) -> Tensor:
@@ -224,8 +210,9 @@ def _view(tape: Tape, value: Value, slot: Slot) -> FeatureMap:
     return FeatureMap.dense(Address(slot), grid_of(shape), channels)
 
 
-def _block_port(block: Block) -> _Port:
-    return _Port(block.slot.index, (block.size,))
+def _shaped(gradient: Array, shape: Shape) -> Tensor:
+    """A tensor that all channels share gets a gradient from each, which autograd sums."""
+    return as_tensor(gradient, shape if gradient.size == math.prod(shape) else gradient.shape)
 
 
 def _allocate(memory: MemoryPool, port: _Port, addresses: list[int]) -> Tensor:

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from netwright.engine.context import BatchShard
 from netwright.engine.cpu.fused import Fused, Producer
-from netwright.kernels.expressions import RESULT, Expr, as_expr, load
+from netwright.kernels.expressions import RESULT, Expr, as_expr, load, nodes_of, substitute
 from netwright.kernels.feature_maps import FeatureMap, Grid
 from netwright.kernels.jit.ir import round_up
 from netwright.kernels.jit.memory import (
@@ -28,6 +28,7 @@ from netwright.spec.types import Shape
 
 Key = tuple[Node, str]
 """A tensor that a step takes besides its inputs, by its node and its role."""
+_MOST_REREAD = 3
 
 
 def is_map(shape: Shape) -> bool:
@@ -58,13 +59,11 @@ class Block:
 
     def __init__(self, slot: Slot) -> None:
         self.slot = slot
-        self.offsets: dict[Hashable, int] = {}
-        self.sizes: dict[Hashable, int] = {}
+        self.offsets: dict[str, int] = {}
         self.size = 0
 
-    def add(self, key: Hashable, size: int) -> Address:
+    def add(self, key: str, size: int) -> Address:
         self.offsets[key] = self.size
-        self.sizes[key] = size
         self.size += round_up(size, CACHE_LINE)
         return Address(self.slot, self.offsets[key])
 
@@ -118,18 +117,17 @@ class Tape:
         self.slots = 0
         self.statistics = Block(self.new_slot())
         """The new running statistics, by the names of their parameters."""
-        self.tensor_gradients = Block(self.new_slot())
+        self.tensor_gradients: dict[Key, Address] = {}
         self.views: dict[Value, FeatureMap] = {}
         """Where each value has been written."""
         self.places: dict[Value, FeatureMap] = {}
         """Where a value had best be written, such as within a concatenation."""
-        self.recipes: dict[Value, Expr] = {}
-        """Values that the backward pass computes again, which is cheaper than to keep them."""
         self.leaves: dict[Expr, Value | Key] = {}
         self.packed: set[Value] = set()
         """The values that are signs, packed into words along their channels."""
         self.non_finite: Slot | None = None
         """A flag that a kernel sets if its results would hide a value that is not finite."""
+        self._recipes: dict[object, Expr] = {}
         self._gradients: dict[Value, Gradient] = defaultdict(Gradient)
         self._backward: list[Callable[[], None]] = []
 
@@ -151,9 +149,18 @@ class Tape:
         self.views[value] = self.places.get(value) or self.new_map(value)
         return self.views[value]
 
+    def offer_recipe(self, value: Value, y: Expr) -> None:
+        """Have the backward pass compute a value again, if that reads few enough feature maps."""
+        sources = {node: self.leaves.get(node) for node in nodes_of([y])}
+        known = {node: self._recipes[x] for node, x in sources.items() if x in self._recipes}
+        (y,) = substitute([y], known)
+        maps = {x.detail for x in nodes_of([y]) if x.op == "load" and x.detail.grid.size > 1}
+        if value not in self.places and len(maps) <= _MOST_REREAD:
+            self._recipes[value] = y
+
     def saved(self, value: Value) -> FeatureMap:
         """Return a value for the backward pass."""
-        if recipe := self.recipes.pop(value, None):
+        if recipe := self._recipes.pop(value, None):
             Fused.storing(self.output(value), recipe).run(self.recorder)
         return self.views[value]
 
@@ -216,4 +223,5 @@ class Tape:
         """Return the place for a tensor's gradient, or None if that is not wanted."""
         if key not in self.tracked:
             return None
-        return self.tensor_gradients.add(key, size or math.prod(self.tensor_shapes[key]))
+        self.tensor_gradients[key] = allocate(size or math.prod(self.tensor_shapes[key]))
+        return self.tensor_gradients[key]

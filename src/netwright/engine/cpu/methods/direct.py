@@ -29,7 +29,7 @@ _LONGEST_SUM = 256
 """The most tiles whose epilogue sums into one part."""
 _GRADIENT_SIDE = 288
 """The most rows, and the most columns, in a block of the weight gradient."""
-_DEPTH = 128
+_DEPTH = 160
 """The most pixels that the weight gradient packs at a time."""
 
 

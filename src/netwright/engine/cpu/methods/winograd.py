@@ -31,7 +31,7 @@ SIDES = {3: (4, 6, 7, 8), 5: (6, 7, 8)}
 _TRANSFORM_CYCLES = 7
 """The cost of transforming one vector of a tile."""
 _NOT_HIDDEN = 0.3
-_FILTER_CYCLES, _READING_CYCLES = 3.0, 0.9
+_FILTER_CYCLES, _READING_CYCLES = 1.8, 0.9
 """The cost of one transformed weight, if it has to be computed or only read."""
 
 

@@ -80,10 +80,10 @@ class Chain(Step):
         place = tape.output(value)
         stores = [(y, place)]
         adjoint = Adjoint(tape, y, RESULT if head and self._is_head_tracked(tape) else None)
-        adjoint.replace(y, place)
+        adjoint.replace(y, load(place))
         if adjoint.needs(RESULT):
             stores.append((RESULT, result := tape.new_map(value)))
-            adjoint.replace(RESULT, result)
+            adjoint.replace(RESULT, load(result))
         fused = Fused.of(place.grid, place.channels, stores)
         if head:
             head.forward(fused)
@@ -121,9 +121,8 @@ class Chain(Step):
         Fused.storing(place, y).run(recorder)
         adjoint = Adjoint(tape, y, norm.output)
         if any(isinstance(tape.leaves.get(node), Value) for node in nodes_of([y])):
-            adjoint.replace(y, place)
-        elif value not in tape.places:
-            tape.recipes[value] = y
+            adjoint.replace(y, tape.load(value))  # which is less to read than what it came from
+        tape.offer_recipe(value, y)
         to_input = self._is_head_tracked(tape) if head else source in tape.tracked
 
         def backward() -> None:
