@@ -23,6 +23,7 @@ from random_nets import random_job
 
 import netwright
 from netwright.engine.engine import Engine
+from netwright.engine.plan import regions
 from netwright.export.onnx import Export
 from netwright.findings import redirect_findings
 from netwright.infer.backends.sessions import open_session
@@ -241,7 +242,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=1000, help="the number of nets")
     parser.add_argument("--seed", type=int, default=0, help="the seed of the first net")
+    parser.add_argument("--any-size", action="store_true", help="run small nets on the kernels too")
     options = parser.parse_args()
+    if options.any_size:
+        regions.MIN_WORK = 0
     counts = Counter(failures=0)
     for report in check_seeds(range(options.seed, options.seed + options.count), counts):
         counts.update(failures=1)

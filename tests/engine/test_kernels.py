@@ -364,3 +364,17 @@ def test_steps_reuse_one_arena_also_with_several_batches():
         trainer.step({"x": noise(6, 8, 24, 24), "label": np.arange(6) % 3})
         blocks |= trainer.train_step.engine.memory._idle.keys()
     assert len(blocks) == 1
+
+
+def test_wide_groups_take_winograd():
+    layers = [{"conv": {"filters": 102, "groups": 2}}, "batch_norm", "prelu", {"conv": 96}]
+    layers += [{"conv": {"filters": 64, "groups": 2}}, {"prelu": {"shared": True}}]
+    check_both(layers, [4, 98, 18, 18])
+    kernels = kernels_of(Subject(layers, {"x": [4, 98, 18, 18]}))
+    assert all(kernel.startswith("Winograd") for kernel in kernels)
+
+
+@pytest.mark.parametrize("size", [[1, 1], [2, 1], [3, 4]], ids=str)
+@pytest.mark.parametrize("window", [{}, {"stride": 2}, {"dilation": 3}, {"groups": 6}], ids=str)
+def test_windows_that_are_larger_than_their_input(window, size):
+    check_both([{"conv": {"filters": 6, "kernel": 5, **window}}], [2, 6, *size])

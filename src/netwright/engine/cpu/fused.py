@@ -58,6 +58,8 @@ class Fused:
     inputs: tuple[FeatureMap, ...]
     outputs: tuple[FeatureMap, ...]
     sums: PartialSums
+    first_channel: int = 0
+    """Where its channels start in the sums."""
 
     @classmethod
     def of(
@@ -94,6 +96,15 @@ class Fused:
         grid = Grid(self.grid.images, len(rows), len(columns))
         return replace(self, grid=grid, inputs=inputs, outputs=outputs)
 
+    def channel_slice(self, first: int, count: int) -> "Fused":
+        """Return the same expressions on some of the channels."""
+        inputs, outputs = (
+            tuple(x.channel_slice(first, count) if x.channels == self.channels else x for x in xs)
+            for xs in (self.inputs, self.outputs)
+        )
+        start = self.first_channel + first
+        return replace(self, channels=count, inputs=inputs, outputs=outputs, first_channel=start)
+
     def image(self, index: int) -> "Fused":
         """Return the same expressions on one image."""
         inputs, outputs = (tuple(x.image(index) for x in xs) for xs in (self.inputs, self.outputs))
@@ -112,7 +123,7 @@ class Fused:
 
     def epilogue(self, recorder: Recorder, parts: int) -> Epilogue:
         """Return the argument of a launch whose sums have this many parts."""
-        sums = self.sums.reserve(recorder, parts) if self.code.sums else None
+        sums = self.sums.reserve(recorder, parts) + self.first_channel if self.code.sums else None
         ahead = budget.lookahead(self.grid.size, self.channels)
         inputs = tuple(map(self._specialised, self.inputs))
         return Epilogue(self.code, inputs, self.outputs, sums, self.sums.pitch, ahead)

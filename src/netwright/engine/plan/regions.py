@@ -100,11 +100,15 @@ def operations(
         if step.fits(shapes):
             assign(step)
     fusion = _Fusion(nodes, consumers, assigned, shapes, mode)
+    from_torch: set[Value] = set()
     for node in (node for node in nodes if node not in assigned):
-        if fused := fusion.step_from(node):
+        # What only rearranges PyTorch's results is not worth a region.
+        is_left = type(node.layer) in _MOVES and from_torch.issuperset(node.inputs)
+        if fused := None if is_left else fusion.step_from(node):
             assign(fused)
         else:
             assigned[node] = _on_torch(node, mode, memory)
+            from_torch.update(node.outputs)
     # An operation runs where its last node stood, when all of its inputs exist.
     return [assigned[node] for node in nodes if assigned[node].nodes[-1] is node]
 
@@ -241,6 +245,7 @@ def _xnor_pays(node: Node) -> bool:
 
 def joined(plan: Sequence[Operation], outputs: Collection[Value], mode: Mode) -> list[Operation]:
     """Return the plan with each run of steps as one region."""
+    plan = _steps_first(plan) if mode.is_frozen else plan
     last_reader = {value: index for index, each in enumerate(plan) for value in each.inputs}
     result = []
     for run in reversed(list(_runs(plan, outputs, mode))):
@@ -256,6 +261,20 @@ def joined(plan: Sequence[Operation], outputs: Collection[Value], mode: Mode) ->
         region = Region(steps, inputs, needed, is_frozen=mode.is_frozen)
         result.append(Operation(nodes, inputs, needed, None, "program", region))
     return result
+
+
+def _steps_first(plan: Sequence[Operation]) -> list[Operation]:
+    """Put PyTorch's operations off until a step needs one, so that they cut fewer regions."""
+    ordered: list[Operation] = []
+    waiting: list[Operation] = []
+    for operation in plan:
+        if operation.region and any(
+            x in each.outputs for each in waiting for x in operation.inputs
+        ):
+            ordered += waiting
+            waiting = []
+        (ordered if operation.region else waiting).append(operation)
+    return ordered + waiting
 
 
 def _runs(plan: Sequence[Operation], outputs: Collection[Value], mode: Mode) -> Iterator[range]:

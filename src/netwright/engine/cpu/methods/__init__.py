@@ -8,6 +8,7 @@ import functools
 from netwright.engine.cpu.methods.base import Filters, Method, Problem
 from netwright.engine.cpu.methods.depthwise import Depthwise
 from netwright.engine.cpu.methods.direct import Direct
+from netwright.engine.cpu.methods.per_group import MIN_CHANNELS, PerGroup
 from netwright.engine.cpu.methods.winograd import Winograd
 
 __all__ = ["Depthwise", "Filters", "Method", "Problem", "choose"]
@@ -18,5 +19,10 @@ def choose(problem: Problem, threads: int, *, packed: bool = False) -> Method:
     """Return the cheapest method. With `packed`, the weights are packed once for many passes."""
     if Depthwise.fits(problem):
         return Depthwise(problem, threads)
-    tiled = (Winograd(problem, threads, side) for side in Winograd.sides(problem))
-    return min([Direct(problem, threads), *tiled], key=lambda method: method.cost(packed=packed))
+    candidates: list[Method] = [Direct(problem, threads)]
+    if problem.groups == 1:
+        candidates += (Winograd(problem, threads, side) for side in Winograd.sides(problem))
+    elif problem.channels >= MIN_CHANNELS:
+        each = choose(problem._replace(groups=1), threads, packed=packed)
+        candidates += [PerGroup(problem, each)] * isinstance(each, Winograd)
+    return min(candidates, key=lambda method: method.cost(packed=packed))

@@ -54,7 +54,7 @@ class Winograd(Method):
         """Return the sides of the tiles that suit a problem, if any do."""
         window = problem.window
         steps = window.stride_y, window.stride_x, window.dilation_y, window.dilation_x
-        is_plain = problem.groups == max(steps) == 1 and window.height == window.width
+        is_plain = max(steps) == 1 and window.height == window.width
         return SIDES.get(window.height, ()) if is_plain else ()
 
     @property

@@ -17,6 +17,7 @@ from netwright.engine.cpu.tape import Gradient, Key, Tape, grid_of
 from netwright.engine.ops.normalization import Norm
 from netwright.kernels.expressions import RESULT
 from netwright.kernels.feature_maps import FeatureMap, Window
+from netwright.kernels.jit.ir import ceil_div
 from netwright.kernels.jit.program import Recorder
 from netwright.kernels.jit.vectors import Pointer
 from netwright.spec.graph import Node
@@ -74,7 +75,8 @@ class Convolution(Head):
         filters = self._filters(tape.tensors[node, "weight"], problem)
 
         def direct(source: FeatureMap, fused: Fused) -> None:
-            self.convolve(tape, tape.recorder, problem, source, fused)
+            sizes, taps = _without_idle_taps(problem, filters, source)
+            self.convolve(tape, tape.recorder, sizes, source, fused, taps)
 
         def transposed(source: FeatureMap, fused: Fused) -> None:
             def phase(window: Window, rows: range, columns: range, part: Fused) -> None:
@@ -160,6 +162,28 @@ class Convolution(Head):
             weight = weight * gain.float().view(-1, *[1] * (weight.ndim - 1))
             stored = {"bias": torch.as_tensor(shift).float()}
         return stored | {"weight": flush_negligible(weight)}
+
+
+def _without_idle_taps(
+    problem: Problem, filters: Filters, x: FeatureMap
+) -> tuple[Problem, Filters]:
+    """Drop the window's outer rows and columns if they meet only padding, as on a tiny input."""
+    window = problem.window
+
+    def live(size: int, stride: int, pad: int, dilation: int, outputs: int, inputs: int) -> range:
+        first = ceil_div(max(pad - (outputs - 1) * stride, 0), dilation)
+        return range(first, min(ceil_div(inputs + pad, dilation), size)) or range(size)
+
+    rows = live(*window[0::2], problem.outputs.height, x.height)
+    columns = live(*window[1::2], problem.outputs.width, x.width)
+    window = window._replace(
+        height=len(rows),
+        width=len(columns),
+        pad_top=window.pad_top - rows.start * window.dilation_y,
+        pad_left=window.pad_left - columns.start * window.dilation_x,
+    )
+    data = filters.data + (rows.start * filters.row + columns.start * filters.column)
+    return problem._replace(window=window), filters._replace(data=data)
 
 
 def _as_affine(layer: Layer, stored: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
