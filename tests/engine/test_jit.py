@@ -193,7 +193,7 @@ compiled = []
 real = compiler.object_code
 compiler.object_code = lambda *given: compiled.append(1) or real(*given)
 x = np.ones(100, np.float32)
-assert norms.squared_norms([x.ctypes.data], (100,)).tolist() == [100]
+assert norms.squared_norms([x.ctypes.data], (100,)) == [100]
 print(len(compiled))
 """
 

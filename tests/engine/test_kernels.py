@@ -366,12 +366,11 @@ def test_steps_reuse_one_arena_also_with_several_batches():
     assert len(blocks) == 1
 
 
-def test_wide_groups_take_winograd():
-    layers = [{"conv": {"filters": 102, "groups": 2}}, "batch_norm", "prelu", {"conv": 96}]
-    layers += [{"conv": {"filters": 64, "groups": 2}}, {"prelu": {"shared": True}}]
-    check_both(layers, [4, 98, 18, 18])
-    kernels = kernels_of(Subject(layers, {"x": [4, 98, 18, 18]}))
-    assert all(kernel.startswith("Winograd") for kernel in kernels)
+@pytest.mark.parametrize("tail", [["batch_norm", "silu"], ["scale", {"power": {"shift": 1}}]], ids=str)
+def test_wide_groups_take_winograd(tail):
+    layers, shape = [{"conv": {"filters": 102, "groups": 2}}, *tail], [4, 98, 18, 18]
+    check_both(layers, shape)
+    assert kernels_of(Subject(layers, {"x": shape}))[0].startswith("Winograd")
 
 
 @pytest.mark.parametrize("size", [[1, 1], [2, 1], [3, 4]], ids=str)

@@ -3,7 +3,6 @@
 import importlib.metadata
 import json
 import os
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -17,8 +16,6 @@ from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
 from helpers import ROOT
 from packaging.requirements import Requirement
-
-import netwright.kernels
 
 
 def built(builder, source, folder):
@@ -80,7 +77,6 @@ def environment_for(wheel, folder):
         for top in {file.parts[0] for file in needed.files} - {"..", "__pycache__"}:
             if not (packages / top).exists():
                 (packages / top).symlink_to(needed.locate_file(top))
-    return packages
 
 
 def output_of(*command, **variables):
@@ -94,20 +90,17 @@ def output_of(*command, **variables):
 @pytest.mark.parametrize("can_cache", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.pinned
 def test_the_wheel_installs_under_the_constraints_and_trains(wheel, can_cache, tmp_path):
-    packages, programs = environment_for(wheel, tmp_path / "env"), tmp_path / "env" / "bin"
+    environment_for(wheel, tmp_path / "env")
+    programs = tmp_path / "env" / "bin"
     pip = sys.executable, "-m", "pip", "--python", programs / "python"
     output_of(*pip, "install", "--no-index", "--no-compile", "-c", ROOT / "constraints.txt", wheel)
     output_of(*pip, "check")
 
-    cache, home = packages / "netwright" / "kernels" / "__pycache__", tmp_path / "home"
-    if can_cache:  # what other tests have compiled is good for the same source
-        cache.mkdir()
-        for file in Path(netwright.kernels.__file__).with_name(cache.name).glob("*.nb[ci]"):
-            shutil.copy(file, cache)
-    else:  # not even root can write within a file
-        cache.touch()
+    home = tmp_path / "home"
+    if not can_cache:  # not even root can write within a file
         home.touch()
     demo = programs / "netwright", "demo", "--steps", "3", "--json"
-    result = json.loads(output_of(*demo, HOME=str(home), XDG_CACHE_HOME=str(home)))
+    result = json.loads(output_of(*demo, NETWRIGHT_CACHE=str(home / "cache")))
     assert (result["steps"], result["findings"]) == (3, [])
     assert Path(result["report"]).stat().st_size > 10_000
+    assert any(home.glob("cache/*.o")) == can_cache

@@ -158,7 +158,7 @@ def squared_norms(
     """Return the scalar `also`, or 0, and each dense tensor's sum of squares, in one read."""
     if engine.own_kernels and engine.dtype == torch.float32:
         addresses, sizes = list(map(Tensor.data_ptr, tensors)), tuple(map(Tensor.numel, tensors))
-        squares = norms.squared_norms(addresses, sizes).tolist()
+        squares = norms.squared_norms(addresses, sizes)
         if math.isfinite(sum(squares)):  # else the squares may have overflowed
             return 0.0 if also is None else also.item(), squares
     first = torch.zeros((), dtype=torch.float64, device=engine.device) if also is None else also

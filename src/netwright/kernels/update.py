@@ -4,11 +4,10 @@ A weight, its gradient and its state share one dense layout, and are treated as 
 """
 
 import functools
+from array import array
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from netwright.kernels.jit import target, thread_pool
+from netwright.kernels.jit import thread_pool
 from netwright.kernels.jit.ir import ceil_div, minimum
 from netwright.kernels.jit.kernel import Job
 from netwright.kernels.jit.memory import Address, Slot
@@ -61,7 +60,7 @@ def _step(
 
 @functools.lru_cache(64)
 def _program(
-    rule: Rule, sizes: tuple[int, ...], roles: int, settings: int, threads: int, cpu: target.Target
+    rule: Rule, sizes: tuple[int, ...], roles: int, settings: int, threads: int
 ) -> Program:
     recorder = Recorder(threads)
     numbers = tuple(Address(Slot(0), index) for index in range(settings))
@@ -75,7 +74,7 @@ def apply(
     rule: Rule, sizes: tuple[int, ...], addresses: Sequence[int], settings: Sequence[float]
 ) -> None:
     """Update some tensors in place. The addresses are of all gradients, all weights, and so on."""
-    numbers = np.array(settings, np.float32)
+    numbers = array("f", settings)
     roles = len(addresses) // len(sizes)
-    program = _program(rule, sizes, roles, len(numbers), thread_pool.num_threads(), target.host())
-    program.run([numbers.ctypes.data, *addresses])
+    program = _program(rule, sizes, roles, len(numbers), thread_pool.num_threads())
+    program.run([numbers.buffer_info()[0], *addresses])

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from netwright.spec.graph import Graph, Node, Parameter, Value
 from netwright.spec.layers.binary import Quantized
+from netwright.spec.layers.normalization import BatchNorm
 from netwright.spec.solver import OPTIMIZER_STATE
 from netwright.spec.types import Shape
 
@@ -112,6 +113,9 @@ class Footprint:
         remaining = dict(trainable)  # the weights whose first layer has not been reached yet
         gradients = sum(remaining.values())
         needs_gradient: set[Value] = set()
+        recomputed: set[Value] = (
+            set()
+        )  # the backward pass can derive these from a batch norm's input
 
         for index, node in enumerate(self.nodes):
             layer = node.layer
@@ -122,6 +126,7 @@ class Footprint:
             is_identity = layer.is_identity(training=training)
 
             saves_input = layer.saves_for_backward == "input" or (learns and is_product)
+            saves_input = saves_input and buffer_of[node.inputs[0]] not in recomputed
             if training and (learns or propagates) and saves_input:
                 buffer = buffer_of[node.inputs[0]]
                 growth = max(self._size(node.inputs[0]) - saved.get(buffer, 0), 0)
@@ -137,10 +142,12 @@ class Footprint:
                 else:
                     buffer = next((b for b in free if self._size(b) == self._size(value)), value)
                 buffer_of[value] = buffer
+                if isinstance(layer, BatchNorm):
+                    recomputed.add(buffer)
                 live[buffer] = max(live.get(buffer, 0), last_reader.get(value, index))
             output_size = sum(map(self._size, node.outputs))
             if training and propagates and layer.saves_for_backward == "mask" and not is_identity:
-                total_saved += output_size
+                total_saved += output_size // BYTES_PER_VALUE
             unsaved = sum(max(self._size(buffer) - saved.get(buffer, 0), 0) for buffer in live)
             yield _Usage(0, total_saved + unsaved)
 

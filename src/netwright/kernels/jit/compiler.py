@@ -35,14 +35,13 @@ def module_text(function: Function, parameters: str) -> str:
 def load(text: str, name: str) -> int:
     """Return the address of a module's function, compiling it unless the cache has it."""
     cpu = target.host()
-    key = f"{text} {cpu.triple} {cpu.cpu} {sorted(cpu.features)} {llvm.llvm_version_info}"
+    key = f"{text} {cpu.triple} {cpu.cpu} {cpu.feature_string} {llvm.llvm_version_info}"
     symbol = f"{name}_{_checksum(key.encode()).hex()}"
     with _lock:
         if symbol not in _addresses:
-            file = cache_folder() / f"{symbol}.o"
-            if (code := _read(file)) is None:
+            if (code := _read(symbol)) is None:
                 code = object_code(text.replace("@entry(", f"@{symbol}(", 1), cpu)
-                _write(file, code)
+                _write(symbol, code)
             engine = _linker()
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
@@ -64,27 +63,29 @@ def object_code(text: str, cpu: Target) -> bytes:
     return bytes(machine.emit_object(module))
 
 
-def cache_folder() -> Path:
-    """Return the folder of the cache: `NETWRIGHT_CACHE`, or the system's usual one."""
-    return Path(os.environ.get("NETWRIGHT_CACHE") or user_cache_path("netwright", False))
+def _file(symbol: str) -> Path:
+    """Return an entry's file. This raises RuntimeError for a user who has no home folder."""
+    folder = os.environ.get("NETWRIGHT_CACHE") or user_cache_path("netwright", False)
+    return Path(folder, f"{symbol}.o").expanduser()
 
 
 def _checksum(data: bytes) -> bytes:
     return hashlib.blake2b(data, digest_size=_CHECKSUM_BYTES).digest()
 
 
-def _read(file: Path) -> bytes | None:
+def _read(symbol: str) -> bytes | None:
     """Return an entry's code, or None if it is missing, damaged or still being written."""
     try:
-        data = file.read_bytes()
-    except OSError:
+        data = _file(symbol).read_bytes()
+    except (OSError, RuntimeError):
         return None
     code = data[_CHECKSUM_BYTES:]
     return code if data.startswith(_checksum(code)) else None
 
 
-def _write(file: Path, code: bytes) -> None:
-    with contextlib.suppress(OSError):
+def _write(symbol: str, code: bytes) -> None:
+    with contextlib.suppress(OSError, RuntimeError):
+        file = _file(symbol)
         file.parent.mkdir(0o700, parents=True, exist_ok=True)
         file.write_bytes(_checksum(code) + code)
 
@@ -92,9 +93,8 @@ def _write(file: Path, code: bytes) -> None:
 def _new_machine(cpu: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    features = ",".join(f"+{name}" for name in sorted(cpu.features))
     return llvm.Target.from_triple(cpu.triple).create_target_machine(
-        cpu.cpu, features, reloc="static" if cpu.is_x86 else "default", jit=True
+        cpu.cpu, cpu.feature_string, reloc="static" if cpu.is_x86 else "default", jit=True
     )
 
 

@@ -120,8 +120,9 @@ class Recorder:
             if isinstance(entry, _Pause):
                 spans = [_span(address, offsets) for address in entry.values]
                 pauses.append(Stop(position - len(pauses), entry.signal, spans))
-        kept = [_fill(table, offsets) for table in tables], constants
-        return Program(tables[0].rows, pauses, self.threads, size, self._scratch, kept)
+        kept = [(table.rows, _fill(table, offsets)) for table in tables], constants
+        launches = address_of(tables[0].rows), len(tables[0].rows)
+        return Program(*launches, pauses, self.threads, size, self._scratch, kept)
 
 
 def _fill(table: _Table, offsets: dict[Buffer, int]) -> Array:
@@ -156,7 +157,9 @@ def _resolved(address: Address, offsets: dict[Buffer, int]) -> tuple[int, int]:
 class Program:
     """A list of launches. It never changes, so threads can replay it at once, each in its arena."""
 
-    launches: Array
+    launches: int
+    """The address of their table."""
+    count: int
     pauses: list[Stop]
     threads: int
     buffers_size: int
@@ -174,20 +177,20 @@ class Program:
 
         `slots` has the address of each `Slot`. It is read again after a pause.
         """
-        start = 0
+        start, base = 0, address_of(arena)
         for stop, signal, spans in self.pauses:
-            self._run(start, stop, arena, slots)
+            self._run(start, stop, base, slots)
             yield signal, [arena[span] for span in spans]
             start = stop
-        self._run(start, len(self.launches), arena, slots)
+        self._run(start, self.count, base, slots)
 
     def run(self, slots: Sequence[int] = ()) -> None:
-        """Run a program that has no pauses, in a new arena."""
-        self._run(0, len(self.launches), aligned(self.arena_size), slots)
+        """Run a program that has no pauses, in a new arena if it needs one."""
+        arena = aligned(self.arena_size) if self.arena_size else None
+        self._run(0, self.count, 0 if arena is None else address_of(arena), slots)
 
-    def _run(self, start: int, stop: int, arena: Array, slots: Sequence[int]) -> None:
+    def _run(self, start: int, stop: int, arena: int, slots: Sequence[int]) -> None:
         if start < stop:
-            base = address_of(arena)
-            bases = np.array([0, base, *slots], np.int64)
-            scratch = base + 4 * self.buffers_size, 4 * self.scratch_size
-            replay(self.launches[start:stop], bases, self.threads, *scratch)
+            launches = self.launches + 8 * LAUNCH_WORDS * start
+            scratch = arena + 4 * self.buffers_size, 4 * self.scratch_size
+            replay(launches, stop - start, (0, arena, *slots), self.threads, *scratch)

@@ -9,9 +9,9 @@ arrive, and the list also completes if the pool runs its threads one after the o
 import ctypes
 import functools
 import sys
+from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from netwright.kernels.jit import compiler, target, thread_pool
 from netwright.kernels.jit.ir import (
@@ -31,7 +31,6 @@ from netwright.kernels.jit.ir import (
     word,
 )
 from netwright.kernels.jit.kernel import BASES, Job
-from netwright.kernels.jit.memory import Array, address_of
 from netwright.kernels.jit.vectors import Pointer
 
 LAUNCH_WORDS = 3
@@ -42,20 +41,18 @@ _SPINS = 2000
 """A thread that has waited this many turns offers its core to others."""
 
 
-def replay(launches: Array, bases: Array, threads: int, scratch: int, scratch_bytes: int) -> None:
-    """Run the launches in order. Each thread has `scratch_bytes`, from the address `scratch` on."""
-    header = (
-        address_of(launches),
-        len(launches),
-        address_of(bases),
-        threads,
-        scratch,
-        scratch_bytes,
-        _yield_address(),
-    )
-    context = np.zeros(_LINE * (threads + 2), np.int64)
-    context[: len(header)] = header
-    thread_pool.parallel_for(_worker(), threads, address_of(context))
+def replay(
+    launches: int, count: int, bases: Sequence[int], threads: int, scratch: int, scratch_bytes: int
+) -> None:
+    """Run `count` launches from an address. Each thread has `scratch_bytes`, from `scratch` on.
+
+    NumPy is avoided here, since it is slow once the kernels have swept the caches.
+    """
+    table = array("q", bases)
+    header = launches, count, table.buffer_info()[0], threads, scratch, scratch_bytes
+    context = array("q", (*header, _yield_address()))
+    context.frombytes(bytes(8 * _LINE * (threads + 2)))
+    thread_pool.parallel_for(_worker(), threads, context.buffer_info()[0])
 
 
 @functools.cache

@@ -13,10 +13,17 @@ class Target:
     triple: str
     cpu: str
     features: frozenset[str]
+    missing: frozenset[str] = frozenset()
+    """The features that it lacks. A virtual machine may hide some that the CPU's name implies."""
 
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @functools.cached_property
+    def feature_string(self) -> str:
+        signed = [f"+{name}" for name in self.features] + [f"-{name}" for name in self.missing]
+        return ",".join(sorted(signed))
 
     @functools.cached_property
     def lanes(self) -> int:
@@ -37,7 +44,9 @@ def host() -> Target:
     except RuntimeError:  # on some systems LLVM knows them only by the CPU's name
         features = {}
     present = frozenset(name for name, is_present in features.items() if is_present)
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), present)
+    return Target(
+        llvm.get_process_triple(), llvm.get_host_cpu_name(), present, frozenset(features) - present
+    )
 
 
 def lanes() -> int:

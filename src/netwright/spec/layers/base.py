@@ -51,7 +51,7 @@ class Layer(Spec):
     is_view: ClassVar[bool] = False
     """Whether some engine runs it without copying its input."""
     saves_for_backward: ClassVar[Saved] = None
-    """What every engine keeps for its gradient: its first input, or a mask the size of its output.
+    """What every engine keeps for its gradient: its first input, or a byte for each output.
     This goes into a lower bound on memory, so None is the safe answer when in doubt."""
     folds_into_product: ClassVar[bool] = False
     """Whether inference runtimes fold it into the convolution or dense layer before it."""

@@ -17,7 +17,6 @@ class Dropout(Layer):
     shorthand = "ratio"
     half = "follows"
     draws = True
-    saves_for_backward = "mask"
     keeps_scale = True
 
     ratio: Annotated[float, Field(ge=0, lt=1)] = 0.5
