@@ -366,7 +366,9 @@ def test_steps_reuse_one_arena_also_with_several_batches():
     assert len(blocks) == 1
 
 
-@pytest.mark.parametrize("tail", [["batch_norm", "silu"], ["scale", {"power": {"shift": 1}}]], ids=str)
+@pytest.mark.parametrize(
+    "tail", [["batch_norm", "silu"], ["scale", {"power": {"shift": 1}}]], ids=str
+)
 def test_wide_groups_take_winograd(tail):
     layers, shape = [{"conv": {"filters": 102, "groups": 2}}, *tail], [4, 98, 18, 18]
     check_both(layers, shape)

@@ -16,6 +16,7 @@ from netwright.engine.context import LayerContext, PassContext
 from netwright.engine.cpu.memory_pool import MemoryPool
 from netwright.engine.plan import fusion, regions
 from netwright.engine.plan.operations import Operation, plain, schedule
+from netwright.engine.plan.steps import INFERENCE, Mode
 from netwright.engine.precision import widened
 from netwright.io.memory_limit import MemoryLimit
 from netwright.model.memory import DEVICE_MEMORY
@@ -206,7 +207,7 @@ class Engine:
         """
         if not (self._can_use_kernels and regions.pays(graph, inputs)):
             return None
-        operations = self._plan_for(graph, inputs, outputs, regions.INFERENCE, False).joined
+        operations = self._plan_for(graph, inputs, outputs, INFERENCE, False).joined
         region = operations[0].region if len(operations) == 1 else None
         if not region or not all(value in region.outputs for value in outputs):
             return None
@@ -280,7 +281,7 @@ class Engine:
         pays = context.shards or regions.pays(graph, inputs)
         if self._can_use_kernels and pays and not context.mixed:
             is_frozen = not context.training and not torch.is_grad_enabled()
-            mode = regions.Mode(context.training, is_frozen, context.bucket_size)
+            mode = Mode(context.training, is_frozen, context.bucket_size)
         return self._plan_for(graph, inputs, outputs, mode, context.mixed is not None)
 
     def _plan_for(
@@ -288,7 +289,7 @@ class Engine:
         graph: Graph,
         inputs: Iterable[Value],
         outputs: Iterable[Value],
-        mode: regions.Mode | None,
+        mode: Mode | None,
         is_mixed: bool,
     ) -> _Plan:
         key = graph, frozenset(inputs), frozenset(outputs), mode, is_mixed
@@ -303,7 +304,7 @@ class Engine:
         graph: Graph,
         inputs: frozenset[Value],
         outputs: frozenset[Value],
-        mode: regions.Mode | None,
+        mode: Mode | None,
         is_mixed: bool,
     ) -> _Plan:
         nodes, _ = graph.nodes_between(inputs, outputs)
