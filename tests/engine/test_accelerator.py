@@ -15,7 +15,7 @@ from netwright.engine import devices
 from netwright.engine.context import LayerContext, PassContext
 from netwright.engine.engine import Engine
 from netwright.engine.ops import normalization, pooling
-from netwright.engine.plan import fusion
+from netwright.engine.plan import torch_plan
 from netwright.model.footprint import Footprint
 from netwright.model.opening import open_model
 from netwright.spec.job import Cluster
@@ -136,7 +136,7 @@ def test_shared_batch_norm_keeps_its_activations_in_float32(shape):
         return y.detach(), *gradients, *context.statistics.values()
 
     with Watch() as watch:
-        got = run(fusion.operations([node], ())[0].run)
+        got = run(torch_plan.operations([node], ())[0].run)
     made = filter(torch.is_tensor, tree_leaves([results for _, _, results, _ in watch.calls]))
     assert max(x.numel() for x in made if x.dtype == torch.float64) <= 2 * 2 * shape[1]
     for own, want in zip(got, run(normalization.batch_norm), strict=True):

@@ -16,7 +16,7 @@ from subjects import Subject, check
 import netwright
 from netwright.engine.cpu import methods
 from netwright.engine.cpu.copies import copy
-from netwright.engine.cpu.fused import Fused
+from netwright.engine.cpu.epilogue_plan import EpiloguePlan
 from netwright.engine.cpu.recording import Recording
 from netwright.kernels.expressions import call, load
 from netwright.kernels.feature_maps import FeatureMap
@@ -95,7 +95,7 @@ def test_a_run_time_value_cannot_decide_at_compile_time():
 def evaluate(name, x):
     y = np.empty_like(x)
     source, result = (FeatureMap.vector(constant(array), len(x)) for array in (x, y))
-    Fused.storing(result, call(name, load(source))).run(recorder := Recorder())
+    EpiloguePlan.storing(result, call(name, load(source))).run(recorder := Recorder())
     recorder.finish().run()
     return y
 

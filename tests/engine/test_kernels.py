@@ -15,7 +15,8 @@ from netwright.engine.cpu.methods import Problem, direct, winograd
 from netwright.engine.cpu.steps import convolution
 from netwright.engine.engine import Engine
 from netwright.kernels.feature_maps import Grid, Window
-from netwright.kernels.jit import thread_pool
+from netwright.kernels.jit import kernel, thread_pool
+from netwright.model.denormals import without_denormals
 
 pytestmark = pytest.mark.usefixtures("any_size")
 TAILS = [
@@ -64,7 +65,7 @@ def divided(monkeypatch):
         monkeypatch.setattr(direct, "_GRADIENT_SIDE", sizes(random, 100, 200))
         monkeypatch.setattr(direct, "_DEPTH", sizes(random, 5, 100))
 
-        def choose(problem, threads, packed):
+        def choose(problem, threads, is_frozen):
             if side:
                 return winograd.Winograd(problem, threads, side)
             is_depthwise = methods.Depthwise.fits(problem)
@@ -303,9 +304,8 @@ def test_winograd_is_chosen_where_it_saves_work():
 
 
 def test_only_negligible_weights_are_flushed():
-    flush_negligible = convolution.flush_negligible
-    assert flush_negligible(torch.tensor([2, 1e-10, -1e-39])).tolist() == [2, np.float32(1e-10), 0]
-    assert flush_negligible(torch.tensor([1e-30, 2e-30])).all()
+    assert without_denormals(np.float32([2, 1e-10, -1e-39])).tolist() == [2, np.float32(1e-10), 0]
+    assert without_denormals(np.float32([1e-30, 2e-30])).all()
 
 
 def test_a_second_backward_pass_gives_the_same_gradients():
@@ -379,3 +379,49 @@ def test_wide_groups_take_winograd(tail):
 @pytest.mark.parametrize("window", [{}, {"stride": 2}, {"dilation": 3}, {"groups": 6}], ids=str)
 def test_windows_that_are_larger_than_their_input(window, size):
     check_both([{"conv": {"filters": 6, "kernel": 5, **window}}], [2, 6, *size])
+
+
+def first_update(layers, engine):
+    job = {"inputs": {"x": [4, 3, 6, 6], "label": [4]}, "layers": layers}
+    trainer = netwright.Trainer(job, engine=engine)
+    for _ in range(2):
+        trainer.step({"x": noise(4, 3, 6, 6), "label": np.arange(4) % 3})
+    return trainer.net.weights()
+
+
+@netwright.layer("SignOf")
+class SignOf(torch.nn.Module):
+    def forward(self, x):
+        return torch.sgn(x)
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        ["relu", "SignOf"],
+        ["relu", {"power": 0.5}, {"write": "roots.csv"}, {"tanh": {"from": "conv1"}}],
+        ["relu", {"power": 0.5}, {"add": {"from": ["power1", "conv1"], "detach": 0}}],
+    ],
+    ids=["a gradient without memory", "a branch that is written", "a branch that is detached"],
+)
+def test_outputs_that_get_no_real_gradient(middle):
+    layers = [{"conv": 4}, *middle, {"dense": 3}, "cross_entropy"]
+    got, want = (first_update(layers, engine) for engine in ("tuned", "reference"))
+    assert all(error(got[name], want[name]) < 1e-5 for name in want if want[name].any())
+
+
+def test_a_frozen_batch_norm_reads_the_statistics_that_it_shares_as_they_are_by_then():
+    shared = {role: {"share": f"batch_norm1.{role}"} for role in ("mean", "variance")}
+    frozen = {"batch_norm": {"acts_as": "test", "params": shared}}
+    check(Subject([{"conv": 6}, "batch_norm", {"conv": 6}, frozen]), True, has_derivative=False)
+
+
+def test_new_widths_soon_compile_nothing():
+    layers = [{"conv": {"filters": 16, "depthwise": True}}, {"max_pool": 3}]
+    net = netwright.load({"inputs": {"x": [1, 16, 9, 50]}, "layers": layers})
+    variants = []
+    for widths in (range(150, 156), range(156, 200)):
+        for width in widths:
+            net.predict({"x": noise(1, 16, 8, width)})
+        variants.append(kernel._entry_point.cache_info().currsize)
+    assert variants[1] - variants[0] <= 2

@@ -84,7 +84,7 @@ def test_threads_at_any_mix_of_sizes_get_the_answers_of_one(name):
 def test_those_sizes_take_several_layouts_of_the_weights():
     grids = (Grid(1, side, side + 1) for side in SIDES)
     problems = (methods.Problem(grid, 1, 64, 64, Window(3, 3, 1, 1, 1, 1)) for grid in grids)
-    assert len({methods.choose(problem, 1, packed=True).layout for problem in problems}) > 1
+    assert len({methods.choose(problem, 1, is_frozen=True).layout for problem in problems}) > 1
 
 
 def test_weights_that_are_set_while_a_thread_prepares_the_old_ones_hold(monkeypatch):

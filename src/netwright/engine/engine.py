@@ -13,8 +13,9 @@ from torch import Tensor
 from netwright.engine import devices
 from netwright.engine.cache import Cache
 from netwright.engine.context import LayerContext, PassContext
+from netwright.engine.cpu.frozen_region import FrozenRegion
 from netwright.engine.cpu.memory_pool import MemoryPool
-from netwright.engine.plan import fusion, regions
+from netwright.engine.plan import regions, torch_plan
 from netwright.engine.plan.operations import Operation, plain, schedule
 from netwright.engine.plan.steps import INFERENCE, Mode
 from netwright.engine.precision import widened
@@ -209,10 +210,10 @@ class Engine:
             return None
         operations = self._plan_for(graph, inputs, outputs, INFERENCE, False).joined
         region = operations[0].region if len(operations) == 1 else None
-        if not region or not all(value in region.outputs for value in outputs):
+        if not isinstance(region, FrozenRegion) or not set(region.outputs).issuperset(outputs):
             return None
         self.memory.start_pass()
-        results = region.infer(self, [inputs[value] for value in region.inputs])
+        results = region.infer_arrays(self, [inputs[value] for value in region.inputs])
         return results and [results[region.outputs.index(value)] for value in outputs]
 
     def run(
@@ -313,7 +314,7 @@ class Engine:
             joined = regions.joined(operations, outputs, mode)
             return _Plan(schedule(operations, outputs), schedule(joined, outputs))
         if self.tuned and (is_mixed or not self.own_kernels):
-            operations = fusion.operations(nodes, inputs | outputs)
+            operations = torch_plan.operations(nodes, inputs | outputs)
         else:
             operations = list(map(plain, nodes))
         return _Plan(*[schedule(operations, outputs)] * 2)

@@ -11,7 +11,7 @@ from netwright.kernels.epilogue import Epilogue, Writer
 from netwright.kernels.feature_maps import FeatureMap, Grid, Pixel
 from netwright.kernels.gemm import Tile, accumulate, multiply, pieces, run_of
 from netwright.kernels.jit import target
-from netwright.kernels.jit.ir import ceil_div, loop, minimum, share, when
+from netwright.kernels.jit.ir import ceil_div, loop, minimum, select, share_bounds, when
 from netwright.kernels.jit.kernel import Job
 from netwright.kernels.jit.memory import CACHE_LINE
 from netwright.kernels.jit.vectors import Pointer, vectors
@@ -55,7 +55,7 @@ class Blocks(NamedTuple):
     unroll: int
     panels_first: bool
     """Whether each panel meets all the band's tiles in turn, or each tile all the panels."""
-    bands_first: bool
+    bands_first: int
     """Whether consecutive jobs, and so a thread's share, have the same band or the same block."""
 
 
@@ -65,19 +65,18 @@ def convolve(job: Job, product: Product, weights: Pointer, cut: Blocks, epilogue
     A band is a part of the epilogue's sums.
     """
     windows, runs, filters, tile = product
-    if cut.bands_first:
-        band, block = divmod(job.number, cut.groups * cut.blocks)
-    else:
-        block, band = divmod(job.number, cut.bands)
+    blocks = cut.groups * cut.blocks
+    band = select(cut.bands_first != 0, job.number // blocks, job.number % cut.bands)
+    block = select(cut.bands_first != 0, job.number % blocks, job.number // cut.bands)
     group, block = divmod(block, cut.blocks)
     count = ceil_div(filters, tile.width)
     panel_size = runs.size * tile.width
     weights += group * count * panel_size
-    first, stop = share(band, cut.bands, cut.tiles)
+    first, stop = share_bounds(band, cut.bands, cut.tiles)
     x = windows._replace(data=windows.data + group * windows.channels)
 
     def panels() -> Iterator[tuple[int, int]]:
-        return tile.panels(*share(block, cut.blocks, count), filters)
+        return tile.panels(*share_bounds(block, cut.blocks, count), filters)
 
     def compute(
         pixels: list[Pixel],
@@ -192,7 +191,7 @@ def weight_gradient(
     def panel_at(panel: int) -> Pointer:
         return packed_dy + (panel - first_panel) * panel_size
 
-    begin, end = share(chunk, cut.chunks, dy.grid.size)
+    begin, end = share_bounds(chunk, cut.chunks, dy.grid.size)
     for first in loop(begin, end, cut.depth):
         count = minimum(cut.depth, end - first)
         for run in loop(run_count):

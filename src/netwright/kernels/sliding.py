@@ -11,18 +11,20 @@ from typing import NamedTuple
 
 from netwright.kernels.epilogue import Epilogue, Writer
 from netwright.kernels.feature_maps import FeatureMap, Grid, Pixel, Window
-from netwright.kernels.jit.ir import ceil_div, loop, maximum, minimum, share
+from netwright.kernels.jit.ir import ceil_div, loop, maximum, minimum, share_bounds
 from netwright.kernels.jit.kernel import Job
 from netwright.kernels.jit.vectors import Pointer, Vector, vectors
 
 
 class Stretch(NamedTuple):
-    """Consecutive strips of a row that look alike. Only `repeats` varies at run time."""
+    """Consecutive strips of a row that look alike. The last two fields vary at run time."""
 
     outputs: int
     first: int
     stop: int
     """The input columns that exist, counted from the start of the strip's first window."""
+    column: int
+    """The first output."""
     repeats: int
 
 
@@ -106,17 +108,15 @@ def strips(job: Job, walk: Walk) -> Iterator[Strip]:
     lines = outputs.images * outputs.height
     block, band = divmod(job.number, walk.bands)
     channels = block * walk.block, minimum((block + 1) * walk.block, walk.channels)
-    for line in loop(*share(band, walk.bands, lines)):
+    for line in loop(*share_bounds(band, walk.bands, lines)):
         image, row = divmod(line, outputs.height)
         top = row * window.stride_y - window.pad_top
         first, stop = (ceil_div(maximum(x - top, 0), window.dilation_y) for x in (0, walk.rows))
         tap_rows = first, minimum(stop, window.height)
-        done = 0
         for stretch in walk.stretches:
             for repeat in loop(stretch.repeats):
-                column = done + repeat * stretch.outputs
+                column = stretch.column + repeat * stretch.outputs
                 start = Pixel(image, row, column)
                 corner = Pixel(image, top, column * window.stride_x - window.pad_left)
                 for channel, lanes in vectors(*channels, walk.tail):
                     yield Strip(walk, stretch, band, start, corner, tap_rows, channel, lanes)
-            done += stretch.repeats * stretch.outputs

@@ -1,4 +1,4 @@
-"""Fused optimizer steps, each in one pass over memory, and one call for all tensors.
+"""EpiloguePlan optimizer steps, each in one pass over memory, and one call for all tensors.
 
 A weight, its gradient and its state share one dense layout, and are treated as flat arrays.
 """

@@ -13,7 +13,7 @@ from netwright.kernels.epilogue import Epilogue, Writer
 from netwright.kernels.feature_maps import FeatureMap, Grid, Pixel
 from netwright.kernels.gemm import Tile, accumulate, multiply, pieces, run_of
 from netwright.kernels.jit import target
-from netwright.kernels.jit.ir import ceil_div, loop, minimum, round_up, select, share, when
+from netwright.kernels.jit.ir import ceil_div, loop, minimum, round_up, select, share_bounds, when
 from netwright.kernels.jit.kernel import Job
 from netwright.kernels.jit.memory import CACHE_LINE, Array
 from netwright.kernels.jit.vectors import Pointer, Vector, splat
@@ -242,7 +242,7 @@ def weight_gradient(
     factors = matrix("outputs", tiling.side, tiling.kernel).T
     tail = tile.rest % target.lanes()
 
-    begin, end = share(chunk, chunks, tiling.grid.size)
+    begin, end = share_bounds(chunk, chunks, tiling.grid.size)
     run = ceil_div(end - begin, ceil_div(end - begin, tiling.run))
     for start in loop(begin, end, run):
         count = minimum(run, end - start)

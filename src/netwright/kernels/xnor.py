@@ -19,7 +19,7 @@ from netwright.kernels.jit.ir import (
     minimum,
     round_up,
     select,
-    share,
+    share_bounds,
     when,
 )
 from netwright.kernels.jit.kernel import Job
@@ -211,7 +211,7 @@ def convolve(
         xnor_counts.select_tables(scratch.bits, size, distance, scratch.table_offsets)
 
     blocks = ceil_div(layer.filters, BLOCK)
-    for block in loop(*share(group, bands.groups, blocks)):
+    for block in loop(*share_bounds(group, bands.groups, blocks)):
         weights = layer.weights.of("i8") + block * layer.block_size
         _count(window, layer, bands, runs, rows, weights, scratch)
         stop = minimum((block + 1) * BLOCK, layer.filters)

@@ -20,7 +20,7 @@ def jobs(count: int, threads: int, floats_each: int) -> int:
     return wanted // threads * threads or max(wanted, 1)
 
 
-def share(count: int, threads: int, floats_each: int, multiple: int = 1) -> int:
+def items_per_job(count: int, threads: int, floats_each: int, multiple: int = 1) -> int:
     """Return how many items are in each of those jobs."""
     return round_up(ceil_div(count, jobs(count, threads, floats_each)), multiple)
 

@@ -56,7 +56,7 @@ def _launch(
     *first, last = [_ONE] * (3 - len(outer)) + outer
     count = math.prod(axis.size for axis in first)
     floats = math.prod(axis.size for axis in inner)
-    span = min(budget.share(count * last.size, recorder.threads, floats), last.size)
+    span = min(budget.items_per_job(count * last.size, recorder.threads, floats), last.size)
     batch = Batch((*first, last), span, ceil_div(last.size, span))
     jobs = count * batch.pieces
     if len(inner) == 1:
@@ -97,7 +97,7 @@ def padded(recorder: Recorder, x: FeatureMap, window: Window, outputs: Grid) -> 
     rows = range(max(-window.pad_top, 0), min(height - window.pad_top, x.height))
     columns = range(max(-window.pad_left, 0), min(width - window.pad_left, x.width))
     inside = x.sliced(rows, columns)
-    if inside[2:4] == (height, width):
+    if (inside.height, inside.width) == (height, width):
         return inside
     result = FeatureMap.new(Grid(x.images, height, width), x.channels)
     if not (rows and columns):

@@ -37,6 +37,7 @@ class Recording:
     """A region's program, and the slots that its tensors go into.
 
     The *operands* are the region's inputs, and then its steps' tensors unless those are frozen.
+    The backward pass starts from the gradients of the `seeded` outputs.
     """
 
     def __init__(
@@ -45,7 +46,8 @@ class Recording:
         steps: Sequence[Step],
         inputs: Mapping[Value, Layout],
         outputs: Sequence[Value],
-        output_layout: Layout,
+        output_layout: Layout = "channels last",
+        seeded: Sequence[Value] = (),
     ) -> None:
         self._operands = [self._read(tape, value, layout) for value, layout in inputs.items()]
         keys = [] if tape.frozen else list(tape.tensor_shapes)
@@ -53,11 +55,13 @@ class Recording:
             tape.tensors[key] = Address(slot := tape.new_slot())
             self._operands.append(slot.index)
         self._outputs = self._record_forward(tape, steps, outputs, output_layout)
-        self.has_gradient = [value in tape.tracked for value in outputs]
+        self.is_differentiable = [value in tape.tracked for value in outputs]
         self._d_outputs: list[_Port | None] = []
         self._d_inputs: list[_Port | None] = []
-        if any(self.has_gradient):
-            self._record_backward(tape, list(inputs), outputs)
+        seeds = [value if value in seeded and value in tape.tracked else None for value in outputs]
+        self.seeded = tuple(value is not None for value in seeds)
+        if any(self.is_differentiable):
+            self._record_backward(tape, list(inputs), seeds)
 
         self._program = tape.recorder.finish()
         self._slots = tape.slots
@@ -109,16 +113,15 @@ class Recording:
         return ports
 
     def _record_backward(
-        self, tape: Tape, inputs: Sequence[Value], outputs: Sequence[Value]
+        self, tape: Tape, inputs: Sequence[Value], seeds: Sequence[Value | None]
     ) -> None:
-        def port(value: Value) -> _Port | None:
-            is_tracked = value in tape.tracked
-            return _Port(tape.new_slot().index, tape.shapes[value]) if is_tracked else None
+        def port(value: Value) -> _Port:
+            return _Port(tape.new_slot().index, tape.shapes[value])
 
         tape.recorder.pause(_END_OF_PASS)
-        self._d_outputs = list(map(port, outputs))
-        for value, each in zip(outputs, self._d_outputs, strict=True):
-            if each:
+        self._d_outputs = [port(value) if value else None for value in seeds]
+        for value, each in zip(seeds, self._d_outputs, strict=True):
+            if value and each:
                 tape.add_gradient(value, Gradient([_view(tape, value, Slot(each.slot))]))
         for record in tape.backward_steps():
             record()
@@ -163,16 +166,16 @@ class Recording:
         return None if flag is not None and flag[0] else replay
 
     def backward(
-        self, memory: MemoryPool, replay: "Replay", d_outputs: Sequence[Tensor]
+        self, memory: MemoryPool, replay: "Replay", d_outputs: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
         """Finish a replay, and return the gradients of the operands.
 
         Those of the tensors lie in the arena, where they have taken the place of feature maps.
         """
         addresses = replay.addresses
-        d_outputs = list(map(canonical, d_outputs))
+        d_outputs = [None if dy is None else canonical(dy) for dy in d_outputs]
         for port, dy in zip(self._d_outputs, d_outputs, strict=True):
-            if port:
+            if port and dy is not None:
                 addresses[port.slot] = dy.data_ptr()
         d_inputs = [_allocate(memory, x, addresses) if x else None for x in self._d_inputs]
         found = dict(zip(self._differentiated, replay.proceed(), strict=True))
@@ -201,6 +204,8 @@ class Replay(NamedTuple):
 
 def canonical(x: Tensor) -> Tensor:
     """Return a tensor without gaps, and channels-last if it has four axes."""
+    if not x.data_ptr() or x.is_neg():  # PyTorch keeps some zeros and negations out of memory
+        x = x.clone()
     return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x.contiguous()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from netwright.engine.context import BatchShard
-from netwright.engine.cpu.fused import Fused, Producer
+from netwright.engine.cpu.epilogue_plan import EpiloguePlan, Producer
 from netwright.kernels.expressions import RESULT, Expr, as_expr, load, nodes_of, substitute
 from netwright.kernels.feature_maps import FeatureMap, Grid
 from netwright.kernels.jit.ir import round_up
@@ -29,6 +29,7 @@ from netwright.spec.types import Shape
 Key = tuple[Node, str]
 """A tensor that a step takes besides its inputs, by its node and its role."""
 _MOST_REREAD = 3
+"""The most feature maps that the backward pass reads to compute a value again."""
 
 
 def is_map(shape: Shape) -> bool:
@@ -38,10 +39,6 @@ def is_map(shape: Shape) -> bool:
 
 def grid_of(shape: Shape) -> Grid:
     return Grid(shape[0], *(shape[2:] or (1, 1)))
-
-
-class Unfit(Exception):
-    """Raised while recording, if the kernels cannot give the right answer with these tensors."""
 
 
 @dataclass
@@ -54,8 +51,8 @@ class Frozen:
     """Packed weights, each for as long as a program uses it."""
 
 
-class Block:
-    """Many small results in one slot, each at the start of a cache line."""
+class StatisticsSlot:
+    """Many running statistics in one slot, each at the start of a cache line."""
 
     def __init__(self, slot: Slot) -> None:
         self.slot = slot
@@ -85,12 +82,12 @@ class Gradient:
     def expr(self) -> Expr:
         return as_expr(sum([RESULT] * bool(self.producer) + list(map(load, self.terms))))
 
-    def evaluate(self, recorder: Recorder, fused: Fused) -> None:
+    def evaluate(self, recorder: Recorder, plan: EpiloguePlan) -> None:
         """Run expressions that are built on `expr`."""
         if self.producer:
-            self.producer(fused)
+            self.producer(plan)
         else:
-            fused.run(recorder)
+            plan.run(recorder)
 
 
 class Tape:
@@ -115,7 +112,7 @@ class Tape:
         self.frozen = frozen
         self.tensors = dict(frozen.tensors if frozen else {})
         self.slots = 0
-        self.statistics = Block(self.new_slot())
+        self.statistics = StatisticsSlot(self.new_slot())
         """The new running statistics, by the names of their parameters."""
         self.tensor_gradients: dict[Key, Address] = {}
         self.views: dict[Value, FeatureMap] = {}
@@ -123,11 +120,13 @@ class Tape:
         self.places: dict[Value, FeatureMap] = {}
         """Where a value had best be written, such as within a concatenation."""
         self.leaves: dict[Expr, Value | Key] = {}
+        """What each result of `load` stands for."""
         self.packed: set[Value] = set()
         """The values that are signs, packed into words along their channels."""
         self.non_finite: Slot | None = None
         """A flag that a kernel sets if its results would hide a value that is not finite."""
         self._recipes: dict[object, Expr] = {}
+        """The values that the backward pass computes again, so that they need not be kept."""
         self._gradients: dict[Value, Gradient] = defaultdict(Gradient)
         self._backward: list[Callable[[], None]] = []
 
@@ -161,7 +160,7 @@ class Tape:
     def saved(self, value: Value) -> FeatureMap:
         """Return a value for the backward pass."""
         if recipe := self._recipes.pop(value, None):
-            Fused.storing(self.output(value), recipe).run(self.recorder)
+            EpiloguePlan.storing(self.output(value), recipe).run(self.recorder)
         return self.views[value]
 
     def load(self, source: Value | Key) -> Expr:
@@ -216,7 +215,7 @@ class Tape:
         if place is None and len(gradient.terms) == 1 and not gradient.producer:
             return gradient.terms[0]
         place = place or self.new_map(value)
-        gradient.evaluate(self.recorder, Fused.storing(place, gradient.expr))
+        gradient.evaluate(self.recorder, EpiloguePlan.storing(place, gradient.expr))
         return place
 
     def tensor_gradient(self, key: Key, size: int | None = None) -> Address | None:

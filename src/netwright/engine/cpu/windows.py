@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from netwright.engine.cpu import budget
-from netwright.engine.cpu.fused import Fused
+from netwright.engine.cpu.epilogue_plan import EpiloguePlan
 from netwright.kernels.feature_maps import FeatureMap, Grid, Window
 from netwright.kernels.jit import target as cpu
 from netwright.kernels.jit.ir import ceil_div, round_up
@@ -17,23 +17,42 @@ from netwright.kernels.sliding import Stretch, Walk
 
 MAX_WIDTH = 16
 """The taps of a window's row are unrolled, so a wider one is left to other kernels."""
+_MOST_OVERLAP = 1.15
+
+
+def _stretches(
+    inputs: int, window: Window, outputs: int, most: int, *, overlap: bool
+) -> Iterator[Stretch]:
+    """Cut a row into strips of at most `most` outputs.
+
+    Each pattern of strips is compiled anew. With `overlap`, the last strip moves back until it is
+    full, so that nearly all widths share a few patterns.
+    """
+    strip = budget.evenly(outputs, most)
+    if overlap and outputs > most:
+        strip = most if round_up(outputs, most) <= _MOST_OVERLAP * outputs else (most + 1) // 2
+    strips = []
+    for first in range(0, outputs, strip):
+        column = min(first, outputs - strip) if overlap else first
+        count = min(strip, outputs - column)
+        left = column * window.stride_x - window.pad_left
+        _, reach = window.reach(Grid(1, 1, count))
+        pattern = count, max(-left, 0), min(inputs - left, reach)
+        strips.append((pattern, overlap and first + strip >= outputs, column))
+    for (pattern, _), alike in itertools.groupby(strips, lambda each: each[:2]):
+        columns = [column for *_, column in alike]
+        count, start, stop = map(Fixed, pattern)
+        yield Stretch(count, start, stop, columns[0], len(columns))
 
 
 def plan_walk(
-    x: FeatureMap, window: Window, outputs: Grid, threads: int, strip: int
+    x: FeatureMap, window: Window, outputs: Grid, threads: int, strip: int, *, sums: bool
 ) -> tuple[Walk, int, int]:
-    """Return a walk in strips of at most `strip` outputs, with its numbers of bands and of jobs."""
-    strip = budget.evenly(outputs.width, strip)
-    strips = []
-    for first in range(0, outputs.width, strip):
-        count = min(strip, outputs.width - first)
-        left = first * window.stride_x - window.pad_left
-        _, reach = window.reach(Grid(1, 1, count))
-        strips.append((count, max(-left, 0), min(x.width - left, reach)))
-    stretches = tuple(
-        Stretch(Fixed(count), Fixed(first), Fixed(stop), len(list(alike)))
-        for (count, first, stop), alike in itertools.groupby(strips)
-    )
+    """Return a walk in strips of at most `strip` outputs, with its numbers of bands and of jobs.
+
+    A kernel that `sums` over its outputs must not compute any of them twice.
+    """
+    stretches = tuple(_stretches(x.width, window, outputs.width, strip, overlap=not sums))
     lines = outputs.images * outputs.height
     bands = budget.jobs(lines, threads, outputs.width * x.channels * window.height)
     blocks = threads if lines < 4 * threads and x.channels >= 4 * CACHE_LINE * threads else 1
@@ -59,19 +78,19 @@ class Phase(NamedTuple):
 def transposed(
     recorder: Recorder,
     window: Window,
-    fused: Fused,
-    produce: Callable[[Window, range, range, Fused], None],
+    plan: EpiloguePlan,
+    produce: Callable[[Window, range, range, EpiloguePlan], None],
 ) -> None:
     """Record the transpose of a window's operation, which leads back to its input's pixels.
 
     Each phase of the rows and columns is a window of stride 1 over the output. `produce` gets that
     window, the original's rows and columns of taps, and the phase's part of the epilogue.
     """
-    _, height, width = fused.grid
+    _, height, width = plan.grid
     rows = _phases(window.height, window.stride_y, window.pad_top, window.dilation_y, height)
     columns = _phases(window.width, window.stride_x, window.pad_left, window.dilation_x, width)
     for row, column in itertools.product(rows, columns):
-        part = fused.sliced(row.positions, column.positions)
+        part = plan.sliced(row.positions, column.positions)
         if row.taps and column.taps:
             sizes = len(row.taps), len(column.taps), 1, 1
             flipped = Window(*sizes, row.pad, column.pad, row.dilation, column.dilation)

@@ -96,7 +96,7 @@ def unpacked(words: Array, channels: int) -> Tensor:
     return torch.from_numpy(2 * bits.astype(np.float32) - 1).permute(0, 3, 1, 2)
 
 
-class Filters:
+class BinaryFilters:
     """One group's binary weights, packed for the kernels.
 
     The output is `(product * scale + bias) * gain`, where `terms` holds the scale, the bias and the
@@ -222,6 +222,6 @@ def product(
     for group, filters in enumerate(weight.chunk(groups)):
         inputs = source.channel_slice(group * channels, channels)
         outputs = target.channel_slice(group * len(filters), len(filters))
-        Filters(filters, window, pad_value).convolve(recorder, inputs, signs, outputs)
+        BinaryFilters(filters, window, pad_value).convolve(recorder, inputs, signs, outputs)
     recorder.finish().run()
     return None if non_finite[0] else torch.from_numpy(y).permute(0, 3, 1, 2)

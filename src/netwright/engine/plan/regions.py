@@ -8,6 +8,8 @@ from torch import Tensor
 
 from netwright.engine.context import LayerContext
 from netwright.engine.cpu import dense, xnor
+from netwright.engine.cpu.autograd_region import AutogradRegion
+from netwright.engine.cpu.frozen_region import FrozenRegion
 from netwright.engine.cpu.memory_pool import MemoryPool
 from netwright.engine.cpu.region import Region
 from netwright.engine.cpu.steps.base import Step
@@ -19,6 +21,7 @@ from netwright.engine.plan.steps import MOVES, Mode, StepFinder
 from netwright.spec.graph import Graph, Node, Value
 from netwright.spec.layers.binary import Quantized
 from netwright.spec.layers.linear import Dense
+from netwright.spec.layers.normalization import BatchNorm
 from netwright.spec.types import Array
 
 MIN_WORK = 3_000_000
@@ -41,19 +44,12 @@ def operations(
     """Return the plan in execution order, with one operation for each step."""
     consumers = Consumers(nodes, {*inputs, *outputs})
     shapes = {value: value.shape for node in nodes for value in (*node.inputs, *node.outputs)}
-    assigned = {
-        node: _on_torch(node, mode, memory)
-        for node in nodes
-        if node.layer.detach
-        or not node.outputs
-        or any(value in inputs for value in node.outputs)
-        or (mode.is_frozen and node.layer.acts_as == "train")
-    }
+    assigned = {node: _on_torch(node, mode, memory) for node in _needs_torch(nodes, inputs, mode)}
 
     def assign(step: Step) -> None:
         reads = tuple(dict.fromkeys(boundary(step.nodes)))
         results = step.nodes[-1].outputs
-        region = Region([step], reads, results, is_frozen=mode.is_frozen)
+        region = _region_type(mode)([step], reads, results)
         operation = Operation(step.nodes, reads, results, None, step.kernel(shapes), region)
         assigned.update(dict.fromkeys(step.nodes, operation))
 
@@ -73,6 +69,23 @@ def operations(
             from_torch.update(node.outputs)
     # An operation runs where its last node stood, when all of its inputs exist.
     return [assigned[node] for node in nodes if assigned[node].nodes[-1] is node]
+
+
+def _needs_torch(nodes: Sequence[Node], inputs: Collection[Value], mode: Mode) -> Iterator[Node]:
+    """Yield the nodes that no step may take, whatever their kind."""
+    norms = [node for node in nodes if isinstance(node.layer, BatchNorm)]
+    updated = {node.params["mean"] for node in norms if mode.acts_as_training(node)}
+    for node in nodes:
+        # Frozen tensors have no batch to go by, and a program's are read before it starts.
+        follows_batch = mode.is_frozen and node.layer.acts_as == "train"
+        reads_update = node.params.get("mean") in updated and not mode.acts_as_training(node)
+        is_given = any(value in inputs for value in node.outputs)
+        if node.layer.detach or not node.outputs or is_given or follows_batch or reads_update:
+            yield node
+
+
+def _region_type(mode: Mode) -> type[Region]:
+    return FrozenRegion if mode.is_frozen else AutogradRegion
 
 
 def _on_torch(node: Node, mode: Mode, memory: MemoryPool) -> Operation:
@@ -120,7 +133,7 @@ def joined(plan: Sequence[Operation], outputs: Collection[Value], mode: Mode) ->
         inputs = tuple(dict.fromkeys(boundary(nodes)))
         made = (value for each in members for value in each.outputs)
         needed = tuple(x for x in made if x in outputs or last_reader.get(x, 0) >= run.stop)
-        region = Region(steps, inputs, needed, is_frozen=mode.is_frozen)
+        region = _region_type(mode)(steps, inputs, needed)
         result.append(Operation(nodes, inputs, needed, None, "program", region))
     return result
 
@@ -150,7 +163,8 @@ def _runs(plan: Sequence[Operation], outputs: Collection[Value], mode: Mode) -> 
         slots = (slot for node in operation.nodes for slot in node.slots.values())
         weights += sum(math.prod(slot.shape) for slot in slots if slot.learned)
         is_full = weights >= (mode.bucket_size or math.inf)
-        weights *= not is_full
+        if is_full:
+            weights = 0
         before = plan[start - 1]
         is_watched = not mode.is_frozen and any(value in outputs for value in before.outputs)
         if is_full or is_watched or not (start and operation.region and before.region):

@@ -45,6 +45,9 @@ class Mode(NamedTuple):
     bucket_size: int | None
     """The weights after which a region ends, so that their gradients can be sent meanwhile."""
 
+    def acts_as_training(self, node: Node) -> bool:
+        return self.training if node.layer.acts_as is None else node.layer.acts_as == "train"
+
 
 INFERENCE = Mode(training=False, is_frozen=True, bucket_size=None)
 
@@ -84,7 +87,7 @@ class StepFinder:
         step: Step | None
         if isinstance(node.layer, Softmax) and self._mode.is_frozen:
             step = ChannelSoftmax(node)
-        elif isinstance(node.layer, Dropout) and not self._acts_as_training(node):
+        elif isinstance(node.layer, Dropout) and not self._mode.acts_as_training(node):
             step = moves.Alias(node)
         elif move := MOVES.get(type(node.layer)):
             step = move(node)
@@ -142,8 +145,4 @@ class StepFinder:
         return formulas.has_formula(node, [x.shape for x in node.inputs], node.outputs[0].shape)
 
     def _uses_batch(self, node: Node) -> bool:
-        return is_batch_norm(node) and self._acts_as_training(node)
-
-    def _acts_as_training(self, node: Node) -> bool:
-        acts_as = node.layer.acts_as
-        return self._mode.training if acts_as is None else acts_as == "train"
+        return is_batch_norm(node) and self._mode.acts_as_training(node)

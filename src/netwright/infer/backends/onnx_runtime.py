@@ -13,16 +13,12 @@ from netwright.formats.onnx.builder import EXPORTERS
 from netwright.formats.onnx.writer import Options, Writer
 from netwright.infer.backends.base import Backend
 from netwright.infer.backends.sessions import SessionCache, open_session
+from netwright.model.denormals import without_denormals
 from netwright.spec.graph import Graph, Node, Parameter, Value
 from netwright.spec.layers.detection import Suppression
 from netwright.spec.layers.random import Fill
 from netwright.spec.types import Array, Arrays
 from netwright.tasks.final_boxes import final_boxes
-
-_NEGLIGIBLE = 1e-18
-"""A weight below this fraction of its tensor's largest gives denormal products, which are slow."""
-_BLOCK = 1 << 16
-"""How many weights are searched for those at a time, so that the search stays in the cache."""
 
 
 class Partition:
@@ -123,7 +119,7 @@ class OnnxRuntimeBackend:
         if not (results := needed_beyond(exported, nodes, outputs)):
             return None
         used = [value for value in inputs if any(value in node.inputs for node in exported)]
-        weights = {name: _without_denormals(array) for name, array in self._weights.items()}
+        weights = {name: without_denormals(array) for name, array in self._weights.items()}
         try:
             writer = Writer(graph, exported, used, weights, Options(), [])
             external = writer.large_constants()
@@ -188,14 +184,3 @@ def _fits(shape: Sequence[int], declared: Sequence[int | str]) -> bool:
         size == wanted or isinstance(wanted, str)
         for size, wanted in zip(shape, declared, strict=True)
     )
-
-
-def _without_denormals(weights: Array) -> Array:
-    """Return the weights with the negligible ones set to 0. Most have none, and are not copied."""
-    largest = max(weights.max(), -weights.min())
-    limit = _NEGLIGIBLE * largest if np.isfinite(largest) else 0
-    values = weights.reshape(-1)
-    blocks = (np.abs(values[at : at + _BLOCK]) for at in range(0, len(values), _BLOCK))
-    if not any(((sizes > 0) & (sizes < limit)).any() for sizes in blocks):
-        return weights
-    return np.where(np.abs(weights) < limit, np.float32(0), weights)

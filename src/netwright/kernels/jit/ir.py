@@ -257,6 +257,6 @@ def loop(start: int, stop: int | None = None, step: int = 1) -> Iterator[int]:
         end.place()
 
 
-def share(number: int, shares: int, count: int) -> tuple[int, int]:
+def share_bounds(number: int, shares: int, count: int) -> tuple[int, int]:
     """Return the start and the stop of one of some nearly equal shares of a range."""
     return number * count // shares, (number + 1) * count // shares

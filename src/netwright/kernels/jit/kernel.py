@@ -34,7 +34,7 @@ class Job(NamedTuple):
     """Memory that belongs to the running thread."""
 
 
-def flatten(argument: Any, values: list[int | Address]) -> Any:
+def signature_of(argument: Any, values: list[int | Address]) -> Any:
     """Append an argument's run-time values to a list, and return the signature of the rest."""
     kind = type(argument)
     if kind is int or kind is Address:
@@ -44,7 +44,7 @@ def flatten(argument: Any, values: list[int | Address]) -> Any:
         values += struct.unpack("q", struct.pack("d", argument))
         return kind
     if isinstance(argument, tuple):
-        return kind, tuple([flatten(each, values) for each in argument])
+        return kind, tuple([signature_of(each, values) for each in argument])
     return None, argument
 
 

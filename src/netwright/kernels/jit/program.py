@@ -8,7 +8,7 @@ import numpy as np
 
 from netwright.kernels.jit import thread_pool
 from netwright.kernels.jit.ir import round_up
-from netwright.kernels.jit.kernel import Job, entry_point, flatten
+from netwright.kernels.jit.kernel import Job, entry_point, signature_of
 from netwright.kernels.jit.memory import (
     CACHE_LINE,
     Address,
@@ -79,7 +79,7 @@ class Recorder:
 
         def record(*arguments: Any) -> None:
             values: list[int | Address] = []
-            function = entry_point(kernel, flatten(arguments, values))
+            function = entry_point(kernel, signature_of(arguments, values))
             self._entries.append(_Launch(function, jobs, values))
             self._scratch = max(self._scratch, round_up(scratch, CACHE_LINE))
 
@@ -90,7 +90,9 @@ class Recorder:
         table = _Table.of(entry for task in tasks for entry in task._entries)
         starts = np.cumsum([0, *(len(task._entries) for task in tasks)], dtype=np.int64)
         values: list[int | Address] = []
-        function = entry_point(run_task, flatten((constant(table.rows), constant(starts)), values))
+        function = entry_point(
+            run_task, signature_of((constant(table.rows), constant(starts)), values)
+        )
         self._entries.append(_Launch(function, len(tasks), values, table))
         self._scratch = max(self._scratch, *(task._scratch for task in tasks))
 

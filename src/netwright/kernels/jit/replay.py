@@ -25,7 +25,7 @@ from netwright.kernels.jit.ir import (
     maximum,
     perform,
     select,
-    share,
+    share_bounds,
     tracing,
     when,
     word,
@@ -103,7 +103,7 @@ def _work(thread: int, context: Pointer) -> None:
         finished = Variable(0)
         for turn in loop(thread, thread + threads):
             owner = select(turn < threads, turn, turn - threads)
-            start, stop = (first + end for end in share(owner, threads, jobs))
+            start, stop = (first + end for end in share_bounds(owner, threads, jobs))
             again, exhausted = Label().place(), Label()
             job = _claim(cursors + owner * _LINE, start, stop, exhausted)
             launch.run(job - first, bases, scratch)

@@ -15,14 +15,15 @@ __all__ = ["Depthwise", "Filters", "Method", "Problem", "choose"]
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(problem: Problem, threads: int, *, packed: bool = False) -> Method:
-    """Return the cheapest method. With `packed`, the weights are packed once for many passes."""
+def choose(problem: Problem, threads: int, *, is_frozen: bool = False) -> Method:
+    """Return the cheapest method. With `is_frozen`, the weights are packed once for many passes."""
     if Depthwise.fits(problem):
         return Depthwise(problem, threads)
     candidates: list[Method] = [Direct(problem, threads)]
     if problem.groups == 1:
         candidates += (Winograd(problem, threads, side) for side in Winograd.sides(problem))
     elif problem.channels >= MIN_CHANNELS:
-        each = choose(problem._replace(groups=1), threads, packed=packed)
-        candidates += [PerGroup(problem, each)] * isinstance(each, Winograd)
-    return min(candidates, key=lambda method: method.cost(packed=packed))
+        each = choose(problem._replace(groups=1), threads, is_frozen=is_frozen)
+        if isinstance(each, Winograd):
+            candidates.append(PerGroup(problem, each))
+    return min(candidates, key=lambda method: method.cost(is_frozen=is_frozen))

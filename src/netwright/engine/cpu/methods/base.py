@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from netwright.engine.cpu.copies import copy, fill_zeros
-from netwright.engine.cpu.fused import Fused, add_rows
+from netwright.engine.cpu.epilogue_plan import EpiloguePlan, add_rows
 from netwright.kernels.feature_maps import FeatureMap, Grid, Window
 from netwright.kernels.gemm import Tile
 from netwright.kernels.jit import target as cpu
@@ -67,7 +67,7 @@ class Method(ABC):
     def packed_size(self) -> int:
         """The number of floats in the packed weights."""
 
-    def cost(self, *, packed: bool) -> float:
+    def cost(self, *, is_frozen: bool) -> float:
         """Return the estimated cycles of a forward pass on one core."""
         return 0.0
 
@@ -76,7 +76,9 @@ class Method(ABC):
         """Write the weights in the layout that `convolve` takes."""
 
     @abstractmethod
-    def convolve(self, recorder: Recorder, x: FeatureMap, packed: Pointer, fused: Fused) -> None:
+    def convolve(
+        self, recorder: Recorder, x: FeatureMap, packed: Pointer, plan: EpiloguePlan
+    ) -> None:
         """Hand the convolution of `x` to an epilogue."""
 
     @abstractmethod
@@ -156,4 +158,6 @@ class Panels(NamedTuple):
 def add_copies(recorder: Recorder, copies: Pointer, count: int, size: int, total: Pointer) -> None:
     """Sum consecutive copies of an array into `total`, which may be the first."""
     if count > 1 or total != copies:
-        add_rows(recorder, copies, count, size, Fused.storing(FeatureMap.vector(total, size)))
+        add_rows(
+            recorder, copies, count, size, EpiloguePlan.storing(FeatureMap.vector(total, size))
+        )

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from netwright.engine.cpu import windows
 from netwright.engine.cpu.copies import fill_zeros
-from netwright.engine.cpu.fused import Fused
+from netwright.engine.cpu.epilogue_plan import EpiloguePlan
 from netwright.engine.cpu.methods.base import Filters, Method, Panels, Problem, add_copies
 from netwright.kernels import depthwise
 from netwright.kernels.feature_maps import FeatureMap
@@ -15,7 +15,7 @@ from netwright.kernels.jit.program import Recorder
 from netwright.kernels.jit.vectors import Pointer
 from netwright.kernels.sliding import Walk
 
-_STRIP = 8
+_STRIP = 7
 
 
 class Depthwise(Method):
@@ -38,15 +38,17 @@ class Depthwise(Method):
         filters = filters._replace(filter=filters.group)
         self._panels.pack(recorder, self._as_one_group, filters, packed, self.packed_size)
 
-    def convolve(self, recorder: Recorder, x: FeatureMap, packed: Pointer, fused: Fused) -> None:
-        walk, bands, jobs = self._walk(x)
-        epilogue = fused.epilogue(recorder, bands)
+    def convolve(
+        self, recorder: Recorder, x: FeatureMap, packed: Pointer, plan: EpiloguePlan
+    ) -> None:
+        walk, bands, jobs = self._walk(x, sums=bool(plan.code.sums))
+        epilogue = plan.epilogue(recorder, bands)
         recorder.launch(depthwise.convolve, jobs)(x, packed, walk, epilogue)
 
     def weight_gradient(
         self, recorder: Recorder, x: FeatureMap, dy: FeatureMap, gradient: Filters
     ) -> None:
-        walk, bands, jobs = self._walk(x)
+        walk, bands, jobs = self._walk(x, sums=True)
         sums = allocate(bands * self.packed_size)
         fill_zeros(recorder, sums, bands * self.packed_size)
         recorder.launch(depthwise.weight_gradient, jobs)(x, dy, sums, walk)
@@ -54,8 +56,9 @@ class Depthwise(Method):
         gradient = gradient._replace(filter=gradient.group)
         self._panels.unpack(recorder, self._as_one_group, sums, gradient)
 
-    def _walk(self, x: FeatureMap) -> tuple[Walk, int, int]:
-        return windows.plan_walk(x, self.problem.window, self.problem.outputs, self.threads, _STRIP)
+    def _walk(self, x: FeatureMap, *, sums: bool) -> tuple[Walk, int, int]:
+        outputs, *_, window = self.problem
+        return windows.plan_walk(x, window, outputs, self.threads, _STRIP, sums=sums)
 
     @property
     def _as_one_group(self) -> Problem:

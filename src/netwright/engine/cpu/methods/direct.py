@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from netwright.engine.cpu import budget
 from netwright.engine.cpu.copies import padded
-from netwright.engine.cpu.fused import Fused
+from netwright.engine.cpu.epilogue_plan import EpiloguePlan
 from netwright.engine.cpu.methods.base import (
     Filters,
     Method,
@@ -50,7 +50,7 @@ class Direct(Method):
     def packed_size(self) -> int:
         return self.problem.groups * self._panels * self._window_size * self._tile.width
 
-    def cost(self, *, packed: bool) -> float:
+    def cost(self, *, is_frozen: bool) -> float:
         return self._cycles * self._window_size * self.problem.groups
 
     def pack(self, recorder: Recorder, filters: Filters, packed: Pointer) -> None:
@@ -59,12 +59,14 @@ class Direct(Method):
         panels = Panels(width, self._panels * panel, panel, self.problem.channels * width)
         panels.pack(recorder, self.problem, filters, packed, self.packed_size)
 
-    def convolve(self, recorder: Recorder, x: FeatureMap, packed: Pointer, fused: Fused) -> None:
+    def convolve(
+        self, recorder: Recorder, x: FeatureMap, packed: Pointer, plan: EpiloguePlan
+    ) -> None:
         windows, runs = self._windows(recorder, x)
         rows = self._tile.rows
-        flat, flat_fused = windows.merged(3), fused.merged(3)
-        if flat and flat_fused:
-            windows, fused = flat._replace(images=Fixed(1), height=Fixed(1)), flat_fused
+        flat, flat_plan = windows.merged(3), plan.merged(3)
+        if flat and flat_plan:
+            windows, plan = flat._replace(images=Fixed(1), height=Fixed(1)), flat_plan
         grid = windows.grid
         # Tiles that stay within a row find their addresses faster, which matters to a short window.
         waste = round_up(grid.width, rows) / grid.width - 1
@@ -72,7 +74,7 @@ class Direct(Method):
         across = ceil_div(grid.size if wraps else grid.width, rows)
         tiles = across if wraps else across * grid.images * grid.height
         cut = self._blocks(tiles, wraps, unroll_for(runs.length))
-        epilogue = fused.epilogue(recorder, cut.bands)
+        epilogue = plan.epilogue(recorder, cut.bands)
         launch = recorder.launch(direct.convolve, cut.bands * cut.blocks * cut.groups)
         launch(Product(windows, runs, self.problem.filters, self._tile), packed, cut, epilogue)
 
@@ -109,7 +111,7 @@ class Direct(Method):
         bands = min(round_up(bands, threads), tiles) if bands > 1 else 1
         blocks = min(ceil_div(wanted, bands * groups), self._panels) if panels_first else 1
         bands_first = self.packed_size < tiles * per_tile * groups or not panels_first
-        order = wraps, unroll, panels_first, bands_first
+        order = wraps, unroll, panels_first, int(bands_first)
         return Blocks(tiles, bands, blocks, groups, *order)
 
     def weight_gradient(
@@ -118,7 +120,7 @@ class Direct(Method):
         _, groups, channels, filters, window = self.problem
         windows, runs = self._windows(recorder, x)
         size = groups * self._window_size * filters
-        if window.taps == 1 and gradient[2::3] == (channels, 1):
+        if window.taps == 1 and (gradient.filter, gradient.channel) == (channels, 1):
             # With the operands swapped, the product has the layout of the weights.
             dy, x = windows, dy.channel_slice(0, filters)
             runs = Runs(Fixed(1), 0, Fixed(1), 0, filters)

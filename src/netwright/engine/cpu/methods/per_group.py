@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from netwright.engine.cpu.fused import Fused
+from netwright.engine.cpu.epilogue_plan import EpiloguePlan
 from netwright.engine.cpu.methods.base import Filters, Method, Problem
 from netwright.kernels.feature_maps import FeatureMap
 from netwright.kernels.jit.program import Recorder
@@ -26,19 +26,21 @@ class PerGroup(Method):
     def packed_size(self) -> int:
         return self.problem.groups * self._each.packed_size
 
-    def cost(self, *, packed: bool) -> float:
-        return self.problem.groups * self._each.cost(packed=packed)
+    def cost(self, *, is_frozen: bool) -> float:
+        return self.problem.groups * self._each.cost(is_frozen=is_frozen)
 
     def pack(self, recorder: Recorder, filters: Filters, packed: Pointer) -> None:
         for group in range(self.problem.groups):
             own = filters._replace(data=filters.data + group * filters.group)
             self._each.pack(recorder, own, packed + group * self._each.packed_size)
 
-    def convolve(self, recorder: Recorder, x: FeatureMap, packed: Pointer, fused: Fused) -> None:
+    def convolve(
+        self, recorder: Recorder, x: FeatureMap, packed: Pointer, plan: EpiloguePlan
+    ) -> None:
         _, groups, channels, filters, _ = self.problem
         for group in range(groups):
             source = x.channel_slice(group * channels, channels)
-            part = fused.channel_slice(group * filters, filters)
+            part = plan.channel_slice(group * filters, filters)
             self._each.convolve(recorder, source, packed + group * self._each.packed_size, part)
 
     def weight_gradient(

@@ -5,7 +5,7 @@ import math
 from collections.abc import Hashable
 
 from netwright.engine.cpu import budget
-from netwright.engine.cpu.fused import Fused
+from netwright.engine.cpu.epilogue_plan import EpiloguePlan
 from netwright.engine.cpu.methods.base import (
     Filters,
     Method,
@@ -65,14 +65,14 @@ class Winograd(Method):
     def packed_size(self) -> int:
         return self._side**2 * self._tap_size
 
-    def cost(self, *, packed: bool) -> float:
+    def cost(self, *, is_frozen: bool) -> float:
         _, _, channels, filters, _ = self.problem
         vectors = sum(ceil_div(count, cpu.lanes()) for count in (channels, filters))
         per_position = (
             self._cycles * (channels + 4) + _TRANSFORM_CYCLES * self._tiles.size * vectors
         )
         work, reading = self._side**2 * per_position, self.packed_size * _READING_CYCLES
-        if packed:  # the weights are prefetched while others are used
+        if is_frozen:  # the weights are prefetched while others are used
             return max(work, reading) + _NOT_HIDDEN * min(work, reading)
         return work + self.packed_size * _FILTER_CYCLES
 
@@ -81,14 +81,16 @@ class Winograd(Method):
         self._plain.pack(recorder, self.problem, filters, plain := allocate(size), size)
         self._transform_weights(recorder, plain, packed, inverse=False)
 
-    def convolve(self, recorder: Recorder, x: FeatureMap, packed: Pointer, fused: Fused) -> None:
+    def convolve(
+        self, recorder: Recorder, x: FeatureMap, packed: Pointer, plan: EpiloguePlan
+    ) -> None:
         runs = ceil_div(self._tiles.size, self._run)
         tiling = self._tiling(min(ceil_div(self.threads, runs), self._panels))
         plane = plane_size(tiling, max(tiling.pitch, tiling.block * self._tile.width))
         scratch = winograd.SCRATCH + (self._side**2 + 1) * plane
-        epilogue = fused.epilogue(recorder, runs)
+        epilogue = plan.epilogue(recorder, runs)
         launch = recorder.launch(winograd.convolve, runs * tiling.blocks, scratch)
-        launch(x, fused.grid, self.problem.filters, packed, tiling, self._tile, plane, epilogue)
+        launch(x, plan.grid, self.problem.filters, packed, tiling, self._tile, plane, epilogue)
 
     def weight_gradient(
         self, recorder: Recorder, x: FeatureMap, dy: FeatureMap, gradient: Filters
@@ -120,7 +122,7 @@ class Winograd(Method):
         self, recorder: Recorder, source: Pointer, result: Pointer, *, inverse: bool
     ) -> None:
         size = self._tap_size
-        span = budget.share(size, self.threads, self._side**2, transforms.BLOCK)
+        span = budget.items_per_job(size, self.threads, self._side**2, transforms.BLOCK)
         launch = recorder.launch(winograd.transform_weights, ceil_div(size, span), winograd.SCRATCH)
         sides = Fixed(self._side), Fixed(self.problem.window.height)
         launch(source, result, size, span, *sides, inverse)

@@ -16,7 +16,11 @@ from netwright.spec.types import Shape
 Shapes = Mapping[Value, Shape]
 
 
-class Stage(Protocol):
+class Unfit(Exception):
+    """Raised by `Step.freeze` if the kernels cannot give the right answer with these weights."""
+
+
+class EngineView(Protocol):
     """What a region and its steps can use of the engine."""
 
     device: torch.device
@@ -49,11 +53,11 @@ class Step(ABC):
         """Return whether the kernels can run it on values of these shapes."""
         return all(is_map(shapes[x]) for node in self.nodes for x in (*node.inputs, *node.outputs))
 
-    def tensors(self, stage: Stage, context: PassContext) -> dict[Key, Tensor]:
+    def tensors(self, engine: EngineView, context: PassContext) -> dict[Key, Tensor]:
         """Return the tensors that its launches read. Autograd takes their gradients further."""
         return {}
 
-    def freeze(self, stage: Stage) -> object:
+    def freeze(self, engine: EngineView) -> object:
         """Return what else it derives from weights that do not change. It may raise `Unfit`."""
         return None
 

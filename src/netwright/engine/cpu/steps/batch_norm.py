@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from netwright.engine.context import PassContext
-from netwright.engine.cpu.fused import PartialSums
-from netwright.engine.cpu.steps.base import Stage, keyed
+from netwright.engine.cpu.epilogue_plan import PartialSums
+from netwright.engine.cpu.steps.base import EngineView, keyed
 from netwright.engine.cpu.tape import Key, Tape
 from netwright.kernels import batch_norm as kernels
 from netwright.kernels.batch_norm import BIAS, GAIN, OFFSET, ORIGIN, SLOPE, TERMS
@@ -25,11 +25,11 @@ from netwright.spec.layers.normalization import BatchNorm
 _STATISTICS = "mean", "variance", "count"
 
 
-def tensors(nodes: Sequence[Node], stage: Stage, context: PassContext) -> dict[Key, Tensor]:
+def tensors(nodes: Sequence[Node], engine: EngineView, context: PassContext) -> dict[Key, Tensor]:
     """Return the tensors of a batch norm, and of the scale that may follow it, under the first."""
     layer = nodes[0].layer
     assert isinstance(layer, BatchNorm)
-    stored = {role: x for node in nodes for role, x in stage.stored(node, context).items()}
+    stored = {role: x for node in nodes for role, x in engine.stored(node, context).items()}
     if layer.fixed_weight:
         stored.pop("weight", None)
     return keyed(nodes[0], stored)

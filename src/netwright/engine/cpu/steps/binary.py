@@ -11,10 +11,10 @@ from torch import Tensor
 
 from netwright.engine.cpu import xnor
 from netwright.engine.cpu.copies import flatten
-from netwright.engine.cpu.fused import Fused
-from netwright.engine.cpu.steps.base import Shapes, Stage, Step
+from netwright.engine.cpu.epilogue_plan import EpiloguePlan
+from netwright.engine.cpu.steps.base import EngineView, Shapes, Step, Unfit
 from netwright.engine.cpu.steps.pooling import pool, window_of
-from netwright.engine.cpu.tape import Tape, Unfit, grid_of
+from netwright.engine.cpu.tape import Tape, grid_of
 from netwright.engine.ops import binary
 from netwright.kernels import xnor as kernels
 from netwright.kernels.feature_maps import FeatureMap
@@ -25,13 +25,13 @@ from netwright.spec.layers.binary import BinaryConv, BinaryDense
 from netwright.spec.layers.pooling import MaxPool
 
 
-def _signs_after(stage: Stage, chain: Sequence[Node], zero_sign: int) -> xnor.Signs:
+def _signs_after(engine: EngineView, chain: Sequence[Node], zero_sign: int) -> xnor.Signs:
     """Fold a monotonic chain and a sign into thresholds."""
 
     def function(x: Tensor) -> Tensor:
         y = x[:, :, None, None]
         for node in chain:
-            y = stage.formula(node, y)
+            y = engine.formula(node, y)
         return binary.quantized(y, 1, zero_sign)[:, :, 0, 0]
 
     if (signs := xnor.Signs.after(function, chain[0].inputs[0].shape[1])) is None:
@@ -61,8 +61,8 @@ class Packing(Step):
     def kernel(self, shapes: Shapes) -> str:
         return "packed signs"
 
-    def freeze(self, stage: Stage) -> xnor.Signs:
-        return _signs_after(stage, self.nodes, self._zero_sign)
+    def freeze(self, engine: EngineView) -> xnor.Signs:
+        return _signs_after(engine, self.nodes, self._zero_sign)
 
     def record(self, tape: Tape) -> None:
         x = tape.views[self.nodes[0].inputs[0]]
@@ -92,7 +92,7 @@ class SignPooling(Step):
             tape.views[source],
             window,
             "or" if is_packed else "max",
-            Fused.storing(y),
+            EpiloguePlan.storing(y),
         )
 
 
@@ -115,9 +115,9 @@ class BinaryLayer(Step):
         is_flat = isinstance(layer, BinaryDense) and len(layer.kept(shape)) == 1
         return super().fits(shapes) and (is_flat or isinstance(layer, BinaryConv))
 
-    def freeze(self, stage: Stage) -> xnor.Filters:
+    def freeze(self, engine: EngineView) -> xnor.BinaryFilters:
         layer, node = self._layer, self.nodes[0]
-        stored = stage.stored(node)
+        stored = engine.stored(node)
         if not all(tensor.isfinite().all() for tensor in stored.values()):
             raise Unfit
         weight = stored["weight"]
@@ -126,14 +126,14 @@ class BinaryLayer(Step):
         signs = binary.quantized(weight, 1, layer.zero_sign)
         signs = signs.reshape(*weight.shape[:2], *window.kernel)
         terms = scale, stored.get("bias"), gain
-        filters = xnor.Filters(signs, window, pad_value, count=layer.count, terms=terms)
+        filters = xnor.BinaryFilters(signs, window, pad_value, count=layer.count, terms=terms)
         if self._chain:
-            filters.pack_output(_signs_after(stage, self._chain, self._zero_sign))
+            filters.pack_output(_signs_after(engine, self._chain, self._zero_sign))
         return filters
 
     def record(self, tape: Tape) -> None:
         source, value = self.nodes[0].inputs[0], self.nodes[-1].outputs[0]
-        filters: xnor.Filters = _frozen(tape, self)
+        filters: xnor.BinaryFilters = _frozen(tape, self)
         x = tape.views[source]
         if isinstance(self._layer, BinaryDense):
             x = flatten(tape.recorder, x)

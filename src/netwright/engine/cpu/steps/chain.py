@@ -12,9 +12,9 @@ from torch import Tensor
 from netwright.engine.context import PassContext
 from netwright.engine.cpu import formulas
 from netwright.engine.cpu.adjoint import Adjoint
-from netwright.engine.cpu.fused import Fused
+from netwright.engine.cpu.epilogue_plan import EpiloguePlan
 from netwright.engine.cpu.steps import batch_norm, operands
-from netwright.engine.cpu.steps.base import Shapes, Stage, Step
+from netwright.engine.cpu.steps.base import EngineView, Shapes, Step
 from netwright.engine.cpu.steps.head import Head, Passes
 from netwright.engine.cpu.tape import Gradient, Key, Tape
 from netwright.kernels.expressions import RESULT, Expr, load, nodes_of
@@ -50,12 +50,12 @@ class Chain(Step):
             )
         )
 
-    def tensors(self, stage: Stage, context: PassContext) -> dict[Key, Tensor]:
-        tensors = self.head.tensors(stage, context) if self.head else {}
+    def tensors(self, engine: EngineView, context: PassContext) -> dict[Key, Tensor]:
+        tensors = self.head.tensors(engine, context) if self.head else {}
         if self.norm:
-            tensors |= batch_norm.tensors(self.norm, stage, context)
+            tensors |= batch_norm.tensors(self.norm, engine, context)
         for node in self.tail:
-            tensors |= operands.tensors(node, stage, context)
+            tensors |= operands.tensors(node, engine, context)
         return tensors
 
     def record(self, tape: Tape) -> None:
@@ -65,10 +65,10 @@ class Chain(Step):
         else:
             self._record_in_one(tape, head)
 
-    def epilogue(self, tape: Tape) -> Fused:
+    def epilogue(self, tape: Tape) -> EpiloguePlan:
         """Return what follows the head at inference, for a caller that launches the head itself."""
         y = self._output(tape, self.head.passes(tape) if self.head else None)
-        return Fused.storing(tape.output(self.nodes[-1].outputs[0]), y)
+        return EpiloguePlan.storing(tape.output(self.nodes[-1].outputs[0]), y)
 
     def _output(self, tape: Tape, head: Passes | None) -> Expr:
         known = {self.head.nodes[-1].outputs[0]: head.output} if self.head and head else {}
@@ -84,15 +84,15 @@ class Chain(Step):
         if adjoint.needs(RESULT):
             stores.append((RESULT, result := tape.new_map(value)))
             adjoint.replace(RESULT, load(result))
-        fused = Fused.of(place.grid, place.channels, stores)
+        plan = EpiloguePlan.of(place.grid, place.channels, stores)
         if head:
-            head.forward(fused)
+            head.forward(plan)
         else:
-            fused.run(tape.recorder)
+            plan.run(tape.recorder)
 
         def backward() -> None:
             if gradient := tape.take_gradient(value):
-                d_result, _ = adjoint.record(gradient, place)
+                d_result = adjoint.record(gradient, place).gradient
                 if head and d_result:
                     head.backward(d_result)
 
@@ -118,7 +118,7 @@ class Chain(Step):
 
         y = self._expression(tape, {self.norm[-1].outputs[0]: norm.output})
         place = tape.output(value)
-        Fused.storing(place, y).run(recorder)
+        EpiloguePlan.storing(place, y).run(recorder)
         adjoint = Adjoint(tape, y, norm.output)
         if any(isinstance(tape.leaves.get(node), Value) for node in nodes_of([y])):
             adjoint.replace(y, tape.load(value))  # which is less to read than what it came from
@@ -128,12 +128,12 @@ class Chain(Step):
         def backward() -> None:
             if not (gradient := tape.take_gradient(value)):
                 return
-            dy, fused = adjoint.record(gradient, place, norm.gradient_sums)
+            dy, is_private, sums = adjoint.record(gradient, place, norm.gradient_sums)
             assert dy
-            dx = norm.backward(fused.sums, dy, to_input=to_input)
+            dx = norm.backward(sums, dy, to_input=to_input)
             if to_input:
                 first = Adjoint(tape, head.output if head else RESULT, RESULT)
-                d_result, _ = first.record_from(dx, place, reuse=adjoint.spare(dy))
+                d_result = first.record_from(dx, place, spare=dy if is_private else None).gradient
                 assert d_result
                 if head:
                     head.backward(d_result)
@@ -156,5 +156,7 @@ class Chain(Step):
         return known[self.nodes[-1].outputs[0]]
 
 
-def _with_moments(x: FeatureMap, values: Expr, stores: Sequence[tuple[Expr, FeatureMap]]) -> Fused:
-    return Fused.of(x.grid, x.channels, stores, [values, values * values])
+def _with_moments(
+    x: FeatureMap, values: Expr, stores: Sequence[tuple[Expr, FeatureMap]]
+) -> EpiloguePlan:
+    return EpiloguePlan.of(x.grid, x.channels, stores, [values, values * values])

@@ -9,9 +9,9 @@ from torch import Tensor
 from netwright.engine.context import PassContext
 from netwright.engine.cpu import methods, windows
 from netwright.engine.cpu.copies import flatten, unflatten
-from netwright.engine.cpu.fused import Fused
+from netwright.engine.cpu.epilogue_plan import EpiloguePlan
 from netwright.engine.cpu.methods import Filters, Problem
-from netwright.engine.cpu.steps.base import Shapes, Stage, keyed
+from netwright.engine.cpu.steps.base import EngineView, Shapes, keyed
 from netwright.engine.cpu.steps.head import Head, Passes
 from netwright.engine.cpu.tape import Gradient, Key, Tape, grid_of
 from netwright.engine.ops.normalization import Norm
@@ -20,6 +20,7 @@ from netwright.kernels.feature_maps import FeatureMap, Window
 from netwright.kernels.jit.ir import ceil_div
 from netwright.kernels.jit.program import Recorder
 from netwright.kernels.jit.vectors import Pointer
+from netwright.model.denormals import without_denormals
 from netwright.spec.graph import Node
 from netwright.spec.layers import Layer
 from netwright.spec.layers.linear import Conv, Deconv, Dense
@@ -27,8 +28,6 @@ from netwright.spec.layers.normalization import BatchNorm
 
 MAX_DENSE_WEIGHTS = 4_000_000
 """A larger dense layer is bound by memory, and packing its weights would only add to that."""
-_NEGLIGIBLE = 1e-18
-"""Weights below this fraction of the largest give denormal products, which are very slow."""
 
 
 class Convolution(Head):
@@ -52,7 +51,7 @@ class Convolution(Head):
     def kernel(self, shapes: Shapes) -> str:
         if self._is_transposed:
             return "transposed"
-        return methods.choose(self.problem(shapes), 1, packed=self._frozen).name
+        return methods.choose(self.problem(shapes), 1, is_frozen=self._frozen).name
 
     def fits(self, shapes: Shapes) -> bool:
         layer, shape = self._node.layer, shapes[self._node.inputs[0]]
@@ -61,9 +60,9 @@ class Convolution(Head):
             return is_small and len(layer.kept(shape)) == 1
         return len(shape) == 4
 
-    def tensors(self, stage: Stage, context: PassContext) -> dict[Key, Tensor]:
-        stored = stage.stored(self._node, context)
-        return keyed(self._node, self._folded(stage, stored) if self._frozen else stored)
+    def tensors(self, engine: EngineView, context: PassContext) -> dict[Key, Tensor]:
+        stored = engine.stored(self._node, context)
+        return keyed(self._node, self._folded(engine, stored) if self._frozen else stored)
 
     def passes(self, tape: Tape) -> Passes:
         node = self._node
@@ -74,38 +73,38 @@ class Convolution(Head):
         problem = self.problem(tape.shapes)
         filters = self._filters(tape.tensors[node, "weight"], problem)
 
-        def direct(source: FeatureMap, fused: Fused) -> None:
+        def direct(source: FeatureMap, plan: EpiloguePlan) -> None:
             sizes, taps = _without_idle_taps(problem, filters, source)
-            self.convolve(tape, tape.recorder, sizes, source, fused, taps)
+            self.convolve(tape, tape.recorder, sizes, source, plan, taps)
 
-        def transposed(source: FeatureMap, fused: Fused) -> None:
-            def phase(window: Window, rows: range, columns: range, part: Fused) -> None:
+        def transposed(source: FeatureMap, plan: EpiloguePlan) -> None:
+            def phase(window: Window, rows: range, columns: range, part: EpiloguePlan) -> None:
                 swapped = problem.groups, problem.filters, problem.channels
                 taps = filters.transposed(rows, columns)
                 sizes = Problem(part.grid, *swapped, window)
                 self.convolve(tape, tape.recorder, sizes, source, part, taps)
 
-            windows.transposed(tape.recorder, problem.window, fused, phase)
+            windows.transposed(tape.recorder, problem.window, plan, phase)
 
-        forward, adjoint = (transposed, direct) if self._is_transposed else (direct, transposed)
+        forward, back = (transposed, direct) if self._is_transposed else (direct, transposed)
 
         def backward(dy: FeatureMap) -> None:
             if (place := tape.tensor_gradient((node, "weight"))) is not None:
                 saved = x if is_flattened else tape.saved(value)
                 pair = (dy, saved) if self._is_transposed else (saved, dy)
                 gradient = self._filters(place, problem)
-                method = methods.choose(problem, tape.recorder.threads, packed=False)
+                method = methods.choose(problem, tape.recorder.threads, is_frozen=False)
                 method.weight_gradient(tape.recorder, *pair, gradient)
             if not is_flattened:
-                tape.add_gradient(value, Gradient(producer=lambda fused: adjoint(dy, fused)))
+                tape.add_gradient(value, Gradient(producer=lambda plan: back(dy, plan)))
             elif value in tape.tracked:
-                adjoint(dy, Fused.storing(flat := FeatureMap.new(x.grid, x.channels)))
+                back(dy, EpiloguePlan.storing(flat := FeatureMap.new(x.grid, x.channels)))
                 unflatten(tape.recorder, flat, dx := tape.new_map(value))
                 tape.add_gradient(value, Gradient([dx]))
 
         has_bias = (node, "bias") in tape.tensors
         output = RESULT + tape.load((node, "bias")) if has_bias else RESULT
-        return Passes(lambda fused: forward(x, fused), output, backward)
+        return Passes(lambda plan: forward(x, plan), output, backward)
 
     def convolve(
         self,
@@ -113,15 +112,15 @@ class Convolution(Head):
         recorder: Recorder,
         problem: Problem,
         x: FeatureMap,
-        fused: Fused,
+        plan: EpiloguePlan,
         filters: Filters | None = None,
     ) -> None:
         """Record a convolution with the layer's weights, or with another view of them."""
         filters = filters or self._filters(tape.tensors[self._node, "weight"], problem)
-        method = methods.choose(problem, recorder.threads, packed=self._frozen)
-        key = self, filters, problem.window[:2], method.layout
+        method = methods.choose(problem, recorder.threads, is_frozen=self._frozen)
+        key = self, filters, problem.window.height, problem.window.width, method.layout
         packed = tape.derived(key, method.packed_size, lambda r, at: method.pack(r, filters, at))
-        method.convolve(recorder, x, packed, fused)
+        method.convolve(recorder, x, packed, plan)
 
     def problem(self, shapes: Shapes) -> Problem:
         """Return the convolution's sizes, or for a transposed one those of its transpose."""
@@ -149,33 +148,35 @@ class Convolution(Head):
             return Filters(data, 0, 1, 0, 0, filters)
         return Filters(data, filters * size, size, window.width * channels, channels, 1)
 
-    def _folded(self, stage: Stage, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _folded(self, engine: EngineView, stored: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return the weight and the bias with the affine layers folded in."""
         weight = stored["weight"].detach()
         if len(self.nodes) > 1:
             gain = torch.ones(len(weight), dtype=torch.float64)
             shift = stored.get("bias", 0)
             for node in self.nodes[1:]:
-                factor, offset = _as_affine(node.layer, stage.stored(node))
+                factor, offset = _as_affine(node.layer, engine.stored(node))
                 gain = gain * factor
                 shift = shift * factor + offset
             weight = weight * gain.float().view(-1, *[1] * (weight.ndim - 1))
             stored = {"bias": torch.as_tensor(shift).float()}
-        return stored | {"weight": flush_negligible(weight)}
+        return stored | {"weight": torch.from_numpy(without_denormals(weight.numpy()))}
 
 
 def _without_idle_taps(
     problem: Problem, filters: Filters, x: FeatureMap
 ) -> tuple[Problem, Filters]:
     """Drop the window's outer rows and columns if they meet only padding, as on a tiny input."""
-    window = problem.window
+    window, (_, height, width) = problem.window, problem.outputs
 
     def live(size: int, stride: int, pad: int, dilation: int, outputs: int, inputs: int) -> range:
         first = ceil_div(max(pad - (outputs - 1) * stride, 0), dilation)
         return range(first, min(ceil_div(inputs + pad, dilation), size)) or range(size)
 
-    rows = live(*window[0::2], problem.outputs.height, x.height)
-    columns = live(*window[1::2], problem.outputs.width, x.width)
+    rows = live(window.height, window.stride_y, window.pad_top, window.dilation_y, height, x.height)
+    columns = live(
+        window.width, window.stride_x, window.pad_left, window.dilation_x, width, x.width
+    )
     window = window._replace(
         height=len(rows),
         width=len(columns),
@@ -193,10 +194,3 @@ def _as_affine(layer: Layer, stored: Mapping[str, Tensor]) -> tuple[Tensor, Tens
         return wide["weight"], wide.get("bias", torch.zeros_like(wide["weight"]))
     mean, gain, bias = Norm(**wide).frozen(layer)
     return gain, bias - mean * gain
-
-
-def flush_negligible(weight: Tensor) -> Tensor:
-    """Return the weights with those flushed to zero that are negligible beside the largest."""
-    magnitudes = weight.abs()
-    is_tiny = (magnitudes > 0) & (magnitudes < _NEGLIGIBLE * magnitudes.max().nan_to_num(0, 0))
-    return weight.masked_fill(is_tiny, 0) if is_tiny.any() else weight

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from netwright.engine.context import PassContext
-from netwright.engine.cpu.fused import Producer
-from netwright.engine.cpu.steps.base import Shapes, Stage
+from netwright.engine.cpu.epilogue_plan import Producer
+from netwright.engine.cpu.steps.base import EngineView, Shapes
 from netwright.engine.cpu.tape import Key, Tape
 from netwright.kernels.expressions import Expr
 from netwright.kernels.feature_maps import FeatureMap
@@ -38,7 +38,7 @@ class Head(ABC):
         """Return whether its kernel can take feature maps of these shapes."""
         return True
 
-    def tensors(self, stage: Stage, context: PassContext) -> dict[Key, Tensor]:
+    def tensors(self, engine: EngineView, context: PassContext) -> dict[Key, Tensor]:
         """Return the tensors that its launches read."""
         return {}
 

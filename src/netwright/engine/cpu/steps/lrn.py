@@ -41,7 +41,7 @@ class ResponseNorm(Step):
         layer = self.nodes[0].layer
         assert isinstance(layer, Lrn)
         pitch = round_up(x.channels, CACHE_LINE) + round_up(layer.size, CACHE_LINE)
-        span = budget.share(x.grid.size, tape.recorder.threads, x.channels, kernels.BLOCK)
+        span = budget.items_per_job(x.grid.size, tape.recorder.threads, x.channels, kernels.BLOCK)
         sizes = span, pitch, Fixed(x.channels % cpu.lanes()), Fixed(layer.size)
         options = kernels.Options(*sizes, layer.alpha / layer.size, float(layer.k))
         jobs, scratch = ceil_div(x.grid.size, span), 3 * kernels.BLOCK * pitch

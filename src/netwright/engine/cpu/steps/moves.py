@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from netwright.engine.cpu.copies import copy, copy_map, flatten, unflatten
-from netwright.engine.cpu.fused import Fused
+from netwright.engine.cpu.epilogue_plan import EpiloguePlan
 from netwright.engine.cpu.steps.base import Shapes, Step
 from netwright.engine.cpu.steps.pooling import pool
 from netwright.engine.cpu.tape import Gradient, Tape, grid_of
@@ -182,8 +182,8 @@ class Upsampling(_Move):
             if tape.has_gradient(self._output):
                 dy = tape.stored_gradient(self._output)
 
-                def produce(fused: Fused) -> None:
-                    pool(tape.recorder, dy, Window(down, across, down, across), "sum", fused)
+                def produce(plan: EpiloguePlan) -> None:
+                    pool(tape.recorder, dy, Window(down, across, down, across), "sum", plan)
 
                 tape.add_gradient(self._input, Gradient(producer=produce))
 

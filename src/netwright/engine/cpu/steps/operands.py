@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from netwright.engine.context import LayerContext, PassContext
-from netwright.engine.cpu.steps.base import Stage, keyed
+from netwright.engine.cpu.steps.base import EngineView, keyed
 from netwright.engine.cpu.tape import Key, Tape, grid_of
 from netwright.engine.ops.normalization import Norm
 from netwright.kernels.expressions import Expr, call, load
@@ -18,17 +18,17 @@ from netwright.spec.layers.random import Dropout
 _FROZEN_NORM = "mean", "gain", "bias"
 
 
-def tensors(node: Node, stage: Stage, context: PassContext) -> dict[Key, Tensor]:
+def tensors(node: Node, engine: EngineView, context: PassContext) -> dict[Key, Tensor]:
     """Return a layer's tensors for one pass. Most kinds take what they store."""
     layer = node.layer
     if isinstance(layer, Dropout):
-        draw = LayerContext(node, context, stage.device, torch.float32)
+        draw = LayerContext(node, context, engine.device, torch.float32)
         if not (draw.training and layer.ratio):
             return {}
         key = draw.key()
         words = np.array([draw.first_sample, key, key >> 32], np.uint64).astype(np.uint32)
         return {(node, "seed"): torch.from_numpy(words.view(np.float32))}
-    stored = stage.stored(node, context)
+    stored = engine.stored(node, context)
     if isinstance(layer, BatchNorm):
         frozen = Norm(**{role: x.double() for role, x in stored.items()}).frozen(layer)
         stored = {role: x.float() for role, x in zip(_FROZEN_NORM, frozen, strict=True)}

@@ -13,14 +13,14 @@ from torch import Tensor
 from netwright.engine.context import PassContext
 from netwright.engine.cpu import budget
 from netwright.engine.cpu.copies import copy_map
-from netwright.engine.cpu.fused import Fused
+from netwright.engine.cpu.epilogue_plan import EpiloguePlan
 from netwright.engine.cpu.methods import Depthwise, Problem
-from netwright.engine.cpu.steps.base import Shapes, Stage, Step
+from netwright.engine.cpu.steps.base import EngineView, Shapes, Step
 from netwright.engine.cpu.steps.chain import Chain
 from netwright.engine.cpu.steps.convolution import Convolution
 from netwright.engine.cpu.tape import Key, Tape
 from netwright.kernels.feature_maps import FeatureMap, Grid, Window
-from netwright.kernels.jit.ir import ceil_div, share
+from netwright.kernels.jit.ir import ceil_div, share_bounds
 from netwright.kernels.jit.program import Recorder
 from netwright.spec.layers.linear import Conv
 
@@ -32,7 +32,7 @@ class _Link:
     head: Convolution
     problem: Problem
     x: FeatureMap
-    fused: Fused
+    plan: EpiloguePlan
 
     def rows_read(self, rows: range) -> range:
         """Return the rows of the input that some rows of the output need."""
@@ -92,8 +92,8 @@ class Pipeline(Step):
     def fits(self, shapes: Shapes) -> bool:
         return all(chain.fits(shapes) for chain in self._chains)
 
-    def tensors(self, stage: Stage, context: PassContext) -> dict[Key, Tensor]:
-        return {k: x for chain in self._chains for k, x in chain.tensors(stage, context).items()}
+    def tensors(self, engine: EngineView, context: PassContext) -> dict[Key, Tensor]:
+        return {k: x for chain in self._chains for k, x in chain.tensors(engine, context).items()}
 
     def record(self, tape: Tape) -> None:
         """Give each thread its own rows of an image, which it works down with its own buffers."""
@@ -104,13 +104,13 @@ class Pipeline(Step):
             links.append(
                 _Link(chain.head, chain.head.problem(tape.shapes), x, chain.epilogue(tape))
             )
-        images, height, _ = links[-1].fused.grid
+        images, height, _ = links[-1].plan.grid
         inner = sum(math.prod(link.x.shape[1:]) for link in links[1:])
         pieces = min(ceil_div(tape.recorder.threads, images), height)
         tasks = []
         for image in range(images):
             for piece in range(pieces):
-                rows = range(*share(piece, pieces, height))
+                rows = range(*share_bounds(piece, pieces, height))
                 band = budget.evenly(len(rows), budget.CACHE // 2 * height // inner)
                 bands = [rows[first : first + band] for first in range(0, len(rows), band)]
                 tasks.append(_task(tape, links, image, bands))
@@ -131,7 +131,7 @@ def _task(tape: Tape, links: Sequence[_Link], image: int, bands: Sequence[range]
     for turn in zip(*needs, strict=True):
         for link, source, target, rows in zip(links, sources, [*buffers, None], turn, strict=True):
             if new := target.move_to(recorder, rows) if target else rows:
-                part = link.fused.sliced(new, range(link.fused.grid.width)).image(image)
+                part = link.plan.sliced(new, range(link.plan.grid.width)).image(image)
                 part = replace(part, outputs=(target.view(new),)) if target else part
                 window = link.problem.window
                 pad = window.pad_top + source.rows.start - new.start * window.stride_y

@@ -3,7 +3,7 @@
 import numpy as np
 
 from netwright.engine.cpu import windows
-from netwright.engine.cpu.fused import Fused
+from netwright.engine.cpu.epilogue_plan import EpiloguePlan
 from netwright.engine.cpu.steps.base import Shapes
 from netwright.engine.cpu.steps.head import Head, Passes
 from netwright.engine.cpu.tape import Gradient, Tape, grid_of
@@ -25,13 +25,15 @@ def pool(
     x: FeatureMap,
     window: Window,
     mode: pooling.Mode,
-    fused: Fused,
+    plan: EpiloguePlan,
     argmax: FeatureMap | None = None,
 ) -> None:
     """Hand the windows' sums, maxima or bitwise ORs to an epilogue."""
     strip = _STRIP_WITH_ARGMAX if argmax else _STRIP
-    walk, bands, jobs = windows.plan_walk(x, window, fused.grid, recorder.threads, strip)
-    epilogue = fused.epilogue(recorder, bands)
+    walk, bands, jobs = windows.plan_walk(
+        x, window, plan.grid, recorder.threads, strip, sums=bool(plan.code.sums)
+    )
+    epilogue = plan.epilogue(recorder, bands)
     recorder.launch(pooling.pool, jobs)(x, mode, argmax, walk, epilogue)
 
 
@@ -71,24 +73,24 @@ class Pooling(Head):
                 allocate(ceil_div(grid.size * x.channels, 4)), grid, x.channels
             )
 
-        def forward(fused: Fused) -> None:
-            pool(recorder, x, window, "max" if is_max else "sum", fused, argmax)
+        def forward(plan: EpiloguePlan) -> None:
+            pool(recorder, x, window, "max" if is_max else "sum", plan, argmax)
 
         def backward(dy: FeatureMap) -> None:
-            def phase(flipped: Window, rows: range, columns: range, part: Fused) -> None:
+            def phase(flipped: Window, rows: range, columns: range, part: EpiloguePlan) -> None:
                 if argmax is None:
                     pool(recorder, dy, flipped, "sum", part)
                     return
                 walk, bands, jobs = windows.plan_walk(
-                    dy, flipped, part.grid, recorder.threads, _STRIP
+                    dy, flipped, part.grid, recorder.threads, _STRIP, sums=bool(part.code.sums)
                 )
                 first = rows.start * window.width + columns.start
                 taps = pooling.Taps(first, rows.step * window.width, columns.step)
                 epilogue = part.epilogue(recorder, bands)
                 recorder.launch(pooling.max_gradient, jobs)(dy, argmax, taps, walk, epilogue)
 
-            def produce(fused: Fused) -> None:
-                windows.transposed(recorder, window, fused, phase)
+            def produce(plan: EpiloguePlan) -> None:
+                windows.transposed(recorder, window, plan, phase)
 
             tape.add_gradient(value, Gradient(producer=produce))
 
@@ -131,10 +133,10 @@ class GlobalAverage(Head):
         # The factor is no constant of the code, which would be compiled again for each size.
         factor = np.array([1 / (x.height * x.width)], np.float32)
 
-        def forward(fused: Fused) -> None:
-            summing = Fused.of(x.grid, x.channels, [], [load(x)])
+        def forward(plan: EpiloguePlan) -> None:
+            summing = EpiloguePlan.of(x.grid, x.channels, [], [load(x)])
             summing.run(tape.recorder, per_image=True)
-            summing.sums.total(tape.recorder, 0, fused)
+            summing.sums.total(tape.recorder, 0, plan)
 
         def backward(dy: FeatureMap) -> None:
             tape.add_gradient(value, Gradient([dy.broadcast(x.grid)]))

@@ -28,6 +28,6 @@ class ChannelSoftmax(Step):
 
     def record(self, tape: Tape) -> None:
         x, y = tape.views[self.nodes[0].inputs[0]], tape.output(self.nodes[0].outputs[0])
-        span = budget.share(x.grid.size, tape.recorder.threads, x.channels)
+        span = budget.items_per_job(x.grid.size, tape.recorder.threads, x.channels)
         launch = tape.recorder.launch(softmax, ceil_div(x.grid.size, span))
         launch(x, y, span, Fixed(x.channels % cpu.lanes()))

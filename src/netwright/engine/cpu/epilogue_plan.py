@@ -35,10 +35,10 @@ class PartialSums:
         fill_zeros(recorder, start, parts * self._stride)
         return start
 
-    def total(self, recorder: Recorder, index: int, fused: "Fused") -> None:
+    def total(self, recorder: Recorder, index: int, plan: "EpiloguePlan") -> None:
         """Give one sum's totals to an epilogue. Its images share the parts equally."""
-        count = self._buffer.size // self._stride // fused.grid.images
-        add_rows(recorder, Address(self._buffer, index * self.pitch), count, self._stride, fused)
+        count = self._buffer.size // self._stride // plan.grid.images
+        add_rows(recorder, Address(self._buffer, index * self.pitch), count, self._stride, plan)
 
     def exact_totals(self, recorder: Recorder, sums: int) -> Pointer:
         """Return the totals of the first sums, as rows of `pitch` float64."""
@@ -49,8 +49,11 @@ class PartialSums:
 
 
 @dataclass(frozen=True)
-class Fused:
-    """Expressions of `RESULT` and of feature maps, each to be stored or summed over the pixels."""
+class EpiloguePlan:
+    """Expressions of `RESULT` and of feature maps, each to be stored or summed over the pixels.
+
+    A launch gets it as a `kernels.epilogue.Epilogue`.
+    """
 
     grid: Grid
     channels: int
@@ -68,7 +71,7 @@ class Fused:
         channels: int,
         stores: Sequence[tuple[Expr, FeatureMap]],
         sums: Sequence[Expr] = (),
-    ) -> "Fused":
+    ) -> "EpiloguePlan":
         """Number the expressions' nodes. Those that compute the same thing become one."""
         inputs: dict[FeatureMap, int] = {}
         instructions: dict[Instruction, int] = {}
@@ -86,17 +89,17 @@ class Fused:
         return cls(grid, channels, code, tuple(inputs), outputs, PartialSums(len(sums), channels))
 
     @classmethod
-    def storing(cls, output: FeatureMap, expr: Expr = RESULT) -> "Fused":
+    def storing(cls, output: FeatureMap, expr: Expr = RESULT) -> "EpiloguePlan":
         return cls.of(output.grid, output.channels, [(expr, output)])
 
-    def sliced(self, rows: range, columns: range) -> "Fused":
+    def sliced(self, rows: range, columns: range) -> "EpiloguePlan":
         """Return the same expressions on some of the rows and columns."""
         inputs = tuple(x.sliced(rows, columns) for x in self.inputs)
         outputs = tuple(x.sliced(rows, columns) for x in self.outputs)
         grid = Grid(self.grid.images, len(rows), len(columns))
         return replace(self, grid=grid, inputs=inputs, outputs=outputs)
 
-    def channel_slice(self, first: int, count: int) -> "Fused":
+    def channel_slice(self, first: int, count: int) -> "EpiloguePlan":
         """Return the same expressions on some of the channels."""
         inputs, outputs = (
             tuple(x.channel_slice(first, count) if x.channels == self.channels else x for x in xs)
@@ -105,12 +108,12 @@ class Fused:
         start = self.first_channel + first
         return replace(self, channels=count, inputs=inputs, outputs=outputs, first_channel=start)
 
-    def image(self, index: int) -> "Fused":
+    def image(self, index: int) -> "EpiloguePlan":
         """Return the same expressions on one image."""
         inputs, outputs = (tuple(x.image(index) for x in xs) for xs in (self.inputs, self.outputs))
         return replace(self, grid=self.grid._replace(images=1), inputs=inputs, outputs=outputs)
 
-    def merged(self, axes: int) -> "Fused | None":
+    def merged(self, axes: int) -> "EpiloguePlan | None":
         """Return the same with the last two or three axes as one row, if all strides allow it."""
         maps = [x.merged(axes) for x in (*self.inputs, *self.outputs)]
         if not all(maps):
@@ -130,11 +133,13 @@ class Fused:
 
     def run(self, recorder: Recorder, *, per_image: bool = False) -> None:
         """Run as a pass of its own. With `per_image`, each image has its own parts of the sums."""
-        fused = (None if per_image else self.merged(3)) or self.merged(2) or self
-        grid = fused.grid
-        span = min(budget.share(grid.size, recorder.threads, self.channels, 8), _LONGEST_SUM)
+        plan = (None if per_image else self.merged(3)) or self.merged(2) or self
+        grid = plan.grid
+        span = min(
+            budget.items_per_job(grid.size, recorder.threads, self.channels, 8), _LONGEST_SUM
+        )
         jobs = grid.images * grid.height * ceil_div(grid.width, span)
-        epilogue = fused.epilogue(recorder, jobs)
+        epilogue = plan.epilogue(recorder, jobs)
         tail = Fixed(self.channels % cpu.lanes())
         recorder.launch(elementwise.apply, jobs)(grid, span, self.channels, tail, epilogue)
 
@@ -142,17 +147,21 @@ class Fused:
         """Tell the kernel's code of an input that is the same for all channels, or all pixels."""
         if x.channels < self.channels:
             x = x._replace(channels=Fixed(1))
-        return x if any(x.strides) else FeatureMap(*x[:5], Fixed(0), Fixed(0), Fixed(0))
+        if not any(x.strides):
+            x = x._replace(image_stride=Fixed(0), row_stride=Fixed(0), pixel_stride=Fixed(0))
+        return x
 
 
-Producer = Callable[[Fused], None]
+Producer = Callable[[EpiloguePlan], None]
 """Records the launches that compute a feature map, and hand it to an epilogue as `RESULT`."""
 
 
-def add_rows(recorder: Recorder, rows: Pointer, count: int, stride: int, fused: Fused) -> None:
+def add_rows(
+    recorder: Recorder, rows: Pointer, count: int, stride: int, plan: EpiloguePlan
+) -> None:
     """Give an epilogue with one pixel per image the sum of each image's `count` rows."""
-    images, channels = fused.grid.images, fused.channels
-    span = budget.share(channels, ceil_div(recorder.threads, images), count, CACHE_LINE)
-    epilogue = fused.epilogue(recorder, images)
+    images, channels = plan.grid.images, plan.channels
+    span = budget.items_per_job(channels, ceil_div(recorder.threads, images), count, CACHE_LINE)
+    epilogue = plan.epilogue(recorder, images)
     launch = recorder.launch(elementwise.add_rows, images * ceil_div(channels, span))
     launch(rows, count, stride, span, channels, Fixed(channels % cpu.lanes()), epilogue)
