@@ -425,3 +425,17 @@ def test_new_widths_soon_compile_nothing():
             net.predict({"x": noise(1, 16, 8, width)})
         variants.append(kernel._entry_point.cache_info().currsize)
     assert variants[1] - variants[0] <= 2
+
+
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"dilation": 6},
+        {"dilation": [12, 5], "stride": [1, 2]},
+        {"dilation": 7, "pad": 20},
+        {"kernel": [3, 21], "depthwise": True},
+    ],
+    ids=str,
+)
+def test_very_wide_windows(window):
+    check_both([{"conv": {"filters": 9, **window}}, "silu"], [2, 9, 15, 17])

@@ -130,7 +130,8 @@ def test_sending_an_engine_to_a_process_leaves_its_weights_where_they_are():
 
 
 @pytest.mark.parametrize("layers", [[POOL], [BINARY]], ids=str)
-def test_memory_does_not_grow_with_the_number_of_sizes(layers):
+def test_memory_does_not_grow_with_the_number_of_sizes(layers, monkeypatch):
+    monkeypatch.setattr("netwright.engine.cpu.frozen_region.SHAPES_KEPT", 12)
     served, held = Served(layers, channels=32), []
     for widths in (range(80, 60, -1), range(60, 32, -1)):
         for width in widths:

@@ -15,7 +15,7 @@ from netwright.engine.cpu.tape import Key
 from netwright.spec.graph import Value
 from netwright.spec.types import Shape
 
-SHAPES_KEPT = 12
+SHAPES_KEPT = 128
 """The number of recordings that a region keeps. They are small, since they own no arena."""
 Forms = tuple[tuple[Shape, Layout], ...]
 """The shape and the layout of each input."""

@@ -15,8 +15,6 @@ from netwright.kernels.jit.memory import CACHE_LINE
 from netwright.kernels.jit.program import Recorder
 from netwright.kernels.sliding import Stretch, Walk
 
-MAX_WIDTH = 16
-"""The taps of a window's row are unrolled, so a wider one is left to other kernels."""
 _MOST_OVERLAP = 1.15
 
 

@@ -16,6 +16,8 @@ from netwright.kernels.jit.vectors import Pointer
 from netwright.kernels.sliding import Walk
 
 _STRIP = 7
+_MAX_WIDTH = 64
+"""The taps of a window's row are unrolled."""
 
 
 class Depthwise(Method):
@@ -23,7 +25,7 @@ class Depthwise(Method):
 
     @staticmethod
     def fits(problem: Problem) -> bool:
-        is_narrow = problem.window.width <= windows.MAX_WIDTH
+        is_narrow = problem.window.width <= _MAX_WIDTH
         return problem.channels == problem.filters == 1 < problem.groups and is_narrow
 
     @property

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from netwright.engine.context import PassContext
-from netwright.engine.cpu import methods, windows
+from netwright.engine.cpu import idle_taps, methods, windows
 from netwright.engine.cpu.copies import flatten, unflatten
 from netwright.engine.cpu.epilogue_plan import EpiloguePlan
 from netwright.engine.cpu.methods import Filters, Problem
@@ -17,7 +17,6 @@ from netwright.engine.cpu.tape import Gradient, Key, Tape, grid_of
 from netwright.engine.ops.normalization import Norm
 from netwright.kernels.expressions import RESULT
 from netwright.kernels.feature_maps import FeatureMap, Window
-from netwright.kernels.jit.ir import ceil_div
 from netwright.kernels.jit.program import Recorder
 from netwright.kernels.jit.vectors import Pointer
 from netwright.model.denormals import without_denormals
@@ -74,8 +73,9 @@ class Convolution(Head):
         filters = self._filters(tape.tensors[node, "weight"], problem)
 
         def direct(source: FeatureMap, plan: EpiloguePlan) -> None:
-            sizes, taps = _without_idle_taps(problem, filters, source)
-            self.convolve(tape, tape.recorder, sizes, source, plan, taps)
+            for rows, columns in idle_taps.zones(problem, source, is_frozen=self._frozen):
+                sizes, taps = idle_taps.dropped(problem, filters, source, rows, columns)
+                self.convolve(tape, tape.recorder, sizes, source, plan.sliced(rows, columns), taps)
 
         def transposed(source: FeatureMap, plan: EpiloguePlan) -> None:
             def phase(window: Window, rows: range, columns: range, part: EpiloguePlan) -> None:
@@ -161,30 +161,6 @@ class Convolution(Head):
             weight = weight * gain.float().view(-1, *[1] * (weight.ndim - 1))
             stored = {"bias": torch.as_tensor(shift).float()}
         return stored | {"weight": torch.from_numpy(without_denormals(weight.numpy()))}
-
-
-def _without_idle_taps(
-    problem: Problem, filters: Filters, x: FeatureMap
-) -> tuple[Problem, Filters]:
-    """Drop the window's outer rows and columns if they meet only padding, as on a tiny input."""
-    window, (_, height, width) = problem.window, problem.outputs
-
-    def live(size: int, stride: int, pad: int, dilation: int, outputs: int, inputs: int) -> range:
-        first = ceil_div(max(pad - (outputs - 1) * stride, 0), dilation)
-        return range(first, min(ceil_div(inputs + pad, dilation), size)) or range(size)
-
-    rows = live(window.height, window.stride_y, window.pad_top, window.dilation_y, height, x.height)
-    columns = live(
-        window.width, window.stride_x, window.pad_left, window.dilation_x, width, x.width
-    )
-    window = window._replace(
-        height=len(rows),
-        width=len(columns),
-        pad_top=window.pad_top - rows.start * window.dilation_y,
-        pad_left=window.pad_left - columns.start * window.dilation_x,
-    )
-    data = filters.data + (rows.start * filters.row + columns.start * filters.column)
-    return problem._replace(window=window), filters._replace(data=data)
 
 
 def _as_affine(layer: Layer, stored: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,8 @@ from netwright.kernels.jit.program import Recorder
 from netwright.spec.graph import Node
 from netwright.spec.layers.pooling import AvgPool, GlobalPool, MaxPool
 
+_MAX_WIDTH = 16
+"""The taps of a window's row are unrolled, so a wider one is left to PyTorch."""
 _STRIP, _STRIP_WITH_ARGMAX = 7, 4
 """The outputs that are computed at once. Each takes a register, or two with its argmax."""
 
@@ -53,7 +55,7 @@ class Pooling(Head):
         if not isinstance(layer, MaxPool | AvgPool) or len(node.outputs) > 1 or layer.may_be_empty:
             return False
         window = window_of(layer)
-        is_small = window.width <= windows.MAX_WIDTH and window.taps <= pooling.MAX_TAPS
+        is_small = window.width <= _MAX_WIDTH and window.taps <= pooling.MAX_TAPS
         margins = zip(layer.end_pad, layer.kernel, strict=True)
         return is_small and all(pad < size for pad, size in margins)
 
