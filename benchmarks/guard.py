@@ -29,9 +29,11 @@ class _TimedGuard:
         self.spent = 0.0
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
+        method = getattr(self._guard, name)
+
         def timed(*arguments: Any) -> Any:
             start = self._now()
-            result = getattr(self._guard, name)(*arguments)
+            result = method(*arguments)
             self.spent += self._now() - start
             return result
 
@@ -39,7 +41,7 @@ class _TimedGuard:
 
 
 def _step_times(name: str, batch: Batch, device: str) -> tuple[float, float]:
-    """Return the mean step time without the guard's time and with it, rare work included."""
+    """Return the time of the step with the median share for the guard, without it and with it."""
 
     def now() -> float:
         if device != "cpu":
@@ -50,12 +52,14 @@ def _step_times(name: str, batch: Batch, device: str) -> tuple[float, float]:
     for _ in range(2):  # to warm up
         trainer.step(batch)
     trainer.train_step.guard = guard = _TimedGuard(trainer.train_step.guard, now)
-    start = now()
-    count = 0
-    while (total := now() - start) < 1000 * _SECONDS:
+    steps = []
+    end = now() + 1000 * _SECONDS
+    while (start := now()) < end:
+        guard.spent = 0.0
         trainer.step(batch)
-        count += 1
-    return (total - guard.spent) / count, total / count
+        total = now() - start
+        steps.append((total - guard.spent, total))
+    return sorted(steps, key=lambda times: times[1] / times[0])[len(steps) // 2]
 
 
 def cost(options: Options) -> Iterator[Row]:

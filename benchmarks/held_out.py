@@ -1,4 +1,4 @@
-"""Training and inference on two nets that netwright is not tuned on. They have no targets."""
+"""Training and inference on nets that netwright is not tuned on. They have no targets."""
 
 from collections.abc import Iterator
 

@@ -201,6 +201,7 @@ def _root_mean_square(y):
     return y.detach().double().nan_to_num(0, 0, 0).square().mean().sqrt().float()
 
 
+@mock.patch.object(regions, "MIN_WORK", 0)  # so that small nets run on the kernels too
 def _check_seed(seed):
     """Return the counts of one net, and its failure if it has one."""
     faulthandler.enable()
@@ -242,10 +243,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=1000, help="the number of nets")
     parser.add_argument("--seed", type=int, default=0, help="the seed of the first net")
-    parser.add_argument("--any-size", action="store_true", help="run small nets on the kernels too")
     options = parser.parse_args()
-    if options.any_size:
-        regions.MIN_WORK = 0
     counts = Counter(failures=0)
     for report in check_seeds(range(options.seed, options.seed + options.count), counts):
         counts.update(failures=1)

@@ -12,7 +12,7 @@ SEEDS = range(len(BODY_KINDS))
 @pytest.mark.parametrize(
     "seeds", [SEEDS, pytest.param(range(1000, 2000), marks=pytest.mark.slow)], ids=str
 )
-def test_all_engines_agree(seeds, any_size):
+def test_all_engines_agree(seeds):
     counts = Counter()
     if failures := list(check_seeds(seeds, counts)):
         pytest.fail("\n".join(failures), pytrace=False)

@@ -1,4 +1,4 @@
-# ResNeXt-50, 32x4d (Xie et al., 2017). No kernel or choice is tuned on it.
+# ResNeXt-50, 32x4d (Xie et al., 2017).
 inputs: {data: [8, 3, 128, 128], label: [8]}
 
 blocks:

@@ -20,4 +20,5 @@ TWINS = {
     "yolov4-tiny": yolo.YoloV4Tiny,
     "held-out-1": held_out.first,
     "held-out-2": held_out.second,
+    "held-out-3": held_out.third,
 }

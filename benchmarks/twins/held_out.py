@@ -1,4 +1,4 @@
-"""The two held-out nets, which show how netwright does on nets that it was not tuned on.
+"""The held-out nets, which show how netwright does on nets that it was not tuned on.
 
 Their files and tests go by number, so that whoever tunes the kernels need not learn what they are.
 """
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from twins.blocks import classifier, conv_bn, relu
 from twins.resnet import ResidualBlock
 
-TITLES = {"held-out-1": "densenet121", "held-out-2": "resnext50"}
+TITLES = {"held-out-1": "densenet121", "held-out-2": "resnext50", "held-out-3": "vgg11"}
 
 
 def _stem() -> list[nn.Module]:
@@ -53,4 +53,15 @@ def second() -> nn.Module:
             ]
             layers.append(ResidualBlock(main, channels, 2 * width, stride))
             channels = 2 * width
+    return nn.Sequential(*layers, classifier(channels, 1000))
+
+
+def third() -> nn.Module:
+    layers = []
+    channels = 3
+    for widths in [64], [128], [256] * 2, [512] * 2, [512] * 2:
+        for filters in widths:
+            layers.append(conv_bn(channels, filters, 3, activation=relu))
+            channels = filters
+        layers.append(nn.MaxPool2d(2))
     return nn.Sequential(*layers, classifier(channels, 1000))

@@ -8,6 +8,8 @@ from subjects import Subject, check
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import netwright
+from netwright.engine.convolution import Operands, convolve
+from netwright.spec.layers.linear import Window
 
 
 @netwright.layer("Projection")
@@ -53,3 +55,16 @@ def test_the_weights_gradient_sums_the_pixels_that_are_read():
     pixels = subject.point[subject.graph.input_value("x")][:, :, ::3, ::3]
     got = subject.run("tuned", True, dtype=torch.float32)[1]["conv1.weight"]
     assert error(got[..., 0, 0], np.einsum("nchw,nfhw->fc", pixels, subject.weighting[0])) < 1e-5
+
+
+def test_a_single_filter_whose_first_stride_is_arbitrary():
+    """PyTorch's CPU code refuses to give such a weight its gradient."""
+    x = torch.randn(1, 96, 1, 3).contiguous(memory_format=torch.channels_last)
+    weight = torch.randn(960).as_strided((1, 96, 5, 2), (96, 1, 192, 96)).requires_grad_()
+    window = Window((5, 2), (1, 1), (2, 1), (1, 1))
+    y = convolve(Operands(x, weight), Operands(x, weight.detach()), window, 1, cudnn=False)
+    plain = weight.detach().flatten().reshape(weight.shape).requires_grad_()
+    (wanted,) = torch.autograd.grad(
+        torch.conv2d(x.contiguous(), plain, padding=(2, 1)).sum(), plain
+    )
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), weight)[0], wanted)

@@ -86,6 +86,8 @@ class _Convolution(torch.autograd.Function):
         operands, window, groups, cudnn = ctx.options
         gradients = [None] * 8
         weight = operands.weight
+        if len(weight) == 1:  # its first stride may be anything, which PyTorch's CPU code refuses
+            weight = weight.clone(memory_format=torch.contiguous_format)
 
         def gradient(index: int, x: Tensor, stride: Shape, pad: Shape) -> Any:
             options = None, stride, pad, window.dilation, False, [0] * len(pad), groups

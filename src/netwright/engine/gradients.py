@@ -147,7 +147,7 @@ def loss_and_grad_norm(engine: Engine, result: StepResult) -> tuple[float, float
     if result.reduced:
         return result.reduced.loss, result.reduced.norm
     count = len(result.gradients)
-    tensors = [*result.gradients.values(), *(x.contiguous() for x in result.statistics.values())]
+    tensors = [*result.gradients.values(), *map(Tensor.contiguous, result.statistics.values())]
     loss, squares = squared_norms(engine, tensors, result.loss)
     return loss, math.sqrt(sum(squares[:count])) if math.isfinite(sum(squares)) else math.nan
 
