@@ -1,4 +1,4 @@
-"""Tests that all workers of a team run side by side. test_team.py starts them."""
+"""Tests that all workers run side by side. test_process_group.py starts them."""
 
 import json
 import shutil

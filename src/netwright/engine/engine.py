@@ -279,8 +279,8 @@ class Engine:
     ) -> _Plan:
         mode = None
         # Workers whose shards differ in size must still make their collectives in one order.
-        pays = context.shards or regions.pays(graph, inputs)
-        if self._can_use_kernels and pays and not context.mixed:
+        is_possible = self._can_use_kernels and not context.mixed
+        if is_possible and (context.shards or regions.pays(graph, inputs)):
             is_frozen = not context.training and not torch.is_grad_enabled()
             mode = Mode(context.training, is_frozen, context.bucket_size)
         return self._plan_for(graph, inputs, outputs, mode, context.mixed is not None)

@@ -13,8 +13,8 @@ import numpy as np
 
 from netwright.kernels.jit import target
 from netwright.kernels.jit.ir import loop
-from netwright.kernels.jit.memory import Array
 from netwright.kernels.jit.vectors import Pointer, Vector, multiply_add, vectors
+from netwright.spec.types import Array
 
 Operand = Literal["inputs", "filters", "outputs"]
 BLOCK = 64

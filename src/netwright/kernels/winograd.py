@@ -15,9 +15,10 @@ from netwright.kernels.gemm import Tile, accumulate, multiply, pieces, run_of
 from netwright.kernels.jit import target
 from netwright.kernels.jit.ir import ceil_div, loop, minimum, round_up, select, share_bounds, when
 from netwright.kernels.jit.kernel import Job
-from netwright.kernels.jit.memory import CACHE_LINE, Array
+from netwright.kernels.jit.memory import CACHE_LINE
 from netwright.kernels.jit.vectors import Pointer, Vector, splat
 from netwright.kernels.transforms import BLOCK, matrix, transform
+from netwright.spec.types import Array
 
 SCRATCH = transforms.SCRATCH + BLOCK
 """The floats at the start of the scratch buffer: those of `transform`, and a block of zeros."""

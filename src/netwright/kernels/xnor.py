@@ -23,9 +23,9 @@ from netwright.kernels.jit.ir import (
     when,
 )
 from netwright.kernels.jit.kernel import Job
-from netwright.kernels.jit.memory import Array
 from netwright.kernels.jit.vectors import Pointer, Vector, splat, vectors
 from netwright.kernels.xnor_counts import BLOCK, PIXELS, Method, Runs
+from netwright.spec.types import Array
 
 WORD = 32
 SLACK = 64

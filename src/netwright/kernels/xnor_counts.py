@@ -16,8 +16,8 @@ import numpy as np
 
 from netwright.kernels.jit import target
 from netwright.kernels.jit.ir import Variable, intrinsic, loop, when
-from netwright.kernels.jit.memory import Array
 from netwright.kernels.jit.vectors import Pointer, Vector, splat
+from netwright.spec.types import Array
 
 Method = Literal["avx2", "portable"]
 BLOCK, PIXELS = 64, 4

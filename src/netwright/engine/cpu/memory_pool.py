@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from netwright.kernels.jit.memory import Array, aligned
+from netwright.kernels.jit.memory import aligned
+from netwright.spec.types import Array
 
 _SMALL = 16_384
 """The allocator itself reuses a block of fewer floats than this."""

@@ -15,10 +15,10 @@ from netwright.engine.cpu.steps.base import Step
 from netwright.engine.cpu.tape import Gradient, Tape, grid_of
 from netwright.kernels.feature_maps import FeatureMap
 from netwright.kernels.jit.ir import ceil_div
-from netwright.kernels.jit.memory import Address, Array, Slot, address_of
+from netwright.kernels.jit.memory import Address, Slot, address_of
 from netwright.kernels.xnor import WORD
 from netwright.spec.graph import Value
-from netwright.spec.types import Shape
+from netwright.spec.types import Array, Shape
 
 Layout = Literal["channels last", "channels first", "packed"]
 _END_OF_PASS = object()

@@ -12,19 +12,11 @@ from netwright.engine.cpu.epilogue_plan import EpiloguePlan, Producer
 from netwright.kernels.expressions import RESULT, Expr, as_expr, load, nodes_of, substitute
 from netwright.kernels.feature_maps import FeatureMap, Grid
 from netwright.kernels.jit.ir import round_up
-from netwright.kernels.jit.memory import (
-    CACHE_LINE,
-    Address,
-    Array,
-    Slot,
-    aligned,
-    allocate,
-    constant,
-)
+from netwright.kernels.jit.memory import CACHE_LINE, Address, Slot, aligned, allocate, constant
 from netwright.kernels.jit.program import Recorder
 from netwright.kernels.jit.vectors import Pointer
 from netwright.spec.graph import Node, Value
-from netwright.spec.types import Shape
+from netwright.spec.types import Array, Shape
 
 Key = tuple[Node, str]
 """A tensor that a step takes besides its inputs, by its node and its role."""

@@ -1,6 +1,6 @@
 """The operations of an execution plan, which leads from some values of a graph to others."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
@@ -33,6 +33,11 @@ def boundary(nodes: Sequence[Node]) -> tuple[Value, ...]:
     """Return the values that some nodes read from others, once for each time that they are read."""
     produced = {value for node in nodes for value in node.outputs}
     return tuple(value for node in nodes for value in node.inputs if value not in produced)
+
+
+def in_order(nodes: Sequence[Node], assigned: Mapping[Node, Operation]) -> list[Operation]:
+    """Return the nodes' operations, each where its last node stands and so its inputs exist."""
+    return [assigned[node] for node in nodes if assigned[node].nodes[-1] is node]
 
 
 def plain(node: Node) -> Operation:

@@ -15,7 +15,7 @@ from netwright.engine.cpu.region import Region
 from netwright.engine.cpu.steps.base import Step
 from netwright.engine.ops import binary
 from netwright.engine.plan import packed_signs
-from netwright.engine.plan.operations import Operation, boundary, plain
+from netwright.engine.plan.operations import Operation, boundary, in_order, plain
 from netwright.engine.plan.patterns import Consumers
 from netwright.engine.plan.steps import MOVES, Mode, StepFinder
 from netwright.spec.graph import Graph, Node, Value
@@ -67,8 +67,7 @@ def operations(
         else:
             assigned[node] = _on_torch(node, mode, memory)
             from_torch.update(node.outputs)
-    # An operation runs where its last node stood, when all of its inputs exist.
-    return [assigned[node] for node in nodes if assigned[node].nodes[-1] is node]
+    return in_order(nodes, assigned)
 
 
 def _needs_torch(nodes: Sequence[Node], inputs: Collection[Value], mode: Mode) -> Iterator[Node]:

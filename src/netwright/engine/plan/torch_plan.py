@@ -13,7 +13,7 @@ from torch import Tensor
 from netwright.engine.context import LayerContext
 from netwright.engine.ops import OPS, normalization
 from netwright.engine.ops.normalization import Norm, bessel
-from netwright.engine.plan.operations import Operation, boundary, plain
+from netwright.engine.plan.operations import Operation, boundary, in_order, plain
 from netwright.engine.plan.patterns import (
     Consumers,
     Run,
@@ -39,8 +39,7 @@ def operations(nodes: Sequence[Node], kept: Collection[Value]) -> list[Operation
     for node in (node for node in nodes if node not in assigned):
         operation = plain(node) if node.layer.detach else _fused(Run(node, consumers, assigned))
         assigned.update(dict.fromkeys(operation.nodes, operation))
-    # An operation runs where its last node stood, when all of its inputs exist.
-    return [assigned[node] for node in nodes if assigned[node].nodes[-1] is node]
+    return in_order(nodes, assigned)
 
 
 def _fused(run: Run) -> Operation:

@@ -1,15 +1,13 @@
 """The memory that a program's kernels work on, before its addresses are known."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from netwright.kernels.jit.ir import round_up
 from netwright.kernels.jit.vectors import Pointer
+from netwright.spec.types import Array
 
-Array = NDArray[Any]
 CACHE_LINE = 16
 """The number of floats in a cache line."""
 

@@ -12,7 +12,6 @@ from netwright.kernels.jit.kernel import Job, entry_point, signature_of
 from netwright.kernels.jit.memory import (
     CACHE_LINE,
     Address,
-    Array,
     Buffer,
     Constant,
     Slot,
@@ -22,6 +21,7 @@ from netwright.kernels.jit.memory import (
     plan_arena,
 )
 from netwright.kernels.jit.replay import LAUNCH_WORDS, replay, run_task
+from netwright.spec.types import Array
 
 P = ParamSpec("P")
 _ABSOLUTE, _ARENA, _FIRST_SLOT = range(3)

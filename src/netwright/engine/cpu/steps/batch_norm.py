@@ -17,10 +17,11 @@ from netwright.kernels.batch_norm import BIAS, GAIN, OFFSET, ORIGIN, SLOPE, TERM
 from netwright.kernels.expressions import Expr, load
 from netwright.kernels.feature_maps import FeatureMap
 from netwright.kernels.jit.ir import ceil_div
-from netwright.kernels.jit.memory import Address, Array, allocate
+from netwright.kernels.jit.memory import Address, allocate
 from netwright.kernels.jit.vectors import Pointer
 from netwright.spec.graph import Node
 from netwright.spec.layers.normalization import BatchNorm
+from netwright.spec.types import Array
 
 _STATISTICS = "mean", "variance", "count"
 
