@@ -410,8 +410,9 @@ def test_outputs_that_get_no_real_gradient(middle):
     assert all(error(got[name], want[name]) < 1e-5 for name in want if want[name].any())
 
 
-def test_a_frozen_batch_norm_reads_the_statistics_that_it_shares_as_they_are_by_then():
-    shared = {role: {"share": f"batch_norm1.{role}"} for role in ("mean", "variance")}
+@pytest.mark.parametrize("roles", [("mean", "variance"), ("variance",)], ids=str)
+def test_a_frozen_batch_norm_reads_the_statistics_that_it_shares_as_they_are_by_then(roles):
+    shared = {role: {"share": f"batch_norm1.{role}"} for role in roles}
     frozen = {"batch_norm": {"acts_as": "test", "params": shared}}
     check(Subject([{"conv": 6}, "batch_norm", {"conv": 6}, frozen]), True, has_derivative=False)
 

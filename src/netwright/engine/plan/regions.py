@@ -72,12 +72,12 @@ def operations(
 
 def _needs_torch(nodes: Sequence[Node], inputs: Collection[Value], mode: Mode) -> Iterator[Node]:
     """Yield the nodes that no step may take, whatever their kind."""
-    norms = [node for node in nodes if isinstance(node.layer, BatchNorm)]
-    updated = {node.params["mean"] for node in norms if mode.acts_as_training(node)}
+    norms = (x for x in nodes if isinstance(x.layer, BatchNorm) and mode.acts_as_training(x))
+    updated = {name for x in norms for role, name in x.params.items() if not x.slots[role].learned}
     for node in nodes:
         # Frozen tensors have no batch to go by, and a program's are read before it starts.
         follows_batch = mode.is_frozen and node.layer.acts_as == "train"
-        reads_update = node.params.get("mean") in updated and not mode.acts_as_training(node)
+        reads_update = not (updated.isdisjoint(node.params.values()) or mode.acts_as_training(node))
         is_given = any(value in inputs for value in node.outputs)
         if node.layer.detach or not node.outputs or is_given or follows_batch or reads_update:
             yield node
